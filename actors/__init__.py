@@ -1,0 +1,1 @@
+"""The Ray actors: policy replicas, sandboxes, rollout workers and learner ranks."""

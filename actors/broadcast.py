@@ -1,0 +1,91 @@
+"""Sends weights from learner rank 0 to every replica, in buckets: over NCCL on GPUs and gloo on CPUs."""
+
+import math
+import socket
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+BUCKET_BYTES = 2**28
+
+Manifest = list[tuple[str, tuple[int, ...]]]
+"""The name and shape of each weight, in the order of sending."""
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the members of a process group find each other."""
+
+    host: str
+    port: int
+    size: int
+    deadline: float
+    """Seconds that a member waits for the others."""
+
+    def store(self) -> dist.TCPStore:
+        return dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=self.deadline))
+
+
+def open_rendezvous(host: str, size: int, deadline: float) -> tuple[Rendezvous, dist.TCPStore]:
+    """The store must be kept while the group lives. It listens on `host` alone, where torch would take every address."""
+    listener = socket.create_server((host, 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return Rendezvous(host, port, size, deadline), store
+
+
+def checksum(weights: Iterable[Tensor]) -> int:
+    """The sum of the weights' bit patterns. Fusing, reordering or padding them with zeros does not change it."""
+    bits = {2: torch.int16, 4: torch.int32}
+    return sum(int(weight.detach().view(bits[weight.element_size()]).sum(dtype=torch.int64)) for weight in weights)
+
+
+class Channel:
+    """A process group of its own, in which the learner is rank 0."""
+
+    def __init__(self, rendezvous: Rendezvous, rank: int, device: str, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        store, timeout = dist.PrefixStore("weights", rendezvous.store()), timedelta(seconds=rendezvous.deadline)
+        backend: Any = dist.ProcessGroupNCCL if device == "cuda" else dist.ProcessGroupGloo
+        self._group = backend(store, rank, rendezvous.size, timeout)
+
+    def send(self, manifest: Manifest, weights: Iterator[tuple[str, Tensor]]) -> int:
+        """Returns the checksum of what was sent."""
+        total = 0
+        for bucket, views in self._buckets(manifest):
+            for _, view in views:
+                view.copy_(next(weights)[1])
+            self._broadcast(bucket)
+            total += checksum([bucket])
+        return total
+
+    def receive(self, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
+        for bucket, views in self._buckets(manifest):
+            self._broadcast(bucket)
+            yield from views
+
+    def _broadcast(self, bucket: Tensor) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = 0
+        self._group.broadcast([bucket], options).wait()
+
+    def _buckets(self, manifest: Manifest) -> Iterator[tuple[Tensor, list[tuple[str, Tensor]]]]:
+        """An empty flat tensor for each run of weights that fits `BUCKET_BYTES`, and each weight's place in it."""
+        runs: list[Manifest] = []
+        room = 0
+        for name, shape in manifest:
+            size = math.prod(shape) * self._dtype.itemsize
+            if size > room:
+                runs.append([])
+                room = BUCKET_BYTES
+            runs[-1].append((name, shape))
+            room -= size
+        for run in runs:
+            sizes = [math.prod(shape) for _, shape in run]
+            bucket = torch.empty(sum(sizes), dtype=self._dtype, device=self._device)
+            yield bucket, [(name, flat.view(shape)) for (name, shape), flat in zip(run, bucket.split(sizes), strict=True)]

@@ -1,0 +1,63 @@
+"""What a policy replica's engine does: tokens in, tokens out, and new weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from counterturn.actors.broadcast import Manifest, Rendezvous
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    path: str
+    device: str
+    """`cpu` or `cuda`."""
+    dtype: torch.dtype
+    max_context: int
+    """No request's prompt and reply together are longer."""
+    threads: int
+    """How many CPU threads the engine may compute on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    episode: str
+    """The same for every turn of an episode, whose prompts tend to extend each other."""
+    prompt: list[int]
+    max_tokens: int
+    stops: tuple[int, ...]
+    """The only ids that end the reply."""
+    seed: int
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    ids: list[int]
+    """With the stop token, if one was sampled."""
+    logprobs: list[float]
+    """Under the distribution that each id was really drawn from."""
+    first_version: int
+    last_version: int
+
+
+class Engine(Protocol):
+    """Built from `EngineOptions`, inside a running event loop, which its methods never block."""
+
+    async def generate(self, requests: Sequence[Request]) -> list[Reply]: ...
+
+    async def join(self, rendezvous: Rendezvous, rank: int) -> None:
+        """Joins the weight broadcast, once."""
+
+    async def receive(self, manifest: Manifest, version: int) -> int:
+        """Loads the weights that the learner is broadcasting, and returns the `checksum` of those that it now holds.
+
+        Requests in flight go on. Later ones use nothing that was computed under the old weights.
+        """
+
+    async def close(self) -> None: ...

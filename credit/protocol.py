@@ -1,0 +1,113 @@
+"""What a credit method is: a function of a whole group, which may first ask the learner questions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from counterturn.credit.standardize import Floats, is_tied
+from counterturn.envs.episode import Group, Turn
+from counterturn.envs.protocol import Message
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """Asks for the log-probabilities of some text after one turn of an episode, perhaps with another observation."""
+
+    episode: int
+    turn: int
+    contents: Sequence[str] | None = None
+    """Replaces the content of each message of that turn's observation. None leaves them as they were."""
+    text: str | None = None
+    """The text to score. None scores the tokens of the action that really came next."""
+    same_length: bool = False
+    """Cuts each content, or repeats its last token, to the length of the one that it replaces."""
+
+    def edited(self, observation: list[Message]) -> list[Message]:
+        if self.contents is None:
+            return observation
+        return [message | {"content": content} for message, content in zip(observation, self.contents, strict=True)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    """A group without its failed episodes, and what the learner found out about it.
+
+    Arrays "per turn" run over the turns of the first episode, then those of the second, and so on.
+    Log-probabilities are per token, at temperature 1, under the weights at the start of the step.
+    """
+
+    group: Group
+    rewards: Floats
+    """Per episode, after every method has reshaped them. Each episode keeps its unshaped `reward`."""
+    actions: Sequence[Floats] = ()
+    """Per turn, the log-probabilities of its action. Given to methods that ask probes."""
+    answers: Sequence[tuple[Probe, Floats]] = ()
+    """This method's probes, each with its answer."""
+
+    @cached_property
+    def turns(self) -> list[Turn]:
+        return [turn for episode in self.group.episodes for turn in episode.turns]
+
+    @cached_property
+    def reward_std(self) -> float:
+        """The sample standard deviation of the unshaped rewards."""
+        rewards = [episode.reward for episode in self.group.episodes]
+        return 0.0 if is_tied(rewards) else float(np.std(rewards, ddof=1))
+
+    def index(self, episode: int, turn: int) -> int:
+        """Where a turn stands in arrays per turn."""
+        return sum(len(earlier.turns) for earlier in self.group.episodes[:episode]) + turn
+
+    def on_turns(self, per_episode: ArrayLike) -> Floats:
+        """Repeats each episode's value on its turns."""
+        return np.repeat(np.asarray(per_episode, np.float64), [len(episode.turns) for episode in self.group.episodes])
+
+
+@dataclass(frozen=True)
+class Credit:
+    advantage: Floats
+    """Per turn."""
+    parts: Mapping[str, Floats] = field(default_factory=dict)
+    """Named values per turn that explain it, stored with the episodes. NaN where a turn has none."""
+    statistics: Mapping[str, float] = field(default_factory=dict)
+    """Summed over the step's groups on all ranks, and handed to `Method.advance`."""
+
+
+class Method:
+    """A dataclass whose fields are the recipe's `credit.<method>.*` keys. Every step below is optional.
+
+    @dataclass
+    class Brevity(Method):
+        weight: float = 0.1
+
+        def credit(self, scored):
+            length = standardize([len(turn.action) for turn in scored.turns])
+            return Credit(-self.weight * length, parts={"length": length})
+    """
+
+    gives_base: ClassVar[bool] = False
+    """True if the advantage replaces GRPO's; otherwise it is added to it."""
+
+    def reshape(self, group: Group, rewards: Floats) -> Floats:
+        """Changes the episodes' rewards before any method's `credit` runs."""
+        return rewards
+
+    def probes(self, group: Group) -> list[Probe]:
+        return []
+
+    def credit(self, scored: Scored) -> Credit:
+        return Credit(np.zeros(len(scored.turns)))
+
+    def advance(self, step: int, statistics: Mapping[str, float]) -> None:
+        """Called on every rank after each step. This is the only place where a method's state may change."""
+
+    def state(self) -> dict[str, Any]:
+        """JSON data that a checkpoint keeps."""
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Takes back what `state` gave."""

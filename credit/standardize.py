@@ -1,0 +1,21 @@
+"""The z-score that every method uses."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+
+
+def is_tied(values: ArrayLike) -> bool:
+    """Whether the values are equal up to float32 rounding."""
+    array = np.asarray(values, dtype=np.float64)
+    return array.size < 2 or bool(np.ptp(array) <= 2 * float(np.finfo(np.float32).eps) * np.abs(array).max())
+
+
+def standardize(values: ArrayLike, counts: ArrayLike | None = None) -> Floats:
+    """(x − mean) / (sample std + 1e-6), and exactly 0 for a tie. Value i is counted `counts[i]` times."""
+    array = np.asarray(values, dtype=np.float64)
+    sample = array if counts is None else np.repeat(array, np.asarray(counts, dtype=np.int64))
+    if is_tied(sample):
+        return np.zeros_like(array)
+    return np.asarray((array - sample.mean()) / (sample.std(ddof=1) + 1e-6))

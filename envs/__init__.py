@@ -1,0 +1,7 @@
+"""The environment protocol, the episode record and the built-in environments."""
+
+from counterturn.envs.episode import Episode, Group, Turn
+from counterturn.envs.errors import InputError
+from counterturn.envs.protocol import Environment, Message, Split, Start, Step
+
+__all__ = ["Environment", "Episode", "Group", "InputError", "Message", "Split", "Start", "Step", "Turn"]

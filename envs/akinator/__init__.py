@@ -1,0 +1,1 @@
+"""Guess a row of a table by asking yes/no questions."""

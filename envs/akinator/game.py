@@ -1,0 +1,136 @@
+"""The rules of the game."""
+
+import functools
+import math
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from counterturn.envs.akinator.demonstrator import play_poorly
+from counterturn.envs.akinator.oracle import Oracle
+from counterturn.envs.akinator.personas import personas
+from counterturn.envs.errors import require
+from counterturn.envs.protocol import Environment, Message, Split, Start, Step
+from counterturn.envs.seeds import is_held_out
+from counterturn.envs.table import Row, Table, read_table
+
+RULES = (
+    "I have picked one row of the table. Find it with yes/no questions, one per turn, each about one column, "
+    "such as: Is the {column} {value}? You may ask {questions}. When you know the row, write Answer: and its name."
+)
+SILENCE = "No information found."
+LAST_CALL = " No questions are left. Give your answer."
+GUESS = re.compile(r"\banswer[\s*_]*:[\s*_`\[(\"']*p(\d{1,9})\b", re.IGNORECASE)
+
+
+class Deck:
+    """A table made ready to deal games from. All instances in a process share it."""
+
+    def __init__(self, table: Table, holdout: float) -> None:
+        self.table = table
+        self.oracle = Oracle(table)
+        # Rows that no question can tell apart count as one row, and so fall on the same side of the holdout.
+        self.identities = [self.oracle.identity(row) for row in table.rows]
+        self.held_out = [is_held_out(identity, holdout) for identity in self.identities]
+        self.distinct = list({identity: task for task, identity in enumerate(self.identities)}.values())
+        self.sides = {side: [task for task in self.distinct if self.held_out[task] == side] for side in (False, True)}
+
+    def deal(self, task: int, size: int, rng: random.Random) -> list[Row]:
+        """The task's row among others in random order. They come from its own split, if that has enough rows."""
+        side = self.sides[self.held_out[task]]
+        drawn = rng.sample(side if len(side) >= size else self.distinct, size)
+        hand = [task, *(other for other in drawn if self.identities[other] != self.identities[task])][:size]
+        return [self.table.rows[row] for row in rng.sample(hand, size)]
+
+
+@functools.lru_cache(maxsize=4)
+def _deck(data: Path | None, modified: int, columns: tuple[str, ...], holdout: float) -> Deck:
+    return Deck(read_table(data, columns) if data else personas().select(columns, "the generated table"), holdout)
+
+
+@dataclass(kw_only=True)
+class Akinator(Environment):
+    """The policy sees some rows as P1, P2, ..., asks yes/no questions and names one. Task N hides row N."""
+
+    replay_safe: ClassVar[bool] = True
+
+    data: Path | None = None
+    """A CSV, Parquet or JSON Lines table. Without one, personas are generated."""
+    columns: tuple[str, ...] = ()
+    """The columns to show; by default all."""
+    candidates: int = 4
+    max_questions: int = 6
+    question_cost: float = 0.0
+    """Taken from a right answer's reward of 1 for each question, down to 0."""
+    holdout: float = 0.1
+    """The share of rows in the test split."""
+    silence: float = 0.0
+    """How often the oracle says "No information found.", so that a warm start can teach InfoPO's placeholder."""
+    haste: float = 0.4
+    """How often the demonstrator guesses while it could still ask."""
+
+    def __post_init__(self) -> None:
+        require(self.candidates >= 2, "env.candidates must be at least 2.")
+        require(self.max_questions >= 1, "env.max_questions must be at least 1.")
+        for key in ("question_cost", "holdout", "silence", "haste"):
+            require(0 <= getattr(self, key) <= 1, f"env.{key} must be between 0 and 1.")
+        modified = self.data.stat().st_mtime_ns if self.data and self.data.exists() else 0
+        self._deck = _deck(self.data, modified, self.columns, self.holdout)
+        require(
+            len(self._deck.distinct) >= self.candidates,
+            f"{self.data or 'The generated table'} has {len(self._deck.distinct)} distinct rows in the columns "
+            f"{', '.join(self._deck.table.columns)}, fewer than env.candidates={self.candidates}.",
+        )
+
+    def task_count(self) -> int:
+        return len(self._deck.table.rows)
+
+    def tasks(self, split: Split) -> Sequence[int]:
+        return [task for task, held_out in enumerate(self._deck.held_out) if held_out == (split == "test")]
+
+    def reset(self, task: int, seed: int) -> Start:
+        self._rng = random.Random(seed)
+        hand = self._deck.deal(task, self.candidates, self._rng)
+        self._possible = {f"P{number}": row for number, row in enumerate(hand, 1)}
+        self._target = f"P{hand.index(self._deck.table.rows[task]) + 1}"
+        self._questions = 0
+        columns = self._deck.table.columns
+        lines = [("name", *columns), *((name, *row) for name, row in self._possible.items())]
+        table = "\n".join(" | ".join(cell.replace("|", r"\|") for cell in line) for line in lines)
+        example = self._deck.table.rows[0][0] or "empty"
+        rules = RULES.format(column=columns[0], value=example, questions=self.max_questions)
+        return Start([{"role": "system", "content": rules}, {"role": "user", "content": table}])
+
+    def step(self, action: Message) -> Step:
+        # Reasoning is not addressed to the oracle, whether or not it was closed.
+        text = (action["content"] or "").rpartition("</think>")[2].partition("<think>")[0]
+        guesses = GUESS.findall(text)
+        if guesses or self._questions == self.max_questions:
+            return self._finish(right=bool(guesses) and f"P{int(guesses[-1])}" == self._target)
+        self._questions += 1
+        before = len(self._possible)
+        reply = SILENCE if self._rng.random() < self.silence else self._answer(text)
+        if self._questions == self.max_questions:
+            reply += LAST_CALL
+        bits = math.log2(before / len(self._possible))
+        return Step([{"role": "user", "content": reply}], info={"bits": bits}, metrics={"bits_per_question": bits})
+
+    def demonstrate(self, messages: list[Message], seed: int) -> str:
+        must_guess = self._questions == self.max_questions
+        return play_poorly(self._deck.table.columns, self._possible, must_guess, self.haste, random.Random(seed))
+
+    def _answer(self, text: str) -> str:
+        holds = self._deck.oracle.understand(text)
+        truth = holds(self._possible[self._target]) if holds else None
+        if holds is None or truth is None:
+            return "Unknown."
+        self._possible = {name: row for name, row in self._possible.items() if holds(row) == truth}
+        return "Yes." if truth else "No."
+
+    def _finish(self, right: bool) -> Step:
+        metrics = {"questions": self._questions, "questions_over_bound": self._questions - math.log2(self.candidates)}
+        reward = max(0.0, 1 - self.question_cost * self._questions) if right else 0.0
+        return Step(reward=reward, done=True, success=right, metrics=metrics)

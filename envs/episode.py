@@ -1,0 +1,90 @@
+"""The record of what was played: exact token ids beside the messages that they stand for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import msgpack
+
+from counterturn.envs.protocol import Message
+
+End = Literal["finished", "truncated", "failed"]
+"""`truncated` episodes hit a limit and are scored. `failed` ones met a fault, and are left out of every statistic."""
+
+
+@dataclass(kw_only=True)
+class Turn:
+    """One action and what came back. Its context is `kept` tokens of the turn before, then `suffix`."""
+
+    message: Message
+    """The action as the environment saw it."""
+    observation: list[Message] = field(default_factory=list)
+    reward: float = 0.0
+    info: dict[str, Any] = field(default_factory=dict)
+    kept: int = 0
+    """How many leading tokens of the previous turn's context and action begin this context."""
+    suffix: list[int] = field(default_factory=list)
+    action: list[int] = field(default_factory=list)
+    """The sampled ids, through the end-of-turn token if the reply reached one."""
+    logprobs: list[float] = field(default_factory=list)
+    """The sampler's, one per action token. Empty for a turn that no sampler wrote."""
+    first_version: int = 0
+    last_version: int = 0
+    """The policy versions at the start and end of sampling. Version n has had n training steps."""
+    images: list[str] = field(default_factory=list)
+    """Content hashes of the images whose placeholders are in `suffix`, in order."""
+    replies: list[Message] = field(default_factory=list)
+    """What helper LLMs told the environment while it answered, which a replay needs."""
+
+
+@dataclass(kw_only=True)
+class Episode:
+    prompt: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    reward: float = 0.0
+    success: bool = False
+    end: End = "finished"
+    cause: str = ""
+    """Why it was truncated or failed."""
+    rerendered: bool = False
+    """True if each context was rendered afresh from the messages, false if it grew from the one before."""
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    origin: dict[str, Any] | None = None
+    """For a branch: the episode and turn that it left from, and what was changed."""
+
+    def contexts(self) -> Iterator[list[int]]:
+        """The ids that the sampler saw before each action."""
+        tokens: list[int] = []
+        for turn in self.turns:
+            context = tokens[: turn.kept] + turn.suffix
+            yield context
+            tokens = context + turn.action
+
+    def messages(self, turns: int | None = None) -> list[Message]:
+        """The conversation, whole or through the observation of its first `turns` turns."""
+        return self.prompt + [message for turn in self.turns[:turns] for message in (turn.message, *turn.observation)]
+
+
+@dataclass(kw_only=True)
+class Group:
+    """Episodes of one task from one start, which credit compares with each other."""
+
+    episodes: list[Episode]
+    id: int = 0
+    """Its position in the run's stream of groups."""
+    task: int = 0
+    seed: int = 0
+    """What the environment was reset with."""
+
+    def pack(self) -> bytes:
+        packed: bytes = msgpack.packb(self, default=vars)
+        return packed
+
+    @classmethod
+    def unpack(cls, payload: bytes) -> Self:
+        group = msgpack.unpackb(payload, strict_map_key=False)
+        episodes = [
+            Episode(**episode | {"turns": [Turn(**turn) for turn in episode["turns"]]}) for episode in group["episodes"]
+        ]
+        return cls(**group | {"episodes": episodes})

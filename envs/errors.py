@@ -1,0 +1,24 @@
+"""The two ways in which a command stops with a message and no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """The user's recipe, file or argument is wrong. The command line prints the message and exits with 2."""
+
+
+class RunError(Exception):
+    """A run cannot go on, for a cause that the message names. The command line exits with 1."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or all of them where none is near."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices) or 'nothing'}."

@@ -1,0 +1,60 @@
+"""Finds the class that a recipe names: a built-in, `module:Class` or `file.py:Class`."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from counterturn.envs.errors import InputError, require, suggest
+from counterturn.envs.protocol import Environment
+from counterturn.envs.seeds import derive_seed
+
+ENVIRONMENTS = {"akinator": "counterturn.envs.akinator.game:Akinator"}
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A class by name, with its keys. It travels between processes, as a class from a user's file could not."""
+
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def build(self, built_in: Mapping[str, str], kind: type) -> Any:
+        return find_class(self.name, built_in, kind)(**self.options)
+
+
+def build_environment(plugin: Plugin) -> Environment:
+    environment: Environment = plugin.build(ENVIRONMENTS, Environment)
+    return environment
+
+
+def find_class(name: str, built_in: Mapping[str, str], kind: type) -> type[Any]:
+    source, _, attribute = built_in.get(name, name).rpartition(":")
+    noun = kind.__name__.lower()
+    require(source, f"Unknown {noun} {name!r}. {suggest(name, built_in)} Your own is named FILE.py:Class.")
+    try:
+        module = _import_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+    except (ModuleNotFoundError, FileNotFoundError) as error:
+        raise InputError(f"Cannot load the {noun} {name}: {error}") from error
+    found = getattr(module, attribute, None)
+    if not (isinstance(found, type) and issubclass(found, kind)):
+        raise InputError(f"{source} has no subclass of {kind.__name__} named {attribute}.")
+    return found
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"counterturn_user_{derive_seed(str(path)):x}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,86 @@
+"""What an environment is: `reset` and `step` over chat messages, in plain data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from counterturn.envs.errors import InputError
+from counterturn.envs.seeds import is_held_out
+
+Message = dict[str, Any]
+"""A chat message in the OpenAI shape: `role`, `content`, and where they apply `tool_calls` or `tool_call_id`."""
+
+Split = Literal["train", "test"]
+
+
+@dataclass(frozen=True)
+class Start:
+    """What the policy sees before its first action."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """JSON schemas, which the model's chat template renders."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """The answer to an action. The policy sees `observation` and nothing else."""
+
+    observation: list[Message] = field(default_factory=list)
+    reward: float = 0.0
+    """An episode's reward is the sum over its steps."""
+    done: bool = False
+    success: bool = False
+    info: dict[str, Any] = field(default_factory=dict)
+    """Facts about the turn as JSON data, stored with it and visible to credit methods."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Numbers that are averaged over the turns that report them."""
+
+
+class Environment(ABC):
+    """A dataclass whose fields are the recipe's `env.*` keys. An instance plays one episode at a time.
+
+    `reset` and `step` may be plain or `async`. One that raises ends the episode as `failed`, which is not a loss.
+
+        @dataclass
+        class Echo(Environment):
+            words: int = 100
+
+            def task_count(self):
+                return self.words
+
+            def reset(self, task, seed):
+                self.word = f"word{task}"
+                return Start([{"role": "user", "content": f"Say {self.word}."}])
+
+            def step(self, action):
+                right = action["content"].strip() == self.word
+                return Step(reward=float(right), done=True, success=right)
+    """
+
+    replay_safe: ClassVar[bool] = False
+    """True if the same seed and actions give the same episode, and playing it again changes nothing outside."""
+
+    @abstractmethod
+    def task_count(self) -> int:
+        """Tasks are numbered from 0, in the data's own order."""
+
+    @abstractmethod
+    def reset(self, task: int, seed: int) -> Start | Awaitable[Start]:
+        """Starts an episode. The episodes of a group get the same task and seed."""
+
+    @abstractmethod
+    def step(self, action: Message) -> Step | Awaitable[Step]:
+        """Answers the policy's assistant message."""
+
+    def tasks(self, split: Split) -> Sequence[int]:
+        """The tasks of a split. By default a tenth are held out, by their number."""
+        return [task for task in range(self.task_count()) if is_held_out(task, 0.1) == (split == "test")]
+
+    def demonstrate(self, messages: list[Message], seed: int) -> str:
+        """A scripted player's next action in the current episode, whose messages so far are given."""
+        raise InputError(f"{type(self).__name__} has no demonstrator. Give transcripts with sft.data=FILE.")
+
+    def close(self) -> None:  # noqa: B027
+        """Frees whatever the instance holds."""

@@ -1,0 +1,55 @@
+"""Saves and loads the weights and the optimiser, from any number of ranks, as safetensors."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, HuggingFaceStorageWriter
+from transformers import GenerationConfig
+
+from counterturn.learner.chat import Chat
+from counterturn.learner.optimizer import Optimizer
+from counterturn.learner.peers import own_rank
+from counterturn.learner.policy import Policy
+
+
+def _tensors(optimizer: Optimizer) -> dict[str, Tensor]:
+    """Weights and Adam's state by name. State that no update has made yet is made here, to be saved or filled."""
+    tensors = {}
+    for name, parameter in optimizer.parameters.items():
+        state = optimizer.adam.state[parameter]
+        if not state:
+            state["step"] = torch.zeros((), device=parameter.device)
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+        tensors[f"weight/{name}"] = parameter.detach()
+        tensors |= {f"{key}/{name}": value.view(1) if key == "step" else value for key, value in state.items()}
+    return tensors
+
+
+def save_checkpoint(optimizer: Optimizer, folder: Path) -> None:
+    writer = HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    dcp.save(_tensors(optimizer), storage_writer=writer, no_dist=not dist.is_initialized())
+
+
+def load_checkpoint(optimizer: Optimizer, folder: Path) -> None:
+    reader = HuggingFaceStorageReader(str(folder))
+    dcp.load(_tensors(optimizer), storage_reader=reader, no_dist=not dist.is_initialized())
+
+
+def export_model(policy: Policy, chat: Chat, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+    """Writes a plain Hugging Face folder from rank 0. Every rank must call it."""
+    weights: dict[str, Any] = {
+        name: weight.to("cpu", dtype) for name, weight in policy.whole_weights() if own_rank() == 0
+    }
+    if own_rank() == 0:
+        save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+        config = copy.deepcopy(policy.model.config)
+        config.dtype, config.architectures = dtype, [type(policy.model).__name__]
+        config.save_pretrained(folder)
+        GenerationConfig(eos_token_id=list(chat.stops), do_sample=True).save_pretrained(folder)
+        chat.tokenizer.save_pretrained(folder)

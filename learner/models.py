@@ -1,0 +1,89 @@
+"""Loads Hugging Face models, and refuses to train those that tree attention would get wrong."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from counterturn.envs.errors import InputError, require
+from counterturn.learner.attention import IMPLEMENTATION
+
+T = TypeVar("T")
+
+TREE_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    path: str = ""
+    """A Hugging Face model's folder or name."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What sampler and learner compute in: by default float32 on a CPU and bfloat16 on a GPU."""
+    history: Literal["append", "rerender"] = "append"
+    """`rerender` runs the chat template afresh each turn, for templates that drop earlier reasoning."""
+    template: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the chat template, such as `enable_thinking`."""
+
+    def compute_dtype(self, device: str) -> torch.dtype:
+        bfloat16 = self.dtype == "bfloat16" or (self.dtype == "auto" and device == "cuda")
+        return torch.bfloat16 if bfloat16 else torch.float32
+
+
+def _load(loader: Callable[..., T], path: str, **arguments: Any) -> T:
+    require(path, "No model is named. Set model.path to a Hugging Face model's folder or name.")
+    transformers.logging.disable_progress_bar()
+    try:
+        return loader(path, trust_remote_code=False, **arguments)
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        if not Path(path).exists():
+            reason = f"there is no such folder, and the Hugging Face Hub gave no such model ({reason})"
+        raise InputError(f"Cannot load the model {path}: {reason}") from error
+
+
+def load_config(path: str) -> Any:
+    return _load(AutoConfig.from_pretrained, path)
+
+
+def load_tokenizer(path: str) -> Any:
+    load_config(path)
+    tokenizer = _load(AutoTokenizer.from_pretrained, path)
+    require(tokenizer.chat_template, f"The model {path} has no chat template. Use a chat or instruct model.")
+    return tokenizer
+
+
+def tree_obstacle(config: Any) -> str | None:
+    """Why tree attention would not be exact for a model, or None if it is."""
+    if config.model_type not in TREE_ARCHITECTURES:
+        return f"its architecture is {config.model_type}, and the prefix tree serves {', '.join(TREE_ARCHITECTURES)}"
+    if set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
+        return "it has sliding-window attention, which the prefix tree does not compute"
+    if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
+        return "its rotary embedding changes with the longest sequence in a batch"
+    if getattr(config, "quantization_config", None):
+        return "its weights are quantised"
+    return None
+
+
+def require_tree(path: str) -> None:
+    obstacle = tree_obstacle(load_config(path))
+    require(obstacle is None, f"Cannot run the model {path}: {obstacle}.")
+
+
+def load_plain_model(path: str, dtype: torch.dtype, **arguments: Any) -> Any:
+    """Any causal language model, in evaluation mode: dropout would set the learner apart from the sampler."""
+    model, report = _load(AutoModelForCausalLM.from_pretrained, path, dtype=dtype, output_loading_info=True, **arguments)
+    missing = sorted(report["missing_keys"])
+    require(not missing, f"The model {path} lacks {len(missing)} weights, such as {', '.join(missing[:2])}.")
+    return model.eval()
+
+
+def load_model(path: str, dtype: torch.dtype) -> Any:
+    """A model whose forward pass takes a `layout` in place of an attention mask."""
+    require_tree(path)
+    return load_plain_model(path, dtype, attn_implementation=IMPLEMENTATION)

@@ -1,0 +1,51 @@
+"""AdamW with a learning-rate schedule and gradient clipping."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from counterturn.envs.errors import RunError, require
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions:
+    lr: float = 1e-6
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls toward 0 over the run."""
+    warmup: int = 0
+    """Steps over which the rate first rises."""
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+
+    def check(self, section: str) -> None:
+        for key in ("lr", "warmup", "weight_decay"):
+            require(getattr(self, key) >= 0, f"{section}.{key} must not be negative.")
+        require(self.max_grad_norm > 0, f"{section}.max_grad_norm must be above 0.")
+
+    def rate(self, step: int, steps: int) -> float:
+        """For a step counted from 1."""
+        done = (step - 1) / steps
+        decay = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.schedule]
+        return self.lr * decay * min(1.0, step / (self.warmup + 1))
+
+
+class Optimizer:
+    def __init__(self, module: nn.Module, options: OptimizerOptions) -> None:
+        self.options = options
+        self.parameters = dict(module.named_parameters())
+        self.adam = torch.optim.AdamW(self.parameters.values(), weight_decay=options.weight_decay, fused=True)
+
+    def step(self, step: int, steps: int) -> float:
+        """Applies and clears the gradient, and returns its norm before clipping."""
+        total = nn.utils.clip_grad_norm_(self.parameters.values(), self.options.max_grad_norm)
+        norm = float(total.full_tensor() if isinstance(total, DTensor) else total)
+        if not math.isfinite(norm):
+            raise RunError(f"The gradient of step {step} is not finite, and was not applied. Lower the learning rate.")
+        self.adam.param_groups[0]["lr"] = self.options.rate(step, steps)
+        self.adam.step()
+        self.adam.zero_grad()
+        return norm
