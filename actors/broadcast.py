@@ -88,4 +88,7 @@ class Channel:
         for run in runs:
             sizes = [math.prod(shape) for _, shape in run]
             bucket = torch.empty(sum(sizes), dtype=self._dtype, device=self._device)
-            yield bucket, [(name, flat.view(shape)) for (name, shape), flat in zip(run, bucket.split(sizes), strict=True)]
+            yield (
+                bucket,
+                [(name, flat.view(shape)) for (name, shape), flat in zip(run, bucket.split(sizes), strict=True)],
+            )

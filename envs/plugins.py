@@ -28,6 +28,7 @@ class Plugin:
 
 
 def build_environment(plugin: Plugin) -> Environment:
+    require(plugin.name, f"The recipe has no env.name. Choose from: {', '.join(ENVIRONMENTS)}, or FILE.py:Class.")
     environment: Environment = plugin.build(ENVIRONMENTS, Environment)
     return environment
 

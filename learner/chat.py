@@ -74,7 +74,7 @@ class Chat:
             scored = episode.turns[probe.turn + 1].action if probe.text is None else self.encode(probe.text)
             yield Text.of(context, scored)
 
-    def tokenize(self, episode: Episode) -> None:
+    def tokenize(self, episode: Episode, limit: int | None = None) -> None:
         """Gives ids to the turns of an episode that no sampler wrote, such as a transcript."""
         tokens: list[int] = []
         episode.rerendered = True
@@ -87,6 +87,10 @@ class Chat:
             turn.action = both[len(context) :] if both[: len(context)] == context else self.encode(text)
             set_context(turn, context, tokens)
             tokens = context + turn.action
+            require(
+                limit is None or len(tokens) <= limit,
+                f"Turn {index + 1} ends at token {len(tokens)}, and the model has {limit} positions.",
+            )
 
     def _action_text(self, message: Message, history: list[Message], tools: list[dict[str, Any]]) -> str:
         if not message.get("tool_calls"):
@@ -121,7 +125,9 @@ class Chat:
 
     def _splice(self, text: str, pieces: list[list[int]]) -> list[int]:
         first, *rest = text.rsplit(CONTENT, len(pieces))
-        return self.encode(first) + [i for piece, after in zip(pieces, rest, strict=True) for i in piece + self.encode(after)]
+        return self.encode(first) + [
+            i for piece, after in zip(pieces, rest, strict=True) for i in piece + self.encode(after)
+        ]
 
     def _render(self, messages: list[Message], tools: list[dict[str, Any]], prompt: bool = True) -> str:
         try:

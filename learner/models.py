@@ -77,7 +77,9 @@ def require_tree(path: str) -> None:
 
 def load_plain_model(path: str, dtype: torch.dtype, **arguments: Any) -> Any:
     """Any causal language model, in evaluation mode: dropout would set the learner apart from the sampler."""
-    model, report = _load(AutoModelForCausalLM.from_pretrained, path, dtype=dtype, output_loading_info=True, **arguments)
+    model, report = _load(
+        AutoModelForCausalLM.from_pretrained, path, dtype=dtype, output_loading_info=True, **arguments
+    )
     missing = sorted(report["missing_keys"])
     require(not missing, f"The model {path} lacks {len(missing)} weights, such as {', '.join(missing[:2])}.")
     return model.eval()

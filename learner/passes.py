@@ -22,7 +22,9 @@ class Pass:
         self.tokens, self.positions = tree.tokens[nodes], tree.positions[nodes]
         self._blocks = Blocks(tree.blocks(nodes, nodes))
         self.lengths = [len(text.scored) for text in texts]
-        wanted = [rows[path[text.scored - 1]] << 32 | text.ids[text.scored] for text, path in zip(texts, paths, strict=True)]
+        wanted = [
+            rows[path[text.scored - 1]] << 32 | text.ids[text.scored] for text, path in zip(texts, paths, strict=True)
+        ]
         unique, self.inverse = np.unique(np.concatenate(wanted), return_inverse=True)
         self.rows, self.targets = unique >> 32, unique & 0xFFFFFFFF
         """Each distinct question for the LM head. `inverse` hands the answers back to the texts' scored tokens."""

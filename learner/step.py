@@ -140,7 +140,9 @@ class Learner:
         for work in waiting:
             work.take_scores([own[work, i] for i in range(len(work.texts))], list(islice(answers, len(work.probes))))
         columns = ((work.start[i].logprobs, work.sampler[i], work.advantage[i], work.lag[i]) for work, i in batch)
-        old, sampler, advantage, lag = (torch.cat(column).to(self.policy.device) for column in zip(*columns, strict=True))
+        old, sampler, advantage, lag = (
+            torch.cat(column).to(self.policy.device) for column in zip(*columns, strict=True)
+        )
         loss, clipped = self.loss(
             Tokens(
                 logprobs=scores.logprobs,

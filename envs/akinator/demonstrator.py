@@ -6,12 +6,18 @@ from counterturn.envs.table import Row
 
 
 def play_poorly(
-    columns: tuple[str, ...], possible: dict[str, Row], must_guess: bool, haste: float, rng: random.Random
+    columns: tuple[str, ...], hand: dict[str, Row], possible: list[str], haste: float, rng: random.Random
 ) -> str:
-    """Says who is still possible, then guesses with probability `haste`, or asks without thinking what would help."""
+    """Says who is still possible, then guesses with probability `haste`, or asks without thinking what would help.
+
+    Before a question it notes which rows have the value. A small model learns that look-up and the crossing-out
+    one at a time, and fails to learn them as a single step.
+    """
     restated = f"Left: {' '.join(possible)}"
-    name, row = rng.choice(list(possible.items()))
-    if must_guess or len(possible) == 1 or rng.random() < haste:
+    name = rng.choice(possible)
+    if len(possible) == 1 or rng.random() < haste:
         return f"{restated}\nAnswer: {name}"
     column = rng.randrange(len(columns))
-    return f"{restated}\nIs the {columns[column]} {row[column] or 'empty'}?"
+    value = hand[name][column]
+    holders = " ".join(other for other, row in hand.items() if row[column] == value)
+    return f"{restated}\nWith {value or 'empty'}: {holders}\nIs the {columns[column]} {value or 'empty'}?"

@@ -94,7 +94,7 @@ class Akinator(Environment):
     def reset(self, task: int, seed: int) -> Start:
         self._rng = random.Random(seed)
         hand = self._deck.deal(task, self.candidates, self._rng)
-        self._possible = {f"P{number}": row for number, row in enumerate(hand, 1)}
+        self._hand = self._possible = {f"P{number}": row for number, row in enumerate(hand, 1)}
         self._target = f"P{hand.index(self._deck.table.rows[task]) + 1}"
         self._questions = 0
         columns = self._deck.table.columns
@@ -119,8 +119,8 @@ class Akinator(Environment):
         return Step([{"role": "user", "content": reply}], info={"bits": bits}, metrics={"bits_per_question": bits})
 
     def demonstrate(self, messages: list[Message], seed: int) -> str:
-        must_guess = self._questions == self.max_questions
-        return play_poorly(self._deck.table.columns, self._possible, must_guess, self.haste, random.Random(seed))
+        haste = 1.0 if self._questions == self.max_questions else self.haste
+        return play_poorly(self._deck.table.columns, self._hand, list(self._possible), haste, random.Random(seed))
 
     def _answer(self, text: str) -> str:
         holds = self._deck.oracle.understand(text)

@@ -1,0 +1,125 @@
+"""The actor that hosts one rank of the learner."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from counterturn.actors.broadcast import Channel, Manifest, Rendezvous, open_rendezvous
+from counterturn.credit.combine import Combination, by_episode
+from counterturn.credit.protocol import Credit
+from counterturn.envs.episode import Group
+from counterturn.envs.plugins import Plugin
+from counterturn.envs.store import write_episodes
+from counterturn.learner.chat import Chat
+from counterturn.learner.checkpoint import export_model, load_checkpoint, save_checkpoint
+from counterturn.learner.losses import PPO
+from counterturn.learner.models import ModelOptions, load_model
+from counterturn.learner.policy import Policy
+from counterturn.learner.scoring import score_texts
+from counterturn.learner.step import Learner, LearnerOptions
+from counterturn.learner.tree import Text
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankOptions:
+    model: ModelOptions
+    learner: LearnerOptions
+    loss: PPO
+    methods: Mapping[str, Plugin]
+    temperature: float
+    device: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class Report:
+    sums: Counter[str]
+    part_sums: Counter[str]
+    part_counts: Counter[str]
+    grad_norm: float
+
+
+class Rank:
+    """All ranks are called together and in the same order, since most methods are collectives."""
+
+    def __init__(self) -> None:
+        self._stores: list[dist.TCPStore] = []
+
+    def open_rendezvous(self, host: str, size: int, deadline: float) -> Rendezvous:
+        rendezvous, store = open_rendezvous(host, size, deadline)
+        self._stores.append(store)
+        return rendezvous
+
+    def start(self, options: RankOptions, rank: int, peers: Rendezvous) -> Manifest:
+        torch.set_num_threads(options.threads)
+        if peers.size > 1:
+            backend = "cpu:gloo,cuda:nccl" if options.device == "cuda" else "gloo"
+            timeout = timedelta(seconds=peers.deadline)
+            dist.init_process_group(backend, store=peers.store(), rank=rank, world_size=peers.size, timeout=timeout)
+
+        def load() -> Policy:
+            model = load_model(options.model.path, torch.float32)
+            return Policy(model, options.device, options.model.compute_dtype(options.device), peers.size)
+
+        self._rank, self._policy = rank, load()
+        self._learner = Learner(
+            self._policy,
+            Chat.load(options.model),
+            Combination.build(options.methods),
+            options.learner,
+            options.loss,
+            options.temperature,
+            reference=load().requires_grad_(False) if options.loss.kl else None,
+        )
+        return [(name, tuple(weight.shape)) for name, weight in self._policy.model.named_parameters()]
+
+    def join(self, rendezvous: Rendezvous) -> None:
+        """On rank 0 alone."""
+        self._channel = Channel(rendezvous, 0, self._policy.device.type, self._policy.dtype)
+
+    def send(self, manifest: Manifest) -> int | None:
+        """Every rank joins the gathering of each weight. Rank 0 broadcasts it, and returns the checksum."""
+        if self._rank == 0:
+            return self._channel.send(manifest, self._policy.whole_weights())
+        for _ in self._policy.whole_weights():
+            pass
+        return None
+
+    def score(self, texts: Sequence[Text]) -> list[list[float]]:
+        scores = score_texts(self._policy, texts, self._learner.options.token_budget, self._learner.temperature)
+        return [own.logprobs.tolist() for own in scores]
+
+    def step(self, step: int, steps: int, episodes: Path, *payloads: bytes) -> Report:
+        """Trains on the groups, and writes them with their credit to the file `episodes`."""
+        groups = [Group.unpack(payload) for payload in payloads]
+        outcome = self._learner.step(groups, step, steps)
+        if groups:
+            credits = [by_episode(group, outcome.credits.get(group.id, Credit(np.empty(0)))) for group in groups]
+            write_episodes(episodes, step, list(zip(groups, credits, strict=True)))
+        report = Report(outcome.sums, Counter(), Counter(), outcome.grad_norm)
+        for credit in outcome.credits.values():
+            report.part_sums.update({name: float(np.nansum(part)) for name, part in credit.parts.items()})
+            report.part_counts.update({name: int((~np.isnan(part)).sum()) for name, part in credit.parts.items()})
+        return report
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Returns each method's state, which is the same on every rank."""
+        self._policy.release()
+        save_checkpoint(self._learner.optimizer, folder)
+        return {name: method.state() for name, method in self._learner.methods.methods.items()}
+
+    def load(self, folder: Path, states: Mapping[str, Any]) -> None:
+        self._policy.release()
+        load_checkpoint(self._learner.optimizer, folder)
+        for name, method in self._learner.methods.methods.items():
+            method.restore(states[name])
+
+    def export(self, folder: Path) -> None:
+        export_model(self._policy, self._learner.chat, folder)

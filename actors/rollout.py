@@ -1,0 +1,69 @@
+"""Plays one episode, between any player and any sandbox."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from counterturn.actors.sandbox import Call, Failure
+from counterturn.envs.episode import Episode, Turn
+from counterturn.envs.protocol import Start, Step
+from counterturn.envs.seeds import derive_seed
+
+Ask = Callable[[Call], Awaitable[Any]]
+Player = Callable[[Episode], Awaitable["Turn | Stop"]]
+"""Gives the next turn of an episode, with its action and no observation yet."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A player's word that it cannot go on, which truncates the episode."""
+
+    cause: str
+
+
+class _Failed(Exception):
+    pass
+
+
+async def play_episode(name: str, task: int, seed: int, player: Player, ask: Ask, max_turns: int) -> Episode:
+    async def call(method: str, *arguments: Any) -> Any:
+        result = await ask(Call(name, method, arguments))
+        if isinstance(result, Failure):
+            raise _Failed(result.cause)
+        return result
+
+    episode = Episode(prompt=[])
+    try:
+        start: Start = await call("reset", task, seed)
+        episode.prompt, episode.tools = start.messages, start.tools
+        while True:
+            over = len(episode.turns) == max_turns
+            turn = Stop(f"The episode reached rollout.max_turns={max_turns}.") if over else await player(episode)
+            if isinstance(turn, Stop):
+                await call("leave")
+                # Where not even the first action was possible, the policy is not to blame.
+                episode.end, episode.cause = "truncated" if episode.turns else "failed", turn.cause
+                return episode
+            episode.turns.append(turn)
+            step: Step = await call("step", turn.message)
+            turn.observation, turn.reward, turn.info = step.observation, step.reward, step.info
+            episode.reward, episode.success = episode.reward + step.reward, step.success
+            for key, value in step.metrics.items():
+                episode.metrics.setdefault(key, []).append(value)
+            if step.done:
+                return episode
+    except _Failed as failure:
+        episode.end, episode.cause = "failed", str(failure)
+        return episode
+
+
+def demonstrator(name: str, seed: int, ask: Ask) -> Player:
+    """The environment's own scripted player."""
+
+    async def player(episode: Episode) -> Turn:
+        text = await ask(Call(name, "demonstrate", (episode.messages(), derive_seed(seed, len(episode.turns)))))
+        if isinstance(text, Failure):
+            raise _Failed(text.cause)
+        return Turn(message={"role": "assistant", "content": text})
+
+    return player

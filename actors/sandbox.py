@@ -1,0 +1,109 @@
+"""The actor that hosts environments."""
+
+import asyncio
+import inspect
+import json
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from counterturn.envs.plugins import Plugin, build_environment
+from counterturn.envs.protocol import Environment, Message, Start, Step
+
+MOST_THREADS = 1024
+"""Plain `reset` and `step` may block, so each call in flight has a thread."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One of an episode's calls: `reset`, `step`, `demonstrate`, or `leave` if it ends before the environment says so."""
+
+    episode: str
+    method: str
+    arguments: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+
+
+class Sandbox:
+    async def start(self, plugin: Plugin, deadline: float | None) -> None:
+        self._plugin, self._deadline = plugin, deadline
+        self._threads = ThreadPoolExecutor(MOST_THREADS)
+        self._idle = [build_environment(plugin)]
+        self._playing: dict[str, Environment] = {}
+
+    async def run(self, calls: Sequence[Call]) -> list[Any]:
+        """Each call's result, or its `Failure`, after which the episode is over."""
+        return await asyncio.gather(*map(self._guarded, calls))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(self._invoke(own.close) for own in (*self._idle, *self._playing.values())))
+        self._threads.shutdown(wait=False)
+
+    async def _guarded(self, call: Call) -> Any:
+        try:
+            async with asyncio.timeout(self._deadline) as deadline:
+                return await self._answer(call)
+        except Exception as error:
+            # An instance that failed may be in any state, and is not used again.
+            if broken := self._playing.pop(call.episode, None):
+                self._threads.submit(broken.close)
+            if deadline.expired():
+                return Failure(
+                    f"The environment's {call.method} took more than rollout.step_deadline={self._deadline} s."
+                )
+            return Failure("".join(traceback.format_exception(error, limit=-3)).strip())
+
+    async def _answer(self, call: Call) -> Any:
+        if call.method == "reset":
+            spare = self._idle.pop() if self._idle else await self._invoke(build_environment, self._plugin)
+            self._playing[call.episode] = spare
+        result = None
+        if call.method != "leave":
+            result = checked(
+                call.method, await self._invoke(getattr(self._playing[call.episode], call.method), *call.arguments)
+            )
+        if call.method == "leave" or (isinstance(result, Step) and result.done):
+            self._idle.append(self._playing.pop(call.episode))
+        return result
+
+    async def _invoke(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await function(*arguments)
+        if self._deadline is None:  # Under a debugger, one call at a time.
+            return function(*arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+
+def checked(method: str, result: Any) -> Any:
+    """What an environment's method returned, as a copy in plain data. Anything that could not be stored raises here."""
+    expected = {"reset": Start, "step": Step, "demonstrate": str}[method]
+    if not isinstance(result, expected):
+        raise TypeError(f"{method} must return a {expected.__name__}, and returned {result!r:.80}.")
+    if isinstance(result, Start):
+        if not result.messages:
+            raise ValueError("reset must give at least one message.")
+        return Start(_messages(result.messages), _plain(result.tools))
+    if isinstance(result, Step):
+        metrics = {name: float(value) for name, value in result.metrics.items()}
+        if not all(map(math.isfinite, (result.reward, *metrics.values()))):
+            raise ValueError(f"step gave a number that is not finite: reward {result.reward}, metrics {metrics}.")
+        plain = replace(result, observation=_messages(result.observation), info=_plain(result.info), metrics=metrics)
+        return replace(plain, reward=float(result.reward), done=bool(result.done), success=bool(result.success))
+    return result
+
+
+def _messages(messages: list[Message]) -> list[Message]:
+    if not all(isinstance(own, dict) and "role" in own and isinstance(own.get("content"), str) for own in messages):
+        raise TypeError(f'Messages must be a list of dicts with a "role" and a text "content", not {messages!r:.80}.')
+    return list(_plain(messages))
+
+
+def _plain(data: Any) -> Any:
+    return json.loads(json.dumps(data, ensure_ascii=False).encode())

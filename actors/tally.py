@@ -1,0 +1,52 @@
+"""The few numbers about played episodes that the driver sees in place of the episodes."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Self
+
+from counterturn.credit.combine import is_scored
+from counterturn.credit.standardize import is_tied
+from counterturn.envs.episode import Group
+
+
+@dataclass
+class Tally:
+    values: dict[str, list[float]] = field(default_factory=dict)
+    """`reward`, `success` and `turns` of each scored episode, and what the environment reported as `env_*`."""
+    counts: Counter[str] = field(default_factory=Counter)
+    causes: Counter[str] = field(default_factory=Counter)
+    """Of failed episodes."""
+    oldest_version: int | None = None
+
+    @classmethod
+    def of(cls, group: Group, stops: tuple[int, ...] = ()) -> Self:
+        tally = cls(counts=Counter(episode.end for episode in group.episodes))
+        tally.causes.update(episode.cause for episode in group.episodes if episode.end == "failed")
+        scored = [episode for episode in group.episodes if is_scored(episode)]
+        for episode in scored:
+            own = {"reward": [episode.reward], "success": [float(episode.success)], "turns": [len(episode.turns)]}
+            for name, values in (own | {f"env_{key}": value for key, value in episode.metrics.items()}).items():
+                tally.values.setdefault(name, []).extend(values)
+        turns = [turn for episode in scored for turn in episode.turns if turn.action]
+        tally.counts.update(
+            groups=1,
+            episodes=len(group.episodes),
+            tied_groups=int(bool(scored) and is_tied([episode.reward for episode in scored])),
+            sampled_tokens=sum(len(turn.action) for turn in turns),
+            context_tokens=sum(len(turn.suffix) for turn in turns),
+            cut_actions=sum(turn.action[-1] not in stops for turn in turns),
+        )
+        tally.oldest_version = min((turn.first_version for turn in turns), default=None)
+        return tally
+
+    def __iadd__(self, other: "Tally") -> Self:
+        for name, values in other.values.items():
+            self.values.setdefault(name, []).extend(values)
+        self.counts.update(other.counts)
+        self.causes.update(other.causes)
+        versions = [version for version in (self.oldest_version, other.oldest_version) if version is not None]
+        self.oldest_version = min(versions, default=None)
+        return self
+
+    def means(self) -> dict[str, float]:
+        return {name: sum(values) / len(values) for name, values in self.values.items()}

@@ -1,0 +1,111 @@
+"""The actor that plays groups of episodes between the policy replicas and the sandboxes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from counterturn.actors.engine import Reply, Request
+from counterturn.actors.rollout import Player, Stop, play_episode
+from counterturn.actors.tally import Tally
+from counterturn.actors.wave import Wave
+from counterturn.envs.episode import Episode, Group, Turn
+from counterturn.envs.seeds import derive_seed
+from counterturn.learner.chat import Chat, set_context
+from counterturn.learner.models import ModelOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """A group to play."""
+
+    id: int
+    task: int
+    seed: int
+    """The environment's."""
+    sampling_seed: int
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """How the policy samples, and how far an episode may go."""
+
+    max_tokens: int
+    max_turns: int
+    max_context: int
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+class Worker:
+    async def start(self, model: ModelOptions, replicas: list[Any], sandboxes: list[Any], lockstep: bool) -> None:
+        """With `lockstep`, the episodes of one `play` take their turns together, as an engine without a queue needs."""
+        self._chat, self._rerender, self._lockstep = Chat.load(model), model.history == "rerender", lockstep
+        self._replicas = [replica.generate.remote for replica in replicas]
+        self._sandboxes = [sandbox.run.remote for sandbox in sandboxes]
+
+    async def play(self, orders: Sequence[Order], limits: Limits) -> tuple[Any, ...]:
+        """A list with each group's tally, then each packed group as a result of its own."""
+        shared = Wave(sum(order.size for order in orders))
+
+        async def play_group(order: Order) -> Group:
+            episodes = await asyncio.gather(*(self._play(order, index, shared, limits) for index in range(order.size)))
+            return Group(episodes=episodes, id=order.id, task=order.task, seed=order.seed)
+
+        groups = await asyncio.gather(*map(play_group, orders))
+        packed = [group.pack() for group in groups]
+        tallies = [Tally.of(group, self._chat.stops) for group in groups]
+        for tally, payload in zip(tallies, packed, strict=True):
+            tally.counts["bytes"] = len(payload)
+        return (tallies, *packed)
+
+    async def _play(self, order: Order, index: int, shared: Wave, limits: Limits) -> Episode:
+        wave = shared if self._lockstep else Wave(1)
+        name, member = f"{order.sampling_seed:x}/{index}", order.id * order.size + index
+        # A group stays with one replica, whose prefix cache then holds its prompt and its earlier turns.
+        generate = partial(wave.call, member, self._replicas[order.id % len(self._replicas)])
+        ask = partial(wave.call, member, self._sandboxes[member % len(self._sandboxes)])
+        player = self._policy(name, derive_seed(order.sampling_seed, index), limits, generate)
+        try:
+            return await play_episode(name, order.task, order.seed, player, ask, limits.max_turns)
+        finally:
+            wave.leave()
+
+    def _policy(self, name: str, seed: int, limits: Limits, generate: Callable[[Request], Awaitable[Reply]]) -> Player:
+        tokens: list[int] = []
+
+        async def player(episode: Episode) -> Turn | Stop:
+            nonlocal tokens
+            episode.rerendered = self._rerender
+            context = self._chat.next_context(episode, tokens)
+            if len(context) >= limits.max_context:
+                return Stop(
+                    f"The context of {len(context)} tokens leaves no room within rollout.max_context={limits.max_context}."
+                )
+            reply = await generate(
+                Request(
+                    episode=name,
+                    prompt=context,
+                    max_tokens=min(limits.max_tokens, limits.max_context - len(context)),
+                    stops=self._chat.stops,
+                    seed=derive_seed(seed, len(episode.turns)),
+                    temperature=limits.temperature,
+                    top_k=limits.top_k,
+                    top_p=limits.top_p,
+                )
+            )
+            turn = Turn(
+                message=self._chat.message(reply.ids),
+                action=reply.ids,
+                logprobs=reply.logprobs,
+                first_version=reply.first_version,
+                last_version=reply.last_version,
+            )
+            set_context(turn, context, tokens)
+            tokens = context + reply.ids
+            return turn
+
+        return player

@@ -1,0 +1,59 @@
+"""A step's line in `metrics.jsonl`."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from counterturn.actors.rank import Report
+from counterturn.actors.tally import Tally
+from counterturn.cluster.pools import Batch
+from counterturn.cluster.publisher import Agreement
+from counterturn.cluster.run_folder import Line
+
+
+def _total(counters: Iterable[Counter[str]]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for counter in counters:
+        total.update(counter)  # Adding counters would drop negative sums.
+    return total
+
+
+def step_line(step: int, batch: Batch, reports: Sequence[Report], agreement: Agreement, seconds: float) -> Line:
+    """A mean over nothing is None."""
+    counts, sums = batch.total.counts, _total(report.sums for report in reports)
+    parts, turns = _total(own.part_sums for own in reports), _total(own.part_counts for own in reports)
+    oldest = batch.total.oldest_version
+
+    def mean(total: float, count: float) -> float | None:
+        return total / count if count else None
+
+    return {
+        "step": step,
+        **dict.fromkeys(("reward", "success", "turns")),
+        **batch.total.means(),
+        "entropy": mean(sums["entropy"], sums["tokens"]),
+        # Only tokens that both sides computed under the same weights say whether the two agree.
+        "mismatch_kl": mean(sums["fresh_kl"] + agreement.kl_sum, sums["fresh_tokens"] + agreement.tokens),
+        "stale_kl": mean(sums["stale_kl"], sums["tokens"] - sums["fresh_tokens"]),
+        "self_check_gap": agreement.gap,
+        "loss": mean(sums["loss"], sums["tokens"]),
+        "clipped_share": mean(sums["clipped"], sums["tokens"]),
+        "grad_norm": reports[0].grad_norm,
+        **{f"credit_{name}": mean(total, turns[name]) for name, total in parts.items()},
+        "lag": 0 if oldest is None else step - 1 - oldest,
+        "episodes": counts["episodes"],
+        "tied_groups": counts["tied_groups"],
+        "failed_episodes": counts["failed"],
+        "truncated_episodes": counts["truncated"],
+        "cut_actions": counts["cut_actions"],
+        "sampled_tokens": counts["sampled_tokens"],
+        "tree_tokens": sums["tree_tokens"],
+        "rollout_seconds": batch.seconds,
+        "learner_seconds": seconds,
+        "sync_seconds": agreement.sync_seconds,
+        "check_seconds": agreement.check_seconds,
+    }
+
+
+def evaluation_line(tally: Tally) -> Line:
+    counts = {"episodes": tally.counts["episodes"], "failed_episodes": tally.counts["failed"]}
+    return {f"eval_{name}": value for name, value in (tally.means() | counts).items()}

@@ -1,0 +1,111 @@
+"""Credit for episodes that were played earlier: a transcript file or a run. It needs no Ray."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from counterturn.cluster.options import Recipe
+from counterturn.cluster.plan import choose_device
+from counterturn.cluster.recipe import parse_recipe
+from counterturn.cluster.recipe_files import with_overrides
+from counterturn.cluster.run_folder import RunFolder, is_run
+from counterturn.credit.combine import Combination, by_episode, without_failures
+from counterturn.envs.episode import Group
+from counterturn.envs.errors import InputError, require
+from counterturn.envs.store import TurnCredit, read_episodes
+from counterturn.envs.transcripts import Transcript, read_transcripts
+from counterturn.learner.chat import Chat
+from counterturn.learner.models import load_config, load_model, load_plain_model, load_tokenizer, tree_obstacle
+from counterturn.learner.policy import Policy
+from counterturn.learner.scoring import score_one_by_one, score_texts
+from counterturn.learner.tree import Text
+from counterturn.learner.work import Work
+
+
+def tokenize_transcripts(transcripts: Sequence[Transcript], chat: Chat, config: Any) -> None:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    for transcript in transcripts:
+        try:
+            chat.tokenize(transcript.episode, limit)
+        except InputError as error:
+            raise InputError(f"{transcript.where}: {error}") from error
+
+
+class Scorer:
+    """Loads the model only if a method asks it something."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._methods = recipe, Combination.build(recipe.methods)
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat.load(self._recipe.model)
+
+    def credit(self, group: Group) -> list[list[TurnCredit]]:
+        scored = without_failures(group)
+        questions = self._methods.probes(scored)
+        if not scored.episodes:
+            return [[] for _ in group.episodes]
+        if not any(questions.values()):
+            return by_episode(group, self._methods.credit(scored, questions, (), ()))
+        work = Work(group, self.chat, self._methods)
+        scores = self._score(work.texts + work.probes)
+        return by_episode(group, work.assign_credit(scores[: len(work.texts)], scores[len(work.texts) :]))
+
+    def _score(self, texts: list[Text]) -> list[Tensor]:
+        if isinstance(self._model, Policy):
+            return [own.untempered for own in score_texts(self._model, texts, self._recipe.learner.token_budget)]
+        return score_one_by_one(self._model, texts)
+
+    @cached_property
+    def _model(self) -> Any:
+        options, device = self._recipe.model, choose_device(self._recipe, 1, "scoring")
+        dtype = torch.bfloat16 if options.dtype == "bfloat16" else torch.float32
+        if tree_obstacle(load_config(options.path)):
+            return load_plain_model(options.path, dtype).to(device)
+        return Policy(load_model(options.path, dtype), device, dtype)
+
+
+def credit_lines(source: Path, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """One line for each episode, in the source's order."""
+    require(not source.is_dir() or is_run(source), f"{source} is neither a transcript file nor a run's folder.")
+    return _of_run(RunFolder(source), overrides) if source.is_dir() else _of_transcripts(source, overrides)
+
+
+def _of_transcripts(path: Path, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
+    recipe = parse_recipe(with_overrides({}, overrides))
+    transcripts, scorer = read_transcripts(path, scored=True), Scorer(recipe)
+    if recipe.model.path:
+        tokenize_transcripts(transcripts, scorer.chat, load_config(recipe.model.path))
+    groups: dict[str, Group] = {}
+    for transcript in transcripts:
+        groups.setdefault(transcript.group, Group(episodes=[], id=len(groups))).episodes.append(transcript.episode)
+    credits: dict[str, Iterator[list[TurnCredit]]] = {}
+    for transcript in transcripts:
+        if transcript.group not in credits:
+            credits[transcript.group] = iter(scorer.credit(groups[transcript.group]))
+        yield {"group": transcript.group, "reward": transcript.episode.reward, "turns": next(credits[transcript.group])}
+
+
+def _of_run(run: RunFolder, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
+    stored, files = run.recipe(), run.episode_files()
+    require(files, f"{run.path} holds no episodes.")
+    scorer = None
+    if overrides:
+        del stored["env"]  # Credit does not need it, and a user's class may be gone.
+        recipe = parse_recipe(with_overrides(stored, overrides))
+        own = str(run.model) if run.model.exists() else parse_recipe(stored).model.path
+        scorer = Scorer(recipe)
+        require(
+            scorer.chat.tokenizer.get_vocab() == load_tokenizer(own).get_vocab(),
+            f"The run's episodes hold token ids, and {recipe.model.path} has another tokenizer than the run's model.",
+        )
+    for step, paths in itertools.groupby(files, run.step_of):
+        for group, credits in sorted((own for path in paths for own in read_episodes(path)), key=lambda own: own[0].id):
+            for episode, turns in zip(group.episodes, scorer.credit(group) if scorer else credits, strict=True):
+                yield {"step": step, "group": group.id, "reward": episode.reward, "end": episode.end, "turns": turns}

@@ -1,0 +1,145 @@
+"""Checks a recipe against its data, its model and this machine, before anything is started or written."""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from counterturn.actors.worker import Limits
+from counterturn.cluster.familiarity import unfamiliar_words
+from counterturn.cluster.options import Recipe
+from counterturn.cluster.play import first_messages
+from counterturn.envs.episode import Episode
+from counterturn.envs.errors import require
+from counterturn.envs.plugins import build_environment
+from counterturn.learner.chat import Chat
+from counterturn.learner.models import load_config, require_tree
+
+EVAL_EPISODES = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    recipe: Recipe
+    device: str
+    train_tasks: Sequence[int]
+    eval_tasks: Sequence[int]
+    eval_episodes: int
+    """0 where a training run does not evaluate."""
+    max_context: int
+    vocabulary: int
+    prompt_tokens: int
+    warnings: list[str]
+
+    def limits(self, evaluating: bool) -> Limits:
+        sampling, own = self.recipe.sampling, self.recipe.eval
+        return Limits(
+            max_turns=self.recipe.rollout.max_turns,
+            max_context=self.max_context,
+            max_tokens=(evaluating and own.max_tokens) or sampling.max_tokens,
+            temperature=own.temperature if evaluating else sampling.temperature,
+            top_k=own.top_k if evaluating else 0,
+            top_p=own.top_p if evaluating else 1.0,
+        )
+
+    def describe(self) -> dict[str, Any]:
+        recipe, rollout = self.recipe, self.recipe.rollout
+        return {
+            "model": recipe.model.path,
+            "device": self.device,
+            "environment": recipe.env.name,
+            "train_tasks": len(self.train_tasks),
+            "eval_tasks": len(self.eval_tasks),
+            "prompt_tokens": self.prompt_tokens,
+            "max_context": self.max_context,
+            "methods": list(recipe.methods),
+            "steps": recipe.steps,
+            "episodes_per_step": rollout.groups * rollout.group_size,
+            "eval_episodes": self.eval_episodes,
+            "engine": rollout.engine,
+            "replicas": rollout.replicas,
+            "workers": rollout.workers,
+            "sandboxes": rollout.sandboxes,
+            "ranks": recipe.learner.ranks,
+        }
+
+
+def choose_device(recipe: Recipe, gpus: int, needed_for: str) -> str:
+    present = torch.cuda.device_count()
+    if recipe.device == "cpu" or (recipe.device == "auto" and not present):
+        return "cpu"
+    require(
+        gpus <= present,
+        f"This needs {gpus} GPUs ({needed_for}), and the machine has {present}. Set device=cpu to use none.",
+    )
+    return "cuda"
+
+
+def make_plan(recipe: Recipe, *, training: bool) -> Plan:
+    rollout = recipe.rollout
+    require(
+        rollout.engine != "vllm" or importlib.util.find_spec("vllm"),
+        "rollout.engine=vllm needs vLLM. Install it from Counterturn's checkout with: pip install '.[gpu]'",
+    )
+    ranks = recipe.learner.ranks if training else 0
+    device = choose_device(recipe, ranks + rollout.replicas, f"{ranks} learner ranks and {rollout.replicas} replicas")
+
+    episodes = recipe.eval.episodes
+    if episodes is None:  # A short trial is not held up by evaluations that are longer than itself.
+        episodes = min(EVAL_EPISODES, recipe.steps * rollout.groups * rollout.group_size) if training else EVAL_EPISODES
+    require(training or episodes, "eval.episodes must be at least 1.")
+    episodes = episodes if recipe.eval.every or not training else 0
+
+    environment = build_environment(recipe.env)
+    train_tasks, eval_tasks = environment.tasks(recipe.split), environment.tasks(recipe.eval.split)
+    require(train_tasks or not training, f"The environment has no task in env.split={recipe.split}.")
+    require(
+        eval_tasks or not episodes,
+        f"None of the environment's {environment.task_count()} tasks is in eval.split={recipe.eval.split}. "
+        "Give it more data or a larger holdout, or train without evaluation by eval.every=0.",
+    )
+    shared = len(set(train_tasks) & set(eval_tasks)) if training and episodes else 0
+    require(
+        not shared,
+        f"{shared} tasks are both in env.split={recipe.split} and in eval.split={recipe.eval.split}, "
+        "so the evaluation would not be held out. Choose other splits, or set eval.every=0.",
+    )
+    start = first_messages(environment, (train_tasks if training else eval_tasks)[0])
+
+    require_tree(recipe.model.path)
+    config, chat = load_config(recipe.model.path), Chat.load(recipe.model)
+    max_context = rollout.max_context or config.max_position_embeddings
+    require(
+        max_context <= config.max_position_embeddings,
+        f"rollout.max_context={max_context} is more than the model's {config.max_position_embeddings} positions.",
+    )
+    prompt_tokens = len(chat.next_context(Episode(prompt=start.messages, tools=start.tools), []))
+    require(
+        prompt_tokens < max_context,
+        f"The first prompt has {prompt_tokens} tokens, and the context holds {max_context}. "
+        "Shorten the prompt, or raise rollout.max_context if the model allows.",
+    )
+
+    warnings = []
+    if strange := unfamiliar_words(config, start.messages):
+        warnings.append(
+            f"This model was made from scratch on other text, and has never seen words such as {', '.join(strange[:4])}. "
+            "To learn this task it needs `counterturn sft` on it first, or a real model in model.path."
+        )
+    if training and rollout.group_size == 1:
+        warnings.append(
+            "With rollout.group_size=1 an episode has nothing to be compared with, so outcomes teach nothing."
+        )
+    return Plan(
+        recipe=recipe,
+        device=device,
+        train_tasks=train_tasks,
+        eval_tasks=eval_tasks,
+        eval_episodes=episodes,
+        max_context=max_context,
+        vocabulary=min(len(chat.tokenizer), config.vocab_size),
+        prompt_tokens=prompt_tokens,
+        warnings=warnings,
+    )

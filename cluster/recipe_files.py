@@ -1,0 +1,90 @@
+"""Reads a recipe's TOML, with the recipes that it extends and the `key=value` arguments over it."""
+
+import os
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from counterturn.envs.errors import InputError, require, suggest
+from counterturn.envs.files import open_text
+
+Table = dict[str, Any]
+
+BUILT_IN = Path(__file__).parent / "recipes"
+PATH_KEYS = (("env", "data"), ("sft", "data"), ("model", "path"), ("env", "name"), ("credit", "method"))
+
+
+def read_recipe(name: str, folder: Path = Path(), extending: tuple[Path, ...] = ()) -> Table:
+    """A built-in recipe or a file. Paths in a file are relative to it."""
+    built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
+    path = (built_in.get(name) or folder / name).resolve()
+    require(
+        path.exists(),
+        f"There is no recipe file {folder / name}, and no built-in recipe of that name. {suggest(name, built_in)}",
+    )
+    require(path not in extending, f"The recipe {path} extends itself.")
+    try:
+        with open_text(path) as file:
+            table = _anchored(tomllib.loads(file.read()), path.parent)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
+    if "extends" not in table:
+        return table
+    return _over(read_recipe(str(table.pop("extends")), path.parent, (*extending, path)), table)
+
+
+def with_overrides(table: Table, arguments: Sequence[str]) -> Table:
+    overrides: Table = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        require(key.strip() and equals, f"{argument!r} is not of the form key=value.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text
+        for part in reversed(key.strip().split(".")):
+            value = {part: value}
+        overrides = _merged(overrides, value)
+    return _over(table, _anchored(overrides, Path.cwd()))
+
+
+def _over(base: Table, changes: Table) -> Table:
+    """An environment's keys are not handed down to another environment."""
+    old, new = base.get("env"), changes.get("env")
+    if (
+        isinstance(old, dict)
+        and isinstance(new, dict)
+        and "name" in old
+        and new.get("name", old["name"]) != old["name"]
+    ):
+        base = base | {"env": {}}
+    return _merged(base, changes)
+
+
+def _merged(base: Table, changes: Table) -> Table:
+    return base | {
+        key: _merged(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        for key, value in changes.items()
+    }
+
+
+def _anchored(table: Table, folder: Path) -> Table:
+    def absolute(path: str) -> str:
+        return os.path.normpath(folder / Path(path).expanduser())
+
+    def plugin(name: str) -> str:
+        source, _, attribute = name.strip().rpartition(":")
+        return f"{absolute(source)}:{attribute}" if source.endswith(".py") else name.strip()
+
+    for section, key in PATH_KEYS:
+        value = table[section].get(key) if isinstance(table.get(section), dict) else None
+        if key == "method" and isinstance(value, list):
+            value = ",".join(map(str, value))
+        if not (isinstance(value, str) and value):
+            continue
+        if key in ("name", "method"):
+            table[section][key] = ",".join(map(plugin, value.split(","))) if key == "method" else plugin(value)
+        elif key == "data" or Path(absolute(value)).exists():  # Otherwise it is a model's name on the Hub.
+            table[section][key] = absolute(value)
+    return table

@@ -1,0 +1,111 @@
+"""Supervised training on an environment's demonstrations or on transcripts, in this process."""
+
+import asyncio
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from counterturn.cluster.curve import draw_curves
+from counterturn.cluster.display import displaying, warn
+from counterturn.cluster.familiarity import KEY, note_words
+from counterturn.cluster.offline_credit import tokenize_transcripts
+from counterturn.cluster.options import Recipe
+from counterturn.cluster.orders import training_orders
+from counterturn.cluster.plan import choose_device
+from counterturn.cluster.play import demonstrate
+from counterturn.cluster.run_folder import RunFolder
+from counterturn.envs.episode import Episode
+from counterturn.envs.errors import require
+from counterturn.envs.plugins import build_environment
+from counterturn.envs.transcripts import read_transcripts
+from counterturn.learner.chat import Chat
+from counterturn.learner.checkpoint import export_model
+from counterturn.learner.imitation import imitate
+from counterturn.learner.models import load_model
+from counterturn.learner.optimizer import Optimizer
+from counterturn.learner.policy import Policy
+from counterturn.learner.scratch import write_untrained
+
+CORPUS_STEPS = 50
+"""A tokenizer made from scratch is fitted to the episodes of so many steps."""
+
+
+def _demonstrations(recipe: Recipe, runner: asyncio.Runner, stack: ExitStack) -> Callable[[int], list[Episode]]:
+    environment = stack.enter_context(closing(build_environment(recipe.env)))
+    tasks = environment.tasks(recipe.split)
+    require(tasks, f"The environment has no task in env.split={recipe.split}.")
+
+    def batch(step: int) -> list[Episode]:
+        orders = training_orders(recipe, tasks, step)
+        groups = (runner.run(demonstrate(environment, order, recipe.rollout.max_turns)) for order in orders)
+        return [episode for group in groups for episode in group.episodes]
+
+    return batch
+
+
+def _transcripts(recipe: Recipe, episodes: list[Episode]) -> Callable[[int], list[Episode]]:
+    size = min(len(episodes), recipe.rollout.groups * recipe.rollout.group_size)
+    singly = replace(
+        recipe, rollout=replace(recipe.rollout, groups=size), learner=replace(recipe.learner, minibatches=1)
+    )
+    return lambda step: [episodes[order.task] for order in training_orders(singly, range(len(episodes)), step)]
+
+
+def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
+    began, run = time.perf_counter(), RunFolder(out)
+    run.require_fit(recipe, "sft")
+    device = choose_device(recipe, 1, "sft")
+    if recipe.learner.ranks > 1:
+        warn(f"sft runs on one device, whatever learner.ranks={recipe.learner.ranks} says.")
+    with ExitStack() as stack:
+        transcripts = read_transcripts(recipe.sft.data, scored=False) if recipe.sft.data else []
+        if transcripts:
+            batch = _transcripts(recipe, [transcript.episode for transcript in transcripts])
+        else:
+            batch = _demonstrations(recipe, stack.enter_context(asyncio.Runner()), stack)
+        sample = [
+            episode for step in range(1, (CORPUS_STEPS if recipe.sft.scratch else 1) + 1) for episode in batch(step)
+        ]
+
+        options = recipe.model
+        if recipe.sft.scratch:
+            options = replace(options, path=stack.enter_context(tempfile.TemporaryDirectory()))
+            texts = (message["content"] for episode in sample for message in episode.messages())
+            write_untrained(Path(options.path), recipe.sft.scratch, texts, recipe.seed)
+        chat = Chat.load(options)
+        policy = Policy(load_model(options.path, torch.float32), device, options.compute_dtype(device))
+        config = policy.model.config
+        if recipe.sft.scratch:
+            setattr(config, KEY, "")
+        tokenize_transcripts(transcripts, chat, config)
+        optimizer = Optimizer(policy, recipe.learner)
+
+        stack.enter_context(run.opened(recipe, "sft"))
+        with displaying(recipe.steps) as display:
+            display.stage("imitating")
+            for step in range(1, recipe.steps + 1):
+                episodes = batch(step)
+                if not transcripts:
+                    for episode in episodes:
+                        chat.tokenize(episode)
+                note_words(config, (message for episode in episodes for message in episode.prompt))
+                loss = imitate(policy, episodes, recipe.learner.token_budget)
+                line = {"step": step, "loss": loss, "grad_norm": optimizer.step(step, recipe.steps)}
+                run.record(line)
+                display.show(line)
+        with run.new_model() as folder:
+            export_model(policy, chat, folder, getattr(torch, recipe.sft.save_dtype))
+        draw_curves(run.lines(), ("loss",), run.curve)
+    return {
+        "steps": recipe.steps,
+        "seconds": time.perf_counter() - began,
+        "loss": loss,
+        "model": str(run.model),
+        "curve": str(run.curve),
+    }

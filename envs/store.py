@@ -1,0 +1,76 @@
+"""Episodes at rest: a Parquet file with a row for each episode, which holds its turns and their credit."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from counterturn.envs.episode import Episode, Group, Turn
+from counterturn.envs.errors import InputError
+
+TurnCredit = dict[str, Any]
+"""`{"advantage": ..., "parts": {...}}`"""
+
+JSON_OF_TURN = ("message", "observation", "info", "replies")
+JSON_OF_EPISODE = ("prompt", "tools", "metrics", "origin")
+TURN = pa.struct(
+    {name: pa.string() for name in JSON_OF_TURN}
+    | {name: pa.int32() for name in ("kept", "first_version", "last_version")}
+    | {name: pa.list_(pa.int32()) for name in ("suffix", "action")}
+    | {"logprobs": pa.list_(pa.float32()), "images": pa.list_(pa.string()), "reward": pa.float64()}
+    | {"advantage": pa.float64(), "parts": pa.map_(pa.string(), pa.float64())}
+)
+SCHEMA = pa.schema(
+    {name: pa.int64() for name in ("step", "group", "episode", "task", "seed")}
+    | {"reward": pa.float64(), "success": pa.bool_(), "end": pa.string(), "cause": pa.string()}
+    | {name: pa.string() for name in JSON_OF_EPISODE}
+    | {"rerendered": pa.bool_(), "turns": pa.list_(TURN)}
+)
+
+
+def write_episodes(path: Path, step: int, groups: Sequence[tuple[Group, list[list[TurnCredit]]]]) -> None:
+    """Each group comes with the credit of each episode's turns, which for a failed episode is an empty list."""
+    rows = [
+        _encode(episode, JSON_OF_EPISODE)
+        | {"step": step, "group": group.id, "episode": index, "task": group.task, "seed": group.seed}
+        | {
+            "turns": [
+                _encode(turn, JSON_OF_TURN) | own
+                for turn, own in itertools.zip_longest(episode.turns, credit, fillvalue={})
+            ]
+        }
+        for group, credits in groups
+        for index, (episode, credit) in enumerate(zip(group.episodes, credits, strict=True))
+    ]
+    partial = path.with_name(f".{path.name}")
+    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), partial, compression="zstd")
+    partial.replace(path)
+
+
+def read_episodes(path: Path) -> Iterator[tuple[Group, list[list[TurnCredit]]]]:
+    """What `write_episodes` was given."""
+    try:
+        rows = pq.read_table(path).to_pylist()
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"Cannot read the episodes in {path}: {error}") from error
+    for (identity, task, seed), own in itertools.groupby(rows, lambda row: (row["group"], row["task"], row["seed"])):
+        episodes, credits = [], []
+        for row in own:
+            turns = [_decode(Turn, turn, JSON_OF_TURN) for turn in row["turns"]]
+            episodes.append(_decode(Episode, row | {"turns": turns}, JSON_OF_EPISODE))
+            scored = (turn for turn in row["turns"] if turn["advantage"] is not None)
+            credits.append([{"advantage": turn["advantage"], "parts": dict(turn["parts"])} for turn in scored])
+        yield Group(episodes=episodes, id=identity, task=task, seed=seed), credits
+
+
+def _encode(record: Episode | Turn, as_json: tuple[str, ...]) -> dict[str, Any]:
+    return vars(record) | {name: json.dumps(getattr(record, name), ensure_ascii=False) for name in as_json}
+
+
+def _decode(kind: type[Any], row: dict[str, Any], as_json: tuple[str, ...]) -> Any:
+    names = (name for name in kind.__dataclass_fields__ if name in row)
+    return kind(**{name: json.loads(row[name]) if name in as_json else row[name] for name in names})

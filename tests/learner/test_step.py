@@ -1,0 +1,126 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from counterturn.credit.combine import Combination
+from counterturn.envs.errors import RunError
+from counterturn.learner.checkpoint import load_checkpoint, save_checkpoint
+from counterturn.learner.losses import PPO
+from counterturn.learner.texts import action_texts
+
+from support.learning import assert_equals_flat, load_chat, make_learner, random_group, tree_step
+from support.models import plain_model, write_model
+from support.ranks import on_two_ranks
+
+ARCHITECTURES = [("llama", True), ("qwen2", False), ("qwen3", True)]
+
+
+@pytest.fixture(scope="module")
+def paths(tmp_path_factory):
+    return [write_model(tmp_path_factory.mktemp(name), name, tied) for name, tied in ARCHITECTURES]
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 2), st.lists(st.integers(0, 999), min_size=1, max_size=3), st.sampled_from([100, 400, 8192]))
+def test_a_step_gives_the_flat_gains_and_gradient(paths, model, seeds, budget):
+    learner = make_learner(paths[model], token_budget=budget)
+    groups = [random_group(learner.chat, seed, identity) for identity, seed in enumerate(seeds)]
+    assert_equals_flat(paths[model], learner, groups, *tree_step(learner, groups))
+
+
+def test_temperature_entropy_bonus_and_kl_give_the_flat_gradient(tiny, tmp_path):
+    reference = write_model(tmp_path, initializer_range=0.1)
+    learner = make_learner(tiny, loss=PPO(entropy_bonus=0.3, kl=0.2), temperature=0.8, reference=reference)
+    groups = [random_group(learner.chat, 1, episodes=4)]
+    assert_equals_flat(tiny, learner, groups, *tree_step(learner, groups), reference)
+
+
+def test_two_ranks_equal_one_flat_process_and_their_checkpoint_loads_in_one(paths, tmp_path):
+    """Fault 5 too: see `support.ranks` for the uneven shares."""
+    on_two_ranks(paths, tmp_path)
+    learner = make_learner(paths[0], lr=1e-2)
+    load_checkpoint(learner.optimizer, tmp_path / "checkpoint")
+    exported = plain_model(tmp_path / "model").state_dict()
+    torch.testing.assert_close(learner.policy.model.state_dict(), exported, atol=0, rtol=0)
+    assert not torch.equal(exported["model.norm.weight"], plain_model(paths[0]).model.norm.weight)
+
+
+def test_fault_6_one_or_four_micro_batches_give_the_same_gradient(tiny):
+    groups = [random_group(load_chat(tiny), 3, identity, episodes=3) for identity in range(4)]
+    for identity, group in enumerate(groups):
+        group.episodes[0].reward = identity
+    whole, one = tree_step(make_learner(tiny), groups)
+    apart, four = tree_step(make_learner(tiny, token_budget=whole.sums["tree_tokens"] * 3 // 2), groups)
+    assert apart.sums["tree_tokens"] == 4 * whole.sums["tree_tokens"]
+    torch.testing.assert_close(one, four, atol=1e-6, rtol=0)
+
+
+def test_fault_6_a_tiny_update_in_bfloat16_moves_the_float32_weights(tiny):
+    learner = make_learner(tiny, dtype=torch.bfloat16, lr=1e-6)
+    weight = learner.policy.model.model.layers[0].mlp.up_proj.weight
+    before = weight.detach().clone()
+    learner.step([random_group(learner.chat, 1, episodes=4)], 1, 1)
+    assert (weight != before).float().mean() > 0.95
+    assert (weight.bfloat16() != before.bfloat16()).float().mean() < 0.05
+
+
+def test_fault_8_only_action_tokens_are_scored(tiny):
+    learner = make_learner(tiny)
+    group = random_group(learner.chat, 5, episodes=4)
+    actions = [token for episode in group.episodes for turn in episode.turns for token in turn.action]
+    assert [token for text in action_texts(group.episodes) for token in text.ids[text.scored]] == actions
+    outcome, gradient = tree_step(learner, [group])
+    assert outcome.sums["tokens"] == len(actions)
+
+    # Were an observation trained on, another last observation would change the gradient.
+    for episode in group.episodes:
+        episode.turns[-1].observation[0]["content"] = "something else"
+    torch.testing.assert_close(tree_step(learner, [group])[1], gradient, atol=0, rtol=0)
+
+
+def test_fault_7_a_tied_group_leaves_the_weights_as_they_were(tiny):
+    learner = make_learner(tiny, Combination({}), lr=1.0)
+    group = random_group(learner.chat, 2, episodes=7)
+    for episode in group.episodes:
+        episode.reward = torch.tensor(0.35).item()
+    assert learner.step([group], 1, 1).grad_norm == 0
+    torch.testing.assert_close(learner.policy.model.state_dict(), plain_model(tiny).state_dict(), atol=0, rtol=0)
+
+
+def test_later_minibatches_are_clipped_against_the_weights_that_the_step_began_with(tiny):
+    groups = [random_group(load_chat(tiny), seed, seed, episodes=4) for seed in range(2)]
+    one, two = (make_learner(tiny, lr=0.05, minibatches=count).step(groups, 1, 1) for count in (1, 2))
+    assert one.sums["clipped"] == 0 < two.sums["clipped"]
+    for identity, credit in one.credits.items():
+        assert two.credits[identity].advantage == pytest.approx(credit.advantage, abs=1e-4)
+
+
+def test_stale_tokens_are_kept_out_of_the_mismatch(tiny):
+    learner = make_learner(tiny)
+    group = random_group(learner.chat, 1, episodes=2)
+    for turn in group.episodes[0].turns:
+        turn.first_version = 4
+    sums = learner.step([group], 5, 5).sums
+    assert sums["fresh_tokens"] == sum(len(turn.action) for turn in group.episodes[0].turns) < sums["tokens"]
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny):
+    learner = make_learner(tiny)
+    group = random_group(learner.chat, 1, episodes=3)
+    group.episodes[0].turns[0].logprobs[0] = float("nan")
+    with pytest.raises(RunError, match="not finite"):
+        learner.step([group], 1, 1)
+    torch.testing.assert_close(learner.policy.model.state_dict(), plain_model(tiny).state_dict(), atol=0, rtol=0)
+
+
+def test_a_checkpoint_goes_on_bit_for_bit(tiny, tmp_path):
+    first, second = (make_learner(tiny, lr=1e-2) for _ in range(2))
+    groups = [random_group(first.chat, 1, episodes=4)]
+    first.step(groups, 1, 2)
+    save_checkpoint(first.optimizer, tmp_path)
+    load_checkpoint(second.optimizer, tmp_path)
+    for learner in (first, second):
+        learner.step(groups, 2, 2)
+    torch.testing.assert_close(first.policy.state_dict(), second.policy.state_dict(), atol=0, rtol=0)
+    assert {path.suffix for path in tmp_path.rglob("*") if path.is_file()} <= {".safetensors", ".json"}

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from counterturn.learner import attention, kernels
+from counterturn.learner.models import load_model
+from counterturn.learner.passes import Trunk
+from counterturn.learner.policy import Policy
+from counterturn.learner.tree import Text, Tree, count_nodes, split
+
+from support.flat import flat_logprobs
+from support.models import plain_model, write_model
+
+
+@st.composite
+def forests(draw, most=8):
+    """Texts that leave each other at any depth, repeat each other, or share nothing."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    sequences = [np.empty(0, np.int64)]
+    for _ in range(draw(st.integers(2, most))):
+        parent = draw(st.sampled_from(sequences))
+        kept = parent[: draw(st.integers(0, len(parent)))] if draw(st.booleans()) else parent
+        added = max(2 - len(kept), draw(st.sampled_from([0, 1, 3, 20, 90])))
+        sequences.append(np.concatenate([kept, rng.integers(0, 3, added) * 130]))
+    return [Text(ids, np.unique(rng.integers(1, len(ids), 6))) for ids in sequences[1:]]
+
+
+def prefixes(texts):
+    return {tuple(text.ids[:end]) for text in texts for end in range(1, len(text.ids))}
+
+
+@given(forests())
+def test_each_distinct_prefix_is_one_node(texts):
+    tree = Tree([text.ids[:-1] for text in texts])
+    assert len(tree.tokens) == count_nodes(texts) == len(prefixes(texts))
+    for text, path in zip(texts, tree.paths, strict=True):
+        assert tree.tokens[path].tolist() == text.ids[:-1].tolist()
+        assert tree.positions[path].tolist() == list(range(len(path)))
+
+
+@given(forests(), st.integers(1, 200))
+def test_subtrees_hold_every_text_once_within_the_budget(texts, budget):
+    subtrees = split(texts, budget)
+    assert sorted(index for subtree in subtrees for index in subtree) == list(range(len(texts)))
+    assert all(len(own) == 1 or count_nodes([texts[index] for index in own]) <= budget for own in subtrees)
+
+
+@pytest.fixture(scope="module", params=[("llama", True), ("qwen2", False), ("qwen3", True)], ids=lambda own: own[0])
+def pair(request, tmp_path_factory):
+    path = write_model(tmp_path_factory.mktemp("model"), *request.param)
+    return Policy(load_model(path, torch.float32), "cpu", torch.float32), plain_model(path)
+
+
+@pytest.mark.parametrize("kernel", ["FUSED", "PLAIN"])
+@given(texts=forests(), temperature=st.sampled_from([1.0, 0.7]))
+def test_tree_and_flat_agree_on_logprobs_probes_and_gradients(pair, kernel, texts, temperature):
+    policy, flat = pair
+    trained, probes = texts[::2], texts[1::2]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "kernel_for", lambda _: getattr(kernels, kernel))
+        patch.setattr(kernels, "SCORES_PER_TILE", 4096)
+        trunk = Trunk(trained, probes)
+        scores = policy(trunk, temperature)
+        with torch.no_grad():
+            answers = policy(trunk.take_probes()).logprobs
+        weights = torch.linspace(-1, 2, len(scores.logprobs)) / len(scores.logprobs)
+        gradient = torch.autograd.grad(scores.logprobs @ weights, list(policy.parameters()))
+
+    expected = torch.cat([flat_logprobs(flat, text, temperature) for text in trained])
+    close = {"atol": 1e-5, "rtol": 0}
+    torch.testing.assert_close(scores.logprobs, expected, **close)
+    torch.testing.assert_close(scores.untempered, torch.cat([flat_logprobs(flat, text) for text in trained]), **close)
+    torch.testing.assert_close(answers, torch.cat([flat_logprobs(flat, text) for text in probes]), **close)
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected @ weights, list(flat.parameters())), **close)
+
+
+def test_fault_6_a_changed_neighbour_in_the_pack_changes_nothing(pair):
+    own = Text.of([5, 6, 7], [8, 9, 10])
+    first, second = (pair[0](Trunk([own, Text.of([5, 6], other)])).logprobs[:3] for other in ([1, 2, 3], [9] * 40))
+    torch.testing.assert_close(first, second, atol=2e-6, rtol=0)

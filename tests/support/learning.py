@@ -1,0 +1,93 @@
+"""Random groups, and a learner that shows its gradient."""
+
+import random
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from counterturn.credit.combine import Combination
+from counterturn.credit.infopo import InfoPO
+from counterturn.envs import Episode, Group, Turn
+from counterturn.learner.chat import Chat, set_context
+from counterturn.learner.losses import PPO
+from counterturn.learner.models import ModelOptions, load_model
+from counterturn.learner.policy import Policy
+from counterturn.learner.step import Learner, LearnerOptions
+
+from support.flat import flat_backward
+from support.models import plain_model
+
+OBSERVATIONS = ["Yes.", "No.", "No information found.", "hello world " * 12]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content):
+    return {"role": "assistant", "content": content}
+
+
+def random_group(chat, seed, identity=0, episodes=None):
+    """Few distinct tokens, so that episodes share beginnings and part at any depth. Some are cut, rerendered or failed."""
+    rng = random.Random(seed)
+    prompt = [user("hello " * rng.randint(1, 60))]
+    group = Group(episodes=[], id=identity)
+    for _ in range(episodes or rng.randint(1, 5)):
+        episode = Episode(prompt=prompt, reward=rng.random(), rerendered=rng.random() < 0.3)
+        episode.end = "failed" if not episodes and rng.random() < 0.1 else "finished"
+        tokens = []
+        for _ in range(rng.randint(1, 4)):
+            context = chat.next_context(episode, tokens)
+            action = rng.choices([70, 71, 72], k=rng.choice([1, 2, 3, 30])) + [chat.stops[0]] * (rng.random() < 0.8)
+            turn = Turn(message=chat.message(action), action=action, logprobs=[rng.uniform(-7, -5) for _ in action])
+            turn.observation = [user(rng.choice(OBSERVATIONS)) for _ in range(rng.choice([1, 1, 2]))]
+            set_context(turn, context, tokens)
+            episode.turns.append(turn)
+            tokens = context + action
+        group.episodes.append(episode)
+    return group
+
+
+def infopo():
+    return Combination({"infopo": InfoPO()})
+
+
+def load_chat(path):
+    return Chat.load(ModelOptions(path=str(path)))
+
+
+def make_learner(
+    path, methods=None, ranks=1, loss=None, temperature=1.0, dtype=torch.float32, reference=None, **options
+):
+    def load(own):
+        return Policy(load_model(own, torch.float32), "cpu", dtype, ranks)
+
+    frozen = reference and load(reference).requires_grad_(False)
+    settings = LearnerOptions(ranks=ranks, **options)
+    return Learner(load(path), load_chat(path), methods or infopo(), settings, loss or PPO(), temperature, frozen)
+
+
+def tree_step(learner, groups):
+    """The step's outcome and its gradient, which is taken in place of the update."""
+    gradient = {}
+
+    def take(*_):
+        for name, parameter in learner.policy.model.named_parameters():
+            gradient[name] = parameter.grad.full_tensor() if isinstance(parameter.grad, DTensor) else parameter.grad
+        learner.policy.zero_grad()
+        return 0.0
+
+    learner.optimizer.step = take
+    return learner.step(groups, 1, 1), gradient
+
+
+def assert_equals_flat(path, learner, groups, outcome, gradient, reference=None):
+    model = plain_model(path)
+    anchor = reference and plain_model(reference)
+    credits = flat_backward(model, groups, learner.chat, infopo(), learner.loss, learner.temperature, anchor)
+    for identity, credit in outcome.credits.items():
+        gains = (own.parts["gain"] for own in (credit, credits[identity]))
+        torch.testing.assert_close(*gains, atol=1e-5, rtol=0, equal_nan=True)
+    expected = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    torch.testing.assert_close(gradient, expected, atol=1e-5, rtol=0)

@@ -1,0 +1,73 @@
+"""Runs the learner on two FSDP2 ranks over gloo."""
+
+import torch
+import torch.distributed as dist
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from counterturn.actors.broadcast import open_rendezvous
+from counterturn.cluster.local_ray import LOOPBACK, environment, loopback_only
+from counterturn.learner.checkpoint import export_model, load_checkpoint, save_checkpoint
+from counterturn.learner.losses import PPO
+from counterturn.learner.scoring import score_texts
+from counterturn.learner.tree import Text
+
+from support.learning import assert_equals_flat, make_learner, random_group, tree_step
+
+SHARES = st.lists(st.tuples(st.integers(0, 999), st.integers(0, 1)), min_size=1, max_size=4)
+"""Each group's seed and rank."""
+
+
+def on_two_ranks(paths, folder):
+    rendezvous, _store = open_rendezvous(LOOPBACK, 2, 120)
+    with environment(loopback_only()):
+        torch.multiprocessing.spawn(_rank, (rendezvous, paths, folder), nprocs=2)
+
+
+def _rank(rank, rendezvous, paths, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=rendezvous.store(), rank=rank, world_size=2)
+
+    def compare(path, groups, owners, reference=None, **options):
+        learner = make_learner(path, ranks=2, reference=reference, **options)
+        groups = groups(learner.chat)
+        # As the self-check does between steps: a forward pass, on one rank's text, that no backward pass follows.
+        score_texts(learner.policy, [Text.of([1, 2], [3])] * rank, 100)
+        own = [group for group, owner in zip(groups, owners, strict=True) if owner == rank]
+        assert_equals_flat(path, learner, groups, *tree_step(learner, own), reference)
+
+    def three(chat):
+        return [random_group(chat, seed, seed, episodes=3) for seed in range(3)]
+
+    def one_without_probes(chat):
+        groups = three(chat)
+        for episode in groups[0].episodes:
+            del episode.turns[1:]
+        return groups
+
+    # Both ranks draw the same examples. Neither may shrink one, since they must stay in step.
+    @settings(derandomize=True, database=None, deadline=None, max_examples=6, phases=[Phase.generate])
+    @given(shares=SHARES, budget=st.sampled_from([100, 400, 8192]))
+    def random_trees(path, shares, budget):
+        def groups(chat):
+            return [random_group(chat, seed, identity) for identity, (seed, _) in enumerate(shares)]
+
+        compare(path, groups, [owner for _, owner in shares], token_budget=budget)
+
+    for path in paths:
+        random_trees(path)
+        compare(path, three, [0, 1, 0], token_budget=500)
+    compare(paths[0], three, [1, 1, 1], loss=PPO(kl=0.1), reference=paths[0])
+    compare(paths[0], one_without_probes, [0, 1, 1])
+
+    learner = make_learner(paths[0], ranks=2, lr=1e-2, minibatches=2)
+    learner.step(three(learner.chat)[rank::2], 1, 1)
+    save_checkpoint(learner.optimizer, folder / "checkpoint")
+    resumed = make_learner(paths[0], ranks=2)
+    load_checkpoint(resumed.optimizer, folder / "checkpoint")
+    torch.testing.assert_close(
+        dict(resumed.policy.whole_weights()), dict(learner.policy.whole_weights()), atol=0, rtol=0
+    )
+    (folder / "model").mkdir(exist_ok=True)
+    export_model(learner.policy, learner.chat, folder / "model")
+    dist.destroy_process_group()
