@@ -1,0 +1,156 @@
+"""The engine on vLLM's `AsyncLLM`, which runs the model in a child process."""
+
+import asyncio
+import multiprocessing
+import os
+import uuid
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from transformers import AutoConfig
+
+from counterturn.actors.broadcast import Manifest, Rendezvous
+from counterturn.actors.engine import EngineOptions, Reply, Request
+
+ENVIRONMENT = {
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    # A replica is on one host. Without these, vLLM finds its address through a public DNS server's and listens on it.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # A fork would inherit the locks of this process's other threads.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
+
+CPU_ENVIRONMENT = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # The scheduler and the model then share one child. A second is there only to bind threads, and is slow to start.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # Even an eager engine compiles part of its sampler, which is slow and needs a C++ compiler.
+    "TORCH_COMPILE_DISABLE": "1",
+}
+
+GPU_MEMORY_SHARE = 0.85
+"""For the model and its cache. An update needs the rest, for a bucket and a second copy of the layer being loaded."""
+
+
+class VllmEngine:
+    """vLLM reads its settings from this process's environment, so the constructor changes that."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        on_cpu = options.device == "cpu"
+        for name, value in (ENVIRONMENT | CPU_ENVIRONMENT if on_cpu else ENVIRONMENT).items():
+            os.environ.setdefault(name, value)
+        os.environ["OMP_NUM_THREADS"] = str(options.threads)
+
+        # vLLM reads some of those settings on import.
+        from vllm import AsyncEngineArgs
+        from vllm.config import WeightTransferConfig
+        from vllm.platforms import current_platform
+        from vllm.usage.usage_lib import UsageContext
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        if current_platform.device_type != options.device:
+            found = current_platform.device_type or "no device"
+            raise ValueError(f"The engine is to run on {options.device}, but the installed vLLM finds {found}.")
+        if on_cpu:
+            _import_architecture(options.path)
+        arguments = AsyncEngineArgs(
+            model=options.path,
+            dtype=str(options.dtype).removeprefix("torch."),
+            max_model_len=options.max_context,
+            skip_tokenizer_init=True,
+            generation_config="vllm",
+            logprobs_mode="processed_logprobs",
+            enable_prefix_caching=True,
+            enforce_eager=on_cpu,
+            gpu_memory_utilization=GPU_MEMORY_SHARE,
+            weight_transfer_config=WeightTransferConfig(backend="counterturn"),
+            worker_extension_cls="counterturn.actors.vllm_weights.WorkerExtension",
+            disable_log_stats=True,
+            use_tqdm_on_load=False,
+        )
+        others = set(multiprocessing.active_children())
+        # This context sizes batches for throughput on the device that is found.
+        self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
+        self._children = set(multiprocessing.active_children()) - others
+        self._version = 0
+        self._updates = 0
+        self._serving = asyncio.Event()
+        self._serving.set()
+
+    async def generate(self, requests: Sequence[Request]) -> list[Reply]:
+        return await asyncio.gather(*map(self._reply, requests))
+
+    async def _reply(self, request: Request) -> Reply:
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        sampling = SamplingParams(
+            max_tokens=request.max_tokens,
+            stop_token_ids=list(request.stops),
+            ignore_eos=True,
+            seed=request.seed,
+            temperature=request.temperature,
+            top_k=request.top_k,
+            top_p=request.top_p,
+            logprobs=0,  # of the sampled token and no others
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        await self._serving.wait()
+        first_version = self._version
+        # A version's number can come again with other weights, so the salt also counts updates.
+        prompt = tokens_input(request.prompt, cache_salt=f"{self._version}.{self._updates}")
+        [output] = [output async for output in self._llm.generate(prompt, sampling, uuid.uuid4().hex)]
+        [completion] = output.outputs
+        if completion.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a reply in episode {request.episode} with {completion.finish_reason!r}.")
+        return Reply(
+            ids=list(completion.token_ids),
+            # The likeliest token was certain, though vLLM reports its chance at temperature 1.
+            logprobs=completion.logprobs.logprobs if request.temperature else [0.0] * len(completion.token_ids),
+            first_version=first_version,
+            last_version=self._version,
+        )
+
+    async def join(self, rendezvous: Rendezvous, rank: int) -> None:
+        from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
+
+        membership = {"rendezvous": asdict(rendezvous), "rank": rank}
+        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(membership))
+
+    async def receive(self, manifest: Manifest, version: int) -> int:
+        """If this raises, the weights are part old and part new, and requests wait for an update that succeeds."""
+        from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
+
+        self._serving.clear()
+        # Clearing the cache would make every request in flight compute its context again.
+        await self._llm.pause_generation(mode="keep", clear_cache=False)
+        await self._llm.start_weight_update()
+        await self._llm.update_weights(WeightTransferUpdateRequest({"manifest": manifest}))
+        await self._llm.finish_weight_update()
+        [held] = await self._llm.collective_rpc("held_checksum")
+        self._version = version
+        self._updates += 1
+        await self._llm.resume_generation()
+        self._serving.set()
+        return int(held)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._llm.shutdown)
+        # vLLM kills a child that is slow to stop, but does not wait for its end.
+        for child in self._children:
+            await asyncio.to_thread(child.join)
+
+
+def _import_architecture(path: str) -> None:
+    """vLLM would inspect the model's class in one more process, to keep CUDA out of this one. That is slow to start."""
+    from vllm import ModelRegistry
+
+    for name in AutoConfig.from_pretrained(path).architectures or ():
+        if name in ModelRegistry.models:
+            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())

@@ -1,0 +1,99 @@
+"""What runs inside vLLM's worker process: it loads broadcast weights and sums those that the model holds.
+
+vLLM imports this module there before it builds the model, because it names `WorkerExtension`.
+"""
+
+import logging
+import multiprocessing
+import os
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
+from vllm.model_executor.layers import utils as gemm
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.model_loader.reload import layerwise
+
+from counterturn.actors.broadcast import Channel, Manifest, Rendezvous, checksum
+
+
+@dataclass
+class Membership:
+    rendezvous: dict[str, Any]
+    rank: int
+
+
+@dataclass
+class Update:
+    manifest: Manifest
+
+
+class ChannelTransfer(WeightTransferEngine):  # type: ignore[misc]
+    init_info_cls = Membership
+    update_info_cls = Update
+
+    def init_transfer_engine(self, membership: Membership) -> None:
+        rendezvous = Rendezvous(**membership.rendezvous)
+        self._channel = Channel(rendezvous, membership.rank, self.device.type, self.model_config.dtype)
+
+    def start_weight_update(self) -> None:
+        layerwise.initialize_layerwise_reload(self.model)
+
+    def receive_weights(self, update: Update) -> None:
+        weights = self._channel.receive(update.manifest)
+        try:
+            self.model.load_weights(weights)
+            self._refuse_partial_layers()
+        except Exception:
+            # The sender and the other replicas would wait for this one until their deadline.
+            for _ in weights:
+                pass
+            # vLLM abandons a failed update with the model's parameters still on the meta device.
+            self.finish_weight_update()
+            raise
+
+    def _refuse_partial_layers(self) -> None:
+        """vLLM would leave the rest of a fused weight uninitialised, and zeros there would pass the checksum."""
+        for name, layer in self.model.named_modules():
+            if isinstance(layer, LinearBase) and layerwise.get_layerwise_info(layer).load_numel:
+                raise ValueError(f"Only a part of {name} arrived.")
+
+    def finish_weight_update(self) -> None:
+        layerwise.finalize_layerwise_reload(self.model, self.model_config)
+
+    def shutdown(self) -> None:
+        """The channel ends with the process."""
+
+
+class WorkerExtension:
+    """vLLM adds this to its worker's base classes."""
+
+    model_runner: Any
+
+    def held_checksum(self) -> int:
+        return checksum(self.model_runner.get_model().parameters())
+
+
+def _use_plain_linear(layer: Any, remove_weight: bool) -> None:
+    layer.cpu_linear = torch.nn.functional.linear
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+# On a CPU, vLLM would multiply by packed copies of the weights. No checksum can read those, and a tied head would keep
+# its old copy after an update.
+gemm.dispatch_cpu_unquantized_gemm = _use_plain_linear
+
+# It reports a tied head as not loaded, at every update. The checksum finds what is really missing.
+logging.getLogger(layerwise.__name__).setLevel(logging.ERROR)
+
+# vLLM's process would outlive a replica that is killed, and keep its device's memory.
+threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+WeightTransferEngineFactory.register_engine("counterturn", ChannelTransfer)
