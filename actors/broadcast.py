@@ -32,7 +32,7 @@ class Rendezvous:
 
 
 def open_rendezvous(host: str, size: int, deadline: float) -> tuple[Rendezvous, dist.TCPStore]:
-    """The store must be kept while the group lives. It listens on `host` alone, where torch would take every address."""
+    """The store must be kept while the group lives. It listens on `host` alone, and not on every address."""
     listener = socket.create_server((host, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -42,7 +42,9 @@ def open_rendezvous(host: str, size: int, deadline: float) -> tuple[Rendezvous, 
 def checksum(weights: Iterable[Tensor]) -> int:
     """The sum of the weights' bit patterns. Fusing, reordering or padding them with zeros does not change it."""
     bits = {2: torch.int16, 4: torch.int32}
-    return sum(int(weight.detach().view(bits[weight.element_size()]).sum(dtype=torch.int64)) for weight in weights)
+    # In pieces, because the sum makes a copy in int64.
+    pieces = (piece for weight in weights for piece in weight.detach().flatten().split(2**20))
+    return int(sum(piece.view(bits[piece.element_size()]).sum(dtype=torch.int64) for piece in pieces))
 
 
 class Channel:
@@ -51,8 +53,12 @@ class Channel:
     def __init__(self, rendezvous: Rendezvous, rank: int, device: str, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
         store, timeout = dist.PrefixStore("weights", rendezvous.store()), timedelta(seconds=rendezvous.deadline)
-        backend: Any = dist.ProcessGroupNCCL if device == "cuda" else dist.ProcessGroupGloo
-        self._group = backend(store, rank, rendezvous.size, timeout)
+        if device == "cuda":
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timeout
+            self._group: Any = dist.ProcessGroupNCCL(store, rank, rendezvous.size, options)
+        else:
+            self._group = dist.ProcessGroupGloo(store, rank, rendezvous.size, timeout)
 
     def send(self, manifest: Manifest, weights: Iterator[tuple[str, Tensor]]) -> int:
         """Returns the checksum of what was sent."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from counterturn.actors.engine import Request
-from counterturn.learner.passes import Trunk
+from counterturn.learner.passes import FILLER, Trunk
 from counterturn.learner.tree import Text
 
 
@@ -25,11 +25,12 @@ class Prefix:
 
 def prefill(model: Any, prompts: Sequence[list[int]]) -> list[Prefix]:
     """Computes all but the last token of each prompt, as a tree, so that a group's shared prompt costs once."""
-    trunk = Trunk([Text.of(prompt, []) for prompt in prompts], keep=True)
+    # The filler gives the model a token even where no prompt has more than its last.
+    trunk = Trunk([*(Text.of(prompt, []) for prompt in prompts), FILLER], keep=True)
     tokens, positions = (torch.from_numpy(array)[None].to(model.device) for array in (trunk.tokens, trunk.positions))
     model.model(tokens, position_ids=positions, use_cache=False, layout=trunk)
     memory = torch.stack([torch.cat(layer) for layer in trunk.memory])
-    paths = (torch.from_numpy(path).to(model.device) for path in trunk.paths)
+    paths = (torch.from_numpy(path).to(model.device) for path in trunk.paths[:-1])
     return [Prefix(prompt[:-1], memory.index_select(3, path)) for prompt, path in zip(prompts, paths, strict=True)]
 
 
@@ -71,7 +72,7 @@ class Rows:
 
 
 def sample(logits: Tensor, settings: Request, uniforms: Sequence[float]) -> tuple[list[int], list[float]]:
-    """A token for each row, by the inverse of its distribution at the row's own random number, with its log-probability."""
+    """A token and its log-probability for each row: the inverse of its distribution at its own random number."""
     if settings.temperature == 0:
         return logits.argmax(-1).tolist(), [0.0] * len(logits)
     logits = logits / settings.temperature

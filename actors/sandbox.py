@@ -19,7 +19,7 @@ MOST_THREADS = 1024
 
 @dataclass(frozen=True)
 class Call:
-    """One of an episode's calls: `reset`, `step`, `demonstrate`, or `leave` if it ends before the environment says so."""
+    """`reset`, `step`, `demonstrate`, or `leave` for an episode that ends before the environment says so."""
 
     episode: str
     method: str

@@ -11,6 +11,7 @@ from transformers import AutoConfig
 
 from counterturn.actors.broadcast import Manifest, Rendezvous
 from counterturn.actors.engine import EngineOptions, Reply, Request
+from counterturn.envs.errors import InputError
 
 ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "WARNING",
@@ -54,7 +55,7 @@ class VllmEngine:
 
         if current_platform.device_type != options.device:
             found = current_platform.device_type or "no device"
-            raise ValueError(f"The engine is to run on {options.device}, but the installed vLLM finds {found}.")
+            raise InputError(f"The engine is to run on {options.device}, but the installed vLLM finds {found}.")
         if on_cpu:
             _import_architecture(options.path)
         arguments = AsyncEngineArgs(

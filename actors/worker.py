@@ -83,7 +83,7 @@ class Worker:
             context = self._chat.next_context(episode, tokens)
             if len(context) >= limits.max_context:
                 return Stop(
-                    f"The context of {len(context)} tokens leaves no room within rollout.max_context={limits.max_context}."
+                    f"The context of {len(context)} tokens fills rollout.max_context={limits.max_context}."
                 )
             reply = await generate(
                 Request(

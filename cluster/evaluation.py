@@ -41,8 +41,8 @@ def require_few_failures(tally: Tally, recipe: Recipe) -> None:
     failed, played = tally.counts["failed"], tally.counts["episodes"]
     if failed > recipe.rollout.max_failed_share * played:
         raise RunError(
-            f"{failed} of {played} episodes failed, more than rollout.max_failed_share={recipe.rollout.max_failed_share}. "
-            f"The commonest cause:\n{tally.causes.most_common(1)[0][0]}"
+            f"{failed} of {played} episodes failed, more than rollout.max_failed_share="
+            f"{recipe.rollout.max_failed_share}. The commonest cause:\n{tally.causes.most_common(1)[0][0]}"
         )
 
 

@@ -34,7 +34,8 @@ class SamplingOptions:
 
     def __post_init__(self) -> None:
         _at_least(self, "sampling.", max_tokens=1)
-        require(self.temperature > 0, "sampling.temperature must be above 0 to explore. eval.temperature may be 0.")
+        # vLLM raises a lower temperature to this one without a word.
+        require(self.temperature >= 0.01, "sampling.temperature must be at least 0.01. eval.temperature may be 0.")
         for key in ("top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"):
             require(
                 getattr(self, key) == getattr(SamplingOptions, key),
@@ -127,7 +128,7 @@ class Settings:
         _at_least(self, "", steps=1, deadline=1)
         require(
             self.learner.minibatches <= self.rollout.groups,
-            f"learner.minibatches={self.learner.minibatches} needs as many groups, and rollout.groups={self.rollout.groups}.",
+            f"learner.minibatches={self.learner.minibatches} is more than rollout.groups={self.rollout.groups}.",
         )
 
 

@@ -125,7 +125,7 @@ def make_plan(recipe: Recipe, *, training: bool) -> Plan:
     warnings = []
     if strange := unfamiliar_words(config, start.messages):
         warnings.append(
-            f"This model was made from scratch on other text, and has never seen words such as {', '.join(strange[:4])}. "
+            f"This model was made from scratch on other text, without words such as {', '.join(strange[:4])}. "
             "To learn this task it needs `counterturn sft` on it first, or a real model in model.path."
         )
     if training and rollout.group_size == 1:

@@ -36,13 +36,8 @@ class Agreement:
 
 class Publisher:
     def __init__(self, plan: Plan, runtime: Runtime, ranks: Ranks, pools: Pools, manifest: Manifest) -> None:
-        self._plan, self._runtime, self._ranks, self._replicas, self._manifest = (
-            plan,
-            runtime,
-            ranks,
-            pools.replicas,
-            manifest,
-        )
+        self._plan, self._runtime, self._manifest = plan, runtime, manifest
+        self._ranks, self._replicas = ranks, pools.replicas
         self._least, self._tolerance = TOLERANCES[plan.recipe.model.compute_dtype(plan.device)]
         length = min(PROMPT_TOKENS, plan.max_context // 2)
         self._prompt: list[int] = np.random.default_rng(0).integers(plan.vocabulary, size=length).tolist()
@@ -64,8 +59,9 @@ class Publisher:
         for replica, checksum in enumerate(held):
             if checksum != sent:
                 raise RunError(
-                    f"Replica {replica} does not hold the weights of version {version}: their checksum is {checksum}, and "
-                    f"the learner's is {sent}. Its engine skipped or changed some, as happens with tied, renamed or fused ones."
+                    f"Replica {replica} does not hold the weights of version {version}: their checksum is {checksum}, "
+                    f"and the learner's is {sent}. Its engine skipped or changed some, as happens with tied, renamed "
+                    "or fused weights."
                 )
         synced = time.perf_counter()
         learner, sampler = await self._compare(version)
@@ -90,9 +86,10 @@ class Publisher:
             gap = np.abs(np.subtract(learner, reply.logprobs)).max()
             if not gap <= self._tolerance:
                 raise RunError(
-                    f"Replica {replica} and the learner disagree at version {version}: their log-probabilities of the same "
-                    f"tokens differ by {gap:.2g}, and the tolerance is {self._tolerance:.2g}. The checksums of their weights "
-                    "match, so the engine is using a stale prefix cache, a stale copy of a weight or other sampling settings."
+                    f"Replica {replica} and the learner disagree at version {version}: their log-probabilities of "
+                    f"the same tokens differ by {gap:.2g}, and the tolerance is {self._tolerance:.2g}. The checksums "
+                    "of their weights match, so the engine is using a stale prefix cache, a stale or misplaced copy of "
+                    "a weight, or other sampling settings."
                 )
         sampler = [value for reply in replies for value in reply.logprobs]
         return torch.tensor([value for own in scores for value in own]), torch.tensor(sampler)

@@ -14,7 +14,7 @@ CONFIG = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_t
 
 
 def validate(kind: type, table: Any, prefix: str, others: Sequence[str] = ()) -> dict[str, Any]:
-    """Every field of `kind` with its value or default. `others` are keys of the section that the caller has taken out."""
+    """Every field of `kind` with its value or default. `others` are keys that the caller has taken out."""
     require(isinstance(table, Mapping), f"{prefix[:-1]} is a section. Set one of its keys, as in {prefix}KEY=VALUE.")
     fields = {own.name: own for own in dataclasses.fields(kind) if own.init} if dataclasses.is_dataclass(kind) else {}
     hints = typing.get_type_hints(kind)

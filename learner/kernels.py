@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 HIDDEN = -1e30
-"""Added to the score of a key that is out of sight. It is finite, so a query that sees no key of a block gets no NaN."""
+"""Added to the score of a key that is out of sight. It is finite, so a query that sees no key gets no NaN."""
 SCORES_PER_TILE = 2**26
 
 

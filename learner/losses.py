@@ -58,6 +58,6 @@ class PPO:
 
 
 def token_kl(other: Tensor, sampled: Tensor) -> Tensor:
-    """ρ − ln ρ − 1 with ρ = other / sampled, from log-probabilities. Its mean over sampled tokens estimates their KL."""
+    """ρ − ln ρ − 1 with ρ = other / sampled, from log-probabilities. Its mean estimates their KL."""
     gap = (other - sampled).clamp(max=20)
     return gap.expm1() - gap

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -68,5 +70,19 @@ def write_untrained(folder: Path, options: ScratchOptions, texts: Iterable[str],
         }
     )
     torch.manual_seed(seed)
-    LlamaForCausalLM(config).save_pretrained(folder)
+    model = LlamaForCausalLM(config)
+    _start_matching(model, options.heads // 2 * options.width // options.heads)
+    save_file({name: weight.detach() for name, weight in model.named_parameters()}, folder / "model.safetensors")
+    config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+@torch.no_grad()
+def _start_matching(model: Any, rows: int) -> None:
+    """Gives some heads equal query and key weights, so that from the start a word attends to where it stood before.
+
+    Looking something up in the prompt needs such a head, and from random weights one forms only after a long plateau.
+    """
+    for layer in model.model.layers:
+        queries, keys = layer.self_attn.q_proj.weight, layer.self_attn.k_proj.weight
+        keys[:rows] = queries[:rows].mul_(2)

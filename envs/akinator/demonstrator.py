@@ -20,4 +20,4 @@ def play_poorly(
     column = rng.randrange(len(columns))
     value = hand[name][column]
     holders = " ".join(other for other, row in hand.items() if row[column] == value)
-    return f"{restated}\nWith {value or 'empty'}: {holders}\nIs the {columns[column]} {value or 'empty'}?"
+    return f"{restated}\nNote: {value or 'empty'} {holders}\nIs the {columns[column]} {value or 'empty'}?"

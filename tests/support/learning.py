@@ -29,7 +29,7 @@ def assistant(content):
 
 
 def random_group(chat, seed, identity=0, episodes=None):
-    """Few distinct tokens, so that episodes share beginnings and part at any depth. Some are cut, rerendered or failed."""
+    """Few distinct tokens, so that episodes part at any depth. Some are cut, rerendered or failed."""
     rng = random.Random(seed)
     prompt = [user("hello " * rng.randint(1, 60))]
     group = Group(episodes=[], id=identity)

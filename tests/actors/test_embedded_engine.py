@@ -1,0 +1,89 @@
+import asyncio
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from counterturn.actors import broadcast, embedded_engine
+from counterturn.actors.broadcast import Channel, open_rendezvous
+from counterturn.actors.decoding import sample
+from counterturn.actors.embedded_engine import EmbeddedEngine
+from counterturn.actors.engine import EngineOptions, Request
+from counterturn.cluster.local_ray import LOOPBACK, environment, loopback_only
+from counterturn.learner.head import score_tokens
+from counterturn.learner.tree import Text
+from support.flat import flat_logprobs
+from support.models import plain_model, write_model
+
+
+def make_engine(path):
+    return EmbeddedEngine(EngineOptions(path=path, device="cpu", dtype=torch.float32, max_context=512, threads=1))
+
+
+def request(prompt, episode="e", **settings):
+    return Request(episode=episode, prompt=prompt, **{"max_tokens": 12, "stops": (), "seed": 0} | settings)
+
+
+def assert_plain(model, asked, reply):
+    expected = flat_logprobs(model, Text.of(asked.prompt, reply.ids), asked.temperature)
+    assert reply.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
+
+
+@pytest.mark.parametrize(("settings", "expected"), [({}, -0.4402), ({"temperature": 0.5}, -0.1451), ({"top_k": 2}, -0.3133)])
+def test_fault_2_both_sides_give_the_same_logprob(settings, expected):
+    logits = torch.tensor([[2.0, 1, 0, -1]])
+    assert sample(logits, request([], **settings), [0.0]) == ([0], [pytest.approx(expected, abs=1e-4)])
+    if "top_k" not in settings:  # A recipe may have it for evaluation only.
+        scores = score_tokens(logits, torch.eye(4), torch.tensor([0]), settings.get("temperature", 1.0))
+        assert scores.logprobs.item() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "counts"), [({}, [10, 60, 30]), ({"top_p": 0.7}, [0, 67, 33]), ({"temperature": 0}, [0, 100, 0])]
+)
+def test_tokens_are_drawn_as_often_as_they_should_be(settings, counts):
+    logits = torch.tensor([[0.1, 0.6, 0.3]] * 100).log()
+    tokens, _ = sample(logits, request([], **settings), [(index + 0.5) / 100 for index in range(100)])
+    assert [tokens.count(token) for token in range(3)] == counts
+
+
+@pytest.mark.parametrize(("architecture", "cache"), [("llama", 2**29), ("qwen2", 30_000), ("qwen3", 2**29)])
+def test_ragged_turns_from_the_cache_equal_plain_transformers(tmp_path, monkeypatch, architecture, cache):
+    """Fault 2 too: the model's own generation settings do not leak in."""
+    monkeypatch.setattr(embedded_engine, "CACHE_BYTES", cache)
+    path = write_model(tmp_path, architecture)
+    Path(path, "generation_config.json").write_text(json.dumps({"repetition_penalty": 5, "do_sample": True, "top_k": 1}))
+    engine, model, stops = make_engine(path), plain_model(path), tuple(range(0, 300, 7))
+    prompts = [[5] * 20 + [index % 2] * index for index in range(6)] + [[9]]
+    for turn in range(3):
+        asked = [request(own, str(i), seed=10 * turn + i, stops=stops, temperature=0.7) for i, own in enumerate(prompts)]
+        replies = asyncio.run(engine.generate(asked))
+        for index, (own, reply) in enumerate(zip(asked, replies, strict=True)):
+            assert_plain(model, own, reply)
+            assert not set(reply.ids[:-1]) & set(stops) and (reply.ids[-1] in stops or len(reply.ids) == 12)
+            # Some histories grow, and some are rewritten in the middle.
+            prompts[index] = (own.prompt + reply.ids if index % 3 else own.prompt[:10]) + [4] * (1 + 3 * index)
+        assert engine._cached_bytes <= cache
+
+
+def test_fault_3_new_requests_see_new_weights_and_those_in_flight_finish(tiny, monkeypatch):
+    monkeypatch.setattr(broadcast, "BUCKET_BYTES", 10_000)
+    old, new, engine, asked = plain_model(tiny), plain_model(tiny), make_engine(tiny), request([5, 6, 7] * 10)
+    weights = [(name, weight.data.mul_(1.2)) for name, weight in new.named_parameters()]
+    manifest = [(name, tuple(weight.shape)) for name, weight in weights]
+    rendezvous, _store = open_rendezvous(LOOPBACK, 2, 60)
+
+    async def run():
+        joining = asyncio.to_thread(Channel, rendezvous, 0, "cpu", torch.float32)
+        channel, _ = await asyncio.gather(joining, engine.join(rendezvous, 1))
+        sending = asyncio.to_thread(channel.send, manifest, iter(weights))
+        (during,), held, sent = await asyncio.gather(engine.generate([asked]), engine.receive(manifest, 1), sending)
+        assert held == sent != broadcast.checksum(old.parameters())
+        return during, *await engine.generate([asked])
+
+    with environment(loopback_only()):
+        during, later = asyncio.run(run())
+    assert (len(during.ids), during.first_version, later.first_version) == (12, 0, 1)
+    assert_plain(old, asked, during)
+    assert_plain(new, asked, later)

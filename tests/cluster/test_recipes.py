@@ -1,0 +1,118 @@
+import importlib.util
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+from counterturn.cluster.recipe import load_recipe, parse_recipe, recipe_table
+from counterturn.cluster.recipe_files import BUILT_IN
+from counterturn.cluster.validation import flatten
+from support.commands import GAMES, apart, contents, here, train
+
+NAMES = sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+
+
+def assert_refused(result, *words):
+    assert (result.code, result.out) == (2, "")
+    assert result.err.startswith("Error: ") and result.err.count("\n") == 1
+    for word in words:
+        assert word in result.err
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_built_in_recipe_passes_check_and_is_stored_as_it_was_read(name):
+    assert here("check", name, "--json").json()["warnings"] == []
+    recipe = load_recipe(name)
+    stored = tomli_w.dumps(recipe_table(recipe))
+    assert parse_recipe(tomllib.loads(stored)) == recipe
+    assert str(BUILT_IN.parent) not in stored
+
+
+def test_a_file_extends_a_recipe_and_its_paths_are_relative_to_it(tmp_path):
+    (tmp_path / "mine.toml").write_bytes(b'\xef\xbb\xbfextends = "demo"\r\n[env]\r\ndata = "t.csv"\r\ncandidates = 2\r\n')
+    recipe = load_recipe(str(tmp_path / "mine.toml"), ["env.candidates=8", "env.columns=age, sex", "learner.lr=1e-5"])
+    assert recipe.env.options.items() >= {"data": tmp_path / "t.csv", "candidates": 8, "columns": ("age", "sex")}.items()
+    assert (recipe.learner.lr, list(recipe.methods)) == (1e-5, ["infopo"])
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("rollout.goups=2", ["Did you mean rollout.groups?"]),  # Fault 10
+        ("rolout.groups=2", ["Did you mean rollout.groups?"]),
+        ("lr=0.1", ["Did you mean learner.lr?"]),
+        ("env.candidate=8", ["Did you mean env.candidates?"]),
+        ("credit.infopo.bta=1", ["Did you mean credit.infopo.beta?"]),
+        ("credit.beta=1", ["Did you mean credit.infopo.beta?"]),
+        ("credit.method=infpo", ["Did you mean infopo?"]),
+        ("env.name=akinatr", ["Did you mean akinator?"]),
+        ("env.name=gone.py:Game", ["gone.py"]),
+        ("steps=many", ["steps='many'", "integer"]),
+        ("steps=0", ["steps must be at least 1"]),
+        ("steps=true", ["true or false"]),
+        ("learner.lr=nan", ["learner.lr", "finite"]),
+        ("rollout=3", ["rollout is a section"]),
+        ("steps", ["key=value"]),
+        ("sampling.presence_penalty=1.5", ["presence_penalty", "the learner does not apply it"]),
+        ("sampling.top_k=2", ["top_k", "the learner does not apply it"]),  # Fault 2
+        ("env.data=gone.csv", ["gone.csv", "No such file"]),
+        ("env.columns=hair,jb", ["no column 'jb'", "Did you mean job?"]),
+        ("env.columns=hair env.candidates=5", ["4 distinct rows", "env.candidates=5"]),
+        ("env.holdout=0", ["eval.split=test"]),
+        ("eval.split=train", ["would not be held out"]),
+        ("model.path=./no/such/model", ["no such folder"]),
+        ("rollout.max_context=20", ["The first prompt has"]),
+        ("device=cuda learner.ranks=4000", ["needs 4001 GPUs"]),
+    ],
+)
+def test_a_mistake_gets_one_message_and_nothing_is_written(tmp_path, override, words):
+    assert_refused(train(tmp_path / "run", *override.split()), *words)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_recipe_that_is_missing_broken_or_circular(tmp_path):
+    assert_refused(here("check", "dmo"), "Did you mean demo?")
+    (tmp_path / "r.toml").write_text("steps = = 3")
+    assert_refused(here("check", tmp_path / "r.toml"), "not valid TOML", "line 1")
+    (tmp_path / "r.toml").write_text('extends = "r.toml"')
+    assert_refused(here("check", tmp_path / "r.toml"), "extends itself")
+
+
+@pytest.mark.parametrize("names", [["notes.txt"], ["run.json", "recipe.toml"]])
+@pytest.mark.parametrize("command", ["train", "sft"])
+def test_an_out_that_holds_something_else_is_left_alone(tmp_path, command, names):
+    for name in names:
+        (tmp_path / name).write_text("{}")
+    before = contents(tmp_path)
+    for out in (tmp_path, tmp_path / names[0], tmp_path / names[0] / "below"):
+        assert_refused(here(command, "demo", "steps=1", "--out", out), str(out))
+    assert contents(tmp_path) == before
+
+
+def test_fault_19_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    assert importlib.util.find_spec("vllm") is None
+    assert_refused(here("check", "demo", "rollout.engine=vllm"), "pip install '.[gpu]'")
+
+
+def test_the_starter_policy_says_what_another_table_needs(adult):
+    (warning,) = here("check", "demo", f"env.data={adult}", "--json").json()["warnings"]
+    assert "`counterturn sft`" in warning and "real model" in warning
+
+
+def test_another_environment_does_not_inherit_the_keys_of_the_first():
+    assert load_recipe("demo", [f"env.name={GAMES}:Chatter"]).env.options == {"trouble": "", "every": 1}
+
+
+def test_help_loads_neither_torch_nor_ray():
+    script = "import sys; sys.modules.update(torch=None, ray=None); from counterturn.cluster.cli import main; main()"
+    result = apart("--help", command=[sys.executable, "-c", script])
+    assert result.code == 0 and "train" in result.out
+
+
+def test_the_manual_has_every_key():
+    manual = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    keys = [*flatten(recipe_table(load_recipe("starter"))), *flatten(recipe_table(load_recipe("demo")))]
+    assert [key for key in keys if f"`{key}`" not in manual] == []

@@ -1,0 +1,14 @@
+"""Chat templates with the habits of real ones."""
+
+_MESSAGE = (
+    "<|{{ m.role }}|>\n{{ CONTENT }}"
+    "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}<|end|>\n{{ '' }}"
+)
+_FRAME = (
+    "{% if tools %}<|system|>{{ tools | tojson }}<|end|>{% endif %}"
+    "{% for m in messages %}MESSAGE{% endfor %}{% if add_generation_prompt %}<|assistant|>\n{{ '' }}{% endif %}"
+)
+NEWLINES = _FRAME.replace("MESSAGE", _MESSAGE.replace("CONTENT", "m.content"))
+"""Writes a line end after each end-of-turn token, and renders tools."""
+FORGETFUL = _FRAME.replace("MESSAGE", _MESSAGE.replace("CONTENT", "m.content if loop.last else m.content.split('</think>')[-1]"))
+"""Drops the reasoning of earlier turns."""
