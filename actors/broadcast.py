@@ -1,15 +1,14 @@
 """Sends weights from learner rank 0 to every replica, in buckets: over NCCL on GPUs and gloo on CPUs."""
 
 import math
-import socket
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import BroadcastOptions, FileStore, ProcessGroupGloo, Store
 
 BUCKET_BYTES = 2**28
 
@@ -19,24 +18,21 @@ Manifest = list[tuple[str, tuple[int, ...]]]
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Where the members of a process group find each other."""
+    """Where the members of a process group find each other.
 
-    host: str
-    port: int
+    It is a file, because torch's TCP store asks the name server about every address that it connects to, loopback too.
+    """
+
+    path: str
+    """New for each group, in a folder that all members see."""
     size: int
     deadline: float
     """Seconds that a member waits for the others."""
 
-    def store(self) -> dist.TCPStore:
-        return dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=self.deadline))
-
-
-def open_rendezvous(host: str, size: int, deadline: float) -> tuple[Rendezvous, dist.TCPStore]:
-    """The store must be kept while the group lives. It listens on `host` alone, and not on every address."""
-    listener = socket.create_server((host, 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    return Rendezvous(host, port, size, deadline), store
+    def store(self) -> Store:
+        store = FileStore(self.path, self.size)
+        store.set_timeout(timedelta(seconds=self.deadline))
+        return store
 
 
 def checksum(weights: Iterable[Tensor]) -> int:
@@ -52,13 +48,15 @@ class Channel:
 
     def __init__(self, rendezvous: Rendezvous, rank: int, device: str, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
-        store, timeout = dist.PrefixStore("weights", rendezvous.store()), timedelta(seconds=rendezvous.deadline)
+        store, timeout = rendezvous.store(), timedelta(seconds=rendezvous.deadline)
         if device == "cuda":
-            options = dist.ProcessGroupNCCL.Options()
+            from torch._C._distributed_c10d import ProcessGroupNCCL  # Only in builds for GPUs.
+
+            options = ProcessGroupNCCL.Options()
             options._timeout = timeout
-            self._group: Any = dist.ProcessGroupNCCL(store, rank, rendezvous.size, options)
+            self._group: Any = ProcessGroupNCCL(store, rank, rendezvous.size, options)
         else:
-            self._group = dist.ProcessGroupGloo(store, rank, rendezvous.size, timeout)
+            self._group = ProcessGroupGloo(store, rank, rendezvous.size, timeout)
 
     def send(self, manifest: Manifest, weights: Iterator[tuple[str, Tensor]]) -> int:
         """Returns the checksum of what was sent."""
@@ -76,7 +74,7 @@ class Channel:
             yield from views
 
     def _broadcast(self, bucket: Tensor) -> None:
-        options = dist.BroadcastOptions()
+        options = BroadcastOptions()
         options.rootRank = 0
         self._group.broadcast([bucket], options).wait()
 

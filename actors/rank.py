@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from counterturn.actors.broadcast import Channel, Manifest, Rendezvous, open_rendezvous
+from counterturn.actors.broadcast import Channel, Manifest, Rendezvous
 from counterturn.credit.combine import Combination, by_episode
 from counterturn.credit.protocol import Credit
 from counterturn.envs.episode import Group
@@ -48,14 +48,6 @@ class Report:
 
 class Rank:
     """All ranks are called together and in the same order, since most methods are collectives."""
-
-    def __init__(self) -> None:
-        self._stores: list[dist.TCPStore] = []
-
-    def open_rendezvous(self, host: str, size: int, deadline: float) -> Rendezvous:
-        rendezvous, store = open_rendezvous(host, size, deadline)
-        self._stores.append(store)
-        return rendezvous
 
     def start(self, options: RankOptions, rank: int, peers: Rendezvous) -> Manifest:
         torch.set_num_threads(options.threads)

@@ -24,7 +24,11 @@ class Tally:
         tally.causes.update(episode.cause for episode in group.episodes if episode.end == "failed")
         scored = [episode for episode in group.episodes if is_scored(episode)]
         for episode in scored:
-            own = {"reward": [episode.reward], "success": [float(episode.success)], "turns": [len(episode.turns)]}
+            own = {
+                "reward": [episode.reward],
+                "success": [float(episode.success)],
+                "turns": [float(len(episode.turns))],
+            }
             for name, values in (own | {f"env_{key}": value for key, value in episode.metrics.items()}).items():
                 tally.values.setdefault(name, []).extend(values)
         turns = [turn for episode in scored for turn in episode.turns if turn.action]

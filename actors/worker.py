@@ -82,9 +82,7 @@ class Worker:
             episode.rerendered = self._rerender
             context = self._chat.next_context(episode, tokens)
             if len(context) >= limits.max_context:
-                return Stop(
-                    f"The context of {len(context)} tokens fills rollout.max_context={limits.max_context}."
-                )
+                return Stop(f"The context of {len(context)} tokens fills rollout.max_context={limits.max_context}.")
             reply = await generate(
                 Request(
                     episode=name,

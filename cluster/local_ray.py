@@ -4,7 +4,6 @@ import logging
 import os
 import secrets
 import socket
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -55,26 +54,30 @@ class Ray:
 
 
 @contextmanager
-def local_ray() -> Iterator[Ray]:
-    with tempfile.TemporaryDirectory(prefix="counterturn-") as home:
-        # Unless its home holds this file, Ray asks three cloud metadata addresses where it runs, statistics or not.
-        (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
-        token = Path(home) / "token"
-        token.write_text(secrets.token_hex(32))
-        with environment(loopback_only() | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(token)}):
-            import ray
+def local_ray(home: Path) -> Iterator[Ray]:
+    """`home` is a private, empty folder that stands in for the user's until Ray has ended."""
+    # Unless its home holds this file, Ray asks three cloud metadata addresses where it runs, statistics or not.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / "token").write_text(secrets.token_hex(32))
+    with environment(loopback_only() | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(home / "token")}):
+        import ray
 
-            # Ray reads this one setting when it is imported, which a user's own code may have done already.
-            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-            workers = {"HOME": str(Path.home()), "TOKENIZERS_PARALLELISM": "false"}
-            try:
-                with environment({"HOME": home}):
-                    ray.init(
-                        address="local",
-                        include_dashboard=False,
-                        logging_level=logging.ERROR,
-                        runtime_env={"env_vars": workers},
-                    )
-                yield Ray()
-            finally:
-                ray.shutdown()
+        # Ray reads this one setting when it is imported, which a user's own code may have done already.
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+        workers = {
+            "HOME": str(Path.home()),
+            "TOKENIZERS_PARALLELISM": "false",
+            # Threads that spin while they wait make a step many times slower once anything else uses a core.
+            "OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE"),
+        }
+        try:
+            with environment({"HOME": str(home)}):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    runtime_env={"env_vars": workers},
+                )
+            yield Ray()
+        finally:
+            ray.shutdown()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +77,10 @@ def play(recipe: Recipe, task: int, act: Callable[[list[Message]], str | None]) 
         # `asyncio.run` would hold a Ctrl-C back until the prompt for the next action returns.
         loop = asyncio.new_event_loop()
         with contextlib.closing(loop):
-            return loop.run_until_complete(
+            episode = loop.run_until_complete(
                 play_episode("", task, seed, player, directly(environment), recipe.rollout.max_turns)
             )
+        # Faults propagate here, so an episode with no turn is one that the person gave up at once.
+        return episode if episode.turns else replace(episode, end="truncated")
     finally:
         environment.close()

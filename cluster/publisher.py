@@ -42,15 +42,16 @@ class Publisher:
         length = min(PROMPT_TOKENS, plan.max_context // 2)
         self._prompt: list[int] = np.random.default_rng(0).integers(plan.vocabulary, size=length).tolist()
 
-    async def connect(self, version: int) -> None:
+    async def connect(self, version: int) -> Agreement:
         """Forms the broadcast group, publishes the first weights and calibrates the tolerance."""
-        rendezvous = await self._ranks.rendezvous(1 + len(self._replicas))
+        rendezvous = self._ranks.rendezvous(1 + len(self._replicas))
         joins = (replica.join.remote(rendezvous, rank) for rank, replica in enumerate(self._replicas, 1))
         await self._runtime.wait(
             "Forming the weight broadcast", [self._ranks.actors[0].join.remote(rendezvous), *joins]
         )
-        noise = (await self.publish(version)).gap
-        self._tolerance = min(self._tolerance, max(self._least, NOISE_FACTOR * noise))
+        agreement = await self.publish(version)
+        self._tolerance = min(self._tolerance, max(self._least, NOISE_FACTOR * agreement.gap))
+        return agreement
 
     async def publish(self, version: int) -> Agreement:
         began = time.perf_counter()

@@ -1,12 +1,12 @@
 """The driver's side of the learner."""
 
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from counterturn.actors.broadcast import Manifest, Rendezvous
 from counterturn.actors.rank import Rank, RankOptions, Report
-from counterturn.cluster.local_ray import LOOPBACK
 from counterturn.cluster.plan import Plan
 from counterturn.cluster.pools import Batch, threads_for
 from counterturn.cluster.runtime import Runtime
@@ -40,15 +40,13 @@ class Ranks:
             device=self._plan.device,
             threads=threads_for(self._plan, self._runtime, len(self.actors), recipe.rollout.replicas),
         )
-        peers = await self.rendezvous(len(self.actors))
+        peers = self.rendezvous(len(self.actors))
         starts = (actor.start.remote(options, rank, peers) for rank, actor in enumerate(self.actors))
         manifest: Manifest = (await self._runtime.wait("Starting the learner", starts))[0]
         return manifest
 
-    async def rendezvous(self, size: int) -> Rendezvous:
-        call = self.actors[0].open_rendezvous.remote(LOOPBACK, size, self._plan.recipe.deadline)
-        rendezvous: Rendezvous = (await self._runtime.wait("Starting the learner", [call]))[0]
-        return rendezvous
+    def rendezvous(self, size: int) -> Rendezvous:
+        return Rendezvous(str(self._runtime.scratch / uuid.uuid4().hex), size, self._plan.recipe.deadline)
 
     async def step(self, step: int, batch: Batch, episodes: Callable[[int, int], Path]) -> list[Report]:
         """`episodes` names the file of a step and a rank."""

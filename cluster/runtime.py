@@ -3,10 +3,12 @@
 import asyncio
 import inspect
 import os
+import tempfile
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol
 
 from counterturn.cluster.local_ray import environment, local_ray, loopback_only
@@ -25,6 +27,8 @@ class Runtime:
     host: Host
     deadline: float | None
     """Seconds that any wait may take. None under a debugger."""
+    scratch: Path
+    """A folder that every actor sees, and that ends with the run."""
 
     async def wait(self, what: str, calls: Iterable[Awaitable[Any]]) -> list[Any]:
         try:
@@ -44,8 +48,11 @@ class Runtime:
 
 @contextmanager
 def start_runtime(deadline: float, debug: bool) -> Iterator[Runtime]:
-    with environment(loopback_only()) if debug else local_ray() as ray:
-        yield Runtime(ray or _Foreground(), None if debug else deadline)
+    with (
+        tempfile.TemporaryDirectory(prefix="counterturn-") as scratch,
+        environment(loopback_only()) if debug else local_ray(Path(scratch)) as ray,
+    ):
+        yield Runtime(ray or _Foreground(), None if debug else deadline, Path(scratch))
 
 
 class _Foreground:

@@ -45,9 +45,9 @@ async def _loop(plan: Plan, run: RunFolder, runtime: Runtime, display: Display, 
         publisher = Publisher(plan, runtime, ranks, pools, await starting)
         if done:
             await ranks.call("load", run.checkpoint(), run.state()["methods"])
-        await publisher.connect(version=done)
+        agreement = await publisher.connect(version=done)
         if not done and plan.eval_episodes:
-            record({"step": 0} | await evaluation(0))
+            record({"step": 0, "self_check_gap": agreement.gap} | await evaluation(0))
 
         for step in range(done + 1, recipe.steps + 1):
             display.stage("playing")

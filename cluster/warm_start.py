@@ -28,6 +28,7 @@ from counterturn.learner.chat import Chat
 from counterturn.learner.checkpoint import export_model
 from counterturn.learner.imitation import imitate
 from counterturn.learner.models import load_model
+from counterturn.learner.muon import Muon
 from counterturn.learner.optimizer import Optimizer
 from counterturn.learner.policy import Policy
 from counterturn.learner.scratch import write_untrained
@@ -84,7 +85,7 @@ def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
         if recipe.sft.scratch:
             setattr(config, KEY, "")
         tokenize_transcripts(transcripts, chat, config)
-        optimizer = Optimizer(policy, recipe.learner)
+        optimizer = (Muon if recipe.sft.scratch else Optimizer)(policy, recipe.learner)
 
         stack.enter_context(run.opened(recipe, "sft"))
         with displaying(recipe.steps) as display:

@@ -39,8 +39,8 @@ def write_episodes(path: Path, step: int, groups: Sequence[tuple[Group, list[lis
         | {"step": step, "group": group.id, "episode": index, "task": group.task, "seed": group.seed}
         | {
             "turns": [
-                _encode(turn, JSON_OF_TURN) | own
-                for turn, own in itertools.zip_longest(episode.turns, credit, fillvalue={})
+                _encode(turn, JSON_OF_TURN) | (credit[number] if credit else {})
+                for number, turn in enumerate(episode.turns)
             ]
         }
         for group, credits in groups

@@ -1,21 +1,26 @@
 """Saves and loads the weights and the optimiser, from any number of ranks, as safetensors."""
 
 import copy
+import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, HuggingFaceStorageWriter
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from transformers import GenerationConfig
 
 from counterturn.learner.chat import Chat
 from counterturn.learner.optimizer import Optimizer
 from counterturn.learner.peers import own_rank
 from counterturn.learner.policy import Policy
+
+warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Said of every checkpoint of a single rank.
 
 
 def _tensors(optimizer: Optimizer) -> dict[str, Tensor]:
@@ -33,12 +38,12 @@ def _tensors(optimizer: Optimizer) -> dict[str, Tensor]:
 
 def save_checkpoint(optimizer: Optimizer, folder: Path) -> None:
     writer = HuggingFaceStorageWriter(str(folder), save_distributed=True)
-    dcp.save(_tensors(optimizer), storage_writer=writer, no_dist=not dist.is_initialized())
+    save(_tensors(optimizer), storage_writer=writer, no_dist=not dist.is_initialized())
 
 
 def load_checkpoint(optimizer: Optimizer, folder: Path) -> None:
     reader = HuggingFaceStorageReader(str(folder))
-    dcp.load(_tensors(optimizer), storage_reader=reader, no_dist=not dist.is_initialized())
+    load(_tensors(optimizer), storage_reader=reader, no_dist=not dist.is_initialized())
 
 
 def export_model(policy: Policy, chat: Chat, folder: Path, dtype: torch.dtype = torch.float32) -> None:
@@ -51,5 +56,6 @@ def export_model(policy: Policy, chat: Chat, folder: Path, dtype: torch.dtype = 
         config = copy.deepcopy(policy.model.config)
         config.dtype, config.architectures = dtype, [type(policy.model).__name__]
         config.save_pretrained(folder)
+        shutil.copymode(folder / "config.json", folder / "model.safetensors")  # It is written for its owner alone.
         GenerationConfig(eos_token_id=list(chat.stops), do_sample=True).save_pretrained(folder)
         chat.tokenizer.save_pretrained(folder)

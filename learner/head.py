@@ -74,4 +74,4 @@ class _Head(torch.autograd.Function):
 
 def score_tokens(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Scores:
     """Scores `targets` [tokens] from `hidden` [tokens, width] under the head `weight` [vocabulary, width]."""
-    return Scores(*_Head.apply(hidden, weight, targets, temperature, torch.is_grad_enabled()))
+    return Scores(*_Head.apply(hidden, weight, targets, temperature, torch.is_grad_enabled()))  # type: ignore[no-untyped-call]

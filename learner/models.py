@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -12,8 +12,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from counterturn.envs.errors import InputError, require
 from counterturn.learner.attention import IMPLEMENTATION
-
-T = TypeVar("T")
 
 TREE_ARCHITECTURES = ("llama", "qwen2", "qwen3")
 
@@ -34,7 +32,7 @@ class ModelOptions:
         return torch.bfloat16 if bfloat16 else torch.float32
 
 
-def _load(loader: Callable[..., T], path: str, **arguments: Any) -> T:
+def _load(loader: Callable[..., Any], path: str, **arguments: Any) -> Any:
     require(path, "No model is named. Set model.path to a Hugging Face model's folder or name.")
     transformers.logging.disable_progress_bar()
     try:

@@ -45,7 +45,10 @@ class Optimizer:
         norm = float(total.full_tensor() if isinstance(total, DTensor) else total)
         if not math.isfinite(norm):
             raise RunError(f"The gradient of step {step} is not finite, and was not applied. Lower the learning rate.")
-        self.adam.param_groups[0]["lr"] = self.options.rate(step, steps)
+        self._update(self.options.rate(step, steps))
+        return norm
+
+    def _update(self, rate: float) -> None:
+        self.adam.param_groups[0]["lr"] = rate
         self.adam.step()
         self.adam.zero_grad()
-        return norm

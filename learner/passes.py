@@ -57,7 +57,7 @@ class Trunk(Pass):
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         if self._keep:
             self.memory.append((k.detach(), v.detach()))
-        out: Tensor = TreeAttention.apply(q, k, v, self._blocks, scale)
+        out: Tensor = TreeAttention.apply(q, k, v, self._blocks, scale)  # type: ignore[no-untyped-call]
         return out
 
     def with_earlier(self, hidden: Tensor) -> Tensor:

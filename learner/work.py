@@ -39,4 +39,4 @@ class Work:
         return self.cut(torch.tensor(per_turn, dtype=torch.float32).repeat_interleave(lengths))
 
     def cut(self, per_token: Tensor) -> tuple[Tensor, ...]:
-        return per_token.split([len(text.scored) for text in self.texts])
+        return per_token.split_with_sizes([len(text.scored) for text in self.texts])

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from counterturn.actors import broadcast, embedded_engine
-from counterturn.actors.broadcast import Channel, open_rendezvous
+from counterturn.actors.broadcast import Channel, Rendezvous
 from counterturn.actors.decoding import sample
 from counterturn.actors.embedded_engine import EmbeddedEngine
 from counterturn.actors.engine import EngineOptions, Request
-from counterturn.cluster.local_ray import LOOPBACK, environment, loopback_only
+from counterturn.cluster.local_ray import environment, loopback_only
 from counterturn.learner.head import score_tokens
 from counterturn.learner.tree import Text
+
 from support.flat import flat_logprobs
 from support.models import plain_model, write_model
 
@@ -30,7 +31,9 @@ def assert_plain(model, asked, reply):
     assert reply.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
 
 
-@pytest.mark.parametrize(("settings", "expected"), [({}, -0.4402), ({"temperature": 0.5}, -0.1451), ({"top_k": 2}, -0.3133)])
+@pytest.mark.parametrize(
+    ("settings", "expected"), [({}, -0.4402), ({"temperature": 0.5}, -0.1451), ({"top_k": 2}, -0.3133)]
+)
 def test_fault_2_both_sides_give_the_same_logprob(settings, expected):
     logits = torch.tensor([[2.0, 1, 0, -1]])
     assert sample(logits, request([], **settings), [0.0]) == ([0], [pytest.approx(expected, abs=1e-4)])
@@ -53,11 +56,15 @@ def test_ragged_turns_from_the_cache_equal_plain_transformers(tmp_path, monkeypa
     """Fault 2 too: the model's own generation settings do not leak in."""
     monkeypatch.setattr(embedded_engine, "CACHE_BYTES", cache)
     path = write_model(tmp_path, architecture)
-    Path(path, "generation_config.json").write_text(json.dumps({"repetition_penalty": 5, "do_sample": True, "top_k": 1}))
+    Path(path, "generation_config.json").write_text(
+        json.dumps({"repetition_penalty": 5, "do_sample": True, "top_k": 1})
+    )
     engine, model, stops = make_engine(path), plain_model(path), tuple(range(0, 300, 7))
     prompts = [[5] * 20 + [index % 2] * index for index in range(6)] + [[9]]
     for turn in range(3):
-        asked = [request(own, str(i), seed=10 * turn + i, stops=stops, temperature=0.7) for i, own in enumerate(prompts)]
+        asked = [
+            request(own, str(i), seed=10 * turn + i, stops=stops, temperature=0.7) for i, own in enumerate(prompts)
+        ]
         replies = asyncio.run(engine.generate(asked))
         for index, (own, reply) in enumerate(zip(asked, replies, strict=True)):
             assert_plain(model, own, reply)
@@ -67,12 +74,12 @@ def test_ragged_turns_from_the_cache_equal_plain_transformers(tmp_path, monkeypa
         assert engine._cached_bytes <= cache
 
 
-def test_fault_3_new_requests_see_new_weights_and_those_in_flight_finish(tiny, monkeypatch):
+def test_fault_3_new_requests_see_new_weights_and_those_in_flight_finish(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(broadcast, "BUCKET_BYTES", 10_000)
     old, new, engine, asked = plain_model(tiny), plain_model(tiny), make_engine(tiny), request([5, 6, 7] * 10)
     weights = [(name, weight.data.mul_(1.2)) for name, weight in new.named_parameters()]
     manifest = [(name, tuple(weight.shape)) for name, weight in weights]
-    rendezvous, _store = open_rendezvous(LOOPBACK, 2, 60)
+    rendezvous = Rendezvous(str(tmp_path / "rendezvous"), 2, 60)
 
     async def run():
         joining = asyncio.to_thread(Channel, rendezvous, 0, "cpu", torch.float32)

@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 
-from counterturn.actors.broadcast import Channel, checksum, open_rendezvous
+from counterturn.actors.broadcast import Channel, Rendezvous, checksum
 from counterturn.actors.engine import EngineOptions, Request
 from counterturn.actors.vllm_engine import VllmEngine
 
@@ -52,7 +52,7 @@ class Replica:
     async def _start(self, path):
         options = EngineOptions(path=str(path), device="cpu", dtype=torch.float32, max_context=4096, threads=1)
         self.engine = VllmEngine(options)
-        rendezvous, self.store = open_rendezvous("127.0.0.1", 2, DEADLINE)
+        rendezvous = Rendezvous(str(path / f"rendezvous-{id(self)}"), 2, DEADLINE)
         self.channel, _ = await asyncio.gather(
             asyncio.to_thread(Channel, rendezvous, 0, "cpu", torch.float32), self.engine.join(rendezvous, 1)
         )

@@ -9,13 +9,18 @@ import torch
 from transformers import AutoTokenizer
 
 from counterturn.cluster.evaluation import wilson_interval
+
 from support.commands import GAMES, apart, here, metrics
 from support.learning import assistant, user
 from support.models import plain_model, write_model
 from support.templates import FORGETFUL, NEWLINES
 
 LINES = [
-    {"group": "a", "reward": 1, "messages": [user("Guess."), assistant("Is the pet cat?"), user("Yes."), assistant("P1")]},
+    {
+        "group": "a",
+        "reward": 1,
+        "messages": [user("Guess."), assistant("Is the pet cat?"), user("Yes."), assistant("P1")],
+    },
     {"group": "b", "reward": 0, "messages": [user("Hello"), assistant("Hi")]},
     {
         "group": "a",
@@ -44,7 +49,9 @@ def plain_gains(model, tokenizer, messages):
 
     turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     for turn, following in zip(turns, turns[1:], strict=False):  # noqa: RUF007
-        masked = messages[: turn + 1] + [own | {"content": "No information found."} for own in messages[turn + 1 : following]]
+        masked = messages[: turn + 1] + [
+            own | {"content": "No information found."} for own in messages[turn + 1 : following]
+        ]
         content = messages[following]["content"]
         yield mean_logprob(messages[:following], content) - mean_logprob(masked, content)
 
@@ -60,7 +67,12 @@ def assert_plain_gains(transcripts, path):
 
 @pytest.mark.parametrize(
     ("architecture", "template", "settings"),
-    [("llama", NEWLINES, {}), ("qwen3", FORGETFUL, {}), ("gpt2", None, {}), ("mistral", NEWLINES, {"sliding_window": 4})],
+    [
+        ("llama", NEWLINES, {}),
+        ("qwen3", FORGETFUL, {}),
+        ("gpt2", None, {}),
+        ("mistral", NEWLINES, {"sliding_window": 4}),
+    ],
     ids=["llama", "qwen3", "gpt2", "mistral"],
 )
 def test_gains_equal_plain_transformers_for_any_chat_model(transcripts, tmp_path, architecture, template, settings):
@@ -87,7 +99,10 @@ def test_grpo_needs_no_model_and_keeps_the_files_order(transcripts):
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [('{"group": "a", ', "not valid JSON"), (json.dumps(LINES[1] | {"messages": [user("~" * 3000), assistant("")]}), "2048 positions")],
+    [
+        ('{"group": "a", ', "not valid JSON"),
+        (json.dumps(LINES[1] | {"messages": [user("~" * 3000), assistant("")]}), "2048 positions"),
+    ],
     ids=["broken", "long"],
 )
 def test_a_bad_line_is_named_before_anything_is_printed(transcripts, tiny, line, cause):
@@ -100,7 +115,9 @@ def test_a_bad_line_is_named_before_anything_is_printed(transcripts, tiny, line,
 def test_play_from_a_file_of_actions(adult, tmp_path):
     def play(*actions):
         (tmp_path / "a.json").write_text(json.dumps(actions))
-        return here("play", "akinator", f"env.data={adult}", "--task", 0, "--actions", tmp_path / "a.json", "--json").json()
+        return here(
+            "play", "akinator", f"env.data={adult}", "--task", 0, "--actions", tmp_path / "a.json", "--json"
+        ).json()
 
     games = [play("Is age over 40?", "Is sex Female?", f"Answer: P{number}") for number in range(1, 5)]
     (won,) = (game for game in games if game["success"])
@@ -122,7 +139,9 @@ def test_sft_from_scratch_on_demonstrations_and_then_on_transcripts(transcripts,
     first, second = tmp_path / "first", tmp_path / "second"
     small = ["steps=15", "learner.warmup=0", "learner.lr=0.01", "rollout.groups=2", "rollout.group_size=2"]
     here("sft", "starter", *small, "sft.scratch.width=32", "sft.scratch.layers=1", "--out", first, "--json").json()
-    here("sft", "demo", *small, f"model.path={first / 'model'}", f"sft.data={transcripts}", "--out", second, "--json").json()
+    here(
+        "sft", "demo", *small, f"model.path={first / 'model'}", f"sft.data={transcripts}", "--out", second, "--json"
+    ).json()
     for out in (first, second):
         assert metrics(out)[-1]["loss"] < 0.8 * metrics(out)[0]["loss"]
         assert plain_model(out / "model").config.hidden_size == 32

@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import subprocess
-import time
 import urllib.request
 
 import psutil
@@ -18,6 +17,7 @@ from transformers import AutoTokenizer
 from counterturn.cluster.recipe import MODELS
 from counterturn.cluster.run_folder import RunFolder
 from counterturn.envs.store import read_episodes
+
 from support.commands import COMMAND, GAMES, SMALL, apart, metrics
 from support.models import plain_model
 
@@ -80,7 +80,9 @@ def survivors(processes):
 def test_a_run_speaks_to_loopback_only_and_leaves_the_home_folder_alone(tmp_path):
     """In a network namespace with nothing but loopback, so that a call that should not be made goes nowhere."""
     if not (shutil.which("strace") and shutil.which("unshare") and apart("true", command=NAMESPACE).code == 0):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Needs strace, iproute2 and the right to make a namespace")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "Needs strace, iproute2 and the right to make a namespace"
+        )
     home, trace = tmp_path / "home", tmp_path / "trace"
     home.mkdir()
     plain = {name: value for name, value in os.environ.items() if not re.match("RAY_|GLOO_|HF_|XDG_", name)}

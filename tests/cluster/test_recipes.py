@@ -9,6 +9,7 @@ import tomli_w
 from counterturn.cluster.recipe import load_recipe, parse_recipe, recipe_table
 from counterturn.cluster.recipe_files import BUILT_IN
 from counterturn.cluster.validation import flatten
+
 from support.commands import GAMES, apart, contents, here, train
 
 NAMES = sorted(path.stem for path in BUILT_IN.glob("*.toml"))
@@ -31,9 +32,13 @@ def test_a_built_in_recipe_passes_check_and_is_stored_as_it_was_read(name):
 
 
 def test_a_file_extends_a_recipe_and_its_paths_are_relative_to_it(tmp_path):
-    (tmp_path / "mine.toml").write_bytes(b'\xef\xbb\xbfextends = "demo"\r\n[env]\r\ndata = "t.csv"\r\ncandidates = 2\r\n')
+    (tmp_path / "mine.toml").write_bytes(
+        b'\xef\xbb\xbfextends = "demo"\r\n[env]\r\ndata = "t.csv"\r\ncandidates = 2\r\n'
+    )
     recipe = load_recipe(str(tmp_path / "mine.toml"), ["env.candidates=8", "env.columns=age, sex", "learner.lr=1e-5"])
-    assert recipe.env.options.items() >= {"data": tmp_path / "t.csv", "candidates": 8, "columns": ("age", "sex")}.items()
+    assert (
+        recipe.env.options.items() >= {"data": tmp_path / "t.csv", "candidates": 8, "columns": ("age", "sex")}.items()
+    )
     assert (recipe.learner.lr, list(recipe.methods)) == (1e-5, ["infopo"])
 
 

@@ -21,6 +21,7 @@ from counterturn.cluster.runtime import Runtime
 from counterturn.envs.errors import RunError
 from counterturn.envs.plugins import Plugin
 from counterturn.envs.store import read_episodes
+
 from support.commands import GAMES, SMALL, contents, here, metrics, train
 from support.flat import turn_logprobs
 from support.models import plain_model, write_model
@@ -75,7 +76,12 @@ def test_fault_1_the_learner_scores_what_was_sampled_where_it_was_sampled(tmp_pa
 
 
 def test_a_resumed_run_ends_as_one_that_never_stopped(tmp_path, monkeypatch):
-    settings = ["steps=4", "checkpoint.every=2", f"credit.method=infopo,{GAMES}:TurnCounter", "credit.turn_counter.start=5"]
+    settings = [
+        "steps=4",
+        "checkpoint.every=2",
+        f"credit.method=infopo,{GAMES}:TurnCounter",
+        "credit.turn_counter.start=5",
+    ]
     whole, stopped, record = tmp_path / "whole", tmp_path / "stopped", RunFolder.record
     train(whole, *settings).json()
 
@@ -159,7 +165,7 @@ def test_every_wait_has_a_deadline():
         (failure,) = await sandbox.run([Call("e", "step", ({},))])
         assert "rollout.step_deadline" in failure.cause
         with pytest.raises(RunError, match="Waiting took more than deadline"):
-            await Runtime(None, 0.01).wait("Waiting", [asyncio.Event().wait()])
+            await Runtime(None, 0.01, None).wait("Waiting", [asyncio.Event().wait()])
 
     asyncio.run(run())
 
@@ -203,7 +209,9 @@ def test_a_learning_rate_that_wrecks_the_policy_is_warned_of(tmp_path):
 
 
 def test_credit_of_a_run_is_as_stored_unless_a_key_overrides_it(run):
-    stored, again, plain = (here("credit", run, *own, "--json").lines() for own in ([], ["seed=0"], ["credit.method=grpo"]))
+    stored, again, plain = (
+        here("credit", run, *own, "--json").lines() for own in ([], ["seed=0"], ["credit.method=grpo"])
+    )
     assert [line["step"] for line in stored] == [1] * 12 + [2] * 12
     for first, second, third in zip(stored[:12], again, plain, strict=False):  # Step 1 had the weights of model.path.
         for one, two, three in zip(first["turns"], second["turns"], third["turns"], strict=True):

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from counterturn.cluster.recipe import MODELS
+
 from support.commands import SMALL, apart, metrics
 
 pytestmark = pytest.mark.vllm
@@ -20,7 +21,13 @@ def test_sampler_and_learner_agree_before_and_after_an_update(tmp_path, tied):
         model.config.tie_word_embeddings = False
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
         model.save_pretrained(path)
-    settings = [f"model.path={path}", "rollout.engine=vllm", "learner.ranks=2", "learner.lr=1e-3", "model.dtype=float32"]
+    settings = [
+        f"model.path={path}",
+        "rollout.engine=vllm",
+        "learner.ranks=2",
+        "learner.lr=1e-3",
+        "model.dtype=float32",
+    ]
     out = tmp_path / "run"
     apart("train", "demo", *SMALL, *settings, "--out", out, "--json").json()
     before, *steps = metrics(out)

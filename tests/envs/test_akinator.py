@@ -126,7 +126,9 @@ def test_the_place_of_the_target_gives_nothing_away():
 
 def test_no_row_is_shown_in_both_splits(adult):
     game = Akinator(data=adult, columns=("age", "sex"))
-    train, test = ({row for task in game.tasks(split) for row in shown_rows(game.reset(task, task))} for split in ("train", "test"))
+    train, test = (
+        {row for task in game.tasks(split) for row in shown_rows(game.reset(task, task))} for split in ("train", "test")
+    )
     assert test and train and not test & train
 
 

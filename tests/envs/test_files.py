@@ -35,7 +35,9 @@ def test_a_table_as_people_save_it(tmp_path, name, content):
 
 
 def test_parquet_and_a_choice_of_columns(tmp_path):
-    pq.write_table(pa.table({"age": [40, None], "id": [1, 2], "city": ["São Paulo, SP", "Oslo"]}), tmp_path / "t.parquet")
+    pq.write_table(
+        pa.table({"age": [40, None], "id": [1, 2], "city": ["São Paulo, SP", "Oslo"]}), tmp_path / "t.parquet"
+    )
     assert read_table(tmp_path / "t.parquet", ["City", " AGE"]) == CLEAN
 
 

@@ -4,6 +4,7 @@ from counterturn.credit import Probe
 from counterturn.envs import Episode, Group, InputError, Turn
 from counterturn.learner.chat import Chat
 from counterturn.learner.scratch import fit_tokenizer
+
 from support.learning import assistant, user
 from support.models import CORPUS
 from support.templates import FORGETFUL, NEWLINES

@@ -25,7 +25,9 @@ from counterturn.learner.optimizer import OptimizerOptions
 def test_ppo_clips_on_both_sides_and_truncates_the_importance_weight(ratio, advantage, weight, loss, slope):
     logprobs, old = torch.tensor([math.log(ratio) - 3], requires_grad=True), torch.tensor([-3.0])
     sampler, advantages = old - math.log(weight), torch.tensor([float(advantage)])
-    found, _ = PPO(clip_high=0.28)(Tokens(logprobs=logprobs, entropy=old, old=old, sampler=sampler, advantage=advantages))
+    found, _ = PPO(clip_high=0.28)(
+        Tokens(logprobs=logprobs, entropy=old, old=old, sampler=sampler, advantage=advantages)
+    )
     found.backward()
     assert (found.item(), logprobs.grad.item()) == pytest.approx((loss, slope), abs=1e-5)
 

@@ -4,6 +4,7 @@ from safetensors.torch import load_file, save_file
 
 from counterturn.envs import InputError
 from counterturn.learner.models import load_model, load_tokenizer
+
 from support.models import write_model
 
 

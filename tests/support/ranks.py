@@ -5,8 +5,8 @@ import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from counterturn.actors.broadcast import open_rendezvous
-from counterturn.cluster.local_ray import LOOPBACK, environment, loopback_only
+from counterturn.actors.broadcast import Rendezvous
+from counterturn.cluster.local_ray import environment, loopback_only
 from counterturn.learner.checkpoint import export_model, load_checkpoint, save_checkpoint
 from counterturn.learner.losses import PPO
 from counterturn.learner.scoring import score_texts
@@ -19,7 +19,7 @@ SHARES = st.lists(st.tuples(st.integers(0, 999), st.integers(0, 1)), min_size=1,
 
 
 def on_two_ranks(paths, folder):
-    rendezvous, _store = open_rendezvous(LOOPBACK, 2, 120)
+    rendezvous = Rendezvous(str(folder / "rendezvous"), 2, 120)
     with environment(loopback_only()):
         torch.multiprocessing.spawn(_rank, (rendezvous, paths, folder), nprocs=2)
 

@@ -10,5 +10,7 @@ _FRAME = (
 )
 NEWLINES = _FRAME.replace("MESSAGE", _MESSAGE.replace("CONTENT", "m.content"))
 """Writes a line end after each end-of-turn token, and renders tools."""
-FORGETFUL = _FRAME.replace("MESSAGE", _MESSAGE.replace("CONTENT", "m.content if loop.last else m.content.split('</think>')[-1]"))
+FORGETFUL = _FRAME.replace(
+    "MESSAGE", _MESSAGE.replace("CONTENT", "m.content if loop.last else m.content.split('</think>')[-1]")
+)
 """Drops the reasoning of earlier turns."""
