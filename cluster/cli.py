@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` loads neither torch nor Ray."""
 
+import io
 import json
 import signal
 import sys
@@ -142,6 +143,8 @@ def credit(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack the characters of a table or a model.
     try:
         app(prog_name="counterturn")
     except (InputError, RunError) as error:

@@ -41,10 +41,10 @@ def read_table(path: Path, columns: Sequence[str] = ()) -> Table:
 def _csv(path: Path, wanted: Sequence[str]) -> Table:
     with open_text(path) as file:
         head = list(itertools.islice(file, 20))
-        first = next((line for line in head if line.strip()), "")
-        reader = csv.reader(
-            itertools.chain(head, file), delimiter=max(",;\t|", key=first.count), skipinitialspace=True, strict=True
-        )
+        first, *rest = [line for line in head if line.strip()] or [""]
+        # A title holds no separator, and must not make the table below it read as a single column.
+        separator = max(",;\t|", key=lambda own: (first.count(own), all(own in line for line in rest)))
+        reader = csv.reader(itertools.chain(head, file), delimiter=separator, skipinitialspace=True, strict=True)
 
         def checked(row: list[str]) -> list[str]:
             require(

@@ -64,6 +64,7 @@ def write_untrained(folder: Path, options: ScratchOptions, texts: Iterable[str],
             "num_attention_heads": options.heads,
             "max_position_embeddings": options.context,
             "initializer_range": 0.5 * options.width**-0.5,
+            "attention_bias": True,
             "tie_word_embeddings": True,
             "bos_token_id": None,
             "eos_token_id": tokenizer.eos_token_id,
@@ -71,18 +72,23 @@ def write_untrained(folder: Path, options: ScratchOptions, texts: Iterable[str],
     )
     torch.manual_seed(seed)
     model = LlamaForCausalLM(config)
-    _start_matching(model, options.heads // 2 * options.width // options.heads)
+    for layer in model.model.layers:
+        _prepare_look_ups(layer.self_attn, options.heads)
     save_file({name: weight.detach() for name, weight in model.named_parameters()}, folder / "model.safetensors")
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
 @torch.no_grad()
-def _start_matching(model: Any, rows: int) -> None:
-    """Gives some heads equal query and key weights, so that from the start a word attends to where it stood before.
+def _prepare_look_ups(attention: Any, heads: int) -> None:
+    """Half the heads start by attending to earlier uses of the same word, and the others to the nearest words.
 
-    Looking something up in the prompt needs such a head, and from random weights one forms only after a long plateau.
+    A look-up in the prompt needs both kinds at once, and from random weights they form only after a long plateau.
     """
-    for layer in model.model.layers:
-        queries, keys = layer.self_attn.q_proj.weight, layer.self_attn.k_proj.weight
-        keys[:rows] = queries[:rows].mul_(2)
+    queries, keys = attention.q_proj, attention.k_proj
+    matching = heads // 2 * attention.head_dim
+    keys.weight[:matching] = queries.weight[:matching].mul_(2)
+    # Under rotary embeddings, equal biases give a score that falls with distance. Later heads reach further.
+    for reach, bias in enumerate(queries.bias[matching:].view(-1, attention.head_dim)):
+        bias[2 * reach : 2 * reach + attention.head_dim // 4] = 2.5
+    keys.bias.copy_(queries.bias)

@@ -10,14 +10,14 @@ def play_poorly(
 ) -> str:
     """Says who is still possible, then guesses with probability `haste`, or asks without thinking what would help.
 
-    Before a question it notes which rows have the value. A small model learns that look-up and the crossing-out
-    one at a time, and fails to learn them as a single step.
+    It asks about a random column's first value in alphabetical order, after noting which rows have it. A small model
+    learns that look-up and the crossing-out one at a time, and fails to learn them as a single step.
     """
     restated = f"Left: {' '.join(possible)}"
     name = rng.choice(possible)
     if len(possible) == 1 or rng.random() < haste:
         return f"{restated}\nAnswer: {name}"
     column = rng.randrange(len(columns))
-    value = hand[name][column]
+    value = min(row[column] for row in hand.values())
     holders = " ".join(other for other, row in hand.items() if row[column] == value)
     return f"{restated}\nNote: {value or 'empty'} {holders}\nIs the {columns[column]} {value or 'empty'}?"

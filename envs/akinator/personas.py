@@ -6,11 +6,13 @@ from counterturn.envs.seeds import derive_seed
 from counterturn.envs.table import Table
 
 TRAITS = {
-    "hair": ("black", "brown", "red", "grey"),
-    "job": ("baker", "nurse", "pilot", "farmer"),
-    "city": ("Oslo", "Lima", "Cairo", "Tokyo"),
-    "pet": ("cat", "dog", "fish", "bird"),
-    "drink": ("tea", "coffee", "juice", "milk"),
+    "hair": ("dark", "fair"),
+    "job": ("baker", "pilot"),
+    "city": ("Lima", "Oslo"),
+    "pet": ("cat", "dog"),
+    "drink": ("coffee", "tea"),
+    "hat": ("blue", "red"),
+    "sport": ("golf", "tennis"),
 }
 
 

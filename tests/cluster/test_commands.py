@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 
 import pytest
@@ -127,6 +128,12 @@ def test_play_from_a_file_of_actions(adult, tmp_path):
     assert play("Is age over 40?")["end"] == "truncated"
     assert play()["end"] == "truncated"
     assert "There is no task 5000" in here("play", "akinator", f"env.data={adult}", "--task", 5000).err
+
+
+def test_a_terminal_without_a_character_gets_its_escape(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(["Is it 青?"]))
+    result = apart("play", "demo", "--actions", tmp_path / "a.json", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert result.code == 0 and r"Is it \u9752?" in result.out
 
 
 def test_play_by_hand(monkeypatch):

@@ -64,7 +64,7 @@ def test_a_file_extends_a_recipe_and_its_paths_are_relative_to_it(tmp_path):
         ("sampling.top_k=2", ["top_k", "the learner does not apply it"]),  # Fault 2
         ("env.data=gone.csv", ["gone.csv", "No such file"]),
         ("env.columns=hair,jb", ["no column 'jb'", "Did you mean job?"]),
-        ("env.columns=hair env.candidates=5", ["4 distinct rows", "env.candidates=5"]),
+        ("env.columns=hair env.candidates=5", ["2 distinct rows", "env.candidates=5"]),
         ("env.holdout=0", ["eval.split=test"]),
         ("eval.split=train", ["would not be held out"]),
         ("model.path=./no/such/model", ["no such folder"]),

@@ -132,11 +132,11 @@ def test_no_row_is_shown_in_both_splits(adult):
     assert test and train and not test & train
 
 
-@given(st.integers(0, 1023), st.integers(0, 2**63 - 1))
+@given(st.integers(0, 127), st.integers(0, 2**63 - 1))
 def test_the_demonstrator_keeps_true_track_of_who_is_left(task, seed):
-    game = Akinator(haste=0, silence=0.2, max_questions=60)
+    game = Akinator(haste=0, silence=0.2, max_questions=200)
     game.reset(task, seed)
-    for turn in range(61):
+    for turn in range(201):
         action = game.demonstrate([], seed + turn)
         if (step := say(game, action)).done:
             break

@@ -47,6 +47,7 @@ def test_parquet_and_a_choice_of_columns(tmp_path):
         ("t.csv", "", "no rows"),
         ("t.csv", "People\ncity,age\nOslo,4\n", "no title above it"),
         ("t.csv", "People,,\ncity,age,sex\nOslo,4,f\n", "no title above it"),
+        ("t.csv", "People\ncity;age\nOslo;4\n", "no title above it"),
         ("t.csv", "city,age\nOslo\n", "line 2 has 1 cells"),
         ("t.csv", 'city,age\n"Oslo,4\nLima,5\n', "not valid CSV"),
         ("t.csv", "age,Age\n1,2\n", "more than one column named"),
