@@ -50,6 +50,8 @@ async def play_episode(name: str, task: int, seed: int, player: Player, ask: Ask
             episode.reward, episode.success = episode.reward + step.reward, step.success
             for key, value in step.metrics.items():
                 episode.metrics.setdefault(key, []).append(value)
+            if step.truncated:
+                episode.end, episode.cause = "truncated", "The episode reached a limit of the environment's."
             if step.done:
                 return episode
     except _Failed as failure:

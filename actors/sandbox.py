@@ -5,16 +5,13 @@ import inspect
 import json
 import math
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from counterturn.envs.plugins import Plugin, build_environment
+from counterturn.envs.plugins import ENVIRONMENTS, Plugin, build_environment, find_class
 from counterturn.envs.protocol import Environment, Message, Start, Step
-
-MOST_THREADS = 1024
-"""Plain `reset` and `step` may block, so each call in flight has a thread."""
 
 
 @dataclass(frozen=True)
@@ -31,20 +28,47 @@ class Failure:
     cause: str
 
 
+class Instance:
+    """An environment that is built, played and closed on one thread, as a database connection or a browser needs.
+
+    One with an `async` method lives on the event loop. A plain one may block, and has a thread of its own.
+    """
+
+    def __init__(self, plugin: Plugin, threaded: bool) -> None:
+        self._plugin, self._thread = plugin, ThreadPoolExecutor(1) if threaded else None
+        self._environment: Environment | None = None
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        if self._thread:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._call, method, arguments)
+        result = self._call(method, arguments)
+        return await result if inspect.isawaitable(result) else result
+
+    def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        self._environment = self._environment or build_environment(self._plugin)
+        return getattr(self._environment, method)(*arguments)
+
+    async def close(self) -> None:
+        if self._environment:
+            await self.call("close")
+
+
 class Sandbox:
     async def start(self, plugin: Plugin, deadline: float | None) -> None:
+        """With no deadline, as under a debugger, the calls run one at a time."""
+        kind = find_class(plugin.name, ENVIRONMENTS, Environment)
         self._plugin, self._deadline = plugin, deadline
-        self._threads = ThreadPoolExecutor(MOST_THREADS)
-        self._idle = [build_environment(plugin)]
-        self._playing: dict[str, Environment] = {}
+        self._threaded = deadline is not None and not any(map(inspect.iscoroutinefunction, (kind.reset, kind.step)))
+        self._idle: list[Instance] = []
+        self._playing: dict[str, Instance] = {}
+        self._closing: set[asyncio.Task[None]] = set()
 
     async def run(self, calls: Sequence[Call]) -> list[Any]:
         """Each call's result, or its `Failure`, after which the episode is over."""
         return await asyncio.gather(*map(self._guarded, calls))
 
     async def close(self) -> None:
-        await asyncio.gather(*(self._invoke(own.close) for own in (*self._idle, *self._playing.values())))
-        self._threads.shutdown(wait=False)
+        await asyncio.gather(*(own.close() for own in (*self._idle, *self._playing.values())), *self._closing)
 
     async def _guarded(self, call: Call) -> Any:
         try:
@@ -53,7 +77,8 @@ class Sandbox:
         except Exception as error:
             # An instance that failed may be in any state, and is not used again.
             if broken := self._playing.pop(call.episode, None):
-                self._threads.submit(broken.close)
+                self._closing.add(closing := asyncio.create_task(broken.close()))
+                closing.add_done_callback(self._closing.discard)
             if deadline.expired():
                 return Failure(
                     f"The environment's {call.method} took more than rollout.step_deadline={self._deadline} s."
@@ -62,23 +87,13 @@ class Sandbox:
 
     async def _answer(self, call: Call) -> Any:
         if call.method == "reset":
-            spare = self._idle.pop() if self._idle else await self._invoke(build_environment, self._plugin)
-            self._playing[call.episode] = spare
+            self._playing[call.episode] = self._idle.pop() if self._idle else Instance(self._plugin, self._threaded)
         result = None
         if call.method != "leave":
-            result = checked(
-                call.method, await self._invoke(getattr(self._playing[call.episode], call.method), *call.arguments)
-            )
+            result = checked(call.method, await self._playing[call.episode].call(call.method, *call.arguments))
         if call.method == "leave" or (isinstance(result, Step) and result.done):
             self._idle.append(self._playing.pop(call.episode))
         return result
-
-    async def _invoke(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if inspect.iscoroutinefunction(function):
-            return await function(*arguments)
-        if self._deadline is None:  # Under a debugger, one call at a time.
-            return function(*arguments)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
 
 
 def checked(method: str, result: Any) -> Any:
@@ -95,7 +110,8 @@ def checked(method: str, result: Any) -> Any:
         if not all(map(math.isfinite, (result.reward, *metrics.values()))):
             raise ValueError(f"step gave a number that is not finite: reward {result.reward}, metrics {metrics}.")
         plain = replace(result, observation=_messages(result.observation), info=_plain(result.info), metrics=metrics)
-        return replace(plain, reward=float(result.reward), done=bool(result.done), success=bool(result.success))
+        done = bool(result.done or result.truncated)
+        return replace(plain, reward=float(result.reward), done=done, success=bool(result.success))
     return result
 
 

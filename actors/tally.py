@@ -13,6 +13,8 @@ from counterturn.envs.episode import Group
 class Tally:
     values: dict[str, list[float]] = field(default_factory=dict)
     """`reward`, `success` and `turns` of each scored episode, and what the environment reported as `env_*`."""
+    tasks: list[int] = field(default_factory=list)
+    """Of each scored episode."""
     counts: Counter[str] = field(default_factory=Counter)
     causes: Counter[str] = field(default_factory=Counter)
     """Of failed episodes."""
@@ -23,6 +25,7 @@ class Tally:
         tally = cls(counts=Counter(episode.end for episode in group.episodes))
         tally.causes.update(episode.cause for episode in group.episodes if episode.end == "failed")
         scored = [episode for episode in group.episodes if is_scored(episode)]
+        tally.tasks = [group.task] * len(scored)
         for episode in scored:
             own = {
                 "reward": [episode.reward],
@@ -46,6 +49,7 @@ class Tally:
     def __iadd__(self, other: "Tally") -> Self:
         for name, values in other.values.items():
             self.values.setdefault(name, []).extend(values)
+        self.tasks += other.tasks
         self.counts.update(other.counts)
         self.causes.update(other.causes)
         versions = [version for version in (self.oldest_version, other.oldest_version) if version is not None]

@@ -1,11 +1,11 @@
-"""Plays held-out tasks, and reports means with 95% intervals."""
+"""Plays held-out tasks."""
 
 import asyncio
-import math
-import statistics
 from typing import Any
 
 from counterturn.actors.tally import Tally
+from counterturn.cluster.display import warn
+from counterturn.cluster.intervals import mean_interval, share_interval
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.orders import evaluation_orders
 from counterturn.cluster.plan import EVAL_EPISODES, Plan
@@ -15,35 +15,26 @@ from counterturn.cluster.runtime import start_runtime
 from counterturn.envs.errors import RunError, require
 from counterturn.envs.plugins import build_environment
 
-Z = statistics.NormalDist().inv_cdf(0.975)
-
-
-def wilson_interval(share: float, count: int) -> list[float]:
-    centre = (share + Z**2 / (2 * count)) / (1 + Z**2 / count)
-    half = Z * math.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
-    return [max(0.0, centre - half), min(1.0, centre + half)]
-
 
 def summarize(tally: Tally) -> dict[str, Any]:
-    means = tally.means()
-    intervals: dict[str, list[float] | None] = dict.fromkeys(("success", "reward", "turns"))
-    if means:
-        intervals["success"] = wilson_interval(means["success"], len(tally.values["success"]))
-    for name in ("reward", "turns"):
-        if len(values := tally.values.get(name, [])) > 1:
-            half = Z * statistics.stdev(values) / math.sqrt(len(values))
-            intervals[name] = [means[name] - half, means[name] + half]
+    kinds = {"success": share_interval, "reward": mean_interval, "turns": mean_interval}
+    intervals = {name: kind(tally.values[name], tally.tasks) if tally.tasks else None for name, kind in kinds.items()}
     counts = {name: tally.counts[name] for name in ("episodes", "failed", "truncated")}
-    return counts | dict.fromkeys(intervals) | means | {"intervals": intervals}
+    return counts | {"tasks": len(set(tally.tasks))} | dict.fromkeys(kinds) | tally.means() | {"intervals": intervals}
 
 
-def require_few_failures(tally: Tally, recipe: Recipe) -> None:
+def report_failures(tally: Tally, recipe: Recipe) -> None:
+    """Warns of a few failed episodes, and stops the run for too many."""
     failed, played = tally.counts["failed"], tally.counts["episodes"]
+    if not failed:
+        return
+    cause = tally.causes.most_common(1)[0][0]
     if failed > recipe.rollout.max_failed_share * played:
         raise RunError(
             f"{failed} of {played} episodes failed, more than rollout.max_failed_share="
-            f"{recipe.rollout.max_failed_share}. The commonest cause:\n{tally.causes.most_common(1)[0][0]}"
+            f"{recipe.rollout.max_failed_share}. The commonest cause:\n{cause}"
         )
+    warn(f"{failed} of {played} episodes failed, and are left out. The commonest cause: {cause.splitlines()[-1]}")
 
 
 async def play_held_out(plan: Plan, pools: Pools) -> Tally:
@@ -53,7 +44,7 @@ async def play_held_out(plan: Plan, pools: Pools) -> Tally:
     total = Tally()
     for start in range(0, len(orders), size):
         total += (await pools.play(orders[start : start + size], plan.limits(evaluating=True))).total
-    require_few_failures(total, plan.recipe)
+    report_failures(total, plan.recipe)
     return total
 
 

@@ -80,7 +80,7 @@ def credit_lines(source: Path, overrides: Sequence[str]) -> Iterator[dict[str, A
 def _of_transcripts(path: Path, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
     recipe = parse_recipe(with_overrides({}, overrides))
     transcripts, scorer = read_transcripts(path, scored=True), Scorer(recipe)
-    if recipe.model.path:
+    if recipe.model.path or set(recipe.methods) != {"grpo"}:  # Any other method may read the tokens.
         tokenize_transcripts(transcripts, scorer.chat, load_config(recipe.model.path))
     groups: dict[str, Group] = {}
     for transcript in transcripts:

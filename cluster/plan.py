@@ -18,6 +18,8 @@ from counterturn.learner.chat import Chat
 from counterturn.learner.models import load_config, require_tree
 
 EVAL_EPISODES = 512
+HIGHEST_RATE_BY_WIDTH = 0.1
+"""Adam moves a layer's output by about its rate times its width."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +117,12 @@ def make_plan(recipe: Recipe, *, training: bool) -> Plan:
         max_context <= config.max_position_embeddings,
         f"rollout.max_context={max_context} is more than the model's {config.max_position_embeddings} positions.",
     )
-    prompt_tokens = len(chat.next_context(Episode(prompt=start.messages, tools=start.tools), []))
+    prompt = chat.next_context(Episode(prompt=start.messages, tools=start.tools), [])
+    require(
+        not start.tools or prompt != chat.next_context(Episode(prompt=start.messages), []),
+        "The model's chat template leaves out the environment's tools. Use a model that was made to call tools.",
+    )
+    prompt_tokens = len(prompt)
     require(
         prompt_tokens < max_context,
         f"The first prompt has {prompt_tokens} tokens, and the context holds {max_context}. "
@@ -127,6 +134,11 @@ def make_plan(recipe: Recipe, *, training: bool) -> Plan:
         warnings.append(
             f"This model was made from scratch on other text, without words such as {', '.join(strange[:4])}. "
             "To learn this task it needs `counterturn sft` on it first, or a real model in model.path."
+        )
+    if training and not recipe.sft.scratch and config.hidden_size * recipe.learner.lr > HIGHEST_RATE_BY_WIDTH:
+        warnings.append(
+            f"learner.lr={recipe.learner.lr} suits a tiny model, and is likely to wreck one of this size. "
+            "Try 1e-6 to 1e-5."
         )
     if training and rollout.group_size == 1:
         warnings.append(

@@ -1,21 +1,20 @@
 """From a recipe's table to its checked options, and back."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import TypeAdapter
 
 from counterturn.cluster.options import Recipe, Settings
-from counterturn.cluster.recipe_files import Table, read_recipe, with_overrides
+from counterturn.cluster.recipe_files import Table, method_sections, read_recipe, with_overrides
 from counterturn.cluster.validation import flatten, validate
 from counterturn.credit.combine import METHODS, Combination
 from counterturn.credit.protocol import Method
 from counterturn.envs.errors import InputError, require, suggest
 from counterturn.envs.plugins import ENVIRONMENTS, Plugin, find_class
-from counterturn.envs.protocol import Environment
+from counterturn.envs.protocol import Environment, Split
 
 MODELS = Path(__file__).parent / "models"
 BUILT_IN_MODEL = "builtin:"
@@ -36,20 +35,19 @@ def parse_recipe(table: Table) -> Recipe:
         settings["model"] = dataclasses.replace(model, path=str(MODELS / model.path.removeprefix(BUILT_IN_MODEL)))
 
     keys = dict(env)
-    name, split = str(keys.pop("name", "")), keys.pop("split", "train")
+    name, split = str(keys.pop("name", "")), str(keys.pop("split", "train"))
     require(split in ("train", "test"), f"env.split={split!r} is not valid. Choose train or test.")
     require(name or not keys, "The recipe has env keys, but no env.name.")
     kind = find_class(name, ENVIRONMENTS, Environment) if name else Environment
     environment = Plugin(name, validate(kind, keys, "env.", others=("name", "split")))
-    return Recipe(**settings, env=environment, split=split, methods=_methods(credit))
+    return Recipe(**settings, env=environment, split=cast(Split, split), methods=_methods(credit))
 
 
 def _methods(credit: Table) -> dict[str, Plugin]:
     tables = dict(credit)
-    names = [name.strip() for name in str(tables.pop("method", "grpo")).split(",")]
-    # A class of the user's has the section of its name in snake case.
-    chosen = {re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.rpartition(":")[2]).lower(): name for name in names}
-    require(len(chosen) == len(names), f"credit.method names a method twice: {', '.join(names)}.")
+    names = str(tables.pop("method", "grpo"))
+    chosen = method_sections(names)
+    require(len(chosen) == len(names.split(",")), f"credit.method names a method twice: {names}.")
     plugins = {}
     for section, name in ({own: own for own in METHODS} | chosen).items():
         kind = find_class(name, METHODS, Method)

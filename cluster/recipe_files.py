@@ -1,6 +1,7 @@
 """Reads a recipe's TOML, with the recipes that it extends and the `key=value` arguments over it."""
 
 import os
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,18 @@ from counterturn.envs.files import open_text
 Table = dict[str, Any]
 
 BUILT_IN = Path(__file__).parent / "recipes"
-PATH_KEYS = (("env", "data"), ("sft", "data"), ("model", "path"), ("env", "name"), ("credit", "method"))
+
+
+class Located(str):
+    """Text from a recipe, with the folder that it is relative to if its key turns out to hold a path."""
+
+    folder: Path
+
+
+def method_sections(names: object) -> dict[str, str]:
+    """The methods in `credit.method` by their section, which for a user's class is its name in snake case."""
+    own = (name.strip() for name in str(names).split(","))
+    return {re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.rpartition(":")[2]).lower(): name for name in own}
 
 
 def read_recipe(name: str, folder: Path = Path(), extending: tuple[Path, ...] = ()) -> Table:
@@ -20,7 +32,7 @@ def read_recipe(name: str, folder: Path = Path(), extending: tuple[Path, ...] = 
     built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
     path = (built_in.get(name) or folder / name).resolve()
     require(
-        path.exists(),
+        path.is_file(),
         f"There is no recipe file {folder / name}, and no built-in recipe of that name. {suggest(name, built_in)}",
     )
     require(path not in extending, f"The recipe {path} extends itself.")
@@ -50,7 +62,12 @@ def with_overrides(table: Table, arguments: Sequence[str]) -> Table:
 
 
 def _over(base: Table, changes: Table) -> Table:
-    """An environment's keys are not handed down to another environment."""
+    """The keys of an environment or of a user's method are not handed down to a recipe that does not use it."""
+    old, new = base.get("credit"), changes.get("credit")
+    if isinstance(old, dict) and isinstance(new, dict) and "method" in new:
+        dropped = {section for section, name in method_sections(old.get("method")).items() if ":" in name}
+        dropped -= set(method_sections(new["method"]))
+        base = base | {"credit": {key: value for key, value in old.items() if key not in dropped}}
     old, new = base.get("env"), changes.get("env")
     if (
         isinstance(old, dict)
@@ -77,7 +94,7 @@ def _anchored(table: Table, folder: Path) -> Table:
         source, _, attribute = name.strip().rpartition(":")
         return f"{absolute(source)}:{attribute}" if source.endswith(".py") else name.strip()
 
-    for section, key in PATH_KEYS:
+    for section, key in (("model", "path"), ("env", "name"), ("credit", "method")):
         value = table[section].get(key) if isinstance(table.get(section), dict) else None
         if key == "method" and isinstance(value, list):
             value = ",".join(map(str, value))
@@ -85,6 +102,16 @@ def _anchored(table: Table, folder: Path) -> Table:
             continue
         if key in ("name", "method"):
             table[section][key] = ",".join(map(plugin, value.split(","))) if key == "method" else plugin(value)
-        elif key == "data" or Path(absolute(value)).exists():  # Otherwise it is a model's name on the Hub.
+        elif Path(absolute(value)).exists():  # Otherwise it is a model's name on the Hub.
             table[section][key] = absolute(value)
-    return table
+    located: Table = _located(table, folder)
+    return located
+
+
+def _located(value: Any, folder: Path) -> Any:
+    if isinstance(value, dict):
+        return {key: _located(own, folder) for key, own in value.items()}
+    if isinstance(value, str):
+        value = Located(value)
+        value.folder = folder
+    return value

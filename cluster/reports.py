@@ -47,7 +47,8 @@ def evaluation(result: Result) -> str:
         interval = result["intervals"].get(name)
         return f"{result[name]:.3f}" + (f"  (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
 
-    head = f"{result['episodes']} episodes, {result['failed']} failed, {result['truncated']} truncated"
+    head = f"{result['episodes']} episodes of {result['tasks']} tasks"
+    head += f", {result['failed']} failed, {result['truncated']} truncated"
     means = [name for name, value in result.items() if isinstance(value, float)]
     return f"{head}\n{_rows((name, shown(name)) for name in means)}" if means else head
 

@@ -1,6 +1,7 @@
 """The folder that a run writes, and resumes from."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -41,6 +42,11 @@ def _write(path: Path, text: str) -> None:
     partial.replace(path)
 
 
+def _named(folder: Path, pattern: str) -> list[Path]:
+    """A user's copy under a longer name is not the run's to read or remove."""
+    return sorted(path for path in folder.glob("*") if re.fullmatch(pattern, path.name))
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -76,9 +82,10 @@ class RunFolder:
         made_by = self.command()
         require(made_by == command, f"{self.path} holds a run of `counterturn {made_by}`. Choose another --out.")
         require(
-            command == "train" or not self.model.exists(), f"{self.path} already holds a model. Choose another --out."
+            self.checkpoint() or not self.model.exists(),
+            f"{self.path} already holds a model, and no checkpoint to go on from. Choose another --out.",
         )
-        if not (self.checkpoint() or any(line["step"] for line in self.lines())):
+        if command == "sft" or not (self.checkpoint() or any(line["step"] for line in self.lines())):
             return
         before, now = flatten(recipe_table(parse_recipe(self.recipe()))), flatten(recipe_table(recipe))
         changed = [key for key in now | before if key not in MAY_CHANGE and before.get(key) != now.get(key)]
@@ -136,7 +143,7 @@ class RunFolder:
         return self.path / "episodes" / f"step-{step:06d}-rank-{rank:03d}.parquet"
 
     def episode_files(self) -> list[Path]:
-        return sorted(self.path.glob("episodes/step-[0-9]*-rank-*.parquet"))
+        return _named(self.path / "episodes", r"step-\d+-rank-\d+\.parquet")
 
     @staticmethod
     def step_of(path: Path) -> int:
@@ -144,7 +151,7 @@ class RunFolder:
         return int(path.name.split("-")[1])
 
     def checkpoint(self) -> Path | None:
-        return max(self._checkpoints.glob("step-[0-9]*"), key=self.step_of, default=None)
+        return max(_named(self._checkpoints, r"step-\d+"), key=self.step_of, default=None)
 
     def state(self) -> dict[str, Any]:
         """What the last checkpoint holds beside tensors."""

@@ -10,7 +10,7 @@ from typing import Any
 from counterturn.cluster.alarms import Alarms
 from counterturn.cluster.curve import draw_curves
 from counterturn.cluster.display import Display, console, displaying, warn
-from counterturn.cluster.evaluation import play_held_out, require_few_failures
+from counterturn.cluster.evaluation import play_held_out, report_failures
 from counterturn.cluster.exporter import Exporter
 from counterturn.cluster.lookahead import Lookahead
 from counterturn.cluster.metrics import evaluation_line, step_line
@@ -52,7 +52,7 @@ async def _loop(plan: Plan, run: RunFolder, runtime: Runtime, display: Display, 
         for step in range(done + 1, recipe.steps + 1):
             display.stage("playing")
             batch = await batches.take(step)
-            require_few_failures(batch.total, recipe)
+            report_failures(batch.total, recipe)
 
             display.stage("learning")
             began = time.perf_counter()

@@ -1,6 +1,7 @@
 """Checks a section of a recipe against the dataclass that defines its keys."""
 
 import dataclasses
+import os
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from counterturn.cluster.recipe_files import Located
 from counterturn.envs.errors import InputError, require, suggest
 
 CONFIG = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
@@ -70,4 +72,6 @@ def _value(hint: Any, value: Any, key: str) -> Any:
     except ValidationError as error:
         raise InputError(f"{key}={value!r} is not valid. {error.errors()[0]['msg']}.") from error
     require(isinstance(checked, bool) or not isinstance(value, bool), f"{key} cannot be true or false.")
-    return checked.expanduser().absolute() if isinstance(checked, Path) else checked
+    if isinstance(checked, Path) and isinstance(value, Located):
+        return Path(os.path.normpath(value.folder / checked.expanduser()))
+    return checked

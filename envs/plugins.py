@@ -1,7 +1,9 @@
 """Finds the class that a recipe names: a built-in, `module:Class` or `file.py:Class`."""
 
+import copy
 import importlib
 import importlib.util
+import pickle
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,7 +26,17 @@ class Plugin:
     options: dict[str, Any] = field(default_factory=dict)
 
     def build(self, built_in: Mapping[str, str], kind: type) -> Any:
-        return find_class(self.name, built_in, kind)(**self.options)
+        return find_class(self.name, built_in, kind)(**copy.deepcopy(self.options))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A key's value may be of a class in the user's file, which the other process must import first."""
+        return _arrived, (self.name, pickle.dumps(self.options))
+
+
+def _arrived(name: str, options: bytes) -> Plugin:
+    if (source := name.rpartition(":")[0]).endswith(".py"):
+        _import_file(Path(source).resolve())
+    return Plugin(name, pickle.loads(options))
 
 
 def build_environment(plugin: Plugin) -> Environment:

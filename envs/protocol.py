@@ -36,6 +36,8 @@ class Step:
     """Facts about the turn as JSON data, stored with it and visible to credit methods."""
     metrics: dict[str, float] = field(default_factory=dict)
     """Numbers that are averaged over the turns that report them."""
+    truncated: bool = False
+    """Ends the episode at a limit that the policy ran into, such as a time-out of its own code. It is still scored."""
 
 
 class Environment(ABC):

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from counterturn.credit.protocol import Probe
 from counterturn.envs.episode import Episode, Group, Turn
-from counterturn.envs.errors import InputError, require
+from counterturn.envs.errors import InputError, RunError, require
 from counterturn.envs.protocol import Message
 from counterturn.learner.models import ModelOptions, load_tokenizer
 from counterturn.learner.tree import Text, shared_length
@@ -64,6 +64,10 @@ class Chat:
         contexts = {index: list(group.episodes[index].contexts()) for index in {probe.episode for probe in probes}}
         for probe in probes:
             episode = group.episodes[probe.episode]
+            if not 0 <= probe.turn < len(episode.turns) - (probe.text is None):
+                raise RunError(
+                    f"{probe} asks about a turn that an episode of {len(episode.turns)} turns does not have."
+                )
             turn = episode.turns[probe.turn]
             observation, pieces = probe.edited(turn.observation), []
             if probe.same_length:

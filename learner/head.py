@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-LOGITS_PER_CHUNK = {"cpu": 2**20, "cuda": 2**27}
+LOGITS_PER_CHUNK = {"cpu": 2**22, "cuda": 2**27}
 FEWEST_ROWS = 128
 """With fewer positions to a chunk, reading a large vocabulary's weights would cost more than multiplying by them."""
 

@@ -28,6 +28,8 @@ class Pass:
         unique, self.inverse = np.unique(np.concatenate(wanted), return_inverse=True)
         self.rows, self.targets = unique >> 32, unique & 0xFFFFFFFF
         """Each distinct question for the LM head. `inverse` hands the answers back to the texts' scored tokens."""
+        self.read = np.unique(self.rows)
+        """Its own tokens whose final hidden states some pass scores from."""
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         raise NotImplementedError
@@ -49,6 +51,8 @@ class Trunk(Pass):
         rows = np.argsort(np.concatenate([self.nodes, others]))
         super().__init__(tree, self.nodes, rows, texts, self.paths)
         self.probes = Probes(self, tree, others, rows, probes, probe_paths) if probes else None
+        if self.probes:
+            self.read = np.union1d(self.read, self.probes.rows[self.probes.rows < len(self.nodes)])
         self._keep = keep or bool(probes)
         self.memory: list[tuple[Tensor, Tensor]] = []
         """Each layer's keys and values, detached."""
@@ -79,6 +83,7 @@ class Probes(Pass):
     ) -> None:
         super().__init__(tree, nodes, rows, texts, paths)
         self._trunk = trunk
+        self.read = self.read[self.read >= len(trunk.nodes)] - len(trunk.nodes)
         self._to_trunk = Blocks(tree.blocks(nodes, trunk.nodes))
         if not len(nodes):  # Every probe lies on the trunk, and a model needs a token.
             self.tokens = self.positions = np.zeros(1, np.int64)

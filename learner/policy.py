@@ -10,6 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from counterturn.learner.head import Scores, score_tokens
+from counterturn.learner.last_layer import skip_unread_tokens
 from counterturn.learner.passes import Pass
 
 
@@ -22,6 +23,7 @@ class Policy(nn.Module):
     def __init__(self, model: Any, device: str, dtype: torch.dtype, ranks: int = 1) -> None:
         super().__init__()
         self.model, self.device, self.dtype = model, torch.device(device), dtype
+        skip_unread_tokens(model.model.layers[-1])
         if ranks > 1:
             mesh = init_device_mesh(device, (ranks,))
             precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

@@ -89,7 +89,8 @@ class Akinator(Environment):
         return len(self._deck.table.rows)
 
     def tasks(self, split: Split) -> Sequence[int]:
-        return [task for task, held_out in enumerate(self._deck.held_out) if held_out == (split == "test")]
+        # A repeated row is one task. Were it the target more often, guessing the most typical row would beat asking.
+        return self._deck.sides[split == "test"]
 
     def reset(self, task: int, seed: int) -> Start:
         self._rng = random.Random(seed)

@@ -14,7 +14,10 @@ Test = Callable[[Words], bool | None]
 
 LONGEST_QUESTION = 400
 """Characters. Only so much of the end of an action is read."""
-WORD = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?!\w)|[^\W_]+|[<>!]=|[^\s_,.'’\"“”`*?？!:;()-]")  # noqa: RUF001
+WORD = re.compile(
+    r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?!\w)|[^\W_]+"
+    r"|[<>!]=|(?<=\w)-(?![\w-])|[^\s_,.'’\"“”`*?？!:;()-]"  # noqa: RUF001
+)
 NUMBER = re.compile(r"-?[\d,]+(?:\.\d+)?")
 OPENERS = {"is", "are", "does", "do", "was", "has"}
 FILLERS = OPENERS | set(
@@ -33,7 +36,8 @@ EQUALS = (("equal", "to"), ("equals",), ("exactly",), ("either",), ("=",))
 
 def words(text: str) -> Words:
     """Lower-case words, numbers and symbols, so that `Never-married` is "never married" and 40.0 is 40."""
-    found = (word.replace(",", "") if NUMBER.fullmatch(word) else word for word in WORD.findall(text.casefold()))
+    text = re.sub(r"(?<![\w.])\.(?=\d)", "0.", text.casefold())
+    found = (word.replace(",", "") if NUMBER.fullmatch(word) else word for word in WORD.findall(text))
     return tuple(word.rstrip("0").rstrip(".") if "." in word else word for word in found)
 
 

@@ -1,4 +1,4 @@
-"""What the demo learns with InfoPO and with GRPO, over three seeds, beside its demonstrator. Each is a whole command."""
+"""What the demo learns with InfoPO and with GRPO, over three seeds, beside its demonstrator."""
 
 import json
 import statistics

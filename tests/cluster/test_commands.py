@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from counterturn.cluster.evaluation import wilson_interval
+from counterturn.cluster.intervals import mean_interval, share_interval
 
 from support.commands import GAMES, apart, here, metrics
 from support.learning import assistant, user
@@ -96,6 +96,7 @@ def test_grpo_needs_no_model_and_keeps_the_files_order(transcripts):
     assert found == [pytest.approx([0.7071] * 2, abs=1e-4), [0], pytest.approx([-0.7071] * 3, abs=1e-4)]
     assert "turn 3: advantage -0.7071" in here("credit", transcripts).out
     assert "Set model.path" in here("credit", transcripts, "credit.method=infopo").err
+    assert "Set model.path" in here("credit", transcripts, f"credit.method={GAMES}:TurnCounter").err
 
 
 @pytest.mark.parametrize(
@@ -161,6 +162,10 @@ def test_sft_says_when_there_is_nothing_to_imitate(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_wilson_interval():
-    assert wilson_interval(0.5, 100) == pytest.approx([0.4038, 0.5962], abs=1e-4)
-    assert wilson_interval(0, 10) == pytest.approx([0, 0.2775], abs=1e-4)
+def test_intervals_count_tasks_and_not_their_replays():
+    assert share_interval([0, 1] * 50, range(100)) == pytest.approx([0.4038, 0.5962], abs=1e-4)
+    assert share_interval([0] * 10, range(10)) == pytest.approx([0, 0.2775], abs=1e-4)
+    assert mean_interval([1, 2, 3], range(3)) == pytest.approx([0.8684, 3.1316], abs=1e-4)
+    once = [1] + [0] * 7
+    for interval in (share_interval, mean_interval):
+        assert interval(once * 64, [*range(8)] * 64) == pytest.approx(interval(once, range(8)))

@@ -49,7 +49,12 @@ def test_two_ranks_and_two_of_each_pool_with_overlap(tmp_path):
     group, _ = next(read_episodes(RunFolder(tmp_path).episode_files()[0]))
     prompt = tokenizer.apply_chat_template(group.episodes[0].prompt, add_generation_prompt=True, return_tensors="pt")
     reply = model.generate(**prompt, max_new_tokens=40, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-    assert re.fullmatch(r"Left: P1 P2 P3 P4\n.*\nIs the \w+ \w+\?<\|end\|>", tokenizer.decode(reply))
+    assert re.fullmatch(r"Left: P1 P2 P3 P4\n(.*\nIs the \w+ \w+\?|Answer: P\d)<\|end\|>", tokenizer.decode(reply))
+
+
+def test_a_users_environment_keeps_its_thread_and_its_own_copy_of_its_keys():
+    result = apart("eval", "demo", f"env.name={GAMES}:Ledger", "eval.episodes=40", "--json").json()
+    assert (result["failed"], result["truncated"], result["reward"], result["turns"]) == (0, 40, 1, 1)
 
 
 def test_metrics_are_served_and_ctrl_c_leaves_no_process(tmp_path):
@@ -90,7 +95,7 @@ def test_a_run_speaks_to_loopback_only_and_leaves_the_home_folder_alone(tmp_path
     arguments = ["train", "demo", *SMALL, "--out", tmp_path / "run", "--json"]
     apart(*arguments, command=NAMESPACE + tracer + COMMAND, env=plain | {"HOME": str(home)}).json()
 
-    calls = re.findall(r'connect\(.*?_port=htons\((\d+)\).*?"([\d.:a-f]+)"', trace.read_text())
+    calls = re.findall(r'(?:connect|bind)\(.*?_port=htons\((\d+)\).*?"([\d.:a-f]+)"', trace.read_text())
     addresses = {(getattr(own := ipaddress.ip_address(text), "ipv4_mapped", None) or own, port) for port, text in calls}
     assert addresses
     assert [own for own in addresses if not own[0].is_loopback or own[1] == "53"] == []

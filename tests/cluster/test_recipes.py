@@ -111,6 +111,28 @@ def test_another_environment_does_not_inherit_the_keys_of_the_first():
     assert load_recipe("demo", [f"env.name={GAMES}:Chatter"]).env.options == {"trouble": "", "every": 1}
 
 
+def test_another_method_does_not_inherit_the_keys_of_a_users_own(tmp_path):
+    (tmp_path / "r.toml").write_text(f"[credit]\nmethod = '{GAMES}:TurnCounter'\nturn_counter.start = 5")
+    assert list(load_recipe(str(tmp_path / "r.toml"), ["credit.method=grpo"]).methods) == ["grpo"]
+    both = load_recipe(str(tmp_path / "r.toml"), [f"credit.method=infopo,{GAMES}:TurnCounter"])
+    assert both.methods["turn_counter"].options == {"start": 5}
+
+
+def test_a_key_is_a_path_by_its_type(tmp_path):
+    (tmp_path / "r.toml").write_text(f"[env]\nname = '{GAMES}:Ledger'\ndata = 'owner/set'\nnotes = 'n.txt'")
+    options = load_recipe(str(tmp_path / "r.toml")).env.options
+    assert (options["data"], options["notes"]) == ("owner/set", tmp_path / "n.txt")
+
+
+def test_a_template_that_drops_tools_is_refused():
+    assert_refused(here("check", "demo", f"env.name={GAMES}:Ledger", "env.tools=true"), "leaves out", "tools")
+
+
+def test_a_rate_that_is_too_high_for_the_models_width_is_warned_of():
+    (warning,) = here("check", "demo", "learner.lr=0.01", "--json").json()["warnings"]
+    assert "learner.lr=0.01" in warning
+
+
 def test_help_loads_neither_torch_nor_ray():
     script = "import sys; sys.modules.update(torch=None, ray=None); from counterturn.cluster.cli import main; main()"
     result = apart("--help", command=[sys.executable, "-c", script])

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -110,6 +111,14 @@ def test_a_run_is_not_resumed_with_other_settings_or_by_two_at_once(run):
     assert contents(run) == before
 
 
+def test_a_finished_run_without_its_checkpoint_is_not_begun_again(run, tmp_path):
+    out = shutil.copytree(run, tmp_path / "run")
+    (out / "checkpoints" / "step-000002").rename(out / "checkpoints" / "step-000002.bak")
+    before, result = contents(out), train(out)
+    assert result.code == 2 and "no checkpoint to go on from" in result.err
+    assert contents(out) == before
+
+
 def test_fault_4_weights_that_never_arrive_stop_the_run_and_name_the_replica(tmp_path, monkeypatch):
     join = EmbeddedEngine.join
 
@@ -149,7 +158,7 @@ def test_fault_9_an_overflow_is_truncated_counted_scored_and_kept_whole(tmp_path
 @pytest.mark.parametrize(("trouble", "cause"), [("raise", "the simulator fell over"), ("nan", "not finite")])
 def test_a_fault_is_no_reward_of_zero_and_too_many_stop_the_run(tmp_path, trouble, cause):
     settings = [CHATTER, f"env.trouble={trouble}", "steps=1", "rollout.groups=8", "rollout.max_failed_share=0.9"]
-    train(tmp_path / "some", *settings, "env.every=2").json()
+    assert cause in train(tmp_path / "some", *settings, "env.every=2").err
     line = metrics(tmp_path / "some")[1]
     assert line["reward"] == 0.75
     assert line["failed_episodes"] == 4 * sum(group.task % 2 == 0 for group in groups(tmp_path / "some")) > 0

@@ -124,6 +124,20 @@ def test_the_place_of_the_target_gives_nothing_away():
     assert 160 < wins < 240
 
 
+def test_a_common_row_is_the_target_no_more_often_than_a_rare_one(tmp_path):
+    (tmp_path / "t.csv").write_text("job\n" + "baker\n" * 50 + "pilot\nnurse\n")
+    assert len(Akinator(data=tmp_path / "t.csv", candidates=3, holdout=0).tasks("train")) == 3
+
+
+@pytest.mark.parametrize(
+    ("question", "truths"),
+    [("Is grade A-?", [False, True]), ("Is grade A?", [True, False]), ("Is score over .5?", [True, False])],
+)
+def test_a_trailing_minus_and_a_leading_point_count(question, truths):
+    table = Table(("grade", "score"), [("A", "0.7"), ("A-", ".4")])
+    assert list(map(Oracle(table).understand(question), table.rows)) == truths
+
+
 def test_no_row_is_shown_in_both_splits(adult):
     game = Akinator(data=adult, columns=("age", "sex"))
     train, test = (

@@ -1,7 +1,10 @@
 """A user's environments and method, loaded by file name."""
 
 import asyncio
-from dataclasses import dataclass
+import enum
+import sqlite3
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -32,6 +35,36 @@ class Chatter(Environment):
         reply = "cat " * 500 if self.unlucky == "flood" and self.turn == 2 else "Yes."
         reward = float("nan") if self.unlucky == "nan" else 0.25
         return Step([{"role": "user", "content": reply}], reward=reward, done=self.turn == 3)
+
+
+class Mood(enum.Enum):
+    CALM = "calm"
+
+
+@dataclass
+class Ledger(Environment):
+    """Holds what must stay on one thread, has keys of several types, and cuts each episode at its first step."""
+
+    data: str = ""
+    notes: Path | None = None
+    mood: Mood = Mood.CALM
+    entries: list[int] = field(default_factory=list)
+    tools: bool = False
+
+    def __post_init__(self):
+        self.database = sqlite3.connect(":memory:")
+        self.entries.append(1)
+
+    def task_count(self):
+        return 100
+
+    def reset(self, task, seed):
+        tools = [{"type": "function", "function": {"name": "add"}}] * self.tools
+        return Start([{"role": "user", "content": str(self.database.execute("select 1").fetchone())}], tools)
+
+    def step(self, action):
+        self.database.execute("select 1")
+        return Step(reward=len(self.entries) * (self.mood is Mood.CALM), truncated=True)
 
 
 @dataclass

@@ -1,0 +1,31 @@
+"""95% intervals for means over episodes. Episodes of one task are not independent, so the task is the unit."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+
+import numpy as np
+
+Z = NormalDist().inv_cdf(0.975)
+
+
+def _variance_of_mean(values: Sequence[float], tasks: Sequence[int]) -> float:
+    deviations = np.bincount(np.unique(tasks, return_inverse=True)[1], np.subtract(values, np.mean(values)))
+    return float(np.square(deviations).sum()) / len(values) ** 2
+
+
+def mean_interval(values: Sequence[float], tasks: Sequence[int]) -> list[float] | None:
+    count = len(set(tasks))
+    if count < 2:
+        return None
+    mean, half = float(np.mean(values)), Z * math.sqrt(_variance_of_mean(values, tasks) * count / (count - 1))
+    return [mean - half, mean + half]
+
+
+def share_interval(values: Sequence[float], tasks: Sequence[int]) -> list[float]:
+    """Wilson's, for the number of independent episodes that would be as precise as these."""
+    share, variance = float(np.mean(values)), _variance_of_mean(values, tasks)
+    count = min(len(values), share * (1 - share) / variance) if variance else len(set(tasks))
+    centre = (share + Z**2 / (2 * count)) / (1 + Z**2 / count)
+    half = Z * math.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
+    return [max(0.0, centre - half), min(1.0, centre + half)]
