@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from counterturn.actors.engine import Request
+from counterturn.learner.layout import Recurrence
 from counterturn.learner.passes import FILLER, Trunk
-from counterturn.learner.tree import Text
+from counterturn.learner.tree import ROOT, Ints, Text
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,19 @@ class Prefix:
 
     ids: list[int]
     memory: Tensor
-    """[layers, 2, key heads, tokens, head size]"""
+    """[attention layers, 2, key heads, tokens, head size]"""
+    states: Tensor
+    """[recurrent layers, state size], after the last token."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.memory.nbytes + self.states.nbytes
+
+    def cut(self, length: int) -> "Prefix | None":
+        """Its first tokens. A recurrent state cannot be wound back."""
+        if not length or (length < len(self.ids) and len(self.states)):
+            return None
+        return Prefix(self.ids[:length], self.memory[..., :length, :], self.states)
 
 
 def prefill(model: Any, prompts: Sequence[list[int]]) -> list[Prefix]:
@@ -29,9 +42,14 @@ def prefill(model: Any, prompts: Sequence[list[int]]) -> list[Prefix]:
     trunk = Trunk([*(Text.of(prompt, []) for prompt in prompts), FILLER], keep=True)
     tokens, positions = (torch.from_numpy(array)[None].to(model.device) for array in (trunk.tokens, trunk.positions))
     model.model(tokens, position_ids=positions, use_cache=False, layout=trunk)
-    memory = torch.stack([torch.cat(layer) for layer in trunk.memory])
-    paths = (torch.from_numpy(path).to(model.device) for path in trunk.paths[:-1])
-    return [Prefix(prompt[:-1], memory.index_select(3, path)) for prompt, path in zip(prompts, paths, strict=True)]
+    memory = torch.stack([torch.cat(layer) for layer in trunk.memory.values()])
+
+    def prefix(prompt: list[int], path: Ints) -> Prefix:
+        states = [layer[path[-1] if len(path) else ROOT] for layer in trunk.states.values()]
+        stacked = torch.stack(states) if states else memory.new_empty(0, 0)
+        return Prefix(prompt[:-1], memory.index_select(3, torch.from_numpy(path).to(model.device)), stacked)
+
+    return [prefix(prompt, path) for prompt, path in zip(prompts, trunk.paths[:-1], strict=True)]
 
 
 class Rows:
@@ -43,11 +61,13 @@ class Rows:
         for row, prefix in enumerate(prefixes):
             self.memory[:, :, row, :, : len(prefix.ids)] = prefix.memory
         self.lengths = torch.tensor([len(prefix.ids) for prefix in prefixes], device=self.memory.device)
+        self.states = torch.stack([prefix.states for prefix in prefixes], 1)
 
     def feed(self, model: Any, tokens: Sequence[list[int]]) -> Tensor:
         """Appends tokens to each row, and gives the logits that follow. What padding writes is never seen."""
         device, width = self.memory.device, max(map(len, tokens))
-        counts = torch.tensor([len(own) for own in tokens], device=device)
+        self._counts = counts = torch.tensor([len(own) for own in tokens], device=device)
+        self._memories, self._states = iter(self.memory), iter(self.states)  # The layers ask in their order.
         self._rows = torch.arange(len(tokens), device=device)
         self._positions = self.lengths[:, None] + torch.arange(width, device=device)
         self._visible = torch.arange(int(self._positions.max()) + 1, device=device) <= self._positions[:, None, :, None]
@@ -57,17 +77,27 @@ class Rows:
         logits: Tensor = model.lm_head(body.last_hidden_state[self._rows, counts - 1])
         return logits.float()
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        keys, values = self.memory[layer, :, :, :, : self._visible.shape[-1]]
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        visible = self._visible
+        keys, values = next(self._memories)[:, :, :, : visible.shape[-1]]
         keys[self._rows[:, None], :, self._positions] = k.transpose(1, 2)
         values[self._rows[:, None], :, self._positions] = v.transpose(1, 2)
-        return scaled_dot_product_attention(q, keys, values, self._visible, scale=scale, enable_gqa=True)
+        if window:
+            near = torch.arange(visible.shape[-1], device=q.device) > self._positions[:, None, :, None] - window
+            visible = visible & near
+        return scaled_dot_product_attention(q, keys, values, visible, scale=scale, enable_gqa=True)
+
+    def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
+        states = next(self._states)
+        out, states[:] = recurrence.advance(inputs, self._counts, states)
+        return out
 
     def retire(self, row: int, ids: list[int]) -> Prefix:
         """Takes a finished row out, and moves the last row into its place."""
-        prefix = Prefix(ids, self.memory[:, :, row, :, : len(ids)].clone())
-        self.memory[:, :, row], self.lengths[row] = self.memory[:, :, -1], self.lengths[-1]
-        self.memory, self.lengths = self.memory[:, :, :-1], self.lengths[:-1]
+        prefix = Prefix(ids, self.memory[:, :, row, :, : len(ids)].clone(), self.states[:, row].clone())
+        self.memory[:, :, row], self.states[:, row] = self.memory[:, :, -1], self.states[:, -1]
+        self.lengths[row] = self.lengths[-1]
+        self.memory, self.states, self.lengths = self.memory[:, :, :-1], self.states[:, :-1], self.lengths[:-1]
         return prefix
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from counterturn.actors.broadcast import Channel, Manifest, Rendezvous, checksum
+from counterturn.actors.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous, checksum
 from counterturn.actors.decoding import Prefix, decode, prefill
 from counterturn.actors.engine import EngineOptions, Reply, Request
 from counterturn.learner.models import load_model
@@ -24,9 +24,15 @@ class EmbeddedEngine:
 
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
-        self._model = load_model(options.path, options.dtype).to(options.device).requires_grad_(False)
-        layers = self._model.model.layers
-        self._bytes_per_token = 2 * len(layers) * layers[0].self_attn.k_proj.out_features * options.dtype.itemsize
+        model = load_model(options.path, options.dtype)
+        if options.lora:
+            options.lora.attach(model)
+        trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+        self._model = model.to(options.device).requires_grad_(False)
+        self._trained = {name: self._model.get_parameter(name) for name in trained}
+        with torch.inference_mode():
+            (one_token,) = prefill(self._model, [[0, 0]])
+        self._bytes_per_token, self._bytes_per_row = one_token.memory.nbytes, one_token.states.nbytes
         self._version = 0
         self._prefixes: dict[str, Prefix] = {}
         self._cached_bytes = 0
@@ -37,10 +43,19 @@ class EmbeddedEngine:
         return [reply for batch in self._batches(requests) for reply in await self._run(self._generate, batch)]
 
     async def join(self, rendezvous: Rendezvous, rank: int) -> None:
-        self._channel = await self._run(Channel, rendezvous, rank, self._options.device, self._options.dtype)
+        self._channel = await self._run(Channel, rendezvous, rank, self._options.transport, self._options.dtype)
 
     async def receive(self, manifest: Manifest, version: int) -> int:
         return await self._run(self._receive, manifest, version)
+
+    async def sleep(self) -> None:
+        """The weights stay where they are."""
+        await self._run(self._prefixes.clear)
+        self._cached_bytes = 0
+        await self._run(torch.cuda.empty_cache)
+
+    async def wake(self) -> None:
+        pass
 
     async def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -53,7 +68,7 @@ class EmbeddedEngine:
         longest = 0
         for request in requests:
             length = len(request.prompt) + request.max_tokens
-            full = (len(batch) + 1) * max(longest, length) * self._bytes_per_token > CACHE_BYTES
+            full = (len(batch) + 1) * (max(longest, length) * self._bytes_per_token + self._bytes_per_row) > CACHE_BYTES
             if batch and (full or _settings(request) != _settings(batch[0])):
                 yield batch
                 batch, longest = [], 0
@@ -71,7 +86,7 @@ class EmbeddedEngine:
         for request, (_, _, prefix) in zip(requests, results, strict=True):
             self._forget(request.episode)
             self._prefixes[request.episode] = prefix
-            self._cached_bytes += prefix.memory.nbytes
+            self._cached_bytes += prefix.nbytes
         while self._cached_bytes > CACHE_BYTES:
             self._forget(next(iter(self._prefixes)))
         return [
@@ -82,19 +97,21 @@ class EmbeddedEngine:
     def _recall(self, request: Request) -> Prefix | None:
         """What is left of the episode's last turn that this prompt begins with."""
         prefix = self._forget(request.episode)
-        length = shared_length(prefix.ids, request.prompt[:-1]) if prefix else 0
-        return Prefix(prefix.ids[:length], prefix.memory[..., :length, :]) if prefix and length else None
+        return prefix and prefix.cut(shared_length(prefix.ids, request.prompt[:-1]))
 
     def _forget(self, episode: str) -> Prefix | None:
         prefix = self._prefixes.pop(episode, None)
-        self._cached_bytes -= prefix.memory.nbytes if prefix else 0
+        self._cached_bytes -= prefix.nbytes if prefix else 0
         return prefix
 
     def _receive(self, manifest: Manifest, version: int) -> int:
-        for name, weight in self._channel.receive(manifest):
-            self._model.get_parameter(name).copy_(weight)
+        sums = {}
+        for name, weight in self._channel.receive(manifest, self._trained):
+            # Nothing is copied where it arrived in place, and it is summed while the processor's cache holds it.
+            sums[name] = checksum([self._trained[name].copy_(weight)])
         self._prefixes, self._cached_bytes, self._version = {}, 0, version
-        return checksum(self._model.parameters())
+        missed = (weight for name, weight in self._trained.items() if name not in sums)
+        return (sum(sums.values()) + checksum(missed)) % CHECKSUMS
 
 
 def _settings(request: Request) -> tuple[float, int, float]:

@@ -6,7 +6,8 @@ from typing import Protocol
 
 import torch
 
-from counterturn.actors.broadcast import Manifest, Rendezvous
+from counterturn.actors.broadcast import Manifest, Rendezvous, Transport
+from counterturn.learner.lora import Lora
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,12 @@ class EngineOptions:
     """No request's prompt and reply together are longer."""
     threads: int
     """How many CPU threads the engine may compute on."""
+    transport: Transport = "gloo"
+    lora: Lora | None = None
+    """With one, updates bring the adapter alone."""
+    tensor_parallel: int = 1
+    gpu_memory: float = 0.85
+    sleeps: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,5 +66,10 @@ class Engine(Protocol):
 
         Requests in flight go on. Later ones use nothing that was computed under the old weights.
         """
+
+    async def sleep(self) -> None:
+        """Leaves the GPU's memory to the learner. No request may be in flight, or come before `wake`."""
+
+    async def wake(self) -> None: ...
 
     async def close(self) -> None: ...

@@ -11,16 +11,17 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from counterturn.actors.broadcast import Channel, Manifest, Rendezvous
+from counterturn.actors.broadcast import Channel, Manifest, Rendezvous, Transport
+from counterturn.actors.vllm_nccl import NcclSender
 from counterturn.credit.combine import Combination, by_episode
 from counterturn.credit.protocol import Credit
 from counterturn.envs.episode import Group
 from counterturn.envs.plugins import Plugin
 from counterturn.envs.store import write_episodes
 from counterturn.learner.chat import Chat
-from counterturn.learner.checkpoint import export_model, load_checkpoint, save_checkpoint
+from counterturn.learner.checkpoint import export_adapter, export_model, load_checkpoint, save_checkpoint
 from counterturn.learner.losses import PPO
-from counterturn.learner.models import ModelOptions, load_model
+from counterturn.learner.models import ModelOptions
 from counterturn.learner.policy import Policy
 from counterturn.learner.scoring import score_texts
 from counterturn.learner.step import Learner, LearnerOptions
@@ -36,6 +37,7 @@ class RankOptions:
     temperature: float
     device: str
     threads: int
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -51,16 +53,18 @@ class Rank:
 
     def start(self, options: RankOptions, rank: int, peers: Rendezvous) -> Manifest:
         torch.set_num_threads(options.threads)
-        if peers.size > 1:
+        if options.learner.sharded:
             backend = "cpu:gloo,cuda:nccl" if options.device == "cuda" else "gloo"
             timeout = timedelta(seconds=peers.deadline)
             dist.init_process_group(backend, store=peers.store(), rank=rank, world_size=peers.size, timeout=timeout)
 
         def load() -> Policy:
-            model = load_model(options.model.path, torch.float32)
-            return Policy(model, options.device, options.model.compute_dtype(options.device), peers.size)
+            dtype = options.model.compute_dtype(options.device)
+            return Policy.load(options.model.path, options.device, dtype, options.learner, options.seed)
 
-        self._rank, self._policy = rank, load()
+        self._rank, self._policy, reference = rank, load(), None
+        if options.loss.kl:
+            reference = self._policy.without_adapter if self._policy.lora else load().requires_grad_(False)
         self._learner = Learner(
             self._policy,
             Chat.load(options.model),
@@ -68,13 +72,21 @@ class Rank:
             options.learner,
             options.loss,
             options.temperature,
-            reference=load().requires_grad_(False) if options.loss.kl else None,
+            reference,
         )
-        return [(name, tuple(weight.shape)) for name, weight in self._policy.model.named_parameters()]
+        return [(name, tuple(own.shape)) for name, own in self._policy.model.named_parameters() if own.requires_grad]
 
-    def join(self, rendezvous: Rendezvous) -> None:
+    def join(self, rendezvous: Rendezvous, transport: Transport) -> None:
         """On rank 0 alone."""
-        self._channel = Channel(rendezvous, 0, self._policy.device.type, self._policy.dtype)
+        dtype = self._policy.dtype
+        self._channel = (
+            NcclSender(rendezvous, dtype) if transport == "vllm" else Channel(rendezvous, 0, transport, dtype)
+        )
+
+    def free_memory(self) -> None:
+        """Gives the GPU's memory that torch has cached to the replica that shares it."""
+        self._policy.release()
+        torch.cuda.empty_cache()
 
     def send(self, manifest: Manifest) -> int | None:
         """Every rank joins the gathering of each weight. Rank 0 broadcasts it, and returns the checksum."""
@@ -115,3 +127,6 @@ class Rank:
 
     def export(self, folder: Path) -> None:
         export_model(self._policy, self._learner.chat, folder)
+
+    def export_adapter(self, folder: Path) -> None:
+        export_adapter(self._policy, folder)

@@ -30,6 +30,14 @@ class Replica:
         assert self._engine
         return await self._engine.receive(manifest, version)
 
+    async def sleep(self) -> None:
+        assert self._engine
+        await self._engine.sleep()
+
+    async def wake(self) -> None:
+        assert self._engine
+        await self._engine.wake()
+
     async def close(self) -> None:
         if self._engine:
             await self._engine.close()

@@ -5,12 +5,15 @@ import multiprocessing
 import os
 import uuid
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 
 from transformers import AutoConfig
 
-from counterturn.actors.broadcast import Manifest, Rendezvous
+from counterturn.actors.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous
 from counterturn.actors.engine import EngineOptions, Reply, Request
+from counterturn.actors.vllm_adapters import Adapters, lora_arguments
+from counterturn.actors.vllm_nccl import nccl_membership, nccl_update
 from counterturn.envs.errors import InputError
 
 ENVIRONMENT = {
@@ -33,9 +36,6 @@ CPU_ENVIRONMENT = {
     "TORCH_COMPILE_DISABLE": "1",
 }
 
-GPU_MEMORY_SHARE = 0.85
-"""For the model and its cache. An update needs the rest, for a bucket and a second copy of the layer being loaded."""
-
 
 class VllmEngine:
     """vLLM reads its settings from this process's environment, so the constructor changes that."""
@@ -56,8 +56,12 @@ class VllmEngine:
         if current_platform.device_type != options.device:
             found = current_platform.device_type or "no device"
             raise InputError(f"The engine is to run on {options.device}, but the installed vLLM finds {found}.")
+        config = AutoConfig.from_pretrained(options.path)
         if on_cpu:
-            _import_architecture(options.path)
+            _import_architectures(config.architectures or ())
+        # vLLM keeps the language model of one that also sees under another name than the learner does.
+        sees = hasattr(config, "vision_config")
+        self._options, self._body = options, "model.language_model." if sees else "model."
         arguments = AsyncEngineArgs(
             model=options.path,
             dtype=str(options.dtype).removeprefix("torch."),
@@ -67,16 +71,24 @@ class VllmEngine:
             logprobs_mode="processed_logprobs",
             enable_prefix_caching=True,
             enforce_eager=on_cpu,
-            gpu_memory_utilization=GPU_MEMORY_SHARE,
-            weight_transfer_config=WeightTransferConfig(backend="counterturn"),
+            language_model_only=sees,
+            tensor_parallel_size=options.tensor_parallel,
+            distributed_executor_backend="mp" if options.tensor_parallel > 1 else None,
+            gpu_memory_utilization=options.gpu_memory,
+            enable_sleep_mode=options.sleeps and not on_cpu,
+            weight_transfer_config=WeightTransferConfig(
+                backend="nccl" if options.transport == "vllm" else "counterturn"
+            ),
             worker_extension_cls="counterturn.actors.vllm_weights.WorkerExtension",
             disable_log_stats=True,
             use_tqdm_on_load=False,
+            **(lora_arguments(options.lora) if options.lora else {}),
         )
         others = set(multiprocessing.active_children())
         # This context sizes batches for throughput on the device that is found.
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         self._children = set(multiprocessing.active_children()) - others
+        self._adapters = Adapters(self._llm, options.lora, options.path) if options.lora else None
         self._version = 0
         self._updates = 0
         self._serving = asyncio.Event()
@@ -106,7 +118,9 @@ class VllmEngine:
         first_version = self._version
         # A version's number can come again with other weights, so the salt also counts updates.
         prompt = tokens_input(request.prompt, cache_salt=f"{self._version}.{self._updates}")
-        [output] = [output async for output in self._llm.generate(prompt, sampling, uuid.uuid4().hex)]
+        async with self._adapters.newest() if self._adapters else nullcontext() as adapter:
+            outputs = self._llm.generate(prompt, sampling, uuid.uuid4().hex, lora_request=adapter)
+            [output] = [output async for output in outputs]
         [completion] = output.outputs
         if completion.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a reply in episode {request.episode} with {completion.finish_reason!r}.")
@@ -115,43 +129,68 @@ class VllmEngine:
             # The likeliest token was certain, though vLLM reports its chance at temperature 1.
             logprobs=completion.logprobs.logprobs if request.temperature else [0.0] * len(completion.token_ids),
             first_version=first_version,
-            last_version=self._version,
+            last_version=first_version if self._adapters else self._version,
         )
 
     async def join(self, rendezvous: Rendezvous, rank: int) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
 
-        membership = {"rendezvous": asdict(rendezvous), "rank": rank}
+        if self._adapters:
+            self._channel = await asyncio.to_thread(Channel, rendezvous, rank, "gloo", self._options.dtype)
+            return
+        if self._options.transport == "vllm":
+            membership = await asyncio.to_thread(nccl_membership, rendezvous, rank)
+        else:
+            membership = {"rendezvous": asdict(rendezvous), "rank": rank}
         await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(membership))
 
     async def receive(self, manifest: Manifest, version: int) -> int:
+        manifest = [(name.replace("model.", self._body, 1), shape) for name, shape in manifest]
+        if self._adapters:
+            held = await self._adapters.add(await asyncio.to_thread(dict, self._channel.receive(manifest)))
+        else:
+            held = await self._load(manifest)
+        self._version = version
+        self._updates += 1
+        if not self._adapters:
+            await self._llm.resume_generation()
+            self._serving.set()
+        return held
+
+    async def _load(self, manifest: Manifest) -> int:
         """If this raises, the weights are part old and part new, and requests wait for an update that succeeds."""
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
+        own = self._options.transport != "vllm"
+        update = {"manifest": manifest} if own else nccl_update(manifest, self._options.dtype)
         self._serving.clear()
         # Clearing the cache would make every request in flight compute its context again.
         await self._llm.pause_generation(mode="keep", clear_cache=False)
         await self._llm.start_weight_update()
-        await self._llm.update_weights(WeightTransferUpdateRequest({"manifest": manifest}))
+        await self._llm.update_weights(WeightTransferUpdateRequest(update))
         await self._llm.finish_weight_update()
-        [held] = await self._llm.collective_rpc("held_checksum")
-        self._version = version
-        self._updates += 1
-        await self._llm.resume_generation()
-        self._serving.set()
-        return int(held)
+        return int(sum(await self._llm.collective_rpc("held_checksum"))) % CHECKSUMS
+
+    async def sleep(self) -> None:
+        """Level 1 keeps the weights in the host's memory, since an update may bring only an adapter."""
+        await self._llm.sleep(level=1)
+
+    async def wake(self) -> None:
+        await self._llm.wake_up()
 
     async def close(self) -> None:
         await asyncio.to_thread(self._llm.shutdown)
         # vLLM kills a child that is slow to stop, but does not wait for its end.
         for child in self._children:
             await asyncio.to_thread(child.join)
+        if self._adapters:
+            self._adapters.close()
 
 
-def _import_architecture(path: str) -> None:
+def _import_architectures(names: Sequence[str]) -> None:
     """vLLM would inspect the model's class in one more process, to keep CUDA out of this one. That is slow to start."""
     from vllm import ModelRegistry
 
-    for name in AutoConfig.from_pretrained(path).architectures or ():
+    for name in names:
         if name in ModelRegistry.models:
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())

@@ -7,13 +7,15 @@ import logging
 import multiprocessing
 import os
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
 from vllm.model_executor.layers import utils as gemm
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear, ReplicatedLinear, RowParallelLinear
 from vllm.model_executor.model_loader.reload import layerwise
 
 from counterturn.actors.broadcast import Channel, Manifest, Rendezvous, checksum
@@ -36,7 +38,9 @@ class ChannelTransfer(WeightTransferEngine):  # type: ignore[misc]
 
     def init_transfer_engine(self, membership: Membership) -> None:
         rendezvous = Rendezvous(**membership.rendezvous)
-        self._channel = Channel(rendezvous, membership.rank, self.device.type, self.model_config.dtype)
+        self._channel = Channel(
+            rendezvous, membership.rank + self.parallel_config.rank, "gloo", self.model_config.dtype
+        )
 
     def start_weight_update(self) -> None:
         layerwise.initialize_layerwise_reload(self.model)
@@ -71,9 +75,34 @@ class WorkerExtension:
     """vLLM adds this to its worker's base classes."""
 
     model_runner: Any
+    model_config: Any
+    rank: int
 
     def held_checksum(self) -> int:
-        return checksum(self.model_runner.get_model().parameters())
+        """This worker's term of the replica's checksum."""
+        weights = _counted_here(self.model_runner.get_model(), self.rank)
+        return checksum(weight.to(self.model_config.dtype) for weight in weights)
+
+    def adapter_checksum(self, identity: int) -> int:
+        """Of the adapter's first matrices, in the layers that the model has."""
+        manager = self.model_runner.lora_manager._adapter_manager
+        loaded = (own.lora_a for name, own in manager.get_adapter(identity).loras.items() if name in manager.modules)
+        parts = (part for own in loaded for part in (own if isinstance(own, list) else [own]))
+        return checksum(part for part in parts if part is not None)
+
+
+def _counted_here(model: Any, rank: int) -> Iterator[Tensor]:
+    """The worker's shards. Of what several tensor-parallel workers hold alike, the first counts."""
+    for name, weight in model.named_parameters():
+        path, _, kind = name.rpartition(".")
+        layer = model.get_submodule(path)
+        whole = "Norm" in type(layer).__name__ or isinstance(layer, ReplicatedLinear)
+        whole |= isinstance(layer, LinearBase) and layer.tp_size == 1
+        whole |= isinstance(layer, RowParallelLinear) and kind == "bias"
+        if isinstance(layer, QKVParallelLinear) and rank % layer.num_kv_head_replicas:
+            yield weight[: layer.num_heads * layer.head_size]
+        elif not (whole and rank):
+            yield weight
 
 
 def _use_plain_linear(layer: Any, remove_weight: bool) -> None:

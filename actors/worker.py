@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from counterturn.actors.engine import Reply, Request
 from counterturn.actors.rollout import Player, Stop, play_episode
@@ -14,6 +15,8 @@ from counterturn.envs.episode import Episode, Group, Turn
 from counterturn.envs.seeds import derive_seed
 from counterturn.learner.chat import Chat, set_context
 from counterturn.learner.models import ModelOptions
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +49,7 @@ class Worker:
         self._chat, self._rerender, self._lockstep = Chat.load(model), model.history == "rerender", lockstep
         self._replicas = [replica.generate.remote for replica in replicas]
         self._sandboxes = [sandbox.run.remote for sandbox in sandboxes]
+        self._thread = ThreadPoolExecutor(1)
 
     async def play(self, orders: Sequence[Order], limits: Limits) -> tuple[Any, ...]:
         """A list with each group's tally, then each packed group as a result of its own."""
@@ -55,7 +59,13 @@ class Worker:
             episodes = await asyncio.gather(*(self._play(order, index, shared, limits) for index in range(order.size)))
             return Group(episodes=episodes, id=order.id, task=order.task, seed=order.seed)
 
-        groups = await asyncio.gather(*map(play_group, orders))
+        return await self._aside(self._pack, await asyncio.gather(*map(play_group, orders)))
+
+    async def _aside(self, function: Callable[..., T], *arguments: object) -> T:
+        """Work that grows with an episode's length is kept off the event loop."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    def _pack(self, groups: Sequence[Group]) -> tuple[Any, ...]:
         packed = [group.pack() for group in groups]
         tallies = [Tally.of(group, self._chat.stops) for group in groups]
         for tally, payload in zip(tallies, packed, strict=True):
@@ -80,7 +90,7 @@ class Worker:
         async def player(episode: Episode) -> Turn | Stop:
             nonlocal tokens
             episode.rerendered = self._rerender
-            context = self._chat.next_context(episode, tokens)
+            context = await self._aside(self._chat.next_context, episode, tokens)
             if len(context) >= limits.max_context:
                 return Stop(f"The context of {len(context)} tokens fills rollout.max_context={limits.max_context}.")
             reply = await generate(
@@ -95,15 +105,19 @@ class Worker:
                     top_p=limits.top_p,
                 )
             )
-            turn = Turn(
-                message=self._chat.message(reply.ids),
-                action=reply.ids,
-                logprobs=reply.logprobs,
-                first_version=reply.first_version,
-                last_version=reply.last_version,
-            )
-            set_context(turn, context, tokens)
+            turn = await self._aside(self._turn, episode, reply, context, tokens)
             tokens = context + reply.ids
             return turn
 
         return player
+
+    def _turn(self, episode: Episode, reply: Reply, context: list[int], previous: list[int]) -> Turn:
+        turn = Turn(
+            message=self._chat.message(reply.ids, episode.tools, len(episode.turns)),
+            action=reply.ids,
+            logprobs=reply.logprobs,
+            first_version=reply.first_version,
+            last_version=reply.last_version,
+        )
+        set_context(turn, context, previous)
+        return turn

@@ -47,7 +47,7 @@ class Ray:
         self._ray = ray
         self.cores = max(1, int(ray.cluster_resources()["CPU"]))
 
-    def spawn(self, kind: type, *, gpus: int = 0, concurrent: bool = True) -> Any:
+    def spawn(self, kind: type, *, gpus: float = 0, concurrent: bool = True) -> Any:
         # The actors mostly wait for each other, so none reserves a core.
         options: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus, "max_concurrency": 100_000 if concurrent else 1}
         return self._ray.remote(**options)(kind).remote()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from counterturn.cluster.options import Recipe
-from counterturn.cluster.plan import choose_device
+from counterturn.cluster.placement import choose_device
 from counterturn.cluster.recipe import parse_recipe
 from counterturn.cluster.recipe_files import with_overrides
 from counterturn.cluster.run_folder import RunFolder, is_run

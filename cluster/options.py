@@ -51,6 +51,9 @@ class RolloutOptions:
     groups: int = 16
     group_size: int = 8
     replicas: int = 1
+    tensor_parallel: int = 1
+    share_gpu: bool | None = None
+    gpu_memory: float | None = None
     workers: int = 1
     sandboxes: int = 1
     max_lag: int = 1
@@ -64,6 +67,13 @@ class RolloutOptions:
         _at_least(self, "rollout.", groups=1, group_size=1, replicas=1, workers=1, sandboxes=1, max_turns=1)
         _at_least(
             self, "rollout.", max_lag=0, max_context=8, max_queue_bytes=0, max_failed_share=0, step_deadline=0.001
+        )
+        _at_least(self, "rollout.", tensor_parallel=1)
+        require(
+            self.tensor_parallel == 1 or self.engine == "vllm", "rollout.tensor_parallel needs rollout.engine=vllm."
+        )
+        require(
+            self.gpu_memory is None or 0 < self.gpu_memory <= 1, "rollout.gpu_memory must be above 0 and at most 1."
         )
 
 

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from counterturn.actors.worker import Limits
 from counterturn.cluster.familiarity import unfamiliar_words
 from counterturn.cluster.options import Recipe
+from counterturn.cluster.placement import Placement, place
 from counterturn.cluster.play import first_messages
 from counterturn.envs.episode import Episode
 from counterturn.envs.errors import require
@@ -25,7 +24,7 @@ HIGHEST_RATE_BY_WIDTH = 0.1
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     recipe: Recipe
-    device: str
+    placement: Placement
     train_tasks: Sequence[int]
     eval_tasks: Sequence[int]
     eval_episodes: int
@@ -50,7 +49,8 @@ class Plan:
         recipe, rollout = self.recipe, self.recipe.rollout
         return {
             "model": recipe.model.path,
-            "device": self.device,
+            "device": self.placement.device,
+            "share_gpu": self.placement.shared,
             "environment": recipe.env.name,
             "train_tasks": len(self.train_tasks),
             "eval_tasks": len(self.eval_tasks),
@@ -68,25 +68,13 @@ class Plan:
         }
 
 
-def choose_device(recipe: Recipe, gpus: int, needed_for: str) -> str:
-    present = torch.cuda.device_count()
-    if recipe.device == "cpu" or (recipe.device == "auto" and not present):
-        return "cpu"
-    require(
-        gpus <= present,
-        f"This needs {gpus} GPUs ({needed_for}), and the machine has {present}. Set device=cpu to use none.",
-    )
-    return "cuda"
-
-
 def make_plan(recipe: Recipe, *, training: bool) -> Plan:
     rollout = recipe.rollout
     require(
         rollout.engine != "vllm" or importlib.util.find_spec("vllm"),
         "rollout.engine=vllm needs vLLM. Install it from Counterturn's checkout with: pip install '.[gpu]'",
     )
-    ranks = recipe.learner.ranks if training else 0
-    device = choose_device(recipe, ranks + rollout.replicas, f"{ranks} learner ranks and {rollout.replicas} replicas")
+    placement = place(recipe, training=training)
 
     episodes = recipe.eval.episodes
     if episodes is None:  # A short trial is not held up by evaluations that are longer than itself.
@@ -112,6 +100,11 @@ def make_plan(recipe: Recipe, *, training: bool) -> Plan:
 
     require_tree(recipe.model.path)
     config, chat = load_config(recipe.model.path), Chat.load(recipe.model)
+    require(
+        config.num_attention_heads % rollout.tensor_parallel == 0,
+        f"rollout.tensor_parallel={rollout.tensor_parallel} does not divide the {config.num_attention_heads} heads "
+        "of the model's attention.",
+    )
     max_context = rollout.max_context or config.max_position_embeddings
     require(
         max_context <= config.max_position_embeddings,
@@ -135,7 +128,16 @@ def make_plan(recipe: Recipe, *, training: bool) -> Plan:
             f"This model was made from scratch on other text, without words such as {', '.join(strange[:4])}. "
             "To learn this task it needs `counterturn sft` on it first, or a real model in model.path."
         )
-    if training and not recipe.sft.scratch and config.hidden_size * recipe.learner.lr > HIGHEST_RATE_BY_WIDTH:
+    if start.tools and not chat.call_syntax:
+        warnings.append(
+            "The model's chat template writes tool calls in a syntax that Counterturn does not read, "
+            "so the environment gets them as text in `content`."
+        )
+    if (
+        training
+        and not (recipe.sft.scratch or recipe.learner.lora)
+        and config.hidden_size * recipe.learner.lr > HIGHEST_RATE_BY_WIDTH
+    ):
         warnings.append(
             f"learner.lr={recipe.learner.lr} suits a tiny model, and is likely to wreck one of this size. "
             "Try 1e-6 to 1e-5."
@@ -146,7 +148,7 @@ def make_plan(recipe: Recipe, *, training: bool) -> Plan:
         )
     return Plan(
         recipe=recipe,
-        device=device,
+        placement=placement,
         train_tasks=train_tasks,
         eval_tasks=eval_tasks,
         eval_episodes=episodes,

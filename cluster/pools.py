@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from counterturn.actors.engine import EngineOptions
 from counterturn.actors.replica import Replica
@@ -30,27 +30,32 @@ class Batch:
 
 def threads_for(plan: Plan, runtime: Runtime, own_kind: int, other_kind: int) -> int:
     """CPU threads for one of `own_kind` processes. Replicas and ranks share the cores only where they overlap."""
-    busy = own_kind + (other_kind if plan.recipe.rollout.max_lag else 0)
+    busy = own_kind + (other_kind if plan.placement.max_lag else 0)
     return max(1, min(MOST_THREADS, runtime.host.cores // busy))
 
 
 class Pools:
     def __init__(self, plan: Plan, runtime: Runtime) -> None:
         self._plan, self._runtime, rollout = plan, runtime, plan.recipe.rollout
-        self.replicas = [runtime.host.spawn(Replica, gpus=int(plan.device == "cuda")) for _ in range(rollout.replicas)]
+        self.replicas = [runtime.host.spawn(Replica, gpus=plan.placement.replica_gpus) for _ in range(rollout.replicas)]
         self._sandboxes = [runtime.host.spawn(Sandbox) for _ in range(rollout.sandboxes)]
         self._workers = [runtime.host.spawn(Worker) for _ in range(rollout.workers)]
         self._lockstep = rollout.engine == "embedded"
 
     @asynccontextmanager
     async def running(self, ranks: int = 0) -> AsyncIterator[None]:
-        plan, recipe = self._plan, self._plan.recipe
+        plan, recipe, placement = self._plan, self._plan.recipe, self._plan.placement
         engine = EngineOptions(
             path=recipe.model.path,
-            device=plan.device,
-            dtype=recipe.model.compute_dtype(plan.device),
+            device=placement.device,
+            dtype=recipe.model.compute_dtype(placement.device),
             max_context=plan.max_context,
-            threads=threads_for(plan, self._runtime, len(self.replicas), ranks),
+            threads=threads_for(plan, self._runtime, len(self.replicas) * recipe.rollout.tensor_parallel, ranks),
+            transport=placement.transport,
+            lora=recipe.learner.lora if ranks else None,
+            tensor_parallel=recipe.rollout.tensor_parallel,
+            gpu_memory=placement.gpu_memory,
+            sleeps=placement.shared,
         )
         deadline = self._runtime.deadline and recipe.rollout.step_deadline
         starts = [
@@ -66,6 +71,9 @@ class Pools:
                 *(own.close.remote() for own in self.replicas + self._sandboxes), return_exceptions=True
             )
             await asyncio.wait([closes], timeout=CLOSING_SECONDS)
+
+    async def tell_replicas(self, method: Literal["sleep", "wake"]) -> None:
+        await self._runtime.wait(f"The replicas' {method}", (getattr(own, method).remote() for own in self.replicas))
 
     async def play(self, orders: Sequence[Order], limits: Limits) -> Batch:
         began, count = time.perf_counter(), len(self._workers)

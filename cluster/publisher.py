@@ -38,17 +38,17 @@ class Publisher:
     def __init__(self, plan: Plan, runtime: Runtime, ranks: Ranks, pools: Pools, manifest: Manifest) -> None:
         self._plan, self._runtime, self._manifest = plan, runtime, manifest
         self._ranks, self._replicas = ranks, pools.replicas
-        self._least, self._tolerance = TOLERANCES[plan.recipe.model.compute_dtype(plan.device)]
+        self._least, self._tolerance = TOLERANCES[plan.recipe.model.compute_dtype(plan.placement.device)]
         length = min(PROMPT_TOKENS, plan.max_context // 2)
         self._prompt: list[int] = np.random.default_rng(0).integers(plan.vocabulary, size=length).tolist()
 
     async def connect(self, version: int) -> Agreement:
         """Forms the broadcast group, publishes the first weights and calibrates the tolerance."""
-        rendezvous = self._ranks.rendezvous(1 + len(self._replicas))
-        joins = (replica.join.remote(rendezvous, rank) for rank, replica in enumerate(self._replicas, 1))
-        await self._runtime.wait(
-            "Forming the weight broadcast", [self._ranks.actors[0].join.remote(rendezvous), *joins]
-        )
+        placement = self._plan.placement
+        rendezvous = self._ranks.rendezvous(1 + len(self._replicas) * placement.receivers)
+        joins = [own.join.remote(rendezvous, 1 + i * placement.receivers) for i, own in enumerate(self._replicas)]
+        joins.append(self._ranks.actors[0].join.remote(rendezvous, placement.transport))
+        await self._runtime.wait("Forming the weight broadcast", joins)
         agreement = await self.publish(version)
         self._tolerance = min(self._tolerance, max(self._least, NOISE_FACTOR * agreement.gap))
         return agreement

@@ -26,7 +26,7 @@ def balance(sizes: Sequence[int], ranks: int) -> list[list[int]]:
 class Ranks:
     def __init__(self, plan: Plan, runtime: Runtime) -> None:
         self._plan, self._runtime = plan, runtime
-        gpus = int(plan.device == "cuda")
+        gpus = plan.placement.rank_gpus
         self.actors = [runtime.host.spawn(Rank, gpus=gpus, concurrent=False) for _ in range(plan.recipe.learner.ranks)]
 
     async def start(self) -> Manifest:
@@ -37,7 +37,8 @@ class Ranks:
             loss=recipe.loss,
             methods=recipe.methods,
             temperature=recipe.sampling.temperature,
-            device=self._plan.device,
+            device=self._plan.placement.device,
+            seed=recipe.seed,
             threads=threads_for(self._plan, self._runtime, len(self.actors), recipe.rollout.replicas),
         )
         peers = self.rendezvous(len(self.actors))

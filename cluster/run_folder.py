@@ -25,6 +25,8 @@ MAY_CHANGE = (
     *("steps", "deadline", "checkpoint.every", "metrics.port", "metrics.host", "learner.ranks", "learner.token_budget"),
     *("rollout.replicas", "rollout.workers", "rollout.sandboxes", "rollout.max_queue_bytes"),
     *("rollout.step_deadline", "rollout.max_failed_share"),
+    *("rollout.tensor_parallel", "rollout.share_gpu", "rollout.gpu_memory"),
+    *("learner.activation_checkpointing", "learner.cpu_offload", "learner.compile"),
 )
 """The keys that a resumed run may set otherwise."""
 
@@ -174,6 +176,11 @@ class RunFolder:
     @contextmanager
     def new_model(self) -> Iterator[Path]:
         with _whole_or_nothing(self.model) as folder:
+            yield folder
+
+    @contextmanager
+    def new_adapter(self) -> Iterator[Path]:
+        with _whole_or_nothing(self.path / "adapter") as folder:
             yield folder
 
 

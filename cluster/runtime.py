@@ -18,7 +18,7 @@ from counterturn.envs.errors import InputError, RunError
 class Host(Protocol):
     cores: int
 
-    def spawn(self, kind: type, *, gpus: int = 0, concurrent: bool = True) -> Any:
+    def spawn(self, kind: type, *, gpus: float = 0, concurrent: bool = True) -> Any:
         """A handle whose methods are called as Ray's are: `handle.method.remote(...)`."""
 
 
@@ -58,7 +58,7 @@ def start_runtime(deadline: float, debug: bool) -> Iterator[Runtime]:
 class _Foreground:
     cores = os.cpu_count() or 1
 
-    def spawn(self, kind: type, *, gpus: int = 0, concurrent: bool = True) -> Any:
+    def spawn(self, kind: type, *, gpus: float = 0, concurrent: bool = True) -> Any:
         return _Handle(kind(), ThreadPoolExecutor(1))
 
 

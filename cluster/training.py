@@ -4,9 +4,11 @@ import asyncio
 import json
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from counterturn.actors.rank import Report
 from counterturn.cluster.alarms import Alarms
 from counterturn.cluster.curve import draw_curves
 from counterturn.cluster.display import Display, console, displaying, warn
@@ -31,6 +33,15 @@ async def _loop(plan: Plan, run: RunFolder, runtime: Runtime, display: Display, 
     async def play(step: int) -> Batch:
         return await pools.play(training_orders(recipe, plan.train_tasks, step), plan.limits(evaluating=False))
 
+    async def learn(step: int, batch: Batch) -> list[Report]:
+        if not plan.placement.shared:
+            return await ranks.step(step, batch, run.episode_file)
+        await pools.tell_replicas("sleep")
+        reports = await ranks.step(step, batch, run.episode_file)
+        await ranks.call("free_memory")
+        await pools.tell_replicas("wake")
+        return reports
+
     def due(step: int, every: int) -> bool:
         return step == recipe.steps or (every > 0 and step % every == 0)
 
@@ -41,7 +52,10 @@ async def _loop(plan: Plan, run: RunFolder, runtime: Runtime, display: Display, 
         return evaluation_line(await play_held_out(plan, pools))
 
     starting = asyncio.create_task(ranks.start())
-    async with pools.running(ranks=recipe.learner.ranks), Lookahead(play, recipe.rollout, recipe.steps) as batches:
+    if plan.placement.shared:  # vLLM measures the GPU's free memory as it starts, and nothing may change it meanwhile.
+        await starting
+    ahead = replace(recipe.rollout, max_lag=plan.placement.max_lag)
+    async with pools.running(ranks=recipe.learner.ranks), Lookahead(play, ahead, recipe.steps) as batches:
         publisher = Publisher(plan, runtime, ranks, pools, await starting)
         if done:
             await ranks.call("load", run.checkpoint(), run.state()["methods"])
@@ -56,7 +70,7 @@ async def _loop(plan: Plan, run: RunFolder, runtime: Runtime, display: Display, 
 
             display.stage("learning")
             began = time.perf_counter()
-            reports = await ranks.step(step, batch, run.episode_file)
+            reports = await learn(step, batch)
             seconds = time.perf_counter() - began
             agreement = await publisher.publish(version=step)
 
@@ -70,6 +84,9 @@ async def _loop(plan: Plan, run: RunFolder, runtime: Runtime, display: Display, 
                     }
                     (folder / "state.json").write_text(json.dumps(state))
 
+        if recipe.learner.lora:
+            with run.new_adapter() as folder:
+                await ranks.call("export_adapter", folder)
         with run.new_model() as folder:
             await ranks.call("export", folder)
 
@@ -77,7 +94,10 @@ async def _loop(plan: Plan, run: RunFolder, runtime: Runtime, display: Display, 
 def train(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
     """Trains or resumes the run in `out`, and gives its summary."""
     recipe, run, exporter, began = plan.recipe, RunFolder(out), Exporter(), time.perf_counter()
-    require(not debug or recipe.learner.ranks == 1, "--debug runs in one process, so it needs learner.ranks=1.")
+    require(
+        not (debug and recipe.learner.sharded),
+        "--debug runs in one process, so it needs learner.ranks=1 and learner.cpu_offload=false.",
+    )
     with exporter.serving(recipe.metrics) as address, run.opened(recipe, "train"):
         done, alarms = run.done(), Alarms(run.lines())
         console.print(f"{f'Resuming after step {done}' if done else 'Training'} in {out}. Metrics: {address}")

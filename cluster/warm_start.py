@@ -17,7 +17,7 @@ from counterturn.cluster.familiarity import KEY, note_words
 from counterturn.cluster.offline_credit import tokenize_transcripts
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.orders import training_orders
-from counterturn.cluster.plan import choose_device
+from counterturn.cluster.placement import choose_device
 from counterturn.cluster.play import demonstrate
 from counterturn.cluster.run_folder import RunFolder
 from counterturn.envs.episode import Episode
@@ -25,9 +25,8 @@ from counterturn.envs.errors import require
 from counterturn.envs.plugins import build_environment
 from counterturn.envs.transcripts import read_transcripts
 from counterturn.learner.chat import Chat
-from counterturn.learner.checkpoint import export_model
+from counterturn.learner.checkpoint import export_adapter, export_model
 from counterturn.learner.imitation import imitate
-from counterturn.learner.models import load_model
 from counterturn.learner.muon import Muon
 from counterturn.learner.optimizer import Optimizer
 from counterturn.learner.policy import Policy
@@ -62,8 +61,11 @@ def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
     began, run = time.perf_counter(), RunFolder(out)
     run.require_fit(recipe, "sft")
     device = choose_device(recipe, 1, "sft")
-    if recipe.learner.ranks > 1:
-        warn(f"sft runs on one device, whatever learner.ranks={recipe.learner.ranks} says.")
+    require(
+        not (recipe.sft.scratch and recipe.learner.lora), "sft.scratch trains every weight: set learner.lora_rank=0."
+    )
+    if recipe.learner.sharded:
+        warn("sft keeps the whole model on one device, whatever learner.ranks and learner.cpu_offload say.")
     with ExitStack() as stack:
         transcripts = read_transcripts(recipe.sft.data, scored=False) if recipe.sft.data else []
         if transcripts:
@@ -80,7 +82,8 @@ def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
             texts = (message["content"] for episode in sample for message in episode.messages())
             write_untrained(Path(options.path), recipe.sft.scratch, texts, recipe.seed)
         chat = Chat.load(options)
-        policy = Policy(load_model(options.path, torch.float32), device, options.compute_dtype(device))
+        unsharded = replace(recipe.learner, ranks=1, cpu_offload=False)
+        policy = Policy.load(options.path, device, options.compute_dtype(device), unsharded, recipe.seed)
         config = policy.model.config
         if recipe.sft.scratch:
             setattr(config, KEY, "")
@@ -100,6 +103,9 @@ def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
                 line = {"step": step, "loss": loss, "grad_norm": optimizer.step(step, recipe.steps)}
                 run.record(line)
                 display.show(line)
+        if policy.lora:
+            with run.new_adapter() as folder:
+                export_adapter(policy, folder)
         with run.new_model() as folder:
             export_model(policy, chat, folder, getattr(torch, recipe.sft.save_dtype))
         draw_curves(run.lines(), ("loss",), run.curve)

@@ -10,6 +10,9 @@ from counterturn.credit.standardize import standardize
 from counterturn.envs.episode import Group
 from counterturn.envs.errors import require
 
+ROUNDING = 1e-5
+"""Gains are differences of float32 log-probabilities. Standardising a smaller spread would make credit of noise."""
+
 
 @dataclass(kw_only=True)
 class InfoPO(Method):
@@ -49,5 +52,7 @@ class InfoPO(Method):
         lengths = np.array([len(turn.action) for turn in scored.turns])[has_gain]
         gate = (1 - math.tanh(scored.reward_std / self.gate_temperature / 2)) / 2  # sigmoid(−σ / T)
         info = np.zeros_like(gain)
-        info[has_gain] = self.beta * gate * standardize(gain[has_gain] / (lengths if self.spread else 1), lengths)
+        values = gain[has_gain] / (lengths if self.spread else 1)
+        if len(values) and np.ptp(values) > ROUNDING:
+            info[has_gain] = self.beta * gate * standardize(values, lengths)
         return Credit(info, parts={"gain": gain, "gate": np.full_like(gain, gate), "info": info})

@@ -1,5 +1,7 @@
 """Turns messages into token ids through the model's own chat template. Sampled ids are never encoded again."""
 
+import functools
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,21 +15,29 @@ from counterturn.envs.episode import Episode, Group, Turn
 from counterturn.envs.errors import InputError, RunError, require
 from counterturn.envs.protocol import Message
 from counterturn.learner.models import ModelOptions, load_tokenizer
+from counterturn.learner.tool_calls import EXAMPLE, Syntax, Tools, calling, for_template, syntax_of
 from counterturn.learner.tree import Text, shared_length
 
 # These stand in for content, to find where a template puts it.
 ACTION, CONTENT = "\U0010fffcaction-5e1f", "\U0010fffccontent-5e1f"
 ASSISTANT = {"role": "assistant", "content": ACTION}
+QUESTION = [{"role": "user", "content": "?"}]
+THINK, THOUGHT = "<think>", "</think>"
 
 
 class Chat:
     def __init__(self, tokenizer: Any, template: dict[str, Any] | None = None, stops: Sequence[int] = ()) -> None:
         self.tokenizer, self._arguments = tokenizer, template or {}
-        question = [{"role": "user", "content": "?"}]
-        before, found, after = self._render([*question, ASSISTANT], [], prompt=False).partition(ACTION)
+        # A group's episodes share their prompt, and its probes their placeholder.
+        self._rendered = functools.lru_cache(256)(self._apply_template)
+        self._encoded = functools.lru_cache(256)(self._tokenize)
+        before, found, after = self._render([*QUESTION, ASSISTANT], [], prompt=False).partition(ACTION)
         require(found, "The model's chat template leaves out the assistant's messages.")
-        lead = before.removeprefix(self._render(question, []))
+        prompt = self._render(QUESTION, [])
+        lead = before.removeprefix(prompt)
         self._lead = lead if lead.isspace() else ""
+        self._opened = prompt[prompt.rindex(THINK) :] if prompt.rstrip().endswith(THINK) else ""
+        """The start of the reasoning, where the template writes it for the policy."""
         marks = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
         end = re.search("|".join(map(re.escape, sorted(marks, key=len, reverse=True))), after) if marks else None
         self._closing = after[: end.end()] if end else after
@@ -45,13 +55,27 @@ class Chat:
         return cls(tokenizer, model.template, [stops] if isinstance(stops, int) else stops or ())
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return ids
+        return list(self._encoded(text))
 
-    def message(self, action: list[int]) -> Message:
-        """A sampled action as the environment reads it."""
+    def message(self, action: list[int], tools: Tools | None = None, turn: int = 0) -> Message:
+        """A sampled action as the environment reads it. A call inside the reasoning is no call."""
         ids = action[:-1] if action[-1] in self.stops else action
-        return {"role": "assistant", "content": self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)}
+        text = self._opened + self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        if tools and self.call_syntax:
+            reasoning, end, rest = text.rpartition(THOUGHT)
+            said, unclosed, more = rest.partition(THINK)
+            said, calls = self.call_syntax(said, tools)
+            if calls:
+                return calling(f"{reasoning}{end}{said}{unclosed}{more}".rstrip(), calls, turn)
+        return {"role": "assistant", "content": text}
+
+    @functools.cached_property
+    def call_syntax(self) -> Syntax | None:
+        """None where the template writes no tool calls, or writes them in a way that is not known here."""
+        with suppress(InputError):
+            text = self._action_text(calling("", [EXAMPLE], 0), QUESTION, [])
+            return syntax_of(text.rpartition(THOUGHT)[2].removesuffix(self._end))
+        return None
 
     def next_context(self, episode: Episode, tokens: list[int]) -> list[int]:
         """What the policy sees next, given the context and action of the episode's last turn."""
@@ -97,17 +121,20 @@ class Chat:
             )
 
     def _action_text(self, message: Message, history: list[Message], tools: list[dict[str, Any]]) -> str:
-        if not message.get("tool_calls"):
+        reasons = self._opened or message.get("reasoning_content")
+        if not (reasons or message.get("tool_calls")):
             return f"{self._lead}{message['content']}{self._closing}"
         whole = self._render([*history, message], tools, prompt=False)
-        plain = self._render([*history, ASSISTANT], tools, prompt=False)
-        text = whole[shared_length([*whole], [*plain]) :]
-        text = text[: text.rfind(self._end) + len(self._end)] if self._end in text else text
         require(
-            text.strip() != f"{message['content']}{self._closing}".strip(),
+            not message.get("tool_calls")
+            or whole != self._render([*history, ASSISTANT | {"content": message["content"]}], tools, prompt=False),
             "The model's chat template leaves out tool calls. Use a model that was made to call tools.",
         )
-        return self._lead + text
+        # The action begins where the prompt ends, less any empty reasoning that the template writes for a message.
+        from_prompt = reasons or THOUGHT in message["content"]
+        before = self._render(history if from_prompt else [*history, ASSISTANT], tools, prompt=bool(from_prompt))
+        text = ("" if from_prompt else self._lead) + whole[shared_length([*whole], [*before]) :]
+        return text[: text.rfind(self._end) + len(self._end)] if self._end in text else text
 
     def _context(
         self, episode: Episode, index: int, tokens: list[int], observation: list[Message], pieces: list[list[int]]
@@ -134,6 +161,14 @@ class Chat:
         ]
 
     def _render(self, messages: list[Message], tools: list[dict[str, Any]], prompt: bool = True) -> str:
+        return self._rendered(json.dumps([messages, tools, prompt]))
+
+    def _tokenize(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _apply_template(self, arguments: str) -> str:
+        messages, tools, prompt = json.loads(arguments)
+        messages = [for_template(message) for message in messages]
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages, tools=tools or None, add_generation_prompt=prompt, tokenize=False, **self._arguments

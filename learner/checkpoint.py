@@ -4,7 +4,6 @@ import copy
 import shutil
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -47,15 +46,25 @@ def load_checkpoint(optimizer: Optimizer, folder: Path) -> None:
 
 
 def export_model(policy: Policy, chat: Chat, folder: Path, dtype: torch.dtype = torch.float32) -> None:
-    """Writes a plain Hugging Face folder from rank 0. Every rank must call it."""
-    weights: dict[str, Any] = {
-        name: weight.to("cpu", dtype) for name, weight in policy.whole_weights() if own_rank() == 0
-    }
-    if own_rank() == 0:
-        save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    """Writes a plain Hugging Face folder from rank 0, with any adapter merged in. Every rank must call it."""
+    if weights := _on_rank_0(policy, frozen=True):
+        plain = policy.lora.merged(weights) if policy.lora else weights.items()
+        save_file(
+            {name: weight.to(dtype) for name, weight in plain}, folder / "model.safetensors", metadata={"format": "pt"}
+        )
         config = copy.deepcopy(policy.model.config)
         config.dtype, config.architectures = dtype, [type(policy.model).__name__]
         config.save_pretrained(folder)
         shutil.copymode(folder / "config.json", folder / "model.safetensors")  # It is written for its owner alone.
         GenerationConfig(eos_token_id=list(chat.stops), do_sample=True).save_pretrained(folder)
         chat.tokenizer.save_pretrained(folder)
+
+
+def export_adapter(policy: Policy, folder: Path) -> None:
+    """Writes a peft folder from rank 0. Every rank must call it."""
+    if policy.lora and (weights := _on_rank_0(policy, frozen=False)):
+        policy.lora.save(weights, policy.model.name_or_path, folder)
+
+
+def _on_rank_0(policy: Policy, frozen: bool) -> dict[str, Tensor]:
+    return {name: weight.cpu() for name, weight in policy.whole_weights(frozen) if own_rank() == 0}

@@ -54,10 +54,11 @@ class _Head(torch.autograd.Function):
         return logprobs, entropy, untempered
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, Tensor, None, None, None]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, Tensor | None, None, None, None]:
         hidden, weight, targets, entropy = ctx.saved_tensors
         dlogprobs = (torch.zeros_like(entropy) if grads[0] is None else grads[0])[:, None] / ctx.temperature
-        dhidden, dweight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        dhidden = torch.empty_like(hidden)
+        dweight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for rows, logits in _chunks(hidden, weight):
             every = _tempered(logits, ctx.temperature)
             slope = -dlogprobs[rows]
@@ -65,11 +66,11 @@ class _Head(torch.autograd.Function):
                 slope = slope - grads[1][rows, None] / ctx.temperature * (every + entropy[rows, None])
             dlogits = every.exp_().mul_(slope).scatter_add_(1, targets[rows, None], dlogprobs[rows]).to(weight.dtype)
             dhidden[rows] = dlogits @ weight
-            if weight.dtype == torch.float32:
+            if dweight is not None and weight.dtype == torch.float32:
                 dweight.addmm_(dlogits.T, hidden[rows])
-            else:
+            elif dweight is not None:
                 dweight += dlogits.T @ hidden[rows]
-        return dhidden, dweight.to(weight.dtype), None, None, None
+        return dhidden, None if dweight is None else dweight.to(weight.dtype), None, None, None
 
 
 def score_tokens(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Scores:

@@ -11,9 +11,10 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from counterturn.envs.errors import InputError, require
-from counterturn.learner.attention import IMPLEMENTATION
+from counterturn.learner.delta_net import follow_layouts
+from counterturn.learner.layout import IMPLEMENTATION
 
-TREE_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,9 @@ def _load(loader: Callable[..., Any], path: str, **arguments: Any) -> Any:
 
 
 def load_config(path: str) -> Any:
-    return _load(AutoConfig.from_pretrained, path)
+    """Of Qwen3.5, only the language model is loaded."""
+    config = _load(AutoConfig.from_pretrained, path)
+    return config.get_text_config() if config.model_type == "qwen3_5" else config
 
 
 def load_tokenizer(path: str) -> Any:
@@ -59,8 +62,6 @@ def tree_obstacle(config: Any) -> str | None:
     """Why tree attention would not be exact for a model, or None if it is."""
     if config.model_type not in TREE_ARCHITECTURES:
         return f"its architecture is {config.model_type}, and the prefix tree serves {', '.join(TREE_ARCHITECTURES)}"
-    if set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
-        return "it has sliding-window attention, which the prefix tree does not compute"
     if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
         return "its rotary embedding changes with the longest sequence in a batch"
     if getattr(config, "quantization_config", None):
@@ -86,4 +87,6 @@ def load_plain_model(path: str, dtype: torch.dtype, **arguments: Any) -> Any:
 def load_model(path: str, dtype: torch.dtype) -> Any:
     """A model whose forward pass takes a `layout` in place of an attention mask."""
     require_tree(path)
-    return load_plain_model(path, dtype, attn_implementation=IMPLEMENTATION)
+    model = load_plain_model(path, dtype, attn_implementation=IMPLEMENTATION)
+    follow_layouts(model)
+    return model

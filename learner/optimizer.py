@@ -36,7 +36,7 @@ class OptimizerOptions:
 class Optimizer:
     def __init__(self, module: nn.Module, options: OptimizerOptions) -> None:
         self.options = options
-        self.parameters = dict(module.named_parameters())
+        self.parameters = {name: own for name, own in module.named_parameters() if own.requires_grad}
         self.adam = torch.optim.AdamW(self.parameters.values(), weight_decay=options.weight_decay, fused=True)
 
     def step(self, step: int, steps: int) -> float:

@@ -1,35 +1,90 @@
 """A language model as the learner runs it: from a pass over a tree to scores."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
 
+from counterturn.envs.errors import require
 from counterturn.learner.head import Scores, score_tokens
 from counterturn.learner.last_layer import skip_unread_tokens
+from counterturn.learner.lora import Lora, silenced
+from counterturn.learner.models import load_model
 from counterturn.learner.passes import Pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyOptions:
+    ranks: int = 1
+    lora_rank: int = 0
+    """0 trains every weight."""
+    lora_alpha: int = 32
+    activation_checkpointing: bool = False
+    """Computes each layer again for the backward pass, in place of keeping its activations."""
+    cpu_offload: bool = False
+    """Keeps the weights, their gradients and the optimiser in the host's memory."""
+    compile: bool = False
+    """Runs each layer, less its attention, through `torch.compile`."""
+
+    def __post_init__(self) -> None:
+        require(self.ranks >= 1, "learner.ranks must be at least 1.")
+        require(0 <= self.lora_rank <= 512, "learner.lora_rank must be between 0 and 512.")
+        require(self.lora_alpha >= 1, "learner.lora_alpha must be at least 1.")
+
+    @property
+    def lora(self) -> Lora | None:
+        return Lora(self.lora_rank, self.lora_alpha) if self.lora_rank else None
+
+    @property
+    def sharded(self) -> bool:
+        """Whether FSDP holds the weights, which needs a process group even of one."""
+        return self.ranks > 1 or self.cpu_offload
 
 
 class Policy(nn.Module):
     """Body and head in one `forward`, because FSDP must shard tied embeddings as one parameter.
 
-    The weights stay in float32, where a small update is not rounded away, and are cast to `dtype` to compute.
+    Trained weights stay in float32, where a small update is not rounded away, and are cast to `dtype` to compute.
     """
 
-    def __init__(self, model: Any, device: str, dtype: torch.dtype, ranks: int = 1) -> None:
+    def __init__(self, model: Any, device: str, dtype: torch.dtype, options: PolicyOptions | None = None) -> None:
         super().__init__()
-        self.model, self.device, self.dtype = model, torch.device(device), dtype
-        skip_unread_tokens(model.model.layers[-1])
-        if ranks > 1:
-            mesh = init_device_mesh(device, (ranks,))
-            precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-            for module in (*model.model.layers, self):
-                fully_shard(module, mesh=mesh, mp_policy=precision)
-        self.to(self.device)
+        options = options or PolicyOptions()
+        self.model, self.device, self.dtype, self.lora = model, torch.device(device), dtype, options.lora
+        *earlier, last = model.model.layers
+        skip_unread_tokens(last)
+        for layer in earlier if options.compile else ():
+            layer.forward = torch.compile(layer.forward, dynamic=True)
+        for layer in model.model.layers if options.activation_checkpointing else ():
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+        if options.sharded:
+            self._shard(options)
+        else:
+            self.to(self.device)
+
+    @classmethod
+    def load(cls, path: str, device: str, dtype: torch.dtype, options: PolicyOptions, seed: int = 0) -> Self:
+        """For training. Weights that an adapter freezes need no float32 copy."""
+        model = load_model(path, dtype if options.lora else torch.float32)
+        if options.lora:
+            options.lora.attach(model, seed)
+            for parameter in model.parameters():
+                parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
+        return cls(model, device, dtype, options)
+
+    def _shard(self, options: PolicyOptions) -> None:
+        mesh = init_device_mesh(self.device.type, (options.ranks,))
+        precision = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if options.cpu_offload else OffloadPolicy()
+        for module in (*self.model.model.layers, self):  # FSDP moves each to the device, with its buffers.
+            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
 
     def forward(self, layout: Pass, temperature: float = 1.0) -> Scores:
         """The scored tokens of the pass's texts, one text after another."""
@@ -43,12 +98,18 @@ class Policy(nn.Module):
         scores = score_tokens(hidden.to(self.dtype), self.model.lm_head.weight.to(self.dtype), targets, temperature)
         return Scores(*(values.index_select(0, inverse) for values in scores))
 
-    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter, gathered, under its Hugging Face name. Tied ones come once. Every rank must iterate."""
+    def without_adapter(self, layout: Pass, temperature: float = 1.0) -> Scores:
+        with silenced(self.model):
+            scores: Scores = self(layout, temperature)
+        return scores
+
+    def whole_weights(self, frozen: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Each trained parameter, gathered, under its name in the model. Tied ones come once. All ranks iterate."""
         self.release()
         for name, parameter in self.model.named_parameters():
-            weight = parameter.detach()
-            yield name, weight.full_tensor() if isinstance(weight, DTensor) else weight
+            if parameter.requires_grad or frozen:
+                weight = parameter.detach()
+                yield name, weight.full_tensor() if isinstance(weight, DTensor) else weight
 
     def release(self) -> None:
         """FSDP leaves the embeddings gathered after a forward pass that no backward pass follows."""

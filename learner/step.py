@@ -1,7 +1,7 @@
 """A training step: probes, credit, loss and update, on a schedule that all ranks share."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -18,23 +18,23 @@ from counterturn.learner.losses import PPO, Tokens, token_kl
 from counterturn.learner.optimizer import Optimizer, OptimizerOptions
 from counterturn.learner.passes import FILLER, Trunk
 from counterturn.learner.peers import gather
-from counterturn.learner.policy import Policy
+from counterturn.learner.policy import Policy, PolicyOptions
 from counterturn.learner.scoring import by_text, score_texts
 from counterturn.learner.tree import count_nodes, split
 from counterturn.learner.work import Work
 
 
 @dataclass(frozen=True, kw_only=True)
-class LearnerOptions(OptimizerOptions):
-    ranks: int = 1
+class LearnerOptions(PolicyOptions, OptimizerOptions):
     minibatches: int = 1
     """Optimiser updates per step."""
     token_budget: int = 8192
     """The most tree tokens in a micro-batch. A larger group is split, and a single longer episode runs alone."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.check("learner")
-        for key in ("ranks", "minibatches", "token_budget"):
+        for key in ("minibatches", "token_budget"):
             require(getattr(self, key) >= 1, f"learner.{key} must be at least 1.")
 
 
@@ -80,7 +80,7 @@ class Learner:
         options: LearnerOptions,
         loss: PPO,
         temperature: float = 1.0,
-        reference: Policy | None = None,
+        reference: Callable[[Trunk, float], Scores] | None = None,
     ) -> None:
         self.policy, self.chat, self.methods, self.options = policy, chat, methods, options
         self.loss, self.temperature, self.reference = loss, temperature, reference

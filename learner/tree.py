@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.int64]
+ROOT = -1
+"""The parent of each sequence's first node."""
 
 # A kernel call costs about as much as this many query-key pairs, so small neighbouring blocks share one, with a mask.
 PAIRS_PER_CALL = 2048
@@ -85,6 +87,8 @@ class Tree:
         self.positions = np.empty(size, np.int64)
         self.ends = np.full(size, size)
         """The descendants of node n are the nodes between n and `ends[n]`."""
+        self.parents = np.arange(size) - 1
+        self._owners = np.empty(size, np.int64)
         path, count = np.empty(0, np.int64), 0
         self.paths = [path] * len(sequences)
         """The node of each token of each sequence."""
@@ -93,8 +97,15 @@ class Tree:
             new = np.arange(count, count + len(sequences[index]) - shared)
             self.tokens[new] = sequences[index][shared:]
             self.positions[new] = np.arange(shared, len(sequences[index]))
+            self.parents[new[:1]] = path[shared - 1] if shared else ROOT
+            self._owners[new] = index
             self.paths[index] = path = np.concatenate([path[:shared], new])
             count += len(new)
+
+    def path_to(self, node: int) -> Ints:
+        """The node's ancestors, and then itself."""
+        path: Ints = self.paths[self._owners[node]][: self.positions[node] + 1]
+        return path
 
     def blocks(self, queries: Ints, keys: Ints) -> list[Block]:
         """The attention of some nodes to their ancestors among `keys`, which are the same nodes or all different."""

@@ -15,7 +15,7 @@ from counterturn.learner.head import score_tokens
 from counterturn.learner.tree import Text
 
 from support.flat import flat_logprobs
-from support.models import plain_model, write_model
+from support.models import ARCHITECTURES, plain_model, write_model
 
 
 def make_engine(path):
@@ -51,11 +51,11 @@ def test_tokens_are_drawn_as_often_as_they_should_be(settings, counts):
     assert [tokens.count(token) for token in range(3)] == counts
 
 
-@pytest.mark.parametrize(("architecture", "cache"), [("llama", 2**29), ("qwen2", 30_000), ("qwen3", 2**29)])
+@pytest.mark.parametrize(("architecture", "cache"), [("qwen2", 30_000), *((name, 2**29) for name in ARCHITECTURES)])
 def test_ragged_turns_from_the_cache_equal_plain_transformers(tmp_path, monkeypatch, architecture, cache):
     """Fault 2 too: the model's own generation settings do not leak in."""
     monkeypatch.setattr(embedded_engine, "CACHE_BYTES", cache)
-    path = write_model(tmp_path, architecture)
+    path = write_model(tmp_path, **ARCHITECTURES[architecture])
     Path(path, "generation_config.json").write_text(
         json.dumps({"repetition_penalty": 5, "do_sample": True, "top_k": 1})
     )
@@ -76,13 +76,14 @@ def test_ragged_turns_from_the_cache_equal_plain_transformers(tmp_path, monkeypa
 
 def test_fault_3_new_requests_see_new_weights_and_those_in_flight_finish(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(broadcast, "BUCKET_BYTES", 10_000)
+    monkeypatch.setattr(broadcast, "ALONE_BYTES", 5_000)
     old, new, engine, asked = plain_model(tiny), plain_model(tiny), make_engine(tiny), request([5, 6, 7] * 10)
     weights = [(name, weight.data.mul_(1.2)) for name, weight in new.named_parameters()]
     manifest = [(name, tuple(weight.shape)) for name, weight in weights]
     rendezvous = Rendezvous(str(tmp_path / "rendezvous"), 2, 60)
 
     async def run():
-        joining = asyncio.to_thread(Channel, rendezvous, 0, "cpu", torch.float32)
+        joining = asyncio.to_thread(Channel, rendezvous, 0, "gloo", torch.float32)
         channel, _ = await asyncio.gather(joining, engine.join(rendezvous, 1))
         sending = asyncio.to_thread(channel.send, manifest, iter(weights))
         (during,), held, sent = await asyncio.gather(engine.generate([asked]), engine.receive(manifest, 1), sending)

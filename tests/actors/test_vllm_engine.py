@@ -1,117 +1,27 @@
 """Real vLLM against plain transformers. An engine is slow to start, so the tests of one model share it."""
 
 import asyncio
-import json
-import multiprocessing
-import os
 from dataclasses import replace
-from unittest import mock
 
-import psutil
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
+from transformers import LlamaConfig, Qwen3Config
 
-from counterturn.actors.broadcast import Channel, Rendezvous, checksum
-from counterturn.actors.engine import EngineOptions, Request
-from counterturn.actors.vllm_engine import VllmEngine
+from counterturn.actors.broadcast import checksum
+
+from support.vllm import END_TOKENS, PROMPT, REQUEST, SHAPE, TOLERANCE, manifest, running
 
 pytestmark = pytest.mark.vllm
 
-VOCABULARY = 450
-SHAPE = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_attention_heads": 4,
-    "head_dim": 32,
-    "max_position_embeddings": 4096,
-    "initializer_range": 0.05,
-}
 CONFIGS = {
     "tied-llama": LlamaConfig(**SHAPE, num_hidden_layers=4, tie_word_embeddings=True),
     "untied-qwen3": Qwen3Config(**SHAPE, num_hidden_layers=2, num_key_value_heads=2),
 }
-END_TOKENS = range(0, VOCABULARY, 2)
-GENERATION_CONFIG = {"repetition_penalty": 1.5, "top_k": 3, "temperature": 0.3, "eos_token_id": list(END_TOKENS)}
-# The prefix cache holds whole blocks, of 128 tokens on a CPU.
-PROMPT = torch.randint(VOCABULARY, (300,), generator=torch.Generator().manual_seed(0)).tolist()
-REQUEST = Request(episode="episode", prompt=PROMPT, max_tokens=24, stops=(), seed=2**63 - 1)
-TOLERANCE = 1e-4
-DEADLINE = 300
-
-
-class Replica:
-    """An engine, and the model and channel of a learner that feeds it."""
-
-    def __init__(self, path, runner):
-        self.runner = runner
-        self.model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).requires_grad_(False)
-        self.run(self._start(path))
-
-    async def _start(self, path):
-        options = EngineOptions(path=str(path), device="cpu", dtype=torch.float32, max_context=4096, threads=1)
-        self.engine = VllmEngine(options)
-        rendezvous = Rendezvous(str(path / f"rendezvous-{id(self)}"), 2, DEADLINE)
-        self.channel, _ = await asyncio.gather(
-            asyncio.to_thread(Channel, rendezvous, 0, "cpu", torch.float32), self.engine.join(rendezvous, 1)
-        )
-        [self.first_reply] = await self.engine.generate([REQUEST])
-        self.first_gap = self.gap(REQUEST, self.first_reply)
-
-    def run(self, coroutine):
-        return self.runner.run(asyncio.wait_for(coroutine, DEADLINE))
-
-    def generate(self, *requests):
-        return self.run(self.engine.generate(requests))
-
-    def train(self):
-        for weight in self.model.parameters():
-            weight.add_(0.02 * torch.randn_like(weight))
-        return dict(self.model.named_parameters())
-
-    def send(self, weights):
-        return asyncio.to_thread(self.channel.send, manifest(weights), iter(weights.items()))
-
-    async def update(self, weights, version):
-        """The checksum that was sent, and the engine's. An error stands in place of either."""
-        receiving = self.engine.receive(manifest(weights), version)
-        return await asyncio.gather(self.send(weights), receiving, return_exceptions=True)
-
-    def logits(self, request, reply):
-        return self.model(torch.tensor([request.prompt + reply.ids])).logits[0, len(request.prompt) - 1 : -1]
-
-    def gap(self, request, reply):
-        logits = self.logits(request, reply) / request.temperature
-        if request.top_k:
-            logits[logits < logits.topk(request.top_k).values[:, -1:]] = -torch.inf
-        if request.top_p < 1:
-            chances = logits.softmax(-1)
-            likelier = (chances[:, None, :] * (chances[:, None, :] > chances[:, :, None])).sum(-1)
-            logits[likelier >= request.top_p] = -torch.inf
-        expected = logits.log_softmax(-1)[range(len(reply.ids)), reply.ids].tolist()
-        return max(abs(ours - theirs) for ours, theirs in zip(reply.logprobs, expected, strict=True))
-
-
-def manifest(weights):
-    return [(name, tuple(weight.shape)) for name, weight in weights.items()]
 
 
 @pytest.fixture(scope="module", params=CONFIGS)
 def started(request, tmp_path_factory):
-    path = tmp_path_factory.mktemp(request.param)
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(CONFIGS[request.param], dtype=torch.bfloat16).save_pretrained(path)
-    (path / "generation_config.json").write_text(json.dumps(GENERATION_CONFIG | {"do_sample": True}))
-    others = set(multiprocessing.active_children())
-    with mock.patch.dict(os.environ), asyncio.Runner() as runner:
-        replica = Replica(path, runner)
-        children = [psutil.Process(child.pid) for child in set(multiprocessing.active_children()) - others]
-        processes = children + [process for child in children for process in child.children(recursive=True)]
+    with running(tmp_path_factory.mktemp(request.param), CONFIGS[request.param]) as replica:
         yield replica
-        replica.run(replica.engine.close())
-    assert processes
-    assert not [process for process in processes if process.is_running()]
 
 
 @pytest.fixture

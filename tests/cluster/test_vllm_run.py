@@ -13,8 +13,11 @@ from support.commands import SMALL, apart, metrics
 pytestmark = pytest.mark.vllm
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_sampler_and_learner_agree_before_and_after_an_update(tmp_path, tied):
+@pytest.mark.parametrize(
+    ("tied", "own"),
+    [(True, "learner.ranks=2"), (False, "learner.ranks=2"), (True, "learner.lora_rank=4 rollout.share_gpu=true")],
+)
+def test_sampler_and_learner_agree_before_and_after_an_update(tmp_path, tied, own):
     path = shutil.copytree(MODELS / "starter", tmp_path / "starter")
     if not tied:
         model = AutoModelForCausalLM.from_pretrained(path)
@@ -24,7 +27,7 @@ def test_sampler_and_learner_agree_before_and_after_an_update(tmp_path, tied):
     settings = [
         f"model.path={path}",
         "rollout.engine=vllm",
-        "learner.ranks=2",
+        *own.split(),
         "learner.lr=1e-3",
         "model.dtype=float32",
     ]

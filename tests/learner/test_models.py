@@ -12,8 +12,7 @@ from support.models import write_model
     ("architecture", "settings", "reason"),
     [
         ("gpt2", {}, "architecture is gpt2"),
-        ("mistral", {"sliding_window": 8}, "architecture is mistral"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding-window"),
+        ("gemma2", {}, "architecture is gemma2"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary"),
     ],
 )

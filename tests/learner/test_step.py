@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,22 +10,23 @@ from counterturn.learner.checkpoint import load_checkpoint, save_checkpoint
 from counterturn.learner.losses import PPO
 from counterturn.learner.texts import action_texts
 
-from support.learning import assert_equals_flat, load_chat, make_learner, random_group, tree_step
-from support.models import plain_model, write_model
+from support.flat import flat_backward
+from support.learning import assert_equals_flat, infopo, load_chat, make_learner, random_group, tree_step
+from support.models import ARCHITECTURES, plain_model, write_model
 from support.ranks import on_two_ranks
-
-ARCHITECTURES = [("llama", True), ("qwen2", False), ("qwen3", True)]
 
 
 @pytest.fixture(scope="module")
 def paths(tmp_path_factory):
-    return [write_model(tmp_path_factory.mktemp(name), name, tied) for name, tied in ARCHITECTURES]
+    return [write_model(tmp_path_factory.mktemp(name), **own) for name, own in ARCHITECTURES.items()]
 
 
-@settings(max_examples=20)
-@given(st.integers(0, 2), st.lists(st.integers(0, 999), min_size=1, max_size=3), st.sampled_from([100, 400, 8192]))
-def test_a_step_gives_the_flat_gains_and_gradient(paths, model, seeds, budget):
-    learner = make_learner(paths[model], token_budget=budget)
+@pytest.mark.parametrize("model", range(len(ARCHITECTURES)), ids=ARCHITECTURES)
+@settings(max_examples=8)
+@given(st.lists(st.integers(0, 999), min_size=1, max_size=3), st.sampled_from([100, 400, 8192]), st.booleans())
+def test_a_step_gives_the_flat_gains_and_gradient(paths, model, seeds, budget, checkpointing):
+    """The small budgets split groups."""
+    learner = make_learner(paths[model], token_budget=budget, activation_checkpointing=checkpointing)
     groups = [random_group(learner.chat, seed, identity) for identity, seed in enumerate(seeds)]
     assert_equals_flat(paths[model], learner, groups, *tree_step(learner, groups))
 
@@ -32,7 +34,7 @@ def test_a_step_gives_the_flat_gains_and_gradient(paths, model, seeds, budget):
 def test_temperature_entropy_bonus_and_kl_give_the_flat_gradient(tiny, tmp_path):
     reference = write_model(tmp_path, initializer_range=0.1)
     learner = make_learner(tiny, loss=PPO(entropy_bonus=0.3, kl=0.2), temperature=0.8, reference=reference)
-    groups = [random_group(learner.chat, 1, episodes=4)]
+    groups = [random_group(learner.chat, seed, seed, episodes=4) for seed in (1, 5)]
     assert_equals_flat(tiny, learner, groups, *tree_step(learner, groups), reference)
 
 
@@ -80,6 +82,23 @@ def test_fault_7_a_tied_group_leaves_the_weights_as_they_were(tiny):
         episode.reward = torch.tensor(0.35).item()
     assert learner.step([group], 1, 1).grad_norm == 0
     torch.testing.assert_close(learner.policy.model.state_dict(), plain_model(tiny).state_dict(), atol=0, rtol=0)
+
+
+def test_fault_7_gains_that_differ_by_rounding_give_no_credit(tiny):
+    learner = make_learner(tiny)
+    group = random_group(learner.chat, 1, episodes=4)  # Each observation that has a gain is the placeholder.
+    (credit,) = flat_backward(plain_model(tiny), [group], learner.chat, infopo(), PPO(), 0.8).values()
+    assert np.nanmax(np.abs(credit.parts["gain"])) < 1e-5
+    assert not credit.parts["info"].any()
+
+
+def test_compiled_layers_give_the_flat_gradient(tiny):
+    learner = make_learner(tiny, compile=True, activation_checkpointing=True)
+    groups = [random_group(learner.chat, 5, episodes=4)]
+    graphs = []
+    with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
+        assert_equals_flat(tiny, learner, groups, *tree_step(learner, groups))
+    assert graphs
 
 
 def test_later_minibatches_are_clipped_against_the_weights_that_the_step_began_with(tiny):

@@ -4,14 +4,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from counterturn.learner import attention, kernels
+from counterturn.learner import branches, passes, varlen
 from counterturn.learner.models import load_model
 from counterturn.learner.passes import Trunk
 from counterturn.learner.policy import Policy
 from counterturn.learner.tree import Text, Tree, count_nodes, split
 
 from support.flat import flat_logprobs
-from support.models import plain_model, write_model
+from support.models import ARCHITECTURES, plain_model, write_model
 
 
 @st.composite
@@ -47,20 +47,21 @@ def test_subtrees_hold_every_text_once_within_the_budget(texts, budget):
     assert all(len(own) == 1 or count_nodes([texts[index] for index in own]) <= budget for own in subtrees)
 
 
-@pytest.fixture(scope="module", params=[("llama", True), ("qwen2", False), ("qwen3", True)], ids=lambda own: own[0])
+@pytest.fixture(scope="module", params=ARCHITECTURES)
 def pair(request, tmp_path_factory):
-    path = write_model(tmp_path_factory.mktemp("model"), *request.param)
+    path = write_model(tmp_path_factory.mktemp("model"), **ARCHITECTURES[request.param])
     return Policy(load_model(path, torch.float32), "cpu", torch.float32), plain_model(path)
 
 
-@pytest.mark.parametrize("kernel", ["FUSED", "PLAIN"])
-@given(texts=forests(), temperature=st.sampled_from([1.0, 0.7]))
-def test_tree_and_flat_agree_on_logprobs_probes_and_gradients(pair, kernel, texts, temperature):
+@pytest.mark.parametrize("as_on", ["cpu", "gpu"])
+@given(texts=forests(), temperature=st.sampled_from([1.0, 0.7]), copies=st.sampled_from([0, 1, 4]))
+def test_tree_and_flat_agree_on_logprobs_probes_and_gradients(pair, as_on, texts, temperature, copies):
     policy, flat = pair
     trained, probes = texts[::2], texts[1::2]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "kernel_for", lambda _: getattr(kernels, kernel))
-        patch.setattr(kernels, "SCORES_PER_TILE", 4096)
+        patch.setattr(passes, "by_blocks", lambda _: as_on == "cpu")
+        patch.setattr(branches, "COPIES_PER_NODE", copies)
+        patch.setattr(varlen, "QUERIES_PER_MASK", 32)
         trunk = Trunk(trained, probes)
         scores = policy(trunk, temperature)
         with torch.no_grad():
@@ -73,7 +74,33 @@ def test_tree_and_flat_agree_on_logprobs_probes_and_gradients(pair, kernel, text
     torch.testing.assert_close(scores.logprobs, expected, **close)
     torch.testing.assert_close(scores.untempered, torch.cat([flat_logprobs(flat, text) for text in trained]), **close)
     torch.testing.assert_close(answers, torch.cat([flat_logprobs(flat, text) for text in probes]), **close)
-    torch.testing.assert_close(gradient, torch.autograd.grad(expected @ weights, list(flat.parameters())), **close)
+    expected = torch.autograd.grad(expected @ weights, list(flat.parameters()))
+    if flat.config.model_type == "qwen3_5_text":  # Its norms of small states give gradients of 10 and more.
+        close["atol"] *= max(1, *(own.abs().max().item() for own in expected))
+    torch.testing.assert_close(gradient, expected, **close)
+
+
+def test_probes_that_all_lie_on_the_trunk_are_scored(pair):
+    text, probe = Text.of([5, 6], [7, 8, 9]), Text.of([5, 6, 7], [4])
+    trunk = Trunk([text], [probe])
+    pair[0](trunk)
+    with torch.no_grad():
+        torch.testing.assert_close(pair[0](trunk.take_probes()).logprobs, flat_logprobs(pair[1], probe))
+
+
+def test_a_probe_computes_only_its_own_tokens(pair):
+    """A recurrent layer too goes on from the state that the trunk left."""
+    history = list(range(200))
+    trunk = Trunk([Text.of(history, [1, 2])], [Text.of([*history[:150], 9, 9], [1, 2])])
+    pair[0](trunk)
+    seen = []
+    linear = (own for own in pair[0].model.model.layers[0].modules() if isinstance(own, torch.nn.Linear))
+    hooks = [own.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1])) for own in linear]
+    with torch.no_grad():
+        pair[0](trunk.take_probes())
+    for hook in hooks:
+        hook.remove()
+    assert set(seen) == {3}
 
 
 def test_fault_6_a_changed_neighbour_in_the_pack_changes_nothing(pair):

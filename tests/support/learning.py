@@ -10,7 +10,7 @@ from counterturn.credit.infopo import InfoPO
 from counterturn.envs import Episode, Group, Turn
 from counterturn.learner.chat import Chat, set_context
 from counterturn.learner.losses import PPO
-from counterturn.learner.models import ModelOptions, load_model
+from counterturn.learner.models import ModelOptions
 from counterturn.learner.policy import Policy
 from counterturn.learner.step import Learner, LearnerOptions
 
@@ -60,12 +60,12 @@ def load_chat(path):
 def make_learner(
     path, methods=None, ranks=1, loss=None, temperature=1.0, dtype=torch.float32, reference=None, **options
 ):
-    def load(own):
-        return Policy(load_model(own, torch.float32), "cpu", dtype, ranks)
-
-    frozen = reference and load(reference).requires_grad_(False)
     settings = LearnerOptions(ranks=ranks, **options)
-    return Learner(load(path), load_chat(path), methods or infopo(), settings, loss or PPO(), temperature, frozen)
+    policy = Policy.load(path, "cpu", dtype, settings)
+    frozen = reference and Policy.load(reference, "cpu", dtype, settings).requires_grad_(False)
+    if settings.lora and reference:
+        frozen = policy.without_adapter
+    return Learner(policy, load_chat(path), methods or infopo(), settings, loss or PPO(), temperature, frozen)
 
 
 def tree_step(learner, groups):
@@ -74,7 +74,8 @@ def tree_step(learner, groups):
 
     def take(*_):
         for name, parameter in learner.policy.model.named_parameters():
-            gradient[name] = parameter.grad.full_tensor() if isinstance(parameter.grad, DTensor) else parameter.grad
+            if parameter.requires_grad:
+                gradient[name] = parameter.grad.full_tensor() if isinstance(parameter.grad, DTensor) else parameter.grad
         learner.policy.zero_grad()
         return 0.0
 
@@ -84,6 +85,9 @@ def tree_step(learner, groups):
 
 def assert_equals_flat(path, learner, groups, outcome, gradient, reference=None):
     model = plain_model(path)
+    if learner.policy.lora:
+        learner.policy.lora.attach(model)
+        model.load_state_dict(dict(learner.policy.whole_weights()), strict=False)
     anchor = reference and plain_model(reference)
     credits = flat_backward(model, groups, learner.chat, infopo(), learner.loss, learner.temperature, anchor)
     for identity, credit in outcome.credits.items():

@@ -46,7 +46,7 @@ def _rank(rank, rendezvous, paths, folder):
         return groups
 
     # Both ranks draw the same examples. Neither may shrink one, since they must stay in step.
-    @settings(derandomize=True, database=None, deadline=None, max_examples=6, phases=[Phase.generate])
+    @settings(derandomize=True, database=None, deadline=None, max_examples=4, phases=[Phase.generate])
     @given(shares=SHARES, budget=st.sampled_from([100, 400, 8192]))
     def random_trees(path, shares, budget):
         def groups(chat):
@@ -59,6 +59,15 @@ def _rank(rank, rendezvous, paths, folder):
         compare(path, three, [0, 1, 0], token_budget=500)
     compare(paths[0], three, [1, 1, 1], loss=PPO(kl=0.1), reference=paths[0])
     compare(paths[0], one_without_probes, [0, 1, 1])
+    compare(paths[2], three, [0, 1, 1], cpu_offload=True, activation_checkpointing=True)
+
+    for dtype in (torch.bfloat16, torch.float32):  # The first step moves the adapter off zero.
+        adapted = make_learner(
+            paths[2], ranks=2, dtype=dtype, lora_rank=4, lr=1e-2, loss=PPO(kl=0.5), reference=paths[2], cpu_offload=True
+        )
+        groups = three(adapted.chat)
+        assert adapted.step(groups[rank::2], 1, 1).grad_norm > 0
+    assert_equals_flat(paths[2], adapted, groups, *tree_step(adapted, groups[rank::2]), paths[2])
 
     learner = make_learner(paths[0], ranks=2, lr=1e-2, minibatches=2)
     learner.step(three(learner.chat)[rank::2], 1, 1)

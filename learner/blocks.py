@@ -1,33 +1,18 @@
-"""Attention over a prefix tree, given to transformers through its `AttentionInterface`."""
+"""Tree attention on a CPU: block by block, merged by their log-sum-exp, with no copy of any prefix.
+
+Tensors are [1, heads, tokens, head size]. The kernels are those behind `scaled_dot_product_attention`.
+"""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
 
-from counterturn.learner.kernels import HIDDEN, Pattern, kernel_for
 from counterturn.learner.tree import Block
 
-IMPLEMENTATION = "counterturn"
-
-
-class Layout(Protocol):
-    """Who attends to whom. A model that is loaded with `IMPLEMENTATION` takes one as the keyword `layout`."""
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """From [batch, heads, tokens, head size] to the same shape."""
-
-
-def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, layout: Layout, scaling: float, **_: Any
-) -> tuple[Tensor, None]:
-    with torch.autocast(q.device.type, enabled=False):
-        return layout.attend(module.layer_idx, q.to(v.dtype), k.to(v.dtype), v, scaling).transpose(1, 2), None
-
-
-AttentionInterface.register(IMPLEMENTATION, _attention)
+HIDDEN = -1e30
+"""Added to the score of a key that is out of sight. It is finite, so a query that sees no key gets no NaN."""
 
 
 class Blocks:
@@ -37,31 +22,31 @@ class Blocks:
         self._blocks = blocks
         self._biases: list[Tensor | None] = []
 
-    def each(self, like: Tensor, scale: float) -> Iterator[tuple[slice, slice, Pattern]]:
+    def each(self, like: Tensor) -> Iterator[tuple[Block, Tensor | None]]:
         self._biases = self._biases or [
             None if block.visible is None else (~torch.from_numpy(block.visible)).to(like) * HIDDEN
             for block in self._blocks
         ]
-        for block, bias in zip(self._blocks, self._biases, strict=True):
-            yield block.queries, block.keys, Pattern(block.causal, bias, scale)
+        return zip(self._blocks, self._biases, strict=True)
 
 
 def merged_attention(q: Tensor, sources: list[tuple[Tensor, Tensor, Blocks]], scale: float) -> tuple[Tensor, Tensor]:
     """Attention to several sets of keys and values as if they were one, and its log-sum-exp. It has no gradient."""
-    forward = kernel_for(q.device).forward
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     _, heads, tokens, size = q.shape
     out = q.new_zeros((1, tokens, heads, size), dtype=torch.float32).transpose(1, 2)
     lse = q.new_full((1, tokens, heads), HIDDEN, dtype=torch.float32).transpose(1, 2)
     for k, v, blocks in sources:
-        for queries, keys, pattern in blocks.each(q, scale):
-            block_out, block_lse = forward(q[:, :, queries], k[:, :, keys], v[:, :, keys], pattern)
-            so_far = lse[:, :, queries]
-            out[:, :, queries].lerp_(block_out.float(), (block_lse - so_far).sigmoid_().unsqueeze_(-1))
+        for block, bias in blocks.each(q):
+            inputs = (q[:, :, block.queries], k[:, :, block.keys], v[:, :, block.keys])
+            block_out, block_lse = kernel(*inputs, 0.0, block.causal, attn_mask=bias, scale=scale)
+            so_far = lse[:, :, block.queries]
+            out[:, :, block.queries].lerp_(block_out.float(), (block_lse - so_far).sigmoid_().unsqueeze_(-1))
             torch.logaddexp(so_far, block_lse, out=so_far)
     return out.to(q.dtype), lse
 
 
-class TreeAttention(torch.autograd.Function):
+class BlockAttention(torch.autograd.Function):
     """`merged_attention` of a tree to itself, with gradients."""
 
     @staticmethod
@@ -73,12 +58,14 @@ class TreeAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        """Given the output and log-sum-exp of the whole, the kernel gives one block's share of the gradients."""
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         q, k, v, out, lse = ctx.saved_tensors
-        backward = kernel_for(q.device).backward
         dq, dk, dv = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (q, k, v))
-        for queries, keys, pattern in ctx.blocks.each(q, ctx.scale):
-            rows, columns = (..., queries, slice(None)), (..., keys, slice(None))
-            shares = backward(grad[rows], q[rows], k[columns], v[columns], out[rows], lse[..., queries], pattern)
+        for block, bias in ctx.blocks.each(q):
+            rows, columns = (..., block.queries, slice(None)), (..., block.keys, slice(None))
+            inputs = (grad[rows], q[rows], k[columns], v[columns], out[rows], lse[..., block.queries])
+            shares = kernel(*inputs, 0.0, block.causal, attn_mask=bias, scale=ctx.scale)
             for total, share in zip((dq[rows], dk[columns], dv[columns]), shares, strict=True):
                 total.add_(share)
         return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), None, None

@@ -1,0 +1,73 @@
+"""Low-rank adapters, by peft, on every linear layer of a model's body."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+
+NAME = "default"
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: int
+
+    def attach(self, model: Any, seed: int = 0) -> None:
+        """Freezes the model, and adds an adapter that changes nothing yet."""
+        from peft import inject_adapter_in_model
+
+        linear = (name for name, module in model.model.named_modules() if isinstance(module, nn.Linear))
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed % 2**63)
+            inject_adapter_in_model(self._config(linear), model, NAME)
+        for layer in _adapted(model):
+            layer.cast_input_dtype_enabled = False  # It would copy each input to float32, for autocast to undo.
+
+    def save(self, weights: Mapping[str, Tensor], base: str, folder: Path) -> None:
+        """Writes the adapter's weights, named as in the model, in the form that peft and vLLM load."""
+        config = self._config(name.partition(".lora_")[0] for name in weights)
+        config.base_model_name_or_path, config.inference_mode = base, True
+        config.save_pretrained(str(folder))
+        named = {f"base_model.model.{name.replace(f'.{NAME}.', '.')}": own.clone() for name, own in weights.items()}
+        (folder / "adapter_model.safetensors").write_bytes(save(named, metadata={"format": "pt"}))
+
+    def merged(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The weights of a plain model that computes what the adapted one does."""
+        for name, weight in weights.items():
+            if name.endswith(".base_layer.weight"):
+                down, up = (weights[name.replace("base_layer", f"lora_{side}.{NAME}")] for side in "AB")
+                weight = torch.addmm(weight.float(), up, down, alpha=self.alpha / self.rank)
+            if not is_adapter(name):
+                yield name.replace(".base_layer", ""), weight
+
+    def _config(self, modules: Iterable[str]) -> Any:
+        from peft import LoraConfig
+
+        targets = sorted({name.rpartition(".")[2] for name in modules})
+        return LoraConfig(r=self.rank, lora_alpha=self.alpha, target_modules=targets, task_type="CAUSAL_LM")
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def _adapted(model: Any) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "lora_A")]
+
+
+@contextmanager
+def silenced(model: Any) -> Iterator[None]:
+    """The base model. peft's own switch also freezes the adapter, which FSDP would remember."""
+    for layer in _adapted(model):
+        layer.set_scale(NAME, 0)
+    try:
+        yield
+    finally:
+        for layer in _adapted(model):
+            layer.set_scale(NAME, 1)
