@@ -1,7 +1,8 @@
 """Sends weights from learner rank 0 to every replica: over NCCL between GPUs, and over gloo otherwise."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from torch._C._distributed_c10d import BroadcastOptions, FileStore, ProcessGroup
 BUCKET_BYTES = 2**24
 ALONE_BYTES = 2**18
 """A weight of this size is a bucket by itself, since copying it into a shared one costs more than a broadcast."""
+FLYING_BYTES = 2**28
 CHECKSUMS = 2**32
 
 Manifest = list[tuple[str, tuple[int, ...]]]
@@ -65,33 +67,49 @@ class Channel:
 
     def send(self, manifest: Manifest, weights: Iterator[tuple[str, Tensor]]) -> int:
         """Returns the checksum of what was sent."""
-        total, waiting = 0, {}
-        for members in self._buckets(manifest):
+        waiting: dict[str, Tensor] = {}
+
+        def filled(members: Manifest) -> Tensor:
             while members[-1][0] not in waiting:
                 name, weight = next(weights)
                 waiting[name] = weight.detach().to(self._device, self._dtype).flatten()
             flat = [waiting.pop(name) for name, _ in members]
-            bucket = flat[0] if len(flat) == 1 else torch.cat(flat)
-            sending = self.broadcast(bucket)
-            total += checksum([bucket])
-            sending.wait()
-        return total % CHECKSUMS
+            return flat[0] if len(flat) == 1 else torch.cat(flat)
+
+        return checksum(bucket for _, bucket in self._stream(manifest, filled))
 
     def receive(self, manifest: Manifest, places: Mapping[str, Tensor] | None = None) -> Iterator[tuple[str, Tensor]]:
-        """A weight that travels alone arrives straight in its tensor among `places`, if it has one there."""
-        for members in self._buckets(manifest):
-            sizes = [math.prod(shape) for _, shape in members]
+        """A weight that travels alone arrives straight in its tensor among `places`."""
+
+        def empty(members: Manifest) -> Tensor:
             place = places[members[0][0]] if places and len(members) == 1 else None
-            if place is None or place.device.type != self._device:
-                place = torch.empty(sum(sizes), dtype=self._dtype, device=self._device)
-            self.broadcast(place.view(-1)).wait()
-            for (name, shape), flat in zip(members, place.view(-1).split(sizes), strict=True):
+            if place is not None and place.device.type == self._device:
+                return place.view(-1)
+            return torch.empty(sum(math.prod(shape) for _, shape in members), dtype=self._dtype, device=self._device)
+
+        for members, bucket in self._stream(manifest, empty):
+            for (name, shape), flat in zip(members, bucket.split([math.prod(own) for _, own in members]), strict=True):
                 yield name, flat.view(shape)
 
     def broadcast(self, bucket: Tensor) -> Any:
         options = BroadcastOptions()
         options.rootRank = 0
         return self._group.broadcast([bucket], options)
+
+    def _stream(self, manifest: Manifest, make: Callable[[Manifest], Tensor]) -> Iterator[tuple[Manifest, Tensor]]:
+        """Each bucket once it has travelled. The next ones are already under way, so that the link never waits."""
+        flying: deque[tuple[Manifest, Tensor, Any]] = deque()
+        size = 0
+        for members in (*self._buckets(manifest), None):
+            if members:
+                bucket = make(members)
+                flying.append((members, bucket, self.broadcast(bucket)))
+                size += bucket.nbytes
+            while flying and (size > FLYING_BYTES or not members):
+                landed, bucket, work = flying.popleft()
+                work.wait()
+                size -= bucket.nbytes
+                yield landed, bucket
 
     def _buckets(self, manifest: Manifest) -> Iterator[Manifest]:
         small: Manifest = []

@@ -8,8 +8,9 @@ from typing import TypeVar
 import torch
 
 from counterturn.actors.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous, checksum
-from counterturn.actors.decoding import Prefix, decode, prefill
-from counterturn.actors.engine import EngineOptions, Reply, Request
+from counterturn.actors.decoding import decode
+from counterturn.actors.engine import EngineOptions, Reply, Request, use_threads
+from counterturn.actors.kv_cache import Prefix, prefill
 from counterturn.learner.models import load_model
 from counterturn.learner.tree import shared_length
 
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 CACHE_BYTES = 2**29
 """The most keys and values in one batch, and the most that are kept between turns."""
+WEIGHTS_PER_THREAD = 10**7
+"""In a smaller model, waking another thread for each product takes longer than the product."""
 
 
 class EmbeddedEngine:
@@ -32,12 +35,13 @@ class EmbeddedEngine:
         self._trained = {name: self._model.get_parameter(name) for name in trained}
         with torch.inference_mode():
             (one_token,) = prefill(self._model, [[0, 0]])
-        self._bytes_per_token, self._bytes_per_row = one_token.memory.nbytes, one_token.states.nbytes
+        self._bytes_per_token, self._bytes_per_row = one_token.stem.nbytes, one_token.states.nbytes
         self._version = 0
         self._prefixes: dict[str, Prefix] = {}
         self._cached_bytes = 0
         # One thread does all the work, so weights change between batches and never under one.
-        self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(options.threads,))
+        threads = min(options.threads, 1 + model.num_parameters() // WEIGHTS_PER_THREAD)
+        self._thread = ThreadPoolExecutor(1, initializer=use_threads, initargs=(threads,))
 
     async def generate(self, requests: Sequence[Request]) -> list[Reply]:
         return [reply for batch in self._batches(requests) for reply in await self._run(self._generate, batch)]

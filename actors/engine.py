@@ -53,6 +53,12 @@ class Reply:
     last_version: int
 
 
+def use_threads(count: int) -> None:
+    """Sets how many threads torch computes on for the calling thread, whatever another in this process sets later."""
+    torch.get_num_threads()  # A thread's first use of torch takes the count that was set last.
+    torch.set_num_threads(count)
+
+
 class Engine(Protocol):
     """Built from `EngineOptions`, inside a running event loop, which its methods never block."""
 

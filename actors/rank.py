@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from counterturn.actors.broadcast import Channel, Manifest, Rendezvous, Transport
+from counterturn.actors.engine import use_threads
 from counterturn.actors.vllm_nccl import NcclSender
 from counterturn.credit.combine import Combination, by_episode
 from counterturn.credit.protocol import Credit
@@ -52,7 +53,7 @@ class Rank:
     """All ranks are called together and in the same order, since most methods are collectives."""
 
     def start(self, options: RankOptions, rank: int, peers: Rendezvous) -> Manifest:
-        torch.set_num_threads(options.threads)
+        use_threads(options.threads)
         if options.learner.sharded:
             backend = "cpu:gloo,cuda:nccl" if options.device == "cuda" else "gloo"
             timeout = timedelta(seconds=peers.deadline)

@@ -7,7 +7,7 @@ import logging
 import multiprocessing
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransfe
 from vllm.model_executor.layers import utils as gemm
 from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear, ReplicatedLinear, RowParallelLinear
 from vllm.model_executor.model_loader.reload import layerwise
+from vllm.platforms import current_platform
 
 from counterturn.actors.broadcast import Channel, Manifest, Rendezvous, checksum
 
@@ -105,8 +106,22 @@ def _counted_here(model: Any, rank: int) -> Iterator[Tensor]:
             yield weight
 
 
-def _use_plain_linear(layer: Any, remove_weight: bool) -> None:
-    layer.cpu_linear = torch.nn.functional.linear
+def _use_plain_linear(layer: Any, remove_weight: bool, prepare: Any = gemm.dispatch_cpu_unquantized_gemm) -> None:
+    if layer.weight.ndim == 2:
+        layer.cpu_linear = torch.nn.functional.linear
+    else:  # A convolution, which is reordered in place.
+        prepare(layer, remove_weight)
+
+
+def _without_generators(bookkeeping: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapped(runner: Any, *arguments: Any, **keywords: Any) -> Any:
+        generators, runner.input_batch.generators = runner.input_batch.generators, {}
+        try:
+            return bookkeeping(runner, *arguments, **keywords)
+        finally:
+            runner.input_batch.generators = generators
+
+    return wrapped
 
 
 def _exit_with_parent() -> None:
@@ -118,6 +133,13 @@ def _exit_with_parent() -> None:
 # On a CPU, vLLM would multiply by packed copies of the weights. No checksum can read those, and a tied head would keep
 # its old copy after an update.
 gemm.dispatch_cpu_unquantized_gemm = _use_plain_linear
+
+# After each part of a prompt that is computed in parts, vLLM winds the request's random generator back. A CPU's cannot
+# be, and the engine would die.
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    CPUModelRunner._bookkeeping_sync = _without_generators(CPUModelRunner._bookkeeping_sync)
 
 # It reports a tied head as not loaded, at every update. The checksum finds what is really missing.
 logging.getLogger(layerwise.__name__).setLevel(logging.ERROR)

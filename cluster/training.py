@@ -26,7 +26,9 @@ from counterturn.cluster.runtime import Runtime, start_runtime
 from counterturn.envs.errors import require
 
 
-async def _loop(plan: Plan, run: RunFolder, runtime: Runtime, display: Display, record: Callable[[Line], None]) -> None:
+async def run_steps(
+    plan: Plan, run: RunFolder, runtime: Runtime, display: Display, record: Callable[[Line], None]
+) -> None:
     recipe, done = plan.recipe, run.done()
     ranks, pools = Ranks(plan, runtime), Pools(plan, runtime)
 
@@ -114,7 +116,7 @@ def train(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
                     for warning in alarms.observe(line):
                         warn(warning)
 
-                asyncio.run(_loop(plan, run, runtime, display, record))
+                asyncio.run(run_steps(plan, run, runtime, display, record))
         finally:
             if lines := run.lines():
                 draw_curves(lines, ("success", "reward", "turns", "entropy"), run.curve)

@@ -1,4 +1,4 @@
-"""The LM head, a chunk of positions at a time, so that the logits of a whole batch never exist."""
+"""The LM head, a tile of positions and vocabulary at a time, so that the logits of a whole batch never exist."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-LOGITS_PER_CHUNK = {"cpu": 2**22, "cuda": 2**27}
-FEWEST_ROWS = 128
-"""With fewer positions to a chunk, reading a large vocabulary's weights would cost more than multiplying by them."""
+TILES = {"cpu": (1024, 2048), "cuda": (8192, 16384)}
+"""Positions, and entries of the vocabulary."""
 
 
 class Scores(NamedTuple):
@@ -22,15 +21,27 @@ class Scores(NamedTuple):
     """Log-probabilities at temperature 1, without gradient."""
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    height = max(FEWEST_ROWS, LOGITS_PER_CHUNK[hidden.device.type] // len(weight))
-    for start in range(0, len(hidden), height):
-        rows = slice(start, start + height)
-        yield rows, (hidden[rows] @ weight.T).float()
+class Tile(NamedTuple):
+    rows: slice
+    columns: slice
+    logits: Tensor
+    target: Tensor
+    """[rows, 1]: the column of each row's target, or any column where `holds` is false."""
+    holds: Tensor
 
 
-def _tempered(logits: Tensor, temperature: float) -> Tensor:
-    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+def _tiles(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[Tile]:
+    height, width = TILES[hidden.device.type]
+    for top in range(0, len(hidden), height):
+        for left in range(0, len(weight), width):
+            rows, columns = slice(top, top + height), slice(left, left + width)
+            logits, place = (hidden[rows] @ weight[columns].T).float(), targets[rows, None] - left
+            target = place.clamp(0, logits.shape[1] - 1)
+            yield Tile(rows, columns, logits, target, target == place)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
 
 
 class _Head(torch.autograd.Function):
@@ -38,39 +49,46 @@ class _Head(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, training: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        logprobs, entropy, untempered = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3))
-        for rows, logits in _chunks(hidden, weight):
-            every = _tempered(logits, temperature)
-            logprobs[rows] = every.gather(1, targets[rows, None])[:, 0]
-            if training:
-                entropy[rows] = -every.exp().mul_(every).sum(-1)
+        picked, mean = (hidden.new_zeros(len(hidden), 1, dtype=torch.float32) for _ in range(2))
+        lse, plain_lse = (torch.full_like(picked, -torch.inf) for _ in range(2))
+        for rows, _, logits, target, holds in _tiles(hidden, weight, targets):
+            picked[rows] += logits.gather(1, target) * holds
             if temperature != 1:
-                every = logits.log_softmax(-1)
-            untempered[rows] = every.gather(1, targets[rows, None])[:, 0]
-        ctx.save_for_backward(hidden, weight, targets, entropy)
+                plain_lse[rows] = plain_lse[rows].logaddexp(logits.logsumexp(1, keepdim=True))
+                logits.div_(temperature)
+            most = logits.amax(1, keepdim=True)
+            weights = logits.sub_(most).exp()
+            mass = weights.sum(1, keepdim=True)
+            own_lse = most + mass.log()
+            if training:  # The mean logit under the distribution, which with the log-sum-exp gives the entropy.
+                own_mean = most + weights.mul_(logits).sum(1, keepdim=True) / mass
+                mean[rows].lerp_(own_mean, (own_lse - lse[rows]).sigmoid())
+            lse[rows] = lse[rows].logaddexp(own_lse)
+        untempered = (picked - (lse if temperature == 1 else plain_lse))[:, 0]
+        ctx.save_for_backward(hidden, weight, targets, lse, mean)
         ctx.temperature = temperature
         ctx.mark_non_differentiable(untempered)
         ctx.set_materialize_grads(False)
-        return logprobs, entropy, untempered
+        return (picked / temperature - lse)[:, 0], (lse - mean if training else mean.clone())[:, 0], untempered
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, Tensor | None, None, None, None]:
-        hidden, weight, targets, entropy = ctx.saved_tensors
-        dlogprobs = (torch.zeros_like(entropy) if grads[0] is None else grads[0])[:, None] / ctx.temperature
-        dhidden = torch.empty_like(hidden)
+        hidden, weight, targets, lse, mean = ctx.saved_tensors
+        dlogprobs = (torch.zeros_like(lse) if grads[0] is None else grads[0][:, None]) / ctx.temperature
+        dhidden = torch.zeros_like(hidden, dtype=torch.float32)
         dweight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows, logits in _chunks(hidden, weight):
-            every = _tempered(logits, ctx.temperature)
+        for rows, columns, logits, target, holds in _tiles(hidden, weight, targets):
+            if ctx.temperature != 1:
+                logits.div_(ctx.temperature)
             slope = -dlogprobs[rows]
             if grads[1] is not None:
-                slope = slope - grads[1][rows, None] / ctx.temperature * (every + entropy[rows, None])
-            dlogits = every.exp_().mul_(slope).scatter_add_(1, targets[rows, None], dlogprobs[rows]).to(weight.dtype)
-            dhidden[rows] = dlogits @ weight
-            if dweight is not None and weight.dtype == torch.float32:
-                dweight.addmm_(dlogits.T, hidden[rows])
-            elif dweight is not None:
-                dweight += dlogits.T @ hidden[rows]
-        return dhidden, None if dweight is None else dweight.to(weight.dtype), None, None, None
+                slope = slope - grads[1][rows, None] / ctx.temperature * (logits - mean[rows])
+            dlogits = logits.sub_(lse[rows]).exp_().mul_(slope).scatter_add_(1, target, dlogprobs[rows] * holds)
+            dlogits = dlogits.to(weight.dtype)
+            _add_product(dhidden[rows], dlogits, weight[columns])
+            if dweight is not None:
+                _add_product(dweight[columns], dlogits.T, hidden[rows])
+        return dhidden.to(hidden.dtype), None if dweight is None else dweight.to(weight.dtype), None, None, None
 
 
 def score_tokens(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Scores:

@@ -34,7 +34,7 @@ class PPO:
     """The largest weight, old / sampler, that a stale or mismatched token gets."""
     entropy_bonus: float = 0.0
     kl: float = 0.0
-    """Weight of the KL from the starting model. Above 0 and without LoRA, the learner holds a second copy of the model."""
+    """Weight of the KL from the starting model. Without LoRA, the learner then holds a second copy of it."""
 
     def __post_init__(self) -> None:
         require(0 <= self.clip_low <= 1, "loss.clip_low must be between 0 and 1.")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from counterturn.actors import broadcast, embedded_engine
+from counterturn.actors import broadcast, embedded_engine, kv_cache
 from counterturn.actors.broadcast import Channel, Rendezvous
 from counterturn.actors.decoding import sample
 from counterturn.actors.embedded_engine import EmbeddedEngine
@@ -55,12 +55,13 @@ def test_tokens_are_drawn_as_often_as_they_should_be(settings, counts):
 def test_ragged_turns_from_the_cache_equal_plain_transformers(tmp_path, monkeypatch, architecture, cache):
     """Fault 2 too: the model's own generation settings do not leak in."""
     monkeypatch.setattr(embedded_engine, "CACHE_BYTES", cache)
+    monkeypatch.setattr(kv_cache, "WIDEST", 8)
     path = write_model(tmp_path, **ARCHITECTURES[architecture])
     Path(path, "generation_config.json").write_text(
         json.dumps({"repetition_penalty": 5, "do_sample": True, "top_k": 1})
     )
     engine, model, stops = make_engine(path), plain_model(path), tuple(range(0, 300, 7))
-    prompts = [[5] * 20 + [index % 2] * index for index in range(6)] + [[9]]
+    prompts = [[5] * 20 + [index % 2] * index for index in range(6)] + [[9]] + [[6, 7] * 9] * 4
     for turn in range(3):
         asked = [
             request(own, str(i), seed=10 * turn + i, stops=stops, temperature=0.7) for i, own in enumerate(prompts)
@@ -72,6 +73,15 @@ def test_ragged_turns_from_the_cache_equal_plain_transformers(tmp_path, monkeypa
             # Some histories grow, and some are rewritten in the middle.
             prompts[index] = (own.prompt + reply.ids if index % 3 else own.prompt[:10]) + [4] * (1 + 3 * index)
         assert engine._cached_bytes <= cache
+
+
+def test_requests_that_share_rows_get_the_replies_that_they_would_get_alone(tiny):
+    """At this temperature they agree for a while, and then part."""
+    asked = [request([5, 6, 7], str(i), seed=i, temperature=0.1, max_tokens=6 + i) for i in range(12)]
+    replies = asyncio.run(make_engine(tiny).generate(asked))
+    assert len({reply.ids[0] for reply in replies}) < len({tuple(reply.ids[:6]) for reply in replies})
+    for own, reply in zip(asked, replies, strict=True):
+        assert reply.ids == asyncio.run(make_engine(tiny).generate([own]))[0].ids
 
 
 def test_fault_3_new_requests_see_new_weights_and_those_in_flight_finish(tiny, tmp_path, monkeypatch):

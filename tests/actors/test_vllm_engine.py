@@ -72,6 +72,12 @@ def test_the_seed_alone_decides_the_reply(replica):
     assert again.ids == alone.ids != other.ids
 
 
+def test_prompts_that_vllm_computes_in_parts_are_answered(replica):
+    requests = [replace(REQUEST, prompt=[first, *PROMPT * 10], max_tokens=2) for first in range(4)]
+    for request, reply in zip(requests, replica.generate(*requests), strict=True):
+        assert replica.gap(request, reply) < TOLERANCE
+
+
 def test_a_reply_can_fill_the_context(replica):
     request = replace(REQUEST, prompt=(PROMPT * 14)[:4094], max_tokens=2)
     [reply] = replica.generate(request)

@@ -1,7 +1,9 @@
 """vLLM with adapters, with tensor parallelism and with other architectures, and the calls that only a GPU can make."""
 
 import asyncio
+import runpy
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -38,8 +40,11 @@ def test_two_tensor_parallel_workers_take_an_update(tmp_path):
         assert isinstance(held, int) and held != sent
 
 
-def test_the_language_model_of_qwen3_5_takes_an_update(tmp_path):
+def test_the_language_model_of_qwen3_5_takes_an_update(tmp_path, monkeypatch):
     """On a CPU, vLLM computes its recurrent layers in bfloat16 only."""
+    stand_ins = Path(__file__).parents[1] / "support" / "no_torchvision"
+    monkeypatch.setenv("PYTHONPATH", str(stand_ins), prepend=":")
+    runpy.run_path(str(stand_ins / "sitecustomize.py"))
     text = SMALL | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 256}
     text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}

@@ -38,8 +38,7 @@ def test_mismatch_kl_example():
 
 
 def test_the_head_in_chunks_equals_the_whole(monkeypatch):
-    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", {"cpu": 1})
-    monkeypatch.setattr(head, "FEWEST_ROWS", 3)
+    monkeypatch.setattr(head, "TILES", {"cpu": (3, 4)})
     torch.manual_seed(0)
     inputs, targets = [torch.randn(size, 5, requires_grad=True) for size in (10, 7)], torch.randint(7, (10,))
     scores = score_tokens(*inputs, targets, 0.6)

@@ -9,13 +9,14 @@ from counterturn.learner.work import Work
 
 
 def flat_distributions(model, text, temperature=1.0):
-    ids, scored = torch.from_numpy(text.ids), torch.from_numpy(text.scored)
+    ids, scored = (torch.from_numpy(own).to(model.device) for own in (text.ids, text.scored))
     logits = model(ids[None, :-1], logits_to_keep=scored - 1, use_cache=False).logits[0]
-    return (logits / temperature).log_softmax(-1)
+    return (logits.float() / temperature).log_softmax(-1)
 
 
 def flat_logprobs(model, text, temperature=1.0):
-    return flat_distributions(model, text, temperature).gather(1, torch.from_numpy(text.ids[text.scored, None]))[:, 0]
+    targets = torch.from_numpy(text.ids[text.scored, None]).to(model.device)
+    return flat_distributions(model, text, temperature).gather(1, targets)[:, 0]
 
 
 def turn_logprobs(model, episode, temperature=1.0):

@@ -2,6 +2,7 @@
 
 import asyncio
 import enum
+import random
 import sqlite3
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -88,3 +89,22 @@ class TurnCounter(Method):
 
     def restore(self, state):
         self.seen = state["seen"]
+
+
+@dataclass
+class Tail(Environment):
+    """Each episode's number of turns is drawn from a Pareto distribution, so that a few are very long."""
+
+    shortest: int = 2
+    longest: int = 40
+
+    def task_count(self):
+        return 1000
+
+    def reset(self, task, seed):
+        self.left = min(self.longest, int(self.shortest * random.Random(seed).paretovariate(1.0)))
+        return Start([{"role": "user", "content": "Go."}])
+
+    def step(self, action):
+        self.left -= 1
+        return Step([{"role": "user", "content": "Go on."}], done=not self.left)

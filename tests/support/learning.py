@@ -58,11 +58,19 @@ def load_chat(path):
 
 
 def make_learner(
-    path, methods=None, ranks=1, loss=None, temperature=1.0, dtype=torch.float32, reference=None, **options
+    path,
+    methods=None,
+    ranks=1,
+    loss=None,
+    temperature=1.0,
+    dtype=torch.float32,
+    reference=None,
+    device="cpu",
+    **options,
 ):
     settings = LearnerOptions(ranks=ranks, **options)
-    policy = Policy.load(path, "cpu", dtype, settings)
-    frozen = reference and Policy.load(reference, "cpu", dtype, settings).requires_grad_(False)
+    policy = Policy.load(path, device, dtype, settings)
+    frozen = reference and Policy.load(reference, device, dtype, settings).requires_grad_(False)
     if settings.lora and reference:
         frozen = policy.without_adapter
     return Learner(policy, load_chat(path), methods or infopo(), settings, loss or PPO(), temperature, frozen)

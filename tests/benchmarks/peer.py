@@ -1,0 +1,159 @@
+"""Whole steps of our InfoPO against those of TRL's synchronous `GRPOTrainer`, for each generated token.
+
+Both run in this process, on all cores, and play the demo's games with our engine, workers and sandbox. Our steps
+include the weight update, the self-check and storing the episodes. Each side's first step warms up and is not counted.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from datasets import Dataset
+from transformers import PrinterCallback, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+sys.path[0] = str(Path(__file__).parents[1])
+
+from counterturn.actors.engine import use_threads
+from counterturn.cluster.orders import training_orders
+from counterturn.cluster.pools import Pools
+from counterturn.cluster.runtime import start_runtime
+from counterturn.credit.combine import Combination
+from counterturn.envs import Group
+from counterturn.learner.losses import PPO
+from counterturn.learner.texts import action_texts
+
+from support.flat import flat_backward
+from support.learning import load_chat, make_learner
+from support.models import plain_model
+from support.timing import demo_plan, timed_steps, total
+
+MODELS = {
+    "starter": ["steps=7"],
+    "smollm2": ["steps=2", "rollout.groups=1", "model.path=HuggingFaceTB/SmolLM2-135M-Instruct"],
+}
+
+
+class Peer(TrainerCallback):
+    """Plays TRL's batches, and times its steps."""
+
+    def __init__(self, plan, pools, runner):
+        self.plan, self.pools, self.runner = plan, pools, runner
+        self.lines, self.batches = [], []
+
+    def rollout(self, prompts, trainer):
+        began, engine = time.perf_counter(), self.pools.replicas[0].actor._engine
+        engine._model.load_state_dict(trainer.model.state_dict())
+        self.runner.run(engine.sleep())  # Drops the old weights' cache.
+        orders = training_orders(self.plan.recipe, self.plan.train_tasks, len(self.lines) + 1)
+        batch = self.runner.run(self.pools.play(orders, self.plan.limits(evaluating=False)))
+        self.batches.append([Group.unpack(payload.result()) for payload, _ in batch.groups])
+        episodes = [episode for group in self.batches[-1] for episode in group.episodes]
+        assert len(episodes) == len(prompts)
+        columns = {name: [] for name in ("prompt_ids", "completion_ids", "logprobs", "env_mask", "outcome")}
+        for index, (episode, text) in enumerate(zip(episodes, action_texts(episodes), strict=True)):
+            episode.reward += index % 2  # No group ties, so that the gradients below can be compared.
+            sampled = dict(zip(text.scored, (own for turn in episode.turns for own in turn.logprobs), strict=True))
+            completion = range(text.scored[0], len(text.ids))
+            columns["prompt_ids"].append(text.ids[: text.scored[0]].tolist())
+            columns["completion_ids"].append(text.ids[text.scored[0] :].tolist())
+            columns["logprobs"].append([sampled.get(position, 0.0) for position in completion])
+            columns["env_mask"].append([int(position in sampled) for position in completion])
+            columns["outcome"].append(episode.reward)
+        tokens = batch.total.counts["sampled_tokens"]
+        self.lines.append({"sampled_tokens": tokens, "rollout_seconds": time.perf_counter() - began})
+        return columns
+
+    def on_step_begin(self, *_, **__):
+        self.began = time.perf_counter()
+
+    def on_step_end(self, *_, **__):
+        self.lines[-1]["seconds"] = time.perf_counter() - self.began
+
+
+def trl_steps(plan, micro_batch):
+    recipe = plan.recipe
+    episodes = recipe.rollout.groups * recipe.rollout.group_size
+    micro_batch = min(micro_batch, episodes)
+    with tempfile.TemporaryDirectory() as out, start_runtime(60, debug=True) as runtime, asyncio.Runner() as runner:
+        pools = Pools(plan, runtime)
+        running = pools.running()
+        runner.run(running.__aenter__())
+        peer = Peer(plan, pools, runner)
+        settings = GRPOConfig(
+            out,
+            use_cpu=True,
+            bf16=False,
+            gradient_checkpointing=False,
+            loss_type="dapo",  # The mean over all action tokens, as ours is.
+            learning_rate=recipe.learner.lr,
+            lr_scheduler_type="constant",
+            num_generations=recipe.rollout.group_size,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=episodes // micro_batch,
+            max_steps=recipe.steps,
+            logging_steps=1,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        trainer = GRPOTrainer(
+            plain_model(recipe.model.path),
+            reward_funcs=lambda outcome, **_: outcome,
+            args=settings,
+            train_dataset=Dataset.from_dict({"prompt": ["game"] * recipe.rollout.groups * recipe.steps}),
+            processing_class=load_chat(recipe.model.path).tokenizer,
+            rollout_func=peer.rollout,
+            callbacks=[peer],
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+        runner.run(running.__aexit__(None, None, None))
+    return peer, trainer.state.log_history[0]["grad_norm"]
+
+
+def compare(name, overrides, micro_batch):
+    plan = demo_plan(*MODELS[name], "learner.lr=1e-6", *overrides)
+    ours = timed_steps(plan, in_process=True)
+    peer, their_norm = trl_steps(plan, micro_batch)
+    theirs, path = peer.lines[1:], plan.recipe.model.path
+
+    our_norm = make_learner(path, Combination({})).step(peer.batches[0], 1, 1).grad_norm
+    assert abs(our_norm / their_norm - 1) < 0.01, f"GRPO's gradient has the norm {our_norm}, and TRL's {their_norm}."
+    flat, chat, began = plain_model(path), load_chat(path), time.perf_counter()
+    flat_backward(flat, peer.batches[1], chat, Combination({}), PPO())
+    flat_update = (time.perf_counter() - began) / theirs[0]["sampled_tokens"]
+
+    def per_token(lines):
+        step, rollout = (total(lines, key) / total(lines, "sampled_tokens") for key in ("seconds", "rollout_seconds"))
+        return {"step": step, "rollout": rollout, "update": step - rollout}
+
+    ours, theirs = per_token(ours), per_token(theirs)
+    for side, own in (("ours", ours), ("TRL", theirs), ("our flat GRPO", {"update": flat_update})):
+        print(name, side, *(f"{key} {value * 1e3:.3f}" for key, value in own.items()), "ms a token", sep="  ")
+    result = {f"{key}_speedup": theirs[key] / ours[key] for key in ("rollout", "update")}
+    result |= {
+        "speedup_over_trl": theirs["step"] / ours["step"],
+        "update_speedup_over_flat": flat_update / ours["update"],
+    }
+    return {key: round(value, 3) for key, value in result.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--model", choices=MODELS, action="append")
+    parser.add_argument("--micro-batch", type=int, default=8, help="TRL's, in episodes.")
+    arguments = parser.parse_args()
+    use_threads(os.cpu_count())
+    results = {name: compare(name, arguments.overrides, arguments.micro_batch) for name in arguments.model or MODELS}
+    print(json.dumps({"speedup_over_trl": min(own["speedup_over_trl"] for own in results.values())} | results))
+
+
+if __name__ == "__main__":
+    main()

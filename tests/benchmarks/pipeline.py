@@ -1,0 +1,105 @@
+"""The training loop on Ray against the same in one process, and with scripted latencies how it scales and overlaps.
+
+In the scripted runs the loop, the workers and the sandboxes are the product's. Replicas and the learner only wait.
+"""
+
+import asyncio
+import json
+import sys
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+sys.path[0] = str(Path(__file__).parents[1])
+
+from counterturn.actors.engine import Reply
+from counterturn.actors.rank import Report
+from counterturn.cluster import pools, ranks
+
+from support.commands import GAMES
+from support.timing import demo_plan, timed_steps, total
+
+LEARNER_SECONDS = 0.3
+
+
+def scripted_replica(slots, seconds):
+    class Replica:
+        """Serves `slots` requests at once, each in `seconds`."""
+
+        async def start(self, *_):
+            self.slots, self.version = asyncio.Semaphore(slots), 0
+
+        async def generate(self, requests):
+            (request,), first = requests, self.version
+            if request.episode != "self-check":
+                async with self.slots:
+                    await asyncio.sleep(seconds)
+            return [Reply(ids=[70], logprobs=[-1.0], first_version=first, last_version=self.version)]
+
+        async def receive(self, manifest, version):
+            self.version = version
+            return 0
+
+        async def join(self, *_): ...
+
+        async def close(self): ...
+
+    return Replica
+
+
+class Rank:
+    def step(self, *_):
+        time.sleep(LEARNER_SECONDS)
+        return Report(Counter(), Counter(), Counter(), 0.0)
+
+    def score(self, texts):
+        return [[-1.0]] * len(texts)
+
+    def send(self, _):
+        return 0
+
+    def start(self, *_): ...
+
+    join = save = export = start
+
+
+def scripted(replica, *overrides):
+    plan = demo_plan(f"env.name={GAMES}:Tail", "rollout.group_size=4", *overrides)
+    as_on_vllm = replace(plan.recipe.rollout, engine="vllm")  # Each episode goes at its own pace.
+    with mock.patch.object(pools, "Replica", replica), mock.patch.object(ranks, "Rank", Rank):
+        lines = timed_steps(replace(plan, recipe=replace(plan.recipe, rollout=as_on_vllm)))
+    assert max(line["lag"] for line in lines) <= plan.placement.max_lag
+    # The last steps drain batches that were begun before, with no new ones beside them.
+    lines = lines[:-2]
+    print(*overrides, f"{total(lines, 'sampled_tokens')} turns in {total(lines, 'seconds'):.1f} s", flush=True)
+    return lines
+
+
+def speed(lines):
+    return total(lines, "sampled_tokens") / total(lines, "seconds")
+
+
+def main():
+    on_ray, in_process = (timed_steps(demo_plan("steps=9"), own) for own in (False, True))
+    assert [line["grad_norm"] for line in on_ray] == [line["grad_norm"] for line in in_process]
+    print(f"8 steps: {total(on_ray, 'seconds'):.1f} s on Ray, {total(in_process, 'seconds'):.1f} s in one process")
+
+    busy, even = scripted_replica(slots=4, seconds=0.15), ["env.shortest=2", "env.longest=4", "rollout.max_lag=2"]
+    one, eight = (scripted(busy, "steps=12", *even, f"rollout.replicas={n}", f"rollout.groups={4 * n}") for n in (1, 8))
+
+    roomy, tail = scripted_replica(slots=256, seconds=0.05), ["env.shortest=2", "env.longest=40", "rollout.groups=8"]
+    waiting, ahead = (scripted(roomy, "steps=21", *tail, f"rollout.max_lag={lag}") for lag in (0, 2))
+    assert total(waiting, "sampled_tokens") == total(ahead, "sampled_tokens")
+
+    result = {
+        "share_of_in_process": speed(on_ray) / speed(in_process),
+        "scaling_efficiency": speed(eight) / speed(one) / 8,
+        "async_speedup": speed(ahead) / speed(waiting),
+    }
+    print(json.dumps({name: round(value, 3) for name, value in result.items()}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""A weight update of SmolLM2-135M, checksums included, against one bare gloo broadcast of as many bytes.
+
+Both run between the same two Ray actors: the product's learner rank and its embedded replica.
+"""
+
+import asyncio
+import json
+import math
+import statistics
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+sys.path[0] = str(Path(__file__).parents[1])
+
+from counterturn.actors.rank import Rank
+from counterturn.actors.replica import Replica
+from counterturn.cluster import pools, ranks
+from counterturn.cluster.publisher import Publisher
+from counterturn.cluster.runtime import start_runtime
+
+from support.timing import demo_plan
+
+ROUNDS = 9
+
+
+class Sender(Rank):
+    def bare(self, size):
+        self.flat = torch.ones(size) if not hasattr(self, "flat") else self.flat
+        self._channel.broadcast(self.flat).wait()
+
+
+class Receiver(Replica):
+    async def bare(self, size):
+        self.flat = torch.zeros(size) if not hasattr(self, "flat") else self.flat
+        self._engine._channel.broadcast(self.flat).wait()
+        assert self.flat[-1] == 1
+
+
+async def measure(plan, runtime):
+    with mock.patch.object(pools, "Replica", Receiver), mock.patch.object(ranks, "Rank", Sender):
+        learner, rollouts = ranks.Ranks(plan, runtime), pools.Pools(plan, runtime)
+    async with rollouts.running(ranks=1):
+        manifest = await learner.start()
+        publisher = Publisher(plan, runtime, learner, rollouts, manifest)
+        await publisher.connect(0)
+        size, ratios = sum(math.prod(shape) for _, shape in manifest), []
+        for version in range(1 + ROUNDS):
+            began = time.perf_counter()
+            await asyncio.gather(*(own.bare.remote(size) for own in (*learner.actors, *rollouts.replicas)))
+            bare = time.perf_counter() - began
+            update = (await publisher.publish(version)).sync_seconds  # It raises unless the weights arrived.
+            print(f"{4 * size / 2**20:.0f} MiB: bare {bare:.3f} s, update {update:.3f} s", flush=True)
+            ratios.append(update / bare)
+    return statistics.median(ratios[1:])
+
+
+def main():
+    plan = demo_plan("model.path=HuggingFaceTB/SmolLM2-135M-Instruct")
+    with start_runtime(plan.recipe.deadline, debug=False) as runtime:
+        print(json.dumps({"sync_over_broadcast": round(asyncio.run(measure(plan, runtime)), 3)}))
+
+
+if __name__ == "__main__":
+    main()

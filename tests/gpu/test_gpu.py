@@ -1,0 +1,75 @@
+"""What only a GPU runs. On a bare image: pytest --noconftest tests/gpu
+
+The cases on a CPU keep these tests themselves in working order.
+"""
+
+import importlib.util
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import support.checkout  # noqa: F401
+
+# isort: split
+from counterturn.learner import passes, varlen
+from counterturn.learner.policy import Policy, PolicyOptions
+from counterturn.learner.work import Work
+
+from support.learning import infopo, load_chat, make_learner, random_group
+from support.models import ARCHITECTURES, plain_model, write_model
+from support.parity import flat_results, relative_errors, tree_results
+
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+FLASH_ATTN = pytest.mark.skipif(not importlib.util.find_spec("flash_attn_2_cuda"), reason="needs flash-attn")
+DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("device", "kernel"),
+    [
+        ("cpu", varlen.with_masks),
+        pytest.param("cuda", varlen.with_torch_flash, marks=GPU),
+        pytest.param("cuda", varlen.with_flash_attn, marks=[*GPU, FLASH_ATTN]),
+    ],
+)
+def test_the_tree_is_as_close_to_float32_as_flat_bfloat16_is(tmp_path, monkeypatch, architecture, device, kernel):
+    monkeypatch.setattr(passes, "by_blocks", lambda _: False)
+    monkeypatch.setattr(varlen, "kernel_for", lambda *_: kernel)
+    path = write_model(tmp_path, **ARCHITECTURES[architecture])
+    chat, flat = load_chat(path), plain_model(path).to(device)
+    work = Work(random_group(chat, 5, episodes=6), chat, infopo())
+    policy = Policy.load(path, device, torch.bfloat16, PolicyOptions(activation_checkpointing=True))
+
+    exact = flat_results(flat, work.texts, work.probes)
+    ours = relative_errors(tree_results(policy, work.texts, work.probes), exact)
+    theirs = relative_errors(flat_results(flat, work.texts, work.probes, torch.bfloat16), exact)
+    assert all(own < 2 * other for own, other in zip(ours, theirs, strict=True)), (ours, theirs)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_offloading_leaves_a_step_as_it_is(tmp_path, monkeypatch, device, lora_rank):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    path, backend = write_model(tmp_path), "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        weights = []
+        for offload in (False, True):
+            learner = make_learner(path, device=device, lr=1e-3, lora_rank=lora_rank, cpu_offload=offload)
+            assert learner.step([random_group(learner.chat, 5, episodes=4)], 1, 1).grad_norm > 0
+            weights.append({name: weight.cpu() for name, weight in learner.policy.whole_weights()})
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(*weights, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_torchs_flash_kernel_takes_these_arguments(window):
+    """On the meta device, which checks the call and its shapes, and computes nothing."""
+    q, k = (torch.empty(n, heads, 8, device="meta", dtype=torch.bfloat16) for n, heads in ((5, 4), (9, 2)))
+    offsets = torch.empty(3, dtype=torch.int32, device="meta")
+    out = varlen.with_torch_flash(q.requires_grad_(), k, k, varlen.Ragged(offsets, offsets, 3, 6, window), 0.3)
+    assert out.shape == torch.autograd.grad(out.sum(), q)[0].shape == q.shape

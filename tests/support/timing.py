@@ -1,0 +1,33 @@
+"""Runs the product's training loop, and notes when each step ends."""
+
+import asyncio
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+from counterturn.cluster.plan import make_plan
+from counterturn.cluster.recipe import load_recipe
+from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.runtime import start_runtime
+from counterturn.cluster.training import run_steps
+
+
+def demo_plan(*overrides):
+    return make_plan(load_recipe("demo", ["eval.every=0", "checkpoint.every=0", *overrides]), training=True)
+
+
+def timed_steps(plan, in_process=False):
+    """The lines of metrics from the second step on, each with the `seconds` since the one before."""
+    lines = []
+    with tempfile.TemporaryDirectory() as out, start_runtime(plan.recipe.deadline, in_process) as runtime:
+
+        def record(line):
+            lines.append(line | {"ended": time.perf_counter()})
+
+        asyncio.run(run_steps(plan, RunFolder(Path(out)), runtime, mock.Mock(), record))
+    return [line | {"seconds": line["ended"] - before["ended"]} for before, line in zip(lines, lines[1:])]  # noqa: B905, RUF007
+
+
+def total(lines, key):
+    return sum(line[key] for line in lines)
