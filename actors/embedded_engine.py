@@ -18,8 +18,8 @@ T = TypeVar("T")
 
 CACHE_BYTES = 2**29
 """The most keys and values in one batch, and the most that are kept between turns."""
-WEIGHTS_PER_THREAD = 10**7
-"""In a smaller model, waking another thread for each product takes longer than the product."""
+PRODUCTS_PER_THREAD = 2 * 10**9
+"""In a forward pass. With less to do, waking another thread for each operation takes longer than it saves."""
 
 
 class EmbeddedEngine:
@@ -36,12 +36,12 @@ class EmbeddedEngine:
         with torch.inference_mode():
             (one_token,) = prefill(self._model, [[0, 0]])
         self._bytes_per_token, self._bytes_per_row = one_token.stem.nbytes, one_token.states.nbytes
+        self._size = model.num_parameters()
         self._version = 0
         self._prefixes: dict[str, Prefix] = {}
         self._cached_bytes = 0
         # One thread does all the work, so weights change between batches and never under one.
-        threads = min(options.threads, 1 + model.num_parameters() // WEIGHTS_PER_THREAD)
-        self._thread = ThreadPoolExecutor(1, initializer=use_threads, initargs=(threads,))
+        self._thread = ThreadPoolExecutor(1, initializer=use_threads, initargs=(1,))
 
     async def generate(self, requests: Sequence[Request]) -> list[Reply]:
         return [reply for batch in self._batches(requests) for reply in await self._run(self._generate, batch)]
@@ -85,7 +85,9 @@ class EmbeddedEngine:
     def _generate(self, requests: list[Request]) -> list[Reply]:
         known = [self._recall(request) for request in requests]
         unknown = [request.prompt for request, prefix in zip(requests, known, strict=True) if prefix is None]
+        self._use_threads_for(sum(map(len, unknown)))
         computed = iter(prefill(self._model, unknown) if unknown else ())
+        self._use_threads_for(len(requests))
         results = decode(self._model, requests, [prefix or next(computed) for prefix in known])
         for request, (_, _, prefix) in zip(requests, results, strict=True):
             self._forget(request.episode)
@@ -97,6 +99,9 @@ class EmbeddedEngine:
             Reply(ids=ids, logprobs=logprobs, first_version=self._version, last_version=self._version)
             for ids, logprobs, _ in results
         ]
+
+    def _use_threads_for(self, tokens: int) -> None:
+        use_threads(min(self._options.threads, 1 + tokens * self._size // PRODUCTS_PER_THREAD))
 
     def _recall(self, request: Request) -> Prefix | None:
         """What is left of the episode's last turn that this prompt begins with."""

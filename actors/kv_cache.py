@@ -77,7 +77,8 @@ class Rows:
         self._stems = [prefix.stem for prefix in prefixes]
         self._filled = [prefix.own.shape[3] for prefix in prefixes]
         self._own = _padded([prefix.own for prefix in prefixes], most, max(self._filled) + growth)
-        self._states = torch.stack([prefix.states for prefix in (*prefixes, *prefixes[:1] * (most - len(prefixes)))], 1)
+        states = [prefix.states for prefix in prefixes]
+        self._states = torch.stack(states + states[:1] * (most - len(states)), 1)
         self._numbers: dict[int, int] = {}
         """Where each stem is among the gathered ones, by its `id`."""
 
@@ -134,13 +135,13 @@ class Rows:
         scores = torch.cat([self._times_stems(queries, stem_keys.mT), queries @ keys.mT], 3)
         weights = (scores.unflatten(2, (-1, q.shape[2])) + self._biases[window]).softmax(-1).flatten(2, 3).to(q.dtype)
         far, near = weights.split_with_sizes([stem_keys.shape[2], keys.shape[2]], 3)
-        return (self._times_stems(far, stem_values) + near @ values).view(q.shape)
+        return self._times_stems(far, stem_values).add_(near @ values).view(q.shape)
 
     def _times_stems(self, rows: Tensor, stems: Tensor) -> Tensor:
         """Each row's matrices times those of its stem, in one product for all the rows of a stem."""
         seated = rows.new_zeros(*stems.shape[:2], self._most_seats, *rows.shape[2:])
         seated[self._stem, :, self._seat] = rows
-        return (seated.flatten(2, 3) @ stems).unflatten(2, seated.shape[2:4])[self._stem, :, self._seat]
+        return (seated.flatten(2, 3) @ stems).view(*seated.shape[:4], -1)[self._stem, :, self._seat]
 
     def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
         states = next(self._recurrent_layers)

@@ -49,6 +49,8 @@ class Worker:
         self._chat, self._rerender, self._lockstep = Chat.load(model), model.history == "rerender", lockstep
         self._replicas = [replica.generate.remote for replica in replicas]
         self._sandboxes = [sandbox.run.remote for sandbox in sandboxes]
+        self._playing = [0] * len(replicas)
+        """This worker's unfinished episodes on each replica."""
         self._thread = ThreadPoolExecutor(1)
 
     async def play(self, orders: Sequence[Order], limits: Limits) -> tuple[Any, ...]:
@@ -56,10 +58,21 @@ class Worker:
         shared = Wave(sum(order.size for order in orders))
 
         async def play_group(order: Order) -> Group:
-            episodes = await asyncio.gather(*(self._play(order, index, shared, limits) for index in range(order.size)))
+            replica = self._choose_replica(order)
+            self._playing[replica] += order.size
+            episodes = await asyncio.gather(*(self._play(order, i, replica, shared, limits) for i in range(order.size)))
             return Group(episodes=episodes, id=order.id, task=order.task, seed=order.seed)
 
         return await self._aside(self._pack, await asyncio.gather(*map(play_group, orders)))
+
+    def _choose_replica(self, order: Order) -> int:
+        """A group stays with one replica, whose prefix cache then holds its prompt and its earlier turns.
+
+        It takes the least busy one, except in lockstep, where nothing may depend on timing.
+        """
+        count = len(self._replicas)
+        in_turn = [(order.id + step) % count for step in range(count)]
+        return in_turn[0] if self._lockstep else min(in_turn, key=self._playing.__getitem__)
 
     async def _aside(self, function: Callable[..., T], *arguments: object) -> T:
         """Work that grows with an episode's length is kept off the event loop."""
@@ -72,16 +85,16 @@ class Worker:
             tally.counts["bytes"] = len(payload)
         return (tallies, *packed)
 
-    async def _play(self, order: Order, index: int, shared: Wave, limits: Limits) -> Episode:
+    async def _play(self, order: Order, index: int, replica: int, shared: Wave, limits: Limits) -> Episode:
         wave = shared if self._lockstep else Wave(1)
         name, member = f"{order.sampling_seed:x}/{index}", order.id * order.size + index
-        # A group stays with one replica, whose prefix cache then holds its prompt and its earlier turns.
-        generate = partial(wave.call, member, self._replicas[order.id % len(self._replicas)])
+        generate = partial(wave.call, member, self._replicas[replica])
         ask = partial(wave.call, member, self._sandboxes[member % len(self._sandboxes)])
         player = self._policy(name, derive_seed(order.sampling_seed, index), limits, generate)
         try:
             return await play_episode(name, order.task, order.seed, player, ask, limits.max_turns)
         finally:
+            self._playing[replica] -= 1
             wave.leave()
 
     def _policy(self, name: str, seed: int, limits: Limits, generate: Callable[[Request], Awaitable[Reply]]) -> Player:

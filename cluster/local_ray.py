@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 LOOPBACK = "127.0.0.1"
+_TOKEN = secrets.token_hex(32)
+"""One for this process, since Ray keeps the first that it reads, even after a shutdown."""
 
 
 @contextmanager
@@ -58,7 +60,7 @@ def local_ray(home: Path) -> Iterator[Ray]:
     """`home` is a private, empty folder that stands in for the user's until Ray has ended."""
     # Unless its home holds this file, Ray asks three cloud metadata addresses where it runs, statistics or not.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    (home / "token").write_text(secrets.token_hex(32))
+    (home / "token").write_text(_TOKEN)
     with environment(loopback_only() | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(home / "token")}):
         import ray
 

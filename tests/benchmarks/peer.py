@@ -34,8 +34,8 @@ from support.models import plain_model
 from support.timing import demo_plan, timed_steps, total
 
 MODELS = {
-    "starter": ["steps=7"],
-    "smollm2": ["steps=2", "rollout.groups=1", "model.path=HuggingFaceTB/SmolLM2-135M-Instruct"],
+    "starter": ["steps=13"],
+    "smollm2": ["steps=2", "rollout.groups=1", "rollout.max_turns=4", "model.path=HuggingFaceTB/SmolLM2-135M-Instruct"],
 }
 
 

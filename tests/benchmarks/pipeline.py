@@ -36,7 +36,9 @@ def scripted_replica(slots, seconds):
             if request.episode != "self-check":
                 async with self.slots:
                     await asyncio.sleep(seconds)
-            return [Reply(ids=[70], logprobs=[-1.0], first_version=first, last_version=self.version)]
+            return [
+                Reply(ids=[40 + request.seed % 50], logprobs=[-1.0], first_version=first, last_version=self.version)
+            ]
 
         async def receive(self, manifest, version):
             self.version = version
@@ -89,8 +91,8 @@ def main():
     busy, even = scripted_replica(slots=4, seconds=0.15), ["env.shortest=2", "env.longest=4", "rollout.max_lag=2"]
     one, eight = (scripted(busy, "steps=12", *even, f"rollout.replicas={n}", f"rollout.groups={4 * n}") for n in (1, 8))
 
-    roomy, tail = scripted_replica(slots=256, seconds=0.05), ["env.shortest=2", "env.longest=40", "rollout.groups=8"]
-    waiting, ahead = (scripted(roomy, "steps=21", *tail, f"rollout.max_lag={lag}") for lag in (0, 2))
+    roomy, tail = scripted_replica(slots=256, seconds=0.1), ["env.shortest=2", "env.longest=40", "rollout.groups=8"]
+    waiting, ahead = (scripted(roomy, "steps=15", *tail, f"rollout.max_lag={lag}") for lag in (0, 2))
     assert total(waiting, "sampled_tokens") == total(ahead, "sampled_tokens")
 
     result = {

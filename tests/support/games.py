@@ -102,9 +102,12 @@ class Tail(Environment):
         return 1000
 
     def reset(self, task, seed):
-        self.left = min(self.longest, int(self.shortest * random.Random(seed).paretovariate(1.0)))
+        self.seed, self.left = seed, None
         return Start([{"role": "user", "content": "Go."}])
 
     def step(self, action):
+        if self.left is None:  # The first action decides, so that the episodes of a group differ.
+            drawn = random.Random(f"{self.seed} {action['content']}").paretovariate(1.0)
+            self.left = min(self.longest, int(self.shortest * drawn))
         self.left -= 1
         return Step([{"role": "user", "content": "Go on."}], done=not self.left)

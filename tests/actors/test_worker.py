@@ -1,0 +1,43 @@
+import asyncio
+from types import SimpleNamespace
+
+from counterturn.actors.engine import Reply
+from counterturn.actors.sandbox import Sandbox
+from counterturn.actors.worker import Limits, Order, Worker
+from counterturn.envs.plugins import Plugin
+from counterturn.learner.models import ModelOptions
+
+from support.commands import GAMES
+
+
+def test_a_group_stays_with_one_replica_and_new_groups_avoid_a_busy_one(tiny):
+    served, stuck = [set(), set()], asyncio.Event()
+
+    def replica(number):
+        async def generate(requests):
+            served[number].update(request.episode.partition("/")[0] for request in requests)
+            if "0" in served[number]:
+                await stuck.wait()
+            return [Reply(ids=[70], logprobs=[-1.0], first_version=0, last_version=0) for _ in requests]
+
+        return SimpleNamespace(generate=SimpleNamespace(remote=generate))
+
+    async def run():
+        sandbox, worker = Sandbox(), Worker()
+        await sandbox.start(Plugin(f"{GAMES}:Tail", {"shortest": 3, "longest": 3}), None)
+        sandboxes = [SimpleNamespace(run=SimpleNamespace(remote=sandbox.run))]
+        await worker.start(ModelOptions(path=tiny), [replica(0), replica(1)], sandboxes, lockstep=False)
+
+        def play(number):
+            order = Order(id=number, task=0, seed=0, sampling_seed=number, size=3)
+            return worker.play([order], Limits(max_tokens=1, max_turns=5, max_context=100))
+
+        slow = asyncio.create_task(play(0))
+        await asyncio.sleep(0)
+        for number in (1, 2, 3):
+            await asyncio.wait_for(play(number), 60)
+        stuck.set()
+        await slow
+
+    asyncio.run(run())
+    assert served == [{"0"}, {"1", "2", "3"}]
