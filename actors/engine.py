@@ -23,6 +23,8 @@ class EngineOptions:
     transport: Transport = "gloo"
     lora: Lora | None = None
     """With one, updates bring the adapter alone."""
+    max_lag: int = 0
+    """How many updates a request may outlast."""
     tensor_parallel: int = 1
     gpu_memory: float = 0.85
     sleeps: bool = False

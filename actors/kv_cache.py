@@ -131,8 +131,9 @@ class Rows:
             visible = (self._distances >= 0) & (self._distances < (window or NOWHERE))
             self._biases[window] = torch.where(visible, 0.0, -torch.inf)
 
-        queries = (q * scale).reshape(len(q), k.shape[1], -1, q.shape[3])  # All that one key head serves.
-        scores = torch.cat([self._times_stems(queries, stem_keys.mT), queries @ keys.mT], 3)
+        # Scores are in float32, as in the learner's kernels: large keys would make bfloat16's far off.
+        queries = (q.float() * scale).reshape(len(q), k.shape[1], -1, q.shape[3])  # All that one key head serves.
+        scores = torch.cat([self._times_stems(queries, stem_keys.float().mT), queries @ keys.float().mT], 3)
         weights = (scores.unflatten(2, (-1, q.shape[2])) + self._biases[window]).softmax(-1).flatten(2, 3).to(q.dtype)
         far, near = weights.split_with_sizes([stem_keys.shape[2], keys.shape[2]], 3)
         return self._times_stems(far, stem_values).add_(near @ values).view(q.shape)

@@ -17,9 +17,10 @@ from counterturn.learner.lora import Lora
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
-def lora_arguments(lora: Lora) -> dict[str, Any]:
-    """Two adapters are served at once: requests in flight finish on the one that they began with."""
-    return {"enable_lora": True, "max_loras": 2, "max_lora_rank": min(own for own in VLLM_RANKS if own >= lora.rank)}
+def lora_arguments(lora: Lora, max_lag: int) -> dict[str, Any]:
+    """Requests in flight finish on the adapter that they began with. With fewer places they could evict the newest."""
+    rank = min(own for own in VLLM_RANKS if own >= lora.rank)
+    return {"enable_lora": True, "max_loras": max_lag + 1, "max_cpu_loras": max_lag + 2, "max_lora_rank": rank}
 
 
 class Adapters:

@@ -82,7 +82,7 @@ class VllmEngine:
             worker_extension_cls="counterturn.actors.vllm_weights.WorkerExtension",
             disable_log_stats=True,
             use_tqdm_on_load=False,
-            **(lora_arguments(options.lora) if options.lora else {}),
+            **(lora_arguments(options.lora, options.max_lag) if options.lora else {}),
         )
         others = set(multiprocessing.active_children())
         # This context sizes batches for throughput on the device that is found.

@@ -53,6 +53,7 @@ class Pools:
             threads=threads_for(plan, self._runtime, len(self.replicas) * recipe.rollout.tensor_parallel, ranks),
             transport=placement.transport,
             lora=recipe.learner.lora if ranks else None,
+            max_lag=placement.max_lag,
             tensor_parallel=recipe.rollout.tensor_parallel,
             gpu_memory=placement.gpu_memory,
             sleeps=placement.shared,

@@ -52,7 +52,6 @@ class InfoPO(Method):
         lengths = np.array([len(turn.action) for turn in scored.turns])[has_gain]
         gate = (1 - math.tanh(scored.reward_std / self.gate_temperature / 2)) / 2  # sigmoid(−σ / T)
         info = np.zeros_like(gain)
-        values = gain[has_gain] / (lengths if self.spread else 1)
-        if len(values) and np.ptp(values) > ROUNDING:
-            info[has_gain] = self.beta * gate * standardize(values, lengths)
+        if has_gain.any() and np.ptp(gain[has_gain]) > ROUNDING:
+            info[has_gain] = self.beta * gate * standardize(gain[has_gain] / (lengths if self.spread else 1), lengths)
         return Credit(info, parts={"gain": gain, "gate": np.full_like(gain, gate), "info": info})

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-import msgpack
-
 from counterturn.envs.protocol import Message
 
 End = Literal["finished", "truncated", "failed"]
@@ -78,11 +76,15 @@ class Group:
     """What the environment was reset with."""
 
     def pack(self) -> bytes:
+        import msgpack  # Here, so that the learner runs where it is not installed.
+
         packed: bytes = msgpack.packb(self, default=vars)
         return packed
 
     @classmethod
     def unpack(cls, payload: bytes) -> Self:
+        import msgpack
+
         group = msgpack.unpackb(payload, strict_map_key=False)
         episodes = [
             Episode(**episode | {"turns": [Turn(**turn) for turn in episode["turns"]]}) for episode in group["episodes"]

@@ -1,5 +1,6 @@
 """Qwen3.5's gated DeltaNet layer as a `Recurrence`. Its own forward pass would leak state from branch to branch."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -32,7 +33,6 @@ class DeltaNet:
         return out
 
     def advance(self, inputs: Tensor, lengths: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        # These run on flash-linear-attention's kernels where it is installed.
         from transformers.models.qwen3_5 import modeling_qwen3_5 as rules
 
         own, (rows, tokens, _) = self._module, inputs.shape
@@ -52,7 +52,9 @@ class DeltaNet:
         # Padding neither writes to the matrix nor decays it.
         real = (torch.arange(tokens, device=lengths.device) < lengths[:, None])[..., None]
         decoding = tokens == 1 and torch.is_inference_mode_enabled()
-        out, matrix = (rules.torch_recurrent_gated_delta_rule if decoding else rules.torch_chunk_gated_delta_rule)(
+        rule = rules.torch_recurrent_gated_delta_rule if decoding else rules.torch_chunk_gated_delta_rule
+        # The wrapper takes flash-linear-attention's kernel where that is installed, and a CPU cannot run it.
+        out, matrix = (rule if inputs.is_cuda else inspect.unwrap(rule))(
             q,
             k,
             v.unflatten(2, (own.num_v_heads, -1)),

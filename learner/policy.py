@@ -58,6 +58,7 @@ class Policy(nn.Module):
         super().__init__()
         options = options or PolicyOptions()
         self.model, self.device, self.dtype, self.lora = model, torch.device(device), dtype, options.lora
+        self.recurrent = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
         *earlier, last = model.model.layers
         skip_unread_tokens(last)
         for layer in earlier if options.compile else ():

@@ -23,6 +23,9 @@ from counterturn.learner.scoring import by_text, score_texts
 from counterturn.learner.tree import count_nodes, split
 from counterturn.learner.work import Work
 
+TOKENS_PER_STATE = 128
+"""A recurrent model keeps a state for each probe, which takes about as much memory as so many tokens."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerOptions(PolicyOptions, OptimizerOptions):
@@ -41,10 +44,11 @@ class LearnerOptions(PolicyOptions, OptimizerOptions):
 class Training(Work):
     """Adds what the loss needs of each text."""
 
-    def __init__(self, group: Group, chat: Chat, methods: Combination, version: int) -> None:
+    def __init__(self, group: Group, chat: Chat, methods: Combination, version: int, recurrent: bool) -> None:
         super().__init__(group, chat, methods)
         trunk = count_nodes(self.texts)
         self.size = max(trunk, count_nodes(self.texts + self.probes) - trunk)
+        self.size += recurrent * TOKENS_PER_STATE * len(self.probes)
         """Tokens in the larger of its two passes."""
         self.sampler = self.cut(torch.tensor([value for turn in self.turns for value in turn.logprobs]))
         self.lag = self.by_text([version - turn.first_version for turn in self.turns])
@@ -90,7 +94,7 @@ class Learner:
         """Trains on this rank's groups, which may be none. Every rank must call it."""
         budget, count = self.options.token_budget, self.options.minibatches
         works = [
-            Training(group, self.chat, self.methods, step - 1)
+            Training(group, self.chat, self.methods, step - 1, self.policy.recurrent)
             for group in groups
             if any(map(is_scored, group.episodes))
         ]

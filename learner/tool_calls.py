@@ -25,6 +25,16 @@ def _json_call(text: str, _: Tools) -> Call:
     return name, arguments
 
 
+def _may_be_text(schema: Any) -> bool:
+    if not isinstance(schema, dict):
+        return True
+    if choices := schema.get("anyOf") or schema.get("oneOf"):
+        return any(map(_may_be_text, choices))
+    if "enum" in schema:
+        return any(isinstance(value, str) for value in schema["enum"])
+    return "$ref" not in schema and "string" in schema.get("type", "string")
+
+
 def _xml_call(text: str, tools: Tools) -> Call:
     """Values are bare text, so the tool's schema says which of them are strings."""
     found = re.fullmatch(r"<function=([^<>\s]+)>(.*)</function>", text.strip(), re.DOTALL)
@@ -34,13 +44,13 @@ def _xml_call(text: str, tools: Tools) -> Call:
     if rest.strip():
         raise ValueError
     functions = {own.get("name"): own for own in (tool.get("function", tool) for tool in tools)}
-    schemas = functions.get(name, {}).get("parameters", {}).get("properties", {})
+    schemas = (functions.get(name, {}).get("parameters") or {}).get("properties") or {}
     arguments: dict[str, Any] = {}
     for parameter in parameters:
         if not (found := re.fullmatch(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?", parameter, re.DOTALL)):
             raise ValueError
         key, arguments[found[1]] = found[1], found[2]
-        if key in schemas and "string" not in schemas[key].get("type", ""):
+        if not _may_be_text(schemas.get(key)):
             with suppress(*MALFORMED):  # Templates write Python's names for these three.
                 arguments[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(found[2], found[2]))
     return name, arguments

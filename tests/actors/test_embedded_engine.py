@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from counterturn.actors import broadcast, embedded_engine, kv_cache
 from counterturn.actors.broadcast import Channel, Rendezvous
@@ -82,6 +83,18 @@ def test_requests_that_share_rows_get_the_replies_that_they_would_get_alone(tiny
     assert len({reply.ids[0] for reply in replies}) < len({tuple(reply.ids[:6]) for reply in replies})
     for own, reply in zip(asked, replies, strict=True):
         assert reply.ids == asyncio.run(make_engine(tiny).generate([own]))[0].ids
+
+
+def test_large_keys_in_bfloat16_give_the_logprobs_of_plain_transformers(tmp_path):
+    model = plain_model(write_model(tmp_path, "qwen2"))
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias.data.fill_(100)
+    model.bfloat16().save_pretrained(tmp_path)
+    options = EngineOptions(path=str(tmp_path), device="cpu", dtype=torch.bfloat16, max_context=512, threads=1)
+    asked = request(list(range(40)), max_tokens=60)
+    (reply,) = asyncio.run(EmbeddedEngine(options).generate([asked]))
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert (flat_logprobs(plain, Text.of(asked.prompt, reply.ids)) - torch.tensor(reply.logprobs)).abs().mean() < 0.04
 
 
 def test_fault_3_new_requests_see_new_weights_and_those_in_flight_finish(tiny, tmp_path, monkeypatch):

@@ -54,19 +54,23 @@ def test_the_language_model_of_qwen3_5_takes_an_update(tmp_path, monkeypatch):
 
 
 def test_fault_4_adapters_arrive_or_change_the_checksum(tmp_path):
-    with running(tmp_path, MistralConfig(**SMALL, sliding_window=100), lora=Lora(4, 12)) as replica:
+    with running(tmp_path, MistralConfig(**SMALL, sliding_window=100), lora=Lora(4, 12), max_lag=2) as replica:
         for version in (1, 1, 2):  # A resumed run can give one version twice.
             assert_an_update_arrives(replica, version)
 
         async def under_way():
-            long = asyncio.create_task(replica.engine.generate([replace(REQUEST, max_tokens=400)]))
-            await replica.engine.generate([replace(REQUEST, max_tokens=2)])
-            for version in (3, 4, 5):
-                await replica.update({name: weight * version for name, weight in replica.trained.items()}, version)
+            long = []
+            for version in (3, 4):
+                long.append(asyncio.create_task(replica.engine.generate([replace(REQUEST, max_tokens=400)])))
                 await replica.engine.generate([replace(REQUEST, max_tokens=2)])
-            return await long
+                sent, held = await replica.update(
+                    {name: own * version for name, own in replica.trained.items()}, version
+                )
+                assert sent == held
+            assert not any(own.done() for own in long)
+            return await asyncio.gather(*long)
 
-        [reply] = replica.run(under_way())
+        [reply], _ = replica.run(under_way())
         assert (reply.first_version, reply.last_version) == (2, 2)
         assert replica.gap(REQUEST, reply) < TOLERANCE
 

@@ -1,6 +1,7 @@
 """One GPU: an InfoPO step on a Qwen3-0.6B-shaped model with random weights, on a tree of 16K tokens, against flat.
 
-It needs neither Ray nor an installed Counterturn. `--small` is a tiny model on a CPU, which shows only that it runs.
+It needs only torch and transformers. The last line is for `learner.compile=true`, with the eager figures beside it.
+`--small` is a tiny model on a CPU, which shows only that the script runs.
 """
 
 import argparse
@@ -59,7 +60,7 @@ def main():
         theirs = relative_errors(flat_results(flat, work.texts, work.probes, torch.bfloat16), exact)
         flat_seconds = seconds(lambda: flat_results(flat, work.texts, work.probes, torch.bfloat16), device, 1)
 
-        for name in ("eager",) if arguments.small else ("eager", "compiled"):
+        for name in ("eager", "compiled"):
             options = {"token_budget": 2**15, "lr": 0, "compile": name == "compiled"}
             learner = make_learner(path, with_infopo(), device=device, dtype=torch.bfloat16, **options)
             ours = relative_errors(tree_results(learner.policy, work.texts, work.probes), exact)
@@ -73,7 +74,7 @@ def main():
                 "flat_over_tree": round(flat_seconds / step, 3),
                 "mfu": round(flops / step / arguments.peak, 3),
             }
-    print(json.dumps(result[name] | {"eager": result["eager"]}))
+            print(json.dumps(result[name] | {"eager": result["eager"]}), flush=True)
 
 
 if __name__ == "__main__":

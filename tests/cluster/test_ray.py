@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import urllib.request
 
 import psutil
@@ -26,6 +27,15 @@ KEYS = (
     *("rollout_seconds", "learner_seconds", "sync_seconds"),
 )
 NAMESPACE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "--"]
+
+
+def test_ray_starts_twice_in_one_process():
+    program = (
+        "from counterturn.cluster.runtime import start_runtime\n"
+        "for _ in range(2):\n"
+        "    with start_runtime(60, debug=False) as runtime: print(runtime.host.cores > 0)"
+    )
+    assert apart(command=[sys.executable, "-c", program]).out.split() == ["True", "True"]
 
 
 def test_two_ranks_and_two_of_each_pool_with_overlap(tmp_path):

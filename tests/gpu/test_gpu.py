@@ -35,6 +35,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
     ],
 )
 def test_the_tree_is_as_close_to_float32_as_flat_bfloat16_is(tmp_path, monkeypatch, architecture, device, kernel):
+    if (architecture, device) == ("qwen3.5", "cpu") and importlib.util.find_spec("fla"):
+        pytest.skip("transformers would give the flat side a GPU's kernel")
     monkeypatch.setattr(passes, "by_blocks", lambda _: False)
     monkeypatch.setattr(varlen, "kernel_for", lambda *_: kernel)
     path = write_model(tmp_path, **ARCHITECTURES[architecture])

@@ -96,6 +96,21 @@ def test_a_malformed_call_stays_text_beside_a_good_one(body):
     assert episode.turns[0].message == calling(bad, [("order", {})], 0)
 
 
+@pytest.mark.parametrize(
+    ("parameters", "value"),
+    [
+        ({"properties": {"a": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}, "123"),
+        ({"properties": {"a": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}}, 123),
+        ({"properties": {"a": {"enum": ["123"]}}}, "123"),
+        ({"properties": {"a": {}}}, "123"),
+        (None, "123"),
+    ],
+)
+def test_a_bare_value_stays_text_unless_its_schema_rules_that_out(parameters, value):
+    text = "<tool_call><function=f><parameter=a>123</parameter></function></tool_call>"
+    assert SYNTAXES[1](text, [{"function": {"name": "f", "parameters": parameters}}]) == ("", [("f", {"a": value})])
+
+
 PIECES = ["<tool_call>", "</tool_call>", "<function=order>", "</function>", "<parameter=count>", "</parameter>", "\n"]
 PIECES += ['{"name": "order", "parameters": {"a": ', '"\\ud800"', "9" * 30, "NaN", "}}", "[", "x"]
 
