@@ -71,6 +71,8 @@ def local_ray(home: Path) -> Iterator[Ray]:
             "TOKENIZERS_PARALLELISM": "false",
             # Threads that spin while they wait make a step many times slower once anything else uses a core.
             "OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE"),
+            # GNU's runtime can still spin for the instant between two operations, which spares most wake-ups.
+            "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "5000"),
         }
         try:
             with environment({"HOME": str(home)}):

@@ -84,9 +84,9 @@ def speed(lines):
 
 
 def main():
-    on_ray, in_process = (timed_steps(demo_plan("steps=9"), own) for own in (False, True))
+    on_ray, in_process = (timed_steps(demo_plan("steps=17"), own) for own in (False, True))
     assert [line["grad_norm"] for line in on_ray] == [line["grad_norm"] for line in in_process]
-    print(f"8 steps: {total(on_ray, 'seconds'):.1f} s on Ray, {total(in_process, 'seconds'):.1f} s in one process")
+    print(f"16 steps: {total(on_ray, 'seconds'):.1f} s on Ray, {total(in_process, 'seconds'):.1f} s in one process")
 
     busy, even = scripted_replica(slots=4, seconds=0.15), ["env.shortest=2", "env.longest=4", "rollout.max_lag=2"]
     one, eight = (scripted(busy, "steps=12", *even, f"rollout.replicas={n}", f"rollout.groups={4 * n}") for n in (1, 8))
