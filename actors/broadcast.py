@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import BroadcastOptions, FileStore, ProcessGroupGloo, Store
@@ -14,7 +15,7 @@ from torch._C._distributed_c10d import BroadcastOptions, FileStore, ProcessGroup
 BUCKET_BYTES = 2**24
 ALONE_BYTES = 2**18
 """A weight of this size is a bucket by itself, since copying it into a shared one costs more than a broadcast."""
-FLYING_BYTES = 2**28
+FLYING_BYTES = 2**25
 CHECKSUMS = 2**32
 
 Manifest = list[tuple[str, tuple[int, ...]]]
@@ -47,7 +48,10 @@ def checksum(weights: Iterable[Tensor]) -> int:
     bits = {2: torch.int16, 4: torch.int32}
     # In pieces, because the sum makes a copy of 16-bit values.
     pieces = (piece for weight in weights for piece in weight.detach().flatten().split(2**24))
-    return int(sum(piece.view(bits[piece.element_size()]).sum(dtype=torch.int32) for piece in pieces)) % CHECKSUMS
+    patterns = (piece.view(bits[piece.element_size()]) for piece in pieces)
+    # numpy stays on one thread, where torch's others would compete with the broadcast's.
+    sums = (own.sum(dtype=torch.int32) if own.is_cuda else own.numpy().sum(dtype=np.int32) for own in patterns)
+    return sum(map(int, sums)) % CHECKSUMS
 
 
 class Channel:

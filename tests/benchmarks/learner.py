@@ -28,7 +28,7 @@ WORKLOADS = {
     "prototype": (Workload(), None, 7),
     "thinking": (Workload(episodes=4, turns=4, thinking=256), None, 3),
     "50_turns": (Workload(episodes=4, turns=50, action=8, observation=8), None, 1),
-    "smollm2": (Workload(episodes=4, prompt=256, turns=4), "HuggingFaceTB/SmolLM2-135M-Instruct", 1),
+    "smollm2": (Workload(episodes=4, prompt=256, turns=4), "HuggingFaceTB/SmolLM2-135M-Instruct", 2),
 }
 """Each with its model, where that is not the prototype's, and its number of rounds."""
 PAIRS = [("infopo", "grpo"), ("infopo", "flat_grpo"), ("flat_infopo", "infopo")]
@@ -42,7 +42,7 @@ def cpu_seconds(function):
 
 def matmul_peak():
     a, out = torch.randn(2048, 2048), torch.empty(2048, 2048)
-    return 2 * 2048**3 / min(cpu_seconds(lambda: torch.mm(a, a, out=out)) for _ in range(10))
+    return 2 * 2048**3 / min(cpu_seconds(lambda: torch.mm(a, a, out=out)) for _ in range(3))
 
 
 def sides(path, chat, group, methods):
@@ -70,15 +70,18 @@ def measure(name, path, workload, rounds):
     grpo, flat_grpo, check_grpo = sides(path, chat, group, Combination({}))
     infopo, flat_infopo, check_infopo = sides(path, chat, group, with_infopo())
     steps = {"grpo": grpo, "infopo": infopo, "flat_grpo": flat_grpo, "flat_infopo": flat_infopo}
-    times = []
+    times, peak = [], matmul_peak()
     for _ in range(rounds):
-        times.append({side: cpu_seconds(step) for side, step in steps.items()})
+        times.append({})
+        for side, step in steps.items():
+            times[-1][side] = cpu_seconds(step)
+            peak = max(peak, matmul_peak())  # The best that the machine does at any time in the run.
         print(name, "CPU seconds:", *(f"{side} {own:.2f}" for side, own in times[-1].items()), sep="  ", flush=True)
     check_grpo()
     check_infopo()
     ratios = {f"{a}_over_{b}": statistics.median(own[a] / own[b] for own in times) for a, b in PAIRS}
     speed = step_flops(plain_model(path), chat, group) / statistics.median(own["infopo"] for own in times)
-    return {key: round(value, 3) for key, value in (ratios | {"share_of_matmul_peak": speed / matmul_peak()}).items()}
+    return {key: round(value, 3) for key, value in (ratios | {"share_of_matmul_peak": speed / peak}).items()}
 
 
 def main():

@@ -24,7 +24,7 @@ from counterturn.cluster.runtime import start_runtime
 
 from support.timing import demo_plan
 
-ROUNDS = 9
+ROUNDS = 21
 
 
 class Sender(Rank):
