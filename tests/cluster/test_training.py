@@ -126,7 +126,7 @@ def test_fault_4_weights_that_never_arrive_stop_the_run_and_name_the_replica(tmp
         await join(self, rendezvous, rank)
         if rank == 2:
             whole = self._channel.receive
-            self._channel.receive = lambda manifest: (own for own in whole(manifest) if "embed" not in own[0])
+            self._channel.receive = lambda manifest, _: (own for own in whole(manifest) if "embed" not in own[0])
 
     monkeypatch.setattr(EmbeddedEngine, "join", deafen_the_second)
     result = train(tmp_path, "rollout.replicas=2")
