@@ -6,6 +6,7 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column
 from rich.text import Text
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -43,10 +44,10 @@ def displaying(steps: int, done: int = 0, live: bool = True) -> Iterator[Display
     columns = (
         SpinnerColumn(),
         TextColumn("{task.description:<10}"),
-        BarColumn(bar_width=20),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.fields[numbers]}"),
+        BarColumn(bar_width=20, table_column=Column(no_wrap=True)),
+        MofNCompleteColumn(table_column=Column(no_wrap=True)),
+        TimeElapsedColumn(table_column=Column(no_wrap=True)),
+        TextColumn("{task.fields[numbers]}", table_column=Column()),  # On a narrow terminal, these alone wrap.
     )
     with Progress(
         *columns, console=console, transient=True, disable=not (live and console.is_terminal), refresh_per_second=4
