@@ -1,6 +1,7 @@
 """Fault 19: the base install trains, with no GPU, compiler, vLLM or flash-attn."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     run(sys.executable, "-m", "venv", programs.parent)
     (folder / "envs").mkdir(parents=True)
     (folder / "envs" / "__init__.py").write_text("raise SystemExit('The wrong envs')")
+    (programs / "bash").symlink_to(shutil.which("bash"))  # Ray starts its workers through it.
     pip = [programs / "python", "-m", "pip", "--quiet"]
     bare = os.environ | {"PATH": str(programs), "PYTHONPATH": str(folder)}
 
