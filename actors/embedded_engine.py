@@ -27,12 +27,11 @@ class EmbeddedEngine:
 
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
-        model = load_model(options.path, options.dtype)
+        model = load_model(options.path, options.dtype).to(options.device)
         if options.lora:
             options.lora.attach(model)
-        trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
-        self._model = model.to(options.device).requires_grad_(False)
-        self._trained = {name: self._model.get_parameter(name) for name in trained}
+        self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._model = model.requires_grad_(False)
         with torch.inference_mode():
             (one_token,) = prefill(self._model, [[0, 0]])
         self._bytes_per_token, self._bytes_per_row = one_token.stem.nbytes, one_token.states.nbytes

@@ -64,11 +64,12 @@ class RolloutOptions:
     step_deadline: float = 300.0
 
     def __post_init__(self) -> None:
-        _at_least(self, "rollout.", groups=1, group_size=1, replicas=1, workers=1, sandboxes=1, max_turns=1)
+        _at_least(
+            self, "rollout.", groups=1, group_size=1, replicas=1, workers=1, sandboxes=1, max_turns=1, tensor_parallel=1
+        )
         _at_least(
             self, "rollout.", max_lag=0, max_context=8, max_queue_bytes=0, max_failed_share=0, step_deadline=0.001
         )
-        _at_least(self, "rollout.", tensor_parallel=1)
         require(
             self.tensor_parallel == 1 or self.engine == "vllm", "rollout.tensor_parallel needs rollout.engine=vllm."
         )

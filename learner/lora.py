@@ -43,7 +43,7 @@ class Lora:
             if name.endswith(".base_layer.weight"):
                 down, up = (weights[name.replace("base_layer", f"lora_{side}.{NAME}")] for side in "AB")
                 weight = torch.addmm(weight.float(), up, down, alpha=self.alpha / self.rank)
-            if not is_adapter(name):
+            if ".lora_" not in name:
                 yield name.replace(".base_layer", ""), weight
 
     def _config(self, modules: Iterable[str]) -> Any:
@@ -51,10 +51,6 @@ class Lora:
 
         targets = sorted({name.rpartition(".")[2] for name in modules})
         return LoraConfig(r=self.rank, lora_alpha=self.alpha, target_modules=targets, task_type="CAUSAL_LM")
-
-
-def is_adapter(name: str) -> bool:
-    return ".lora_" in name
 
 
 def _adapted(model: Any) -> list[Any]:
