@@ -9,6 +9,7 @@ from counterturn.actors.instance import Setting
 from counterturn.actors.rollout import Ask, Failed, Player, Rollout
 from counterturn.credit.protocol import Branch
 from counterturn.envs.episode import Episode, Turn
+from counterturn.envs.images import with_content
 from counterturn.envs.protocol import Message, Start, Step
 
 
@@ -46,6 +47,7 @@ async def rebuild(rollout: Rollout, record: Record, turns: int, setting: Setting
         reward=sum(turn.reward for turn in episode.turns[:turns]),
         rerendered=episode.rerendered,
         cue=episode.cue,
+        images=episode.images,  # It keeps those of its branches too.
     )
 
 
@@ -84,7 +86,8 @@ async def play_branch(
         if branch.contents is not None:
             turn = rollout.episode.turns[-1]
             pairs = zip(turn.observation, branch.contents, strict=True)
-            turn.observation = [message | {"content": content} for message, content in pairs]
+            turn.observation = [with_content(*pair) for pair in pairs]
             turn.logprobs = []  # The branch did not sample it.
         await rollout.go_on(player, max_turns)
-    return replace(rollout.episode, prompt=[], tools=[], turns=rollout.episode.turns[branch.turn :])
+    turns = [replace(turn, top_ids=[], top_logprobs=[]) for turn in rollout.episode.turns[branch.turn :]]
+    return replace(rollout.episode, prompt=[], tools=[], turns=turns, images={})

@@ -8,10 +8,11 @@ from typing import Any
 
 from counterturn.actors.gateway import Gateway, OpenLine
 from counterturn.envs.errors import HelperError
+from counterturn.envs.images import Images
 from counterturn.envs.plugins import ENVIRONMENTS, Plugin, build_environment, find_class
 from counterturn.envs.protocol import LINE, Environment, Message
 from counterturn.envs.remote import Remote
-from counterturn.envs.results import checked
+from counterturn.envs.results import checked, has_images, with_named_images
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Answer:
     failure: str = ""
     """Its cause. The episode is then over."""
     replies: list[Message] = field(default_factory=list)
+    images: Images = field(default_factory=dict)
+    """Those that the result's messages name."""
 
 
 def blocks(plugin: Plugin) -> bool:
@@ -92,7 +95,10 @@ class Instance:
             raise line.failure from None
         if line and line.recorded:
             raise HelperError(f"The replay differs from the record: it asks llm.{line.recorded[0]['llm']} less often.")
-        return Answer(checked(call.method, result), replies=self.take_replies())
+        result, images = checked(call.method, result), Images()
+        if has_images(result):
+            result = await asyncio.to_thread(with_named_images, result, images)
+        return Answer(result, replies=self.take_replies(), images=images)
 
     @property
     def replay_safe(self) -> bool:

@@ -28,6 +28,7 @@ from counterturn.learner.chat import Chat
 from counterturn.learner.checkpoint import export_adapter, export_model, load_checkpoint, save_checkpoint
 from counterturn.learner.losses import PPO
 from counterturn.learner.models import ModelOptions
+from counterturn.learner.peers import gather
 from counterturn.learner.policy import Policy
 from counterturn.learner.scoring import score_texts
 from counterturn.learner.step import Learner, LearnerOptions
@@ -133,6 +134,7 @@ class Rank:
         """The groups, of those that it has taken, whose final advantages are all zero."""
         learner, groups = self._learner, self._begin(step, steps, identities)
         works = [Work(own, learner.chat, learner.methods) for own in groups if any(map(is_scored, own.episodes))]
+        learner.methods.on_batch(gather(learner.methods.measure(work.group for work in works)))
         asked = [work.texts + work.probes if work.probes else [] for work in works]
         scores = iter(score_texts(self._policy, [text for own in asked for text in own], learner.options.token_budget))
         found = []

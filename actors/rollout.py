@@ -47,6 +47,7 @@ class Rollout:
             self._replies = []
         if answer.failure:
             raise Failed(answer.failure)
+        self.episode.images.update(answer.images)
         return answer.result
 
     @contextmanager

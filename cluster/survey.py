@@ -83,6 +83,12 @@ def _require_offers(recipe: Recipe, stage: Stage, part: str, begun: bool) -> Non
             f"The method {needing[0]} needs an environment that can fork, "
             f"and {name} neither sets replay_safe nor gives a snapshot.",
         )
+    if needing := methods.requiring("evidence"):
+        environment = stage.instances[part].environment
+        require(
+            environment and environment.reports_evidence,
+            f"The method {needing[0]} needs an environment that reports evidence, and {name} does not.",
+        )
     if needing := methods.requiring("gold_answer"):
         require(offer("gold_answer"), f"The method {needing[0]} needs a gold_answer, and {name} gives none.")
 

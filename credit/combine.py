@@ -1,14 +1,14 @@
 """The one rule by which methods combine."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
 
 from counterturn.credit.grpo import GRPO
-from counterturn.credit.protocol import Branch, Credit, Guidance, Method, Probe, Requirement, Scored
+from counterturn.credit.protocol import Branch, Credit, Guidance, Head, Method, Probe, Requirement, Scored
 from counterturn.credit.standardize import Floats
 from counterturn.envs.episode import Episode, Group
 from counterturn.envs.errors import RunError, require
@@ -19,6 +19,7 @@ METHODS = {
     "fork": "counterturn.credit.fork:Fork",
     "gigpo": "counterturn.credit.gigpo:GiGPO",
     "grpo": "counterturn.credit.grpo:GRPO",
+    "ica": "counterturn.credit.ica:ICA",
     "igpo": "counterturn.credit.igpo:IGPO",
     "infopo": "counterturn.credit.infopo:InfoPO",
     "length_penalty": "counterturn.credit.length_penalty:LengthPenalty",
@@ -53,6 +54,7 @@ class Combination:
         for name, method in methods.items():
             _check_requirements(name, method)
         self.guidance: Guidance | None = next(iter(ways.values()), None)
+        self.heads: dict[str, Head] = {name: head for name, method in methods.items() if (head := method.head())}
 
     @classmethod
     def build(cls, plugins: Mapping[str, Plugin]) -> "Combination":
@@ -66,6 +68,18 @@ class Combination:
             self.statistics[name].clear()
             method.on_step(step, steps)
 
+    def measure(self, groups: Iterable[Group]) -> dict[str, Counter[str]]:
+        """This rank's share of what `on_batch` takes."""
+        sums: dict[str, Counter[str]] = {name: Counter() for name in self.methods}
+        for group in groups:
+            for name, method in self.methods.items():
+                sums[name].update(method.measure(group))
+        return sums
+
+    def on_batch(self, ranks: Sequence[Mapping[str, Counter[str]]]) -> None:
+        for name, method in self.methods.items():
+            method.on_batch(_total(name, ranks))
+
     def branches(self, group: Group) -> list[tuple[str, Branch]]:
         asked = [(name, own) for name in self.requiring("fork") for own in self.methods[name].branches(group)]
         for name, branch in asked:
@@ -77,7 +91,12 @@ class Combination:
         return {name: method.probes(group) for name, method in self.methods.items()}
 
     def credit(
-        self, group: Group, questions: Questions, actions: Sequence[Floats], answers: Sequence[Floats]
+        self,
+        group: Group,
+        questions: Questions,
+        actions: Sequence[Floats],
+        answers: Sequence[Floats],
+        head_kls: Mapping[str, Floats] | None = None,
     ) -> Credit:
         """`answers` follow the probes of `questions` in order."""
         rewards = np.array([episode.reward for episode in group.episodes], dtype=np.float64)
@@ -86,29 +105,41 @@ class Combination:
         remaining = iter(answers)
         advantage = np.zeros(sum(len(episode.turns) for episode in group.episodes))
         parts: dict[str, Floats] = {}
+        details: dict[str, Sequence[Any]] = {}
         for name, method in self.methods.items():
             own = [(probe, next(remaining)) for probe in questions[name]]
-            played = _played(group, name)
-            credit = method.credit(
-                Scored(group=group, rewards=rewards, actions=actions if own else (), answers=own, branches=played)
+            scored = Scored(
+                group=group,
+                rewards=rewards,
+                actions=actions if own else (),
+                answers=own,
+                branches=_played(group, name),
+                head_kl=(head_kls or {}).get(name),
             )
-            if any(np.shape(values) != advantage.shape for values in (credit.advantage, *credit.parts.values())):
+            credit = method.credit(scored)
+            shapes = [np.shape(values) for values in (credit.advantage, *credit.parts.values())]
+            if {*shapes, *((len(values),) for values in credit.details.values())} != {advantage.shape}:
                 raise RunError(f"The method {name} must give one value for each of the {len(advantage)} turns.")
             if not np.isfinite(credit.advantage).all():
                 raise RunError(f"The method {name} gave an advantage that is not finite.")
             advantage += credit.advantage
             parts |= {f"{name}_{part}" if part in parts else part: values for part, values in credit.parts.items()}
+            details |= {f"{name}_{key}" if key in details else key: values for key, values in credit.details.items()}
             self.statistics[name].update(credit.statistics)
-        return Credit(advantage, parts)
+        return Credit(advantage, parts, details=details)
 
     def advance(self, step: int, ranks: Sequence[Mapping[str, Counter[str]]]) -> None:
         """Moves each method's state on, from the `statistics` of every rank."""
         for name, method in self.methods.items():
-            total: Counter[str] = Counter()
-            for rank in ranks:
-                total.update(rank[name])
-            method.advance(step, total)
+            method.advance(step, _total(name, ranks))
         self.statistics = {name: Counter() for name in self.methods}
+
+
+def _total(method: str, ranks: Sequence[Mapping[str, Counter[str]]]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for rank in ranks:
+        total.update(rank[method])
+    return total
 
 
 def _check_requirements(name: str, method: Method) -> None:
@@ -148,12 +179,12 @@ def _played(group: Group, method: str) -> list[tuple[Branch, Episode]]:
 
 
 def by_episode(group: Group, credit: Credit) -> list[list[dict[str, Any]]]:
-    """`{"advantage": ..., "parts": {...}}` for each turn of each episode. Failed episodes get an empty list."""
-    turns = (
-        {
-            "advantage": float(advantage),
-            "parts": {name: float(part[index]) for name, part in credit.parts.items() if not np.isnan(part[index])},
-        }
-        for index, advantage in enumerate(credit.advantage)
-    )
+    """`advantage`, `parts` and any `details` of each turn of each episode. Failed episodes get an empty list."""
+
+    def of_turn(index: int) -> dict[str, Any]:
+        parts = {name: float(part[index]) for name, part in credit.parts.items() if not np.isnan(part[index])}
+        details = {name: own[index] for name, own in credit.details.items() if own[index] is not None}
+        return {"advantage": float(credit.advantage[index]), "parts": parts} | ({"details": details} if details else {})
+
+    turns = map(of_turn, range(len(credit.advantage)))
     return [[next(turns) for _ in episode.turns] if is_scored(episode) else [] for episode in group.episodes]

@@ -6,14 +6,15 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from counterturn.credit.standardize import Floats, is_tied
 from counterturn.envs.episode import Episode, Group, Turn
+from counterturn.envs.images import with_content
 from counterturn.envs.protocol import Message
 
-Requirement = Literal["fork", "frozen", "gold_answer"]
-"""An environment that can fork; replicas of an earlier policy; an environment that knows the right answer."""
+Requirement = Literal["fork", "frozen", "gold_answer", "evidence"]
+"""An environment that can fork; replicas of an earlier policy; one that knows the answer; one that reports evidence."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +25,7 @@ class Probe:
     turn: int
     """-1 asks before the first turn."""
     contents: Sequence[str] | None = None
-    """Replaces the content of each message of that turn's observation. None leaves them as they were."""
+    """Replaces the text and images of each message of that turn's observation. None leaves them as they were."""
     text: str | None = None
     """The text to score. None scores the tokens of the action that really came next."""
     as_reply: bool = False
@@ -35,7 +36,7 @@ class Probe:
     def edited(self, observation: list[Message]) -> list[Message]:
         if self.contents is None:
             return observation
-        return [message | {"content": content} for message, content in zip(observation, self.contents, strict=True)]
+        return [with_content(*pair) for pair in zip(observation, self.contents, strict=True)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +51,7 @@ class Branch:
     action: Message | None = None
     """An assistant message that is played in place of that turn's."""
     contents: Sequence[str] | None = None
-    """Keeps that turn's action, and replaces the content of each message of its observation."""
+    """Keeps that turn's action, and replaces the text and images of each message of its observation."""
     frozen: bool = False
     """Lets an earlier policy go on, in place of the current one."""
 
@@ -63,6 +64,16 @@ class Guidance:
     then: str
     max_tokens: int | None = None
     """Of the first reply. By default it has as many as an action."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """A linear head on the policy's last hidden state before each action, trained toward `Method.labels`."""
+
+    classes: Sequence[int]
+    """How many each slot has."""
+    weight: float = 0.1
+    """Of its loss beside the policy's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +93,8 @@ class Scored:
     """This method's probes, each with its answer."""
     branches: Sequence[tuple[Branch, Episode]] = ()
     """This method's branches, each as it was played. Those that failed, or did not fit the budget, are missing."""
+    head_kl: Floats | None = None
+    """Per turn, the KL from the labels to this method's head, averaged over the labelled slots. None with no head."""
 
     @cached_property
     def turns(self) -> list[Turn]:
@@ -110,6 +123,8 @@ class Credit:
     """Named values per turn that explain it, stored with the episodes. NaN where a turn has none."""
     statistics: Mapping[str, float] = field(default_factory=dict)
     """Summed over the step's groups on all ranks, and handed to `Method.advance`."""
+    details: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """Named JSON data per turn, stored with the episodes. None where a turn has none."""
 
 
 class Method:
@@ -136,6 +151,20 @@ class Method:
 
     def on_step(self, step: int, steps: int) -> None:
         """Called on every rank before the credit of a step, from 1 to `steps`. It is for schedules."""
+
+    def measure(self, group: Group) -> Mapping[str, float]:
+        """Numbers that are summed over the step's whole batch, on all ranks, before any credit is given."""
+        return {}
+
+    def on_batch(self, statistics: Mapping[str, float]) -> None:
+        """Takes those sums. What it sets must follow from them and the state, since it may be called again."""
+
+    def head(self) -> Head | None:
+        return None
+
+    def labels(self, group: Group) -> NDArray[np.int64]:
+        """For a method with a head, [turns, slots]: each slot's right class, or -1 where it is not known."""
+        raise NotImplementedError(f"{type(self).__name__} declares a head, and needs labels too.")
 
     def branches(self, group: Group) -> list[Branch]:
         """For a method that requires `fork`, most wanted first. A rollout worker calls it, on a copy with no state."""

@@ -1,6 +1,7 @@
 """The other end of a `Remote`. It needs nothing but the standard library."""
 
 import asyncio
+import base64
 import dataclasses
 import enum
 import inspect
@@ -24,6 +25,8 @@ from counterturn.envs.results import checked
 
 PLAIN = {kind.__name__: kind for kind in (str, int, float, bool, Path, list, tuple)}
 """The types of keys that the other side checks."""
+BYTES = "counterturn:base64"
+"""The one key of a JSON object that stands for an image."""
 
 
 def _kind(hint: Any) -> Any:
@@ -51,6 +54,16 @@ def _typed(kind: Any, value: Any) -> Any:
     """Undoes what JSON did."""
     converts = kind in (Path, tuple) or (isinstance(kind, type) and issubclass(kind, enum.Enum))
     return kind(value) if converts and value is not None else value
+
+
+def _as_json(value: object) -> dict[str, str]:
+    if not isinstance(value, bytes):
+        raise TypeError(f"{value!r:.80} is not JSON data.")
+    return {BYTES: base64.b64encode(value).decode()}
+
+
+def from_json(value: dict[str, Any]) -> Any:
+    return base64.b64decode(value[BYTES]) if BYTES in value else value
 
 
 class _Child:
@@ -97,7 +110,7 @@ def serve(descriptor: int) -> None:
     threading.Thread(target=listen, daemon=True).start()
     while True:
         try:
-            reply = json.dumps({"result": child.answer(json.loads(requests.get()))})
+            reply = json.dumps({"result": child.answer(json.loads(requests.get()))}, default=_as_json)
         except Exception as error:
             ours = isinstance(error, InputError | HelperError)
             text = str(error) if ours else "".join(traceback.format_exception(error, limit=-3)).strip()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from counterturn.envs.images import Images
 from counterturn.envs.protocol import Message
 
 End = Literal["finished", "truncated", "failed"]
@@ -30,7 +31,7 @@ class Turn:
     last_version: int = 0
     """The policy versions at the start and end of sampling. Version n has had n training steps."""
     images: list[str] = field(default_factory=list)
-    """Content hashes of the images whose placeholders are in `suffix`, in order."""
+    """The names of the images whose placeholders are in `suffix`, in order."""
     replies: list[Message] = field(default_factory=list)
     """What helper LLMs told the environment while it answered, which a replay needs."""
     hidden: int = 0
@@ -41,6 +42,16 @@ class Turn:
     """How many of the ids in `action` are the guidance's."""
     bridge: list[int] = field(default_factory=list)
     """The ids between the guidance and the rest of `action`, which the sampler saw and did not sample."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """What scorers said of the turn before its group entered a batch."""
+    top_ids: list[list[int]] = field(default_factory=list)
+    top_logprobs: list[list[float]] = field(default_factory=list)
+    """The sampler's likeliest tokens at each action token, where the loss needs them. They are not kept at rest."""
+
+    @property
+    def uses_tool(self) -> bool:
+        """Whether it looked for evidence, even in vain. Any other turn is an answer turn."""
+        return "evidence" in self.info
 
     def written(self) -> list[int]:
         """All that follows the turn's context."""
@@ -73,6 +84,8 @@ class Episode:
     """Follows each observation, and asks the policy for guidance."""
     gold_answer: str = ""
     """The environment's, where a method needs it."""
+    images: Images = field(default_factory=dict, repr=False)
+    """The files that its messages name, and those of its branches. A group's episodes share the bytes."""
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Episode":
@@ -108,7 +121,9 @@ class Group:
     def pack(self) -> bytes:
         import msgpack  # Here, so that the learner runs where it is not installed.
 
-        packed: bytes = msgpack.packb(self, default=vars)
+        images = {name: image for episode in self.episodes for name, image in episode.images.items()}
+        episodes = [vars(episode) | {"images": list(episode.images)} for episode in self.episodes]
+        packed: bytes = msgpack.packb(vars(self) | {"episodes": episodes, "images": images}, default=vars)
         return packed
 
     @classmethod
@@ -116,4 +131,8 @@ class Group:
         import msgpack
 
         group = msgpack.unpackb(payload, strict_map_key=False)
-        return cls(**group | {"episodes": list(map(Episode.of, group["episodes"]))})
+        images = group.pop("images", {})
+        episodes = [
+            own | {"images": {name: images[name] for name in own.get("images", ())}} for own in group["episodes"]
+        ]
+        return cls(**group | {"episodes": list(map(Episode.of, episodes))})

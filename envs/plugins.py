@@ -19,9 +19,13 @@ ENVIRONMENTS = {
     "akinator": "counterturn.envs.akinator.game:Akinator",
     "alfworld": "counterturn.envs.alfworld.game:AlfWorld",
     "colbench": "counterturn.envs.colbench.game:ColBench",
+    "longqa": "counterturn.envs.longqa.game:LongQA",
+    "research": "counterturn.envs.research.game:Research",
     "scienceworld": "counterturn.envs.scienceworld.game:ScienceWorld",
     "tau2": "counterturn.envs.tau2.adapter:Tau2",
+    "toolbench": "counterturn.envs.toolbench.game:ToolBench",
     "usergym": "counterturn.envs.usergym.adapter:UserGym",
+    "webarena": "counterturn.envs.webarena.game:WebArena",
     "webshop": "counterturn.envs.webshop.game:WebShop",
 }
 

@@ -10,7 +10,10 @@ from counterturn.envs.llm import HelperLLM, Line
 from counterturn.envs.seeds import is_held_out
 
 Message = dict[str, Any]
-"""A chat message in the OpenAI shape: `role`, `content`, and where they apply `tool_calls` or `tool_call_id`."""
+"""A chat message in the OpenAI shape: `role`, `content`, and where they apply `tool_calls` or `tool_call_id`.
+
+One that the policy is shown may have `images`, a list of PNG or JPEG files as bytes, which follow its text.
+"""
 
 Split = Literal["train", "test"]
 
@@ -71,6 +74,8 @@ class Environment(ABC):
 
     replay_safe: ClassVar[bool] = False
     """True if the same seed and actions give the same episode, and playing it again changes nothing outside."""
+    reports_evidence: ClassVar[bool] = False
+    """True if each tool turn's `info["evidence"]` lists the ids of what it obtained, the same in every episode."""
 
     @abstractmethod
     def task_count(self) -> int:

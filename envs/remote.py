@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from counterturn.envs.child import from_json
 from counterturn.envs.errors import HelperError, InputError, RunError
 from counterturn.envs.protocol import LINE, Environment, Message, Split, Start, Step
 
@@ -49,6 +50,10 @@ class Remote(Environment):
     @property
     def replay_safe(self) -> bool:  # type: ignore[override]
         return bool(self.call("replay_safe"))
+
+    @property
+    def reports_evidence(self) -> bool:  # type: ignore[override]
+        return bool(self.call("reports_evidence"))
 
     def task_count(self) -> int:
         return int(self.call("task_count"))
@@ -109,7 +114,7 @@ class Remote(Environment):
         if not line:
             self.kill()
             raise RunError(f"The environment's process under {self._python} ended during {method}.")
-        reply = json.loads(line)
+        reply = json.loads(line, object_hook=from_json)
         if "error" in reply:
             raise ERRORS.get(reply["kind"], RunError)(reply["error"])
         return reply["result"]

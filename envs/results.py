@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from counterturn.envs.images import Images, named
 from counterturn.envs.protocol import Message, Start, Step
 
 EXPECTED = {"reset": Start, "step": Step, "demonstrate": str, "gold_answer": str}
@@ -38,7 +39,30 @@ def checked(method: str, result: Any) -> Any:
 def _messages(messages: list[Message]) -> list[Message]:
     if not all(isinstance(own, dict) and "role" in own and isinstance(own.get("content"), str) for own in messages):
         raise TypeError(f'Messages must be a list of dicts with a "role" and a text "content", not {messages!r:.80}.')
-    return list(_plain(messages))
+    return [_plain(own | {"images": None}) | _files(own) if _has_files(own) else _plain(own) for own in messages]
+
+
+def _has_files(message: Message) -> bool:
+    images = message.get("images")
+    return isinstance(images, list) and any(isinstance(image, bytes) for image in images)
+
+
+def _files(message: Message) -> Message:
+    if not all(isinstance(image, bytes) for image in message["images"]):
+        raise TypeError('A message\'s "images" must be a list of PNG or JPEG files as bytes.')
+    return {"images": list(message["images"])}
+
+
+def has_images(result: Any) -> bool:
+    messages = result.messages if isinstance(result, Start) else result.observation if isinstance(result, Step) else ()
+    return any(map(_has_files, messages))
+
+
+def with_named_images(result: Start | Step, images: Images) -> Start | Step:
+    """With a name in place of each image, which `images` gains."""
+    if isinstance(result, Start):
+        return replace(result, messages=named(result.messages, images))
+    return replace(result, observation=named(result.observation, images))
 
 
 def _plain(data: Any) -> Any:

@@ -1,7 +1,9 @@
 """Episodes at rest: a Parquet file with a row for each episode, which holds its turns and their credit."""
 
+import functools
 import itertools
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,15 @@ import pyarrow.parquet as pq
 
 from counterturn.envs.episode import Episode, Group, Turn
 from counterturn.envs.errors import InputError
+from counterturn.envs.images import NAME, Images
 
 TurnCredit = dict[str, Any]
-"""`{"advantage": ..., "parts": {...}}`"""
+"""`{"advantage": ..., "parts": {...}}`, and `details` where a method gave any."""
 
-JSON_OF_TURN = ("message", "observation", "info", "replies")
+IMAGES = "images"
+"""The folder beside the files that holds each image once, under its name."""
+
+JSON_OF_TURN = ("message", "observation", "info", "replies", "scores")
 JSON_OF_EPISODE = ("prompt", "tools", "metrics", "origin", "branches")
 TURN = pa.struct(
     {name: pa.string() for name in JSON_OF_TURN}
@@ -23,13 +29,13 @@ TURN = pa.struct(
     | {name: pa.list_(pa.int32()) for name in ("suffix", "action", "bridge")}
     | {"guidance": pa.string()}
     | {"logprobs": pa.list_(pa.float32()), "images": pa.list_(pa.string()), "reward": pa.float64()}
-    | {"advantage": pa.float64(), "parts": pa.map_(pa.string(), pa.float64())}
+    | {"advantage": pa.float64(), "parts": pa.map_(pa.string(), pa.float64()), "details": pa.string()}
 )
 SCHEMA = pa.schema(
     {name: pa.int64() for name in ("step", "group", "episode", "task", "seed")}
     | {"reward": pa.float64(), "success": pa.bool_(), "end": pa.string(), "cause": pa.string()}
     | {name: pa.string() for name in (*JSON_OF_EPISODE, "cue", "gold_answer")}
-    | {"rerendered": pa.bool_(), "turns": pa.list_(TURN)}
+    | {"rerendered": pa.bool_(), "images": pa.list_(pa.string()), "turns": pa.list_(TURN)}
 )
 
 
@@ -39,33 +45,64 @@ def write_episodes(path: Path, step: int, groups: Sequence[tuple[Group, list[lis
         _encode(episode, JSON_OF_EPISODE)
         | {"step": step, "group": group.id, "episode": index, "task": group.task, "seed": group.seed}
         | {
+            "images": list(episode.images),
             "turns": [
-                _encode(turn, JSON_OF_TURN) | (credit[number] if credit else {})
+                _encode(turn, JSON_OF_TURN) | (_encode_credit(credit[number]) if credit else {})
                 for number, turn in enumerate(episode.turns)
-            ]
+            ],
         }
         for group, credits in groups
         for index, (episode, credit) in enumerate(zip(group.episodes, credits, strict=True))
     ]
+    for group, _ in groups:
+        for episode in group.episodes:
+            _write_images(path.with_name(IMAGES), episode.images, writer=path.stem)
     partial = path.with_name(f".{path.name}")
     pq.write_table(pa.Table.from_pylist(rows, SCHEMA), partial, compression="zstd")
     partial.replace(path)
 
 
-def read_episodes(path: Path) -> Iterator[tuple[Group, list[list[TurnCredit]]]]:
+def read_episodes(path: Path, with_images: bool = True) -> Iterator[tuple[Group, list[list[TurnCredit]]]]:
     """What `write_episodes` was given."""
     try:
         rows = pq.read_table(path).to_pylist()
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"Cannot read the episodes in {path}: {error}") from error
     for (identity, task, seed), own in itertools.groupby(rows, lambda row: (row["group"], row["task"], row["seed"])):
-        episodes, credits = [], []
+        episodes, credits, read = [], [], functools.cache(functools.partial(_read_image, path.with_name(IMAGES)))
         for row in own:
             turns = [_decode(Turn, turn, JSON_OF_TURN) for turn in row["turns"]]
-            episodes.append(Episode.of(_decode(Episode, row | {"turns": turns}, JSON_OF_EPISODE)))
-            scored = (turn for turn in row["turns"] if turn["advantage"] is not None)
-            credits.append([{"advantage": turn["advantage"], "parts": dict(turn["parts"])} for turn in scored])
+            images = {name: read(name) for name in row.get("images", ())} if with_images else {}
+            episodes.append(Episode.of(_decode(Episode, row | {"turns": turns, "images": images}, JSON_OF_EPISODE)))
+            credits.append([_decode_credit(turn) for turn in row["turns"] if turn["advantage"] is not None])
         yield Group(episodes=episodes, id=identity, task=task, seed=seed), credits
+
+
+def _write_images(folder: Path, images: Images, writer: str) -> None:
+    """Two ranks may write the same image at once, so each has its own partial file."""
+    for name, image in images.items():
+        if not (folder / name).exists():
+            folder.mkdir(exist_ok=True)
+            with (partial := folder / f".{writer}").open("wb") as file:
+                file.write(image)
+                file.flush()
+                os.fsync(file.fileno())  # A later step that finds the name does not write it again.
+            partial.replace(folder / name)
+
+
+def _read_image(folder: Path, name: str) -> bytes:
+    if not (NAME.fullmatch(name) and (folder / name).is_file()):
+        raise InputError(f"The episodes show the image {name}, and {folder} does not hold it.")
+    return (folder / name).read_bytes()
+
+
+def _encode_credit(credit: TurnCredit) -> dict[str, Any]:
+    return credit | {"details": json.dumps(credit["details"], ensure_ascii=False) if "details" in credit else None}
+
+
+def _decode_credit(turn: dict[str, Any]) -> TurnCredit:
+    details = {"details": json.loads(turn["details"])} if turn.get("details") else {}
+    return {"advantage": turn["advantage"], "parts": dict(turn["parts"])} | details
 
 
 def _encode(record: Episode | Turn, as_json: tuple[str, ...]) -> dict[str, Any]:

@@ -103,6 +103,7 @@ class Learner:
             for group in groups
             if any(map(is_scored, group.episodes))
         ]
+        self.methods.on_batch(gather(self.methods.measure(work.group for work in works)))
         # A group that fits a micro-batch, under weights that have not moved, gets its credit inside its training pass.
         self._score_first([work for work in works if work.size > budget or count > 1])
 

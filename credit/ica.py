@@ -1,0 +1,106 @@
+"""ICA (arXiv 2602.10863)."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import ClassVar
+
+import numpy as np
+
+from counterturn.credit.protocol import Credit, Method, Requirement, Scored
+from counterturn.credit.standardize import standardize
+from counterturn.envs.episode import Episode
+from counterturn.envs.errors import require
+
+Unit = tuple[str, str]
+"""The tool that obtained a piece of evidence, and its id."""
+
+
+def introduced(episode: Episode) -> list[list[Unit]]:
+    """For each turn, the units that no earlier turn had obtained."""
+    seen: set[Unit] = set()
+    new = []
+    for turn in episode.turns:
+        units = dict.fromkeys((str(turn.info.get("kind", "act")), str(own)) for own in turn.info.get("evidence") or ())
+        new.append([unit for unit in units if unit not in seen])
+        seen.update(units)
+    return new
+
+
+@dataclass(kw_only=True)
+class ICA(Method):
+    """Pays a tool turn for bringing evidence with which the group's episodes succeeded more often than without."""
+
+    gives_base: ClassVar[bool] = True
+
+    keep: float = 0.1
+    """Of each tool's units with Δ > 0, the share that is kept. It is rounded up, and ties are kept."""
+    right: float = 1.0
+    wrong: float = -1.0
+    unanswered: float = -1.0
+    relief: float = 0.5
+    """The share of a wrong answer's cost that a search of the whole tool budget takes off."""
+
+    def __post_init__(self) -> None:
+        require(0 < self.keep <= 1, "credit.ica.keep must be above 0 and at most 1.")
+        require(0 <= self.relief <= 1, "credit.ica.relief must be between 0 and 1.")
+
+    def requires(self) -> Collection[Requirement]:
+        return ["evidence"]
+
+    def credit(self, scored: Scored) -> Credit:
+        episodes = scored.group.episodes
+        new = [units for episode in episodes for units in introduced(episode)]
+        delta = self._deltas(episodes)
+        kept = self._kept(delta)
+        is_tool = np.array([turn.uses_tool for turn in scored.turns])
+        earned = np.array([any(unit in kept for unit in units) for units in new], dtype=float)
+
+        shaping = scored.rewards - [episode.reward for episode in episodes]
+        answers = np.array(list(map(self._answer_reward, episodes))) + shaping
+        advantage = scored.on_turns(standardize(answers))
+        advantage[is_tool] = standardize(earned[is_tool])
+        parts = {
+            "tool_reward": np.where(is_tool, earned, np.nan),
+            "answer_reward": np.where(is_tool, np.nan, scored.on_turns(answers)),
+        }
+        evidence = [
+            [{"tool": unit[0], "id": unit[1], "delta": float(delta[unit]), "kept": unit in kept} for unit in units]
+            for units in new
+        ]
+        return Credit(advantage, parts, details={"evidence": [own or None for own in evidence]})
+
+    def _deltas(self, episodes: list[Episode]) -> dict[Unit, Fraction]:
+        """P(success | acquired) − P(success | did not), in fractions so that ties are exact."""
+        outcomes: dict[Unit, list[bool]] = defaultdict(list)
+        for episode in episodes:
+            for units in introduced(episode):
+                for unit in units:
+                    outcomes[unit].append(episode.success)
+        count, wins = len(episodes), sum(episode.success for episode in episodes)
+        return {
+            unit: Fraction(sum(own), len(own)) - Fraction(wins - sum(own), count - len(own))
+            if len(own) < count
+            else Fraction(0)
+            for unit, own in outcomes.items()
+        }
+
+    def _kept(self, delta: Mapping[Unit, Fraction]) -> set[Unit]:
+        kept = set()
+        for tool in {tool for tool, _ in delta}:
+            helpful = {unit: own for unit, own in delta.items() if unit[0] == tool and own > 0}
+            best = sorted(helpful.values(), reverse=True)[: math.ceil(Fraction(str(self.keep)) * len(helpful))]
+            kept |= {unit for unit, own in helpful.items() if own >= best[-1]}
+        return kept
+
+    def _answer_reward(self, episode: Episode) -> float:
+        last = episode.turns[-1]
+        if episode.success:
+            return self.right
+        # Where the environment does not say, an episode that it ended on an answer turn was answered.
+        says = any("budget_used" in turn.info or "answered" in turn.info for turn in episode.turns)
+        if not (last.info.get("answered") if says else episode.end == "finished" and not last.uses_tool):
+            return self.unanswered
+        return self.wrong * (1 - self.relief * max(turn.info.get("budget_used", 0.0) for turn in episode.turns))
