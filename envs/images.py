@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from counterturn.envs.protocol import Message
 
 MOST_PIXELS = 2**25
+MOST_ASPECT = 200
+"""Qwen-VL takes no thinner image."""
 NAME = re.compile(r"[0-9a-f]{32}-(\d+)x(\d+)\.(?:png|jpeg)")
 """The start of the file's SHA-256, and its width and height, from which a model's tokens follow."""
 
@@ -20,8 +22,11 @@ def name_of(image: bytes) -> str:
 
     try:
         with Image.open(io.BytesIO(image), formats=("PNG", "JPEG")) as file:
-            if file.width * file.height > MOST_PIXELS:
-                raise ValueError(f"An image of {file.width} × {file.height} has more than {MOST_PIXELS} pixels.")
+            if file.width * file.height > MOST_PIXELS or max(file.size) > MOST_ASPECT * min(file.size):
+                raise ValueError(
+                    f"An image has {file.width} × {file.height} pixels. The most is {MOST_PIXELS}, "
+                    f"with one side at most {MOST_ASPECT} times the other."
+                )
             file.load()  # A file that is cut short must fail its episode, and not the learner.
             kind = "png" if file.format == "PNG" else "jpeg"
             return f"{hashlib.sha256(image).hexdigest()[:32]}-{file.width}x{file.height}.{kind}"

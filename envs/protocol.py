@@ -109,6 +109,10 @@ class Environment(ABC):
         """Takes up what `snapshot` gave, perhaps on another instance, after a `reset` with the same task and seed."""
         raise InputError(f"{type(self).__name__} defines snapshot, and needs restore too.")
 
+    def shows_images(self) -> bool:
+        """True lets start-up refuse a model that cannot see, which is otherwise found at the first image."""
+        return False
+
     def helper_roles(self) -> Sequence[str]:
         """The roles that the recipe must give a model, such as `user` for `llm.user`."""
         return ()

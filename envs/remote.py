@@ -61,6 +61,9 @@ class Remote(Environment):
     def tasks(self, split: Split) -> Sequence[int]:
         return list(self.call("tasks", split))
 
+    def shows_images(self) -> bool:
+        return bool(self.call("shows_images"))
+
     def helper_roles(self) -> Sequence[str]:
         return list(self.call("helper_roles"))
 
