@@ -5,14 +5,16 @@ import os
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Callable
 from dataclasses import dataclass
 from http.client import HTTPException
-from typing import Any
+from typing import Any, TypeVar
 
 from counterturn.envs.credentials import require_plain_url
 from counterturn.envs.errors import RunError, require
 from counterturn.envs.usergym.documents import Hit
 
+T = TypeVar("T")
 TRIES, SECONDS, LONGEST_WAIT = 3, 30, 30
 LONGEST_QUERY = 400
 """Characters. A service refuses a long query, and the policy could fail its episode with one."""
@@ -37,24 +39,29 @@ class Service:
         request = urllib.request.Request(self.url, body, {"Content-Type": "application/json"})
         if self.key:
             request.add_unredirected_header("X-API-KEY", os.environ[self.key].strip())
-        for attempt in range(1, TRIES + 1):
-            wait = attempt
-            try:
-                with urllib.request.urlopen(request, timeout=SECONDS) as response:
-                    return _hits(json.load(response))[:count]
-            except urllib.error.HTTPError as error:
-                error.close()
-                cause, after = f"HTTP {error.code}", error.headers.get("Retry-After", "")
-                wait = min(int(after), LONGEST_WAIT) if after.isdecimal() else wait
-                if error.code < 500 and error.code not in (408, 429):
-                    break
-            except (OSError, HTTPException) as error:
-                cause = str(error)
-            except (ValueError, LookupError, TypeError, AttributeError):
-                cause = 'its reply is not JSON with a list of "organic" results'
-            if attempt < TRIES:
-                time.sleep(wait)
-        raise RunError(f"The service at env.search_url failed: {cause}.")
+        return retried(request, _hits, "organic")[:count]
+
+
+def retried(request: urllib.request.Request, read: Callable[[Any], T], listed: str) -> T:
+    """What `read` makes of the service's JSON, in which the results are under the key `listed`."""
+    for attempt in range(1, TRIES + 1):
+        wait = attempt
+        try:
+            with urllib.request.urlopen(request, timeout=SECONDS) as response:
+                return read(json.load(response))
+        except urllib.error.HTTPError as error:
+            error.close()
+            cause, after = f"HTTP {error.code}", error.headers.get("Retry-After", "")
+            wait = min(int(after), LONGEST_WAIT) if after.isdecimal() else wait
+            if error.code < 500 and error.code not in (408, 429):
+                break
+        except (OSError, HTTPException) as error:
+            cause = str(error)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            cause = f'its reply is not JSON with a list of "{listed}" results'
+        if attempt < TRIES:
+            time.sleep(wait)
+    raise RunError(f"The service at env.search_url failed: {cause}.")
 
 
 def _hits(reply: Any) -> list[Hit]:

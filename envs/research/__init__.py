@@ -1,0 +1,1 @@
+"""Web research: answer a question with a search engine and a browser."""

@@ -1,0 +1,118 @@
+"""A site that needs no network: a folder of HTML, or pages in memory. It is searched by BM25."""
+
+import functools
+import logging
+import mimetypes
+import re
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from yarl import URL
+
+from counterturn.envs.errors import require
+from counterturn.envs.research.pages import Allowance, Hit, Resource, Unreadable
+from counterturn.envs.research.text import Document, decoded, parse
+from counterturn.envs.seeds import derive_seed
+
+ORIGIN = URL("http://site.test/")
+"""A reserved name, which stands for the corpus wherever that is kept."""
+SUFFIXES = (".html", ".htm", ".xhtml")
+TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+SNIPPET = 160
+"""Characters."""
+TERM = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+"""A word, or one character of a script that has no spaces."""
+
+
+def url_of(name: str) -> str:
+    return str(ORIGIN.with_path(name))
+
+
+class Corpus:
+    """An address is looked up among the names of `files`, and is never made into a path."""
+
+    def __init__(self, files: Mapping[str, Path | bytes]) -> None:
+        self._files, self._indexing = files, threading.Lock()
+        self.names = [name for name in files if name.lower().endswith(SUFFIXES)]
+        self.identity = f"corpus {derive_seed(*(_version(name, file) for name, file in files.items()))}"
+
+    async def get(self, url: URL, allowance: Allowance) -> Resource:
+        if url.origin() != ORIGIN.origin():
+            raise Unreadable(f"Only pages under {ORIGIN} can be fetched.")
+        path = url.path.strip("/")
+        name = path if path in self._files else f"{path}/index.html".lstrip("/")
+        if name not in self._files:
+            raise Unreadable("There is no such page (HTTP 404).")
+        file = self._files[name]
+        allowance.spend(file.stat().st_size if isinstance(file, Path) else len(file))
+        return self._resource(name)
+
+    def find(self, query: str, count: int) -> list[Hit]:
+        """The best pages that share a word with the query. Ties keep the corpus's order."""
+        with self._indexing:  # A group's episodes start at once, and only the first should do the work.
+            index = self._index
+        return [_hit(self.names[at], index.documents[at], index.terms(query)) for at in index.best(query, count)]
+
+    @functools.cached_property
+    def _index(self) -> "_Index":
+        return _Index([parse(decoded(self._resource(name))) for name in self.names])
+
+    def _resource(self, name: str) -> Resource:
+        file = self._files[name]
+        content_type = mimetypes.guess_type(f"/{name}")[0] or "application/octet-stream"
+        return Resource(url_of(name), content_type, file.read_bytes() if isinstance(file, Path) else file)
+
+
+class _Index:
+    def __init__(self, documents: list[Document]) -> None:
+        import bm25s  # Here, since it is slow to import, and a process that only counts the tasks needs no index.
+
+        logging.getLogger("bm25s").setLevel(logging.WARNING)  # Its import sets DEBUG.
+        self.documents, self._stop_words = documents, frozenset(bm25s.stopwords.STOPWORDS_EN)
+        self._bm25 = bm25s.BM25()
+        # The title counts twice.
+        texts = (f"{own.title} {own.title} {own.description} {own.text}" for own in documents)
+        self._bm25.index([self.terms(text) or [""] for text in texts], show_progress=False)
+
+    def terms(self, text: str) -> list[str]:
+        return [term for term in TERM.findall(text.casefold()) if term not in self._stop_words]
+
+    def best(self, query: str, count: int) -> list[int]:
+        if not (terms := self.terms(query)):
+            return []
+        scores = self._bm25.get_scores(terms)
+        return [int(at) for at in np.argsort(-scores, kind="stable")[:count] if scores[at] > 0]
+
+
+def open_folder(folder: Path, questions: Path | None = None) -> Corpus:
+    """Hidden files, links that lead outside and the questions' file are no part of it."""
+    require(folder.is_dir(), f"env.corpus={folder} is not a folder.")
+    root, withheld, files = folder.resolve(), questions.resolve() if questions else None, {}
+    for path in sorted(root.rglob("*")):
+        name = path.relative_to(root).as_posix()
+        if "/." in f"/{name}" or not name.isprintable() or not path.is_file():
+            continue
+        target = path.resolve()
+        holds_answers = withheld and target.is_relative_to(withheld) and target.suffix.lower() in TABLES
+        if target.is_relative_to(root) and not holds_answers:
+            files[name] = target
+    corpus = Corpus(files)
+    require(corpus.names, f"env.corpus={folder} has no page. It needs files that end in {', '.join(SUFFIXES)}.")
+    return corpus
+
+
+def _version(name: str, file: Path | bytes) -> str:
+    if isinstance(file, bytes):
+        return f"{name} {derive_seed(file.decode())}"
+    status = file.stat()
+    return f"{name} {file} {status.st_size} {status.st_mtime_ns}"
+
+
+def _hit(name: str, document: Document, terms: list[str]) -> Hit:
+    """The snippet is the page's description, or else the line with most of the query's words."""
+    wanted = set(terms)
+    lines = [line for line in document.text.split("\n") if line != document.title] or [""]
+    snippet = document.description or max(lines, key=lambda line: sum(map(line.casefold().__contains__, wanted)))
+    return Hit(url_of(name), document.title or name, snippet[:SNIPPET] + "..." * (len(snippet) > SNIPPET))

@@ -1,0 +1,91 @@
+"""Reads BrowseComp, Xbench-DS, GAIA, Seal-0, HotpotQA or a user's own table. The columns say which it is."""
+
+import base64
+import hashlib
+import itertools
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from counterturn.envs.errors import InputError, require
+from counterturn.envs.research.corpus import TABLES
+from counterturn.envs.table import Table
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answer: str
+    support: dict[str, str] = field(default_factory=dict)
+    """The title of each gold page, by its address in the set's own site."""
+    subject: str = ""
+    """Questions of one subject are held out together."""
+    canary: str = ""
+    attachment: bool = False
+
+
+@dataclass
+class QuestionSet:
+    name: str
+    questions: list[Question]
+    site: dict[str, bytes] = field(default_factory=dict)
+    """The pages that come with it."""
+    encrypted: bool = False
+    _warned: bool = False
+
+    def warn_of_plain_text(self) -> None:
+        if self.encrypted and not self._warned:
+            self._warned = True
+            logging.getLogger(__name__).warning(
+                f"{self.name} is distributed encrypted, and its authors ask that its plain text stay off the web. "
+                "Episodes hold its questions and answers in plain text: do not publish a run's folder or output."
+            )
+
+
+def find_table(data: Path) -> Path:
+    """In a folder: GAIA's metadata, whose attachments may be tables too, or the only table, or else Parquet shards."""
+    require(data.exists(), f"env.data={data} does not exist.")
+    found = sorted(path for path in data.glob("[!.]*") if path.suffix.lower() in TABLES)
+    found = [path for path in found if path.stem == "metadata"][:1] or found
+    require(
+        len(found) < 2 or all(path.suffix == ".parquet" for path in found),
+        f"{data} has several tables: {', '.join(path.name for path in found[:5])}. Name one of them in env.data.",
+    )
+    return found[0] if len(found) == 1 else data
+
+
+def rows_of(table: Table) -> list[dict[str, str]]:
+    keys = ["".join(name.casefold().replace("_", " ").split()) for name in table.columns]
+    return [dict(zip(keys, row, strict=True)) for row in table.rows]
+
+
+def read_questions(path: Path, rows: list[dict[str, str]]) -> QuestionSet:
+    columns = rows[0].keys()
+    asked = next((key for key in ("question", "problem", "prompt") if key in columns), "")
+    answered = next((key for key in ("answer", "finalanswer") if key in columns), "")
+    require(asked and answered, f"{path} needs the columns question and answer. It has: {', '.join(columns):.200}.")
+    cipher = {"problem": "BrowseComp", "prompt": "Xbench-DS"}.get(asked, "") if "canary" in columns else ""
+    questions = []
+    for number, row in enumerate(rows, 1):
+        where, text, answer, canary = f"{path}, question {number}", row[asked], row[answered], row.get("canary", "")
+        if cipher:
+            require(canary, f"{where} has no canary, which is the key to its text.")
+            key = hashlib.sha256(canary.encode()).digest() if cipher == "BrowseComp" else canary.encode()
+            text, answer = _decrypt(text, key, where), _decrypt(answer, key, where)
+        require(text and answer, f"{where} has no {answered if text else asked}.")
+        require(
+            answer != "?", f"{where} has the answer '?'. GAIA keeps its test answers private: use its validation set."
+        )
+        questions.append(Question(text, answer, canary=canary, attachment=bool(row.get("filename"))))
+    return QuestionSet(cipher or path.name, questions, encrypted=bool(cipher))
+
+
+def _decrypt(text: str, key: bytes, where: str) -> str:
+    try:
+        sealed = base64.b64decode(text, validate=True)
+        return bytes(byte ^ mask for byte, mask in zip(sealed, itertools.cycle(key))).decode().strip()
+    except ValueError:
+        raise InputError(
+            f"{where} cannot be decrypted with its canary. Give the file as it is distributed, or if it is plain "
+            "text, name its first column question."
+        ) from None

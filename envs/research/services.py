@@ -1,0 +1,69 @@
+"""Searches the web through a SearXNG or Serper service that the recipe names."""
+
+import json
+import os
+import urllib.request
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+from urllib.parse import urlencode
+
+from counterturn.envs.research.cache import Cache
+from counterturn.envs.research.pages import Hit, Unreadable, parse_url
+from counterturn.envs.usergym.service import LONGEST_QUERY, Service, retried
+
+Kind = Literal["searxng", "serper"]
+LONGEST_TITLE, LONGEST_SNIPPET = 200, 400
+
+
+@dataclass(frozen=True)
+class WebSearch:
+    kind: Kind
+    service: Service
+    cache: Cache
+
+    def find(self, query: str, count: int) -> list[Hit]:
+        query = query[:LONGEST_QUERY]
+        key = f"search {self.kind} {self.service.url} {count} {query}"
+        entry = self.cache.get(key, lambda: {"hits": [vars(hit) for hit in self._ask(query, count)[:count]]})
+        return [Hit(**hit) for hit in entry["hits"]]
+
+    def _ask(self, query: str, count: int) -> list[Hit]:
+        url, secret = self.service.url, os.environ[self.service.key].strip() if self.service.key else ""
+        if self.kind == "serper":
+            body = json.dumps({"q": query, "num": count}).encode()
+            request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+            header, read, listed = ("X-API-KEY", secret), _serper, "organic"
+        else:
+            # SearXNG takes "!!g" as a wish to be redirected to that engine, and "!x" and ":x" as settings.
+            plain = " ".join(word.lstrip("!:") for word in query.split())
+            request = urllib.request.Request(f"{url}?{urlencode({'q': plain, 'format': 'json'})}")
+            header, read, listed = ("Authorization", f"Bearer {secret}"), _searxng, "results"
+        if secret:
+            request.add_unredirected_header(*header)
+        return retried(request, read, listed)
+
+
+def _serper(reply: Any) -> list[Hit]:
+    return _hits(reply["organic"], "link", "snippet")
+
+
+def _searxng(reply: Any) -> list[Hit]:
+    if not reply["results"] and reply.get("unresponsive_engines"):  # It still answers with HTTP 200.
+        raise ConnectionError("it found nothing, and reports engines that do not respond")
+    return _hits(reply["results"], "url", "content")
+
+
+def _hits(results: Any, link: str, snippet: str) -> list[Hit]:
+    """Each address comes once, and in the spelling that `fetch` gives it."""
+    hits: dict[str, Hit] = {}
+    for own in results:
+        with suppress(Unreadable):
+            url = str(parse_url(_line(own.get(link))))
+            title = _line(own.get("title"))[:LONGEST_TITLE]
+            hits.setdefault(url, Hit(url, title, _line(own.get(snippet))[:LONGEST_SNIPPET]))
+    return list(hits.values())
+
+
+def _line(value: object) -> str:
+    return " ".join(str(value or "").encode(errors="replace").decode().split())
