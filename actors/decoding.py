@@ -7,14 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from counterturn.actors.engine import Request
+from counterturn.actors.engine import Reply, Request
 from counterturn.actors.kv_cache import Prefix, Rows
+from counterturn.learner.marks import Pictures
 
 
-def sample(logits: Tensor, settings: Request, uniforms: Sequence[float]) -> tuple[list[int], list[float]]:
-    """A token and its log-probability for each row: the inverse of its distribution at its own random number."""
-    if settings.temperature == 0:
-        return logits.argmax(-1).tolist(), [0.0] * len(logits)
+def _distribution(logits: Tensor, settings: Request) -> Tensor:
     logits = logits / settings.temperature
     if 0 < settings.top_k < logits.shape[1]:
         logits = logits.masked_fill(logits < logits.topk(settings.top_k).values[:, -1:], -torch.inf)
@@ -22,7 +20,14 @@ def sample(logits: Tensor, settings: Request, uniforms: Sequence[float]) -> tupl
         probabilities, order = logits.softmax(-1).sort(descending=True)
         beyond = probabilities.cumsum(-1) - probabilities >= settings.top_p
         logits = logits.masked_fill(beyond.scatter(1, order, beyond), -torch.inf)
-    logprobs = logits.log_softmax(-1)
+    return logits.log_softmax(-1)
+
+
+def sample(logits: Tensor, settings: Request, uniforms: Sequence[float]) -> tuple[list[int], list[float]]:
+    """A token and its log-probability for each row: the inverse of its distribution at its own random number."""
+    if settings.temperature == 0:
+        return logits.argmax(-1).tolist(), [0.0] * len(logits)
+    logprobs = _distribution(logits, settings)
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
     points = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, points, right=True)
@@ -30,9 +35,9 @@ def sample(logits: Tensor, settings: Request, uniforms: Sequence[float]) -> tupl
 
 
 def decode(
-    model: Any, requests: Sequence[Request], prefixes: Sequence[Prefix]
-) -> list[tuple[list[int], list[float], Prefix]]:
-    """Each request's ids, log-probabilities and longer prefix. All share the first one's sampling settings."""
+    model: Any, requests: Sequence[Request], prefixes: Sequence[Prefix], pictures: Pictures, version: int
+) -> list[tuple[Reply, Prefix]]:
+    """Each request's reply and longer prefix. All share the first one's sampling settings."""
     # Requests whose tokens are the same so far share a row, and so does what they leave in the cache.
     alike: dict[tuple[int, ...], list[int]] = {}
     for index, request in enumerate(requests):
@@ -40,19 +45,28 @@ def decode(
     members = list(alike.values())
     fresh = [requests[first].prompt[len(prefixes[first].ids) :] for first, *_ in members]
     growth = max(map(len, fresh)) + max(request.max_tokens for request in requests)
-    rows = Rows([prefixes[first] for first, *_ in members], len(requests), growth)
+    rows = Rows([prefixes[first] for first, *_ in members], len(requests), growth, pictures)
 
     generators = [np.random.default_rng(request.seed) for request in requests]
-    ids: list[list[int]] = [[] for _ in requests]
-    logprobs: list[list[float]] = [[] for _ in requests]
+    replies = [Reply(ids=[], logprobs=[], first_version=version, last_version=version) for _ in requests]
+    ids = [reply.ids for reply in replies]
     after: dict[int, Prefix] = {}
     while members:
         logits = rows.feed(model, fresh)[[row for row, own in enumerate(members) for _ in own]]
         live = [index for own in members for index in own]
-        drawn = sample(logits, requests[0], [generators[index].random() for index in live])
-        for index, token, logprob in zip(live, *drawn, strict=True):
+        if requests[0].forced:
+            tokens = [requests[index].forced[len(ids[index])] for index in live]
+            logprobs = _distribution(logits, requests[0])[range(len(live)), tokens].tolist()
+        else:
+            tokens, logprobs = sample(logits, requests[0], [generators[index].random() for index in live])
+        for index, token, logprob in zip(live, tokens, logprobs, strict=True):
             ids[index].append(token)
-            logprobs[index].append(logprob)
+            replies[index].logprobs.append(logprob)
+        if requests[0].likeliest:
+            top = _distribution(logits, requests[0]).topk(min(requests[0].likeliest, logits.shape[1]))
+            for index, values, indices in zip(live, top.values.tolist(), top.indices.tolist(), strict=True):
+                replies[index].top_ids.append(indices)
+                replies[index].top_logprobs.append(values)
 
         for row in reversed(range(len(members))):
             by_token: dict[int, list[int]] = {}
@@ -71,4 +85,4 @@ def decode(
                 members.pop()
                 rows.remove(row)
         fresh = [ids[first][-1:] for first, *_ in members]
-    return [(ids[index], logprobs[index], after[index]) for index in range(len(requests))]
+    return [(replies[index], after[index]) for index in range(len(requests))]

@@ -11,7 +11,8 @@ from counterturn.actors.broadcast import CHECKSUMS, Channel, Manifest, Rendezvou
 from counterturn.actors.decoding import decode
 from counterturn.actors.engine import EngineOptions, Reply, Request, use_threads
 from counterturn.actors.kv_cache import Prefix, prefill
-from counterturn.learner.models import load_model
+from counterturn.learner.marks import Picture, Pictures
+from counterturn.learner.models import load_model, load_sight
 from counterturn.learner.tree import shared_length
 
 T = TypeVar("T")
@@ -35,8 +36,11 @@ class EmbeddedEngine:
         self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._model = model.requires_grad_(False)
         with torch.inference_mode():
-            (one_token,) = prefill(self._model, [[0, 0]])
+            (one_token,) = prefill(self._model, [[0, 0]], {})
         self._bytes_per_token, self._bytes_per_row = one_token.stem.nbytes, one_token.states.nbytes
+        self._sight = load_sight(options.path, options.images)
+        self._encoded: dict[int, Picture] = {}
+        """The latest pictures last. They outlast an update, since the image encoder is not trained."""
         self._size = model.num_parameters()
         self._version, self._whole, self._updated = 0, True, asyncio.Event()
         self._prefixes: dict[str, Prefix] = {}
@@ -96,20 +100,29 @@ class EmbeddedEngine:
     def _generate(self, requests: list[Request]) -> list[Reply]:
         known = [self._recall(request) for request in requests]
         unknown = [request.prompt for request, prefix in zip(requests, known, strict=True) if prefix is None]
+        pictures = self._pictures(requests)
         self._use_threads_for(sum(map(len, unknown)))
-        computed = iter(prefill(self._model, unknown) if unknown else ())
-        self._use_threads_for(len(requests))
-        results = decode(self._model, requests, [prefix or next(computed) for prefix in known])
-        for request, (_, _, prefix) in zip(requests, results, strict=True):
+        computed = iter(prefill(self._model, unknown, pictures) if unknown else ())
+        self._use_threads_for(len(requests) + sum(own.count for own in pictures.values() if own.features is None))
+        results = decode(self._model, requests, [own or next(computed) for own in known], pictures, self._version)
+        for request, (_, prefix) in zip(requests, results, strict=True):
             self._forget(request.episode)
             self._prefixes[request.episode] = prefix
             self._cached_bytes += prefix.nbytes
         while self._cached_bytes > CACHE_BYTES:
             self._forget(next(iter(self._prefixes)))
-        return [
-            Reply(ids=ids, logprobs=logprobs, first_version=self._version, last_version=self._version)
-            for ids, logprobs, _ in results
-        ]
+        return [reply for reply, _ in results]
+
+    def _pictures(self, requests: list[Request]) -> Pictures:
+        if not self._sight:
+            return {}
+        pictures = self._sight.pictures({name: own for request in requests for name, own in request.images.items()})
+        kept, room = {}, CACHE_BYTES
+        for key, picture in reversed(self._encoded.items()):
+            if key not in pictures and picture.features is not None and (room := room - picture.features.nbytes) >= 0:
+                kept[key] = picture
+        self._encoded = dict(reversed(kept.items())) | pictures
+        return pictures
 
     def _use_threads_for(self, tokens: int) -> None:
         use_threads(min(self._options.threads, 1 + tokens * self._size // PRODUCTS_PER_THREAD))
@@ -134,5 +147,5 @@ class EmbeddedEngine:
         return (sum(sums.values()) + checksum(missed)) % CHECKSUMS
 
 
-def _settings(request: Request) -> tuple[float, int, float]:
-    return request.temperature, request.top_k, request.top_p
+def _settings(request: Request) -> tuple[float, ...]:
+    return request.temperature, request.top_k, request.top_p, request.likeliest, bool(request.forced)

@@ -1,12 +1,13 @@
 """What a policy replica's engine does: tokens in, tokens out, and new weights."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 
 from counterturn.actors.broadcast import Manifest, Rendezvous, Transport
+from counterturn.envs.images import Images
 from counterturn.learner.lora import Lora
 
 SELF_CHECK = "self-check"
@@ -31,6 +32,8 @@ class EngineOptions:
     tensor_parallel: int = 1
     gpu_memory: float = 0.85
     sleeps: bool = False
+    images: Mapping[str, Any] = field(default_factory=dict)
+    """Settings of the image processor."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,8 @@ class Request:
     parent: str = ""
     """The episode that a branch leaves, whose prompts its first one begins like."""
     prompt: list[int]
+    """With marks in place of the placeholders of images."""
+    images: Images = field(default_factory=dict, repr=False)
     max_tokens: int
     stops: tuple[int, ...]
     """The only ids that end the reply."""
@@ -48,6 +53,10 @@ class Request:
     """0 takes the likeliest token."""
     top_k: int = 0
     top_p: float = 1.0
+    likeliest: int = 0
+    """How many of the likeliest tokens at each place the reply is to name."""
+    forced: Sequence[int] = ()
+    """If given, nothing is drawn: the reply is these `max_tokens` ids, with their log-probabilities."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +67,8 @@ class Reply:
     """Under the distribution that each id was really drawn from."""
     first_version: int
     last_version: int
+    top_ids: list[list[int]] = field(default_factory=list)
+    top_logprobs: list[list[float]] = field(default_factory=list)
 
 
 def use_threads(count: int) -> None:

@@ -1,13 +1,16 @@
 """The embedded engine's memory of the past. A prompt that several episodes share is held, and read, once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from counterturn.learner.body import last_hidden
 from counterturn.learner.layout import Recurrence
+from counterturn.learner.marks import Pictures, savings
 from counterturn.learner.passes import FILLER, Trunk
 from counterturn.learner.tree import ROOT, Text
 
@@ -43,13 +46,12 @@ class Prefix:
         return Prefix(self.ids[:length], stem, self.own[..., : max(0, beyond), :], self.states)
 
 
-def prefill(model: Any, prompts: Sequence[list[int]]) -> list[Prefix]:
+def prefill(model: Any, prompts: Sequence[list[int]], pictures: Pictures) -> list[Prefix]:
     """Computes all but the last token of each prompt, as a tree."""
     distinct = list(dict.fromkeys(map(tuple, prompts)))
     # The filler gives the model a token even where no prompt has more than its last.
-    trunk = Trunk([*(Text.of(prompt, []) for prompt in distinct), FILLER], keep=True)
-    tokens, positions = (torch.from_numpy(array)[None].to(model.device) for array in (trunk.tokens, trunk.positions))
-    model.model(tokens, position_ids=positions, use_cache=False, layout=trunk)
+    trunk = Trunk([*(replace(Text.of(prompt, []), pictures=pictures) for prompt in distinct), FILLER], keep=True)
+    last_hidden(model, trunk.tokens[None], trunk.rotary[None], pictures, trunk)
     memory = torch.stack([torch.cat(layer) for layer in trunk.memory.values()])
     prefixes = {}
     for prompt, path in zip(distinct, trunk.paths, strict=False):
@@ -72,8 +74,12 @@ def _padded(memories: Sequence[Tensor], rows: int, capacity: int) -> Tensor:
 class Rows:
     """The `Layout` of a batch. Each row sees its stem, and then its own cache, which is filled to its own length."""
 
-    def __init__(self, prefixes: Sequence[Prefix], most: int, growth: int) -> None:
+    def __init__(self, prefixes: Sequence[Prefix], most: int, growth: int, pictures: Pictures) -> None:
         """There will never be more than `most` rows, and none will be fed more than `growth` tokens."""
+        self._pictures, self._saved = pictures, np.zeros(most, np.int64)
+        """The positions that each row's images have saved."""
+        for row, prefix in enumerate(prefixes if pictures else ()):
+            self._saved[row] = savings(np.array(prefix.ids, np.int64), pictures).sum()
         self._stems = [prefix.stem for prefix in prefixes]
         self._filled = [prefix.own.shape[3] for prefix in prefixes]
         self._own = _padded([prefix.own for prefix in prefixes], most, max(self._filled) + growth)
@@ -117,11 +123,15 @@ class Rows:
         self._attention_layers = zip(self._shared, self._own[:, :, : len(tokens), :, : len(own)], strict=True)
         self._recurrent_layers = iter(self._states[:, : len(tokens)])
 
-        padded = torch.tensor([own + [0] * (width - len(own)) for own in tokens], device=device)
-        body = model.model(padded, position_ids=positions, use_cache=False, layout=self)
+        padded = np.array([own + [0] * (width - len(own)) for own in tokens], np.int64)
+        rotary = np.array([[stem + held] for _, _, stem, held, _ in facts]) + np.arange(width)
+        if self._pictures:
+            saved = savings(padded, self._pictures)
+            rotary -= self._saved[: len(tokens), None] + saved.cumsum(1) - saved
+            self._saved[: len(tokens)] += saved.sum(1)
+        hidden = last_hidden(model, padded, rotary, self._pictures, self)
         self._filled = [filled + len(own) for filled, own in zip(self._filled, tokens, strict=True)]
-        hidden: Tensor = body.last_hidden_state[self._rows, self._counts - 1]
-        return hidden
+        return hidden[self._rows, self._counts - 1]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         (stem_keys, stem_values), (keys, values) = next(self._attention_layers)
@@ -167,5 +177,6 @@ class Rows:
 
     def _move(self, source: int, target: int) -> None:
         self._stems[target], self._filled[target] = self._stems[source], self._filled[source]
+        self._saved[target] = self._saved[source]
         own = self._own[..., : self._filled[source], :]
         own[:, :, target], self._states[:, target] = own[:, :, source], self._states[:, source]

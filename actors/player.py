@@ -11,10 +11,12 @@ from counterturn.actors.engine import Reply, Request
 from counterturn.actors.rollout import Stop
 from counterturn.credit.protocol import Guidance
 from counterturn.envs.episode import Episode, Turn
+from counterturn.envs.images import Images
 from counterturn.envs.protocol import Message
 from counterturn.envs.seeds import derive_seed
 from counterturn.envs.window import WHOLE, Window
 from counterturn.learner.chat import Chat, set_context
+from counterturn.learner.marks import key_of, keys_in
 
 SHORT = 2000
 """Tokens so far, and characters of the new observation."""
@@ -36,6 +38,8 @@ class Limits:
     gold_answer: bool = False
     branch_tokens: int = 0
     """Of a group. With 0 it has no branches."""
+    likeliest: int = 0
+    """How many of the sampler's likeliest tokens each action token records."""
 
 
 @dataclass(kw_only=True)
@@ -58,6 +62,8 @@ class PolicyPlayer:
     def __post_init__(self) -> None:
         self._tokens: list[int] = []
         """The last turn's context, and all that followed it."""
+        self._images: Images = {}
+        """Those in the context of the turn under way."""
         self._waited, self.turns, self.sampled = 0.0, 0, 0
 
     async def __call__(self, episode: Episode) -> Turn | Stop:
@@ -65,15 +71,18 @@ class PolicyPlayer:
         episode.rerendered = self.rerender or limits.window != WHOLE
         episode.cue = limits.guidance.cue if limits.guidance else ""
         if episode.turns and not self._tokens:
-            self._tokens = deque(episode.contexts(), maxlen=1)[0] + episode.turns[-1].written()
+            self._tokens = deque(self.chat.marked(episode).contexts(), maxlen=1)[0] + episode.turns[-1].written()
         observation = episode.turns[-1].observation if episode.turns else episode.prompt
         short = len(self._tokens) + sum(len(message["content"]) for message in observation) < SHORT
         render = partial(self.chat.next_context, episode, self._tokens)
         context, hidden = await self.aside(limits.window.fit, episode.turns, render, short=short)
+        shown = set(keys_in(context)) if episode.images else ()
+        self._images = {name: image for name, image in episode.images.items() if key_of(name) in shown}
         turn = self._replace(episode, *self.replaced) if self.replaced else await self._sample(episode, context, short)
         if isinstance(turn, Turn):
             turn.hidden = hidden
             await self.aside(set_context, turn, context, self._tokens, short=short)
+            self.chat.unmark(episode, turn)
             self._tokens, self.replaced, self.turns = context + turn.written(), None, self.turns + 1
             self.seconds.append(time.perf_counter() - began - self._waited)
         return turn
@@ -104,21 +113,24 @@ class PolicyPlayer:
                 episode=self.name,
                 parent=self.parent,
                 prompt=prompt,
+                images=self._images,
                 max_tokens=min(most or limits.max_tokens, room),
                 stops=self.chat.stops,
                 seed=seed,
                 temperature=limits.temperature,
                 top_k=limits.top_k,
                 top_p=limits.top_p,
+                likeliest=limits.likeliest,
             )
         )
         self._waited, self.sampled = self._waited + time.perf_counter() - asked, self.sampled + len(reply.ids)
         turn.first_version = turn.first_version if turn.action else reply.first_version
         turn.action, turn.logprobs = turn.action + reply.ids, turn.logprobs + reply.logprobs
+        turn.top_ids, turn.top_logprobs = turn.top_ids + reply.top_ids, turn.top_logprobs + reply.top_logprobs
         turn.last_version = reply.last_version
         return reply.ids
 
     def _replace(self, episode: Episode, turn: Turn, message: Message) -> Turn:
         """Any guidance stays as it was."""
         action = turn.action[: turn.guidance_tokens] + self.chat.action(message, episode)
-        return replace(turn, message=message, action=action, logprobs=[], replies=[])
+        return replace(turn, message=message, action=action, logprobs=[], replies=[], scores={})

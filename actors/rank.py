@@ -18,7 +18,7 @@ from counterturn.actors.broadcast import Channel, Manifest, Rendezvous, Transpor
 from counterturn.actors.engine import use_threads
 from counterturn.actors.vllm_nccl import NcclSender
 from counterturn.credit.combine import Combination, by_episode, is_scored
-from counterturn.credit.protocol import Credit
+from counterturn.credit.protocol import Credit, Head
 from counterturn.envs.episode import Group
 from counterturn.envs.errors import RunError
 from counterturn.envs.plugins import Plugin
@@ -71,11 +71,12 @@ class Rank:
             timeout = timedelta(seconds=peers.deadline)
             dist.init_process_group(backend, store=store, rank=rank, world_size=peers.size, timeout=timeout)
 
-        def load() -> Policy:
+        def load(heads: Mapping[str, Head] | None = None) -> Policy:
             dtype = options.model.compute_dtype(options.device)
-            return Policy.load(options.model.path, options.device, dtype, options.learner, options.seed)
+            return Policy.load(options.model.path, options.device, dtype, options.learner, options.seed, heads)
 
-        self._rank, self._seed, self._policy, reference = rank, options.seed, load(), None
+        methods = Combination.build(options.methods)
+        self._rank, self._seed, self._policy, reference = rank, options.seed, load(methods.heads), None
         self._groups: dict[int, Group] = {}
         self._channels: dict[str, Channel | NcclSender] = {}
         self._frozen: dict[str, torch.Tensor] = {}
@@ -85,7 +86,7 @@ class Rank:
         self._learner = Learner(
             self._policy,
             Chat.load(options.model),
-            Combination.build(options.methods),
+            methods,
             options.learner,
             options.loss,
             options.temperature,

@@ -6,15 +6,19 @@ import os
 import uuid
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from typing import Any
 
 from transformers import AutoConfig
 
 from counterturn.actors.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous
 from counterturn.actors.engine import EngineOptions, Reply, Request
 from counterturn.actors.vllm_adapters import Adapters, lora_arguments
+from counterturn.actors.vllm_images import ImagePrompts
 from counterturn.actors.vllm_nccl import nccl_membership, nccl_update
 from counterturn.envs.errors import InputError
+from counterturn.learner.losses import MOST_TOP
+from counterturn.learner.models import load_sight
 
 ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "WARNING",
@@ -59,19 +63,22 @@ class VllmEngine:
         config = AutoConfig.from_pretrained(options.path)
         if on_cpu:
             _import_architectures(config.architectures or ())
-        # vLLM keeps the language model of one that also sees under another name than the learner does.
-        sees = hasattr(config, "vision_config")
-        self._options, self._body = options, "model.language_model." if sees else "model."
+        sight = load_sight(options.path, options.images)
+        # Where the learner loads a language model alone, vLLM keeps it under another name.
+        blinded = hasattr(config, "vision_config") and not sight
+        self._options, self._body = options, "model.language_model." if blinded else "model."
         arguments = AsyncEngineArgs(
             model=options.path,
             dtype=str(options.dtype).removeprefix("torch."),
             max_model_len=options.max_context,
-            skip_tokenizer_init=True,
+            skip_tokenizer_init=not sight,  # It sizes its buffers for images with the whole processor.
             generation_config="vllm",
             logprobs_mode="processed_logprobs",
             enable_prefix_caching=True,
             enforce_eager=on_cpu,
-            language_model_only=sees,
+            max_logprobs=MOST_TOP,
+            language_model_only=blinded,
+            **({"limit_mm_per_prompt": {"video": 0}, "mm_processor_kwargs": dict(options.images)} if sight else {}),
             tensor_parallel_size=options.tensor_parallel,
             distributed_executor_backend="mp" if options.tensor_parallel > 1 else None,
             gpu_memory_utilization=options.gpu_memory,
@@ -89,6 +96,7 @@ class VllmEngine:
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         self._children = set(multiprocessing.active_children()) - others
         self._adapters = Adapters(self._llm, options.lora, options.path) if options.lora else None
+        self._images = ImagePrompts(self._llm, sight, options.dtype) if sight else None
         self._version = 0
         self._updates = 0
         self._serving = asyncio.Event()
@@ -102,39 +110,58 @@ class VllmEngine:
         return await asyncio.gather(*map(self._reply, requests))
 
     async def _reply(self, request: Request) -> Reply:
-        from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         sampling = SamplingParams(
-            max_tokens=request.max_tokens,
+            max_tokens=1 if request.forced else request.max_tokens,
             stop_token_ids=list(request.stops),
             ignore_eos=True,
             seed=request.seed,
             temperature=request.temperature,
             top_k=request.top_k,
             top_p=request.top_p,
-            logprobs=0,  # of the sampled token and no others
+            logprobs=request.likeliest,  # beside the sampled token
+            prompt_logprobs=0 if request.forced else None,
             flat_logprobs=True,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         await self._serving.wait()
-        first_version = self._version
-        # A version's number can come again with other weights, so the salt also counts updates.
-        prompt = tokens_input(request.prompt, cache_salt=f"{self._version}.{self._updates}")
-        async with self._adapters.newest() if self._adapters else nullcontext() as adapter:
-            outputs = self._llm.generate(prompt, sampling, uuid.uuid4().hex, lora_request=adapter)
-            [output] = [output async for output in outputs]
+        first_version, output = self._version, await self._output(request, sampling)
+        if request.images and output.outputs[0].finish_reason == "error":  # The engine has dropped an image's pixels.
+            output = await self._output(request, sampling, resend=True)
         [completion] = output.outputs
         if completion.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a reply in episode {request.episode} with {completion.finish_reason!r}.")
+        ids = list(request.forced or completion.token_ids)
+        # Each place has its own token first, and then the likeliest.
+        told, width = output.prompt_logprobs if request.forced else completion.logprobs, 1 + request.likeliest
+        starts = told.start_indices[-len(ids) :]
+        places = [slice(start + 1, start + width) for start in starts] if request.likeliest else []
         return Reply(
-            ids=list(completion.token_ids),
+            ids=ids,
             # The likeliest token was certain, though vLLM reports its chance at temperature 1.
-            logprobs=completion.logprobs.logprobs if request.temperature else [0.0] * len(completion.token_ids),
+            logprobs=[told.logprobs[start] for start in starts] if request.temperature else [0.0] * len(ids),
             first_version=first_version,
             last_version=first_version if self._adapters else self._version,
+            top_ids=[told.token_ids[own] for own in places],
+            top_logprobs=[told.logprobs[own] for own in places],
         )
+
+    async def _output(self, request: Request, sampling: Any, resend: bool = False) -> Any:
+        from vllm.inputs import tokens_input
+
+        # A version's number can come again with other weights, so the salt also counts updates.
+        whole, salt = replace(request, prompt=[*request.prompt, *request.forced]), f"{self._version}.{self._updates}"
+        async with self._adapters.newest() if self._adapters else nullcontext() as adapter:
+            if self._images and min(whole.prompt) < 0:
+                prompt = await self._images.prompt(whole, salt, resend)
+            else:
+                prompt = tokens_input(whole.prompt, cache_salt=salt)
+            [output] = [
+                own async for own in self._llm.generate(prompt, sampling, uuid.uuid4().hex, lora_request=adapter)
+            ]
+        return output
 
     async def join(self, rendezvous: Rendezvous, rank: int) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest

@@ -20,6 +20,7 @@ from vllm.model_executor.model_loader.reload import layerwise
 from vllm.platforms import current_platform
 
 from counterturn.actors.broadcast import Channel, Manifest, Rendezvous, checksum
+from counterturn.learner.body import TOWERS
 
 
 @dataclass
@@ -95,6 +96,8 @@ class WorkerExtension:
 def _counted_here(model: Any, rank: int) -> Iterator[Tensor]:
     """The worker's shards. Of what several tensor-parallel workers hold alike, the first counts."""
     for name, weight in model.named_parameters():
+        if not set(TOWERS).isdisjoint(name.split(".")):  # The learner sends no image encoder.
+            continue
         path, _, kind = name.rpartition(".")
         layer = model.get_submodule(path)
         whole = "Norm" in type(layer).__name__ or isinstance(layer, ReplicatedLinear)

@@ -2,11 +2,11 @@
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 
 from counterturn.cluster.plan import Plan
 from counterturn.envs.errors import require
-from counterturn.learner.models import load_config
+from counterturn.learner.body import language_model, towers
+from counterturn.learner.models import empty_model, load_config
 
 GIB = 2**30
 TRAINED_BYTES = 16
@@ -16,18 +16,18 @@ TRAINED_BYTES = 16
 def estimate_memory(plan: Plan) -> dict[str, float]:
     """In GiB, on the device of one rank and on each device of one replica."""
     recipe, learner, config = plan.recipe, plan.recipe.learner, load_config(plan.recipe.model.path)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
+    model = empty_model(recipe.model.path)
+    encoder = sum(own.numel() for tower in towers(model) for own in tower.parameters())
     weights, size = model.num_parameters(), recipe.model.compute_dtype(plan.placement.device).itemsize
-    linear = [own for own in model.model.modules() if isinstance(own, nn.Linear)]
+    linear = [own for own in language_model(model).modules() if isinstance(own, nn.Linear)]
     layers = config.num_hidden_layers
 
     if learner.lora_rank:
-        state = weights * size + TRAINED_BYTES * learner.lora_rank * sum(
+        state = (weights - encoder) * size + TRAINED_BYTES * learner.lora_rank * sum(
             own.in_features + own.out_features for own in linear
         )
     else:
-        state = weights * (TRAINED_BYTES + 4 * bool(recipe.loss.kl))
+        state = (weights - encoder) * (TRAINED_BYTES + 4 * bool(recipe.loss.kl))
     frozen = ("frozen" in plan.placement.sizes and not learner.lora_rank) * weights * size
     offloaded = learner.cpu_offload and plan.placement.device == "cuda"
 
@@ -42,7 +42,7 @@ def estimate_memory(plan: Plan) -> dict[str, float]:
     )
     kept = of_a_layer + layers * config.hidden_size * 4 if learner.activation_checkpointing else layers * of_a_layer
     parts = {
-        "rank_state": 0 if offloaded else state / learner.ranks,
+        "rank_state": (0 if offloaded else state / learner.ranks) + encoder * (size if learner.lora_rank else 4),
         "rank_activations": learner.token_budget * (kept + keys),
         "rank_host": weights * (size if learner.lora_rank else 4) + offloaded * state / learner.ranks + frozen,
         "replica_weights": weights * size / recipe.rollout.tensor_parallel,

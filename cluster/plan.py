@@ -19,6 +19,7 @@ from counterturn.envs.errors import require
 from counterturn.envs.protocol import Start
 from counterturn.learner.chat import Chat
 from counterturn.learner.models import load_config, require_tree
+from counterturn.learner.sight import CANNOT_SEE
 
 EVAL_EPISODES = 512
 HIGHEST_RATE_BY_WIDTH = 0.1
@@ -55,6 +56,7 @@ class Plan:
             guidance=methods.guidance,
             gold_answer=not evaluating and bool(methods.requiring("gold_answer")),
             branch_tokens=rollout.branch_tokens if methods.requiring("fork") and not evaluating else 0,
+            likeliest=0 if evaluating else self.recipe.loss.top_tokens,
         )
 
     def describe(self) -> dict[str, Any]:
@@ -136,6 +138,7 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
         f"rollout.max_context={max_context} is more than the model's {config.max_position_embeddings} positions.",
     )
     cue = guidance.cue if (guidance := recipe.combination.guidance) else ""
+    require(chat.sight or not found.shows_images, CANNOT_SEE)
     prompt_tokens = max(_prompt_tokens(start, chat, max_context, cue) for start in found.starts)
 
     warnings = found.warnings

@@ -99,7 +99,7 @@ def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
                     for episode in episodes:
                         chat.tokenize(episode, window=recipe.rollout.window)
                 note_words(config, (message for episode in episodes for message in episode.prompt))
-                loss = imitate(policy, episodes, recipe.learner.token_budget)
+                loss = imitate(policy, chat, episodes, recipe.learner.token_budget)
                 line = {"step": step, "loss": loss, "grad_norm": optimizer.step(step, recipe.steps)}
                 run.record(line)
                 display.show(line)

@@ -14,9 +14,11 @@ from transformers import GenerationConfig
 from counterturn.credit.protocol import Probe
 from counterturn.envs.episode import Episode, Group, Turn
 from counterturn.envs.errors import InputError, RunError, require
+from counterturn.envs.images import names_in, with_content
 from counterturn.envs.protocol import Message
 from counterturn.envs.window import WHOLE, Window
-from counterturn.learner.models import ModelOptions, load_tokenizer
+from counterturn.learner.models import ModelOptions, load_sight, load_tokenizer
+from counterturn.learner.sight import CANNOT_SEE, NAMED, Sight
 from counterturn.learner.tool_calls import EXAMPLE, Syntax, Tools, calling, for_template, syntax_of
 from counterturn.learner.tree import Text, shared_length
 
@@ -28,8 +30,16 @@ THINK, THOUGHT = "<think>", "</think>"
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, template: dict[str, Any] | None = None, stops: Sequence[int] = ()) -> None:
-        self.tokenizer, self._arguments = tokenizer, template or {}
+    """The ids that it gives have marks in place of the placeholders of images."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: dict[str, Any] | None = None,
+        stops: Sequence[int] = (),
+        sight: Sight | None = None,
+    ) -> None:
+        self.tokenizer, self._arguments, self.sight = tokenizer, template or {}, sight
         # A group's episodes share their prompt, and its probes their placeholder.
         self._rendered = functools.lru_cache(256)(self._apply_template)
         self._encoded = functools.lru_cache(256)(self._tokenize)
@@ -54,7 +64,21 @@ class Chat:
         tokenizer, stops = load_tokenizer(model.path), None
         with suppress(OSError):  # The file is optional, and nothing but its end tokens is taken from it.
             stops = GenerationConfig.from_pretrained(model.path).eos_token_id
-        return cls(tokenizer, model.template, [stops] if isinstance(stops, int) else stops or ())
+        sight = load_sight(model.path, model.images, tokenizer)
+        return cls(tokenizer, model.template, [stops] if isinstance(stops, int) else stops or (), sight)
+
+    def marked(self, episode: Episode) -> Episode:
+        """A copy whose contexts tell its images apart."""
+        if not any(turn.images for turn in episode.turns):
+            return episode
+        if not self.sight:
+            raise InputError(CANNOT_SEE)
+        return self.sight.marked_episode(episode)
+
+    def unmark(self, episode: Episode, turn: Turn) -> None:
+        """Leaves a turn whose context has just been set with the model's own ids, and the names of its images."""
+        if self.sight:
+            self.sight.unmark(turn, names_in(episode.messages()))
 
     def encode(self, text: str) -> list[int]:
         return list(self._encoded(text))
@@ -99,7 +123,8 @@ class Chat:
 
     def probes(self, group: Group, probes: Sequence[Probe]) -> Iterator[Text]:
         """Each probe's edited history, rendered as the sampler would have seen it, then the ids to score."""
-        contexts = {index: list(group.episodes[index].contexts()) for index in {probe.episode for probe in probes}}
+        asked = {probe.episode for probe in probes}
+        contexts = {index: list(self.marked(group.episodes[index]).contexts()) for index in asked}
         for probe in probes:
             episode = group.episodes[probe.episode]
             if not -(probe.contents is None) <= probe.turn < len(episode.turns) - (probe.text is None):
@@ -109,9 +134,9 @@ class Chat:
             turn, after = episode.turns[probe.turn], episode.turns[min(probe.turn + 1, len(episode.turns) - 1)]
             seen = turn.observation if probe.turn >= 0 else episode.prompt
             observation, pieces = probe.edited(seen), []
-            if probe.same_length:
+            if probe.same_length and (probe.contents is not None or not names_in(seen)):
                 pieces = [self._fitted(new, old) for new, old in zip(observation, seen, strict=True)]
-                observation = [message | {"content": CONTENT} for message in observation]
+                observation = [with_content(message, CONTENT) for message in observation]
             tokens = contexts[probe.episode][probe.turn] + turn.written()
             observation = _with_cue(observation, episode.cue if probe.text is None else "")
             context = self._context(episode, probe.turn, after.hidden, tokens, observation, pieces)
@@ -134,6 +159,7 @@ class Chat:
             # Encoded in place, an action gets no space that a tokenizer puts at the start of a text.
             turn.action = both[len(context) :] if both[: len(context)] == context else self.encode(text)
             set_context(turn, context, tokens)
+            self.unmark(episode, turn)
             tokens = context + turn.action
             require(
                 limit is None or len(tokens) <= limit,
@@ -170,6 +196,7 @@ class Chat:
 
     def _fitted(self, new: Message, old: Message) -> list[int]:
         ids, length = self.encode(new["content"]), len(self.encode(old["content"]))
+        length += sum(len(self.encode(NAMED + name)) for name in names_in([old]))
         return (ids + ids[-1:] * length)[:length]
 
     def _splice(self, text: str, pieces: Sequence[list[int]]) -> list[int]:
@@ -182,18 +209,21 @@ class Chat:
         return self._rendered(json.dumps([messages, tools, prompt]))
 
     def _tokenize(self, text: str) -> tuple[int, ...]:
-        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        text, names = self.sight.spelled(text) if self.sight else (text, [])
+        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return tuple(self.sight.marked(ids, names) if self.sight else ids)
 
     def _apply_template(self, arguments: str) -> str:
-        messages, tools, prompt = json.loads(arguments)
-        messages = [for_template(message) for message in messages]
+        given, tools, prompt = json.loads(self.sight.defused(arguments) if self.sight else arguments)
+        require(self.sight or not names_in(given), CANNOT_SEE)
+        messages = [for_template(self.sight.with_parts(message) if self.sight else message) for message in given]
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages, tools=tools or None, add_generation_prompt=prompt, tokenize=False, **self._arguments
             )
         except (TemplateError, TypeError) as error:
             raise InputError(f"The model's chat template refuses these messages: {error}") from error
-        return text
+        return self.sight.named(text, given) if self.sight else text
 
 
 def _with_cue(messages: list[Message], cue: str) -> list[Message]:

@@ -83,6 +83,8 @@ def export_model(policy: Policy, chat: Chat, folder: Path, dtype: torch.dtype = 
         shutil.copymode(folder / "config.json", folder / "model.safetensors")  # It is written for its owner alone.
         GenerationConfig(eos_token_id=list(chat.stops), do_sample=True).save_pretrained(folder)
         chat.tokenizer.save_pretrained(folder)
+        if chat.sight:
+            chat.sight.save(folder)
 
 
 def export_adapter(policy: Policy, folder: Path) -> None:

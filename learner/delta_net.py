@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
+from counterturn.learner.body import language_model
 from counterturn.learner.layout import Layout
 
 
@@ -69,6 +70,6 @@ class DeltaNet:
 
 def follow_layouts(model: Any) -> None:
     """Makes the model's recurrent layers, if it has any, ask their `layout`."""
-    for layer in model.model.layers:
+    for layer in language_model(model).layers:
         if hasattr(layer, "linear_attn"):
             layer.linear_attn.forward = DeltaNet(layer.linear_attn).forward

@@ -19,6 +19,10 @@ class Scores(NamedTuple):
     """At the sampling temperature; zeros in a pass without gradients."""
     untempered: Tensor
     """Log-probabilities at temperature 1, without gradient."""
+    others: Tensor
+    """[tokens, M]: log-probabilities at the sampling temperature of other tokens, where some were asked about."""
+    heads: Tensor
+    """[tokens, classes]: the logits of any auxiliary heads."""
 
 
 class Tile(NamedTuple):
@@ -26,7 +30,7 @@ class Tile(NamedTuple):
     columns: slice
     logits: Tensor
     target: Tensor
-    """[rows, 1]: the column of each row's target, or any column where `holds` is false."""
+    """[rows, targets]: the column of each target, or any column where `holds` is false."""
     holds: Tensor
 
 
@@ -35,7 +39,7 @@ def _tiles(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[Tile]:
     for top in range(0, len(hidden), height):
         for left in range(0, len(weight), width):
             rows, columns = slice(top, top + height), slice(left, left + width)
-            logits, place = (hidden[rows] @ weight[columns].T).float(), targets[rows, None] - left
+            logits, place = (hidden[rows] @ weight[columns].T).float(), targets[rows] - left
             target = place.clamp(0, logits.shape[1] - 1)
             yield Tile(rows, columns, logits, target, target == place)
 
@@ -49,8 +53,8 @@ class _Head(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, training: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        picked, mean = (hidden.new_zeros(len(hidden), 1, dtype=torch.float32) for _ in range(2))
-        lse, plain_lse = (torch.full_like(picked, -torch.inf) for _ in range(2))
+        picked, mean = (hidden.new_zeros(len(hidden), size, dtype=torch.float32) for size in (targets.shape[1], 1))
+        lse, plain_lse = (torch.full_like(mean, -torch.inf) for _ in range(2))
         for rows, _, logits, target, holds in _tiles(hidden, weight, targets):
             picked[rows] += logits.gather(1, target) * holds
             if temperature != 1:
@@ -69,18 +73,18 @@ class _Head(torch.autograd.Function):
         ctx.temperature = temperature
         ctx.mark_non_differentiable(untempered)
         ctx.set_materialize_grads(False)
-        return (picked / temperature - lse)[:, 0], (lse - mean if training else mean.clone())[:, 0], untempered
+        return picked / temperature - lse, (lse - mean if training else mean.clone())[:, 0], untempered
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, Tensor | None, None, None, None]:
         hidden, weight, targets, lse, mean = ctx.saved_tensors
-        dlogprobs = (torch.zeros_like(lse) if grads[0] is None else grads[0][:, None]) / ctx.temperature
+        dlogprobs = (lse.new_zeros(targets.shape) if grads[0] is None else grads[0]) / ctx.temperature
         dhidden = torch.zeros_like(hidden, dtype=torch.float32)
         dweight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for rows, columns, logits, target, holds in _tiles(hidden, weight, targets):
             if ctx.temperature != 1:
                 logits.div_(ctx.temperature)
-            slope = -dlogprobs[rows]
+            slope = -dlogprobs[rows].sum(1, keepdim=True)
             if grads[1] is not None:
                 slope = slope - grads[1][rows, None] / ctx.temperature * (logits - mean[rows])
             dlogits = logits.sub_(lse[rows]).exp_().mul_(slope).scatter_add_(1, target, dlogprobs[rows] * holds)
@@ -91,6 +95,10 @@ class _Head(torch.autograd.Function):
         return dhidden.to(hidden.dtype), None if dweight is None else dweight.to(weight.dtype), None, None, None
 
 
-def score_tokens(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Scores:
-    """Scores `targets` [tokens] from `hidden` [tokens, width] under the head `weight` [vocabulary, width]."""
-    return Scores(*_Head.apply(hidden, weight, targets, temperature, torch.is_grad_enabled()))  # type: ignore[no-untyped-call]
+def score_tokens(
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, others: Tensor | None = None
+) -> Scores:
+    """Scores `targets` [tokens] and `others` [tokens, M] from `hidden` [tokens, width] under the head `weight`."""
+    asked = targets[:, None] if others is None else torch.cat([targets[:, None], others], 1)
+    logprobs, entropy, untempered = _Head.apply(hidden, weight, asked, temperature, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
+    return Scores(logprobs[:, 0], entropy, untempered, logprobs[:, 1:], entropy.new_empty(len(entropy), 0))

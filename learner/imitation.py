@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 from counterturn.envs.episode import Episode
+from counterturn.learner.chat import Chat
 from counterturn.learner.passes import Trunk
 from counterturn.learner.policy import Policy
-from counterturn.learner.texts import action_texts
+from counterturn.learner.texts import action_texts, with_pictures
 from counterturn.learner.tree import split
 
 
-def imitate(policy: Policy, episodes: Sequence[Episode], budget: int) -> float:
+def imitate(policy: Policy, chat: Chat, episodes: Sequence[Episode], budget: int) -> float:
     """Adds the gradient of the mean cross-entropy of the action tokens, and returns that mean."""
-    texts = list(action_texts(episodes))
+    texts = with_pictures(action_texts(map(chat.marked, episodes)), episodes, chat)
     tokens = sum(len(text.scored) for text in texts)
     total = 0.0
     for subtree in split(texts, budget):

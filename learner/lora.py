@@ -1,4 +1,4 @@
-"""Low-rank adapters, by peft, on every linear layer of a model's body."""
+"""Low-rank adapters, by peft, on every linear layer of a language model's body."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from safetensors.torch import save
 from torch import Tensor, nn
+
+from counterturn.learner.body import TOWERS, language_model
 
 NAME = "default"
 
@@ -22,7 +24,8 @@ class Lora:
         """Freezes the model, and adds an adapter that changes nothing yet."""
         from peft import inject_adapter_in_model
 
-        linear = (name for name, module in model.model.named_modules() if isinstance(module, nn.Linear))
+        body = set(language_model(model).modules())
+        linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module in body)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed % 2**63)
             inject_adapter_in_model(self._config(linear), model, NAME)
@@ -49,8 +52,15 @@ class Lora:
     def _config(self, modules: Iterable[str]) -> Any:
         from peft import LoraConfig
 
-        targets = sorted({name.rpartition(".")[2] for name in modules})
-        return LoraConfig(r=self.rank, lora_alpha=self.alpha, target_modules=targets, task_type="CAUSAL_LM")
+        names = list(modules)
+        return LoraConfig(
+            r=self.rank,
+            lora_alpha=self.alpha,
+            target_modules=sorted({name.rpartition(".")[2] for name in names}),
+            # An image encoder has layers of the same names.
+            exclude_modules=None if names[0].startswith("model.layers.") else rf"model\.({'|'.join(TOWERS)})\..*",
+            task_type="CAUSAL_LM",
+        )
 
 
 def _adapted(model: Any) -> list[Any]:

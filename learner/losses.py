@@ -1,5 +1,6 @@
 """Policy losses, per token."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,8 +11,10 @@ from torch import Tensor
 
 from counterturn.envs.episode import Episode
 from counterturn.envs.errors import require
+from counterturn.learner.top_m import top_m_loss
 
-CLIPS = {"ppo": (0.2, 0.2), "gspo": (3e-4, 4e-4)}
+MOST_TOP = 64
+CLIPS = {"ppo": (0.2, 0.2), "top_m": (0.0, 0.0), "gspo": (3e-4, 4e-4)}
 """Each loss's lower and upper clip, where the recipe sets none."""
 
 
@@ -30,13 +33,27 @@ class Tokens:
     sequence_log_ratio: Tensor | None = None
     """The mean of `logprobs − old` over the token's whole sequence, without gradient, where the loss has sequences."""
     sequence_length: Tensor | None = None
+    top: "Top | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Top:
+    """The sampler's likeliest tokens at each action token, as [tokens, M]."""
+
+    logprobs: Tensor
+    sampler: Tensor
+    sampled: Tensor
+    """Whether it is the action's own token."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PPO:
-    """The clipped loss, with a ratio for each token (`ppo`) or for each sequence (`gspo`, arXiv 2507.18071)."""
+    """The clipped loss, with a ratio for each token (`ppo`) or for each sequence (`gspo`, arXiv 2507.18071).
 
-    name: Literal["ppo", "gspo"] = "ppo"
+    `top_m` has a trust region in place of the clip.
+    """
+
+    name: Literal["ppo", "gspo", "top_m"] = "ppo"
     ratio: Literal["episode", "turn"] | None = None
     """What a sequence is. `gspo` takes the episode by default, and `ppo` has none."""
     clip_low: float | None = None
@@ -52,10 +69,20 @@ class PPO:
     entropy_bonus: float = 0.0
     kl: float = 0.0
     """Weight of the KL from the starting model. Without LoRA, the learner then holds a second copy of it."""
+    tool_weight: float | None = None
+    answer_weight: float | None = None
+    """Where set, tool turns and answer turns each have their own mean, and the loss is the weighted sum of the two."""
+    top: int = 16
+    """For `top_m`: how many of the sampler's likeliest tokens the trust region covers."""
+    radius: float = 0.05
+    """For `top_m`: the largest KL of a token's target from the sampler's distribution."""
+    pull: float = 1.0
+    """For `top_m`: weight of the KL that draws the policy toward the target."""
 
     def __post_init__(self) -> None:
         low, high = self.clips
         require(self.name == "gspo" or not self.ratio, "loss.ratio needs loss.name=gspo. ppo has a ratio per token.")
+        require(not (self.top_tokens and (low or high)), "loss.name=top_m has no clip. Its bound is loss.radius.")
         # Defaults are written out, so that a run's recipe holds what it trained with.
         object.__setattr__(self, "clip_low", low)
         object.__setattr__(self, "clip_high", high)
@@ -66,6 +93,22 @@ class PPO:
         require(self.importance != "mask" or self.importance_cap > 1, "loss.importance_cap must be above 1 to mask.")
         require(min(high, self.kl) >= 0, "loss.clip_high and loss.kl must not be negative.")
         require(self.normalizer is None or self.normalizer > 0, "loss.normalizer must be above 0.")
+        require(1 <= self.top <= MOST_TOP, f"loss.top must be between 1 and {MOST_TOP}.")
+        require(self.radius > 0 and self.pull >= 0, "loss.radius must be above 0, and loss.pull must not be negative.")
+        if (self.tool_weight, self.answer_weight) != (None, None):
+            require(
+                all(own is not None and own >= 0 for own in (self.tool_weight, self.answer_weight)),
+                "Set both loss.tool_weight and loss.answer_weight, to at least 0.",
+            )
+            require(
+                self.ratio != "episode" and not self.normalizer,
+                "loss.tool_weight needs a mean over turns or tokens: set loss.ratio=turn, and no loss.normalizer.",
+            )
+
+    @property
+    def top_tokens(self) -> int:
+        """How many of its likeliest tokens the sampler must report."""
+        return self.top if self.name == "top_m" else 0
 
     @property
     def clips(self) -> tuple[float, float]:
@@ -74,6 +117,24 @@ class PPO:
 
     def __call__(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         """Each token's loss, and whether its ratio was clipped."""
+        loss, clipped = self._projected(tokens, tokens.top) if tokens.top else self._clipped(tokens)
+        if self.entropy_bonus:
+            loss = loss - self.entropy_bonus * tokens.entropy
+        if tokens.reference is not None:
+            loss = loss + self.kl * token_kl(tokens.reference, tokens.logprobs)
+        return loss.masked_fill(self.masked(tokens), 0), clipped
+
+    def _projected(self, tokens: Tokens, top: Top) -> tuple[Tensor, Tensor]:
+        """The old policy is the sampler itself, so no importance weight is needed."""
+        pairs = (
+            (tokens.logprobs, top.logprobs),
+            (tokens.sampler, top.sampler),
+            (top.sampled[:, 0] & False, top.sampled),
+        )
+        new, old, repeated = (torch.cat([own[:, None], others], 1) for own, others in pairs)
+        return top_m_loss(new, old, repeated, tokens.advantage, self.radius, self.pull)
+
+    def _clipped(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         if tokens.sequence_log_ratio is None:
             log_ratio = tokens.logprobs - tokens.old
         else:  # The sequence's value with the token's gradient, so that a sequence may span micro-batches.
@@ -81,12 +142,7 @@ class PPO:
         ratio, (low, high) = log_ratio.clamp(max=20).exp(), self.clips
         held = torch.where(tokens.advantage >= 0, ratio.clamp(max=1 + high), ratio.clamp(1 - low, self.dual_clip))
         weight = (tokens.old - tokens.sampler).exp().clamp(max=self.importance_cap)
-        loss = -weight * held * tokens.advantage
-        if self.entropy_bonus:
-            loss = loss - self.entropy_bonus * tokens.entropy
-        if tokens.reference is not None:
-            loss = loss + self.kl * token_kl(tokens.reference, tokens.logprobs)
-        return loss.masked_fill(self.masked(tokens), 0), held != ratio
+        return -weight * held * tokens.advantage, held != ratio
 
     def masked(self, tokens: Tokens) -> Tensor:
         """Whether each token is left out for its importance weight."""
@@ -102,6 +158,21 @@ class PPO:
             return self.normalizer * len(episodes)
         lengths = self.lengths(episodes)
         return len(lengths) if self.ratio else sum(lengths)
+
+    def counts(self, episodes: Sequence[Episode]) -> Counter[str]:
+        """The `denominator` as `all`, and its parts `tool` and `answer` where those are weighted."""
+        counts: Counter[str] = Counter()
+        counts["all"] += self.denominator(episodes)  # type: ignore[assignment]
+        for turn in (turn for episode in episodes for turn in episode.turns if self.tool_weight is not None):
+            counts["tool" if turn.uses_tool else "answer"] += 1 if self.ratio else len(turn.action)
+        return counts
+
+    def weighted(self, losses: Tensor, of_tool: Tensor, counts: Counter[str]) -> Tensor:
+        """Scaled so that a division by `all` gives the weighted sum of the tool turns' and the answer turns' means."""
+        if self.tool_weight is None or self.answer_weight is None:
+            return losses
+        tool, answer = self.tool_weight / max(1, counts["tool"]), self.answer_weight / max(1, counts["answer"])
+        return losses * counts["all"] * torch.where(of_tool > 0, tool, answer)
 
     def lengths(self, episodes: Sequence[Episode]) -> list[int]:
         """The scored tokens of each turn, where turns are the sequences, or else of each episode."""

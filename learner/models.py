@@ -1,6 +1,6 @@
 """Loads Hugging Face models, and refuses to train those that tree attention would get wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -8,13 +8,15 @@ from typing import Any, Literal
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from counterturn.envs.errors import InputError, require
+from counterturn.learner.body import towers
 from counterturn.learner.delta_net import follow_layouts
 from counterturn.learner.layout import IMPLEMENTATION
+from counterturn.learner.sight import PROCESSORS, Sight
 
-TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text")
+TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "qwen3_vl_text")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,8 @@ class ModelOptions:
     """`rerender` runs the chat template afresh each turn, for templates that drop earlier reasoning."""
     template: dict[str, Any] = field(default_factory=dict)
     """Arguments of the chat template, such as `enable_thinking`."""
+    images: dict[str, Any] = field(default_factory=dict)
+    """Settings of a vision-language model's image processor, such as `size`."""
 
     def compute_dtype(self, device: str) -> torch.dtype:
         bfloat16 = self.dtype == "bfloat16" or (self.dtype == "auto" and device == "cuda")
@@ -46,9 +50,30 @@ def _load(loader: Callable[..., Any], path: str, **arguments: Any) -> Any:
 
 
 def load_config(path: str) -> Any:
-    """Of Qwen3.5, only the language model is loaded."""
+    """Of the language model, where the model also sees."""
     config = _load(AutoConfig.from_pretrained, path)
-    return config.get_text_config() if config.model_type == "qwen3_5" else config
+    return config.get_text_config() if config.model_type in ("qwen3_5", *PROCESSORS) else config
+
+
+def sees(path: str) -> bool:
+    """Of Qwen3.5, only the language model is loaded."""
+    return _load(AutoConfig.from_pretrained, path).model_type in PROCESSORS
+
+
+def load_sight(path: str, settings: Mapping[str, Any], tokenizer: Any = None) -> Sight | None:
+    if not sees(path):
+        require(not settings, f"model.images is set, and the model {path} does not see images.")
+        return None
+    config, tokenizer = _load(AutoConfig.from_pretrained, path), tokenizer or load_tokenizer(path)
+    return Sight(path, config, tokenizer.convert_ids_to_tokens(config.image_token_id), settings)
+
+
+def empty_model(path: str) -> Any:
+    """With the shapes of its weights, and no memory for them."""
+    with torch.device("meta"):
+        if sees(path):
+            return AutoModelForImageTextToText.from_config(_load(AutoConfig.from_pretrained, path))
+        return AutoModelForCausalLM.from_config(load_config(path))
 
 
 def load_tokenizer(path: str) -> Any:
@@ -76,9 +101,8 @@ def require_tree(path: str) -> None:
 
 def load_plain_model(path: str, dtype: torch.dtype, **arguments: Any) -> Any:
     """Any causal language model, in evaluation mode: dropout would set the learner apart from the sampler."""
-    model, report = _load(
-        AutoModelForCausalLM.from_pretrained, path, dtype=dtype, output_loading_info=True, **arguments
-    )
+    kind = AutoModelForImageTextToText if sees(path) else AutoModelForCausalLM
+    model, report = _load(kind.from_pretrained, path, dtype=dtype, output_loading_info=True, **arguments)
     missing = sorted(report["missing_keys"])
     require(not missing, f"The model {path} lacks {len(missing)} weights, such as {', '.join(missing[:2])}.")
     return model.eval()
@@ -87,6 +111,9 @@ def load_plain_model(path: str, dtype: torch.dtype, **arguments: Any) -> Any:
 def load_model(path: str, dtype: torch.dtype) -> Any:
     """A model whose forward pass takes a `layout` in place of an attention mask."""
     require_tree(path)
-    model = load_plain_model(path, dtype, attn_implementation=IMPLEMENTATION)
+    attention = {"text_config": IMPLEMENTATION, "vision_config": "sdpa", "": "sdpa"} if sees(path) else IMPLEMENTATION
+    model = load_plain_model(path, dtype, attn_implementation=attention)
+    for tower in towers(model):
+        tower.requires_grad_(False)
     follow_layouts(model)
     return model

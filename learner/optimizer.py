@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from counterturn.envs.errors import RunError, require
+from counterturn.learner.heads import Heads
 
 
 class NotFinite(RunError):
@@ -41,7 +42,15 @@ class Optimizer:
     def __init__(self, module: nn.Module, options: OptimizerOptions) -> None:
         self.options = options
         self.parameters = {name: own for name, own in module.named_parameters() if own.requires_grad}
-        self.adam = torch.optim.AdamW(self.parameters.values(), weight_decay=options.weight_decay, fused=True)
+        heads = [
+            {"params": [weight], "lr": head.lr}
+            for own in module.modules()
+            if isinstance(own, Heads)
+            for head, weight in zip(own.declared.values(), own.weights, strict=True)
+        ]
+        apart = {id(group["params"][0]) for group in heads}
+        groups = [{"params": [own for own in self.parameters.values() if id(own) not in apart]}, *heads]
+        self.adam = torch.optim.AdamW(groups, weight_decay=options.weight_decay, fused=True)
 
     def step(self, step: int, steps: int) -> float:
         """Applies and clears the gradient, and returns its norm before clipping."""

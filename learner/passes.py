@@ -13,6 +13,7 @@ from torch import Tensor
 from counterturn.learner.blocks import BlockAttention, Blocks, merged_attention
 from counterturn.learner.branches import Branches
 from counterturn.learner.layout import Recurrence
+from counterturn.learner.marks import by_key, savings
 from counterturn.learner.segments import Segments
 from counterturn.learner.tree import ROOT, Ints, Text, Tree, count_nodes
 
@@ -27,6 +28,10 @@ class Pass:
         """`rows` gives each node's row among the trunk's and then the probes' own."""
         self._tree, self.nodes, self._rows = tree, nodes, rows
         self.tokens, self.positions = tree.tokens[nodes], tree.positions[nodes]
+        distinct = {id(text.pictures): text.pictures for text in texts}.values()
+        self.pictures = by_key(picture for own in distinct for picture in own.values())
+        self.rotary = self.positions - self._saved_before(paths)[nodes] if self.pictures else self.positions
+        """The positions that the model is told."""
         self.lengths = [len(text.scored) for text in texts]
         wanted = [
             rows[path[text.scored - 1]] << 32 | text.ids[text.scored] for text, path in zip(texts, paths, strict=True)
@@ -44,6 +49,13 @@ class Pass:
     def with_earlier(self, hidden: Tensor) -> Tensor:
         """The final hidden states that this pass can score from, given its own."""
         raise NotImplementedError
+
+    def _saved_before(self, paths: Sequence[Ints]) -> Ints:
+        saved = savings(self._tree.tokens, self.pictures)
+        before = np.zeros_like(saved)
+        for path in paths:
+            before[path] = saved[path].cumsum() - saved[path]
+        return before
 
     @cached_property
     def _blocks(self) -> Blocks:

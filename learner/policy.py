@@ -1,6 +1,6 @@
 """A language model as the learner runs it: from a pass over a tree to scores."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -12,8 +12,11 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from counterturn.credit.protocol import Head
 from counterturn.envs.errors import require
+from counterturn.learner.body import language_model, last_hidden, towers
 from counterturn.learner.head import Scores, score_tokens
+from counterturn.learner.heads import Heads
 from counterturn.learner.last_layer import skip_unread_tokens
 from counterturn.learner.lora import Lora, silenced
 from counterturn.learner.models import load_model
@@ -54,16 +57,24 @@ class Policy(nn.Module):
     Trained weights stay in float32, where a small update is not rounded away, and are cast to `dtype` to compute.
     """
 
-    def __init__(self, model: Any, device: str, dtype: torch.dtype, options: PolicyOptions | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        device: str,
+        dtype: torch.dtype,
+        options: PolicyOptions | None = None,
+        heads: Mapping[str, Head] | None = None,
+    ) -> None:
         super().__init__()
         options = options or PolicyOptions()
         self.model, self.device, self.dtype, self.lora = model, torch.device(device), dtype, options.lora
         self.recurrent = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
-        *earlier, last = model.model.layers
+        self.heads = Heads(heads or {}, model.lm_head.in_features)
+        *earlier, last = layers = language_model(model).layers
         skip_unread_tokens(last)
         for layer in earlier if options.compile else ():
             layer.forward = torch.compile(layer.forward, dynamic=True)
-        for layer in model.model.layers if options.activation_checkpointing else ():
+        for layer in layers if options.activation_checkpointing else ():
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
         if options.sharded:
             self._shard(options)
@@ -71,32 +82,44 @@ class Policy(nn.Module):
             self.to(self.device)
 
     @classmethod
-    def load(cls, path: str, device: str, dtype: torch.dtype, options: PolicyOptions, seed: int = 0) -> Self:
+    def load(
+        cls,
+        path: str,
+        device: str,
+        dtype: torch.dtype,
+        options: PolicyOptions,
+        seed: int = 0,
+        heads: Mapping[str, Head] | None = None,
+    ) -> Self:
         """For training. Weights that an adapter freezes need no float32 copy."""
         model = load_model(path, dtype if options.lora else torch.float32)
         if options.lora:
             options.lora.attach(model, seed)
             for parameter in model.parameters():
                 parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
-        return cls(model, device, dtype, options)
+        return cls(model, device, dtype, options, heads)
 
     def _shard(self, options: PolicyOptions) -> None:
         mesh = init_device_mesh(self.device.type, (options.ranks,))
         precision = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if options.cpu_offload else OffloadPolicy()
-        for module in (*self.model.model.layers, self):  # FSDP moves each to the device, with its buffers.
-            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+        # Each rank has the whole image encoder, so that it can run for one rank's images and not for another's.
+        whole = {own for tower in towers(self.model) for own in tower.to(self.device).parameters()}
+        for module in (*language_model(self.model).layers, self):  # FSDP moves each to the device, with its buffers.
+            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, ignored_params=whole)
 
-    def forward(self, layout: Pass, temperature: float = 1.0) -> Scores:
-        """The scored tokens of the pass's texts, one text after another."""
-        tokens, positions, rows, targets, inverse = (
-            torch.from_numpy(array).to(self.device)
-            for array in (layout.tokens, layout.positions, layout.rows, layout.targets, layout.inverse)
+    def forward(self, layout: Pass, temperature: float = 1.0, others: Tensor | None = None) -> Scores:
+        """The scored tokens of the pass's texts in order, and `others` [scored tokens, M] beside them."""
+        rows, targets, inverse = (
+            torch.from_numpy(array).to(self.device) for array in (layout.rows, layout.targets, layout.inverse)
         )
+        if others is not None:  # Two texts may ask about different ones at the same place.
+            rows, targets, inverse = rows[inverse], targets[inverse], torch.arange(len(inverse), device=self.device)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            body = self.model.model(tokens[None], position_ids=positions[None], use_cache=False, layout=layout)
-        hidden = layout.with_earlier(body.last_hidden_state[0]).index_select(0, rows)
-        scores = score_tokens(hidden.to(self.dtype), self.model.lm_head.weight.to(self.dtype), targets, temperature)
+            states = last_hidden(self.model, layout.tokens[None], layout.rotary[None], layout.pictures, layout)
+        hidden, weight = layout.with_earlier(states[0]).index_select(0, rows), self.model.lm_head.weight.to(self.dtype)
+        scores = score_tokens(hidden.to(self.dtype), weight, targets, temperature, others)
+        scores = scores._replace(heads=self.heads(hidden)) if self.heads.declared else scores
         return Scores(*(values.index_select(0, inverse) for values in scores))
 
     def without_adapter(self, layout: Pass, temperature: float = 1.0) -> Scores:

@@ -14,17 +14,15 @@ from counterturn.envs.episode import Group
 from counterturn.envs.errors import require
 from counterturn.learner.chat import Chat
 from counterturn.learner.head import Scores
-from counterturn.learner.losses import PPO, Sequences, Tokens, token_kl
+from counterturn.learner.heads import head_kls
+from counterturn.learner.lesson import Lesson
+from counterturn.learner.losses import PPO, Tokens, Top, token_kl
 from counterturn.learner.optimizer import NotFinite, Optimizer, OptimizerOptions
 from counterturn.learner.passes import FILLER, Trunk
 from counterturn.learner.peers import gather
 from counterturn.learner.policy import Policy, PolicyOptions
 from counterturn.learner.scoring import by_text, score_texts
-from counterturn.learner.tree import count_nodes, split
-from counterturn.learner.work import Work
-
-TOKENS_PER_STATE = 128
-"""A recurrent model keeps a state for each probe, which takes about as much memory as so many tokens."""
+from counterturn.learner.tree import split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,31 +39,7 @@ class LearnerOptions(PolicyOptions, OptimizerOptions):
             require(getattr(self, key) >= 1, f"learner.{key} must be at least 1.")
 
 
-class Training(Work):
-    """Adds what the loss needs of each text."""
-
-    def __init__(
-        self, group: Group, chat: Chat, methods: Combination, loss: PPO, version: int, recurrent: bool
-    ) -> None:
-        super().__init__(group, chat, methods)
-        trunk = count_nodes(self.texts)
-        self.size = max(trunk, count_nodes(self.texts + self.probes) - trunk)
-        self.size += recurrent * TOKENS_PER_STATE * len(self.probes)
-        """Tokens in the larger of its two passes."""
-        self.sampler = self.cut(torch.tensor([value for turn in self.turns for value in turn.logprobs]))
-        self.lag = self.by_text([version - turn.first_version for turn in self.turns])
-        self.start: list[Scores] = []
-        """Each text's scores under the weights that the step began with."""
-        self.advantage: Sequence[Tensor] = ()
-        self.sequences = Sequences(loss.lengths(self.group.episodes), [len(text.scored) for text in self.texts])
-
-    def take_scores(self, texts: list[Scores], probes: list[Scores]) -> None:
-        self.start = texts
-        credit = self.assign_credit([text.untempered for text in texts], [probe.untempered for probe in probes])
-        self.advantage = self.by_text(credit.advantage.tolist())
-
-
-MicroBatch = list[tuple[Training, int]]
+MicroBatch = list[tuple[Lesson, int]]
 """Texts, each as its group and its index there."""
 
 
@@ -99,7 +73,7 @@ class Learner:
         """Trains on this rank's groups, which may be none. Every rank must call it."""
         budget, count = self.options.token_budget, self.options.minibatches
         works = [
-            Training(group, self.chat, self.methods, self.loss, step - 1, self.policy.recurrent)
+            Lesson(group, self.chat, self.methods, self.loss, step - 1, self.policy.recurrent)
             for group in groups
             if any(map(is_scored, group.episodes))
         ]
@@ -114,14 +88,15 @@ class Learner:
             batches, moved = list(_micro_batches(own, budget)), bool(norms)
             if self.loss.ratio and moved:
                 self._score_joined([work for work in own if work.size > budget])
-            denominator = self.loss.denominator([episode for work in own for episode in work.group.episodes])
-            ranks = gather((len(batches), denominator, any(work.probes and not work.start for work in own)))
-            calls, denominators, probing = zip(*ranks, strict=True)
+            mine = sum((work.counts for work in own), Counter[str]())
+            ranks = gather((len(batches), mine, any(work.probes and not work.start for work in own)))
+            calls, each, probing = zip(*ranks, strict=True)
+            counts = sum(each, Counter[str]())
             for batch in batches + [[]] * (max(calls) - len(batches)):
                 # FSDP averages gradients over the ranks, where the sum is wanted.
-                (self._loss(batch, any(probing), moved, outcome.sums) * (len(ranks) / sum(denominators))).backward()
+                (self._loss(batch, any(probing), moved, counts, outcome.sums) * (len(ranks) / counts["all"])).backward()
             try:
-                norms += [self.optimizer.step(step, steps)] if sum(denominators) else []
+                norms += [self.optimizer.step(step, steps)] if counts["all"] else []
             except NotFinite:
                 outcome.skipped_updates += 1
 
@@ -130,19 +105,19 @@ class Learner:
         outcome.grad_norm = sum(norms) / max(1, len(norms))
         return outcome
 
-    def _score_first(self, works: list[Training]) -> None:
+    def _score_first(self, works: list[Lesson]) -> None:
         texts = [text for work in works for text in work.texts + work.probes]
         scores = iter(score_texts(self.policy, texts, self.options.token_budget, self.temperature))
         for work in works:
             work.take_scores(list(islice(scores, len(work.texts))), list(islice(scores, len(work.probes))))
 
-    def _score_joined(self, works: list[Training]) -> None:
+    def _score_joined(self, works: list[Lesson]) -> None:
         """A sequence that may span micro-batches needs its whole ratio before the first of them."""
         joined = [(work, index) for work in works for index in work.sequences.joined()]
         texts = [work.texts[index] for work, index in joined]
         _add_log_ratios(joined, score_texts(self.policy, texts, self.options.token_budget, self.temperature))
 
-    def _loss(self, batch: MicroBatch, probing: bool, moved: bool, sums: Counter[str]) -> Tensor:
+    def _loss(self, batch: MicroBatch, probing: bool, moved: bool, counts: Counter[str], sums: Counter[str]) -> Tensor:
         """The summed loss of a micro-batch. An empty one makes the same calls, and has a gradient of zero."""
         waiting = list(dict.fromkeys(work for work, _ in batch if not work.start))
         texts = [work.texts[index] for work, index in batch] or [FILLER]
@@ -150,12 +125,13 @@ class Learner:
             reference = self.reference(Trunk(texts), self.temperature).logprobs if self.reference else None
 
         trunk = Trunk(texts, [probe for work in waiting for probe in work.probes])
-        scores: Scores = self.policy(trunk, self.temperature)
+        likeliest = self._on_device((work.top_ids[i],) for work, i in batch) if self.loss.top_tokens else []
+        scores: Scores = self.policy(trunk, self.temperature, *likeliest)
         probes = trunk.take_probes() or Trunk([FILLER])
         with torch.no_grad():
             answers = iter(by_text(self.policy(probes), probes.lengths) if probing else ())
         if not batch:
-            return scores.logprobs.sum() * 0
+            return (scores.logprobs.sum() + scores.heads.sum()) * 0
 
         own = dict(zip(batch, by_text(scores, trunk.lengths), strict=True))
         for work in waiting:
@@ -175,6 +151,10 @@ class Learner:
                 _add_log_ratios(batch, list(own.values()))
             log_ratio, length = self._on_device(work.sequences.of(i) for work, i in batch)
             tokens = replace(tokens, sequence_log_ratio=log_ratio, sequence_length=length)
+        if likeliest:
+            sampled = torch.from_numpy(trunk.targets[trunk.inverse, None]).to(self.policy.device) == likeliest[0]
+            (told,) = self._on_device((work.top_logprobs[i],) for work, i in batch)
+            tokens = replace(tokens, top=Top(logprobs=scores.others, sampler=told, sampled=sampled))
         loss, clipped = self.loss(tokens)
 
         kl, fresh = token_kl(old, sampler), lag == 0
@@ -182,7 +162,16 @@ class Learner:
         totals |= {"fresh_kl": kl * fresh, "stale_kl": kl * ~fresh, "masked": self.loss.masked(tokens)}
         sums.update({name: values.sum().item() for name, values in totals.items()})
         sums.update(tokens=len(loss), tree_tokens=len(trunk.tokens))
-        return self.loss.numerator(loss, tokens)
+        (of_tool,) = self._on_device((work.of_tool[i],) for work, i in batch)
+        numerator = self.loss.numerator(self.loss.weighted(loss, of_tool, counts), tokens)
+        return numerator + self._head_loss(batch, scores, counts) if self.methods.heads else numerator
+
+    def _head_loss(self, batch: MicroBatch, scores: Scores, counts: Counter[str]) -> Tensor:
+        """Scaled so that the policy's divisor leaves each head's mean over its labelled turns."""
+        heads, (labels,) = self.methods.heads, self._on_device((work.labels[i],) for work, i in batch)
+        kls = head_kls(heads, scores.heads, labels)
+        means = [heads[name].weight * kl.sum() / max(1, counts[f"head/{name}"]) for name, kl in kls]
+        return torch.stack(means).sum() * counts["all"]
 
     def _on_device(self, texts: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:
         """Joins each column of values per token over the texts."""
@@ -194,7 +183,7 @@ def _add_log_ratios(texts: MicroBatch, scores: list[Scores]) -> None:
         work.sequences.add(index, now.logprobs - work.start[index].logprobs)
 
 
-def _micro_batches(works: Sequence[Training], budget: int) -> Iterator[MicroBatch]:
+def _micro_batches(works: Sequence[Lesson], budget: int) -> Iterator[MicroBatch]:
     batch: MicroBatch = []
     room = budget
     for work in works:

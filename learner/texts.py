@@ -1,11 +1,20 @@
 """The texts that an episode's actions are scored in."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from counterturn.envs.episode import Episode
+from counterturn.learner.chat import Chat
 from counterturn.learner.tree import Text
+
+
+def with_pictures(texts: Iterable[Text], episodes: Sequence[Episode], chat: Chat) -> list[Text]:
+    """Texts with the marks of these episodes' images, ready for a model."""
+    images = {name: image for episode in episodes for name, image in episode.images.items()}
+    pictures = chat.sight.pictures(images) if chat.sight else {}
+    return [replace(text, pictures=pictures) if pictures else text for text in texts]
 
 
 def action_texts(episodes: Iterable[Episode]) -> Iterator[Text]:

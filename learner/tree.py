@@ -5,10 +5,12 @@ range of queries, and attention needs no copy of any prefix: see `Block`.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from counterturn.learner.marks import Pictures
 
 Ints = NDArray[np.int64]
 ROOT = -1
@@ -25,6 +27,8 @@ class Text:
 
     ids: Ints
     scored: Ints
+    pictures: Pictures = field(default_factory=dict)
+    """Those whose marks may be among the ids."""
 
     @staticmethod
     def of(context: Sequence[int], continuation: Sequence[int]) -> "Text":
@@ -54,7 +58,7 @@ def shared_length(first: ArrayLike, second: ArrayLike) -> int:
 def _depth_first(sequences: Sequence[Ints]) -> Iterator[tuple[int, int]]:
     """The index of each sequence in lexical order, with how many tokens it shares with the one before."""
     previous = np.empty(0, np.int64)
-    for index in sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes()):
+    for index in sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u8").tobytes()):
         yield index, shared_length(previous, sequences[index])
         previous = sequences[index]
 

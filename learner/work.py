@@ -1,28 +1,33 @@
 """One group on its way through a step: its texts and probes, then its credit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from counterturn.credit.combine import Combination, without_failures
 from counterturn.credit.protocol import Credit
+from counterturn.credit.standardize import Floats
 from counterturn.envs.episode import Group
 from counterturn.learner.chat import Chat
-from counterturn.learner.texts import action_texts
+from counterturn.learner.texts import action_texts, with_pictures
 
 
 class Work:
     def __init__(self, group: Group, chat: Chat, methods: Combination) -> None:
         self.group = without_failures(group)
         self.turns = [turn for episode in self.group.episodes for turn in episode.turns]
-        self.texts = list(action_texts(self.group.episodes))
+        episodes = self.group.episodes
+        self.texts = with_pictures(action_texts(map(chat.marked, episodes)), episodes, chat)
         self._methods = methods
         self._questions = methods.probes(self.group)
-        self.probes = list(chat.probes(self.group, [probe for own in self._questions.values() for probe in own]))
+        probes = chat.probes(self.group, [probe for own in self._questions.values() for probe in own])
+        self.probes = with_pictures(probes, episodes, chat)
         self.credit: Credit | None = None
 
-    def assign_credit(self, texts: Sequence[Tensor], probes: Sequence[Tensor]) -> Credit:
+    def assign_credit(
+        self, texts: Sequence[Tensor], probes: Sequence[Tensor], head_kls: Mapping[str, Floats] | None = None
+    ) -> Credit:
         """From the log-probabilities, at temperature 1, of `texts` and of `probes`."""
         actions = torch.cat(list(texts)).split([len(turn.action) for turn in self.turns]) if texts else ()
         self.credit = self._methods.credit(
@@ -30,6 +35,7 @@ class Work:
             self._questions,
             [action.double().numpy() for action in actions],
             [probe.double().numpy() for probe in probes],
+            head_kls,
         )
         return self.credit
 

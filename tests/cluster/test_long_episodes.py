@@ -118,7 +118,7 @@ def sampled(episode):
 
 def test_branches_begin_from_their_episodes_cache_and_credit_reads_them_again(tmp_path, lock, monkeypatch):
     prefilled, prefill = [], embedded_engine.prefill
-    monkeypatch.setattr(embedded_engine, "prefill", lambda model, own: prefilled.extend(own) or prefill(model, own))
+    monkeypatch.setattr(embedded_engine, "prefill", lambda m, own, seen: prefilled.extend(own) or prefill(m, own, seen))
     train(tmp_path, *lock, "credit.method=fork", "steps=1", "rollout.groups=1").json()
     (first, *_), played = next(episodes(tmp_path)[0].contexts()), metrics(tmp_path)[0]["branches"]
     assert played == 48 and sum(prompt[0] == first for prompt in prefilled) == 4
