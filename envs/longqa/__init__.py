@@ -1,0 +1,1 @@
+"""Questions about one long document, answered by typed actions with cited evidence."""

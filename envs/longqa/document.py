@@ -1,0 +1,83 @@
+"""A document as numbered passages, which can be searched and can support a claim."""
+
+import functools
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+"""Kana and Chinese characters, each of which counts as a word."""
+TERM = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
+WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
+SENTENCE_END = re.compile(r"(?<=[.!?]\s)|(?<=[。！？\n])")  # noqa: RUF001
+SUPPORTED_SHARE = 0.8
+
+
+def terms(text: str) -> list[str]:
+    return TERM.findall(text.casefold())
+
+
+def supports(passages: Iterable[str], claim: str) -> bool:
+    """Whether most of the claim's words are in the passages. It knows nothing of the right answer."""
+    wanted = set(terms(claim))
+    return bool(wanted) and len(wanted.intersection(terms(" ".join(passages)))) >= SUPPORTED_SHARE * len(wanted)
+
+
+def cut(text: str, size: int) -> list[str]:
+    """Passages of at most `size` characters, which end with a sentence where one fits."""
+    passages = [""]
+    for piece in _pieces(text, size):
+        if len(passages[-1]) + len(piece) > size:
+            passages.append("")
+        passages[-1] += piece
+    return [passage.strip() for passage in passages if passage.strip()]
+
+
+def _pieces(text: str, size: int) -> Iterator[str]:
+    for sentence in SENTENCE_END.split(text):
+        start = 0
+        while len(sentence) - start > size:
+            end = sentence.rfind(" ", start, start + size) + 1 or start + size
+            yield sentence[start:end]
+            start = end
+        yield sentence[start:]
+
+
+class Document:
+    def __init__(self, passages: Sequence[str]) -> None:
+        self.passages = {f"P{number}": text for number, text in enumerate(passages, 1)}
+        self._names = list(self.passages)
+
+    def search(self, query: str, count: int) -> list[str]:
+        """The best passages by BM25 that share a word with the query. Ties keep the document's order."""
+        vocabulary, index = self._index
+        ids = [vocabulary[term] for term in terms(query) if term in vocabulary]
+        if not ids:
+            return []
+        scores = index.get_scores_from_ids(ids)
+        return [self._names[hit] for hit in np.argsort(-scores, kind="stable")[:count] if scores[hit] > 0]
+
+    def preview(self, name: str, query: str, words: int) -> str:
+        """The first words of the passage's sentence that has most of the query."""
+        wanted = set(terms(query))
+        sentence = max(SENTENCE_END.split(self.passages[name]), key=lambda own: len(wanted.intersection(terms(own))))
+        ends = [word.end() for word in WORD.finditer(sentence)][:words]
+        return sentence[: max(ends, default=0)].strip()
+
+    def count(self, phrase: str) -> int:
+        wanted, words = terms(phrase), terms(" ".join(self.passages.values()))
+        return sum(words[at : at + len(wanted)] == wanted for at, word in enumerate(words) if [word] == wanted[:1])
+
+    @functools.cached_property
+    def _index(self) -> tuple[dict[str, int], Any]:
+        import bm25s  # Here, so that a recipe can be read without the extra.
+
+        logging.getLogger("bm25s").setLevel(logging.WARNING)  # Its import sets DEBUG.
+        vocabulary = {"": 0}
+        ids = [[vocabulary.setdefault(term, len(vocabulary)) for term in terms(own)] for own in self.passages.values()]
+        index = bm25s.BM25()
+        index.index(([own or [0] for own in ids], vocabulary), show_progress=False)
+        return vocabulary, index

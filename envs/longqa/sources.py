@@ -1,0 +1,165 @@
+"""Reads the files of RULER, LongBench v1 and v2, and LooGLE, which are told apart by their fields."""
+
+import ast
+import functools
+import re
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from counterturn.envs.errors import InputError, require
+from counterturn.envs.files import json_lines, open_text, parse_json
+from counterturn.envs.longqa import grading
+from counterturn.envs.longqa.document import SENTENCE_END, Document, cut, supports, terms
+from counterturn.envs.longqa.question import Metric, Question, Route
+from counterturn.envs.seeds import derive_seed
+
+RULER_QUESTION = re.compile(r"(?<=Question: )|(?=What (?:is|are all) the special magic)")
+RULER_AFTERWORD = re.compile(r"Answer:|The special magic|<\||\[/INST\]|\n")
+"""The opening of the answer, or a chat template's mark."""
+NOT_SCORED_BY_F1 = re.compile(
+    r"dureader|gov_report|qmsum|multi_news|vcsum|trec|samsum|lsht|passage_(count|retrieval)|lcc|repobench-p"
+)
+
+Record = dict[str, Any]
+_loading = threading.Lock()
+"""Many instances start at once, in threads, and only the first should do the work."""
+
+
+@dataclass(frozen=True)
+class Item:
+    question: str
+    document: str
+    answers: tuple[str, ...]
+    metric: Metric
+    quotes: tuple[str, ...] = ()
+    """The evidence, in words that may differ a little from the document's."""
+    choices: dict[str, str] = field(default_factory=dict)
+
+
+class Benchmark:
+    def __init__(self, items: list[Item]) -> None:
+        self.items = items
+        identities = {text: derive_seed(" ".join(text.split())) for text in {item.document for item in items}}
+        self.documents = [identities[item.document] for item in items]
+        self.question = functools.lru_cache(256)(self._question)
+
+    def _question(self, task: int, passage_size: int) -> Question:
+        item = self.items[task]
+        document = _document(item.document, passage_size)
+        sentences = (sentence.strip() for quote in item.quotes for sentence in SENTENCE_END.split(quote))
+        support = dict.fromkeys(
+            name
+            for sentence in sentences
+            for name in document.search(sentence, 1)
+            if supports([document.passages[name]], sentence)
+        )
+        hops = [(item.question, name) for name in support or document.search(item.question, 1)]
+        answer = ", ".join(item.answers) if item.metric is grading.all_substrings else item.answers[0]
+        return Question(
+            text=item.question,
+            document=document,
+            answers=item.answers,
+            metric=item.metric,
+            routes=(Route(tuple((" ".join(query.split()), name) for query, name in hops), " ".join(answer.split())),),
+            support=tuple(support),
+            choices=item.choices,
+        )
+
+
+@functools.lru_cache(64)
+def _document(text: str, passage_size: int) -> Document:
+    return Document(cut(text, passage_size))
+
+
+def open_benchmark(path: Path) -> Benchmark:
+    require(path.is_file(), f"env.data={path} is not a file. Give one file of RULER, LongBench or LooGLE.")
+    with _loading:
+        return _benchmark(path, path.stat().st_mtime_ns)
+
+
+@functools.lru_cache(8)
+def _benchmark(path: Path, _modified: int) -> Benchmark:
+    items = [item for where, record in _records(path) for item in _items(record, where)]
+    require(items, f"{path} holds no question.")
+    return Benchmark(items)
+
+
+def _records(path: Path) -> Iterator[tuple[str, Any]]:
+    with open_text(path) as file:
+        if not file.read(4096).lstrip().startswith("["):
+            return json_lines(path)
+        file.seek(0)
+        return ((f"{path}, item {number}", own) for number, own in enumerate(parse_json(file.read(), str(path)), 1))
+
+
+def _items(record: Any, where: str) -> list[Item]:
+    require(isinstance(record, dict), f"{where} is not a JSON object.")
+    readers = {"outputs": _ruler, "answers": _longbench, "choice_A": _longbench_v2, "qa_pairs": _loogle}
+    for key, reader in readers.items():
+        if key in record:
+            return list(reader(record, where))
+    raise InputError(
+        f"{where} has none of the fields outputs (RULER), answers (LongBench), choice_A (LongBench v2) and "
+        "qa_pairs (LooGLE)."
+    )
+
+
+def _ruler(record: Record, where: str) -> Iterator[Item]:
+    text, answers = _text(record, "input", where), _texts(record, "outputs", where)
+    start = max((match.start() for match in RULER_QUESTION.finditer(text)), default=0)
+    question, document = RULER_AFTERWORD.split(text[start:])[0].strip(), text[:start].removesuffix("Question: ")
+    require(terms(question) and document.strip(), f"{where}: input is not a document followed by a question of RULER.")
+    alternatives = "based on the given documents" in document[:1000]
+    needles = not alternatives and ("special magic" in question or "variables" in question)
+    quotes = [own for own in SENTENCE_END.split(document) if needles and any(gold in own for gold in answers)]
+    yield Item(
+        question, document, answers, grading.any_substring if alternatives else grading.all_substrings, (*quotes,)
+    )
+
+
+def _longbench(record: Record, where: str) -> Iterator[Item]:
+    task = str(record.get("dataset"))
+    require(
+        not NOT_SCORED_BY_F1.match(task), f"{where} is of LongBench's task {task}. Only those scored by F1 are read."
+    )
+    metric = grading.character_f1 if record.get("language") == "zh" else grading.word_f1
+    yield Item(_text(record, "input", where), _text(record, "context", where), _texts(record, "answers", where), metric)
+
+
+def _longbench_v2(record: Record, where: str) -> Iterator[Item]:
+    choices = {label: _text(record, f"choice_{label}", where) for label in "ABCD"}
+    answer = _text(record, "answer", where).upper()
+    require(answer in choices, f"{where}: answer must be A, B, C or D.")
+    question, document = _text(record, "question", where), _text(record, "context", where)
+    yield Item(question, document, (answer,), grading.choice, choices=choices)
+
+
+def _loogle(record: Record, where: str) -> Iterator[Item]:
+    document, pairs = _text(record, "input", where), record["qa_pairs"]
+    wrong = f"{where}: qa_pairs is not a list of questions. LooGLE's summaries and clozes are not read."
+    try:
+        pairs = ast.literal_eval(pairs.strip()) if isinstance(pairs, str) else pairs
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise InputError(wrong) from error
+    require(isinstance(pairs, list) and all(isinstance(pair, dict) for pair in pairs), wrong)
+    for number, pair in enumerate(pairs, 1):
+        here, evidence = f"{where}, question {number}", pair.get("S")
+        quotes = [own for own in (evidence if isinstance(evidence, list) else [evidence]) if isinstance(own, str)]
+        answers = (_text(pair, "A", here),)
+        yield Item(
+            _text(pair, "Q", here), document, answers, grading.word_f1, tuple(" ".join(own.split()) for own in quotes)
+        )
+
+
+def _text(record: Record, key: str, where: str) -> str:
+    value = record.get(key)
+    require(type(value) in (str, int, float) and str(value).strip(), f"{where} needs a text in {key}.")
+    return str(value).strip()
+
+
+def _texts(record: Record, key: str, where: str) -> tuple[str, ...]:
+    values = record[key] if isinstance(record[key], list) else [record[key]]
+    return tuple(_text({key: value}, key, where) for value in values or [None])
