@@ -1,0 +1,103 @@
+"""Limits on an episode's mean costs, kept by an augmented Lagrangian as in CVT-RL (arXiv 2606.05263v1)."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from counterturn.credit.cvt.costs import LIMITS, built_in_costs, reported
+from counterturn.credit.cvt.detector import Detector
+from counterturn.credit.cvt.verifier import Verifier
+from counterturn.credit.protocol import Credit, Method, Scored
+from counterturn.credit.standardize import Floats, is_tied
+from counterturn.envs.episode import Group
+from counterturn.envs.errors import InputError, RunError, require, suggest
+
+
+@dataclass(kw_only=True)
+class Limits:
+    rate: float = 0.1
+    """c, by which a multiplier moves for each unit of mean cost over its limit."""
+    cap: float = 10.0
+    initial: float = 0.0
+    """Each multiplier before the first step."""
+    limits: dict[str, float] = field(default_factory=dict)
+    """Changes a built-in cost's limit, or adds a cost of the user's own."""
+    skip: list[str] = field(default_factory=list)
+    """Costs that are left out."""
+
+    def __post_init__(self) -> None:
+        require(self.rate >= 0, "constraints.rate must not be negative.")
+        require(0 <= self.initial <= self.cap, "constraints.initial must be between 0 and constraints.cap.")
+        for name, limit in self.limits.items():
+            require(name.isidentifier(), f"constraints.limits names a cost {name!r}. Use letters, digits and _.")
+            require(limit >= 0, f"constraints.limits.{name} must not be negative.")
+            # It would pass for a cost of the user's own, which is never charged.
+            if name not in LIMITS and (near := difflib.get_close_matches(name, LIMITS, n=1, cutoff=0.85)):
+                raise InputError(f"constraints.limits.{name} is too like a built-in cost. Did you mean {near[0]}?")
+        known = LIMITS | self.limits
+        for name in self.skip:
+            require(name in known, f"constraints.skip names an unknown cost {name!r}. {suggest(name, known)}")
+
+
+@dataclass(kw_only=True)
+class Constraints(Limits, Method):
+    """Each step, λ ← clip(λ + rate × (the batch's mean cost − limit), 0, cap), and the new λ prices that cost."""
+
+    verifier: Verifier = field(default_factory=Verifier)
+    detector: Detector = field(default_factory=Detector)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._limits = {name: limit for name, limit in (LIMITS | self.limits).items() if name not in self.skip}
+        self.restore({"multipliers": {}})
+
+    def costs(self, group: Group) -> dict[str, ArrayLike]:
+        """Each episode's cost by name. A subclass adds its own, each of which needs a key in `limits`."""
+        built_in = built_in_costs(group, self.verifier, self.detector)
+        own = {name: [reported(episode, name) for episode in group.episodes] for name in self._limits}
+        return {**own, **{name: [costs[name] for costs in built_in] for name in LIMITS}}
+
+    def measure(self, group: Group) -> Mapping[str, float]:
+        sums = {f"cost_{name}": float(costs.sum()) for name, costs in self._checked_costs(group).items()}
+        return sums | {"episodes": len(group.episodes)}
+
+    def on_batch(self, statistics: Mapping[str, float]) -> None:
+        self.multipliers = dict(self._before)
+        if episodes := statistics.get("episodes"):
+            for name, limit in self._limits.items():
+                excess = statistics[f"cost_{name}"] / episodes - limit
+                self.multipliers[name] = min(max(0.0, self._before[name] + self.rate * excess), self.cap)
+
+    def credit(self, scored: Scored) -> Credit:
+        last_turns = np.cumsum([len(episode.turns) for episode in scored.group.episodes]) - 1
+        penalty, parts = np.zeros(len(scored.turns)), {}
+        for name, costs in self._checked_costs(scored.group).items():
+            if not is_tied(costs):
+                penalty += self.multipliers[name] * scored.on_turns(costs - costs.mean())
+            parts[f"lambda_{name}"] = np.full_like(penalty, self.multipliers[name])
+            # Once an episode, so that its metric is the mean that the limit is set on.
+            parts[f"cost_{name}"] = np.full_like(penalty, np.nan)
+            parts[f"cost_{name}"][last_turns] = costs
+        return Credit(-penalty, parts | {"penalty": penalty})
+
+    def advance(self, step: int, statistics: Mapping[str, float]) -> None:
+        self._before = dict(self.multipliers)
+
+    def state(self) -> dict[str, Any]:
+        return {"multipliers": dict(self._before)}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._before: dict[str, float] = {name: state["multipliers"].get(name, self.initial) for name in self._limits}
+        self.multipliers = dict(self._before)
+
+    def _checked_costs(self, group: Group) -> dict[str, Floats]:
+        given = {name: np.asarray(costs, dtype=np.float64) for name, costs in self.costs(group).items()}
+        for name, costs in given.items():
+            require(name in self._limits or name in self.skip, f"The cost {name} has no limit. Set limits.{name}.")
+            if costs.shape != (len(group.episodes),) or not np.isfinite(costs).all():
+                raise RunError(f"The cost {name} must be one finite number for each episode, and is {costs}.")
+        return {name: given.get(name, np.zeros(len(group.episodes))) for name in self._limits}
