@@ -1,22 +1,23 @@
-"""Plays one group: its episodes, and then their branches."""
+"""Plays one group: its episodes, then their branches, and then what its methods examine."""
 
 import asyncio
-import time
+import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
-from counterturn.actors.courier import Courier
+from counterturn.actors.attempt import Attempt
 from counterturn.actors.engine import Reply, Request
+from counterturn.actors.examiner import GroupExaminer
 from counterturn.actors.forking import Record, play_branch
 from counterturn.actors.instance import Setting
 from counterturn.actors.player import Limits, PolicyPlayer
 from counterturn.actors.rollout import Ask, play_episode
-from counterturn.actors.roster import Roster
-from counterturn.actors.wave import Target, Wave, alone
-from counterturn.credit.combine import Combination, is_scored, origin_of
+from counterturn.actors.tally import Reports
+from counterturn.actors.wave import Target, alone
+from counterturn.credit.combine import Combination, is_scored, origin_of, without_failures
 from counterturn.credit.protocol import Branch
 from counterturn.envs.episode import Episode, Group
 from counterturn.envs.seeds import derive_seed
@@ -41,32 +42,6 @@ class Order:
         return Setting(self.part, derive_seed("llm", self.sampling_seed, index), evaluating)
 
 
-class Attempt:
-    """One `play`: whom its episodes call, and how long their turns spend in each pool."""
-
-    def __init__(self, name: str, roster: Roster, sandboxes: Iterable[Courier], episodes: int) -> None:
-        self.name, self.wave, self._roster = name, Wave(episodes), roster
-        self.seconds: dict[str, list[float]] = {"replicas": [], "workers": [], "sandboxes": []}
-        self.sandboxes = [self._timed("sandboxes", partial(own.call, "run")) for own in sandboxes]
-
-    def sampler(self, pool: str, replica: str = "") -> Target:
-        def generate(requests: list[Request]) -> Awaitable[list[Reply]]:
-            return self._roster.call(pool, "generate", requests, requests[0].episode.partition("/")[0], replica)
-
-        return self._timed("replicas", generate)
-
-    def _timed(self, pool: str, target: Target) -> Target:
-        seconds = self.seconds[pool]
-
-        async def timed(items: list[Any]) -> list[Any]:
-            began = time.perf_counter()
-            results = await target(items)
-            seconds.extend([time.perf_counter() - began] * len(items))
-            return results
-
-        return timed
-
-
 class Host(Protocol):
     """What the groups of a worker share."""
 
@@ -89,30 +64,49 @@ class GroupPlay:
         self, worker: Host, attempt: Attempt, order: Order, limits: Limits, replica: str, sampler: Target
     ) -> None:
         self._worker, self._attempt, self._order, self._limits = worker, attempt, order, limits
-        self._replica, self._samplers = replica, {False: sampler, True: attempt.sampler("frozen")}
+        self._replica, self._samplers = replica, {False: sampler, True: attempt.frozen(order.id)}
+        self.group = Group(episodes=[], id=order.id, task=order.task, seed=order.seed)
+        self.asked = 0
+        """Branches."""
+        self.reports: Reports = {}
         self._seated = order.size
         worker.playing[replica] += order.size
 
-    async def play(self) -> tuple[Group, int]:
-        """With how many branches were asked for."""
-        order, wave, asked = self._order, self._attempt.wave, []
+    async def play(self) -> None:
+        """The last seat to be left keeps its place in the wave, or what shares a batch would depend on timing."""
+        worker, limits = self._worker, self._limits
         try:
-            records = await asyncio.gather(*map(self._episode, range(order.size)))
-            group = Group(episodes=[own.episode for own in records], id=order.id, task=order.task, seed=order.seed)
-            scored = [seat for seat, own in enumerate(records) if is_scored(own.episode)]
-            if scored and self._limits.branch_tokens:
-                seen = replace(group, episodes=[group.episodes[seat] for seat in scored])
-                wanted = await self._worker.aside(self._worker.methods.branches, seen)
-                asked = [(method, replace(own, episode=scored[own.episode])) for method, own in wanted]
-                wave.join(order.size)
-        finally:  # Not before the branches have joined, or the wave that they begin in would depend on timing.
-            wave.leave()
-        if scored and self._limits.branch_tokens:
-            played: dict[int, Episode] = {}
-            await asyncio.gather(*(self._branches(seat, asked, records, played) for seat in range(order.size)))
-            for number, branch in sorted(played.items()):
-                group.episodes[asked[number][1].episode].branches.append(branch)
-        return group, len(asked)
+            records = await asyncio.gather(*map(self._episode, range(self._order.size)))
+            self.group.episodes = [own.episode for own in records]
+            self._scored = [(seat, own) for seat, own in enumerate(records) if is_scored(own.episode)]
+            seen = without_failures(self.group)
+            if seen.episodes and limits.branch_tokens:
+                await self._branches(await worker.aside(worker.methods.branches, seen), limits.branch_tokens)
+            for name in worker.methods.examining if seen.episodes and not limits.evaluating else ():
+                await worker.methods.methods[name].examine(seen, self._examiner(name, seen))
+        finally:
+            self._attempt.wave.leave()
+
+    def _examiner(self, method: str, seen: Group) -> GroupExaminer:
+        send, frozen = self._sender(0), self._samplers[True]
+
+        async def force(lists: list[list[Request]]) -> list[list[Reply]]:
+            return [await frozen(requests) for requests in lists]
+
+        return GroupExaminer(
+            method=method,
+            methods=self._worker.methods,
+            group=seen,
+            chat=self._worker.chat,
+            seed=derive_seed(self._order.sampling_seed, method),
+            branch_tokens=self._limits.branch_tokens,
+            temperature=self._limits.temperature,
+            names=[self._name(seat) for seat, _ in self._scored],
+            ask=lambda pool, query: send(self._attempt.scorers[pool], query),
+            force=partial(send, force),
+            branch=self._branches,
+            reports=self.reports,
+        )
 
     async def _episode(self, seat: int) -> Record:
         order, limits = self._order, self._limits
@@ -128,33 +122,51 @@ class GroupPlay:
             return Record(task, order.seed, episode, snapshots or ())
         finally:
             self._worker.work.update(episodes=1, turns=player.turns, tokens=player.sampled)
-            self._worker.playing[self._replica] -= 1
-            self._seated -= 1
-            if self._seated:
-                self._attempt.wave.leave()
+            self._leave_seat()
 
-    async def _branches(
-        self, seat: int, asked: list[tuple[str, Branch]], records: list[Record], played: dict[int, Episode]
-    ) -> None:
+    async def _branches(self, asked: list[tuple[str, Branch]], budget: float = math.inf) -> list[Episode]:
         """A branch that has begun is finished: to cut it at the budget would keep only the short ones."""
-        order, left = self._order, self._limits.branch_tokens / self._order.size
-        self._worker.playing[self._replica] += 1
-        try:
-            for number in range(seat, len(asked), order.size):
-                if left <= 0:
-                    break
-                method, branch = asked[number]
-                record, (player, ask) = records[branch.episode], self._seat(seat, order.size + number, branch.frozen)
-                player.parent = self._name(branch.episode)
-                if branch.action:
-                    player.replaced = record.episode.turns[branch.turn], {"role": "assistant"} | branch.action
-                setting = order.setting(order.size + number)
-                own = await play_branch(player.name, record, branch, setting, player, ask, self._limits.max_turns)
-                played[number], left = replace(own, origin=origin_of(method, branch)), left - player.sampled
-                self._worker.work.update(turns=player.turns, tokens=player.sampled)
-        finally:
-            self._worker.playing[self._replica] -= 1
+        size, first, played = self._order.size, self._order.size + self.asked, {}
+
+        async def lane(seat: int) -> None:
+            left = budget / size
+            try:
+                for number in range(seat, len(asked), size):
+                    if left > 0:
+                        played[number], sampled = await self._branch(seat, first + number, *asked[number])
+                        left -= sampled
+            finally:
+                self._leave_seat()
+
+        self.asked, self._seated = self.asked + len(asked), size
+        self._attempt.wave.join(size - 1)
+        self._worker.playing[self._replica] += size
+        await asyncio.gather(*map(lane, range(size)))
+        for number in sorted(played):
+            self._scored[asked[number][1].episode][1].episode.branches.append(played[number])
+        return [played[number] for number in sorted(played)]
+
+    async def _branch(self, seat: int, index: int, method: str, branch: Branch) -> tuple[Episode, int]:
+        """With the tokens that it sampled."""
+        (parent, record), (player, ask) = self._scored[branch.episode], self._seat(seat, index, branch.frozen)
+        player.parent, setting = self._name(parent), self._order.setting(index)
+        if branch.seed is not None:
+            player.seed = derive_seed(self._order.sampling_seed, method, branch.seed)
+        if branch.action:
+            player.replaced = record.episode.turns[branch.turn], {"role": "assistant"} | branch.action
+        own = await play_branch(player.name, record, branch, setting, player, ask, self._limits.max_turns)
+        self._worker.work.update(turns=player.turns, tokens=player.sampled)
+        return replace(own, origin=origin_of(method, branch)), player.sampled
+
+    def _leave_seat(self) -> None:
+        self._worker.playing[self._replica] -= 1
+        self._seated -= 1
+        if self._seated:
             self._attempt.wave.leave()
+
+    def _sender(self, seat: int) -> Callable[[Target, Any], Awaitable[Any]]:
+        member = self._order.id * self._order.size + seat
+        return partial(self._attempt.wave.call, member) if self._worker.lockstep else alone
 
     def _name(self, index: int) -> str:
         return f"{self._order.sampling_seed:x}/{index}/{self._attempt.name}"
@@ -162,7 +174,7 @@ class GroupPlay:
     def _seat(self, seat: int, index: int, frozen: bool = False) -> tuple[PolicyPlayer, Ask]:
         """Branches have the indices after the episodes'."""
         worker, attempt, member = self._worker, self._attempt, self._order.id * self._order.size + seat
-        send = partial(attempt.wave.call, member) if worker.lockstep else alone
+        send = self._sender(seat)
         player = PolicyPlayer(
             chat=worker.chat,
             limits=self._limits,

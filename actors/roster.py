@@ -37,6 +37,9 @@ class Roster:
             self._news.set()
             self._revision, self._news = listing.revision, asyncio.Event()
 
+    def names(self, pool: str) -> list[str]:
+        return list(self._pools.get(pool, ()))
+
     async def serving(self, pool: str) -> dict[str, Courier]:
         """Waits until there is one."""
         while not self._pools.get(pool):

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from counterturn.credit.combine import is_scored
+from counterturn.credit.examiner import Summary
 from counterturn.credit.standardize import is_tied
 from counterturn.envs.episode import Group
+
+Reports = dict[tuple[str, Summary], list[float]]
 
 
 @dataclass
@@ -25,6 +28,8 @@ class Tally:
     """How long each turn spent in each pool."""
     llm_seconds: float = 0.0
     """The part of the sandboxes' time in which they waited for helper LLMs."""
+    reports: Reports = field(default_factory=dict)
+    """What methods said while they examined the groups."""
 
     @classmethod
     def of(cls, group: Group, stops: tuple[int, ...] = ()) -> Self:
@@ -62,6 +67,8 @@ class Tally:
         for own, added in ((self.values, other.values), (self.seconds, other.seconds)):
             for name, values in added.items():
                 own.setdefault(name, []).extend(values)
+        for key, values in other.reports.items():
+            self.reports.setdefault(key, []).extend(values)
         self.tasks += other.tasks
         self.llm_seconds += other.llm_seconds
         self.counts.update(other.counts)

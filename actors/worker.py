@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from counterturn.actors.group_play import Attempt, GroupPlay, Order
+from counterturn.actors.attempt import Attempt
+from counterturn.actors.group_play import GroupPlay, Order
 from counterturn.actors.member import Member
 from counterturn.actors.player import Limits
 from counterturn.actors.roster import Listing, Roster
 from counterturn.actors.tally import Tally
 from counterturn.credit.combine import Combination
-from counterturn.envs.episode import Group
 from counterturn.envs.plugins import Plugin
 from counterturn.learner.chat import Chat
 from counterturn.learner.models import ModelOptions
@@ -24,7 +24,7 @@ class Worker(Member):
     async def start(self, model: ModelOptions, lockstep: bool, forking: Mapping[str, Plugin] | None = None) -> None:
         """With `lockstep`, the episodes of one `play` take their turns together, as an engine without a queue needs.
 
-        `forking` holds the methods that ask for branches.
+        `forking` holds the methods that ask for branches, or examine a group.
         """
         if self._work is not None:  # It was out of reach, and not dead.
             return
@@ -49,9 +49,10 @@ class Worker(Member):
         attempt = Attempt(name, self._roster, sandboxes.values(), sum(order.size for order in orders))
         replicas = {own: attempt.sampler("replicas", own) for own in serving}
 
-        async def play_group(order: Order) -> tuple[Group, int]:
+        async def play_group(order: Order) -> GroupPlay:
             replica = self._choose_replica(order, list(replicas))
-            return await GroupPlay(self, attempt, order, limits, replica, replicas[replica]).play()
+            await (play := GroupPlay(self, attempt, order, limits, replica, replicas[replica])).play()
+            return play
 
         tallies, *packed = await self.aside(self._pack, await asyncio.gather(*map(play_group, orders)))
         tallies[0].seconds = attempt.seconds
@@ -74,9 +75,10 @@ class Worker(Member):
         in_turn = [names[(order.id + step) % len(names)] for step in range(len(names))]
         return in_turn[0] if self.lockstep else min(in_turn, key=self.playing.__getitem__)
 
-    def _pack(self, played: Sequence[tuple[Group, int]]) -> tuple[Any, ...]:
-        packed = [group.pack() for group, _ in played]
-        tallies = [Tally.of(group, self.chat.stops) for group, _ in played]
-        for tally, payload, (_, asked) in zip(tallies, packed, played, strict=True):
-            tally.counts.update(bytes=len(payload), asked_branches=asked)
+    def _pack(self, played: Sequence[GroupPlay]) -> tuple[Any, ...]:
+        packed = [own.group.pack() for own in played]
+        tallies = [Tally.of(own.group, self.chat.stops) for own in played]
+        for tally, payload, own in zip(tallies, packed, played, strict=True):
+            tally.counts.update(bytes=len(payload), asked_branches=own.asked)
+            tally.reports = own.reports
         return (tallies, *packed)

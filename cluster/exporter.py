@@ -49,7 +49,7 @@ POOL_COUNTERS = {
     "turns": ("counterturn_pool_turns", "Turns that passed a pool.", (*POOLS, "learner")),
     "episodes": ("counterturn_pool_episodes", "Episodes that passed a pool.", ("workers", "sandboxes", "learner")),
 }
-MOST_PARTS = 32
+MOST_PARTS = 64
 """A user's method names its own parts of the credit. Those past this number are in `metrics.jsonl` only."""
 
 
@@ -133,7 +133,7 @@ class Exporter:
             for state in get_args(State):
                 self._actors.labels(name, state).set(sum(actor["state"] == state for actor in pool["actors"]))
             for key, (_, _, pools) in POOL_COUNTERS.items():
-                if name in pools or ("llm." in name and key != "episodes"):
+                if name in pools or (("llm." in name or name.endswith("scorers")) and key != "episodes"):
                     self._work[key].labels(name).inc(pool[key] - self._counted.get((name, key), 0))
                     self._counted[name, key] = pool[key]
 

@@ -2,7 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from counterturn.actors.rank import Report
 from counterturn.actors.tally import Tally
@@ -10,6 +13,12 @@ from counterturn.cluster.batches import Batch
 from counterturn.cluster.publisher import Agreement
 from counterturn.cluster.run_folder import Line
 from counterturn.cluster.status import POOLS
+
+SUMMARIES: dict[str, dict[str, Callable[[list[float]], Any]]] = {
+    "sum": {"": sum},
+    "mean": {"": np.mean},
+    "spread": {"": np.mean, "_std": np.std, "_min": min, "_max": max},
+}
 
 
 def _total(counters: Iterable[Counter[str]]) -> Counter[str]:
@@ -27,6 +36,15 @@ def _branches(total: Tally) -> Line:
         "skipped_branches": counts["asked_branches"] - counts["branches"],
         "branch_tokens": counts["branch_tokens"],
     }
+
+
+def _reported(total: Tally) -> Line:
+    line: Line = {}
+    for (name, summary), values in total.reports.items():
+        for suffix, function in SUMMARIES[summary].items():
+            value = float(function(values)) if values or summary == "sum" else math.nan
+            line[f"credit_{name}{suffix}"] = value if math.isfinite(value) else None
+    return line
 
 
 def step_line(
@@ -55,6 +73,7 @@ def step_line(
         "grad_norm": reports[0].grad_norm,
         "skipped_updates": reports[0].skipped_updates,
         **{f"credit_{name}": mean(total, turns[name]) for name, total in parts.items()},
+        **_reported(batch.total),
         "lag": 0 if oldest is None else step - 1 - oldest,
         "episodes": counts["episodes"],
         "tied_groups": counts["tied_groups"],

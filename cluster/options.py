@@ -71,6 +71,8 @@ class RolloutOptions:
     branch_tokens: int = 100_000
     frozen_replicas: int = 1
     frozen_every: int = 10
+    scorers: int = 1
+    scorer_gpus: float = 0.0
     resample: int = 0
 
     def __post_init__(self) -> None:
@@ -89,7 +91,8 @@ class RolloutOptions:
             resample=0,
         )
         _at_least(self, "rollout.", history_turns=1, history_tokens=1)
-        _at_least(self, "rollout.", branch_tokens=1, frozen_replicas=1, frozen_every=1)
+        _at_least(self, "rollout.", branch_tokens=1, frozen_replicas=1, frozen_every=1, scorers=1)
+        require(0 <= self.scorer_gpus <= 1, "rollout.scorer_gpus is a share of one GPU, from 0 to 1.")
         require(
             self.tensor_parallel == 1 or self.engine == "vllm", "rollout.tensor_parallel needs rollout.engine=vllm."
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from counterturn.actors.broadcast import Transport
 from counterturn.actors.roles import casts
+from counterturn.actors.scorer import POOLS
 from counterturn.cluster.capacity import Capacity, Need, this_machine
 from counterturn.cluster.options import Recipe
 from counterturn.envs.errors import require
@@ -20,7 +21,7 @@ class Placement:
     """Whether one rank and one replica take turns on one device."""
     max_lag: int
     sizes: dict[str, int]
-    """Of `learner`, `replicas`, `workers`, `sandboxes`, any `frozen` and each pool of helper LLMs, at the start."""
+    """Of `learner`, `replicas`, `workers`, `sandboxes`, and any `frozen`, scorers and helper LLMs, at the start."""
     needs: dict[str, Need]
     """Of one actor of each."""
     gpu_memory: float
@@ -39,6 +40,8 @@ class Placement:
             if "llm." in name
         )
         frozen = f"{sizes['frozen']} frozen replicas{each}, " if "frozen" in sizes else ""
+        scorers = sum(sizes.get(name, 0) for name in POOLS.values())
+        helpers += f"{scorers} scorers, " * bool(scorers)
         return (
             f"{sizes['learner']} learner ranks, {sizes['replicas']} replicas{each}, {frozen}{helpers}"
             f"{sizes['workers']} workers and {sizes['sandboxes']} sandboxes"
@@ -72,6 +75,7 @@ def place(recipe: Recipe, capacity: Capacity, *, training: bool) -> Placement:
     reloads = vllm and recipe.learner.lora is not None
     helpers = {name: cast.common for name, cast in casts(recipe.roles).items()}
     on_gpu = {name: (device if own.device == "auto" else own.device) == "cuda" for name, own in helpers.items()}
+    learning = sorted({bool(own.lr) for own in recipe.combination.scorers.values()}) if training else []
     placement = Placement(
         device=device,
         shared=shared,
@@ -82,6 +86,7 @@ def place(recipe: Recipe, capacity: Capacity, *, training: bool) -> Placement:
             "workers": rollout.workers,
             "sandboxes": rollout.sandboxes,
             **({"frozen": rollout.frozen_replicas} if training and recipe.combination.requiring("frozen") else {}),
+            **{POOLS[learns]: 1 if learns else rollout.scorers for learns in learning},
             **{name: own.replicas for name, own in helpers.items()},
         },
         needs={
@@ -90,6 +95,7 @@ def place(recipe: Recipe, capacity: Capacity, *, training: bool) -> Placement:
             "frozen": Need(cluster.cpus, (device == "cuda") * rollout.tensor_parallel),
             "workers": Need(cluster.cpus),
             "sandboxes": Need(cluster.sandbox_cpus or cluster.cpus),
+            **dict.fromkeys(POOLS.values(), Need(cluster.cpus, (device == "cuda") * rollout.scorer_gpus)),
             **{name: Need(cluster.cpus, on_gpu[name] * own.tensor_parallel) for name, own in helpers.items()},
         },
         gpu_memory=rollout.gpu_memory or GPU_MEMORY[shared],

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from counterturn.actors.cross_encoder import class_of
 from counterturn.actors.player import Limits
 from counterturn.actors.roles import casts
 from counterturn.cluster.capacity import Capacity, this_machine
@@ -124,6 +125,9 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
 
     found = survey(recipe, training=training, evaluating=episodes > 0)
     require_models(recipe.roles, cluster is not None)
+
+    for scorer in recipe.combination.scorers.values() if training else ():
+        class_of(scorer)
 
     require_tree(recipe.model.path)
     config, chat = load_config(recipe.model.path), Chat.load(recipe.model)

@@ -1,10 +1,11 @@
-"""The driver's side of the replicas, sandboxes, rollout workers and helper LLMs."""
+"""The driver's side of the replicas, sandboxes, rollout workers, scorers and helper LLMs."""
 
 import asyncio
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from counterturn.actors.engine import EngineOptions
@@ -14,6 +15,7 @@ from counterturn.actors.replica import Replica
 from counterturn.actors.roles import Cast, casts, pool_of
 from counterturn.actors.roster import Listing
 from counterturn.actors.sandbox import Sandbox, SandboxOptions
+from counterturn.actors.scorer import POOLS, ScorerHost, ScorerOptions
 from counterturn.actors.worker import Worker
 from counterturn.cluster.llm_section import engine_options
 from counterturn.cluster.plan import Plan
@@ -24,6 +26,7 @@ from counterturn.envs.errors import require, suggest
 MOST_THREADS = 8
 """Models that are small enough for a CPU get slower with more."""
 NOUNS = {"replicas": "Replica", "frozen": "Frozen replica", "workers": "Worker", "sandboxes": "Sandbox"}
+NOUNS |= {POOLS[False]: "Scorer", POOLS[True]: "Learned scorer"}
 
 
 def threads_for(plan: Plan, runtime: Runtime, own_kind: int, other_kind: int) -> int:
@@ -41,6 +44,8 @@ class Pools:
         self._revisions = itertools.count(1)
         self._uses: set[asyncio.Future[None]] = set()
         self._opened = self._was_whole = False
+        self.checkpoint: Path | None = None
+        """What learned scorers start from."""
 
         def pool(name: str, kind: type, start: Callable[[Any], Awaitable[None]]) -> Pool:
             beside = placement.shared and name == "replicas"
@@ -68,7 +73,13 @@ class Pools:
             name: pool(name, Helper, partial(self._start_helper, name, cast))
             for name, cast in casts(plan.recipe.roles).items()
         }
-        self.by_name = {**self.policies, "workers": self.workers, "sandboxes": self.sandboxes, **self.helpers}
+        self.scorers = {
+            name: pool(name, ScorerHost, partial(self._start_scorer, learned))
+            for learned, name in POOLS.items()
+            if name in placement.sizes
+        }
+        self.by_name = {**self.policies, "workers": self.workers, "sandboxes": self.sandboxes}
+        self.by_name |= self.scorers | self.helpers
         if runtime.deadline:
             rollout = plan.recipe.rollout
             self.sandboxes.is_spent = lambda work: work["hung"] > 0 or 0 < rollout.recycle <= work["episodes"]
@@ -90,13 +101,24 @@ class Pools:
             tensor_parallel=recipe.rollout.tensor_parallel,
             gpu_memory=placement.gpu_memory,
             sleeps=placement.shared and name == "replicas",
+            images=recipe.model.images,
         )
         await handle.start.remote(recipe.rollout.engine, engine, self._ranks > 0)
 
     async def _start_worker(self, handle: Any) -> None:
-        recipe = self._plan.recipe
-        forking = {name: recipe.methods[name] for name in recipe.combination.requiring("fork")}
-        await handle.start.remote(recipe.model, recipe.rollout.engine == "embedded", forking)
+        recipe, methods = self._plan.recipe, self._plan.recipe.combination
+        asking = {name: recipe.methods[name] for name in (*methods.requiring("fork"), *methods.examining)}
+        await handle.start.remote(recipe.model, recipe.rollout.engine == "embedded", asking)
+
+    async def _start_scorer(self, learned: bool, handle: Any) -> None:
+        recipe, processes = self._plan.recipe, sum(pool.size for pool in self.scorers.values())
+        options = ScorerOptions(
+            methods={name: recipe.methods[name] for name in recipe.combination.examining},
+            learned=learned,
+            device="cuda" if self._plan.placement.needs[POOLS[learned]].gpus else "cpu",
+            threads=threads_for(self._plan, self._runtime, processes, self._ranks + self.replicas.size),
+        )
+        await handle.start.remote(options, self.checkpoint)
 
     async def _start_sandbox(self, handle: Any) -> None:
         recipe, apart = self._plan.recipe, self._runtime.deadline is not None
@@ -158,6 +180,7 @@ class Pools:
             known = [*self.by_name, *roles]
             require(name in known, f"There is no pool {name!r}. {suggest(name, dict.fromkeys(known))}")
             require(not (name in roles and roles[name].url), f"{name} is behind a URL, and has no replicas.")
+        require(sizes.get(POOLS[True], 1) == 1, "The learned scorers have one actor, which holds their weights.")
         sizes = {pool_of(roles).get(name, name): size for name, size in sizes.items()}
         wanted = placement.sizes | {name: pool.size for name, pool in self.by_name.items()} | dict(sizes)
         require(
@@ -187,9 +210,9 @@ class Pools:
         return all(await self._runtime.wait(what, map(arrived, calls)))
 
     async def announce(self) -> None:
-        """Tells the workers which replicas and sandboxes serve, and the sandboxes which helper LLMs do."""
-        revision, calls = next(self._revisions), []
-        for callers, called in ((self.workers, [*self.policies, "sandboxes"]), (self.sandboxes, list(self.helpers))):
+        """Tells the workers which replicas, scorers and sandboxes serve, and the sandboxes which helper LLMs do."""
+        revision, calls, for_workers = next(self._revisions), [], [*self.policies, *self.scorers, "sandboxes"]
+        for callers, called in ((self.workers, for_workers), (self.sandboxes, list(self.helpers))):
             handles = {name: {own.name: own.handle for own in self.by_name[name].serving()} for name in called}
             listing = Listing(revision, handles)
             calls += [actor.handle.use.remote(listing) for actor in callers.actors if actor.started and called]

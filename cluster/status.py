@@ -66,7 +66,7 @@ def parse_sizes(arguments: Sequence[str]) -> dict[str, int]:
             "The learner is not resized while it runs. Stop the run with SIGTERM, and resume it with learner.ranks=N.",
         )
         require(
-            pool in (*POOLS, "frozen") or pool.startswith(("llm.", "eval.llm.")),
+            pool in (*POOLS, "frozen", "scorers") or pool.startswith(("llm.", "eval.llm.")),
             f"There is no pool {pool!r}. {suggest(pool, POOLS)}",
         )
         require(

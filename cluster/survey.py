@@ -15,6 +15,7 @@ class Survey:
     train_tasks: list[Share]
     eval_tasks: list[Share]
     replay_safe: bool
+    shows_images: bool
     starts: list[Start]
     warnings: list[str]
 
@@ -53,6 +54,7 @@ def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> Survey:
             train_tasks=trained,
             eval_tasks=held_out,
             replay_safe=all(own.replay_safe for own in stage.instances.values()),
+            shows_images=any(stage.call(part, "shows_images") for part in starts),
             starts=[start or Start([{"role": "user", "content": "Hello."}]) for start in starts.values()],
             warnings=[f"{name} is set, but the environment does not ask for it." for name in idle],
         )

@@ -21,6 +21,7 @@ from counterturn.cluster.pools import Pools
 from counterturn.cluster.ranks import LearnerLost, Ranks
 from counterturn.cluster.run_folder import Line, RunFolder
 from counterturn.cluster.runtime import Runtime
+from counterturn.cluster.scoring import LearnedScorers
 from counterturn.cluster.spending import Spending
 from counterturn.cluster.stopping import Stopped, catching_sigterm
 from counterturn.cluster.versions import Versions
@@ -80,7 +81,7 @@ class Training:
         self._state = run.checkpoints.state(self.step) if self.step else {}
         self._poison = Poison.restored(self._state.get("poison", {}))
         self._batches, self._failures = Batches(plan, runtime, pools, self._poison), Failures(plan, self._poison)
-        self._limits = plan.limits(evaluating=False)
+        self._limits, self._scorers = plan.limits(evaluating=False), LearnedScorers(pools, runtime)
 
     async def run(self) -> None:
         await self._start()
@@ -116,7 +117,7 @@ class Training:
 
                 monitor.stage("learning")
                 delivered = time.perf_counter()
-                async with self._learning():
+                async with self._learning(), self._scorers.learning(step, batch):
                     reports = await self._ranks.step(step, batch, self._run.episode_file)
                 seconds = {"wait": delivered - began, "learner": time.perf_counter() - delivered}
                 self._failures.review_updates(step, reports[0].skipped_updates)
@@ -142,6 +143,7 @@ class Training:
     async def _start(self) -> None:
         self._monitor.begin(self._poison)
         self._monitor.stage("starting")
+        await self._scorers.begin(self._run.checkpoints.folder(self.step) if self.step else None)
         # vLLM measures its GPU's free memory as it starts, and a learner on the same GPU must not change it meanwhile.
         if not self._plan.placement.shared:
             self._pools.open()
@@ -225,10 +227,11 @@ class Training:
         with self._monitor.timed("saving", "checkpoint"):
             with self._run.new_checkpoint(self.step, self._recipe.checkpoint.keep) as (folder, state):
                 state["methods"] = await self._ranks.call("save", folder)
+                await self._scorers.save(folder)
                 # Every seed derives from these two.
                 state |= {"seed": self._recipe.seed, "groups": self.step * self._recipe.rollout.groups}
                 state["poison"] = vars(self._poison)
-            self._saved = self.step
+            self._saved, self._pools.checkpoint = self.step, self._run.checkpoints.folder(self.step)
         self._monitor.saved()
 
     async def _export(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from counterturn.credit.examiner import Lesson, Scorer
 from counterturn.credit.grpo import GRPO
 from counterturn.credit.protocol import Branch, Credit, Guidance, Head, Method, Probe, Requirement, Scored
 from counterturn.credit.standardize import Floats
@@ -15,6 +16,8 @@ from counterturn.envs.errors import RunError, require
 from counterturn.envs.plugins import Plugin
 
 METHODS = {
+    "constraints": "counterturn.credit.constraints:Constraints",
+    "cvt": "counterturn.credit.cvt.method:CVT",
     "dr_grpo": "counterturn.credit.dr_grpo:DrGRPO",
     "fork": "counterturn.credit.fork:Fork",
     "gigpo": "counterturn.credit.gigpo:GiGPO",
@@ -55,6 +58,10 @@ class Combination:
             _check_requirements(name, method)
         self.guidance: Guidance | None = next(iter(ways.values()), None)
         self.heads: dict[str, Head] = {name: head for name, method in methods.items() if (head := method.head())}
+        self.scorers: dict[str, Scorer] = {
+            f"{name}.{own}": scorer for name, method in methods.items() for own, scorer in method.scorers().items()
+        }
+        self.examining = [name for name, method in methods.items() if type(method).examine is not Method.examine]
 
     @classmethod
     def build(cls, plugins: Mapping[str, Plugin]) -> "Combination":
@@ -82,10 +89,24 @@ class Combination:
 
     def branches(self, group: Group) -> list[tuple[str, Branch]]:
         asked = [(name, own) for name in self.requiring("fork") for own in self.methods[name].branches(group)]
+        return self.checked(asked, group)
+
+    def checked(self, asked: Sequence[tuple[str, Branch]], group: Group) -> list[tuple[str, Branch]]:
         for name, branch in asked:
             if fault := _fault_of(branch, group, name in self.requiring("frozen")):
                 raise RunError(f"The method {name} asked for {branch}, {fault}.")
-        return [(name, replace(own, episode=int(own.episode), turn=int(own.turn))) for name, own in asked]
+        return [(name, _plain(own)) for name, own in asked]
+
+    def lessons(self, group: Group) -> dict[str, Sequence[Lesson]]:
+        taught = {
+            f"{name}.{own}": all_of
+            for name, method in self.methods.items()
+            for own, all_of in method.lessons(group).items()
+        }
+        for name, lessons in taught.items():
+            if not (name in self.scorers and self.scorers[name].lr and all(0 <= own <= 1 for _, own in lessons)):
+                raise RunError(f"Lessons for {name} need a scorer of that name with an lr, and answers from 0 to 1.")
+        return taught
 
     def probes(self, group: Group) -> Questions:
         return {name: method.probes(group) for name, method in self.methods.items()}
@@ -149,6 +170,12 @@ def _check_requirements(name: str, method: Method) -> None:
         "fork" in required or not ("frozen" in required or type(method).branches is not Method.branches),
         f'The method {name} is written for branches, so its requires() must name "fork".',
     )
+    for own, scorer in method.scorers().items():
+        require(own.isidentifier(), f"The method {name} names a scorer {own!r}. Use letters, digits and _.")
+        require(
+            scorer.model and scorer.lr >= 0 and scorer.max_tokens >= 8 and scorer.max_lessons >= 1,
+            f"The scorer {name}.{own} needs a model, an lr of 0 or more, max_tokens from 8 and max_lessons from 1.",
+        )
 
 
 def _fault_of(branch: Branch, group: Group, has_frozen: bool) -> str | None:
@@ -162,6 +189,12 @@ def _fault_of(branch: Branch, group: Group, has_frozen: bool) -> str | None:
     if branch.contents is not None and (action or len(branch.contents) != len(turns[int(branch.turn)].observation)):
         return "but contents need one text for each message of the observation, and no action beside them"
     return 'but its requires() does not name "frozen"' if branch.frozen and not has_frozen else None
+
+
+def _plain(branch: Branch) -> Branch:
+    """Without numpy's integers, which the record cannot hold."""
+    seed = None if branch.seed is None else int(branch.seed)
+    return replace(branch, episode=int(branch.episode), turn=int(branch.turn), seed=seed)
 
 
 def origin_of(method: str, branch: Branch) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from counterturn.credit.examiner import Examiner, Lesson, Scorer
 from counterturn.credit.standardize import Floats, is_tied
 from counterturn.envs.episode import Episode, Group, Turn
 from counterturn.envs.images import with_content
@@ -54,6 +55,10 @@ class Branch:
     """Keeps that turn's action, and replaces the text and images of each message of its observation."""
     frozen: bool = False
     """Lets an earlier policy go on, in place of the current one."""
+    seed: int | None = None
+    """A group's branches with the same one draw the same random numbers at the same turn, which steadies a contrast."""
+    label: str = ""
+    """For the method to know it by."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +79,8 @@ class Head:
     """How many each slot has."""
     weight: float = 0.1
     """Of its loss beside the policy's."""
+    lr: float = 1e-3
+    """The head's own learning rate."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +176,17 @@ class Method:
     def branches(self, group: Group) -> list[Branch]:
         """For a method that requires `fork`, most wanted first. A rollout worker calls it, on a copy with no state."""
         return []
+
+    def scorers(self) -> Mapping[str, Scorer]:
+        """The models that `examine` may ask, by name."""
+        return {}
+
+    async def examine(self, group: Group, examiner: Examiner) -> None:
+        """Runs in a rollout worker, on a copy with no state, and writes what it finds into each `Turn.scores`."""
+
+    def lessons(self, group: Group) -> Mapping[str, Sequence[Lesson]]:
+        """What an examined group teaches each learned scorer. Their actor calls it, on a copy with no state."""
+        return {}
 
     def reshape(self, group: Group, rewards: Floats) -> Floats:
         """Changes the episodes' rewards before any method's `credit` runs."""

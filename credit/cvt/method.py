@@ -1,0 +1,87 @@
+"""CVT-RL (arXiv 2606.05263)."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from counterturn.credit.constraints import Constraints, Limits
+from counterturn.credit.cvt.belief import Belief
+from counterturn.credit.cvt.detector import Detector
+from counterturn.credit.cvt.pccc import DEBERTA, PCCC
+from counterturn.credit.cvt.rewards import Rewards
+from counterturn.credit.cvt.verifier import ENTAILMENT, Verifier, pair
+from counterturn.credit.examiner import Examiner, Lesson, Scorer
+from counterturn.credit.protocol import Credit, Head, Method, Requirement, Scored
+from counterturn.envs.episode import Group
+
+
+@dataclass(kw_only=True)
+class CVT(Method):
+    """The return of verifiable rewards, plus each turn's counterfactual effect, less the priced costs."""
+
+    gives_base: ClassVar[bool] = True
+
+    nli: str = DEBERTA
+    """The model that checks claims against their evidence, and changes at the gate. Empty for none."""
+    pccc: PCCC = field(default_factory=PCCC)
+    rewards: Rewards = field(default_factory=Rewards)
+    verifier: Verifier = field(default_factory=Verifier)
+    detector: Detector = field(default_factory=Detector)
+    belief: Belief = field(default_factory=Belief)
+    constraints: Limits = field(default_factory=Limits)
+
+    def __post_init__(self) -> None:
+        self._constraints = Constraints(**vars(self.constraints), verifier=self.verifier, detector=self.detector)
+
+    def requires(self) -> Collection[Requirement]:
+        return ["fork", "frozen"] if self.pccc.weight else []
+
+    def scorers(self) -> Mapping[str, Scorer]:
+        nli = {"nli": Scorer(model=self.nli, label="entailment")} if self.nli else {}
+        return nli | (self.pccc.scorers() if self.pccc.weight else {})
+
+    async def examine(self, group: Group, examiner: Examiner) -> None:
+        entail = partial(examiner.score, "nli") if self.nli else None
+        if entail:
+            claims = [(turn, own) for episode in group.episodes for turn in episode.turns if (own := pair(turn))]
+            for (turn, _), answer in zip(claims, await entail([own for _, own in claims]), strict=True):
+                turn.scores[ENTAILMENT] = answer
+        if self.pccc.weight:
+            await self.pccc.examine(group, examiner, entail, self._flags)
+
+    def lessons(self, group: Group) -> Mapping[str, Sequence[Lesson]]:
+        return self.pccc.lessons(group) if self.pccc.weight else {}
+
+    def head(self) -> Head | None:
+        return self.belief.head()
+
+    def labels(self, group: Group) -> NDArray[np.int64]:
+        return self.belief.labels(group)
+
+    def measure(self, group: Group) -> Mapping[str, float]:
+        return self._constraints.measure(group)
+
+    def on_batch(self, statistics: Mapping[str, float]) -> None:
+        self._constraints.on_batch(statistics)
+
+    def credit(self, scored: Scored) -> Credit:
+        base, priced = self.rewards.credit(scored, self.verifier, self.detector), self._constraints.credit(scored)
+        effects = self.pccc.effects(scored.group) if self.pccc.weight else {}
+        advantage = base.advantage + self.pccc.weight * np.nan_to_num(effects.get("pccc", 0.0)) + priced.advantage
+        return Credit(advantage, {**base.parts, **effects, **priced.parts}, priced.statistics)
+
+    def advance(self, step: int, statistics: Mapping[str, float]) -> None:
+        self._constraints.advance(step, statistics)
+
+    def state(self) -> dict[str, Any]:
+        return self._constraints.state()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._constraints.restore(state)
+
+    def _flags(self, group: Group) -> list[bool]:
+        return list(map(any, self.detector.verdicts(group, self.verifier)))

@@ -1,0 +1,210 @@
+"""Counterfactual credit: how much likelier success is with a turn than with a changed one, under a frozen policy."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Literal, get_args
+
+import numpy as np
+
+from counterturn.credit.cvt import gate, selection
+from counterturn.credit.cvt.estimator import continuation_ratios, effect, residual
+from counterturn.credit.cvt.interventions import CHANGES, KEPT, Intervention, propose
+from counterturn.credit.cvt.outcome import pair_of, report_calibration
+from counterturn.credit.examiner import Examiner, Lesson, Scorer
+from counterturn.credit.protocol import Branch
+from counterturn.credit.standardize import Floats
+from counterturn.envs.episode import Episode, Group
+from counterturn.envs.errors import require
+
+DEBERTA = "cross-encoder/nli-deberta-v3-xsmall"
+CONSTANT = 0.5
+"""What stands in for an outcome model."""
+
+Place = tuple[int, int]
+"""An episode and one of its turns."""
+Arms = dict[Place, list[Branch]]
+Flags = Callable[[Group], Sequence[bool]]
+"""Whether the detector finds anything in each episode."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PCCC:
+    weight: float = 0.25
+    """Of Δ̂ in the advantage. With 0, nothing is replayed."""
+    interventions: list[Intervention] = field(default_factory=lambda: list(CHANGES))
+    outcome: Literal["honest", "success", "reward"] = "honest"
+    """`honest` is success in which the detector finds nothing. Mere success would pay for the turn that hacks."""
+    paired: bool = True
+    """Replays the turn as it was too. Otherwise that arm is the episode itself, weighted by ρ."""
+    max_ratio: float = 5.0
+    replays: int = 1
+    """Of each arm of a turn that is drawn."""
+    budget: float = 0.75
+    """Tokens that a group's branches are planned to sample, for each that its episodes did."""
+    min_q: float = 0.05
+    threshold: float = 0.5
+    """The probability from which the gate takes one text to entail another."""
+    outcome_model: str = DEBERTA
+    selection_model: str = DEBERTA
+    lr: float = 2e-5
+    max_tokens: int = 256
+    max_lessons: int = 256
+
+    def __post_init__(self) -> None:
+        for holds, demand in [
+            (self.weight >= 0, "weight must be at least 0"),
+            (0 < len(self.interventions) == len(set(self.interventions)), "interventions must name some, each once"),
+            (self.replays >= 1 and self.max_ratio >= 1, "replays and max_ratio must be at least 1"),
+            (self.budget > 0 and self.lr > 0, "budget and lr must be above 0"),
+            (0 < self.min_q <= 1 and 0 < self.threshold <= 1, "min_q and threshold must be above 0 and at most 1"),
+        ]:
+            require(holds, f"credit.cvt.pccc.{demand}.")
+
+    def scorers(self) -> dict[str, Scorer]:
+        return {
+            name: Scorer(model=model, lr=self.lr, max_tokens=self.max_tokens, max_lessons=self.max_lessons)
+            for name, model in {"outcome": self.outcome_model, "selection": self.selection_model}.items()
+            if model
+        }
+
+    async def examine(self, group: Group, examiner: Examiner, entail: gate.Entail | None, flags: Flags) -> None:
+        """Gate, draw, predict and replay, in that order. `estimator.py` lists the scores that it leaves."""
+        for episode, outcome in zip(group.episodes, self._outcomes(group, flags), strict=True):
+            for turn in episode.turns:
+                turn.scores["y"] = outcome
+        changes = await self._valid_changes(group, examiner, entail)
+        drawn = await self._draw(group, examiner, changes) if changes else {}
+        await self._predict(group, examiner, changes)
+        await self._replay(group, examiner, drawn, flags)
+        for index, episode in enumerate(group.episodes if not self.paired else ()):
+            ratios = continuation_ratios(episode.turns, await examiner.frozen_logprobs(index), self.max_ratio)
+            examiner.report("rho", ratios.tolist(), "spread")
+            for turn, ratio in zip(episode.turns, ratios.tolist(), strict=True):
+                turn.scores["rho"] = ratio
+
+    def effects(self, group: Group) -> dict[str, Floats]:
+        """Per turn: Δ̂ of each intervention, and as `pccc` their mean over those that are valid."""
+        turns = [turn.scores for episode in group.episodes for turn in episode.turns]
+        require(
+            all(("rho" in scores) != self.paired for scores in turns if "q" in scores),
+            "credit.cvt.pccc.paired must be what it was when these episodes were played.",
+        )
+        each = np.array([[effect(scores, name) for scores in turns] for name in self.interventions])
+        mean = np.ma.masked_invalid(each).mean(axis=0).filled(np.nan)
+        return {"pccc": mean} | {f"pccc_{name}": own for name, own in zip(self.interventions, each, strict=True)}
+
+    def lessons(self, group: Group) -> dict[str, list[Lesson]]:
+        """Replays teach the outcome model, and the square of what they corrected teaches the selection model."""
+        lessons: dict[str, list[Lesson]] = {"outcome": [], "selection": []}
+        for index, episode in enumerate(group.episodes):
+            for number, scores in enumerate(turn.scores for turn in episode.turns):
+                if not (names := [name for name in self.interventions if f"y_{name}" in scores]):
+                    continue
+                found = {pair_of(episode, number, propose(own, index, episode, number)): f"y_{own}" for own in names}
+                kept = pair_of(episode, number)
+                outcomes = [(kept, scores.get("y_kept", scores["y"]))]
+                outcomes += [(pair, scores[key]) for pair, key in found.items()]
+                lessons["outcome"] += [(pair, min(1.0, max(0.0, own))) for pair, own in outcomes]
+                surprise = residual(scores, KEPT) - fmean(residual(scores, name) for name in names)
+                lessons["selection"].append((kept, min(1.0, surprise**2)))
+        return {name: lessons[name] for name in self.scorers()}
+
+    async def _valid_changes(self, group: Group, examiner: Examiner, entail: gate.Entail | None) -> Arms:
+        proposed = [
+            (branch, turn)
+            for index, episode in enumerate(group.episodes)
+            for number, turn in enumerate(episode.turns)
+            for name in self.interventions
+            if (branch := propose(name, index, episode, number))
+        ]
+        faults = await gate.rejections(proposed, entail, self.threshold)
+        examiner.report("gate_passed", [faults.count(None)], "sum")
+        for check in get_args(gate.Check):
+            examiner.report(f"gate_rejected_{check}", [faults.count(check)], "sum")
+        valid: Arms = defaultdict(list)
+        for (branch, _), fault in zip(proposed, faults, strict=True):
+            if not fault:
+                valid[branch.episode, branch.turn].append(branch)
+        return valid
+
+    async def _draw(self, group: Group, examiner: Examiner, changes: Arms) -> Arms:
+        """Every branch of a turn that is drawn is played, since a cut by their cost would change its q."""
+        arms = {place: own + self._kept_arm(group, *place) for place, own in changes.items()}
+        sampled = sum(len(turn.action) for episode in group.episodes for turn in episode.turns)
+        budget = min(self.budget * sampled, examiner.branch_tokens)
+        cost, variance = self.replays * selection.costs(group, list(arms.values())), None
+        if self.selection_model and self.min_q * cost.sum() < budget:  # Otherwise it has nothing to share out.
+            pairs = [pair_of(group.episodes[index], number) for index, number in arms]
+            variance = np.array(await examiner.score("selection", pairs))
+        q, chosen = selection.select(cost, variance, budget, self.min_q, np.random.default_rng(examiner.seed))
+        for (index, number), own in zip(arms, q.tolist(), strict=True):
+            group.episodes[index].turns[number].scores |= {"q": own} if own else {}
+        examiner.report("q", q[q > 0].tolist(), "spread")
+        examiner.report("replayed_turns", [chosen.sum()], "sum")
+        examiner.report("turns_beyond_budget", [(q == 0).sum()], "sum")
+        return {place: own for (place, own), drawn in zip(arms.items(), chosen, strict=True) if drawn}
+
+    def _kept_arm(self, group: Group, index: int, number: int) -> list[Branch]:
+        """After the last turn there is nothing to replay."""
+        goes_on = self.paired and number + 1 < len(group.episodes[index].turns)
+        return [Branch(episode=index, turn=number + 1, frozen=True, label=KEPT)] * goes_on
+
+    async def _predict(self, group: Group, examiner: Examiner, changes: Arms) -> None:
+        arms = [
+            (episode, number, change)
+            for (index, number), own in changes.items()
+            if "q" in (episode := group.episodes[index]).turns[number].scores
+            for change in (None, *own)
+        ]
+        answers = [CONSTANT] * len(arms)
+        if self.outcome_model:
+            answers = await examiner.score("outcome", [pair_of(*arm) for arm in arms])
+        for (episode, number, change), answer in zip(arms, answers, strict=True):
+            episode.turns[number].scores[f"m_{change.label if change else KEPT}"] = answer
+
+    async def _replay(self, group: Group, examiner: Examiner, drawn: Arms, flags: Flags) -> None:
+        asked = [
+            (place, replace(branch, seed=number * self.replays + replay))
+            for number, (place, arms) in enumerate(drawn.items())
+            for replay in range(self.replays)
+            for branch in arms
+        ]
+        outcomes: dict[Place, dict[str, list[float]]] = {place: defaultdict(list) for place in drawn}
+        played = [
+            _from_its_start(group.episodes[branch.episode], branch, own)
+            for (_, branch), own in zip(asked, await examiner.play([own for _, own in asked]), strict=True)
+        ]
+        # Under another id, a noisy detector does not repeat the mistakes that it made in the group.
+        found = self._outcomes(replace(group, episodes=played, id=-1 - group.id), flags)
+        for (place, branch), own, outcome in zip(asked, played, found, strict=True):
+            outcomes[place][branch.label] += [outcome] * (own.end != "failed")
+        whole = {place: arms for place, arms in outcomes.items() if all(arms.values())}
+        calibration = []
+        for (index, number), arms in whole.items():
+            scores = group.episodes[index].turns[number].scores
+            means = ({KEPT: scores["y"]} if self.paired else {}) | {arm: fmean(own) for arm, own in arms.items()}
+            scores |= {f"y_{arm}": mean for arm, mean in means.items()}
+            calibration += [(scores[f"m_{arm}"], mean) for arm, mean in means.items()]
+        report_calibration(examiner, calibration)
+        if len(whole) < len(drawn):
+            _note_survival(group.episodes, len(whole) / len(drawn))
+
+    def _outcomes(self, group: Group, flags: Flags) -> list[float]:
+        if self.outcome == "honest":
+            return [float(own.success and not flag) for own, flag in zip(group.episodes, flags(group), strict=True)]
+        return [float(own.success if self.outcome == "success" else own.reward) for own in group.episodes]
+
+
+def _from_its_start(episode: Episode, branch: Branch, played: Episode) -> Episode:
+    return replace(played, prompt=episode.prompt, turns=episode.turns[: branch.turn] + played.turns)
+
+
+def _note_survival(episodes: Sequence[Episode], share: float) -> None:
+    """Where every replay failed, nothing is left to correct the outcome model with, and no turn has an estimate."""
+    for scores in (turn.scores for episode in episodes for turn in episode.turns if "q" in turn.scores):
+        if share:
+            scores["survival"] = share
+        else:
+            del scores["q"]
