@@ -1,0 +1,1 @@
+"""ToolBench: answer a request by calling web APIs, recorded or behind a server."""

@@ -1,0 +1,41 @@
+"""The reward that needs no LLM: whether an answer passes on the same values as the recorded answer did."""
+
+import re
+from collections.abc import Iterable
+
+from counterturn.envs.toolbench.tasks import Task
+
+SCALAR = re.compile(r"""(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|(-?\d+(?:\.\d+)?))(\s*:)?""")
+"""A string or a number, and the colon of a key. Responses are JSON or Python literals, and often cut short."""
+ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|[nrt])")
+WORD = re.compile(r"[\u3040-\u9fff]|\d+\.\d+|[^\W_\u3040-\u9fff]+")
+"""Chinese and Japanese have no spaces, so each of their characters is a word."""
+SHORTEST = 2
+"""Characters. A single digit is as likely to number a list as to come from a response."""
+
+
+def stated(answer: str, responses: Iterable[str], query: str) -> set[str]:
+    """The values of the responses that the answer repeats, less those that the query gave away."""
+    said, given = f" {_words(answer)} ", f" {_words(query)} "
+    values = (value for response in responses for value in _values(response))
+    return {value for value in values if f" {value} " in said and f" {value} " not in given}
+
+
+def facts_of(task: Task) -> set[str]:
+    responses = (task.recorded[request.id] for request in task.solution)
+    return stated(task.answer, (own.text for own in responses if own.is_evidence), task.query)
+
+
+def agreement(found: set[str], facts: set[str]) -> float:
+    """F1. Recall alone would pay in full for a copy of every response."""
+    return 2 * len(found & facts) / (len(found) + len(facts))
+
+
+def _values(response: str) -> set[str]:
+    scalars = ("".join(own[:3]) for own in SCALAR.findall(response) if not own[3])
+    texts = (ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else " ", own) for own in scalars)
+    return {words for words in map(_words, texts) if len(words) >= SHORTEST}
+
+
+def _words(text: str) -> str:
+    return " ".join(WORD.findall(text.casefold()))

@@ -1,0 +1,98 @@
+"""Makes calls through a server that the recipe names, in ToolBench's protocol."""
+
+import asyncio
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from counterturn.envs.credentials import require_plain_url, require_variable
+from counterturn.envs.errors import RunError, require
+from counterturn.envs.toolbench.recordings import REFUSED_FOR_LOAD, read_response
+from counterturn.envs.toolbench.tasks import Response
+
+TRIES, LONGEST_WAIT = 3, 60
+MOST_BYTES = 2**20
+TOO_LARGE = Response(error="The response is too large.")
+"""Shown to the policy, whose arguments may be the cause."""
+
+
+class Refused(Exception):
+    """The server did not take the call, so it may be sent again. Any other may have had its effect."""
+
+    def __init__(self, cause: str, retry_after: str = "") -> None:
+        super().__init__(cause)
+        self.wait = min(int(retry_after), LONGEST_WAIT) if retry_after.isdecimal() else None
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    key: str
+    """The name of an environment variable, or nothing."""
+    seconds: float
+    characters: int
+
+    def __post_init__(self) -> None:
+        require_plain_url("env.url", self.url)
+        require_variable("env.key", self.key)
+        secret = self._secret()
+        require(
+            not self.key or (secret and secret.isascii() and secret.isprintable()),
+            "env.key must be the name of an environment variable that is set to one line of ASCII.",
+        )
+
+    def call(self, route: dict[str, str], arguments: dict[str, Any]) -> Response:
+        secret = self._secret()
+        body = {**route, "tool_input": json.dumps(arguments), "strip": "truncate", "toolbench_key": secret}
+        response = asyncio.run(self._persist(body))
+        # An error may quote the request.
+        texts = (own.replace(secret, "[key]") if secret else own for own in response)
+        return Response(*(own if len(own) <= self.characters else f"{own[: self.characters]}..." for own in texts))
+
+    def _secret(self) -> str:
+        return os.environ.get(self.key, "").strip() if self.key else ""
+
+    async def _persist(self, body: dict[str, str]) -> Response:
+        for attempt in range(1, TRIES + 1):
+            try:
+                return await self._post(body)
+            except Refused as refusal:
+                cause = f"{refusal}, {attempt} times"
+                if attempt < TRIES:
+                    await asyncio.sleep(attempt**2 if refusal.wait is None else refusal.wait)
+                continue
+            except TimeoutError:
+                cause = f"no whole reply in env.timeout={self.seconds:g} seconds"
+            except aiohttp.ClientResponseError as error:
+                cause = f"HTTP {error.status}"
+            except aiohttp.ClientError as error:
+                cause = type(error).__name__
+            except (ValueError, LookupError, TypeError, RecursionError):
+                cause = 'its reply is not JSON with "error" and "response"'
+            break
+        raise RunError(f"The server at env.url failed: {cause}.")
+
+    async def _post(self, body: dict[str, str]) -> Response:
+        headers, content = {"toolbench_key": body["toolbench_key"]}, b""
+        timeout = aiohttp.ClientTimeout(total=self.seconds)
+        try:
+            # A redirect would take the key to an address that the recipe does not name.
+            async with aiohttp.request(
+                "POST", self.url, json=body, headers=headers, timeout=timeout, allow_redirects=False
+            ) as reply:
+                if reply.status in (429, 503):
+                    raise Refused(f"HTTP {reply.status}", reply.headers.get("Retry-After", ""))
+                if reply.status != 200:
+                    raise aiohttp.ClientResponseError(reply.request_info, (), status=reply.status)
+                async for chunk in reply.content.iter_any():
+                    if len(content := content + chunk) > MOST_BYTES:
+                        return TOO_LARGE
+        except aiohttp.ClientConnectorError as error:
+            raise Refused("no connection") from error
+        response = read_response(json.loads(content))
+        if response.error in REFUSED_FOR_LOAD:
+            raise Refused("a rate limit", reply.headers.get("Retry-After", ""))
+        return response

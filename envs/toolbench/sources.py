@@ -1,0 +1,89 @@
+"""Finds and reads the tasks. All instances in a process share them."""
+
+import functools
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from counterturn.envs.errors import InputError, require
+from counterturn.envs.files import open_text, parse_json
+from counterturn.envs.toolbench.facts import facts_of
+from counterturn.envs.toolbench.generated import generate
+from counterturn.envs.toolbench.queries import query_task
+from counterturn.envs.toolbench.recordings import recorded_task
+from counterturn.envs.toolbench.tasks import Response, Task
+
+MOST_BYTES = 2 * 2**30
+
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Collection:
+    tasks: list[Task]
+    responses: dict[str, Response]
+    """Those of all the recordings that hold evidence. Tasks share functions, so one's recording answers another."""
+
+    @functools.cached_property
+    def with_facts(self) -> list[Task]:
+        return [task for task in self.tasks if facts_of(task)]
+
+    @functools.cached_property
+    def ids(self) -> list[str]:
+        return list(self.responses)
+
+
+def open_collection(data: Path | None, most: int | None, *, served: bool) -> Collection:
+    """A server's tasks are those of query files. Without one, they are those of answer files."""
+    with _loading:
+        return _collection(data, most, served)
+
+
+@functools.lru_cache(maxsize=4)
+def _collection(data: Path | None, most: int | None, served: bool) -> Collection:
+    found = (task for path in _files(data, most, served) for task in _read(path, served)) if data else generate()
+    tasks = list(islice(found, most))
+    require(tasks, f"{data} holds no tasks.")
+    responses = {key: own for task in reversed(tasks) for key, own in task.recorded.items() if own.is_evidence}
+    return Collection(tasks, responses)
+
+
+def _files(data: Path, most: int | None, served: bool) -> list[Path]:
+    require(data.exists(), f"Cannot read {data}: No such file or directory.")
+    inner = data / ("instruction" if served else "answer")
+    folder = inner if inner.is_dir() else data
+    paths = sorted(folder.rglob("[!.]*.json"))[:most] if folder.is_dir() else [data]
+    require(
+        sum(path.stat().st_size for path in paths if path.exists()) <= MOST_BYTES,
+        f"The files of {data} are over {MOST_BYTES >> 30} GiB. Give a part of them, or set env.max_tasks.",
+    )
+    return paths
+
+
+def _read(path: Path, served: bool) -> Iterator[Task]:
+    with open_text(path) as file:
+        content = parse_json(file.read(), str(path))
+    if served:
+        require(isinstance(content, list), f"{path} is not a list of queries, such as G1_query.json, as env.url needs.")
+        yield from (_task(entry, f"{path}, entry {number},", served) for number, entry in enumerate(content, 1))
+    else:
+        require(
+            not isinstance(content, list),
+            f"{path} holds no responses. Give env.data the answer files, or name a server for it with env.url.",
+        )
+        yield _task(content, str(path), served)
+
+
+def _task(record: Any, where: str, served: bool) -> Task:
+    kind = "query" if served else "answer file"
+    try:
+        task = query_task(record) if served else recorded_task(record)
+    except KeyError as error:
+        raise InputError(f"{where} is not a ToolBench {kind}: it has no field {error}.") from error
+    except (TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{where} is not a ToolBench {kind}: a field has the wrong type ({error}).") from error
+    require(task.query, f"{where} has an empty query.")
+    return task
