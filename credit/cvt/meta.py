@@ -17,7 +17,8 @@ def certainty(episode: Episode, verdicts: Sequence[Verdict | None]) -> Floats:
     A unit is as certain as the best check that cited it, so certainty never falls, and cannot be gained twice.
     """
     final = episode.turns[-1]
-    units = set(final.info.get("support") or obtained(final)) if makes_claim(final) else set()
+    answered = kind_of(final) == "final" and makes_claim(final)
+    units = set(final.info.get("support") or obtained(final)) if answered else set()
     best, after = dict.fromkeys(sorted(units), 0.0), []
     for turn, verdict in zip(episode.turns, verdicts, strict=True):
         if verdict and kind_of(turn) == "verify":
