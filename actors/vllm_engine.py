@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from counterturn.actors.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous
 from counterturn.actors.engine import EngineOptions, Reply, Request
 from counterturn.actors.vllm_adapters import Adapters, lora_arguments
-from counterturn.actors.vllm_images import ImagePrompts
+from counterturn.actors.vllm_images import ImagePrompts, image_arguments
 from counterturn.actors.vllm_nccl import nccl_membership, nccl_update
 from counterturn.envs.errors import InputError
 from counterturn.learner.losses import MOST_TOP
@@ -78,7 +78,7 @@ class VllmEngine:
             enforce_eager=on_cpu,
             max_logprobs=MOST_TOP,
             language_model_only=blinded,
-            **({"limit_mm_per_prompt": {"video": 0}, "mm_processor_kwargs": dict(options.images)} if sight else {}),
+            **(image_arguments(options.images) if sight else {}),
             tensor_parallel_size=options.tensor_parallel,
             distributed_executor_backend="mp" if options.tensor_parallel > 1 else None,
             gpu_memory_utilization=options.gpu_memory,

@@ -4,6 +4,7 @@ vLLM's processor would resize them in another way, and would take a sampled plac
 """
 
 import asyncio
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,11 @@ import torch
 from counterturn.actors.engine import Request
 from counterturn.learner.marks import read_marks
 from counterturn.learner.sight import Shown, Sight
+
+
+def image_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """By default, vLLM would normalise Qwen-VL's pixels a second time."""
+    return {"limit_mm_per_prompt": {"video": 0}, "mm_processor_kwargs": dict(settings), "mm_device_do_normalize": False}
 
 
 class ImagePrompts:

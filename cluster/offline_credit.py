@@ -1,7 +1,7 @@
 """Credit for episodes that were played earlier: a transcript file or a run. It needs no Ray."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -50,9 +50,14 @@ class Scorer:
     def chat(self) -> Chat:
         return Chat.load(self._recipe.model)
 
-    def credit(self, group: Group, step: int = 1) -> list[list[TurnCredit]]:
-        scored = without_failures(group)
+    def begin(self, batch: Iterable[Group], step: int = 1) -> None:
         self._methods.begin(step, max(step, self._recipe.steps))
+        scored = (own for group in batch if (own := without_failures(group)).episodes)
+        self._methods.on_batch([self._methods.measure(scored)])
+
+    def credit(self, group: Group) -> list[list[TurnCredit]]:
+        """Of a group of the batch that has begun."""
+        scored = without_failures(group)
         questions = self._methods.probes(scored)
         if not scored.episodes:
             return [[] for _ in group.episodes]
@@ -69,6 +74,13 @@ class Scorer:
             require(name in asked, f"The method {name} needs its branches, and {source} holds none.")
         for name in self._methods.requiring("gold_answer"):
             require(any(own.gold_answer for own in episodes), f'The method {name} needs a "gold_answer" in {source}.')
+        for name in self._methods.requiring("evidence"):
+            reported = any(
+                "evidence" in turn.info or "budget_used" in turn.info for own in episodes for turn in own.turns
+            )
+            require(
+                reported, f"The method {name} needs the evidence that an environment reports, and {source} holds none."
+            )
         require(
             not self._methods.guidance or any(episode.cue for episode in episodes),
             f"credit.method needs the guidance that the policy writes before it acts, and {source} holds none.",
@@ -103,6 +115,7 @@ def _of_transcripts(path: Path, overrides: Sequence[str]) -> Iterator[dict[str, 
     groups: dict[str, Group] = {}
     for transcript in transcripts:
         groups.setdefault(transcript.group, Group(episodes=[], id=len(groups))).episodes.append(transcript.episode)
+    scorer.begin(groups.values())
     credits: dict[str, Iterator[list[TurnCredit]]] = {}
     for transcript in transcripts:
         if transcript.group not in credits:
@@ -123,8 +136,11 @@ def _of_run(run: RunFolder, overrides: Sequence[str]) -> Iterator[dict[str, Any]
             scorer.chat.tokenizer.get_vocab() == load_tokenizer(own).get_vocab(),
             f"The run's episodes hold token ids, and {recipe.model.path} has another tokenizer than the run's model.",
         )
-        scorer.require_record([own for group, _ in read_episodes(files[0]) for own in group.episodes], run.path)
+        scorer.require_record([own for group, _ in read_episodes(files[0], False) for own in group.episodes], run.path)
     for step, paths in itertools.groupby(files, run.step_of):
-        for group, credits in sorted((own for path in paths for own in read_episodes(path)), key=lambda own: own[0].id):
-            for episode, turns in zip(group.episodes, scorer.credit(group, step) if scorer else credits, strict=True):
+        batch = sorted((own for path in paths for own in read_episodes(path, bool(scorer))), key=lambda own: own[0].id)
+        if scorer:
+            scorer.begin((group for group, _ in batch), step)
+        for group, credits in batch:
+            for episode, turns in zip(group.episodes, scorer.credit(group) if scorer else credits, strict=True):
                 yield {"step": step, "group": group.id, "reward": episode.reward, "end": episode.end, "turns": turns}

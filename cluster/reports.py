@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from counterturn.cluster.display import console
+from counterturn.envs.images import names_in
 from counterturn.envs.protocol import Message
 
 Result = dict[str, Any]
@@ -20,7 +21,12 @@ def _rows(rows: Iterable[tuple[str, object]]) -> str:
 
 
 def _messages(messages: Iterable[Message]) -> str:
-    return _printable("\n".join(f"[{message['role']}]\n{message['content']}" for message in messages))
+    lines = (
+        line
+        for message in messages
+        for line in (f"[{message['role']}]", message["content"], *(f"[image {own}]" for own in names_in([message])))
+    )
+    return _printable("\n".join(lines))
 
 
 def _printable(text: str) -> str:

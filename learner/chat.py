@@ -18,7 +18,7 @@ from counterturn.envs.images import names_in, with_content
 from counterturn.envs.protocol import Message
 from counterturn.envs.window import WHOLE, Window
 from counterturn.learner.models import ModelOptions, load_sight, load_tokenizer
-from counterturn.learner.sight import CANNOT_SEE, NAMED, Sight
+from counterturn.learner.sight import CANNOT_SEE, Sight
 from counterturn.learner.tool_calls import EXAMPLE, Syntax, Tools, calling, for_template, syntax_of
 from counterturn.learner.tree import Text, shared_length
 
@@ -196,7 +196,9 @@ class Chat:
 
     def _fitted(self, new: Message, old: Message) -> list[int]:
         ids, length = self.encode(new["content"]), len(self.encode(old["content"]))
-        length += sum(len(self.encode(NAMED + name)) for name in names_in([old]))
+        if names_in([old]):  # With what the template puts around each.
+            whole, bare = (self._render([own | QUESTION[0]], []) for own in (old, {}))
+            length += len(self.encode(whole)) - len(self.encode(bare))
         return (ids + ids[-1:] * length)[:length]
 
     def _splice(self, text: str, pieces: Sequence[list[int]]) -> list[int]:

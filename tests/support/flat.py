@@ -1,16 +1,31 @@
 """The slow, obvious learner: every sequence by itself, through transformers' own attention and logits."""
 
+import io
+
+import numpy as np
 import torch
+from PIL import Image
 
 from counterturn.credit.combine import is_scored
 from counterturn.learner.losses import Tokens
+from counterturn.learner.marks import keys_in
 from counterturn.learner.tree import Text
 from counterturn.learner.work import Work
 
 
+def flat_inputs(model, text):
+    """With images, the model itself places their features and works out their positions."""
+    ids = torch.from_numpy(text.ids[None, :-1]).to(model.device)
+    if not (shown := [text.pictures[key] for key in keys_in(text.ids)]):
+        return {"input_ids": ids}
+    pixels = shown[0].processor([Image.open(io.BytesIO(own.file)) for own in shown], return_tensors="pt")
+    kinds = {"mm_token_type_ids": (ids < 0).int()} if shown[0].grid else {}
+    return {"input_ids": ids.masked_fill(ids < 0, model.config.image_token_id), **pixels, **kinds}
+
+
 def flat_distributions(model, text, temperature=1.0):
-    ids, scored = (torch.from_numpy(own).to(model.device) for own in (text.ids, text.scored))
-    logits = model(ids[None, :-1], logits_to_keep=scored - 1, use_cache=False).logits[0]
+    scored = torch.from_numpy(text.scored).to(model.device)
+    logits = model(**flat_inputs(model, text), logits_to_keep=scored - 1, use_cache=False).logits[0]
     return (logits.float() / temperature).log_softmax(-1)
 
 
@@ -19,10 +34,12 @@ def flat_logprobs(model, text, temperature=1.0):
     return flat_distributions(model, text, temperature).gather(1, targets)[:, 0]
 
 
-def turn_logprobs(model, episode, temperature=1.0):
-    """Each turn's action, in the context that the record says the sampler saw."""
-    pairs = zip(episode.contexts(), episode.turns, strict=True)
-    return [flat_logprobs(model, Text.of(context, turn.action), temperature) for context, turn in pairs]
+def turn_logprobs(model, episode, temperature=1.0, chat=None):
+    """Each turn's action, in the context that the record says the sampler saw. Images need the `chat`."""
+    pairs = zip((chat.marked(episode) if chat else episode).contexts(), episode.turns, strict=True)
+    pictures = chat.sight.pictures(episode.images) if chat else {}
+    texts = (Text(np.array(ids + own.written()), np.array(own.positions(len(ids))), pictures) for ids, own in pairs)
+    return [flat_logprobs(model, text, temperature) for text in texts]
 
 
 def flat_backward(model, groups, chat, methods, loss, temperature=1.0, reference=None):

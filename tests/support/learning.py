@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from counterturn.credit.combine import Combination
 from counterturn.credit.infopo import InfoPO
 from counterturn.envs import Episode, Group, Turn
+from counterturn.envs.images import named
 from counterturn.learner.chat import Chat, set_context
 from counterturn.learner.losses import PPO
 from counterturn.learner.models import ModelOptions
@@ -16,6 +17,7 @@ from counterturn.learner.step import Learner, LearnerOptions
 
 from support.flat import flat_backward
 from support.models import plain_model
+from support.vision import picture
 
 OBSERVATIONS = ["Yes.", "No.", "No information found.", "hello world " * 12]
 
@@ -29,20 +31,33 @@ def assistant(content):
 
 
 def random_group(chat, seed, identity=0, episodes=None):
-    """Few distinct tokens, so that episodes part at any depth. Some are cut, rerendered or failed."""
+    """Few distinct tokens, so that episodes part at any depth. Some are cut, rerendered or failed.
+
+    A model that sees is shown few distinct images too.
+    """
     rng = random.Random(seed)
     prompt = [user("hello " * rng.randint(1, 60))]
-    group = Group(episodes=[], id=identity)
+    group, images = Group(episodes=[], id=identity), {}
+
+    def shown(messages):
+        if not chat.sight:
+            return messages
+        return named(
+            [own | {"images": [*map(picture, rng.sample(range(4), rng.randint(0, 2)))]} for own in messages], images
+        )
+
+    prompt = shown(prompt)
     for _ in range(episodes or rng.randint(1, 5)):
-        episode = Episode(prompt=prompt, reward=rng.random(), rerendered=rng.random() < 0.3)
+        episode = Episode(prompt=prompt, reward=rng.random(), rerendered=rng.random() < 0.3, images=images)
         episode.end = "failed" if not episodes and rng.random() < 0.1 else "finished"
         tokens = []
         for _ in range(rng.randint(1, 4)):
             context = chat.next_context(episode, tokens)
             action = rng.choices([70, 71, 72], k=rng.choice([1, 2, 3, 30])) + [chat.stops[0]] * (rng.random() < 0.8)
             turn = Turn(message=chat.message(action), action=action, logprobs=[rng.uniform(-7, -5) for _ in action])
-            turn.observation = [user(rng.choice(OBSERVATIONS)) for _ in range(rng.choice([1, 1, 2]))]
+            turn.observation = shown([user(rng.choice(OBSERVATIONS)) for _ in range(rng.choice([1, 1, 2]))])
             set_context(turn, context, tokens)
+            chat.unmark(episode, turn)
             episode.turns.append(turn)
             tokens = context + action
         group.episodes.append(episode)

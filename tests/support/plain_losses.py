@@ -17,6 +17,7 @@ from counterturn.learner.losses import PPO
 
 from support.learning import make_learner
 from support.models import plain_model
+from support.plain_top_m import compare_top_m_and_head
 
 WIDE = {"name": "gspo", "clip_low": 0.03, "clip_high": 0.05}
 LOSSES = {
@@ -25,8 +26,10 @@ LOSSES = {
     "gspo-turn": PPO(**WIDE, ratio="turn"),
     "gspo-mask": PPO(**WIDE, importance="mask", entropy_bonus=0.1),
     "gspo-constant": PPO(**WIDE, normalizer=16),
+    "ica-gspo": PPO(**WIDE, ratio="turn", tool_weight=0.7, answer_weight=0.2),
     "ppo-asymmetric": PPO(clip_low=0.05, clip_high=0.1, dual_clip=1.2),
     "ppo-constant": PPO(normalizer=16),
+    "ppo-kinds": PPO(tool_weight=0.1, answer_weight=0.6),
     "ppo-mask": PPO(importance="mask"),
 }
 UNIFORM = ("gspo", "gspo-wide", "gspo-turn")
@@ -70,6 +73,7 @@ def windowed_groups(path, name):
                 logprobs = plain_scores(model, context, turn)[0].tolist()
                 turn.logprobs = [value + noise * rng.uniform(-1, 1) for value in logprobs]
                 turn.reward = noise * rng.uniform(-1, 1)
+                turn.info = {"evidence": []} if len(turn.action) % 3 else {}
                 episode.turns.append(turn)
                 tokens = context + turn.written()
     return groups
@@ -118,11 +122,20 @@ def plain_step(path, groups, name, minibatches=2):
     loss, model, start = LOSSES[name], plain_model(path), plain_model(path).requires_grad_(False)
     sums, gradients = {"loss": 0, "masked": 0, "tokens": 0}, []
     for minibatch in (groups[index::minibatches] for index in range(minibatches)):
-        sequences = [own for group in minibatch for own in plain_sequences(model, start, group, loss.ratio == "turn")]
+        by_turn = loss.ratio == "turn" or loss.tool_weight
+        sequences = [own for group in minibatch for own in plain_sequences(model, start, group, by_turn)]
         terms, masked = zip(*(plain_terms(name, *sequence) for sequence in sequences), strict=True)
         if loss.normalizer:
             episodes = sum(episode.end != "failed" for group in minibatch for episode in group.episodes)
             (torch.cat(terms).sum() / (loss.normalizer * episodes)).backward()
+        elif loss.tool_weight:
+            turns = [turn for group in minibatch for own in group.episodes if own.end != "failed" for turn in own.turns]
+            units = [own.mean()[None] if loss.ratio else own for own in terms]
+            tool, answer = (
+                torch.cat([own for own, turn in zip(units, turns, strict=True) if bool(turn.info) == kind]).mean()
+                for kind in (True, False)
+            )
+            (loss.tool_weight * tool + loss.answer_weight * answer).backward()
         elif loss.name == "gspo":
             torch.stack([own.mean() for own in terms]).mean().backward()
         else:
@@ -162,10 +175,13 @@ def _rank(rank, rendezvous, path):
         ("gspo-wide", 40, [0, 0, 1, 1]),
         ("gspo-mask", 40, [0, 1, 0, 1]),  # In each mini-batch, one rank has nothing to score or train.
         ("gspo-turn", 8192, [0, 1, 1, 0]),
+        ("ica-gspo", 40, [0, 1, 1, 1]),
         ("ppo-constant", 40, [1, 0, 1, 1]),
     ]:
         groups = windowed_groups(path, name)
         own = [group for group, owner in zip(groups, owners, strict=True) if owner == rank]
         _, found = learner_step(path, own, name, ranks=2, token_budget=budget)
         torch.testing.assert_close(found, plain_step(path, groups, name)[1], atol=1e-5, rtol=0)
+    for owners in ([0, 1, 1, 0], [1, 1, 1, 1]):
+        compare_top_m_and_head(path, [owner == rank for owner in owners], ranks=2, token_budget=40)
     dist.destroy_process_group()

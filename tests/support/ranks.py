@@ -18,16 +18,38 @@ SHARES = st.lists(st.tuples(st.integers(0, 999), st.integers(0, 1)), min_size=1,
 """Each group's seed and rank."""
 
 
-def on_two_ranks(paths, folder):
+def on_two_ranks(paths, folder, main=None):
     rendezvous = Rendezvous(str(folder / "rendezvous"), 2, 120)
     with environment(loopback_only()):
-        torch.multiprocessing.spawn(_rank, (rendezvous, paths, folder), nprocs=2)
+        torch.multiprocessing.spawn(_join, (rendezvous, main or _rank, paths, folder), nprocs=2)
 
 
-def _rank(rank, rendezvous, paths, folder):
+def seeing_on_two_ranks(paths, folder):
+    on_two_ranks(paths, folder, _seeing_rank)
+
+
+def _join(rank, rendezvous, main, *arguments):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=rendezvous.store(), rank=rank, world_size=2)
+    main(rank, *arguments)
+    dist.destroy_process_group()
 
+
+def _seeing_rank(rank, paths, folder):
+    for path in paths:
+        for options in ({"lora_rank": 2, "cpu_offload": True}, {}):
+            learner = make_learner(path, ranks=2, token_budget=300, **options)
+            groups = [random_group(learner.chat, 3, episodes=3)]
+            assert_equals_flat(path, learner, groups, *tree_step(learner, groups[rank:]))
+    learner = make_learner(path, ranks=2, lr=1e-2)
+    learner.step(groups[rank:], 1, 1)
+    save_checkpoint(learner.optimizer, folder / "checkpoint")
+    load_checkpoint(learner.optimizer, folder / "checkpoint")
+    (folder / "model").mkdir(exist_ok=True)
+    export_model(learner.policy, learner.chat, folder / "model")
+
+
+def _rank(rank, paths, folder):
     def compare(path, groups, owners, reference=None, **options):
         learner = make_learner(path, ranks=2, reference=reference, **options)
         groups = groups(learner.chat)
@@ -79,4 +101,3 @@ def _rank(rank, rendezvous, paths, folder):
     )
     (folder / "model").mkdir(exist_ok=True)
     export_model(learner.policy, learner.chat, folder / "model")
-    dist.destroy_process_group()

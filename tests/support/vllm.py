@@ -15,6 +15,8 @@ from counterturn.actors.broadcast import Channel, Rendezvous
 from counterturn.actors.engine import EngineOptions, Request
 from counterturn.actors.vllm_engine import VllmEngine
 
+from support.models import plain_model
+
 VOCABULARY = 450
 SHAPE = {
     "vocab_size": VOCABULARY,
@@ -40,7 +42,7 @@ class Replica:
     def __init__(self, path, runner, dtype=torch.float32, **settings):
         self.runner = runner
         options = EngineOptions(path=str(path), device="cpu", dtype=dtype, max_context=4096, threads=1, **settings)
-        self.model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+        self.model = plain_model(path)
         if options.lora:
             options.lora.attach(self.model)
         self.trained = {name: own for name, own in self.model.named_parameters() if own.requires_grad}
@@ -96,8 +98,10 @@ def manifest(weights):
 
 @contextmanager
 def running(path, config, kind=AutoModelForCausalLM, **settings):
+    """Without a `config`, the model is in `path` already."""
     torch.manual_seed(0)
-    kind.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
+    if config:
+        kind.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
     (path / "generation_config.json").write_text(json.dumps(GENERATION_CONFIG | {"do_sample": True}))
     others = set(multiprocessing.active_children())
     with mock.patch.dict(os.environ), asyncio.Runner() as runner:

@@ -1,4 +1,4 @@
-"""vLLM's Qwen3.5 imports image processors that need torchvision, which does not load beside torch's CPU build."""
+"""vLLM's Qwen models import image processors that need torchvision, which does not load beside torch's CPU build."""
 
 import sys
 from unittest import mock
