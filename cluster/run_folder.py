@@ -30,6 +30,7 @@ MAY_CHANGE = (
     *("rollout.replicas", "rollout.workers", "rollout.sandboxes", "rollout.max_queue_bytes"),
     *("rollout.step_deadline", "rollout.max_failed_share"),
     *("rollout.tensor_parallel", "rollout.share_gpu", "rollout.gpu_memory", "rollout.frozen_replicas"),
+    *("rollout.scorers", "rollout.scorer_gpus"),
     *("learner.activation_checkpointing", "learner.cpu_offload", "learner.compile"),
     *("checkpoint.*", "cluster.*", "metrics.*", "rollout.recycle", "env.python", "env.parts.*.python"),
     *(

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from counterturn.actors.vllm_engine import CPU_ENVIRONMENT, ENVIRONMENT
 from counterturn.envs import Episode
 from counterturn.envs.images import named
 from counterturn.learner.tree import Text
@@ -26,6 +27,8 @@ def test_images_likeliest_tokens_and_forced_replies_agree_before_and_after_an_up
     if architecture == "qwen3_vl":
         stand_ins = Path(__file__).parents[1] / "support" / "no_torchvision"
         monkeypatch.setenv("PYTHONPATH", str(stand_ins), prepend=":")
+        for name, value in (ENVIRONMENT | CPU_ENVIRONMENT | {"STAND_IN_FOR_QWEN_PROCESSOR": "1"}).items():
+            monkeypatch.setenv(name, value)
         runpy.run_path(str(stand_ins / "sitecustomize.py"))
     chat = load_chat(write_seeing_model(tmp_path, architecture, head_dim=32))
 
