@@ -53,7 +53,9 @@ class Constraints(Limits, Method):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._limits = {name: limit for name, limit in (LIMITS | self.limits).items() if name not in self.skip}
-        self.restore({"multipliers": {}})
+        self._before = dict.fromkeys(self._limits, self.initial)
+        """The multipliers that the step began with."""
+        self.multipliers = dict(self._before)
 
     def costs(self, group: Group) -> dict[str, ArrayLike]:
         """Each episode's cost by name. A subclass adds its own, each of which needs a key in `limits`."""
@@ -91,7 +93,7 @@ class Constraints(Limits, Method):
         return {"multipliers": dict(self._before)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._before: dict[str, float] = {name: state["multipliers"].get(name, self.initial) for name in self._limits}
+        self._before = {name: state["multipliers"].get(name, self.initial) for name in self._limits}
         self.multipliers = dict(self._before)
 
     def _checked_costs(self, group: Group) -> dict[str, Floats]:
