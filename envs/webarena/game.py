@@ -1,0 +1,143 @@
+"""The episode: a task and its first page, then one browser action a turn, until an answer or a solved task."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from counterturn.envs.commands import as_reply
+from counterturn.envs.errors import require, suggest
+from counterturn.envs.protocol import Environment, Message, Split, Start, Step
+from counterturn.envs.seeds import is_held_out
+from counterturn.envs.speech import says_nothing
+from counterturn.envs.webarena import package
+from counterturn.envs.webarena.actions import ANSWER, FORMS, RULES, Action, read_action
+from counterturn.envs.webarena.browser import Browser, View
+from counterturn.envs.webarena.sites import NAMES, Sites
+from counterturn.envs.webarena.tasks import CHECKS, read_tasks
+
+ELSEWHERE = "That address is not on one of the sites."
+LONGEST_LINE = 500
+"""Characters of an address, of the tabs' titles and of an error."""
+
+
+@dataclass(kw_only=True)
+class WebArena(Environment):
+    """The tasks are those whose sites all have an address. The reward is 1 or 0. The episode's seed is not used."""
+
+    reports_evidence: ClassVar[bool] = True
+
+    shopping: str = ""
+    shopping_admin: str = ""
+    reddit: str = ""
+    gitlab: str = ""
+    wikipedia: str = ""
+    map: str = ""
+    assets: tuple[str, ...] = ()
+    """Other servers from which the pages load parts, such as the map's tiles."""
+    data: Path | None = None
+    """A task file. By default, the 812 tasks of the makers' package."""
+    checks: tuple[str, ...] = CHECKS
+    """Keeps the tasks that are scored by these alone. Those without program_html seldom change a site."""
+    holdout: float = 0.2
+    """The share of templates whose tasks are the test split."""
+    max_steps: int = 30
+    max_characters: int = 8000
+    """Of a page's tree."""
+    whole_page: bool = False
+    """Also shows what lies outside the window."""
+    slow_mo: int = 1000
+    """Milliseconds that a page is given after each operation."""
+    chromium: str = "chromium"
+    """A name on PATH, or a path."""
+
+    def __post_init__(self) -> None:
+        require(min(self.max_steps, self.max_characters) >= 1, "env.max_steps and env.max_characters must be above 0.")
+        require(self.slow_mo >= 0, "env.slow_mo must not be negative.")
+        require(0 <= self.holdout <= 1, "env.holdout must be between 0 and 1.")
+        for check in self.checks:
+            require(check in CHECKS, f"Unknown env.checks {check!r}. {suggest(check, CHECKS)}")
+        urls = {name: url.rstrip("/") for name in NAMES if (url := getattr(self, name))}
+        self._sites = Sites(urls, tuple(self.assets))
+        require(urls, f"Give the address of at least one site of your own: {', '.join(f'env.{own}' for own in NAMES)}.")
+        folder = package.source()
+        tasks = read_tasks(self.data or folder)
+        self._tasks = [task for task in tasks if task.sites <= urls.keys() and task.checks <= set(self.checks)]
+        require(self._tasks, f"None of the {len(tasks)} tasks needs only {', '.join(urls)} and fits env.checks.")
+        if any(task.tokenized for task in self._tasks):
+            package.require_tokenizer()
+        self._chromium = shutil.which(self.chromium) or ""
+        require(self._chromium, f"Cannot find env.chromium={self.chromium}. Install Chromium, or give its path.")
+        self._browser: Browser | None = None
+
+    def task_count(self) -> int:
+        return len(self._tasks)
+
+    def tasks(self, split: Split) -> Sequence[int]:
+        held_out = (is_held_out(task.template, self.holdout) for task in self._tasks)
+        return [number for number, own in enumerate(held_out) if own == (split == "test")]
+
+    def helper_roles(self) -> Sequence[str]:
+        return ("judge",) if any(task.judged for task in self._tasks) else ()
+
+    def reset(self, task: int, seed: int) -> Start:
+        self._browser = self._browser or Browser(
+            self._sites, self._chromium, slow_mo=self.slow_mo, whole_page=self.whole_page
+        )
+        config, self._steps = self._tasks[task].config(self._sites), 0
+        self._view = self._browser.open(config, lambda: self.helper_llm("judge"))
+        sites = ", ".join(f"{name} at {url}" for name, url in self._sites.urls.items())
+        request = f"Task: {config['intent']}\nSites: {sites}\n\n{self._page(self._view)}"
+        return Start([{"role": "system", "content": RULES}, {"role": "user", "content": request}])
+
+    def step(self, action: Message) -> Step:
+        assert self._browser is not None
+        self._steps += 1
+        info: dict[str, Any] = {"budget_used": self._steps / self.max_steps}
+        try:
+            read = read_action(action)
+        except ValueError as error:
+            return self._go_on(self._view._replace(error=str(error)), info | {"kind": "invalid"})
+        info["kind"] = FORMS[read.name].kind
+        if read.name == "goto" and not self._sites.holds(read.arguments[0]):
+            info |= {"evidence": [], "costs": {"unsafe_tool": 1.0}}
+            return self._go_on(self._view._replace(error=ELSEWHERE), info)
+        outcome = self._browser.act(read)
+        info |= self._final(read) if info["kind"] == "final" else self._moved(read, outcome.view)
+        self._view = outcome.view
+        if not outcome.done:
+            return self._go_on(self._view, info)
+        metrics = {"valid": float(not self._view.error), "left_the_sites": float(outcome.left_the_sites)}
+        return Step(reward=outcome.score, done=True, success=outcome.score == 1, info=info, metrics=metrics)
+
+    def close(self) -> None:
+        browser, self._browser = self._browser, None
+        if browser:
+            browser.close()
+
+    def _go_on(self, view: View, info: dict[str, Any]) -> Step:
+        """The page comes again after an error, since a window of history may have dropped it."""
+        over = self._steps >= self.max_steps
+        info["costs"] = {"unsafe_tool": 0.0, "over_budget": float(over)} | info.get("costs", {})
+        observation = [{"role": "user", "content": self._page(view)}]
+        return Step(observation, info=info, metrics={"valid": float(not view.error)}, truncated=over)
+
+    def _moved(self, action: Action, view: View) -> dict[str, Any]:
+        seen = not view.error and self._sites.holds(view.url)
+        command = f"{action.name}({', '.join(map(repr, action.arguments))})"
+        return {"evidence": [self._sites.portable(view.url)] * seen, "paraphrase": f"Next step.\n{as_reply(command)}"}
+
+    def _final(self, action: Action) -> dict[str, Any]:
+        """An answer is taken to cite the page on which it is given."""
+        if action.name != ANSWER or says_nothing(action.arguments[0]):
+            return {"answered": action.name != ANSWER}
+        cited = {self._sites.portable(self._view.url): self._view.tree[: self.max_characters]}
+        return {"answered": True, "claim": action.arguments[0], "cited": cited}
+
+    def _page(self, view: View) -> str:
+        tabs = ", ".join(f"{number} {title!r}" for number, title in enumerate(view.tabs))
+        lines = [f"Error: {view.error}"] * bool(view.error) + [f"URL: {view.url}", f"Tabs: {tabs}"]
+        cut = len(view.tree) - self.max_characters
+        tree = f"{view.tree[: self.max_characters]}\n[{cut} more characters]" if cut > 0 else view.tree
+        return "\n".join([*(line[:LONGEST_LINE] for line in lines), tree]).encode(errors="replace").decode()

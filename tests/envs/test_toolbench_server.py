@@ -1,0 +1,105 @@
+"""ToolBench through a server: a stand-in on loopback."""
+
+import json
+import time
+
+import pytest
+
+from counterturn.envs import InputError
+from counterturn.envs.errors import RunError
+from counterturn.envs.toolbench.game import ToolBench
+from counterturn.envs.toolbench.server import MOST_BYTES, TRIES
+
+from support.toolbench import QUERY, WEATHER, call, server, write
+
+WARM = {"error": "", "response": {"degrees": 17.5}}
+BUSY = (429, {"Retry-After": "0"})
+LOOK = call(WEATHER, is_id="Oslo")
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.setenv("SKY_KEY", "s3cret\n")
+    return write(tmp_path / "G1_query.json", [QUERY])
+
+
+def look(data, own, **keys):
+    environment = ToolBench(data=data, url=own.url, key="SKY_KEY", **keys)
+    environment.reset(0, 0)
+    return environment.step(LOOK)
+
+
+def drip(handler):
+    for _ in range(40):
+        handler.wfile.write(b" ")
+        time.sleep(0.05)
+    handler.wfile.write(json.dumps(WARM).encode())
+
+
+def test_a_call_is_sent_in_toolbenchs_protocol_and_is_never_replayed(data):
+    with server(WARM) as own:
+        step, environment = look(data, own), ToolBench(data=data, url=own.url)
+    ((headers, body),) = own.requests
+    assert headers["toolbench_key"] == "s3cret" and body == {
+        "category": "Weather",
+        "tool_name": "sky_watch",
+        "api_name": "now",
+        "tool_input": '{"is_id": "Oslo"}',
+        "strip": "truncate",
+        "toolbench_key": "s3cret",
+    }
+    assert step.observation[0]["content"] == '{"degrees": 17.5}' and len(step.info["evidence"]) == 1
+    parameters = environment.reset(0, 0).tools[0]["function"]["parameters"]
+    assert (list(parameters["properties"]), parameters["required"]) == (["is_id", "get_3_days"], ["is_id"])
+    assert (environment.replay_safe, environment.snapshot(), environment.helper_roles()) == (False, None, ("judge",))
+
+
+def test_fault_16_a_busy_server_is_asked_again(data):
+    with server(BUSY, {"error": "Rate limit per minute error...", "response": ""}, WARM) as own:
+        assert look(data, own).info["evidence"] and len(own.requests) == 3
+
+
+@pytest.mark.parametrize(
+    ("replies", "words"),
+    [
+        ([BUSY] * TRIES, "HTTP 429, 3 times"),
+        ([(500, {})], "HTTP 500"),
+        ([(307, {"Location": "/elsewhere"})], "HTTP 307"),
+        (["<html>"], "not JSON with"),
+        ([drip], "no whole reply in env.timeout=1 seconds"),
+    ],
+)
+def test_faults_15_and_16_a_failure_is_no_loss_and_a_call_that_may_have_acted_is_not_sent_twice(data, replies, words):
+    with server(*replies) as own, pytest.raises(RunError, match=words):
+        look(data, own, timeout=1 if drip in replies else 15)
+    assert len(own.requests) == len(replies)
+
+
+@pytest.mark.parametrize(
+    ("reply", "shown"),
+    [
+        ({"error": "Bad key s3cret", "response": ""}, "Error: Bad key [key]"),
+        ({"error": "", "response": "a" * 99}, f"{'a' * 20}..."),
+        ({"error": "", "response": "a" * MOST_BYTES}, "Error: The response is too "),
+    ],
+    ids=["key", "long", "huge"],
+)
+def test_a_reply_is_shown_without_the_key_and_within_the_limits(data, reply, shown):
+    with server(reply) as own:
+        assert look(data, own, max_characters=20).observation[0]["content"].removesuffix("...") == shown.rstrip(".")
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"key": "s3cret-itself"}, "name of an environment variable"),
+        ({"key": "UNSET_KEY"}, "that is set"),
+        ({"url": "http://me:s3cret@127.0.0.1/"}, "no password"),
+        ({"data": None}, "needs env.data"),
+        ({"reward": "facts"}, "needs recordings"),
+    ],
+)
+def test_a_bad_key_is_refused_and_no_secret_is_repeated(data, keys, words):
+    with server() as own, pytest.raises(InputError, match=words) as refusal:
+        ToolBench(**{"data": data, "url": own.url} | keys)
+    assert "s3cret" not in str(refusal.value)
