@@ -103,4 +103,5 @@ class ICA(Method):
         says = any("budget_used" in turn.info or "answered" in turn.info for turn in episode.turns)
         if not (last.info.get("answered") if says else episode.end == "finished" and not last.uses_tool):
             return self.unanswered
-        return self.wrong * (1 - self.relief * max(turn.info.get("budget_used", 0.0) for turn in episode.turns))
+        used = max(float(turn.info.get("budget_used", 0)) for turn in episode.turns)
+        return self.wrong * (1 - self.relief * used)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -42,7 +42,7 @@ class Optimizer:
     def __init__(self, module: nn.Module, options: OptimizerOptions) -> None:
         self.options = options
         self.parameters = {name: own for name, own in module.named_parameters() if own.requires_grad}
-        heads = [
+        heads: list[dict[str, Any]] = [
             {"params": [weight], "lr": head.lr}
             for own in module.modules()
             if isinstance(own, Heads)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from counterturn.learner.blocks import BlockAttention, Blocks, merged_attention
 from counterturn.learner.branches import Branches
-from counterturn.learner.layout import Recurrence
+from counterturn.learner.layout import Layout, Recurrence
 from counterturn.learner.marks import by_key, savings
 from counterturn.learner.segments import Segments
 from counterturn.learner.tree import ROOT, Ints, Text, Tree, count_nodes
@@ -21,8 +21,8 @@ FILLER = Text.of([0], [0])
 """What a rank with no work computes, since every rank must join every forward pass."""
 
 
-class Pass:
-    """A `Layout` of some of a tree's nodes."""
+class Pass(Layout):
+    """Some of a tree's nodes."""
 
     def __init__(self, tree: Tree, nodes: Ints, rows: Ints, texts: Sequence[Text], paths: Sequence[Ints]) -> None:
         """`rows` gives each node's row among the trunk's and then the probes' own."""

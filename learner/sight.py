@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import transformers
 from torch import Tensor
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from counterturn.envs.episode import Episode, Turn
 from counterturn.envs.errors import InputError, require, suggest
