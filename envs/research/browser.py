@@ -14,7 +14,8 @@ from counterturn.envs.research.visit import Screenshot, Visit
 
 FLAGS = (
     # No host can be reached, not even by its number: what is not handed to a page, such as a WebSocket, fails.
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    # With the older spelling, ~NOTFOUND, the resolver still probes the route to a public IPv6 address.
+    "--host-resolver-rules=MAP * ^NOTFOUND",
     "--no-proxy-server",
     # WebRTC sends UDP without asking the resolver. The headless shell knows the flag by its second name.
     "--webrtc-ip-handling-policy=disable_non_proxied_udp",

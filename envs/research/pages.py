@@ -68,6 +68,7 @@ def parse_url(text: str, base: URL | None = None) -> URL:
             raise Unreadable("An address with a user name or a password is not fetched.")
         if not (url.host and url.port and str(url).isprintable()) or len(str(url)) > LONGEST_URL:
             raise ValueError
-        return url.with_path("/", keep_query=True) if url.raw_path == "/" else url
-    except ValueError:
+        # Parsed once more, since yarl takes some hosts in brackets that it cannot read back.
+        return URL(str(url.with_path("/", keep_query=True) if url.raw_path == "/" else url))
+    except (ValueError, IndexError):
         raise Unreadable("It is not a valid address.") from None

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from counterturn.envs.errors import InputError, require
-from counterturn.envs.research.corpus import TABLES
-from counterturn.envs.table import Table
 
 
 @dataclass(frozen=True)
@@ -40,23 +38,6 @@ class QuestionSet:
                 f"{self.name} is distributed encrypted, and its authors ask that its plain text stay off the web. "
                 "Episodes hold its questions and answers in plain text: do not publish a run's folder or output."
             )
-
-
-def find_table(data: Path) -> Path:
-    """In a folder: GAIA's metadata, whose attachments may be tables too, or the only table, or else Parquet shards."""
-    require(data.exists(), f"env.data={data} does not exist.")
-    found = sorted(path for path in data.glob("[!.]*") if path.suffix.lower() in TABLES)
-    found = [path for path in found if path.stem == "metadata"][:1] or found
-    require(
-        len(found) < 2 or all(path.suffix == ".parquet" for path in found),
-        f"{data} has several tables: {', '.join(path.name for path in found[:5])}. Name one of them in env.data.",
-    )
-    return found[0] if len(found) == 1 else data
-
-
-def rows_of(table: Table) -> list[dict[str, str]]:
-    keys = ["".join(name.casefold().replace("_", " ").split()) for name in table.columns]
-    return [dict(zip(keys, row, strict=True)) for row in table.rows]
 
 
 def read_questions(path: Path, rows: list[dict[str, str]]) -> QuestionSet:

@@ -30,7 +30,8 @@ def decoded(resource: Resource) -> str:
 
 def parse(html: str) -> Document:
     reader = _Reader()
-    etree.fromstring(f"{html} ".encode(errors="replace"), etree.HTMLParser(target=reader, encoding="utf-8"))
+    parser = etree.HTMLParser(target=reader, encoding="utf-8", huge_tree=True)  # Or it stops at a large inline image.
+    etree.fromstring(f"{html} ".encode(errors="replace"), parser)
     lines = (line.rstrip() for line in "".join(reader.pieces).split("\n"))
     return Document(" ".join(reader.title.split()), reader.description, "\n".join(line for line in lines if line))
 

@@ -10,8 +10,10 @@ from playwright.async_api import BrowserContext, Error, Route
 
 from counterturn.envs.research.pages import Allowance, Resource, Source, Unreadable, parse_url
 
-QUIET_SECONDS = 0.1
-"""A page that has loaded, and asks for nothing in this time, is complete."""
+QUIET_SECONDS, SCRIPTED_QUIET_SECONDS = 0.1, 0.5
+"""A loaded page is complete once it asks for nothing in this time. The second is for one whose scripts ask for data."""
+NO_WEBRTC = "delete window.RTCPeerConnection; delete window.webkitRTCPeerConnection"
+"""The browser's flags keep its packets in, but it would still look for a route to a public address."""
 MOST_PARTS, PARTS_AT_ONCE = 500, 16
 
 
@@ -38,17 +40,20 @@ class Visit:
     async def screenshot(self, context: BrowserContext) -> Screenshot:
         clock = asyncio.get_running_loop()
         self._closing_time, self._slots = clock.time() + self.seconds / 2, asyncio.Semaphore(PARTS_AT_ONCE)
-        self._asked, self._incomplete = 0, False
+        self._asked, self._incomplete, self._quiet = 0, False, QUIET_SECONDS
         self._downloads: set[asyncio.Task[Resource | None]] = set()
         await context.route("**/*", self._answer)
+        await context.add_init_script(NO_WEBRTC)
         page = await context.new_page()
         try:
             await page.goto(self.document.url, timeout=0, wait_until="commit")
-            await page.wait_for_load_state(timeout=0)  # Of the last document, if a script moves on to another.
+            with suppress(TimeoutError):  # It never loads if a script tried to leave for an address that is refused.
+                async with asyncio.timeout_at(self._closing_time + self.seconds / 10):
+                    await page.wait_for_load_state(timeout=0)
             seen = 0
             while (self._downloads or seen != self._asked) and clock.time() < self._closing_time:
                 seen = self._asked
-                await asyncio.sleep(QUIET_SECONDS)
+                await asyncio.sleep(self._quiet)
             session = await context.new_cdp_session(page)
             size = (await session.send("Page.getLayoutMetrics"))["cssContentSize"]
             width, height = math.ceil(size["width"]), math.ceil(size["height"])
@@ -65,6 +70,8 @@ class Visit:
         """No request is let through, and none is answered with a redirect, which the browser would follow itself."""
         self._asked += 1
         resource, request = None, route.request
+        if request.resource_type in ("fetch", "xhr"):
+            self._quiet = SCRIPTED_QUIET_SECONDS
         if self._asked == 1:
             resource = self.document
         elif request.method == "GET" and request.resource_type != "media":
@@ -84,6 +91,6 @@ class Visit:
                 raise TimeoutError
             async with asyncio.timeout_at(self._closing_time), self._slots:
                 return await self.source.get(parse_url(url), self.allowance)
-        except (Unreadable, TimeoutError) as error:
+        except (Unreadable, OSError) as error:
             self._incomplete |= isinstance(error, TimeoutError) or self.allowance.used > self.allowance.limit
             return None
