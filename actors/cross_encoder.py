@@ -105,7 +105,7 @@ class LearnedCrossEncoder(CrossEncoder):
         super().__init__(scorer, device)
         output = list(self._output.parameters())
         body = [own for own in self._model.parameters() if all(own is not other for other in output)]
-        groups = [{"params": body}, {"params": output, "lr": scorer.lr * OUTPUT_RATE}]
+        groups: list[dict[str, Any]] = [{"params": body}, {"params": output, "lr": scorer.lr * OUTPUT_RATE}]
         self._optimizer = torch.optim.Adam(groups, scorer.lr)
 
     def learn(self, lessons: Sequence[Lesson], seed: int) -> None:

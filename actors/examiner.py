@@ -11,7 +11,7 @@ from counterturn.actors.scorer import POOLS
 from counterturn.actors.tally import Reports
 from counterturn.credit.combine import Combination
 from counterturn.credit.examiner import Pair, Summary
-from counterturn.credit.protocol import Branch
+from counterturn.credit.protocol import Branch, Requirement
 from counterturn.envs.episode import Episode, Group
 from counterturn.envs.errors import RunError
 from counterturn.learner.chat import Chat
@@ -52,6 +52,7 @@ class GroupExaminer:
 
     async def frozen_logprobs(self, episode: int) -> list[list[float]]:
         self._require("frozen")
+        self._require("frozen_logprobs")
         own, requests, counts = self.group.episodes[episode], [], []
         for turn, context in zip(own.turns, self.chat.marked(own).contexts(), strict=True):
             guidance, rest = turn.action[: turn.guidance_tokens], turn.action[turn.guidance_tokens :]
@@ -77,6 +78,6 @@ class GroupExaminer:
             temperature=self.temperature,
         )
 
-    def _require(self, requirement: Any) -> None:
+    def _require(self, requirement: Requirement) -> None:
         if self.method not in self.methods.requiring(requirement):
             raise RunError(f'The method {self.method} asks what needs "{requirement}" in its requires().')

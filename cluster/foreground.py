@@ -8,13 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from counterturn.cluster.capacity import Need
 from counterturn.cluster.local_ray import LOOPBACK
 from counterturn.cluster.placement import Placement
 
 
 class Foreground:
-    cores = os.cpu_count() or 1
+    cores = torch.get_num_threads()
+    """At import, when it still follows the machine and OMP_NUM_THREADS."""
 
     async def reserve(self, placement: Placement, wait: float) -> None:
         pass

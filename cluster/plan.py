@@ -105,6 +105,19 @@ def _prompt_tokens(start: Start, chat: Chat, max_context: int, cue: str) -> int:
     return len(prompt)
 
 
+def _require_answers(recipe: Recipe) -> None:
+    """To what the methods will ask while they examine a group."""
+    methods = recipe.combination
+    for scorer in methods.scorers.values():
+        class_of(scorer)
+    for name in methods.requiring("frozen_logprobs"):
+        require(
+            recipe.rollout.engine != "vllm" or recipe.sampling.temperature == 1,
+            f"The method {name} needs the frozen policy's log-probabilities, which vLLM gives only at "
+            "sampling.temperature=1.",
+        )
+
+
 def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None) -> Plan:
     rollout = recipe.rollout
     require(
@@ -126,8 +139,8 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
     found = survey(recipe, training=training, evaluating=episodes > 0)
     require_models(recipe.roles, cluster is not None)
 
-    for scorer in recipe.combination.scorers.values() if training else ():
-        class_of(scorer)
+    if training:
+        _require_answers(recipe)
 
     require_tree(recipe.model.path)
     config, chat = load_config(recipe.model.path), Chat.load(recipe.model)

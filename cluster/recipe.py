@@ -63,6 +63,11 @@ def _methods(credit: Table) -> dict[str, Plugin]:
     names = str(tables.pop("method", "grpo"))
     chosen = method_sections(names)
     require(len(chosen) == len(names.split(",")), f"credit.method names a method twice: {names}.")
+    require(
+        not {"cvt", "constraints"} <= set(chosen.values()),
+        "credit.method: cvt has the constraints in it, so each cost would be charged twice. "
+        "Leave out constraints, and set credit.cvt.constraints.*.",
+    )
     plugins = {}
     for section, name in ({own: own for own in METHODS} | chosen).items():
         kind = find_class(name, METHODS, Method)

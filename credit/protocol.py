@@ -14,8 +14,9 @@ from counterturn.envs.episode import Episode, Group, Turn
 from counterturn.envs.images import with_content
 from counterturn.envs.protocol import Message
 
-Requirement = Literal["fork", "frozen", "gold_answer", "evidence"]
-"""An environment that can fork; replicas of an earlier policy; one that knows the answer; one that reports evidence."""
+Requirement = Literal["fork", "frozen", "frozen_logprobs", "gold_answer", "evidence"]
+"""An environment that can fork; replicas of an earlier policy; that they can score given actions too; an environment
+that knows the answer; one that reports evidence."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from counterturn.credit.constraints import Constraints, Limits
 from counterturn.credit.cvt.belief import Belief
 from counterturn.credit.cvt.detector import Detector
-from counterturn.credit.cvt.pccc import DEBERTA, PCCC
+from counterturn.credit.cvt.pccc import PCCC
 from counterturn.credit.cvt.rewards import Rewards
 from counterturn.credit.cvt.verifier import ENTAILMENT, Verifier, pair
 from counterturn.credit.examiner import Examiner, Lesson, Scorer
@@ -25,7 +25,7 @@ class CVT(Method):
 
     gives_base: ClassVar[bool] = True
 
-    nli: str = DEBERTA
+    nli: str = "facebook/bart-large-mnli"
     """The model that checks claims against their evidence, and changes at the gate. Empty for none."""
     pccc: PCCC = field(default_factory=PCCC)
     rewards: Rewards = field(default_factory=Rewards)
@@ -38,7 +38,9 @@ class CVT(Method):
         self._constraints = Constraints(**vars(self.constraints), verifier=self.verifier, detector=self.detector)
 
     def requires(self) -> Collection[Requirement]:
-        return ["fork", "frozen"] if self.pccc.weight else []
+        if not self.pccc.weight:
+            return []
+        return ["fork", "frozen"] if self.pccc.paired else ["fork", "frozen", "frozen_logprobs"]
 
     def scorers(self) -> Mapping[str, Scorer]:
         nli = {"nli": Scorer(model=self.nli, label="entailment")} if self.nli else {}

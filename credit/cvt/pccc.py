@@ -92,7 +92,8 @@ class PCCC:
             "credit.cvt.pccc.paired must be what it was when these episodes were played.",
         )
         each = np.array([[effect(scores, name) for scores in turns] for name in self.interventions])
-        mean = np.ma.masked_invalid(each).mean(axis=0).filled(np.nan)
+        valid = (~np.isnan(each)).sum(0)
+        mean = np.nansum(each, 0) / np.where(valid, valid, np.nan)
         return {"pccc": mean} | {f"pccc_{name}": own for name, own in zip(self.interventions, each, strict=True)}
 
     def lessons(self, group: Group) -> dict[str, list[Lesson]]:

@@ -50,7 +50,7 @@ def select(
     """q and S. Where not even the floor can be paid for all, a random share has it, and the others have a q of 0."""
     share = budget / (floor * cost.sum())
     if share < 1:
-        q = floor * draw(np.full_like(cost, share), cost, generator)
+        q = np.where(draw(np.full_like(cost, share), cost, generator), floor, 0.0)
     else:
         q = probabilities(cost, variance, budget, floor)
     return q, draw(q, cost, generator)

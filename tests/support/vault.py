@@ -24,6 +24,7 @@ CURRENT, FROZEN = 0.6, 0.4
 CAREFUL = {CURRENT: 0.7, FROZEN: 0.9}
 """That it then gives the key that it has seen."""
 KEYS = "1234"
+LUCK = random.Random(0)
 
 
 @dataclass
@@ -35,9 +36,6 @@ class Vault(Environment):
 
     def task_count(self):
         return 100
-
-    def __post_init__(self):
-        self.luck = random.Random(next(SEEDS))
 
     def reset(self, task, seed):
         self.turn = 0
@@ -58,12 +56,9 @@ class Vault(Environment):
         return self.turn
 
     def restore(self, snapshot):
-        if self.luck.random() < self.faults:
+        if self.faults and LUCK.random() < self.faults:
             raise OSError("The vault is out of reach.")
         self.turn = snapshot
-
-
-SEEDS = iter(range(10**9))
 
 
 def chances(text, turn, reads):
@@ -83,10 +78,10 @@ def value(text, turn):
     return chances(text, 2, FROZEN).get("FINAL 3", 0.0)
 
 
-def _replica(chat, reads):
+def _replica(chat, reads, script):
     def reply(request):
         text = chat.tokenizer.decode(request.prompt)
-        options = chances(text, len(re.findall("READ|THINK", text)), reads)
+        options = script or chances(text, len(re.findall("READ|THINK", text)), reads)
         if request.forced:
             action = chat.tokenizer.decode(request.forced)
         else:
@@ -101,26 +96,31 @@ def _replica(chat, reads):
     return SimpleNamespace(generate=generate)
 
 
-def play(model, method, groups, scorers=None, lockstep=True, branch_tokens=10**6, **keys):
-    """Gives the groups and their tallies. `scorers` are functions of a pair, by their name."""
+def play(model, method, groups, scorers=None, *, lockstep=True, game=None, script=None, size=4, **keys):
+    """Gives the groups and their tallies. `scorers` are functions of a pair, by their name.
+
+    Another `game` needs a `script`: the chance of each action, at any turn.
+    """
 
     async def score(queries):
         return [[scorers[name.partition(".")[2]](*pair) for pair in pairs] for name, pairs in queries]
 
     async def run():
         sandbox, worker, scorer = Sandbox(), Worker(), {"0": SimpleNamespace(score=score)}
-        await sandbox.start(SandboxOptions({"": Plugin(f"{__file__}:Vault", keys)}))
+        await sandbox.start(SandboxOptions({"": game or Plugin(f"{__file__}:Vault", keys)}))
         await worker.start(ModelOptions(path=model), lockstep, {"own": method})
         pools = {"sandboxes": {"0": sandbox}, "scorers": scorer, "learned_scorers": scorer}
-        pools |= {"replicas": {"0": _replica(worker.chat, CURRENT)}, "frozen": {"0": _replica(worker.chat, FROZEN)}}
+        for pool, reads in [("replicas", CURRENT), ("frozen", FROZEN)]:
+            pools[pool] = {"0": _replica(worker.chat, reads, script)}
         await worker.use(roster.Listing(1, pools))
-        limits = Limits(max_tokens=20, max_turns=5, max_context=2000, branch_tokens=branch_tokens)
+        limits = Limits(max_tokens=20, max_turns=3, max_context=10**5, branch_tokens=10**6)
         played, tallies = [], []
         for first in range(0, groups, 10):
             numbers = range(first, min(groups, first + 10))
-            orders = [Order(id=number, task=0, seed=0, sampling_seed=number, size=4) for number in numbers]
+            orders = [Order(id=number, task=0, seed=0, sampling_seed=number, size=size) for number in numbers]
             own, *packed = await asyncio.wait_for(worker.play(orders, limits, "first"), 300)
             played, tallies = played + list(map(Group.unpack, packed)), tallies + own
+        await sandbox.close()
         return played, tallies
 
     def direct(member):
