@@ -120,7 +120,9 @@ class VllmEngine:
             temperature=request.temperature,
             top_k=request.top_k,
             top_p=request.top_p,
-            logprobs=request.likeliest,  # beside the sampled token
+            logprobs=None if request.forced else request.likeliest,  # beside the sampled token
+            # The last forced token stays out of the prompt, which might otherwise leave no room for a reply.
+            logprob_token_ids=list(request.forced[-1:]) or None,
             prompt_logprobs=0 if request.forced else None,
             flat_logprobs=True,
             detokenize=False,
@@ -133,26 +135,20 @@ class VllmEngine:
         [completion] = output.outputs
         if completion.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a reply in episode {request.episode} with {completion.finish_reason!r}.")
-        ids = list(request.forced or completion.token_ids)
-        # Each place has its own token first, and then the likeliest.
-        told, width = output.prompt_logprobs if request.forced else completion.logprobs, 1 + request.likeliest
-        starts = told.start_indices[-len(ids) :]
-        places = [slice(start + 1, start + width) for start in starts] if request.likeliest else []
-        return Reply(
-            ids=ids,
-            # The likeliest token was certain, though vLLM reports its chance at temperature 1.
-            logprobs=[told.logprobs[start] for start in starts] if request.temperature else [0.0] * len(ids),
-            first_version=first_version,
-            last_version=first_version if self._adapters else self._version,
-            top_ids=[told.token_ids[own] for own in places],
-            top_logprobs=[told.logprobs[own] for own in places],
+        last_version = first_version if self._adapters else self._version
+        reply = Reply(
+            ids=list(completion.token_ids), logprobs=[], first_version=first_version, last_version=last_version
         )
+        return _forced(reply, request, output) if request.forced else _drawn(reply, request, completion.logprobs)
 
     async def _output(self, request: Request, sampling: Any, resend: bool = False) -> Any:
         from vllm.inputs import tokens_input
 
         # A version's number can come again with other weights, so the salt also counts updates.
-        whole, salt = replace(request, prompt=[*request.prompt, *request.forced]), f"{self._version}.{self._updates}"
+        whole, salt = (
+            replace(request, prompt=[*request.prompt, *request.forced[:-1]]),
+            f"{self._version}.{self._updates}",
+        )
         async with self._adapters.newest() if self._adapters else nullcontext() as adapter:
             if self._images and min(whole.prompt) < 0:
                 prompt = await self._images.prompt(whole, salt, resend)
@@ -216,6 +212,24 @@ class VllmEngine:
             await asyncio.to_thread(child.join)
         if self._adapters:
             self._adapters.close()
+
+
+def _drawn(reply: Reply, request: Request, told: Any) -> Reply:
+    """Each place in `told` has the sampled token first, and then the likeliest."""
+    places = [slice(start + 1, start + 1 + request.likeliest) for start in told.start_indices if request.likeliest]
+    return replace(
+        reply,
+        # At temperature 0 the token was certain, though vLLM reports its chance at 1.
+        logprobs=[told.logprobs[start] if request.temperature else 0.0 for start in told.start_indices],
+        top_ids=[told.token_ids[own] for own in places],
+        top_logprobs=[told.logprobs[own] for own in places],
+    )
+
+
+def _forced(reply: Reply, request: Request, output: Any) -> Reply:
+    places = [*map(output.prompt_logprobs.__getitem__, range(len(request.prompt), len(output.prompt_logprobs)))]
+    pairs = zip([*places, output.outputs[0].logprobs[0]], request.forced, strict=True)
+    return replace(reply, ids=list(request.forced), logprobs=[place[token].logprob for place, token in pairs])
 
 
 def _import_architectures(names: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ from counterturn.credit.protocol import Credit, Method, Scored
 from counterturn.credit.standardize import standardize
 from counterturn.envs.episode import Episode, Turn
 from counterturn.envs.errors import require
+from counterturn.envs.images import names_in
 
 
 @dataclass(kw_only=True)
@@ -53,4 +54,4 @@ class GiGPO(Method):
 def _state_after(turn: Turn) -> str:
     if turn.info.get("state") is not None:
         return f"state {turn.info['state']!r}"
-    return f"observation {[message.get('content') for message in turn.observation]!r}"
+    return f"observation {[message.get('content') for message in turn.observation]!r} {names_in(turn.observation)}"

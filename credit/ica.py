@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from counterturn.credit.protocol import Credit, Method, Requirement, Scored
 from counterturn.credit.standardize import standardize
@@ -27,6 +28,13 @@ def introduced(episode: Episode) -> list[list[Unit]]:
         new.append([unit for unit in units if unit not in seen])
         seen.update(units)
     return new
+
+
+def _bears_the_answer(episode: Episode) -> NDArray[np.bool_]:
+    """Its answer turns, and the turn with which it ran into a limit. Otherwise an overflow would be an escape."""
+    bears = np.array([not turn.uses_tool for turn in episode.turns])
+    bears[-1] |= episode.end == "truncated"
+    return bears
 
 
 @dataclass(kw_only=True)
@@ -60,11 +68,14 @@ class ICA(Method):
 
         shaping = scored.rewards - [episode.reward for episode in episodes]
         answers = np.array(list(map(self._answer_reward, episodes))) + shaping
-        advantage = scored.on_turns(standardize(answers))
-        advantage[is_tool] = standardize(earned[is_tool])
+        bears = np.concatenate([_bears_the_answer(episode) for episode in episodes])
+        judged, outcome = np.array([_bears_the_answer(own).any() for own in episodes]), np.zeros(len(episodes))
+        outcome[judged] = standardize(answers[judged])
+        advantage = scored.on_turns(outcome) * bears
+        advantage[is_tool] += standardize(earned[is_tool])
         parts = {
             "tool_reward": np.where(is_tool, earned, np.nan),
-            "answer_reward": np.where(is_tool, np.nan, scored.on_turns(answers)),
+            "answer_reward": np.where(bears, scored.on_turns(answers), np.nan),
         }
         evidence = [
             [{"tool": unit[0], "id": unit[1], "delta": float(delta[unit]), "kept": unit in kept} for unit in units]

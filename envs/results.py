@@ -43,8 +43,11 @@ def _messages(messages: list[Message]) -> list[Message]:
 
 
 def _has_files(message: Message) -> bool:
+    """JSON data under that key is the environment's own, and is passed on."""
     images = message.get("images")
-    return isinstance(images, list) and any(isinstance(image, bytes) for image in images)
+    if isinstance(images, list | tuple):
+        return any(not isinstance(image, str | dict) for image in images)
+    return isinstance(images, bytes | bytearray)
 
 
 def _files(message: Message) -> Message:

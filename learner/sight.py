@@ -26,6 +26,8 @@ PROCESSORS = {
     "qwen3_vl": "Qwen2VLImageProcessorPil",
 }
 """By architecture. These resize with Pillow, and so give the same pixels on every machine."""
+SETTINGS = ("size", "do_image_splitting")
+"""The others belong to the model's weights, or would part its tokens from its features."""
 FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 NAMED = "\U0010fffcimage-5e1f"
 """In a rendered text, this and an image's name stand in place of the template's placeholder."""
@@ -51,7 +53,8 @@ class Shown:
         """The arguments of the model's image encoder."""
         from PIL import Image
 
-        image = Image.open(io.BytesIO(self.file)).convert("RGBA")
+        image: Image.Image = Image.open(io.BytesIO(self.file))
+        image = (image.point(lambda value: value / 257) if image.mode.startswith("I") else image).convert("RGBA")
         opaque = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
         return dict(self.processor([opaque], return_tensors="pt"))
 
@@ -59,17 +62,28 @@ class Shown:
 class Sight:
     def __init__(self, path: str, config: Any, placeholder: str, settings: Mapping[str, Any]) -> None:
         kind = getattr(transformers, PROCESSORS[config.model_type])
-        known = [*kind.valid_kwargs.__annotations__]
+        known = [key for key in SETTINGS if key in kind.valid_kwargs.__annotations__]
         for key in settings.keys() - set(known):
             raise InputError(f"Unknown key model.images.{key}. {suggest(key, known)}")
         self._path, self._config, self._placeholder = path, config, placeholder
         self.token: int = config.image_token_id
         self._shown: WeakValueDictionary[str, Shown] = WeakValueDictionary()
         try:
-            self._processor = kind.from_pretrained(path, **settings)
-            self._layout("0" * 32 + "-64x64.png")
-        except (OSError, ValueError, TypeError, KeyError, ArithmeticError) as error:
+            size = dict(kind.from_pretrained(path).size) | settings.get("size", {})
+            self._processor = kind.from_pretrained(path, **{**settings, "size": size})
+        except (OSError, ValueError, TypeError) as error:
             raise InputError(f"Cannot set up the image processor of {path} with model.images: {error}") from error
+        require(
+            all(isinstance(own, int) and own > 0 for own in size.values()), "model.images.size holds whole numbers."
+        )
+        if config.model_type == "qwen3_vl":
+            require(
+                size["shortest_edge"] <= size["longest_edge"],
+                f"model.images.size.longest_edge is in pixels, and is below shortest_edge={size['shortest_edge']}.",
+            )
+        else:  # Otherwise transformers' count of the tiles differs from the tiles that it cuts.
+            tile = self._processor.max_image_size["longest_edge"]
+            require(size["longest_edge"] % tile == 0, f"model.images.size.longest_edge must be a multiple of {tile}.")
 
     def pictures(self, images: Images) -> dict[int, Shown]:
         """For as long as somebody holds a picture it is the same object, and so is encoded once."""
@@ -78,7 +92,9 @@ class Sight:
     def with_parts(self, message: Message) -> Message:
         """As the chat template wants it."""
         images, text = [{"type": "image"}] * len(names_in([message])), message["content"]
-        parts = [{"type": "text", "text": text.replace(NAMED, "")}] * bool(text or not images) + images
+        parts = [{"type": "text", "text": text.replace(NAMED, "")}] * bool(
+            text or not (images or message.get("tool_calls"))
+        ) + images
         return {key: own for key, own in message.items() if key != "images"} | {"content": parts}
 
     def defused(self, text: str) -> str:

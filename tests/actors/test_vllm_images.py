@@ -54,6 +54,8 @@ def test_images_likeliest_tokens_and_forced_replies_agree_before_and_after_an_up
         assert other.logprobs != pytest.approx(first.logprobs, abs=TOLERANCE)
         torch.testing.assert_close(torch.tensor(other.top_logprobs), expected.topk(3).values, atol=TOLERANCE, rtol=0)
         assert check(replace(request(1), likeliest=0, forced=[9, 8, 7, 6, 5]))[0].ids == [9, 8, 7, 6, 5]
+        full = replace(REQUEST, prompt=[5] * 4091, max_tokens=5, forced=[9, 8, 7, 6, 5])  # It fills the context.
+        assert replica.gap(full, *replica.generate(full)) < TOLERANCE
 
         sent, held = replica.run(replica.update(replica.train(), 1))
         assert sent == held

@@ -1,21 +1,33 @@
 """Images from an environment, through sampler and learner, to the run's folder."""
 
+import itertools
+import json
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from counterturn.envs import Episode, Group
+from counterturn.credit.combine import Combination
+from counterturn.credit.gigpo import GiGPO
+from counterturn.envs import Episode, Group, Step, Turn
 from counterturn.envs.images import name_of, named
+from counterturn.envs.research.game import DEMAND, RULES
+from counterturn.envs.results import checked
+from counterturn.learner.chat import Chat
+from counterturn.learner.models import ModelOptions
+from counterturn.learner.policy import Policy, PolicyOptions
+from counterturn.learner.scoring import score_texts
+from counterturn.learner.work import Work
 
 from support import vision
-from support.commands import groups, here, metrics, untimed
+from support.commands import apart, groups, here, metrics, untimed
 from support.flat import turn_logprobs
-from support.learning import load_chat
+from support.learning import assistant, load_chat, user
 from support.models import plain_model
 from support.vision import SEEING, picture, write_seeing_model
 
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SQLITE_DOC = Path("/usr/share/doc/sqlite3")
 
 
@@ -89,6 +101,65 @@ def test_a_run_keeps_each_image_once_with_each_units_delta_and_resumes(recipe, t
     (out / "episodes" / "images" / min(shown)).unlink()
     assert here("credit", out, "--json").lines() == stored
     assert min(shown) in here("credit", out, "credit.method=infopo").err
+
+
+@pytest.mark.hub
+def test_smolvlm_trains_two_steps_of_ica_through_ray_on_snapshots_of_real_pages(tmp_path):
+    """As published it does not keep to the actions' syntax, so a few supervised steps on text teach it that."""
+    pages, questions = ("lang_transaction.html", "limits.html"), ("Is COMMIT a keyword?", "Has a row a size limit?")
+    lines = [
+        {
+            "messages": [
+                {"role": "system", "content": RULES.format(budget=1)},
+                user(f"Question: {question}"),
+                assistant(f"fetch[{page}]"),
+                user(f"The page.\n\n{DEMAND}"),
+                assistant(f"Answer: {answer}"),
+            ]
+        }
+        for question, page, answer in itertools.product(questions[:1], pages, ("yes", "no"))
+    ]
+    for name, own in (("taught", lines), ("asked", [{"question": own, "answer": "yes"} for own in questions])):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, own)))
+    taught = [f"model.path={SMOLVLM}", f"sft.data={tmp_path / 'taught.jsonl'}", "steps=8", "learner.lr=1e-4"]
+    start = here("sft", "research", *taught, "--out", tmp_path / "start", "--json").json()["model"]
+
+    settings = f"model.path={start} model.images.size.longest_edge=1024 credit.method=ica learner.lr=1e-5 steps=2 "
+    settings += "loss.name=gspo loss.ratio=turn loss.tool_weight=0.5 loss.answer_weight=0.5 sampling.max_tokens=12 "
+    settings += f"env.mode=snapshot env.corpus={SQLITE_DOC} env.data={tmp_path / 'asked.jsonl'} env.holdout=0 "
+    settings += f"env.budget=1 env.max_height=600 env.cache={tmp_path / 'cache'} "
+    settings += "rollout.groups=1 rollout.group_size=6 eval.every=0"
+    out = tmp_path / "run"
+    apart("train", "research", *settings.split(), "--out", out, "--json").json()
+
+    assert [line["grad_norm"] > 0 and line["mismatch_kl"] < 1e-7 for line in metrics(out)] == [True, True]
+    seeing = [[own for own in group.episodes if own.turns[-1].images] for group in groups(out)]
+    assert all(seeing)
+    options = ModelOptions(path=start, images={"size": {"longest_edge": 1024}})
+    learner = Policy.load(start, "cpu", torch.float32, PolicyOptions())
+    work = Work(Group(episodes=seeing[0]), chat := Chat.load(options), Combination({}))
+    scored = torch.cat([own.logprobs for own in score_texts(learner, work.texts, 8192)])
+    gap = (scored - torch.tensor([value for turn in work.turns for value in turn.logprobs])).abs().max().item()
+    plain = largest_gap(start, seeing[0][:1], chat)
+    print(f"The sampler's largest gap is {gap} to the learner, and {plain} to transformers.")
+    assert max(gap, plain) < 1e-3
+
+
+def test_gigpo_takes_two_pictures_for_two_states():
+    def seeing(number, reward):
+        first = Turn(message={}, observation=named([user("The page:") | {"images": [picture(number)]}], {}))
+        return Episode(prompt=[], turns=[first, Turn(message={}, reward=reward)], reward=reward)
+
+    methods = Combination({"gigpo": GiGPO()})
+    for other, expected in ((0, 0.5), (2, 0)):
+        group = Group(episodes=[seeing(0, 1), seeing(other, 0)])
+        assert methods.credit(group, methods.probes(group), (), ()).parts["turn"][1] == expected
+
+
+@pytest.mark.parametrize("images", [picture(0), [Path("page.png")], [picture(0), "page.png"]])
+def test_images_in_another_form_get_a_message_that_names_the_right_one(images):
+    with pytest.raises(TypeError, match="a list of PNG or JPEG files as bytes"):
+        checked("step", Step([user("") | {"images": images}]))
 
 
 def test_a_packed_group_holds_each_image_once():

@@ -83,6 +83,13 @@ def test_a_wrong_answer_costs_less_after_a_thorough_search():
     assert not result.advantage[::2].any()  # A tool turn gets nothing of the outcome.
 
 
+def test_an_episode_that_overflows_on_a_tool_turn_does_not_escape_its_cost():
+    wrong = Episode(prompt=[], turns=[turn(evidence=[]), turn(budget_used=0.5, answered=True)])
+    cut = Episode(prompt=[], turns=[turn(evidence=[], budget_used=0.5)] * 2, end="truncated")
+    assert credit([wrong, cut]).advantage == pytest.approx([0, 0.7071, 0, -0.7071], abs=1e-4)
+    assert not credit([wrong, wrong, searched("a")]).advantage.any()
+
+
 def test_a_shaper_changes_the_answers_reward():
     episodes = [Episode(prompt=[], turns=[turn()] * length, success=True, reward=1) for length in (1, 2)]
     assert not credit(episodes).advantage.any()

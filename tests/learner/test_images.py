@@ -1,5 +1,6 @@
 import io
 from dataclasses import replace
+from importlib.metadata import distribution
 
 import numpy as np
 import pytest
@@ -10,15 +11,16 @@ from PIL import Image
 from transformers import Idefics3Processor
 
 from counterturn.credit import Probe
-from counterturn.envs import Episode, Group, InputError
+from counterturn.envs import Episode, Group, InputError, Turn
 from counterturn.envs.images import name_of, named
 from counterturn.learner.chat import Chat
 from counterturn.learner.checkpoint import export_adapter, export_model
 from counterturn.learner.marks import keys_in
 from counterturn.learner.models import ModelOptions
+from counterturn.learner.tool_calls import EXAMPLE, calling
 from counterturn.learner.tree import Tree
 
-from support.learning import assert_equals_flat, load_chat, make_learner, random_group, tree_step, user
+from support.learning import assert_equals_flat, assistant, load_chat, make_learner, random_group, tree_step, user
 from support.models import plain_model
 from support.ranks import seeing_on_two_ranks
 from support.vision import SEEING, picture, write_seeing_model
@@ -113,6 +115,37 @@ def test_text_that_spells_a_placeholder_stays_text(paths, name):
     assert keys_in(ids) == keys_in(chat.next_context(showing(file), []))
 
 
+def test_one_bound_of_the_size_leaves_the_other_as_the_model_has_it(paths):
+    sight = Chat.load(ModelOptions(path=paths["qwen3_vl"], images={"size": {"longest_edge": 256}})).sight
+    files = {name_of(file): file for file in (picture(0, (64, 64)), picture(0, (2, 2)))}
+    assert [own.count for own in sight.pictures(files).values()] == [4, 1]
+
+
+def test_sixteen_bits_of_grey_and_a_transparent_black_are_shown_as_a_browser_would(paths):
+    sight = load_chat(paths["qwen3_vl"]).sight
+
+    def pixels(mode, colour):
+        Image.new(mode, (8, 8), colour).save(file := io.BytesIO(), "PNG")
+        (shown,) = sight.pictures({name_of(file.getvalue()): file.getvalue()}).values()
+        return shown.pixels()["pixel_values"]
+
+    assert torch.equal(pixels("I;16", 257 * 100), pixels("L", 100))
+    assert torch.equal(pixels("RGBA", (0, 0, 0, 0)), pixels("L", 255))
+
+
+def test_the_real_template_of_qwen3_vl_writes_a_bare_call_and_a_tools_image(paths):
+    sight, tokenizer = load_chat(paths["qwen3_vl"]).sight, load_chat(paths["qwen3_vl"]).tokenizer
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    tokenizer.chat_template = distribution("trl").locate_file("trl/chat_templates/qwen3_vl.jinja").read_text()
+    chat, episode = Chat(tokenizer, sight=sight), showing()
+    result = named([{"role": "tool", "content": "", "images": [picture(0)]}], episode.images)
+    episode.turns = [Turn(message=calling("", [EXAMPLE], 0), observation=result), Turn(message=assistant("No."))]
+    chat.tokenize(episode)
+    call, answer = episode.turns
+    assert tokenizer.decode(call.action).startswith("<tool_call>")
+    assert (answer.kept, answer.images) == (len(call.suffix + call.action), list(episode.images))
+
+
 def test_an_adapter_leaves_the_image_encoder_alone_and_exports_a_model_that_sees(paths, tmp_path):
     from peft import PeftModel
 
@@ -139,6 +172,8 @@ def test_what_cannot_show_an_image_says_so(paths, tiny):
         Chat.load(ModelOptions(path=paths["qwen3_vl"], images={"sise": {}}))
     with pytest.raises(InputError, match="image processor"):
         Chat.load(ModelOptions(path=paths["qwen3_vl"], images={"size": "large"}))
+    with pytest.raises(InputError, match="a multiple of 16"):
+        Chat.load(ModelOptions(path=paths["idefics3"], images={"size": {"longest_edge": 40}}))
     (episode,) = random_group(load_chat(paths["idefics3"]), 3, episodes=1).episodes
     with pytest.raises(InputError, match=r"other model\.images settings"):
         Chat.load(ModelOptions(path=paths["idefics3"], images={"do_image_splitting": False})).marked(episode)
