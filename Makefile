@@ -3,7 +3,7 @@ OUT ?= runs/demo
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet -c deploy/constraints.txt
 
-.PHONY: demo test test-cluster test-vllm test-install lint alfworld alfworld-wheels
+.PHONY: demo test test-cluster test-vllm test-install lint alfworld alfworld-wheels webarena
 
 demo: .venv/installed
 	$(BIN)/counterturn train demo --out $(OUT)
@@ -29,6 +29,9 @@ alfworld: .venv/installed-alfworld
 
 alfworld-wheels: .venv/wheels/built
 
+# BrowserGym pins an older Playwright than `research` needs, so it has an interpreter of its own.
+webarena: .venv/webarena/installed
+
 # The five folders install under one name, which the link gives them for tools that do not run the import system.
 lint: .venv/installed-dev
 	mkdir -p .venv/links && ln -sfn ../.. .venv/links/counterturn
@@ -49,6 +52,11 @@ lint: .venv/installed-dev
 
 .venv/installed-alfworld: .venv/installed-dev .venv/wheels/built
 	$(PIP) .venv/wheels/*.whl -e '.[alfworld]'
+	touch $@
+
+.venv/webarena/installed:
+	$(PYTHON) -m venv --clear .venv/webarena
+	.venv/webarena/bin/python -m pip install --quiet browsergym-webarena==0.14.3
 	touch $@
 
 # These two have no published wheel, so they compile unless pip's cache has them. An interpreter of their own lets that

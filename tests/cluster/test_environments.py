@@ -22,6 +22,13 @@ from support.simulators import simulator
 from support.templates import NEWLINES
 
 SHORT = ["rollout.groups=1", "rollout.group_size=2", "rollout.max_turns=2", "sampling.max_tokens=4", "eval.every=0"]
+WITHOUT_MODELS = ["credit.cvt.nli=", "credit.cvt.pccc.outcome_model=", "credit.cvt.pccc.selection_model="]
+WITHOUT_SITES = [name for name in ENVIRONMENTS if name != "webarena"]
+OFFERS = {
+    "igpo": ("needs a gold_answer, and {} gives none", ("akinator", "longqa", "research")),
+    "ica": ("reports evidence, and {} does not", ("longqa", "research", "toolbench")),
+}
+"""What a method says of an environment that lacks what it needs, and those that have it."""
 LONG_HORIZONS = ("alfworld", "scienceworld", "webshop")
 
 
@@ -44,6 +51,7 @@ def user():
 def recipe(name, model, user, tmp_path):
     """The arguments that name it."""
     keys = [name, f"model.path={model}", *user * (name in ("colbench", "tau2"))]
+    keys += [f"env.cache={tmp_path / 'cache'}"] * (name == "research")
     if name == "alfworld":
         alfworld.require_alfworld()
         keys.append(f"env.data={alfworld.write_game(tmp_path / 'games' / 'train' / 'one').parents[1]}")
@@ -53,19 +61,19 @@ def recipe(name, model, user, tmp_path):
     return keys
 
 
-@pytest.mark.parametrize("name", ENVIRONMENTS)
+@pytest.mark.parametrize("name", WITHOUT_SITES)
 def test_it_passes_the_conformance_test(recipe):
     found = here("check", *recipe, "eval.every=0", "--conformance", "--json").json()["conformance"]
     assert found["same_seed"] == "passed" and found["fork"].startswith("passed")
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("name", [name for name in ENVIRONMENTS if name != "alfworld"])
+@pytest.mark.parametrize("name", [name for name in WITHOUT_SITES if name != "alfworld"])
 def test_each_method_trains_a_step_on_its_own_data_or_is_refused_with_what_is_missing(name, method, recipe, tmp_path):
     keys = [*SHORT, "steps=1", f"credit.method={method}", "credit.fork.replays=1", "loss.entropy_bonus=0.1"]
-    result = here("train", *recipe, *keys, "--out", out := tmp_path / "run", "--debug", "--json")
-    if method == "igpo" and name != "akinator":
-        assert result.code == 2 and f"needs a gold_answer, and {name} gives none" in result.err and not out.exists()
+    result = here("train", *recipe, *keys, *WITHOUT_MODELS, "--out", out := tmp_path / "run", "--debug", "--json")
+    if method in OFFERS and name not in OFFERS[method][1]:
+        assert result.code == 2 and OFFERS[method][0].format(name) in result.err and not out.exists()
         return
     assert result.json()["failed_episodes"] == 0
     (line,) = metrics(out)

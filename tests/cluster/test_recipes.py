@@ -16,11 +16,13 @@ from counterturn.cluster.validation import flatten
 from support import alfworld
 from support.commands import GAMES, apart, contents, here, train
 from support.models import write_model
+from support.vision import write_seeing_model
 
 NAMES = sorted(path.stem for path in BUILT_IN.glob("*.toml"))
 MACHINES = {"infopo-akinator-24gb": (1, 1), "infopo-akinator-80gb": (1, 1), "infopo-akinator-16gpu": (2, 8)}
 MACHINES |= dict.fromkeys(("akinator-study", "infopo-colbench", "infopo-tau2", "infopo-usergym"), (1, 8))
 MACHINES |= {f"self-guide-{name}": (1, 8) for name in ("alfworld", "scienceworld", "webshop")}
+MACHINES |= dict.fromkeys(("ica-research", "cvt-longqa"), (1, 8))
 """Nodes, and the GPUs of each."""
 
 
@@ -50,10 +52,12 @@ def test_a_built_in_recipe_passes_check_for_its_machine_and_is_stored_as_it_was_
     )
     overrides = [f"{role}.model={stand_in}" for role in recipe.roles]
     overrides += [f"model.path={stand_in}"] * (name not in ("akinator", "demo", "starter"))
+    if name == "ica-research":
+        overrides.append(f"model.path={write_seeing_model(tmp_path, 'qwen3_vl', positions=32_768)}")
     overrides += [
         f"env.name={GAMES.with_name('talks.py')}:Interview",
         f"env.roles={','.join(own[4:] for own in recipe.roles)}",
-    ] * name.endswith(("tau2", "usergym"))
+    ] * name.endswith(("tau2", "usergym", "webarena"))
     overrides += ["env.columns=hair,job,city,pet,drink,hat,sport", "env.holdout=0.1"] * (name == "akinator-study")
     overrides += ["rollout.max_context=8192"] * (name == "colbench")  # SmolLM2's own.
     if name.endswith("alfworld"):

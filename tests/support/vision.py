@@ -35,7 +35,7 @@ def picture(number, size=None):
     return file.getvalue()
 
 
-def write_seeing_model(folder, architecture, head_dim=8):
+def write_seeing_model(folder, architecture, head_dim=8, positions=4096):
     qwen, tokenizer = architecture == "qwen3_vl", fit_tokenizer(CORPUS, 320)
     tokenizer.add_special_tokens({"additional_special_tokens": QWEN_TOKENS if qwen else SMOL_TOKENS})
     tokenizer.chat_template = TEMPLATE.replace(
@@ -44,7 +44,7 @@ def write_seeing_model(folder, architecture, head_dim=8):
     number, width = tokenizer.convert_tokens_to_ids, 4 * head_dim
     text = {"vocab_size": 450, "hidden_size": width, "intermediate_size": 48, "num_hidden_layers": 3}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": head_dim, "initializer_range": 0.1}
-    text |= {"max_position_embeddings": 4096, "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    text |= {"max_position_embeddings": positions, "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     vision = {"hidden_size": 2 * head_dim, "intermediate_size": 32, "patch_size": 4, "initializer_range": 0.1}
     if qwen:
         section = [head_dim // 4, head_dim // 8, head_dim // 8]
