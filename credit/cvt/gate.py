@@ -86,4 +86,5 @@ def _pairs(branch: Branch, turn: Turn) -> list[Pair]:
         dict.fromkeys("\n".join(texts).splitlines())
         for texts in (branch.contents, [message["content"] for message in turn.observation])
     )
-    return [("\n".join(own for own in now if own not in then), "\n".join(own for own in then if own not in now))]
+    added, gone = [own for own in now if own not in then], [own for own in then if own not in now]
+    return [("\n".join(added or now), "\n".join(gone or then))]

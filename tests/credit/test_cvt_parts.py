@@ -85,6 +85,18 @@ def test_the_gate_names_the_first_check_that_fails(name, episode, entailment, fa
     assert asyncio.run(gate.rejections(changes, None, 0.5)) == [None, None if fault == "entailment" else fault]
 
 
+@pytest.mark.parametrize(("other", "pair"), [("Hall.\nBlue.", ("Blue.", "Red.")), ("Hall.", ("Hall.", "Red."))])
+def test_the_gate_asks_about_the_lines_that_differ_and_never_about_an_empty_text(other, pair):
+    episode, asked = episode_of("READ", "Hall.\nRed.", other_evidence=[other]), []
+
+    async def entail(pairs):
+        asked.extend(pairs)
+        return [0.0]
+
+    asyncio.run(gate.rejections([(propose("evidence", 0, episode, 0), episode.turns[0])], entail, 0.5))
+    assert asked == [pair]
+
+
 def test_a_perturbed_output_keeps_its_shape_and_changes_its_values():
     data = {"city": "Oslo in Norway", "days": [{"rain": True, "mm": 3}], "note": None}
     changed = json.loads(perturbed(json.dumps(data)))
