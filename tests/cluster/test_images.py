@@ -124,7 +124,7 @@ def test_smolvlm_trains_two_steps_of_ica_through_ray_on_snapshots_of_real_pages(
     taught = [f"model.path={SMOLVLM}", f"sft.data={tmp_path / 'taught.jsonl'}", "steps=8", "learner.lr=1e-4"]
     start = here("sft", "research", *taught, "--out", tmp_path / "start", "--json").json()["model"]
 
-    settings = f"model.path={start} model.images.size.longest_edge=1024 credit.method=ica learner.lr=1e-5 steps=2 "
+    settings = f"model.path={start} model.images.size.longest_edge=1024 credit.method=ica learner.lr=1e-6 steps=2 "
     settings += "loss.name=gspo loss.ratio=turn loss.tool_weight=0.5 loss.answer_weight=0.5 sampling.max_tokens=12 "
     settings += f"env.mode=snapshot env.corpus={SQLITE_DOC} env.data={tmp_path / 'asked.jsonl'} env.holdout=0 "
     settings += f"env.budget=1 env.max_height=600 env.cache={tmp_path / 'cache'} "
@@ -132,7 +132,8 @@ def test_smolvlm_trains_two_steps_of_ica_through_ray_on_snapshots_of_real_pages(
     out = tmp_path / "run"
     apart("train", "research", *settings.split(), "--out", out, "--json").json()
 
-    assert [line["grad_norm"] > 0 and line["mismatch_kl"] < 1e-7 for line in metrics(out)] == [True, True]
+    assert [line["mismatch_kl"] < 1e-7 for line in metrics(out)] == [True, True]
+    assert any(line["grad_norm"] > 0 for line in metrics(out))  # A group may tie.
     seeing = [[own for own in group.episodes if own.turns[-1].images] for group in groups(out)]
     assert all(seeing)
     options = ModelOptions(path=start, images={"size": {"longest_edge": 1024}})
