@@ -107,7 +107,7 @@ def _version(name: str, file: Path | bytes) -> str:
     if isinstance(file, bytes):
         return f"{name} {derive_seed(file.decode())}"
     status = file.stat()
-    return f"{name} {file} {status.st_size} {status.st_mtime_ns}"
+    return f"{name} {file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"  # A copy may keep its mtime.
 
 
 def _hit(name: str, document: Document, terms: list[str]) -> Hit:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
+import psutil
 from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.resolver import ThreadedResolver
 
@@ -27,7 +28,7 @@ class Guard(AbstractResolver):
             self._allowed = [ip_network(own, strict=False) for own in allowed]
         except ValueError as error:
             raise InputError(f"env.allow_networks takes ranges such as 10.2.0.0/16, and {error}.") from None
-        self._resolver = resolver
+        self._resolver, self._own = resolver, _own_addresses()
 
     def permits(self, address: IPv4Address | IPv6Address) -> bool:
         if any(address in own for own in CARRIERS):
@@ -35,7 +36,7 @@ class Guard(AbstractResolver):
         if any(address in own for own in self._allowed):
             return True
         unicast = address in UNICAST if address.version == 6 else not address.is_multicast
-        return unicast and address.is_global and not any(address in own for own in INSIDE)
+        return unicast and address.is_global and address not in self._own and not any(address in own for own in INSIDE)
 
     def check_literal(self, host: str) -> None:
         """A host that is an address, in any spelling, never reaches a resolver."""
@@ -55,6 +56,12 @@ class Guard(AbstractResolver):
 
     async def close(self) -> None:
         pass
+
+
+def _own_addresses() -> set[IPv4Address | IPv6Address]:
+    """A public one reaches this machine's servers from behind any firewall that stands before it."""
+    listed = (own for interface in psutil.net_if_addrs().values() for own in interface)
+    return {ip_address(own.address) for own in listed if own.family in (socket.AF_INET, socket.AF_INET6)}
 
 
 def _literal(host: str) -> IPv4Address | IPv6Address | None:

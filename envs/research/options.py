@@ -34,11 +34,12 @@ class FetchOptions:
     chromium_sandbox: bool = True
     cache: Path | None = None
     """By default counterturn/research in the user's cache folder."""
+    cache_bytes: int = 20_000_000_000
     retry_seconds: float = 600.0
-    """How long a fetch that failed keeps giving the same observation."""
+    """How long a failed fetch, a page with parts missing or an empty search keeps giving the same observation."""
 
     def check_fetching(self) -> None:
-        for key in ("max_characters", "page_seconds", "page_bytes", "renders"):
+        for key in ("max_characters", "page_seconds", "page_bytes", "renders", "cache_bytes"):
             require(getattr(self, key) > 0, f"env.{key} must be above 0.")
         for key, (least, most) in RANGES.items():
             require(least <= getattr(self, key) <= most, f"env.{key} must be between {least} and {most}.")

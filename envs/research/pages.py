@@ -30,10 +30,16 @@ class Page:
     images: list[bytes] = field(default_factory=list)
     failed: bool = False
     """Then `text` says why, and the page is no evidence."""
+    provisional: bool = False
+    """Another try may give more."""
 
 
 class Unreadable(Exception):
     """The address or the page is at fault, and not our tools. The policy is shown the message."""
+
+
+class Unavailable(Unreadable):
+    """The server has it, or may have, but cannot give it just now."""
 
 
 @dataclass

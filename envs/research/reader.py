@@ -22,7 +22,7 @@ LONGEST_TITLE = 200
 class Reader:
     def __init__(self, source: Source, options: FetchOptions) -> None:
         self._source, self._options = source, options
-        self._cache = Cache(options.cache_folder(), options.retry_seconds)
+        self._cache = Cache(options.cache_folder(), options.retry_seconds, options.cache_bytes)
         self._background: Background | None = None
 
     def fetch(self, url: URL) -> Page:
@@ -53,9 +53,10 @@ class Reader:
             download = asyncio.wait_for(self._source.get(url, allowance), options.page_seconds)
             return self._shown(self._joined().run(download), allowance)
         except TimeoutError:
-            return Page(str(url), f"It did not load within {options.page_seconds:g} seconds.", failed=True)
+            cause = f"It did not load within {options.page_seconds:g} seconds."
         except Unreadable as error:
-            return Page(str(url), str(error), failed=True)
+            cause = str(error)
+        return Page(str(url), cause, failed=True, provisional=True)
 
     def _shown(self, resource: Resource, allowance: Allowance) -> Page:
         kind, snapshots = resource.content_type.partition(";")[0].strip().lower(), self._options.mode == "snapshot"
@@ -84,9 +85,9 @@ class Reader:
         if shot.width > options.width:
             lines.append(f"The page is {shot.width:,} pixels wide. Only the left {options.width:,} are shown.")
         if shot.incomplete:
-            lines.append("Some parts of the page were too slow or too large, and are missing.")
+            lines.append("Some parts of the page were unavailable, too slow or too large, and are missing.")
         images = slices(shot.png, options.slice_height, options.overlap, options.scale)
-        return Page(resource.url, "\n".join(lines), images)
+        return Page(resource.url, "\n".join(lines), images, provisional=shot.incomplete)
 
 
 def _heading(resource: Resource, title: str) -> str:

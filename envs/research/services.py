@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import urlencode
 
-from counterturn.envs.research.cache import Cache
+from counterturn.envs.errors import RunError
+from counterturn.envs.research.cache import Cache, Entry
 from counterturn.envs.research.pages import Hit, Unreadable, parse_url
 from counterturn.envs.usergym.service import LONGEST_QUERY, Service, retried
 
 Kind = Literal["searxng", "serper"]
 LONGEST_TITLE, LONGEST_SNIPPET = 200, 400
+CONTROL = "weather"
+"""A query for which any working service has results."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,19 @@ class WebSearch:
     def find(self, query: str, count: int) -> list[Hit]:
         query = query[:LONGEST_QUERY]
         key = f"search {self.kind} {self.service.url} {count} {query}"
-        entry = self.cache.get(key, lambda: {"hits": [vars(hit) for hit in self._ask(query, count)[:count]]})
-        return [Hit(**hit) for hit in entry["hits"]]
+        return [Hit(**hit) for hit in self.cache.get(key, lambda: self._entry(query, count))["hits"]]
+
+    def _entry(self, query: str, count: int) -> Entry:
+        """A query that fails while another works has found nothing. Otherwise it would be a way out of a loss."""
+        hits: list[Hit] = []
+        try:
+            hits = self._ask(query, count)
+        except RunError:
+            if not self._ask(CONTROL, count):
+                raise
+            with suppress(RunError):  # The service may only just have come back.
+                hits = self._ask(query, count)
+        return {"hits": [vars(hit) for hit in hits[:count]], "provisional": not hits}
 
     def _ask(self, query: str, count: int) -> list[Hit]:
         url, secret = self.service.url, os.environ[self.service.key].strip() if self.service.key else ""
@@ -35,8 +49,8 @@ class WebSearch:
             request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
             header, read, listed = ("X-API-KEY", secret), _serper, "organic"
         else:
-            # SearXNG takes "!!g" as a wish to be redirected to that engine, and "!x" and ":x" as settings.
-            plain = " ".join(word.lstrip("!:") for word in query.split())
+            # SearXNG takes "!!g" as a wish to be redirected to that engine, and "!x", ":x" and "<1" as settings.
+            plain = " ".join(word.lstrip("!:<") for word in query.split())
             request = urllib.request.Request(f"{url}?{urlencode({'q': plain, 'format': 'json'})}")
             header, read, listed = ("Authorization", f"Bearer {secret}"), _searxng, "results"
         if secret:

@@ -51,5 +51,5 @@ def local_tools(corpus: Corpus, options: FetchOptions) -> Tools:
 
 
 def web_tools(kind: Kind, url: str, key: str, allowed: Sequence[str], options: FetchOptions) -> Tools:
-    cache = Cache(options.cache_folder(), options.retry_seconds)
+    cache = Cache(options.cache_folder(), options.retry_seconds, options.cache_bytes)
     return Tools(WebSearch(kind, Service(url, key), cache), Web(allowed), options)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from playwright.async_api import BrowserContext, Error, Route
 
-from counterturn.envs.research.pages import Allowance, Resource, Source, Unreadable, parse_url
+from counterturn.envs.research.pages import Allowance, Resource, Source, Unavailable, Unreadable, parse_url
 
 QUIET_SECONDS, SCRIPTED_QUIET_SECONDS = 0.1, 0.5
 """A loaded page is complete once it asks for nothing in this time. The second is for one whose scripts ask for data."""
@@ -24,7 +24,7 @@ class Screenshot:
     height: int
     """Of the whole page, which may be more than the image shows."""
     incomplete: bool
-    """A part was given up for the limit on time or size."""
+    """A part was unavailable, or was given up for the limit on time or size."""
 
 
 @dataclass
@@ -92,5 +92,6 @@ class Visit:
             async with asyncio.timeout_at(self._closing_time), self._slots:
                 return await self.source.get(parse_url(url), self.allowance)
         except (Unreadable, OSError) as error:
-            self._incomplete |= isinstance(error, TimeoutError) or self.allowance.used > self.allowance.limit
+            too_large = self.allowance.used > self.allowance.limit
+            self._incomplete |= too_large or isinstance(error, TimeoutError | Unavailable)
             return None

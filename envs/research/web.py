@@ -7,7 +7,7 @@ from aiohttp.abc import AbstractResolver
 from yarl import URL
 
 from counterturn.envs.research.guard import Guard
-from counterturn.envs.research.pages import Allowance, Resource, Unreadable, parse_url
+from counterturn.envs.research.pages import Allowance, Resource, Unavailable, Unreadable, parse_url
 
 MOST_REDIRECTS = 10
 REDIRECTS = (301, 302, 303, 307, 308)
@@ -36,7 +36,7 @@ class Web:
         except ValueError:
             raise Unreadable("It is not a valid address.") from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
-            raise Unreadable("The server's reply was broken off or malformed.") from None
+            raise Unavailable("The server's reply was broken off or malformed.") from None
 
     async def _follow(self, session: aiohttp.ClientSession, url: URL, allowance: Allowance) -> Resource:
         for _ in range(MOST_REDIRECTS + 1):
@@ -46,7 +46,8 @@ class Web:
                     url = parse_url(response.headers["Location"], url)
                     continue
                 if response.status >= 300:
-                    raise Unreadable(f"The server answered with HTTP {response.status}.")
+                    fault = Unavailable if response.status >= 500 or response.status in (408, 429) else Unreadable
+                    raise fault(f"The server answered with HTTP {response.status}.")
                 chunks = []
                 async for chunk in response.content.iter_chunked(2**16):  # Counted after decompression.
                     allowance.spend(len(chunk))

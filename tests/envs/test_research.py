@@ -158,15 +158,18 @@ def test_a_service_is_asked_once_in_its_protocol(tmp_path, monkeypatch, kind, li
         keys = web_keys(tmp_path, site) | {"search": kind, "search_key": "SEARCH_KEY", "results": 2}
         for _ in range(2):
             with playing(tmp_path, **keys) as environment:
-                step = act(environment, "search[!!g a&b=北京]")
+                step = act(environment, "search[!!g <1 a&b=北京]")
                 assert seen(act(environment, "search[!!]")) == "The search found nothing."
     assert seen(step) == "1. T (https://a.invalid/x)\none two\n2. T (https://b.invalid/)\none two"
     assert step.info["evidence"] == ["search:https://a.invalid/x", "search:https://b.invalid/"]
     (request,) = site.requests
     if kind == "serper":
-        assert (json.loads(request.body), request.headers["X-API-KEY"]) == ({"q": "!!g a&b=北京", "num": 2}, "sesame")
+        assert (json.loads(request.body), request.headers["X-API-KEY"]) == (
+            {"q": "!!g <1 a&b=北京", "num": 2},
+            "sesame",
+        )
     else:
-        assert request.path == "/search?q=g+a%26b%3D%E5%8C%97%E4%BA%AC&format=json"
+        assert request.path == "/search?q=g+1+a%26b%3D%E5%8C%97%E4%BA%AC&format=json"
         assert request.headers["Authorization"] == "Bearer sesame"
     assert not environment.replay_safe
 
@@ -180,16 +183,29 @@ def test_a_service_is_asked_once_in_its_protocol(tmp_path, monkeypatch, kind, li
     ],
 )
 def test_a_failing_service_is_retried_and_then_fails_the_episode(tmp_path, monkeypatch, fault, cause):
-    waits, replies = [], [fault] * 4 + ['{"results": [{"url": "http://a.invalid"}]}']
+    waits, replies = [], [fault] * 7 + ['{"results": [{"url": "http://a.invalid"}]}']
     monkeypatch.setattr("counterturn.envs.usergym.service.time", SimpleNamespace(sleep=waits.append))
     with serving({"/search": lambda _: replies.pop(0)}) as site, playing(tmp_path, **web_keys(tmp_path, site)) as own:
         with pytest.raises(RunError, match=cause):
             act(own, "search[a]")
         assert act(own, "search[a]").info["evidence"] == ["search:http://a.invalid/"]
         site.pages.clear()
-    assert waits == ([7, 7, 7] if "429" in cause else [1, 2, 1])
+    assert waits == ([7] * 5 if "429" in cause else [1, 2, 1, 2, 1])
     with pytest.raises(RunError, match="refused"):
         act(own, "search[b]")
+
+
+@pytest.mark.parametrize(
+    "fault", [(400, {}, ""), '{"results": [], "unresponsive_engines": [["a"]]}', '{"results": []}']
+)
+def test_a_query_that_alone_gets_no_results_fails_no_episode_and_is_tried_later(tmp_path, monkeypatch, fault):
+    monkeypatch.setattr("counterturn.envs.usergym.service.time", SimpleNamespace(sleep=lambda _: None))
+    found = '{"results": [{"url": "http://a.invalid"}]}'
+    pages = {"/search": lambda request: fault if "zzq" in request.path else found}
+    with serving(pages) as site, playing(tmp_path, retry_seconds=0, **web_keys(tmp_path, site)) as environment:
+        assert seen(act(environment, "search[zzq]")) == "The search found nothing."
+        site.pages["/search"] = found
+        assert act(environment, "search[zzq]").info["evidence"] == ["search:http://a.invalid/"]
 
 
 @pytest.mark.parametrize(

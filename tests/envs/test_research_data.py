@@ -127,11 +127,14 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, record, words):
 
 
 def test_ica_keeps_gold_paragraphs_twice_as_often_as_they_are_acquired(tmp_path):
-    """With each group's outcomes dealt out at random it does not, so the outcomes are what finds them."""
+    """Pooled over five seeds, since one alone gives 1.7 to 2.3. With outcomes dealt out at random it does not."""
+    records = hotpot_records()
     with playing(tmp_path, data=sample("hotpotqa"), budget=10) as environment:
-        groups = play_groups(environment, hotpot_records(), seed=0)
+        groups = [group for seed in range(5) for group in play_groups(environment, records, seed)]
     real, dealt = gold_counts(groups), gold_counts(dealt_out(groups))
-    print(f"acquired {share(real, 'acquired'):.3f}, kept {share(real, 'kept'):.3f}, dealt {share(dealt, 'kept'):.3f}")
+    for tools in (["search", "read"], ["read"], ["search"]):
+        print(f"{tools}: acquired {share(real, 'acquired', tools):.2%}, kept {share(real, 'kept', tools):.2%}")
+    print(f"with outcomes dealt out: kept {share(dealt, 'kept'):.2%}")
     assert share(real, "kept") >= 2 * share(real, "acquired")
     assert share(real, "kept", ["read"]) >= 2 * share(real, "acquired", ["read"])
-    assert share(dealt, "kept") < 2 * share(dealt, "acquired")
+    assert share(dealt, "kept") < share(dealt, "acquired")

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given
@@ -55,6 +56,17 @@ def test_public_and_allowed_addresses_pass_and_their_neighbours_do_not():
     for host in ("10.3.0.1", "127.0.0.1", "1.2.3.4.5"):
         with pytest.raises(Unreadable):
             check(host, "10.2.0.0/16")
+
+
+def test_this_machines_own_public_addresses_are_refused(monkeypatch):
+    listed = {socket.AF_INET: "93.184.216.34", socket.AF_INET6: "2606:2800:220:1::1", -1: "02:00:00:00:00:01"}
+    interface = [SimpleNamespace(family=family, address=address) for family, address in listed.items()]
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: {"eth0": interface})
+    for host in ("93.184.216.34", "[::ffff:93.184.216.34]", "[2606:2800:220:1::1]"):
+        with pytest.raises(Unreadable, match="private or local"):
+            check(host)
+    check("93.184.216.35")
+    check("93.184.216.34", "93.184.216.34")
 
 
 def test_a_name_is_refused_if_any_of_its_addresses_is_inside():

@@ -15,7 +15,8 @@ from PIL import Image
 
 from counterturn.envs.errors import RunError
 from counterturn.envs.research import browser
-from counterturn.envs.research.cache import Cache
+from counterturn.envs.research.cache import BLOCK, SHELVES, Cache
+from counterturn.envs.research.corpus import open_folder
 from counterturn.envs.research.slices import spans
 from counterturn.envs.research.text import parse
 
@@ -185,8 +186,41 @@ def test_a_failure_is_remembered_for_a_while_only(site, fetch):
     assert seen(fetch("/", retry_seconds=0)).endswith("Back.")
 
 
+def test_a_page_with_a_part_unavailable_says_so_and_is_rendered_again_later(site, fetch):
+    site.pages |= {"/": f'<link rel="stylesheet" href="/style"><img src="/none">{BOX}', "/style": (503, HTML, "")}
+    first = fetch("/", mode="snapshot")
+    site.pages["/style"] = (200, {"Content-Type": "text/css"}, "#box {background: blue !important}")
+    assert seen(first).endswith("are missing.") and fetch("/", mode="snapshot") == first
+    for _ in range(2):
+        whole = fetch("/", mode="snapshot", retry_seconds=0)
+        assert (seen(whole), images(whole)[0].getpixel((99, 99))) == (f"Page: {site.url}/", BLUE)
+    assert len(site.asked("/")) == 2
+
+
+def test_an_edit_makes_another_corpus_even_if_size_and_date_stay(tmp_path):
+    (page := tmp_path / "page.html").write_text("old")
+    before, status = open_folder(tmp_path).identity, page.stat()
+    assert open_folder(tmp_path).identity == before
+    while page.stat().st_ctime_ns == status.st_ctime_ns:  # The file system's clock is coarse.
+        page.write_text("new")
+    os.utime(page, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert open_folder(tmp_path).identity != before
+
+
+def test_the_cache_keeps_to_its_size_and_keeps_what_is_in_use(tmp_path):
+    cache = Cache(tmp_path, 0, 2 * SHELVES * BLOCK)
+    for shelf in range(SHELVES):
+        (tmp_path / f"{shelf:02x}").mkdir()
+        (tmp_path / f"{shelf:02x}" / "notes.txt").touch()
+    for number in range(1500):
+        assert cache.get("favourite", lambda number=number: {"made": number}) == {"made": 0}
+        cache.get(str(number), lambda: {"made": 0})
+    assert SHELVES < sum(not own.suffix for own in tmp_path.glob("*/*")) <= 2 * SHELVES
+    assert len(list(tmp_path.glob("*/notes.txt"))) == SHELVES
+
+
 def test_racing_processes_make_an_entry_once_and_a_torn_one_is_made_again(tmp_path):
-    context, cache = multiprocessing.get_context("fork"), Cache(tmp_path, 0)
+    context, cache = multiprocessing.get_context("fork"), Cache(tmp_path, 0, 10**9)
     start, results = context.Barrier(4), context.Queue()
 
     def race():
