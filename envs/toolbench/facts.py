@@ -26,9 +26,16 @@ def facts_of(task: Task) -> set[str]:
     return stated(task.answer, (own.text for own in responses if own.is_evidence), task.query)
 
 
-def agreement(found: set[str], facts: set[str]) -> float:
-    """F1. Recall alone would pay in full for a copy of every response."""
-    return 2 * len(found & facts) / (len(found) + len(facts))
+def agreement(task: Task, answer: str, obtained: Iterable[str], others: Iterable[str]) -> float:
+    """F1. Recall alone would pay in full for a copy of every response.
+
+    `others` are responses to other arguments. Their values count against an answer, or it could list them all unread.
+    """
+    facts, found = facts_of(task), stated(answer, obtained, task.query)
+    guessed = stated(answer, others, f"{task.query} {task.answer}")
+    # A word within a value that was found is no guess.
+    guessed = {value for value in guessed if not any(f" {value} " in f" {own} " for own in found)}
+    return 2 * len(found & facts) / (len(found) + len(guessed) + len(facts))
 
 
 def _values(response: str) -> set[str]:

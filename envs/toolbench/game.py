@@ -12,9 +12,9 @@ from counterturn.envs.seeds import derive_seed, is_held_out
 from counterturn.envs.speech import says_nothing
 from counterturn.envs.tau2.actions import Call, read_action
 from counterturn.envs.toolbench import prompts
-from counterturn.envs.toolbench.facts import agreement, facts_of, stated
+from counterturn.envs.toolbench.facts import agreement, stated
 from counterturn.envs.toolbench.judge import passes
-from counterturn.envs.toolbench.server import Server
+from counterturn.envs.toolbench.server import Server, could_be_code
 from counterturn.envs.toolbench.sources import open_collection
 from counterturn.envs.toolbench.tasks import FINISH, Request, Response
 
@@ -135,6 +135,8 @@ class ToolBench(Environment):
             return call.refusal.removeprefix("Error: ")
         if call.name not in self._task.functions:
             return prompts.BAD_FINISH if call.name == FINISH else prompts.NO_FUNCTION
+        if self._server and could_be_code(call.arguments):
+            return prompts.NOT_PLAIN
         return prompts.TOO_LONG if len(json.dumps(call.arguments, ensure_ascii=False)) > LONGEST_ARGUMENTS else ""
 
     def _respond(self, request: Request) -> Response:
@@ -157,7 +159,8 @@ class ToolBench(Environment):
         elif self._judged:
             reward = float(passes(self.helper_llm("judge"), task.query, obtained, answer))
         else:
-            reward = agreement(set().union(*values.values()), facts_of(task))
+            others = (text for name in task.functions for text in self._collection.by_function.get(name, ()))
+            reward = agreement(task, answer, obtained.values(), others)
         info |= {"kind": "final", "budget_used": self._used / self.max_calls, "answered": answered}
         info["costs"] = {"unsupported_claim": float(answered and not obtained)}
         if answered:

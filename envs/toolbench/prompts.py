@@ -24,6 +24,7 @@ NO_CALLS_LEFT = "\nNo calls are left. Call Finish."
 NO_FUNCTION = "There is no such function."
 BAD_FINISH = f"Call Finish alone, with return_type {ANSWER} and a text as final_answer, or with return_type {GIVE_UP}."
 TOO_LONG = "The arguments are too long."
+NOT_PLAIN = "An argument needs a plain name, and its text may hold no double quote and no backslash."
 UNRECORDED = Response(error="There is no response for these arguments.")
 NEUTRAL = "I will look this up."
 

@@ -17,6 +17,14 @@ TRIES, LONGEST_WAIT = 3, 60
 MOST_BYTES = 2**20
 TOO_LARGE = Response(error="The response is too large.")
 """Shown to the policy, whose arguments may be the cause."""
+OVERLOAD = "Too many requests"
+"""ToolBench's server reports a rate limit for any response with these words, even one that repeats an argument."""
+
+
+def could_be_code(arguments: dict[str, Any]) -> bool:
+    """ToolBench's server pastes each name, and each text between double quotes, into a call that it runs as Python."""
+    texts = "".join(own for own in arguments.values() if isinstance(own, str))
+    return '"' in texts or "\\" in texts or not all(name.isidentifier() for name in arguments)
 
 
 class Refused(Exception):
@@ -93,6 +101,7 @@ class Server:
         except aiohttp.ClientConnectorError as error:
             raise Refused("no connection") from error
         response = read_response(json.loads(content))
-        if response.error in REFUSED_FOR_LOAD:
+        echoed = response.error.startswith(OVERLOAD) and OVERLOAD.lower() in body["tool_input"].lower()
+        if response.error in REFUSED_FOR_LOAD and not echoed:
             raise Refused("a rate limit", reply.headers.get("Retry-After", ""))
         return response

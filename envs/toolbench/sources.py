@@ -35,6 +35,14 @@ class Collection:
     def ids(self) -> list[str]:
         return list(self.responses)
 
+    @functools.cached_property
+    def by_function(self) -> dict[str, set[str]]:
+        """The texts of the responses."""
+        texts: dict[str, set[str]] = {}
+        for key, response in self.responses.items():
+            texts.setdefault(key.rpartition(":")[0], set()).add(response.text)
+        return texts
+
 
 def open_collection(data: Path | None, most: int | None, *, served: bool) -> Collection:
     """A server's tasks are those of query files. Without one, they are those of answer files."""

@@ -16,6 +16,7 @@ from counterturn.envs.results import checked
 from counterturn.envs.toolbench import sources
 from counterturn.envs.toolbench.facts import stated
 from counterturn.envs.toolbench.game import ToolBench
+from counterturn.envs.toolbench.generated import DAYS
 from counterturn.envs.toolbench.recordings import recorded_task
 from counterturn.envs.toolbench.tasks import Request
 
@@ -118,6 +119,14 @@ def test_the_reward_is_the_f1_of_the_values_that_were_obtained_and_stated(oslo, 
     last = play(oslo(), *actions)[-1]
     assert (last.done, last.reward, last.success) == (True, pytest.approx(reward), reward == 1)
     assert last.info["costs"] == {"unsupported_claim": len(actions) == 1}
+
+
+def test_fault_17_listing_every_possible_answer_earns_less_than_reading_the_response():
+    environment = ToolBench()
+    *calls, last = demonstrated(environment, 1)
+    actions = [assistant(step.info["paraphrase"]) for step in calls]
+    hedge = play(environment, *actions, answer(" or ".join(DAYS)), task=1)[-1]
+    assert (last.reward, hedge.reward, hedge.success) == (1, pytest.approx(2 / (len(DAYS) + 1)), False)
 
 
 def test_values_are_found_through_escapes_and_in_scripts_without_spaces():

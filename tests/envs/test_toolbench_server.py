@@ -23,10 +23,10 @@ def data(tmp_path, monkeypatch):
     return write(tmp_path / "G1_query.json", [QUERY])
 
 
-def look(data, own, **keys):
+def look(data, own, action=LOOK, **keys):
     environment = ToolBench(data=data, url=own.url, key="SKY_KEY", **keys)
     environment.reset(0, 0)
-    return environment.step(LOOK)
+    return environment.step(action)
 
 
 def drip(handler):
@@ -57,6 +57,21 @@ def test_a_call_is_sent_in_toolbenchs_protocol_and_is_never_replayed(data):
 def test_fault_16_a_busy_server_is_asked_again(data):
     with server(BUSY, {"error": "Rate limit per minute error...", "response": ""}, WARM) as own:
         assert look(data, own).info["evidence"] and len(own.requests) == 3
+
+
+def test_an_api_that_repeats_the_words_of_a_rate_limit_does_not_fail_the_episode(data):
+    limit = {"error": "Too many requests error...", "response": "No town is called Too many requests"}
+    with server(limit) as own:
+        step = look(data, own, call(WEATHER, is_id="Too many requests"))
+    assert step.observation[0]["content"].startswith("Error: Too many") and len(own.requests) == 1
+
+
+def test_text_that_toolbenchs_server_would_run_as_python_is_not_sent(data):
+    with server(WARM) as own:
+        for arguments in ({"is_id": '" + str(1) + "'}, {"is_id": "\\", "b": "+ str(1))#"}, {"str(1), is_id": "Oslo"}):
+            step = look(data, own, call(WEATHER, **arguments))
+            assert "plain name" in step.observation[0]["content"] and not own.requests
+        assert look(data, own, call(WEATHER, is_id="L'Haÿ", near=['"Paris"'])).info["evidence"]
 
 
 @pytest.mark.parametrize(
