@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from counterturn.envs.llm import HelperLLM
 from counterturn.envs.webarena import package
 from counterturn.envs.webarena.actions import ANSWER, INFEASIBLE, Action
 from counterturn.envs.webarena.scoring import Scoring, scored_with
-from counterturn.envs.webarena.sites import Sites
+from counterturn.envs.webarena.sites import Sites, origin
 
 SITE_IS_DOWN = re.compile(r"ERR_(CONNECTION_|EMPTY_RESPONSE|ADDRESS_|NAME_|TIMED_OUT|INTERNET_|SSL_|CERT_)")
 TIMEOUT = 10_000
@@ -42,18 +43,21 @@ class Browser:
         self._chromium, self._slow_mo, self._whole_page = chromium, slow_mo, whole_page
         self._playwright = self._makers.sync_playwright().start()
         self._gym = self._makers.BrowserEnv(self._task, pw_context_kwargs={"accept_downloads": False})
-        self._failures: list[str] = []
+        self._failures: dict[str, str] = {}
+        """Chromium's error, by the address of the page that did not load."""
 
     def open(self, config: dict[str, Any], judge: Callable[[], HelperLLM]) -> View:
         self._end()
-        self._config, self._judge, self._failures = config, judge, []
+        self._config, self._judge, self._failures = config, judge, {}
         launcher = SimpleNamespace(launch=self._launch)
         package.driver.set(SimpleNamespace(selectors=self._playwright.selectors, chromium=launcher))
         observation, _ = self._gym.reset(seed=0)
         self._gym.context.on("requestfailed", self._note_failure)
         with scored_with(Scoring(judge, None)):
-            if self._gym._task_validate()[0] > 0:
-                raise RunError(f"Task {config['task_id']} is done before its first action. Reset its site.")
+            score, done, *_ = self._gym._task_validate()
+        if done:
+            cause = "is done before its first action. Reset its site" if score else "starts on none of the named sites"
+            raise RunError(f"Task {config['task_id']} {cause}.")
         return self._view(observation)
 
     def act(self, action: Action) -> Outcome:
@@ -71,8 +75,7 @@ class Browser:
         answer = action.arguments[0] if action.name == ANSWER else "N/A" if action.name == INFEASIBLE else None
         with scored_with(Scoring(self._judge, answer)):
             observation, score, done, _, info = gym.post_step(info)
-        if self._failures:
-            raise RunError(f"A site is down: {self._failures[0]}.")
+        self._raise_for_an_outage()
         return Outcome(self._view(observation), float(score), done, "error" in info["task_info"])
 
     def close(self) -> None:
@@ -110,7 +113,20 @@ class Browser:
     def _note_failure(self, request: Any) -> None:
         ours = request.is_navigation_request() and self._sites.holds(request.url)
         if ours and SITE_IS_DOWN.search(request.failure or ""):
-            self._failures.append(f"{request.failure} at {self._sites.portable(request.url)!r:.100}")
+            self._failures[request.url] = request.failure
+
+    def _raise_for_an_outage(self) -> None:
+        """A page that never loads on a site that does is a loss, or going there would be a way out of one."""
+        failures, self._failures = self._failures, {}
+        for url, error in failures.items():
+            if not self._answers(origin(url)) or self._answers(url):
+                raise RunError(f"A site is down: {error} at {self._sites.portable(url)!r:.100}.")
+
+    def _answers(self, url: str) -> bool:
+        with suppress(Exception):
+            self._gym.context.request.head(url, max_redirects=0, timeout=TIMEOUT).dispose()
+            return True
+        return False
 
     def _view(self, observation: dict[str, Any]) -> View:
         tree = self._makers.flatten_axtree_to_str(

@@ -14,7 +14,7 @@ from counterturn.envs.speech import says_nothing
 from counterturn.envs.webarena import package
 from counterturn.envs.webarena.actions import ANSWER, FORMS, RULES, Action, read_action
 from counterturn.envs.webarena.browser import Browser, View
-from counterturn.envs.webarena.sites import NAMES, Sites
+from counterturn.envs.webarena.sites import NAMES, Sites, as_chromium_writes
 from counterturn.envs.webarena.tasks import CHECKS, read_tasks
 
 ELSEWHERE = "That address is not on one of the sites."
@@ -58,7 +58,7 @@ class WebArena(Environment):
         require(0 <= self.holdout <= 1, "env.holdout must be between 0 and 1.")
         for check in self.checks:
             require(check in CHECKS, f"Unknown env.checks {check!r}. {suggest(check, CHECKS)}")
-        urls = {name: url.rstrip("/") for name in NAMES if (url := getattr(self, name))}
+        urls = {name: as_chromium_writes(url) for name in NAMES if (url := getattr(self, name))}
         self._sites = Sites(urls, tuple(self.assets))
         require(urls, f"Give the address of at least one site of your own: {', '.join(f'env.{own}' for own in NAMES)}.")
         folder = package.source()

@@ -12,6 +12,12 @@ PLAIN = re.compile(r"https?://[a-z0-9._-]+(:\d+)?(/[\w.~%:/-]*)?", re.ASCII)
 """An address goes into Chromium's rules, where a comma or a star has a meaning, and into the tasks' JSON."""
 NO_OTHER_WAY = ("--no-proxy-server", "--disable-quic", "--webrtc-ip-handling-policy=disable_non_proxied_udp")
 """Proxies and WebRTC do not ask the resolver."""
+DEFAULT_PORT = re.compile(r"^(http://[^/]+):80(?=/|\Z)|^(https://[^/]+):443(?=/|\Z)")
+
+
+def as_chromium_writes(url: str) -> str:
+    """Without the default port. BrowserGym compares texts, and would take each page for another site's."""
+    return DEFAULT_PORT.sub(r"\1\2", url.rstrip("/"))
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class Sites:
 
     def holds(self, url: str) -> bool:
         """By the text's start, since Python and Chromium find different hosts in some malformed addresses."""
-        return any(re.match(rf"{re.escape(_origin(own))}([/?#]|\Z)", url) for own in self.urls.values())
+        return any(re.match(rf"{re.escape(origin(own))}([/?#]|\Z)", url) for own in self.urls.values())
 
     def portable(self, url: str) -> str:
         """With the site's name in place of its address, so that it is the same for each copy of the sites."""
@@ -44,7 +50,7 @@ class Sites:
         return [f"--host-resolver-rules={rules}", *NO_OTHER_WAY]
 
 
-def _origin(url: str) -> str:
+def origin(url: str) -> str:
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc}"
 

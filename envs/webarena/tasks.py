@@ -70,7 +70,12 @@ def _task(entry: dict[str, Any], where: str) -> Task:
     }
     require(checks and all(wanted[own] for own in checks), f"{where} has a check with nothing to compare.")
     included = answers.get("must_include", [])
-    require(isinstance(included, list), f"{where} needs a list as must_include.")
+    require(isinstance(included, list) and all(map(str.strip, included)), f"{where} needs texts as must_include.")
+    fuzzy = answers.get("fuzzy_match", [])
+    require(
+        isinstance(fuzzy, list) or (fuzzy == "N/A" and "string_note" in evaluation),
+        f'{where} needs a list as fuzzy_match, or "N/A" with the reason as string_note.',
+    )
     return Task(
         id=int(entry["task_id"]),
         template=int(entry["intent_template_id"]),

@@ -93,6 +93,9 @@ def test_a_bad_key_is_refused(build, keys, words):
         ([task()], "nothing to compare"),  # Fault 17: these would pay for anything.
         ([task(program_html=[])], "nothing to compare"),
         ([task(reference_answers={"must_include": []})], "nothing to compare"),
+        ([task(reference_answers={"must_include": [" "]})], "texts as must_include"),
+        ([task(reference_answers={"fuzzy_match": "42"})], "list as fuzzy_match"),  # No answer would be paid.
+        ([task(reference_answers={"fuzzy_match": "N/A"})], "string_note"),  # A wrong one would fail its episode.
         ([task(reference_answers={"exact": "42"})], "unknown match"),
     ],
 )
@@ -116,6 +119,12 @@ def test_an_address_is_held_only_on_a_named_host_and_port():
     assert ids == ["shopping:/", "shopping_admin:/x", "shopping:/administer"]
     rules = "MAP 127.0.0.1:7005 127.0.0.1:7005, MAP localhost:70 localhost:70, MAP * ^NOTFOUND"
     assert sites.chromium_flags()[0] == f"--host-resolver-rules={rules}"
+
+
+def test_a_default_port_is_dropped_as_chromium_drops_it(build):
+    given = {"shopping": "http://localhost:80/", "gitlab": "https://localhost:443/git", "map": "http://localhost:8080"}
+    kept = {"shopping": "http://localhost", "gitlab": "https://localhost/git", "map": "http://localhost:8080"}
+    assert build(**given)._sites.urls == kept
 
 
 def test_each_example_is_read_and_an_id_may_be_a_number():

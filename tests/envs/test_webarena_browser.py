@@ -13,7 +13,7 @@ from counterturn.envs.remote import Remote
 from support.tau2_scripts import gateway
 from support.webarena import interpreter, loopback_only, shop, task, write_tasks
 
-PRICE, NOTE, POST, JUDGED = range(4)
+PRICE, NOTE, POST, JUDGED, ASTRAY = range(5)
 SAVED = {"url": "last", "locator": "document.querySelector('#note').outerText"}
 TASKS = [
     task(PRICE, reference_answers={"must_include": ["42"]}, reference_url="__SHOPPING__/kettle"),
@@ -29,6 +29,7 @@ TASKS = [
         ],
     ),
     task(JUDGED, reference_answers={"fuzzy_match": ["42 crowns"]}),
+    task(ASTRAY, "chrome://version", reference_answers={"exact_match": "42"}),
 ]
 
 
@@ -91,6 +92,11 @@ def test_fault_17_a_task_that_an_earlier_episode_did_is_not_paid_again(game):
         game.reset(NOTE)
 
 
+def test_a_task_that_starts_off_the_sites_is_no_loss(game):
+    with pytest.raises(RunError, match="starts on none of the named sites"):
+        game.reset(ASTRAY)
+
+
 def test_the_policys_text_is_never_code_and_its_browser_stays_on_the_sites(game, tmp_path):
     game.reset(POST)
     mark = tmp_path / "mark"
@@ -107,7 +113,7 @@ def test_the_policys_text_is_never_code_and_its_browser_stays_on_the_sites(game,
     assert "/away" in game.site.paths and game.other.paths == []
 
 
-def test_faults_16_and_17_the_judge_is_asked_about_answers_alone_and_its_errors_are_no_loss(game):
+def test_faults_16_and_17_the_judge_is_asked_about_answers_alone_and_its_errors_are_no_loss(game, monkeypatch):
     game.reset(JUDGED)
     assert not game.act("new_tab()").done and "Tabs: 0 'Shop', 1 ''" in game.page
     step = game.act('send_msg_to_user(":")')
@@ -120,8 +126,11 @@ def test_faults_16_and_17_the_judge_is_asked_about_answers_alone_and_its_errors_
     with pytest.raises(HelperError, match="could not be read"):
         game.act('send_msg_to_user("forty-two")')
     assert game.other.paths == []
-    with pytest.raises(RunError, match=r"A site is down: .*shopping:/broken"):
-        game.act('goto("SHOP/broken")')
+    step = game.act('goto("SHOP/broken")')
+    assert (step.reward, step.done) == (0, True)
+    monkeypatch.setattr(game.site, "down", True)
+    with pytest.raises(RunError, match=r"A site is down: .*shopping:/kettle"):
+        game.act('goto("SHOP/kettle")')
 
 
 def test_the_packages_own_tasks_are_the_default_and_nltks_data_is_asked_for_and_not_fetched(

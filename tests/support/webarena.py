@@ -65,7 +65,7 @@ class Pages(BaseHTTPRequestHandler):
         site, parts = self.server, urlsplit(self.path)
         query = {key: values[0] for key, values in parse_qs(parts.query).items()}
         site.paths.append(parts.path)
-        if parts.path == "/broken":
+        if parts.path == "/broken" or site.down:
             return
         site.note, site.user = query.get("note", site.note), query.get("email", site.user)
         target = {"/in": "/", "/save": "/", "/away": f"{site.other}/landing"}.get(parts.path)
@@ -75,15 +75,18 @@ class Pages(BaseHTTPRequestHandler):
         pages = {"/customer/account/login/": LOGIN, "/kettle": "<title>Kettle</title><p>Price: 42 crowns</p>"}
         self.wfile.write(pages.get(parts.path, HOME.format_map(vars(site))).encode())
 
+    do_HEAD = do_GET
+
     def log_message(self, *_):
         pass
 
 
 @contextlib.contextmanager
 def shop(other=""):
-    """`other` is a server that its pages refer to. `paths` holds what was asked for."""
+    """`other` is a server that its pages refer to. `paths` holds what was asked for. `down` drops connections."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Pages) as site:
         vars(site).update(url=f"http://127.0.0.1:{site.server_port}", other=other, paths=[], note="", user="")
+        site.down = False
         thread = threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True)
         thread.start()
         try:
