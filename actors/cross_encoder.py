@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from counterturn.credit.examiner import Lesson, Pair, Scorer
 from counterturn.envs.errors import RunError, require
-from counterturn.learner.models import _load, load_config
+from counterturn.learner.models import load_config, load_pretrained
 
 BATCH = 16
 REMEMBERED = 200_000
@@ -43,7 +43,7 @@ class CrossEncoder:
 
     def __init__(self, scorer: Scorer, device: str) -> None:
         self._scorer, self._device, self._class = scorer, device, class_of(scorer)
-        self._tokenizer = _load(AutoTokenizer.from_pretrained, scorer.model)
+        self._tokenizer = load_pretrained(AutoTokenizer.from_pretrained, scorer.model)
         require(self._tokenizer.pad_token, f"The scorer {scorer.model} has no padding token. Use a text encoder.")
         self._model = self._build().to(device).eval()
         self._length = min(
@@ -80,7 +80,9 @@ class CrossEncoder:
     def _pretrained(self, **changes: Any) -> tuple[Any, list[str]]:
         """With the names of the weights that its files do not hold."""
         loader = AutoModelForSequenceClassification.from_pretrained
-        model, report = _load(loader, self._scorer.model, dtype=torch.float32, output_loading_info=True, **changes)
+        model, report = load_pretrained(
+            loader, self._scorer.model, dtype=torch.float32, output_loading_info=True, **changes
+        )
         return model, sorted(report["missing_keys"])
 
     def _logits(self, pairs: Sequence[Pair]) -> Tensor:

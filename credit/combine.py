@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
+from counterturn.credit.checks import check_method, checked_branch
 from counterturn.credit.examiner import Lesson, Scorer
 from counterturn.credit.grpo import GRPO
 from counterturn.credit.protocol import Branch, Credit, Guidance, Head, Method, Probe, Requirement, Scored
@@ -55,7 +56,7 @@ class Combination:
         ways = {name: way for name, method in methods.items() if (way := method.way_of_acting())}
         require(len(ways) <= 1, f"credit.method: {' and '.join(ways)} each name a way of acting. Choose one.")
         for name, method in methods.items():
-            _check_requirements(name, method)
+            check_method(name, method)
         self.guidance: Guidance | None = next(iter(ways.values()), None)
         self.heads: dict[str, Head] = {name: head for name, method in methods.items() if (head := method.head())}
         self.scorers: dict[str, Scorer] = {
@@ -92,10 +93,7 @@ class Combination:
         return self.checked(asked, group)
 
     def checked(self, asked: Sequence[tuple[str, Branch]], group: Group) -> list[tuple[str, Branch]]:
-        for name, branch in asked:
-            if fault := _fault_of(branch, group, name in self.requiring("frozen")):
-                raise RunError(f"The method {name} asked for {branch}, {fault}.")
-        return [(name, _plain(own)) for name, own in asked]
+        return [(name, checked_branch(name, self.methods[name], own, group)) for name, own in asked]
 
     def lessons(self, group: Group) -> dict[str, Sequence[Lesson]]:
         taught = {
@@ -161,40 +159,6 @@ def _total(method: str, ranks: Sequence[Mapping[str, Counter[str]]]) -> Counter[
     for rank in ranks:
         total.update(rank[method])
     return total
-
-
-def _check_requirements(name: str, method: Method) -> None:
-    required, known = set(method.requires()), get_args(Requirement)
-    require(required <= set(known), f"The method {name} requires {sorted(required)}. Choose from: {', '.join(known)}.")
-    require(
-        "fork" in required or not ("frozen" in required or type(method).branches is not Method.branches),
-        f'The method {name} is written for branches, so its requires() must name "fork".',
-    )
-    for own, scorer in method.scorers().items():
-        require(own.isidentifier(), f"The method {name} names a scorer {own!r}. Use letters, digits and _.")
-        require(
-            scorer.model and scorer.lr >= 0 and scorer.max_tokens >= 8 and scorer.max_lessons >= 1,
-            f"The scorer {name}.{own} needs a model, an lr of 0 or more, max_tokens from 8 and max_lessons from 1.",
-        )
-
-
-def _fault_of(branch: Branch, group: Group, has_frozen: bool) -> str | None:
-    if branch.episode not in range(len(group.episodes)):
-        return f"but the group has {len(group.episodes)} episodes"
-    turns, action = group.episodes[int(branch.episode)].turns, branch.action
-    if branch.turn not in range(len(turns) - (branch.contents is not None)):
-        return f"but an episode of {len(turns)} turns does not go on from there"
-    if action is not None and not (isinstance(action, dict) and isinstance(action.get("content"), str)):
-        return 'but an action is a message with a text "content"'
-    if branch.contents is not None and (action or len(branch.contents) != len(turns[int(branch.turn)].observation)):
-        return "but contents need one text for each message of the observation, and no action beside them"
-    return 'but its requires() does not name "frozen"' if branch.frozen and not has_frozen else None
-
-
-def _plain(branch: Branch) -> Branch:
-    """Without numpy's integers, which the record cannot hold."""
-    seed = None if branch.seed is None else int(branch.seed)
-    return replace(branch, episode=int(branch.episode), turn=int(branch.turn), seed=seed)
 
 
 def origin_of(method: str, branch: Branch) -> dict[str, Any]:

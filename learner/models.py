@@ -37,7 +37,7 @@ class ModelOptions:
         return torch.bfloat16 if bfloat16 else torch.float32
 
 
-def _load(loader: Callable[..., Any], path: str, **arguments: Any) -> Any:
+def load_pretrained(loader: Callable[..., Any], path: str, **arguments: Any) -> Any:
     require(path, "No model is named. Set model.path to a Hugging Face model's folder or name.")
     transformers.logging.disable_progress_bar()
     try:
@@ -51,20 +51,20 @@ def _load(loader: Callable[..., Any], path: str, **arguments: Any) -> Any:
 
 def load_config(path: str) -> Any:
     """Of the language model, where the model also sees."""
-    config = _load(AutoConfig.from_pretrained, path)
+    config = load_pretrained(AutoConfig.from_pretrained, path)
     return config.get_text_config() if config.model_type in ("qwen3_5", *PROCESSORS) else config
 
 
 def sees(path: str) -> bool:
     """Of Qwen3.5, only the language model is loaded."""
-    return _load(AutoConfig.from_pretrained, path).model_type in PROCESSORS
+    return load_pretrained(AutoConfig.from_pretrained, path).model_type in PROCESSORS
 
 
 def load_sight(path: str, settings: Mapping[str, Any], tokenizer: Any = None) -> Sight | None:
     if not sees(path):
         require(not settings, f"model.images is set, and the model {path} does not see images.")
         return None
-    config, tokenizer = _load(AutoConfig.from_pretrained, path), tokenizer or load_tokenizer(path)
+    config, tokenizer = load_pretrained(AutoConfig.from_pretrained, path), tokenizer or load_tokenizer(path)
     return Sight(path, config, tokenizer.convert_ids_to_tokens(config.image_token_id), settings)
 
 
@@ -72,13 +72,13 @@ def empty_model(path: str) -> Any:
     """With the shapes of its weights, and no memory for them."""
     with torch.device("meta"):
         if sees(path):
-            return AutoModelForImageTextToText.from_config(_load(AutoConfig.from_pretrained, path))
+            return AutoModelForImageTextToText.from_config(load_pretrained(AutoConfig.from_pretrained, path))
         return AutoModelForCausalLM.from_config(load_config(path))
 
 
 def load_tokenizer(path: str) -> Any:
     load_config(path)
-    tokenizer = _load(AutoTokenizer.from_pretrained, path)
+    tokenizer = load_pretrained(AutoTokenizer.from_pretrained, path)
     require(tokenizer.chat_template, f"The model {path} has no chat template. Use a chat or instruct model.")
     return tokenizer
 
@@ -102,7 +102,7 @@ def require_tree(path: str) -> None:
 def load_plain_model(path: str, dtype: torch.dtype, **arguments: Any) -> Any:
     """Any causal language model, in evaluation mode: dropout would set the learner apart from the sampler."""
     kind = AutoModelForImageTextToText if sees(path) else AutoModelForCausalLM
-    model, report = _load(kind.from_pretrained, path, dtype=dtype, output_loading_info=True, **arguments)
+    model, report = load_pretrained(kind.from_pretrained, path, dtype=dtype, output_loading_info=True, **arguments)
     missing = sorted(report["missing_keys"])
     require(not missing, f"The model {path} lacks {len(missing)} weights, such as {', '.join(missing[:2])}.")
     return model.eval()
