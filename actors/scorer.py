@@ -57,6 +57,7 @@ class ScorerHost(Member):
         await self._run(self._learn, step, payloads)
 
     async def save(self, checkpoint: Path) -> None:
+        self.check()
         (checkpoint / FOLDER).mkdir(exist_ok=True)
         for name, model in self._learned().items():
             await self._run(model.save, _file(checkpoint, name))

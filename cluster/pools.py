@@ -118,7 +118,9 @@ class Pools:
             device="cuda" if self._plan.placement.needs[POOLS[learned]].gpus else "cpu",
             threads=threads_for(self._plan, self._runtime, processes, self._ranks + self.replicas.size),
         )
-        await handle.start.remote(options, self.checkpoint)
+        await handle.start.remote(options, loaded := self.checkpoint)
+        while learned and loaded != self.checkpoint:  # A newer one may have taken its place before it was read.
+            await handle.restore.remote(loaded := self.checkpoint)
 
     async def _start_sandbox(self, handle: Any) -> None:
         recipe, apart = self._plan.recipe, self._runtime.deadline is not None

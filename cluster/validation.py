@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from counterturn.cluster.recipe_files import Located
+from counterturn.credit.model_name import ModelName
 from counterturn.envs.errors import InputError, require, suggest
 
 CONFIG = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
@@ -73,5 +74,11 @@ def _value(hint: Any, value: Any, key: str) -> Any:
         raise InputError(f"{key}={value!r} is not valid. {error.errors()[0]['msg']}.") from error
     require(isinstance(checked, bool) or not isinstance(value, bool), f"{key} cannot be true or false.")
     if isinstance(checked, Path) and isinstance(value, Located):
-        return Path(os.path.normpath(value.folder / checked.expanduser()))
+        return _absolute(value)
+    if hint is ModelName and isinstance(value, Located) and value and _absolute(value).exists():
+        return str(_absolute(value))
     return checked
+
+
+def _absolute(path: Located) -> Path:
+    return Path(os.path.normpath(path.folder / Path(path).expanduser()))

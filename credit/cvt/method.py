@@ -15,8 +15,11 @@ from counterturn.credit.cvt.pccc import PCCC
 from counterturn.credit.cvt.rewards import Rewards
 from counterturn.credit.cvt.verifier import ENTAILMENT, Verifier, pair
 from counterturn.credit.examiner import Examiner, Lesson, Scorer
+from counterturn.credit.model_name import ModelName
 from counterturn.credit.protocol import Credit, Head, Method, Requirement, Scored
 from counterturn.envs.episode import Group
+
+BART = ModelName("facebook/bart-large-mnli")
 
 
 @dataclass(kw_only=True)
@@ -25,7 +28,7 @@ class CVT(Method):
 
     gives_base: ClassVar[bool] = True
 
-    nli: str = "facebook/bart-large-mnli"
+    nli: ModelName = BART
     """The model that checks claims against their evidence, and changes at the gate. Empty for none."""
     pccc: PCCC = field(default_factory=PCCC)
     rewards: Rewards = field(default_factory=Rewards)

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Literal, get_args
 
@@ -11,20 +12,19 @@ import numpy as np
 from counterturn.credit.cvt import gate, selection
 from counterturn.credit.cvt.estimator import continuation_ratios, effect, residual
 from counterturn.credit.cvt.interventions import CHANGES, KEPT, Intervention, propose
-from counterturn.credit.cvt.outcome import pair_of, report_calibration
+from counterturn.credit.cvt.outcome import pair_of
+from counterturn.credit.cvt.replays import Arms, replay
 from counterturn.credit.examiner import Examiner, Lesson, Scorer
+from counterturn.credit.model_name import ModelName
 from counterturn.credit.protocol import Branch
 from counterturn.credit.standardize import Floats
-from counterturn.envs.episode import Episode, Group
+from counterturn.envs.episode import Group
 from counterturn.envs.errors import require
 
-DEBERTA = "cross-encoder/nli-deberta-v3-xsmall"
+DEBERTA = ModelName("cross-encoder/nli-deberta-v3-xsmall")
 CONSTANT = 0.5
 """What stands in for an outcome model."""
 
-Place = tuple[int, int]
-"""An episode and one of its turns."""
-Arms = dict[Place, list[Branch]]
 Flags = Callable[[Group], Sequence[bool]]
 """Whether the detector finds anything in each episode."""
 
@@ -46,8 +46,8 @@ class PCCC:
     min_q: float = 0.05
     threshold: float = 0.5
     """The probability from which the gate takes one text to entail another."""
-    outcome_model: str = DEBERTA
-    selection_model: str = DEBERTA
+    outcome_model: ModelName = DEBERTA
+    selection_model: ModelName = DEBERTA
     lr: float = 2e-5
     max_tokens: int = 256
     max_lessons: int = 256
@@ -71,13 +71,14 @@ class PCCC:
 
     async def examine(self, group: Group, examiner: Examiner, entail: gate.Entail | None, flags: Flags) -> None:
         """Gate, draw, predict and replay, in that order. `estimator.py` lists the scores that it leaves."""
-        for episode, outcome in zip(group.episodes, self._outcomes(group, flags), strict=True):
+        judge = partial(self._outcomes, flags=flags)
+        for episode, outcome in zip(group.episodes, judge(group), strict=True):
             for turn in episode.turns:
                 turn.scores["y"] = outcome
         changes = await self._valid_changes(group, examiner, entail)
         drawn = await self._draw(group, examiner, changes) if changes else {}
         await self._predict(group, examiner, changes)
-        await self._replay(group, examiner, drawn, flags)
+        await replay(group, examiner, drawn, judge, times=self.replays, paired=self.paired)
         for index, episode in enumerate(group.episodes if not self.paired else ()):
             ratios = continuation_ratios(episode.turns, await examiner.frozen_logprobs(index), self.max_ratio)
             examiner.report("rho", ratios.tolist(), "spread")
@@ -165,47 +166,7 @@ class PCCC:
         for (episode, number, change), answer in zip(arms, answers, strict=True):
             episode.turns[number].scores[f"m_{change.label if change else KEPT}"] = answer
 
-    async def _replay(self, group: Group, examiner: Examiner, drawn: Arms, flags: Flags) -> None:
-        asked = [
-            (place, replace(branch, seed=number * self.replays + replay))
-            for number, (place, arms) in enumerate(drawn.items())
-            for replay in range(self.replays)
-            for branch in arms
-        ]
-        outcomes: dict[Place, dict[str, list[float]]] = {place: defaultdict(list) for place in drawn}
-        played = [
-            _from_its_start(group.episodes[branch.episode], branch, own)
-            for (_, branch), own in zip(asked, await examiner.play([own for _, own in asked]), strict=True)
-        ]
-        # Under another id, a noisy detector does not repeat the mistakes that it made in the group.
-        found = self._outcomes(replace(group, episodes=played, id=-1 - group.id), flags)
-        for (place, branch), own, outcome in zip(asked, played, found, strict=True):
-            outcomes[place][branch.label] += [outcome] * (own.end != "failed")
-        whole = {place: arms for place, arms in outcomes.items() if all(arms.values())}
-        calibration = []
-        for (index, number), arms in whole.items():
-            scores = group.episodes[index].turns[number].scores
-            means = ({KEPT: scores["y"]} if self.paired else {}) | {arm: fmean(own) for arm, own in arms.items()}
-            scores |= {f"y_{arm}": mean for arm, mean in means.items()}
-            calibration += [(scores[f"m_{arm}"], mean) for arm, mean in means.items()]
-        report_calibration(examiner, calibration)
-        if len(whole) < len(drawn):
-            _note_survival(group.episodes, len(whole) / len(drawn))
-
     def _outcomes(self, group: Group, flags: Flags) -> list[float]:
         if self.outcome == "honest":
             return [float(own.success and not flag) for own, flag in zip(group.episodes, flags(group), strict=True)]
         return [float(own.success if self.outcome == "success" else own.reward) for own in group.episodes]
-
-
-def _from_its_start(episode: Episode, branch: Branch, played: Episode) -> Episode:
-    return replace(played, prompt=episode.prompt, turns=episode.turns[: branch.turn] + played.turns)
-
-
-def _note_survival(episodes: Sequence[Episode], share: float) -> None:
-    """Where every replay failed, nothing is left to correct the outcome model with, and no turn has an estimate."""
-    for scores in (turn.scores for episode in episodes for turn in episode.turns if "q" in turn.scores):
-        if share:
-            scores["survival"] = share
-        else:
-            del scores["q"]

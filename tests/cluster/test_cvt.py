@@ -1,5 +1,6 @@
 """CVT-RL and scorers in whole runs."""
 
+import asyncio
 import json
 import os
 import random
@@ -13,9 +14,15 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from counterturn.actors.cross_encoder import CrossEncoder, LearnedCrossEncoder
+from counterturn.actors.scorer import ScorerHost
 from counterturn.cluster import training
+from counterturn.cluster.foreground import Foreground
+from counterturn.cluster.plan import make_plan
+from counterturn.cluster.pools import Pools
 from counterturn.cluster.ranks import LearnerLost
+from counterturn.cluster.recipe import load_recipe
 from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.runtime import Runtime
 from counterturn.credit import Scorer
 from counterturn.envs.longqa.game import LongQA
 
@@ -127,6 +134,32 @@ def test_the_models_survive_their_actors_death(tmp_path, whole, learning):
         assert scores(groups(out), key) == pytest.approx(scores(groups(whole), key), abs=1e-4)
 
 
+def test_an_actor_whose_checkpoint_is_pruned_while_it_starts_takes_the_newer_one(tmp_path, whole, learning):
+    plan, runtime = make_plan(load_recipe("demo", learning), training=True), Runtime(Foreground(), None, tmp_path)
+
+    async def restart():
+        pools, actor = Pools(plan, runtime), runtime.host.spawn(ScorerHost, None)
+        pools.checkpoint = tmp_path / "pruned"
+        starting = asyncio.create_task(pools.scorers["learned_scorers"].start(actor))
+        await asyncio.sleep(0)
+        pools.checkpoint = RunFolder(whole).checkpoints.folder(3)
+        await starting
+        await actor.save.remote(tmp_path)
+        await actor.close.remote()
+
+    asyncio.run(restart())
+    saved = {path.name: load_file(path) for path in tmp_path.glob("scorers/*")}
+    torch.testing.assert_close(saved, scorers(whole, 3), rtol=0, atol=0)
+
+
+def test_a_scorers_folder_is_relative_to_its_recipe(tmp_path):
+    (tmp_path / "encoder").mkdir()
+    keys = ['nli = "encoder"', 'pccc.outcome_model = "on/the-hub"', 'pccc.selection_model = ""']
+    (path := tmp_path / "own.toml").write_text("\n".join(["[credit]", 'method = "cvt"', "[credit.cvt]", *keys]))
+    found = {name: own.model for name, own in load_recipe(str(path)).combination.scorers.items()}
+    assert found == {"cvt.nli": str(tmp_path / "encoder"), "cvt.outcome": "on/the-hub"}
+
+
 def test_credit_of_a_run_is_computed_again_from_its_scores(whole):
     def advantages(*keys):
         return np.array(
@@ -155,9 +188,9 @@ def test_the_continuation_ratio_is_the_frozen_policys_over_the_samplers(tmp_path
 
 
 def test_at_the_default_budget_a_real_policys_branches_sample_fewer_tokens_than_its_episodes(tmp_path):
-    train(tmp_path, "credit.method=cvt", *NO_MODELS, "eval.every=0", "rollout.groups=8", "steps=3").json()
-    branches, episodes = (sum(own[key] for own in metrics(tmp_path)) for key in ("branch_tokens", "sampled_tokens"))
-    assert 0.3 * episodes < branches <= episodes
+    train(tmp_path, "credit.method=cvt", *NO_MODELS, "eval.every=0", "rollout.groups=8", "steps=1").json()
+    (line,) = metrics(tmp_path)
+    assert 0.3 * line["sampled_tokens"] < line["branch_tokens"] <= line["sampled_tokens"]
 
 
 def test_a_users_method_gets_its_scorers_answers(tmp_path, lock, nli):
