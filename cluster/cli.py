@@ -118,7 +118,8 @@ def status(run: Run, address: Url = None, as_json: Json = False) -> None:
 def scale(
     run: Run,
     sizes: Annotated[
-        list[str], typer.Argument(metavar="POOL=N...", help="replicas, workers, sandboxes, frozen or llm.ROLE.")
+        list[str],
+        typer.Argument(metavar="POOL=N...", help="replicas, workers, sandboxes, frozen, scorers or llm.ROLE."),
     ],
     address: Url = None,
     as_json: Json = False,

@@ -70,14 +70,15 @@ class Scorer:
     def require_record(self, episodes: Sequence[Episode], source: Path) -> None:
         """What a method has recorded during play cannot be made up afterwards."""
         asked = {branch.origin["method"] for episode in episodes for branch in episode.branches if branch.origin}
+        turns = [turn for episode in episodes for turn in episode.turns]
+        if any(turn.scores for turn in turns):  # An examination may have drawn no turn to replay.
+            asked.update(self._methods.examining)
         for name in self._methods.requiring("fork"):
             require(name in asked, f"The method {name} needs its branches, and {source} holds none.")
         for name in self._methods.requiring("gold_answer"):
             require(any(own.gold_answer for own in episodes), f'The method {name} needs a "gold_answer" in {source}.')
         for name in self._methods.requiring("evidence"):
-            reported = any(
-                "evidence" in turn.info or "budget_used" in turn.info for own in episodes for turn in own.turns
-            )
+            reported = any(turn.uses_tool or "budget_used" in turn.info for turn in turns)
             require(
                 reported, f"The method {name} needs the evidence that an environment reports, and {source} holds none."
             )
