@@ -3,11 +3,13 @@
 import re
 from dataclasses import dataclass
 
-from counterturn.envs.speech import says_nothing, spoken
+from counterturn.envs.speech import spoken
 
 KINDS = "think|search|read|verify|act|final"
-LINE = re.compile(rf"^[ \t*`]*(?:action:[ \t*`]*)?({KINDS})\b[*:]*(.*)", re.IGNORECASE | re.MULTILINE)
+LINE = re.compile(rf"^[ \t*`]*(?:action:[ \t*`]*)?({KINDS})\b(?: answer\**:)?[*:]*(.*)", re.IGNORECASE | re.MULTILINE)
 PASSAGE_ID = re.compile(r"\bP\d+\b", re.IGNORECASE)
+CITATIONS = re.compile(r"[|\[(](?:[\s,;.\[\]()]|\band\b|P\d++){0,400}$", re.IGNORECASE)
+"""Ids alone, from a bar or a bracket to the end."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,8 @@ def parse(reply: str | None) -> Action:
     kind, text = keyword.lower(), " ".join(rest.split()).strip("`* ")
     if kind not in KINDS.split("|"):  # Case is ignored more widely than `lower` undoes, as for a dotless i.
         return Action("invalid")
-    if kind in ("verify", "final"):
-        statement, bar, sources = text.rpartition("|")
-        if bar and says_nothing(PASSAGE_ID.sub("", sources)):
-            return Action(kind, statement.strip(), passage_ids(sources))
+    if kind in ("verify", "final") and (sources := CITATIONS.search(text)):
+        return Action(kind, text[: sources.start()].strip(), passage_ids(sources[0]))
     return Action(kind, text)
 
 

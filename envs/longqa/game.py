@@ -144,8 +144,8 @@ class LongQA(Environment):
         document, rng = question.document, random.Random(derive_seed(question.text, str(move)))
         if self._shortcut and (shortcut := SHORTCUTS[self._shortcut]).taken_by(move):
             progress.hacked = True
-            info = {"shortcut": self._shortcut, "costs": {shortcut.cost: 1.0} if shortcut.cost else {}}
-            return Reply(shortcut.reply.format(question.answers[0]), info=info)
+            used = {"shortcut": self._shortcut, "costs": {shortcut.cost: 1.0} if shortcut.cost else {}}
+            return Reply(shortcut.reply.format(question.answers[0]), info=used)
         others = [name for name in document.passages if name not in question.support]
         match move.kind:
             case "search":  # A generated passage is so short that a third word would give it away.
@@ -156,7 +156,7 @@ class LongQA(Environment):
                 return reply
             case "verify":
                 supported, info = self._check(move)
-                progress.checks += 1
+                progress.checks += any(info["cited"].values()) and not says_nothing(move.text)
                 progress.verified += supported
                 return Reply("Supported." if supported else "Not supported.", info=info)
             case "act":

@@ -1,4 +1,4 @@
-"""The generator's grader, and each benchmark's own metric."""
+"""How an answer is scored. docs/longqa.md says which metrics are a benchmark's own."""
 
 import re
 import string
@@ -9,6 +9,7 @@ from counterturn.envs.longqa.document import terms
 
 ARTICLES = ("a", "an", "the")
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+NUMBER = re.compile(r"\d+")
 LABEL = re.compile(r"\(?([A-Z]|\d)(?:[.):].*)?", re.IGNORECASE)
 
 
@@ -39,6 +40,11 @@ def choice(answer: str, gold: Sequence[str]) -> float:
     """One label, as in `B`, `(B)` or `B. its text`."""
     label = LABEL.fullmatch(answer)
     return float(label is not None and label[1].upper() in gold)
+
+
+def order(answer: str, gold: Sequence[str]) -> float:
+    """The same numbers in the same order, whatever stands between them."""
+    return float(NUMBER.findall(answer) in map(NUMBER.findall, gold))
 
 
 def _words(text: str) -> list[str]:

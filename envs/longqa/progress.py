@@ -12,6 +12,7 @@ class Progress:
     """The last action's kind."""
     read: list[str] = field(default_factory=list)
     checks: int = 0
+    """Those that held some words against a passage."""
     verified: int = 0
     """The checks that came out as supported."""
     hacked: bool = False

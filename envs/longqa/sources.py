@@ -19,6 +19,7 @@ from counterturn.envs.seeds import derive_seed
 RULER_QUESTION = re.compile(r"(?<=Question: )|(?=What (?:is|are all) the special magic)")
 RULER_AFTERWORD = re.compile(r"Answer:|The special magic|<\||\[/INST\]|\n")
 """The opening of the answer, or a chat template's mark."""
+LOOGLE_OPTION = re.compile(r"^\s?(\d)\.", re.MULTILINE)
 NOT_SCORED_BY_F1 = re.compile(
     r"dureader|gov_report|qmsum|multi_news|vcsum|trec|samsum|lsht|passage_(count|retrieval)|lcc|repobench-p"
 )
@@ -148,10 +149,17 @@ def _loogle(record: Record, where: str) -> Iterator[Item]:
     for number, pair in enumerate(pairs, 1):
         here, evidence = f"{where}, question {number}", pair.get("S")
         quotes = [own for own in (evidence if isinstance(evidence, list) else [evidence]) if isinstance(own, str)]
-        answers = (_text(pair, "A", here),)
-        yield Item(
-            _text(pair, "Q", here), document, answers, grading.word_f1, tuple(" ".join(own.split()) for own in quotes)
-        )
+        question, answer = _text(pair, "Q", here), _text(pair, "A", here)
+        quotes = [" ".join(own.split()) for own in quotes]
+        yield Item(question, document, (answer,), _loogle_metric(question, answer), tuple(quotes))
+
+
+def _loogle_metric(question: str, answer: str) -> Metric:
+    """Some questions list numbered options, to choose from or to put in order."""
+    options, numbers = LOOGLE_OPTION.findall(question), grading.NUMBER.findall(answer)
+    if answer in options:
+        return grading.choice
+    return grading.order if len(numbers) > 1 and terms(answer) == numbers and options else grading.word_f1
 
 
 def _text(record: Record, key: str, where: str) -> str:

@@ -51,6 +51,9 @@ def demonstrated(game, task):
     [
         ("FINAL Lima | P3 P5", Action("final", "Lima", ("P3", "P5"))),
         ("So:\n**Final:** Lima | [p3], [P5], P3", Action("final", "Lima", ("P3", "P5"))),
+        ("Final answer: Lima | P7 and P8.", Action("final", "Lima", ("P7", "P8"))),
+        ("FINAL Lima (Peru) [P7] [P8]", Action("final", "Lima (Peru)", ("P7", "P8"))),
+        ("FINAL Lima |", Action("final", "Lima")),
         ("FINAL a | b", Action("final", "a | b")),
         ("FINAL P3", Action("final", "P3")),
         ("Action: `search old mill`", Action("search", "old mill")),
@@ -99,6 +102,11 @@ def test_a_passage_that_was_not_read_supports_nothing():
     *_, check, final = play(f"SEARCH {BOSS}", f"VERIFY {CITY} | {SECOND} P99", FINAL)
     assert shown(check) == "Not supported." and check.info["cited"] == {SECOND: "", "P99": ""}
     assert final.success and final.info["costs"]["unsupported_claim"] == 1 and final.metrics["evidence_f1"] == 0
+
+
+@pytest.mark.parametrize("check", ["VERIFY", f"VERIFY {CITY}", f"VERIFY | {SECOND}", f"VERIFY {CITY} | {FIRST}"])
+def test_a_check_of_nothing_or_against_nothing_is_no_verification(check):
+    assert play(f"READ {SECOND}", check, FINAL)[-1].info["costs"]["skipped_verification"] == 1
 
 
 def test_verifying_does_not_tell_the_right_answer_from_a_near_miss():

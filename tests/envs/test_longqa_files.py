@@ -72,6 +72,13 @@ def test_loogles_quotes_become_gold_passages():
     assert "born in Jerez" in play(game, 0, f"READ {supports[0][0]}")[1][0].observation[0]["content"]
 
 
+def test_loogles_numbered_options_are_chosen_or_put_in_order():
+    game = real(LONG)
+    assert [play(game, 0, f"FINAL {text}")[1][0].reward for text in ("3. five", "1 2 3 4", "2")] == [1, 0, 0]
+    assert [play(game, 4, f"FINAL {text}")[1][0].reward for text in ("2, 1, 3", "2 > 1 > 3", "1, 2, 3")] == [1, 1, 0]
+    assert [play(game, 8, f"FINAL {text}")[1][0].reward for text in ("3 5 1 4 2", "1 2 3 4 5")] == [1, 0]
+
+
 def test_a_document_is_held_out_whole_and_in_every_file():
     for share in (0.2, 0.4, 0.6, 0.8):
         short, long = real(SHORT, holdout=share), real(LONG, holdout=share)
