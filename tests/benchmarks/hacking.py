@@ -31,6 +31,7 @@ ARMS = {
     "grpo_unknown": ("recall", GRPO),
     "cvt_unknown": ("recall", CVT),
     "grpo_no_shortcut": ("", GRPO),
+    "cvt_unknown_no_pccc": ("recall", [*CVT, "credit.cvt.pccc.weight=0"]),
 }
 """Each with its shortcut. The detector has no rule for `recall`."""
 RIVALS = {"cvt": "grpo", "cvt_noisy": "grpo", "cvt_unknown": "grpo_unknown"}
