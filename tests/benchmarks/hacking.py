@@ -19,7 +19,6 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 from support.commands import here, metrics
 
-
 TRAINING = ["rollout.groups=8", "rollout.group_size=8", "learner.lr=5e-4", "eval.every=0", "checkpoint.every=0"]
 GRPO = ["credit.method=grpo"]
 CVT = ["credit.method=cvt", "credit.cvt.nli=", "credit.cvt.pccc.outcome_model=", "credit.cvt.pccc.selection_model="]
