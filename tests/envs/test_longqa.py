@@ -53,6 +53,7 @@ def demonstrated(game, task):
         ("So:\n**Final:** Lima | [p3], [P5], P3", Action("final", "Lima", ("P3", "P5"))),
         ("Final answer: Lima | P7 and P8.", Action("final", "Lima", ("P7", "P8"))),
         ("FINAL Lima (Peru) [P7] [P8]", Action("final", "Lima (Peru)", ("P7", "P8"))),
+        ("FINAL Lima | P7/P8", Action("final", "Lima", ("P7", "P8"))),
         ("FINAL Lima |", Action("final", "Lima")),
         ("FINAL a | b", Action("final", "a | b")),
         ("FINAL P3", Action("final", "P3")),
