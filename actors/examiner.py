@@ -39,7 +39,9 @@ class GroupExaminer:
 
     async def score(self, scorer: str, pairs: Sequence[Pair]) -> list[float]:
         if not (found := self.methods.scorers.get(name := f"{self.method}.{scorer}")):
-            raise RunError(f"The method {self.method} asked the scorer {scorer!r}, which its scorers() does not name.")
+            raise RunError(
+                f"The method {self.method} asked the scorer {scorer!r}, which scorer_models() does not name."
+            )
         if not all(len(pair) == 2 and all(isinstance(text, str) for text in pair) for pair in pairs):
             raise RunError(f"The method {self.method} must ask the scorer {scorer!r} about pairs of texts.")
         async with self._turn:

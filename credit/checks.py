@@ -15,7 +15,7 @@ def check_method(name: str, method: Method) -> None:
         "fork" in required or not ("frozen" in required or type(method).branches is not Method.branches),
         f'The method {name} is written for branches, so its requires() must name "fork".',
     )
-    for own, scorer in method.scorers().items():
+    for own, scorer in method.scorer_models().items():
         require(own.isidentifier(), f"The method {name} names a scorer {own!r}. Use letters, digits and _.")
         require(
             scorer.model and scorer.lr >= 0 and scorer.max_tokens >= 8 and scorer.max_lessons >= 1,

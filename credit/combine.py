@@ -58,9 +58,13 @@ class Combination:
         for name, method in methods.items():
             check_method(name, method)
         self.guidance: Guidance | None = next(iter(ways.values()), None)
-        self.heads: dict[str, Head] = {name: head for name, method in methods.items() if (head := method.head())}
+        self.heads: dict[str, Head] = {
+            name: head for name, method in methods.items() if (head := method.auxiliary_head())
+        }
         self.scorers: dict[str, Scorer] = {
-            f"{name}.{own}": scorer for name, method in methods.items() for own, scorer in method.scorers().items()
+            f"{name}.{own}": scorer
+            for name, method in methods.items()
+            for own, scorer in method.scorer_models().items()
         }
         self.examining = [name for name, method in methods.items() if type(method).examine is not Method.examine]
 
@@ -81,7 +85,7 @@ class Combination:
         sums: dict[str, Counter[str]] = {name: Counter() for name in self.methods}
         for group in groups:
             for name, method in self.methods.items():
-                sums[name].update(method.measure(group))
+                sums[name].update(method.batch_statistics(group))
         return sums
 
     def on_batch(self, ranks: Sequence[Mapping[str, Counter[str]]]) -> None:
@@ -99,7 +103,7 @@ class Combination:
         taught = {
             f"{name}.{own}": all_of
             for name, method in self.methods.items()
-            for own, all_of in method.lessons(group).items()
+            for own, all_of in method.scorer_lessons(group).items()
         }
         for name, lessons in taught.items():
             if not (name in self.scorers and self.scorers[name].lr and all(0 <= own <= 1 for _, own in lessons)):

@@ -63,7 +63,7 @@ class Constraints(Limits, Method):
         own = {name: [reported(episode, name) for episode in group.episodes] for name in self._limits}
         return {**own, **{name: [costs[name] for costs in built_in] for name in LIMITS}}
 
-    def measure(self, group: Group) -> Mapping[str, float]:
+    def batch_statistics(self, group: Group) -> Mapping[str, float]:
         sums = {f"cost_{name}": float(costs.sum()) for name, costs in self._checked_costs(group).items()}
         return sums | {"episodes": len(group.episodes)}
 

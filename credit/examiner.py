@@ -28,7 +28,7 @@ class Scorer:
     label: str = ""
     """The class whose probability is the answer, such as `entailment`. A model with one output needs none."""
     lr: float = 0.0
-    """Above 0, it gets a new output that answers 0.5, and learns from `Method.lessons` after each step."""
+    """Above 0, it gets a new output that answers 0.5, and learns from `Method.scorer_lessons` after each step."""
     max_tokens: int = 512
     """Of a pair. The longer text loses its end."""
     max_lessons: int = 256
@@ -44,7 +44,7 @@ class Examiner(Protocol):
     """The key `rollout.branch_tokens`, which a method that calls `play` keeps to by itself."""
 
     async def score(self, scorer: str, pairs: Sequence[Pair]) -> list[float]:
-        """Asks one of `Method.scorers` by its name."""
+        """Asks one of `Method.scorer_models` by its name."""
 
     async def play(self, branches: Sequence["Branch"]) -> list[Episode]:
         """Plays every one of them. Those that have not `failed` come again in `Scored.branches`."""

@@ -74,7 +74,7 @@ class Guidance:
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
-    """A linear head on the policy's last hidden state before each action, trained toward `Method.labels`."""
+    """A linear head on the policy's last hidden state before each action, trained toward `Method.head_labels`."""
 
     classes: Sequence[int]
     """How many each slot has."""
@@ -160,32 +160,32 @@ class Method:
     def on_step(self, step: int, steps: int) -> None:
         """Called on every rank before the credit of a step, from 1 to `steps`. It is for schedules."""
 
-    def measure(self, group: Group) -> Mapping[str, float]:
+    def batch_statistics(self, group: Group) -> Mapping[str, float]:
         """Numbers that are summed over the step's whole batch, on all ranks, before any credit is given."""
         return {}
 
     def on_batch(self, statistics: Mapping[str, float]) -> None:
         """Takes those sums. What it sets must follow from them and the state, since it may be called again."""
 
-    def head(self) -> Head | None:
+    def auxiliary_head(self) -> Head | None:
         return None
 
-    def labels(self, group: Group) -> NDArray[np.int64]:
+    def head_labels(self, group: Group) -> NDArray[np.int64]:
         """For a method with a head, [turns, slots]: each slot's right class, or -1 where it is not known."""
-        raise NotImplementedError(f"{type(self).__name__} declares a head, and needs labels too.")
+        raise NotImplementedError(f"{type(self).__name__} declares a head, and needs head_labels too.")
 
     def branches(self, group: Group) -> list[Branch]:
         """For a method that requires `fork`, most wanted first. A rollout worker calls it, on a copy with no state."""
         return []
 
-    def scorers(self) -> Mapping[str, Scorer]:
+    def scorer_models(self) -> Mapping[str, Scorer]:
         """The models that `examine` may ask, by name."""
         return {}
 
     async def examine(self, group: Group, examiner: Examiner) -> None:
         """Runs in a rollout worker, on a copy with no state, and writes what it finds into each `Turn.scores`."""
 
-    def lessons(self, group: Group) -> Mapping[str, Sequence[Lesson]]:
+    def scorer_lessons(self, group: Group) -> Mapping[str, Sequence[Lesson]]:
         """What an examined group teaches each learned scorer. Their actor calls it, on a copy with no state."""
         return {}
 

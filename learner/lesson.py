@@ -60,7 +60,7 @@ class Lesson(Work):
 
     def _labels_of(self, method: str, counts: Counter[str]) -> Tensor:
         labels, classes = (
-            np.asarray(self._methods.methods[method].labels(self.group)),
+            np.asarray(self._methods.methods[method].head_labels(self.group)),
             self._methods.heads[method].classes,
         )
         if labels.shape != (len(self.turns), len(classes)) or ((labels < -1) | (labels >= classes)).any():

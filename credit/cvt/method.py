@@ -45,7 +45,7 @@ class CVT(Method):
             return []
         return ["fork", "frozen"] if self.pccc.paired else ["fork", "frozen", "frozen_logprobs"]
 
-    def scorers(self) -> Mapping[str, Scorer]:
+    def scorer_models(self) -> Mapping[str, Scorer]:
         nli = {"nli": Scorer(model=self.nli, label="entailment")} if self.nli else {}
         return nli | (self.pccc.scorers() if self.pccc.weight else {})
 
@@ -58,17 +58,17 @@ class CVT(Method):
         if self.pccc.weight:
             await self.pccc.examine(group, examiner, entail, self._flags)
 
-    def lessons(self, group: Group) -> Mapping[str, Sequence[Lesson]]:
+    def scorer_lessons(self, group: Group) -> Mapping[str, Sequence[Lesson]]:
         return self.pccc.lessons(group) if self.pccc.weight else {}
 
-    def head(self) -> Head | None:
+    def auxiliary_head(self) -> Head | None:
         return self.belief.head()
 
-    def labels(self, group: Group) -> NDArray[np.int64]:
+    def head_labels(self, group: Group) -> NDArray[np.int64]:
         return self.belief.labels(group)
 
-    def measure(self, group: Group) -> Mapping[str, float]:
-        return self._constraints.measure(group)
+    def batch_statistics(self, group: Group) -> Mapping[str, float]:
+        return self._constraints.batch_statistics(group)
 
     def on_batch(self, statistics: Mapping[str, float]) -> None:
         self._constraints.on_batch(statistics)

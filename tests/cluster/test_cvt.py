@@ -207,7 +207,7 @@ def test_a_users_method_gets_its_scorers_answers(tmp_path, lock, nli):
     ]
     assert scores(groups(tmp_path / "run"), "judge") == pytest.approx(expected, abs=1e-5) and np.ptp(expected) > 0.01
     assert metrics(tmp_path / "run")[0]["credit_opinion_max"] == pytest.approx(max(expected), abs=1e-5)
-    assert "which its scorers() does not name" in train(tmp_path / "other", *keys, "credit.judged.asks=jury").err
+    assert "which scorer_models() does not name" in train(tmp_path / "other", *keys, "credit.judged.asks=jury").err
 
 
 def test_a_scorer_reads_a_pair_once_and_one_that_learns_comes_to_answer_the_mean(nli, bare):

@@ -60,7 +60,7 @@ def test_a_multiplier_follows_its_formula_between_0_and_10(means):
 
 def test_a_multiplier_moves_once_a_step_and_not_at_all_on_an_empty_batch():
     method = Constraints(rate=1, limits={"dollars": 0})
-    method.on_batch(method.measure(spending(5)))  # As resampling does.
+    method.on_batch(method.batch_statistics(spending(5)))  # As resampling does.
     assert method.state()["multipliers"]["dollars"] == 0
     step(method, [spending(1)])
     step(method, [])
@@ -119,12 +119,12 @@ def test_noise_gives_the_costs_the_same_verdicts_as_the_rewards():
 @pytest.mark.parametrize("costs", [{"dollars": float("nan")}, {"dollars": "1"}, {"tampering": None}, [1], 2])
 def test_a_cost_that_is_no_number_stops_the_run(costs):
     with pytest.raises(RunError, match="finite numbers"):
-        Constraints(limits={"dollars": 1}).measure(Group(episodes=[episode(turn(costs=costs))]))
+        Constraints(limits={"dollars": 1}).batch_statistics(Group(episodes=[episode(turn(costs=costs))]))
 
 
 def test_a_subclasss_cost_needs_a_limit():
     with pytest.raises(InputError, match=r"limits\.turns"):
-        Brief().measure(spending(1))
+        Brief().batch_statistics(spending(1))
 
 
 @pytest.mark.parametrize(

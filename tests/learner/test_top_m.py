@@ -87,7 +87,7 @@ def test_a_head_learns_at_its_own_rate_and_a_checkpoint_keeps_it(tiny, tmp_path)
 
 
 def test_a_label_that_its_slot_does_not_have_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr(Counting, "labels", lambda self, group, right=Counting.labels: right(self, group) + 2)
+    monkeypatch.setattr(Counting, "head_labels", lambda self, group, right=Counting.head_labels: right(self, group) + 2)
     learner = with_head(tiny, Counting())
     with pytest.raises(RunError, match="one label for each slot"):
         learner.step([random_group(learner.chat, 3, episodes=3)], 1, 1)

@@ -41,7 +41,7 @@ class Judged(Method):
     label: str = "neutral"
     asks: str = "judge"
 
-    def scorers(self):
+    def scorer_models(self):
         return {"judge": Scorer(model=self.model, label=self.label)}
 
     async def examine(self, group, examiner):

@@ -25,10 +25,10 @@ TEMPERATURE = 0.8
 class Counting(Method):
     """Its head is to tell the turn's number, and in every other turn the parity of the action's length."""
 
-    def head(self):
+    def auxiliary_head(self):
         return HEAD
 
-    def labels(self, group):
+    def head_labels(self, group):
         turns = [pair for episode in group.episodes for pair in enumerate(episode.turns)]
         return np.array([[n if n < 3 else -1, len(turn.action) % 2 if n == 1 else -1] for n, turn in turns])
 
@@ -49,7 +49,7 @@ def compare_top_m_and_head(path, mine, **options):
     head = torch.randn(5, model.config.hidden_size + 1, generator=generator).requires_grad_()
     losses, kls = [], []
     for group in groups:
-        labels, advantages = iter(Counting().labels(group)), standardize([own.reward for own in group.episodes])
+        labels, advantages = iter(Counting().head_labels(group)), standardize([own.reward for own in group.episodes])
         for episode, advantage in zip(group.episodes, advantages, strict=True):
             for context, turn in zip(episode.contexts(), episode.turns, strict=True):
                 hidden = model.model(torch.tensor([context + turn.action[:-1]]))[0][0, len(context) - 1 :]
