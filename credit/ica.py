@@ -60,16 +60,18 @@ class ICA(Method):
 
     def credit(self, scored: Scored) -> Credit:
         episodes = scored.group.episodes
-        new = [units for episode in episodes for units in introduced(episode)]
-        delta = self._deltas(episodes)
+        acquired = [introduced(episode) for episode in episodes]
+        new = [units for turns in acquired for units in turns]
+        delta = self._deltas(episodes, acquired)
         kept = self._kept(delta)
         is_tool = np.array([turn.uses_tool for turn in scored.turns])
         earned = np.array([any(unit in kept for unit in units) for units in new], dtype=float)
 
         shaping = scored.rewards - [episode.reward for episode in episodes]
         answers = np.array(list(map(self._answer_reward, episodes))) + shaping
-        bears = np.concatenate([_bears_the_answer(episode) for episode in episodes])
-        judged, outcome = np.array([_bears_the_answer(own).any() for own in episodes]), np.zeros(len(episodes))
+        bearing = [_bears_the_answer(episode) for episode in episodes]
+        bears, judged = np.concatenate(bearing), np.array([own.any() for own in bearing])
+        outcome = np.zeros(len(episodes))
         outcome[judged] = standardize(answers[judged])
         advantage = scored.on_turns(outcome) * bears
         advantage[is_tool] += standardize(earned[is_tool])
@@ -83,11 +85,11 @@ class ICA(Method):
         ]
         return Credit(advantage, parts, details={"evidence": [own or None for own in evidence]})
 
-    def _deltas(self, episodes: list[Episode]) -> dict[Unit, Fraction]:
+    def _deltas(self, episodes: list[Episode], acquired: list[list[list[Unit]]]) -> dict[Unit, Fraction]:
         """P(success | acquired) − P(success | did not), in fractions so that ties are exact."""
         outcomes: dict[Unit, list[bool]] = defaultdict(list)
-        for episode in episodes:
-            for units in introduced(episode):
+        for episode, turns in zip(episodes, acquired, strict=True):
+            for units in turns:
                 for unit in units:
                     outcomes[unit].append(episode.success)
         count, wins = len(episodes), sum(episode.success for episode in episodes)

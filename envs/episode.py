@@ -131,8 +131,6 @@ class Group:
         import msgpack
 
         group = msgpack.unpackb(payload, strict_map_key=False)
-        images = group.pop("images", {})
-        episodes = [
-            own | {"images": {name: images[name] for name in own.get("images", ())}} for own in group["episodes"]
-        ]
+        images = group.pop("images")
+        episodes = [own | {"images": {name: images[name] for name in own["images"]}} for own in group["episodes"]]
         return cls(**group | {"episodes": list(map(Episode.of, episodes))})

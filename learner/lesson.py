@@ -1,6 +1,5 @@
 """A group with all that the loss needs of each of its texts."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,7 +44,7 @@ class Lesson(Work):
             self.top_logprobs = self.cut(torch.tensor([own for turn in self.turns for own in turn.top_logprobs]))
         if methods.heads:
             self._firsts = torch.tensor(np.cumsum([0, *(len(turn.action) for turn in self.turns[:-1])]))
-            self._labels = torch.cat([self._labels_of(name, self.counts) for name in methods.heads], 1)
+            self._labels = torch.cat([self._labels_of(name) for name in methods.heads], 1)
             per_token = torch.full((sum(len(turn.action) for turn in self.turns), self._labels.shape[1]), -1)
             self.labels = self.cut(per_token.index_copy_(0, self._firsts, self._labels))
             """A turn's stand at its first token, which is scored from the state before the action."""
@@ -58,15 +57,13 @@ class Lesson(Work):
         credit = self.assign_credit([text.untempered for text in texts], [probe.untempered for probe in probes], kls)
         self.advantage = self.by_text(credit.advantage.tolist())
 
-    def _labels_of(self, method: str, counts: Counter[str]) -> Tensor:
-        labels, classes = (
-            np.asarray(self._methods.methods[method].head_labels(self.group)),
-            self._methods.heads[method].classes,
-        )
+    def _labels_of(self, method: str) -> Tensor:
+        labels = np.asarray(self._methods.methods[method].head_labels(self.group))
+        classes = self._methods.heads[method].classes
         if labels.shape != (len(self.turns), len(classes)) or ((labels < -1) | (labels >= classes)).any():
             raise RunError(
                 f"The method {method} must give each of the {len(self.turns)} turns one label for each slot, "
                 f"from -1 to below {list(classes)}."
             )
-        counts[f"head/{method}"] = int((labels >= 0).any(1).sum())
+        self.counts[f"head/{method}"] = int((labels >= 0).any(1).sum())
         return torch.from_numpy(labels).long()
