@@ -1,0 +1,1 @@
+"""Each command imports what it needs, so that `--help` loads neither torch nor Ray."""

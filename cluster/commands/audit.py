@@ -1,0 +1,5 @@
+"""The command that scores credit methods against forks."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""The commands that queue many runs, and set them side by side."""
+
+import typer
+
+app = typer.Typer()
