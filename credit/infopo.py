@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from counterturn.credit.protocol import Credit, Method, Probe, Scored
-from counterturn.credit.standardize import standardize
+from counterturn.credit.standardize import Floats, standardize
 from counterturn.envs.episode import Group
 from counterturn.envs.errors import require
 
@@ -44,9 +44,11 @@ class InfoPO(Method):
 
     def credit(self, scored: Scored) -> Credit:
         gain = np.full(len(scored.turns), np.nan)
-        for probe, without_observation in scored.answers:
+        shown: list[dict[str, list[float]] | None] = [None] * len(gain)
+        for probe, without in scored.answers:
             turn = scored.index(probe.episode, probe.turn)
-            gain[turn] = np.mean(scored.actions[turn + 1] - without_observation)
+            gain[turn] = np.mean(scored.actions[turn + 1] - without)
+            shown[turn] = {"with": _rounded(scored.actions[turn + 1]), "without": _rounded(without)}
 
         has_gain = ~np.isnan(gain)
         lengths = np.array([len(turn.action) for turn in scored.turns])[has_gain]
@@ -54,4 +56,9 @@ class InfoPO(Method):
         info = np.zeros_like(gain)
         if has_gain.any() and np.ptp(gain[has_gain]) > ROUNDING:
             info[has_gain] = self.beta * gate * standardize(gain[has_gain] / (lengths if self.spread else 1), lengths)
-        return Credit(info, parts={"gain": gain, "gate": np.full_like(gain, gate), "info": info})
+        parts = {"gain": gain, "gate": np.full_like(gain, gate), "info": info}
+        return Credit(info, parts, details={"next_action": shown})
+
+
+def _rounded(logprobs: Floats) -> list[float]:
+    return [round(float(own), 2) for own in logprobs]
