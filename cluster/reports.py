@@ -107,6 +107,15 @@ def run_summary(result: Result) -> str:
     return f"Reached step {result['steps']} in {minutes} min {seconds} s.\n{_rows(rows)}"
 
 
+def sweep(result: Result) -> str:
+    words = {"finished": "finished earlier", "held": "held by another process"}
+    lines = (
+        f"  {run['name']}: {words.get(run['state'], run['state'])}" + (f". {run['error']}" if "error" in run else "")
+        for run in result["runs"]
+    )
+    return _printable("\n".join(("The sweep's runs:", *lines)))
+
+
 def evaluation(result: Result) -> str:
     def shown(name: str) -> str:
         interval = result["intervals"].get(name)

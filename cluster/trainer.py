@@ -15,6 +15,7 @@ from counterturn.cluster.exporter import Exporter
 from counterturn.cluster.job_code import job_folder
 from counterturn.cluster.live import Live
 from counterturn.cluster.monitor import Monitor
+from counterturn.cluster.options import Recipe
 from counterturn.cluster.plan import Plan
 from counterturn.cluster.recipe import parse_recipe, recipe_table
 from counterturn.cluster.run_folder import RunFolder, is_run
@@ -27,13 +28,17 @@ from counterturn.envs.errors import RunError, require
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 
 
-def train(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
-    """Trains or resumes the run in `out`, and gives its summary."""
-    recipe, run, began, shipped = plan.recipe, RunFolder(out), time.perf_counter(), job_folder()
+def require_debuggable(recipe: Recipe, debug: bool) -> None:
     require(
         not (debug and recipe.learner.sharded),
         "--debug runs in one process, so it needs learner.ranks=1 and learner.cpu_offload=false.",
     )
+
+
+def train(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
+    """Trains or resumes the run in `out`, and gives its summary."""
+    recipe, run, began, shipped = plan.recipe, RunFolder(out), time.perf_counter(), job_folder()
+    require_debuggable(recipe, debug)
     require(
         not (shipped and run.path.resolve().is_relative_to(shipped)),
         f"--out {out} is in the job's own folder, which Ray removes. Give an absolute path that every node sees.",
