@@ -65,7 +65,7 @@ class GroupPlay:
     ) -> None:
         self._worker, self._attempt, self._order, self._limits = worker, attempt, order, limits
         self._replica, self._samplers = replica, {False: sampler, True: attempt.frozen(order.id)}
-        self.group = Group(episodes=[], id=order.id, task=order.task, seed=order.seed)
+        self.group = Group(episodes=[], id=order.id, task=order.task, seed=order.seed, part=order.part)
         self.asked = 0
         """Branches."""
         self.reports: Reports = {}

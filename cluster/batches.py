@@ -53,7 +53,7 @@ class Batch:
 def unplayed(order: Order, cause: str) -> Played:
     """Keeps an order's place in the run's record."""
     episodes = [Episode(prompt=[], end="failed", cause=cause)] * order.size
-    group = Group(episodes=episodes, id=order.id, task=order.task, seed=order.seed)
+    group = Group(episodes=episodes, id=order.id, task=order.task, seed=order.seed, part=order.part)
     return Played(order, group.pack(), Tally.of(group))
 
 

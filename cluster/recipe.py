@@ -10,16 +10,21 @@ from pydantic import TypeAdapter
 from counterturn.cluster.env_section import env_table, parse_env
 from counterturn.cluster.llm_section import parse_roles
 from counterturn.cluster.options import Recipe, Settings
-from counterturn.cluster.recipe_files import Table, method_sections, read_recipe, with_overrides
+from counterturn.cluster.recipe_files import (
+    BUILT_IN_MODEL,
+    MODELS,
+    Table,
+    located_model,
+    method_sections,
+    read_recipe,
+    with_overrides,
+)
 from counterturn.cluster.validation import flatten, validate
 from counterturn.credit.combine import METHODS, Combination
 from counterturn.credit.protocol import Method
 from counterturn.envs.errors import InputError, require, suggest
 from counterturn.envs.plugins import Plugin, find_class
 from counterturn.envs.protocol import Split
-
-MODELS = Path(__file__).parent / "models"
-BUILT_IN_MODEL = "builtin:"
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -36,9 +41,9 @@ def parse_recipe(table: Table) -> Recipe:
         rest["eval"] = {key: own for key, own in evaluation.items() if key != "llm"}
     others = ("env.name", "env.data", "env.split", "credit.method", "llm.user.model")
     settings = validate(Settings, rest, "", others)
-    settings["model"] = dataclasses.replace(settings["model"], path=_located(settings["model"].path))
+    settings["model"] = dataclasses.replace(settings["model"], path=located_model(settings["model"].path))
     roles = parse_roles(llm, (evaluation or {}).get("llm", {}))
-    roles = {name: dataclasses.replace(role, model=_located(role.model)) for name, role in roles.items()}
+    roles = {name: dataclasses.replace(role, model=located_model(role.model)) for name, role in roles.items()}
 
     split = str(env.get("split", "train"))
     require(split in ("train", "test"), f"env.split={split!r} is not valid. Choose train or test.")
@@ -47,10 +52,6 @@ def parse_recipe(table: Table) -> Recipe:
     if any(own.name == "dr_grpo" for own in methods.values()) and settings["loss"].normalizer is None:
         settings["loss"] = dataclasses.replace(settings["loss"], normalizer=settings["sampling"].max_tokens)
     return Recipe(**settings, env=environment, parts=parts, split=cast(Split, split), methods=methods, roles=roles)
-
-
-def _located(model: str) -> str:
-    return str(MODELS / model.removeprefix(BUILT_IN_MODEL)) if model.startswith(BUILT_IN_MODEL) else model
 
 
 def _portable(model: str) -> str:

@@ -13,12 +13,18 @@ from counterturn.envs.files import open_text
 Table = dict[str, Any]
 
 BUILT_IN = Path(__file__).parent / "recipes"
+MODELS = Path(__file__).parent / "models"
+BUILT_IN_MODEL = "builtin:"
 
 
 class Located(str):
     """Text from a recipe, with the folder that it is relative to if its key turns out to hold a path."""
 
     folder: Path
+
+
+def located_model(model: str) -> str:
+    return str(MODELS / model.removeprefix(BUILT_IN_MODEL)) if model.startswith(BUILT_IN_MODEL) else model
 
 
 def method_sections(names: object) -> dict[str, str]:

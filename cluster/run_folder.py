@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import filelock
 import tomli_w
@@ -16,12 +16,13 @@ import tomli_w
 from counterturn.cluster.checkpoints import Checkpoints, best_step
 from counterturn.cluster.durable import flush, new_folder, sweep, write_file
 from counterturn.cluster.job_code import moved
-from counterturn.cluster.options import Recipe
-from counterturn.cluster.recipe import parse_recipe, recipe_table
 from counterturn.cluster.recipe_files import Table, read_recipe
 from counterturn.cluster.validation import flatten
 from counterturn.envs.errors import InputError, require
 from counterturn.envs.files import open_text, parse_json
+
+if TYPE_CHECKING:  # A recipe loads torch, which those who only read a run do without.
+    from counterturn.cluster.options import Recipe
 
 FORMAT = 1
 PACKAGES = ("counterturn", "torch", "transformers", "ray", "vllm")
@@ -75,8 +76,10 @@ class RunFolder:
         self.command()
         return read_recipe(str(self.path / "recipe.toml"))
 
-    def require_fit(self, recipe: Recipe, command: Literal["train", "sft"], shipped: Path | None = None) -> None:
+    def require_fit(self, recipe: "Recipe", command: Literal["train", "sft"], shipped: Path | None = None) -> None:
         """Refuses a folder that holds anything but an earlier part of this same run. `shipped` holds a job's files."""
+        from counterturn.cluster.recipe import parse_recipe, recipe_table
+
         if not is_run(self.path):
             names = {own.name for own in self.path.iterdir()} if self.path.is_dir() else {self.path.name}
             others = names and not (".lock" in names and names <= FIRST_FILES)
@@ -113,8 +116,10 @@ class RunFolder:
         require(recipe.steps >= done, f"{self.path} has already trained {done} steps, more than steps={recipe.steps}.")
 
     @contextmanager
-    def opened(self, recipe: Recipe, command: Literal["train", "sft"], shipped: Path | None = None) -> Iterator[None]:
+    def opened(self, recipe: "Recipe", command: Literal["train", "sft"], shipped: Path | None = None) -> Iterator[None]:
         """Holds the folder for this process, and drops what was written after its last checkpoint."""
+        from counterturn.cluster.recipe import recipe_table
+
         self.require_fit(recipe, command, shipped)
         lock = filelock.FileLock(self.path / ".lock", blocking=False)
         try:
@@ -201,7 +206,9 @@ class RunFolder:
     def new_adapter(self) -> AbstractContextManager[Path]:
         return new_folder(self.path / "adapter")
 
-    def _table(self, recipe: Recipe, shipped: Path | None) -> Table:
+    def _table(self, recipe: "Recipe", shipped: Path | None) -> Table:
+        from counterturn.cluster.recipe import recipe_table
+
         table: Table = moved(recipe_table(recipe), shipped, self.path / "code") if shipped else recipe_table(recipe)
         return table
 

@@ -117,6 +117,8 @@ class Group:
     task: int = 0
     seed: int = 0
     """What the environment was reset with."""
+    part: str = ""
+    """Of a mixture."""
 
     def pack(self) -> bytes:
         import msgpack  # Here, so that the learner runs where it is not installed.

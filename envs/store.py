@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from counterturn.envs.episode import Episode, Group, Turn
-from counterturn.envs.errors import InputError
+from counterturn.envs.errors import InputError, require
 from counterturn.envs.images import NAME, Images
 
 TurnCredit = dict[str, Any]
@@ -34,7 +34,7 @@ TURN = pa.struct(
 SCHEMA = pa.schema(
     {name: pa.int64() for name in ("step", "group", "episode", "task", "seed")}
     | {"reward": pa.float64(), "success": pa.bool_(), "end": pa.string(), "cause": pa.string()}
-    | {name: pa.string() for name in (*JSON_OF_EPISODE, "cue", "gold_answer")}
+    | {name: pa.string() for name in (*JSON_OF_EPISODE, "cue", "gold_answer", "part")}
     | {"rerendered": pa.bool_(), "images": pa.list_(pa.string()), "turns": pa.list_(TURN)}
 )
 
@@ -45,6 +45,7 @@ def write_episodes(path: Path, step: int, groups: Sequence[tuple[Group, list[lis
         _encode(episode, JSON_OF_EPISODE)
         | {"step": step, "group": group.id, "episode": index, "task": group.task, "seed": group.seed}
         | {
+            "part": group.part,
             "images": list(episode.images),
             "turns": [
                 _encode(turn, JSON_OF_TURN) | (_encode_credit(credit[number]) if credit else {})
@@ -62,20 +63,44 @@ def write_episodes(path: Path, step: int, groups: Sequence[tuple[Group, list[lis
     partial.replace(path)
 
 
-def read_episodes(path: Path, with_images: bool = True) -> Iterator[tuple[Group, list[list[TurnCredit]]]]:
-    """What `write_episodes` was given."""
-    try:
-        rows = pq.read_table(path).to_pylist()
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"Cannot read the episodes in {path}: {error}") from error
-    for (identity, task, seed), own in itertools.groupby(rows, lambda row: (row["group"], row["task"], row["seed"])):
+def read_episodes(
+    path: Path, with_images: bool = True, only: Collection[int] | None = None
+) -> Iterator[tuple[Group, list[list[TurnCredit]]]]:
+    """What `write_episodes` was given, or `only` the groups of these ids."""
+    table = _read_table(path)
+    if only is not None:
+        table = table.filter([identity in only for identity in table["group"].to_pylist()])
+    for (identity, task, seed, part), own in itertools.groupby(table.to_pylist(), _group_of):
         episodes, credits, read = [], [], functools.cache(functools.partial(_read_image, path.with_name(IMAGES)))
         for row in own:
             turns = [_decode(Turn, turn, JSON_OF_TURN) for turn in row["turns"]]
             images = {name: read(name) for name in row.get("images", ())} if with_images else {}
             episodes.append(Episode.of(_decode(Episode, row | {"turns": turns, "images": images}, JSON_OF_EPISODE)))
             credits.append([_decode_credit(turn) for turn in row["turns"] if turn["advantage"] is not None])
-        yield Group(episodes=episodes, id=identity, task=task, seed=seed), credits
+        yield Group(episodes=episodes, id=identity, task=task, seed=seed, part=part), credits
+
+
+def read_columns(path: Path, names: Sequence[str], of_turns: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """Each row, as it rests, with no other column or field of a turn read. An older file lacks some."""
+    rows: list[dict[str, Any]] = _read_table(
+        path, [*names, *(f"turns.list.element.{name}" for name in of_turns)]
+    ).to_pylist()
+    return rows
+
+
+def _read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
+    try:
+        with pq.ParquetFile(path) as file:
+            require(
+                {"group", "episode", "turns"} <= set(file.schema_arrow.names), f"{path} holds no episodes of a run."
+            )
+            return file.read(columns)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"Cannot read the episodes in {path}: {error}") from error
+
+
+def _group_of(row: dict[str, Any]) -> tuple[int, int, int, str]:
+    return row["group"], row["task"], row["seed"], row.get("part", "")
 
 
 def _write_images(folder: Path, images: Images, writer: str) -> None:

@@ -41,6 +41,7 @@ def test_a_mixture_trains_resumes_and_reports_each_part(tmp_path):
     assert line["reward"] == pytest.approx((2 * line["guess/reward"] + 0.75) / 3) and "guess/env_questions" in line
     kinds = [(group.task >= 128, group.episodes[0].prompt[0]["content"] == "Hello") for group in groups(tmp_path)]
     assert Counter(kinds) == {(False, False): 4, (True, True): 2}
+    assert {(group.part, group.task >= 128) for group in groups(tmp_path)} == {("guess", False), ("chat", True)}
     assert "env.parts.guess.weight was 2.0" in train(tmp_path, *MIXTURE, "env.parts.guess.weight=3").err
     assert "the order of env.parts" in train(tmp_path, *reversed(MIXTURE)).err
 
