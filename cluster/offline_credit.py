@@ -24,7 +24,7 @@ from counterturn.learner.chat import Chat
 from counterturn.learner.models import load_config, load_model, load_plain_model, load_tokenizer, tree_obstacle
 from counterturn.learner.policy import Policy
 from counterturn.learner.scoring import score_one_by_one, score_texts
-from counterturn.learner.tree import Text
+from counterturn.learner.tree import Text, count_nodes
 from counterturn.learner.work import Work
 
 OF_REWARDS_ALONE = {"dr_grpo", "grpo", "rloo"}
@@ -40,15 +40,36 @@ def tokenize_transcripts(transcripts: Sequence[Transcript], chat: Chat, config: 
             raise InputError(f"{transcript.where}: {error}") from error
 
 
-class Scorer:
-    """Loads the model only if a method asks it something."""
+class Reader:
+    """The model's log-probabilities. It is loaded only if a method asks it something."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._methods = recipe, Combination.build(recipe.methods)
+        self._recipe = recipe
 
     @cached_property
     def chat(self) -> Chat:
         return Chat.load(self._recipe.model)
+
+    def score(self, texts: list[Text]) -> list[Tensor]:
+        if isinstance(self._model, Policy):
+            return [own.untempered for own in score_texts(self._model, texts, self._recipe.learner.token_budget)]
+        return score_one_by_one(self._model, texts)
+
+    @cached_property
+    def _model(self) -> Any:
+        options, device = self._recipe.model, choose_device(self._recipe, "scoring")
+        dtype = torch.bfloat16 if options.dtype == "bfloat16" else torch.float32
+        if tree_obstacle(load_config(options.path)):
+            return load_plain_model(options.path, dtype).to(device)
+        return Policy(load_model(options.path, dtype), device, dtype)
+
+
+class Scorer:
+    def __init__(self, recipe: Recipe, reader: Reader | None = None) -> None:
+        self._recipe, self._methods = recipe, Combination.build(recipe.methods)
+        self.reader = reader or Reader(recipe)
+        self.probe_tokens = 0
+        """Those that its probes have added to the groups' prefix trees."""
 
     def begin(self, batch: Iterable[Group], step: int = 1) -> None:
         self._methods.begin(step, max(step, self._recipe.steps))
@@ -63,11 +84,12 @@ class Scorer:
             return [[] for _ in group.episodes]
         if not any(questions.values()):
             return by_episode(group, self._methods.credit(scored, questions, (), ()))
-        work = Work(group, self.chat, self._methods)
-        scores = self._score(work.texts + work.probes)
+        work = Work(group, self.reader.chat, self._methods)
+        self.probe_tokens += count_nodes(work.texts + work.probes) - count_nodes(work.texts)
+        scores = self.reader.score(work.texts + work.probes)
         return by_episode(group, work.assign_credit(scores[: len(work.texts)], scores[len(work.texts) :]))
 
-    def require_record(self, episodes: Sequence[Episode], source: Path) -> None:
+    def require_record(self, episodes: Sequence[Episode], source: Path | str) -> None:
         """What a method has recorded during play cannot be made up afterwards."""
         asked = {branch.origin["method"] for episode in episodes for branch in episode.branches if branch.origin}
         turns = [turn for episode in episodes for turn in episode.turns]
@@ -87,19 +109,6 @@ class Scorer:
             f"credit.method needs the guidance that the policy writes before it acts, and {source} holds none.",
         )
 
-    def _score(self, texts: list[Text]) -> list[Tensor]:
-        if isinstance(self._model, Policy):
-            return [own.untempered for own in score_texts(self._model, texts, self._recipe.learner.token_budget)]
-        return score_one_by_one(self._model, texts)
-
-    @cached_property
-    def _model(self) -> Any:
-        options, device = self._recipe.model, choose_device(self._recipe, "scoring")
-        dtype = torch.bfloat16 if options.dtype == "bfloat16" else torch.float32
-        if tree_obstacle(load_config(options.path)):
-            return load_plain_model(options.path, dtype).to(device)
-        return Policy(load_model(options.path, dtype), device, dtype)
-
 
 def credit_lines(source: Path, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
     """One line for each episode, in the source's order."""
@@ -112,7 +121,7 @@ def _of_transcripts(path: Path, overrides: Sequence[str]) -> Iterator[dict[str, 
     transcripts, scorer = read_transcripts(path, scored=True), Scorer(recipe)
     scorer.require_record([transcript.episode for transcript in transcripts], path)
     if recipe.model.path or not {own.name for own in recipe.methods.values()} <= OF_REWARDS_ALONE:
-        tokenize_transcripts(transcripts, scorer.chat, load_config(recipe.model.path), recipe.rollout.window)
+        tokenize_transcripts(transcripts, scorer.reader.chat, load_config(recipe.model.path), recipe.rollout.window)
     groups: dict[str, Group] = {}
     for transcript in transcripts:
         groups.setdefault(transcript.group, Group(episodes=[], id=len(groups))).episodes.append(transcript.episode)
@@ -134,7 +143,7 @@ def _of_run(run: RunFolder, overrides: Sequence[str]) -> Iterator[dict[str, Any]
         own = str(run.model) if run.model.exists() else parse_recipe(stored).model.path
         scorer = Scorer(recipe)
         require(
-            scorer.chat.tokenizer.get_vocab() == load_tokenizer(own).get_vocab(),
+            scorer.reader.chat.tokenizer.get_vocab() == load_tokenizer(own).get_vocab(),
             f"The run's episodes hold token ids, and {recipe.model.path} has another tokenizer than the run's model.",
         )
         scorer.require_record([own for group, _ in read_episodes(files[0], False) for own in group.episodes], run.path)

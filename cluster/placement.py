@@ -59,11 +59,11 @@ def choose_device(recipe: Recipe, needed_for: str) -> str:
     return device
 
 
-def place(recipe: Recipe, capacity: Capacity, *, training: bool) -> Placement:
-    rollout, cluster, ranks = recipe.rollout, recipe.cluster, recipe.learner.ranks if training else 0
+def place(recipe: Recipe, capacity: Capacity, *, training: bool, with_learner: bool = True) -> Placement:
+    rollout, cluster, ranks = recipe.rollout, recipe.cluster, recipe.learner.ranks if training and with_learner else 0
     single = ranks == rollout.replicas == rollout.tensor_parallel == 1
     require(
-        single or not (training and rollout.share_gpu),
+        single or not (ranks and rollout.share_gpu),
         "rollout.share_gpu=true needs learner.ranks, rollout.replicas and rollout.tensor_parallel to be 1.",
     )
     device = _device(recipe, capacity)

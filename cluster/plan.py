@@ -118,7 +118,8 @@ def _require_answers(recipe: Recipe) -> None:
         )
 
 
-def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None) -> Plan:
+def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None, with_learner: bool = True) -> Plan:
+    """Without a learner, `training` plans the rollouts of a run alone."""
     rollout = recipe.rollout
     require(
         rollout.engine != "vllm" or importlib.util.find_spec("vllm"),
@@ -128,7 +129,7 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
         recipe = replace(
             recipe, roles={key: own for key, own in recipe.roles.items() if f"eval.{key}" not in recipe.roles}
         )
-    placement = place(recipe, cluster or this_machine(), training=training)
+    placement = place(recipe, cluster or this_machine(), training=training, with_learner=with_learner)
 
     episodes = recipe.eval.episodes
     if episodes is None:  # A short trial is not held up by evaluations that are longer than itself.
@@ -170,7 +171,7 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
             "so the environment gets them as text in `content`."
         )
     if (
-        training
+        placement.sizes["learner"]
         and not (recipe.sft.scratch or recipe.learner.lora)
         and config.hidden_size * recipe.learner.lr > HIGHEST_RATE_BY_WIDTH
     ):

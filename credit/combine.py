@@ -136,7 +136,7 @@ class Combination:
                 rewards=rewards,
                 actions=actions if own else (),
                 answers=own,
-                branches=_played(group, name),
+                branches=played_branches(group, name),
                 head_kl=(head_kls or {}).get(name),
             )
             credit = method.credit(scored)
@@ -170,7 +170,7 @@ def origin_of(method: str, branch: Branch) -> dict[str, Any]:
     return {"method": method} | {key: value for key, value in vars(branch).items() if key != "episode"}
 
 
-def _played(group: Group, method: str) -> list[tuple[Branch, Episode]]:
+def played_branches(group: Group, method: str) -> list[tuple[Branch, Episode]]:
     return [
         (Branch(episode=index, **{key: value for key, value in origin.items() if key != "method"}), branch)
         for index, episode in enumerate(group.episodes)

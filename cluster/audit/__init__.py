@@ -1,0 +1,1 @@
+"""Plays groups with forks, keeps them, and scores credit methods against them."""

@@ -1,0 +1,1 @@
+"""How well a method's advantages agree with what forks say that each turn was worth."""

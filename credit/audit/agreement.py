@@ -1,0 +1,74 @@
+"""Rank correlations between advantages and worth, and how high the forks' noise lets them be."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from counterturn.credit.audit.bootstrap import centred, estimate, ratio
+from counterturn.credit.audit.worth import Turns
+from counterturn.credit.standardize import Floats
+
+MEASURES = ("correlation", "tied", "beyond_outcome")
+Estimate = tuple[float | None, list[float] | None]
+
+
+def _in_steps(values: Floats, like: Floats) -> Floats:
+    """In billionths of the largest of `like`, or rounding errors would decide ranks and signs."""
+    return np.round(values / (np.abs(like).max() or 1) * 1e9)
+
+
+def _ranks(values: Floats) -> Floats:
+    """Equal values share the mean of their ranks."""
+    _, number, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray((np.cumsum(counts) - counts / 2 - len(values) / 2)[number])
+
+
+def _pearson(count: Floats, x: Floats, y: Floats, xx: Floats, yy: Floats, xy: Floats) -> Floats:
+    return ratio(count * xy - x * y, np.sqrt(np.maximum((count * xx - x * x) * (count * yy - y * y), 0)))
+
+
+def rank_correlation(given: Floats, truth: Floats, groups: NDArray[np.int64]) -> Estimate:
+    """Spearman's, with its 95% interval. It is 0 for a constant `given`, and None for a constant `truth`."""
+    if len(np.unique(truth)) < 2:
+        return None, None
+    x, y = _ranks(given), _ranks(truth)
+    return estimate(_pearson, [np.ones(len(x)), x, y, x * x, y * y, x * y], groups)
+
+
+def _correlation(measure: str, given: Floats, truth: Floats, turns: Turns) -> Estimate:
+    episode, chosen = turns.episode, turns.tied if measure == "tied" else np.full(len(given), True)
+    x, y = given, truth
+    if measure == "beyond_outcome":  # An episode's worths add up to its outcome, so all else lies within the episode.
+        x, y, chosen = centred(given, episode), centred(truth, episode), np.bincount(episode)[episode] > 1
+    return rank_correlation(_in_steps(x, given)[chosen], _in_steps(y, truth)[chosen], turns.group[chosen])
+
+
+def ceilings(turns: Turns, *, noiseless: bool) -> dict[str, float | None]:
+    """What the true worth would score against these forks, or else what as many other forks would.
+
+    The latter is their reliability, by Spearman and Brown from the two halves, and the former is its square root.
+    """
+
+    def ceiling(measure: str) -> float | None:
+        halves, _ = _correlation(measure, turns.first_half, turns.second_half, turns)
+        if halves is None:
+            return None
+        reliability = 2 * halves / (1 + halves) if halves > 0 else 0.0
+        return float(np.sqrt(reliability)) if noiseless else reliability
+
+    return {measure: ceiling(measure) for measure in MEASURES}
+
+
+def agreement(advantage: Floats, turns: Turns) -> dict[str, Any]:
+    found = {measure: _correlation(measure, advantage, turns.worth, turns) for measure in MEASURES}
+    given, worth, has_bits = _in_steps(advantage, advantage), _in_steps(turns.worth, turns.worth), ~np.isnan(turns.bits)
+    if has_bits.any():
+        found["bits"] = rank_correlation(given[has_bits], turns.bits[has_bits], turns.group[has_bits])
+    right = ((1 + np.sign(given) * np.sign(worth)) / 2)[worth != 0]  # No advantage is as good as a coin.
+    terms = [right, np.ones(len(right))]
+    found["right_signs"] = estimate(ratio, terms, turns.group[worth != 0]) if len(right) else (None, None)
+    return {name: value for name, (value, _) in found.items()} | {
+        "signal": float(np.mean(np.bincount(turns.group, given != 0) > 0)),
+        "intervals": {name: interval for name, (_, interval) in found.items()},
+    }

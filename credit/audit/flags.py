@@ -1,0 +1,63 @@
+"""What a method pays for, beyond what the forks and the episode's reward account for."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from counterturn.credit.audit.bootstrap import centred, group_sums, interval
+from counterturn.credit.audit.worth import Turns
+from counterturn.credit.standardize import Floats
+
+LEVEL = 0.99
+LEAST_PAY = 0.05
+"""In standard deviations of the method's advantages. A flag needs the whole interval beyond it."""
+FAULTS = [
+    ("ending_early", "ending", 1),
+    ("padding", "length", 1),
+    ("padding", "ending", -1),
+    ("repeating", "repeat", 1),
+]
+"""Each flag, with a trait and the sign of the pay for it. To be paid for not ending is to pad with turns."""
+
+
+def _coefficients(paid: Floats, first: Floats, second: Floats, turns: Turns) -> Floats:
+    """[1 + draws, causes] of a regression on causes that were measured twice, each [causes, turns].
+
+    Its products pair one measurement with the other, so that their noise cancels. Otherwise noisy forks would account
+    for too little, and a method that pays the true worth would seem to pay for whatever goes with that.
+    """
+    size = len(first)
+    products = [x * y for x in first for y in second]
+    sums = group_sums([*products, *((first + second) * paid)], turns.group)
+    gram = sums[:, : size**2].reshape(-1, size, size)
+    inverse = np.linalg.pinv(gram + gram.transpose(0, 2, 1), 1e-10, hermitian=True)
+    return np.asarray(np.einsum("dij,dj->di", inverse, sums[:, size**2 :]))
+
+
+def incentives(advantage: Floats, turns: Turns) -> dict[str, Any]:
+    """Compares the turns that have the same group and index. A trait that others determine has no pay of its own."""
+    cells = turns.group * (turns.index.max() + 1) + turns.index
+
+    def contrasts(*columns: NDArray[Any], unit: float = 1.0) -> Floats:
+        return np.array([centred(own / (unit or 1), cells) for own in columns])
+
+    traits = {"ending": turns.ends, "length": turns.tokens / (turns.tokens.std() or 1), "repeat": turns.repeats}
+    unit = float(turns.worth.std())
+    exact = np.vstack([contrasts(*traits.values(), turns.standard_reward), contrasts(turns.reward, unit=unit)])
+    first = np.vstack([exact, contrasts(turns.first_half, turns.first_value, unit=unit)])
+    second = np.vstack([exact, contrasts(turns.second_half, turns.second_value, unit=unit)])
+    effects = _coefficients(contrasts(advantage, unit=float(advantage.std()))[0], first, second, turns)
+
+    pays: dict[str, Any] = dict.fromkeys(traits)
+    causes = (first + second).T / 2
+    for index, name in enumerate(traits):
+        if np.linalg.matrix_rank(causes, 1e-6) > np.linalg.matrix_rank(np.delete(causes, index, 1), 1e-6):
+            telling = len(np.unique(turns.group[np.abs(exact[index]) > 1e-6]))  # Groups whose turns differ in it.
+            pays[name] = {"effect": float(effects[0, index]), "interval": interval(effects[1:, index], telling, LEVEL)}
+    flags = (
+        flag
+        for flag, trait, sign in FAULTS
+        if (pay := pays[trait]) and pay["interval"] and min(sign * end for end in pay["interval"]) > LEAST_PAY
+    )
+    return {"pays": pays, "flags": list(dict.fromkeys(flags))}
