@@ -117,6 +117,9 @@ class Helper(Member):
             self.check()
         tokens = completion.prompt_tokens + completion.completion_tokens
         self.work.update({"turns": 1, "tokens": tokens, question.role: tokens})
+        return self._usable(question, completion)
+
+    def _usable(self, question: Question, completion: Completion) -> Completion:
         # A simulator's reasoning would give away what the policy is to find out.
         message = completion.message
         text = message["content"] = spoken(message["content"]).strip()

@@ -24,15 +24,21 @@ from counterturn.envs.errors import require
 
 
 def reliability(tally: Tally, attempts: int) -> dict[str, float]:
-    """pass^k, the chance that k attempts at a task all succeed, over the tasks with at least k scored episodes."""
+    """The chance that of k attempts at a task all succeed, pass^k, and that any does, pass@k.
+
+    Both are means over every choice of k of a task's scored episodes, and then over the tasks that have so many.
+    """
     outcomes: defaultdict[int, list[float]] = defaultdict(list)
     for task, success in zip(tally.tasks, tally.values.get("success", ()), strict=True):
         outcomes[task].append(success)
-    chances = {
-        k: [math.comb(int(sum(own)), k) / math.comb(len(own), k) for own in outcomes.values() if len(own) >= k]
-        for k in range(1, attempts + 1)
-    }
-    return {f"pass^{k}": fmean(own) for k, own in chances.items() if own and attempts > 1}
+
+    def all_are(outcome: float, k: int) -> float:
+        tasks = (own for own in outcomes.values() if len(own) >= k)
+        return fmean(math.comb(own.count(outcome), k) / math.comb(len(own), k) for own in tasks)
+
+    most = max(map(len, outcomes.values()), default=0) if attempts > 1 else 0
+    sizes = range(1, min(attempts, most) + 1)
+    return {f"pass^{k}": all_are(1, k) for k in sizes} | {f"pass@{k}": 1 - all_are(0, k) for k in sizes}
 
 
 def evaluation_line(tally: Tally, attempts: int) -> Line:

@@ -21,12 +21,12 @@ def report_failures(tally: Tally, plan: Plan) -> None:
         warn(f"{tally.causes[LOST]} of {played} episodes were lost with an actor, and are left out.{hint}")
     spared = (LOST, SET_ASIDE) if plan.placement.sizes["learner"] else ()
     causes = Counter({cause: count for cause, count in tally.causes.items() if cause not in spared})
-    _report("episodes", causes, played, share)
+    report_causes("episodes", causes, played, share)
     of_branches = Counter({cause: count for cause, count in tally.branch_causes.items() if cause != LOST})
-    _report("branches", of_branches, tally.counts["branches"], share)
+    report_causes("branches", of_branches, tally.counts["branches"], share)
 
 
-def _report(kind: str, causes: Counter[str], played: int, share: float) -> None:
+def report_causes(kind: str, causes: Counter[str], played: int, share: float) -> None:
     if not (failed := causes.total()):
         return
     cause = causes.most_common(1)[0][0]

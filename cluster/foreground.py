@@ -23,13 +23,18 @@ class Foreground:
         pass
 
     def spawn(self, kind: type, need: Need, *, rank: int | None = None, beside_learner: bool = False) -> Any:
-        return _Handle(kind(), ThreadPoolExecutor(1))
+        return in_foreground(kind())
 
     async def locate(self, handle: Any) -> tuple[str, int]:
         return LOOPBACK, os.getpid()
 
     def kill(self, handle: Any, *, restart: bool = False) -> None:
         pass
+
+
+def in_foreground(actor: object) -> Any:
+    """A handle whose methods are called as Ray's are."""
+    return _Handle(actor, ThreadPoolExecutor(1))
 
 
 @dataclass(frozen=True)

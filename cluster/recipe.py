@@ -31,7 +31,16 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     return parse_recipe(with_overrides(read_recipe(name), overrides))
 
 
+def names_url(table: Table) -> bool:
+    return isinstance(table.get("model"), dict) and "url" in table["model"]
+
+
 def parse_recipe(table: Table) -> Recipe:
+    require(
+        not names_url(table),
+        "model.url is for `counterturn eval` alone: a server gives no weights to train, and no token ids to score. "
+        "Name a model's folder in model.path.",
+    )
     rest = dict(table)
     env, credit = rest.pop("env", {}), rest.pop("credit", {})
     require(isinstance(env, dict), "env is a section. Name the environment with env.name=NAME.")

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from counterturn.cluster.options import Recipe
-from counterturn.cluster.recipe import load_recipe, parse_recipe
-from counterturn.cluster.recipe_files import BUILT_IN, with_overrides
+from counterturn.cluster.recipe import parse_recipe
+from counterturn.cluster.recipe_files import BUILT_IN, Table, read_recipe, with_overrides
 from counterturn.cluster.run_folder import RunFolder, is_run
 from counterturn.envs.errors import require
 from counterturn.learner.chat import Chat
@@ -18,16 +18,16 @@ from counterturn.learner.checkpoint import export_model, load_weights
 from counterturn.learner.policy import Policy, PolicyOptions
 
 
-def evaluated_recipe(name: str, overrides: Sequence[str], choice: str | None) -> Recipe:
+def evaluated_table(name: str, overrides: Sequence[str], choice: str | None) -> Table:
     """`name` may be a run's folder, whose recipe then has a checkpoint as its `model.path`."""
     built_in = choice is None and name in (path.stem for path in BUILT_IN.glob("*.toml"))
     if built_in or not is_run(Path(name)):
         require(choice is None, f"--checkpoint needs a run's folder in place of the recipe, and {name} is none.")
-        return load_recipe(name, overrides)
+        return with_overrides(read_recipe(name), overrides)
     run = RunFolder(Path(name))
     table = run.recipe()
     table["model"]["path"] = str(_chosen(run, choice or "last") if run.command() == "train" else run.model)
-    return parse_recipe(with_overrides(table, overrides))
+    return with_overrides(table, overrides)
 
 
 def _chosen(run: RunFolder, choice: str) -> Path:

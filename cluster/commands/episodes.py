@@ -16,6 +16,7 @@ from counterturn.cluster.commands.arguments import (
     read_recipe,
     results,
 )
+from counterturn.envs.errors import require
 
 app = typer.Typer()
 
@@ -32,13 +33,24 @@ def evaluate(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Play held-out tasks with the model in model.path, or with a run's checkpoint."""
+    """Play held-out tasks with the model in model.path or behind model.url, or with a run's checkpoint."""
     with results(as_json, reports.evaluation) as emit:
         from counterturn.cluster import evaluation
         from counterturn.cluster.ray_host import joined
-        from counterturn.cluster.saved_model import as_model, evaluated_recipe
+        from counterturn.cluster.recipe import names_url, parse_recipe
+        from counterturn.cluster.saved_model import as_model, evaluated_table
+        from counterturn.cluster.url_evaluation import evaluate_url
 
-        loaded = evaluated_recipe(recipe, overrides or (), checkpoint)
+        table = evaluated_table(recipe, overrides or (), checkpoint)
+        if names_url(table):
+            require(
+                not (address or checkpoint or demonstrator),
+                "model.url names the player, and is called from this process. "
+                "It takes no --address, --checkpoint or --demonstrator.",
+            )
+            emit(evaluate_url(table, debug))
+            return
+        loaded = parse_recipe(table)
         if demonstrator:
             emit(evaluation.evaluate_demonstrator(loaded))
             return

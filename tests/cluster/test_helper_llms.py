@@ -18,8 +18,9 @@ from counterturn.cluster.recipe import load_recipe, parse_recipe, recipe_table
 from counterturn.cluster.shipping import stage
 from counterturn.envs import InputError
 
-from support.commands import SMALL, apart, contents, groups, here, metrics, started, train, until
+from support.commands import SMALL, contents, forked, groups, here, metrics, started, train, until
 from support.simulators import simulator
+from support.warm import warm
 
 TALKS = Path(__file__).parents[1] / "support" / "talks.py"
 INTERVIEW = f"env.name={TALKS}:Interview"
@@ -88,9 +89,10 @@ def test_evaluation_has_its_own_simulator_and_reports_pass_k(tmp_path):
         assert (result["tasks"], result["pass^2"], len(training.requests)) == (4, 1, 24)
 
 
-def test_pass_k_is_the_chance_that_k_attempts_all_succeed():
+def test_pass_k_is_the_chance_that_of_k_attempts_all_succeed_or_any_does():
     tally = Tally(tasks=[0] * 4 + [1] * 3, values={"success": [1, 1, 1, 0, 1, 0, 0]})
     expected = {"pass^1": (3 / 4 + 1 / 3) / 2, "pass^2": 1 / 4, "pass^3": 1 / 8, "pass^4": 0}
+    expected |= {"pass@1": expected["pass^1"], "pass@2": (1 + 2 / 3) / 2, "pass@3": 1, "pass@4": 1}
     assert reliability(tally, 4) == pytest.approx(expected)
 
 
@@ -143,7 +145,7 @@ def test_a_shared_pool_has_the_longest_context_that_any_role_has():
 def test_check_live_projects_the_run_from_one_group():
     with simulator(lambda _: "good") as server:
         settings = [*SMALL, INTERVIEW, *server.keys_for("user"), "steps=10", "eval.every=5", "llm.user.budget=1440"]
-        result = apart("check", "demo", *settings, "--live", "--json")
+        result = forked("check", "demo", *settings, "--live", "--json")
     live = result.json()["live"]
     assert len(server.requests) == 8 and live["tokens"]["llm.user"] == (10 * 12 + 3 * 8) * 20
     assert live["rollout_hours"] == pytest.approx([live["group"]["seconds"] * own / 3600 for own in (12, 36)])
@@ -162,7 +164,7 @@ def test_roles_with_one_model_share_a_pool_that_is_scaled_replaced_and_scraped(t
     def actors():
         return status()["pools"]["llm.user"]["actors"]
 
-    with started(tmp_path / "log", "train", "demo", *settings, "--out", out) as run:
+    with started(tmp_path / "log", "train", "demo", *settings, "--out", out, command=warm()) as run:
         until(lambda: status()["step"], run)
         assert list(status()["pools"]) == ["learner", "replicas", "workers", "sandboxes", "llm.user"]
         assert here("scale", out, "llm.judge=2", "--json").json()["llm.user"] == 2

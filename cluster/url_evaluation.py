@@ -1,0 +1,165 @@
+"""Evaluates a model behind a URL, on the games that a policy is evaluated on. All else runs in this process."""
+
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from counterturn.actors.group_play import Order
+from counterturn.actors.helper import Helper
+from counterturn.actors.instance import Answer, Call
+from counterturn.actors.member import Lost
+from counterturn.actors.roles import Cast, Role, casts, pool_of
+from counterturn.actors.rollout import play_episode
+from counterturn.actors.roster import Listing
+from counterturn.actors.sandbox import Sandbox, SandboxOptions
+from counterturn.actors.tally import Tally
+from counterturn.actors.url_model import read_key
+from counterturn.actors.url_player import ROLE, Served, UrlPlayer
+from counterturn.cluster.display import warn
+from counterturn.cluster.evaluation import summarize
+from counterturn.cluster.failures import report_causes
+from counterturn.cluster.foreground import in_foreground
+from counterturn.cluster.llm_section import engine_options, require_models
+from counterturn.cluster.options import Recipe
+from counterturn.cluster.orders import evaluation_orders
+from counterturn.cluster.placement import choose_device
+from counterturn.cluster.plan import EVAL_EPISODES
+from counterturn.cluster.recipe import parse_recipe
+from counterturn.cluster.recipe_files import Table
+from counterturn.cluster.survey import survey
+from counterturn.cluster.validation import validate
+from counterturn.envs.episode import Group
+from counterturn.envs.errors import RunError, require
+from counterturn.learner.models import ModelOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class UrlOptions:
+    """The keys of `model` that name a server. All but `name` are those of a helper LLM."""
+
+    url: str
+    name: str
+    key: str = ""
+    extra: dict[str, Any] = field(default_factory=dict)
+    concurrency: int = 32
+    """Episodes at play."""
+    deadline: float = Role.deadline
+    retries: int = Role.retries
+    budget: int | None = None
+
+
+def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
+    """`table` is a recipe's, with `model.url`."""
+    role, recipe = _role(table["model"]), parse_recipe(table | {"model": {}})
+    require(recipe.eval.episodes != 0, "eval.episodes must be at least 1.")
+    recipe = replace(recipe, roles={key: own for key, own in recipe.roles.items() if f"eval.{key}" not in recipe.roles})
+    found = survey(recipe, training=False, evaluating=True)
+    require_models(recipe.roles, on_cluster=False)
+    for warning in found.warnings:
+        warn(warning)
+    orders = evaluation_orders(recipe, found.eval_tasks, recipe.eval.episodes or EVAL_EPISODES)
+    total, work = asyncio.run(_evaluate(recipe, role, orders, debug))
+    if work["cut"]:
+        warn(f"{work['cut']} replies were cut at their length, and are scored as they were. See eval.max_tokens.")
+    tokens = {f"{name.replace('.', '_')}_tokens": work[name] for name in (ROLE, *recipe.roles)}
+    return summarize(total, recipe.eval.attempts) | tokens
+
+
+def _role(model: Table) -> Role:
+    require(model["url"], "model.url is empty.")
+    require(model.get("name"), "With model.url, set model.name to the name that the server knows the model by.")
+    own = {key: value for key, value in model.items() if key not in ModelOptions.__dataclass_fields__}
+    keys = validate(UrlOptions, own, "model.")
+    role = Role(model=keys.pop("name"), **keys)
+    role.check(ROLE)
+    read_key(ROLE, role)
+    return role
+
+
+async def _evaluate(recipe: Recipe, role: Role, orders: Sequence[Order], debug: bool) -> tuple[Tally, Counter[str]]:
+    async with AsyncExitStack() as stack:
+        await (served := Served()).start(Cast({ROLE: role}), None)
+        stack.push_async_callback(served.close)
+        helpers = {}
+        for pool, cast in casts(recipe.roles).items():
+            device = choose_device(recipe, pool) if cast.common.device == "auto" else cast.common.device
+            helpers[pool] = helper = Helper()
+            await helper.start(cast, engine_options(cast, device, os.cpu_count() or 1))
+            stack.push_async_callback(helper.close)
+        environments = {name: part.plugin for name, part in recipe.environments.items()}
+        deadline = None if debug else recipe.rollout.step_deadline
+        await (sandbox := Sandbox()).start(SandboxOptions(environments, deadline, pool_of(recipe.roles)))
+        stack.push_async_callback(sandbox.close)
+        await sandbox.use(Listing(1, {pool: {pool: in_foreground(own)} for pool, own in helpers.items()}))
+
+        play = _Play(recipe, {ROLE: role} | recipe.roles, sandbox, [served, *helpers.values()])
+        return await play.all(orders, UrlPlayer(served, _sampling(recipe), recipe.rollout.window)), play.work()
+
+
+def _sampling(recipe: Recipe) -> dict[str, Any]:
+    """Not every server knows `top_k`, so what is at its default is not sent."""
+    own = recipe.eval
+    request = {"temperature": own.temperature, "max_completion_tokens": own.max_tokens or recipe.sampling.max_tokens}
+    return request | ({"top_p": own.top_p} if own.top_p < 1 else {}) | ({"top_k": own.top_k} if own.top_k else {})
+
+
+@dataclass(frozen=True)
+class _Play:
+    recipe: Recipe
+    roles: Mapping[str, Role]
+    sandbox: Sandbox
+    models: Sequence[Helper]
+
+    def work(self) -> Counter[str]:
+        return sum((own.work for own in self.models), Counter())
+
+    async def all(self, orders: Sequence[Order], player: UrlPlayer) -> Tally:
+        """Ends as soon as too many episodes have failed, or a budget is spent."""
+        seats = [(order, index) for order in orders for index in range(order.size)]
+        waiting, tallies, causes = iter(enumerate(seats)), dict[int, Tally](), Counter[str]()
+        share = self.recipe.rollout.max_failed_share
+
+        async def lane() -> None:
+            for number, (order, index) in waiting:
+                self._require_budgets()
+                tallies[number] = await self._episode(str(number), order, index, player)
+                causes.update(tallies[number].causes)
+                if causes.total() > share * len(seats):
+                    report_causes("episodes", causes, len(seats), share)
+
+        try:
+            async with asyncio.TaskGroup() as lanes:
+                for _ in range(min(self.roles[ROLE].concurrency, len(seats))):
+                    lanes.create_task(lane())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        report_causes("episodes", causes, len(seats), share)
+        total = Tally()
+        for number in sorted(tallies):
+            total += tallies[number]
+        return total
+
+    async def _episode(self, name: str, order: Order, index: int, player: UrlPlayer) -> Tally:
+        task, setting, turns = order.task - order.first, order.setting(index, True), self.recipe.rollout.max_turns
+        episode = await play_episode(f"/{name}", task, order.seed, setting, player, self._ask, turns)
+        await self.sandbox.abandon(f"/{name}")  # Where the server failed, the environment is still at play.
+        return Tally.of(Group(episodes=[episode], task=order.task)).of_part(order.part)
+
+    async def _ask(self, call: Call) -> Answer:
+        (answer,) = await self.sandbox.run([call])
+        if isinstance(answer, Lost):
+            raise answer
+        return answer
+
+    def _require_budgets(self) -> None:
+        work = self.work()
+        for name, role in self.roles.items():
+            if role.budget and work[name] >= role.budget:
+                raise RunError(
+                    f"{name} has used {work[name]} tokens, which reaches {name}.budget={role.budget}. "
+                    "The evaluation is not complete."
+                )
