@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from counterturn.cluster.display import console
@@ -114,6 +114,45 @@ def sweep(result: Result) -> str:
         for run in result["runs"]
     )
     return _printable("\n".join(("The sweep's runs:", *lines)))
+
+
+def comparison(result: Result) -> str:
+    groups, parts = result["groups"], []
+    for axis, budget in result["budgets"].items():
+        if budget:
+            at = ", ".join(f"{own:,.0f} {axis}" + f" in {name}" * bool(name) for name, own in budget.items())
+            rows = [_compared(label, own, own[f"by_{axis}"]) for label, own in groups.items()]
+            head = ("group", "runs", "mean (95%)", "less the baseline (95%)", "p (Holm)", "")
+            parts.append(f"{result['metric']} at {at}\n{_table([head, *rows])}")
+    if reached := [(label, *_reached(own["to_reach"])) for label, own in groups.items() if own["to_reach"]]:
+        table = _table([("group", "episodes", "share of the baseline's (95%)"), *reached])
+        parts.append(f"To reach the baseline's final {result['metric']}\n{table}")
+    return _printable("\n\n".join([*parts, "\n".join([f"The baseline is {result['baseline']}.", *result["notes"]])]))
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _compared(label: str, group: Result, view: Result) -> tuple[str, ...]:
+    def shown(value: float | None, interval: list[float] | None, form: str) -> str:
+        ends = f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else ""
+        return "" if value is None else f"{value:{form}}{ends}"
+
+    runs, mean = sum(map(len, group["runs"].values())), shown(view["mean"], view["interval"], ".3f")
+    row = (label, str(runs), mean, shown(view["difference"], view["difference_interval"], "+.3f"))
+    if view["p_holm"] is None:
+        return (*row, "", "")
+    verdict = ("higher" if view["difference"] > 0 else "lower") if view["significant"] else "not told apart"
+    return (*row, f"{view['p_holm']:.2g}", verdict)
+
+
+def _reached(reach: Result) -> tuple[str, str]:
+    share, *ends = (
+        "not reached" if own is None else f"{own:.2f}" for own in (reach["share"], *(reach["share_interval"] or ()))
+    )
+    return "" if reach["episodes"] is None else f"{reach['episodes']:,}", share + f" ({' to '.join(ends)})" * bool(ends)
 
 
 def evaluation(result: Result) -> str:

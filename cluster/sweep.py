@@ -84,7 +84,8 @@ def _take(run: RunFolder, recipe: Recipe, title: str, address: str | None, debug
             run.require_fit(recipe, "train")
             return "finished"
         console.print(f"{title}: {run.path.name}")
-        gc.collect()  # Under --debug, the last run's model.
+        if debug:
+            gc.collect()  # The last run's models lived in this process.
         with joined(address, debug) as cluster:
             plan = make_plan(recipe, training=True, cluster=cluster)
             for warning in plan.warnings:

@@ -1,0 +1,99 @@
+"""What a comparison reads of a run: its settings, and one metric against what had been spent."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from counterturn.cluster.bootstrap import Values
+from counterturn.cluster.run_folder import Line, RunFolder, is_run
+from counterturn.cluster.validation import flatten
+from counterturn.envs.errors import require
+
+COSTS = {"episodes": ("episodes",), "tokens": ("sampled_tokens", "branch_tokens")}
+AXES = ("steps", *COSTS)
+
+
+@dataclass(frozen=True)
+class Trace:
+    folder: Path
+    seed: int
+    spent: dict[str, Values]
+    """By each of `AXES`: the sum so far, at each value."""
+    values: Values
+    grain: float
+    """For a share of successes, what one episode changes."""
+    finished: bool
+    remarks: list[str]
+
+    def at(self, axis: str, points: Values) -> Values:
+        """On the straight line between the two nearest values."""
+        return np.interp(points, self.spent[axis], self.values)
+
+
+def find_runs(paths: Iterable[Path]) -> list[Path]:
+    """A folder of runs, such as a sweep's, stands for them."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        runs = [path] if is_run(path) else sorted(filter(is_run, path.glob("*/")))
+        require(runs, f"{path} is not a run's folder, and holds none.")
+        found |= {run.resolve(): run for run in runs}
+    return list(found.values())
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """The recipe by dotted keys. A job keeps its code in its run, which must not set it apart from the others."""
+    run = RunFolder(folder)
+    require(is_run(folder), f"{folder} is not a run's folder.")
+    settings = {
+        key: value.replace(f"{run.path.resolve()}/", "") if isinstance(value, str) else value
+        for key, value in flatten(run.recipe()).items()
+    }
+    for key in ("seed", "steps"):
+        require(isinstance(settings.get(key, 0), int), f"{key} in {folder / 'recipe.toml'} is not a whole number.")
+    return {"seed": 0} | settings
+
+
+def read_lines(folder: Path) -> list[Line]:
+    lines, last = RunFolder(folder).lines(), -1
+    for line in lines:
+        require(
+            isinstance(line, dict) and _is_number(line.get("step")) and line["step"] > last,
+            f"Each line of {folder / 'metrics.jsonl'} must be an object whose step is above the last one's.",
+        )
+        last = line["step"]
+    return lines
+
+
+def read_trace(folder: Path, metric: str) -> Trace:
+    settings, lines = read_settings(folder), read_lines(folder)
+    measured = np.array([_is_number(line.get(metric)) for line in lines], bool)
+    kept = [line for line, own in zip(lines, measured, strict=True) if own]
+    spent = {"steps": np.array([line["step"] for line in kept], float)}
+    for axis, keys in COSTS.items():
+        costs = [sum(line[key] for key in keys if _is_number(line.get(key))) for line in lines]
+        spent[axis] = np.cumsum(costs, dtype=float)[measured]
+
+    done, prefix = lines[-1]["step"] if lines else 0, "eval_" * metric.startswith("eval_")
+    planned, last = int(settings.get("steps") or done), kept[-1] if kept else {}
+    remarks = [f"is unfinished, at step {done} of {planned}"] * (done < planned)
+    played, failed = (last.get(prefix + key) for key in ("episodes", "failed_episodes"))
+    scored = played - (failed if _is_number(failed) else 0) if _is_number(played) else 0
+    if failed and scored:
+        remarks.append(f"has its last {metric} from {scored} of {played} episodes, as the others failed")
+    return Trace(
+        folder=folder,
+        seed=settings["seed"],
+        spent=spent,
+        values=np.array([line[metric] for line in kept], float),
+        grain=1 / scored if scored and metric.endswith("success") else 0,
+        finished=done >= planned,
+        remarks=remarks,
+    )
+
+
+def _is_number(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and abs(value) < math.inf

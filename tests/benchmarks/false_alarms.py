@@ -1,0 +1,40 @@
+"""How often `compare` tells apart groups that are drawn from one distribution, and how often ones that are not."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from support.made_up_runs import alarms
+
+SEEDS, STUDIES = (2, 3, 5, 10), 20_000
+CASES = {
+    "2 groups": {},
+    "2 groups, skewed": {"skewed": True},
+    "2 groups, shared seed effect": {"shared": 2},
+    "4 groups": {"groups": 4},
+    "4 groups, skewed, shared seed effect": {"groups": 4, "skewed": True, "shared": 2},
+    "3 strata": {"strata": 3, "shared": 2},
+    "unpaired": {"paired": False},
+    "unpaired, skewed": {"paired": False, "skewed": True},
+    "power at 2 deviations": {"effect": 2},
+    "power at 4 deviations": {"effect": 4},
+}
+
+
+def percentile_alarms(seeds):
+    rng = np.random.default_rng(1)
+    values, weights = rng.normal(size=(2, seeds, 4000)), rng.multinomial(seeds, [1 / seeds] * seeds, (2, 2000)) / seeds
+    low, high = np.quantile(weights[0] @ values[0] - weights[1] @ values[1], (0.025, 0.975), axis=0)
+    return float(np.mean((low > 0) | (high < 0)))
+
+
+if __name__ == "__main__":
+    shares = {name: {own: alarms(own, studies=STUDIES, **case) for own in SEEDS} for name, case in CASES.items()}
+    shares["percentile bootstrap, 2 groups"] = {own: percentile_alarms(own) for own in SEEDS}
+    for name, row in shares.items():
+        print(f"{name:<38}", *(f"{own:7.1%}" for own in row.values()))
+    print(json.dumps(shares))
