@@ -1,0 +1,95 @@
+"""A group as the page shows it: each turn with its credit, and with what would have happened otherwise."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.viewer.listing import files_of
+from counterturn.cluster.viewer.messages import as_text, shown
+from counterturn.cluster.viewer.tokens import Tokens
+from counterturn.credit.cvt.interventions import KEPT
+from counterturn.envs.episode import Episode, Turn
+from counterturn.envs.errors import InputError
+from counterturn.envs.store import TurnCredit, read_columns, read_episodes
+
+Shown = dict[str, Any]
+"""Names that come from a run are never keys in it, since JavaScript gives some keys a meaning."""
+
+
+def find_group(run: RunFolder, tokens: Tokens, step: int, identity: int) -> Shown:
+    """With the ids of its step's groups, as `siblings`."""
+    homes = {
+        row["group"]: path for path in files_of(run, range(step, step + 1)) for row in read_columns(path, ["group"])
+    }
+    for group in groups_in(homes[identity], [identity], tokens) if identity in homes else ():
+        return group | {"siblings": list(map(str, homes))}
+    raise InputError(f"Step {step} has no group {identity}. A resume drops the steps after its checkpoint.")
+
+
+def groups_in(path: Path, identities: Collection[int], tokens: Tokens) -> Iterator[Shown]:
+    for group, credits in read_episodes(path, with_images=False, only=identities):
+        yield {
+            "step": RunFolder.step_of(path),
+            "group": str(group.id),
+            "task": group.task,
+            "part": group.part,
+            "episodes": [_episode(*own, tokens) for own in zip(group.episodes, credits, strict=True)],
+        }
+
+
+def _episode(episode: Episode, credits: list[TurnCredit], tokens: Tokens) -> Shown:
+    turns: list[Shown] = [_turn(turn) | {"advantage": None, "parts": [], "branches": []} for turn in episode.turns]
+    for number, (own, turn) in enumerate(zip(turns, episode.turns, strict=True)):
+        notes = [("reward", turn.reward)] * bool(turn.reward) + [*turn.scores.items(), *turn.info.items()]
+        if credits:
+            own |= {"advantage": credits[number]["advantage"], "parts": list(credits[number]["parts"].items())}
+            following = episode.turns[number + 1].action if number + 1 < len(turns) else []
+            for name, detail in credits[number].get("details", {}).items():
+                if name.endswith("next_action") and _are_logprobs(detail, len(following)):
+                    pieces = tokens.pieces(following)
+                    own["next_action"] = detail | {"tokens": pieces or [f"#{i}" for i in following], "ids": not pieces}
+                elif name.endswith("evidence") and _are_units(detail):
+                    own["evidence"] = detail
+                else:
+                    notes.append((name, detail))
+        own["notes"] = [(name, value if isinstance(value, float) else as_text(value)) for name, value in notes]
+    for branch in episode.branches:
+        origin = branch.origin or {}
+        # CVT-RL keeps a turn by playing on from the next.
+        about = origin["turn"] - (origin["method"] == "cvt" and origin.get("label") == KEPT)
+        turns[about]["branches"].append(_branch(branch, origin))
+    return _outcome(episode) | {"prompt": list(map(shown, episode.prompt)), "turns": turns}
+
+
+def _branch(branch: Episode, origin: dict[str, Any]) -> Shown:
+    change = "action" if origin.get("action") else "observation" if origin.get("contents") is not None else "none"
+    return _outcome(branch) | {
+        "label": origin.get("label") or origin["method"],
+        "first": origin["turn"],
+        "change": change,
+        "frozen": bool(origin.get("frozen")),
+        "turns": list(map(_turn, branch.turns)),
+    }
+
+
+def _outcome(episode: Episode) -> Shown:
+    return {"reward": episode.reward, "success": episode.success, "end": episode.end, "cause": episode.cause}
+
+
+def _turn(turn: Turn) -> Shown:
+    return {"guidance": turn.guidance, "action": shown(turn.message), "observation": list(map(shown, turn.observation))}
+
+
+def _are_logprobs(detail: Any, count: int) -> bool:
+    """A user's method may note anything under the names that InfoPO and ICA use."""
+    return (
+        isinstance(detail, dict)
+        and set(detail) == {"with", "without"}
+        and all(isinstance(own, list) and 0 < len(own) == count for own in detail.values())
+    )
+
+
+def _are_units(detail: Any) -> bool:
+    keys = {"tool", "id", "delta", "kept"}
+    return isinstance(detail, list) and all(isinstance(own, dict) and set(own) == keys for own in detail)

@@ -1,0 +1,144 @@
+"""Finds episodes, newest step first, a page at a time and from no more of the files than the page needs."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.viewer.messages import words
+from counterturn.envs.errors import InputError, require, suggest
+from counterturn.envs.store import read_columns
+
+Row = dict[str, Any]
+
+PAGE_ROWS = 50
+PAGE_FILES, PAGE_EPISODES = 32, 2000
+"""A page ends once it has looked through so many, whatever it has found."""
+PREVIEW = 200
+"""Characters."""
+COLUMNS = ("group", "episode", "task", "part", "reward", "success", "end", "cause")
+OUTCOMES: dict[str, Callable[[Row], bool]] = {
+    "success": lambda row: row["end"] != "failed" and row["success"],
+    "no-success": lambda row: row["end"] != "failed" and not row["success"],
+    "truncated": lambda row: row["end"] == "truncated",
+    "failed": lambda row: row["end"] == "failed",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter:
+    """An empty field lets every episode pass."""
+
+    step: str = ""
+    """One, or the first and last of several, as in 3-7."""
+    part: str = ""
+    outcome: str = ""
+    text: str = ""
+
+    def __post_init__(self) -> None:
+        self.steps()
+        require(
+            not self.outcome or self.outcome in OUTCOMES,
+            f"There is no outcome {self.outcome!r}. {suggest(self.outcome, OUTCOMES)}",
+        )
+
+    def steps(self) -> range:
+        if not self.step.strip():
+            return range(10**9)
+        found = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", self.step)
+        if not found:
+            raise InputError(f"A step is a number or a range such as 3-7, and {self.step!r} is neither.")
+        return range(int(found[1]), int(found[2] or found[1]) + 1)
+
+
+def files_of(run: RunFolder, steps: range) -> list[Path]:
+    return sorted((path for path in run.episode_files() if run.step_of(path) in steps), key=_place)
+
+
+def page(run: RunFolder, wanted: Filter, after: str = "") -> dict[str, Any]:
+    """`after` is an earlier page's `next`, which is None on the last. It outlasts files that come and go."""
+    found = re.fullmatch(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", after)
+    require(found or not after, f"{after!r} is no place in a list of episodes.")
+    start, skipped = ((-int(found[1]), int(found[2])), int(found[3])) if found else (None, 0)
+    rows: list[Row] = []
+    faults: list[str] = []
+    searched, following = 0, None
+    paths = [path for path in files_of(run, wanted.steps()) if start is None or _place(path) >= start]
+    for opened, path in enumerate(paths):
+        step, rank = run.step_of(path), _place(path)[1]
+        if len(rows) == PAGE_ROWS or opened == PAGE_FILES or searched >= PAGE_EPISODES:
+            following = f"{step}.{rank}.0"
+            break
+        try:
+            stored = _read(path, wanted)
+        except InputError as error:
+            faults += [str(error)] * path.exists()  # One that a resume has just dropped is no fault.
+            continue
+        for index in range(skipped if _place(path) == start else 0, len(stored)):
+            if len(rows) == PAGE_ROWS:
+                return {"rows": rows, "next": f"{step}.{rank}.{index}", "searched": searched, "faults": faults}
+            searched += 1
+            if row := _match(stored[index], wanted, step):
+                rows.append(row)
+    return {"rows": rows, "next": following, "searched": searched, "faults": faults}
+
+
+def rows_of(path: Path, wanted: Filter) -> list[Row]:
+    """All of one file's episodes that pass."""
+    return [row for own in _read(path, wanted) if (row := _match(own, wanted, RunFolder.step_of(path)))]
+
+
+def _place(path: Path) -> tuple[int, int]:
+    return -RunFolder.step_of(path), int(path.stem.rpartition("-")[2])
+
+
+def _read(path: Path, wanted: Filter) -> list[Row]:
+    if wanted.text:
+        rows = read_columns(path, (*COLUMNS, "prompt"), ("advantage", "message", "observation", "guidance"))
+    else:
+        rows = read_columns(path, COLUMNS, ("advantage", "message"))
+    require(
+        not wanted.part or all("part" in row for row in rows),
+        "Some episodes were stored by an earlier release, without their part of the mixture.",
+    )
+    return rows
+
+
+def _match(row: Row, wanted: Filter, step: int) -> Row | None:
+    if wanted.part not in ("", row.get("part")) or (wanted.outcome and not OUTCOMES[wanted.outcome](row)):
+        return None
+    if wanted.text:
+        preview = _around(wanted.text, _texts(row))
+        if preview is None:
+            return None
+    else:
+        preview = words(json.loads(row["turns"][-1]["message"]))[:PREVIEW] if row["turns"] else ""
+    return (
+        {name: row.get(name, "") for name in COLUMNS}
+        | {
+            "step": step,
+            "group": str(row["group"]),  # JavaScript would round a large number.
+            "cause": row["cause"][:PREVIEW],
+            "advantages": [turn["advantage"] for turn in row["turns"]],
+            "preview": preview,
+        }
+    )
+
+
+def _texts(row: Row) -> list[str]:
+    texts = list(map(words, json.loads(row["prompt"])))
+    for turn in row["turns"]:
+        messages = [json.loads(turn["message"]), *json.loads(turn["observation"])]
+        texts += [turn.get("guidance", ""), *map(words, messages)]
+    return [*texts, row["cause"]]
+
+
+def _around(sought: str, texts: list[str]) -> str | None:
+    for text in texts:
+        if (at := text.lower().find(sought.lower())) >= 0:
+            start = max(0, at - PREVIEW // 8)
+            return "…" * bool(start) + text[start : start + PREVIEW]
+    return None

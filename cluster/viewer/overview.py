@@ -1,0 +1,63 @@
+"""What the page says of a run as a whole."""
+
+import math
+from collections import defaultdict
+from contextlib import suppress
+from statistics import fmean
+from typing import Any
+
+from counterturn.cluster.live import Live
+from counterturn.cluster.run_folder import Line, RunFolder
+from counterturn.envs.errors import require
+
+MOST_POINTS = 400
+"""Of a curve, which is about one for each pixel of its width."""
+
+
+def overview(run: RunFolder) -> dict[str, Any]:
+    marked, recipe, lines = stamp(run), run.recipe(), run.lines()
+    require(
+        all(isinstance(line, dict) and isinstance(line.get("step"), int) for line in lines),
+        f"{run.path / 'metrics.jsonl'} has a line without a whole number as its step.",
+    )
+    env, command = recipe.get("env", {}), run.command()
+    return {
+        "stamp": marked,
+        "name": run.path.resolve().name,
+        "command": command,
+        "live": Live(run.path).is_held(),
+        "env": env.get("name", ""),
+        "parts": list(env.get("parts", ())),
+        "method": recipe.get("credit", {}).get("method", "grpo") if command == "train" else "sft",
+        "step": lines[-1]["step"] if lines else 0,
+        "steps": recipe.get("steps", 0),
+        "episodes": sum(line.get("episodes", 0) for line in lines),
+        "failed": sum(line.get("failed_episodes", 0) for line in lines),
+        "curves": curves(lines),
+    }
+
+
+def stamp(run: RunFolder) -> str:
+    """Changes when a step is added or dropped, and when the trainer starts or ends. It reads no file."""
+    marks = [int(Live(run.path).is_held())]
+    for name in ("metrics.jsonl", "episodes", "recipe.toml"):
+        with suppress(FileNotFoundError):
+            found = (run.path / name).stat()
+            marks += [found.st_mtime_ns, found.st_size]
+    return "-".join(map(str, marks))
+
+
+def curves(lines: list[Line]) -> list[tuple[str, list[tuple[int, float]]]]:
+    points: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    for line in lines:
+        for name, value in line.items():
+            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
+                points[name].append((line["step"], value))
+    return [(name, _thinned(own)) for name, own in points.items()]
+
+
+def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    """The mean of each stretch of steps, at the last of them."""
+    width = math.ceil(len(points) / MOST_POINTS)
+    stretches = (points[start : start + width] for start in range(0, len(points), width))
+    return [(own[-1][0], fmean(value for _, value in own)) for own in stretches]

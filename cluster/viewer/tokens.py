@@ -1,0 +1,52 @@
+"""The text of each token of an action, by the run's tokenizer and without its model."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from tokenizers import Tokenizer
+
+from counterturn.cluster.recipe_files import located_model
+from counterturn.cluster.run_folder import RunFolder
+
+FILE = "tokenizer.json"
+LONGEST_CHARACTER = 4
+"""Bytes, and so tokens."""
+
+
+class Tokens:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._tokenizer: Tokenizer | None = None
+
+    def pieces(self, ids: Sequence[int]) -> list[str] | None:
+        """None without a tokenizer. A character of several tokens is the last one's, and the others are empty."""
+        self._tokenizer = self._tokenizer or self._load()
+        if not self._tokenizer:
+            return None
+        pieces, start, done = [], 0, 0
+        for end in range(1, len(ids) + 1):
+            # Some tokenizers drop a text's first space, so each piece is decoded behind the one before it.
+            before, text = (self._tokenizer.decode(ids[start:own], skip_special_tokens=False) for own in (done, end))
+            if text.endswith("\ufffd") and end - done < LONGEST_CHARACTER and end < len(ids):
+                pieces.append("")
+            else:
+                pieces.append(text[len(before) :])
+                start, done = done, end
+        return pieces
+
+    def _load(self) -> Tokenizer | None:
+        """A run has its own once it has finished. Until then the starting model's serves, and none is downloaded."""
+        model = located_model(str(self._run.recipe().get("model", {}).get("path", "")))
+        paths = [self._run.model / FILE, self._run.path / model / FILE]
+        with suppress(HFValidationError):  # It is a folder, and no name on the Hub.
+            if isinstance(cached := try_to_load_from_cache(model, FILE), str):
+                paths.append(Path(cached))
+        for path in paths:
+            try:
+                return Tokenizer.from_file(str(path))
+            except Exception:  # The library raises nothing narrower, for a file that is missing or cut short.
+                continue
+        return None
