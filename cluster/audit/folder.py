@@ -21,7 +21,7 @@ from counterturn.envs.files import open_text, parse_json
 from counterturn.envs.store import read_episodes, write_episodes
 
 FORMAT = 1
-GROUPS, FORKS = 32, 8
+GROUPS, FORKS = 32, 6
 SHAPING = (
     *("seed", "model.*", "env.*", "sampling.*", "llm.*"),
     *("rollout.group_size", "rollout.max_turns", "rollout.max_context", "rollout.history_*"),
@@ -60,12 +60,15 @@ class AuditFolder:
         stored, self._settings = self._stored(), _settings(recipe)
         self.groups: int = groups or stored.get("groups", GROUPS)
         self.forks: int = forks or stored.get("forks", FORKS)
+        self._require_fit(stored)
+
+    def _require_fit(self, stored: dict[str, Any]) -> None:
         if stored:
             before, now = stored["settings"] | {"--forks": stored["forks"]}, self._settings | {"--forks": self.forks}
             changed = [key for key in now | before if before.get(key) != now.get(key)]
             require(
                 not changed,
-                f"{path} holds episodes that were played with other settings: "
+                f"{self.path} holds episodes that were played with other settings: "
                 + "; ".join(f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in changed[:5])
                 + ". Audit it with its own, or choose another --out.",
             )
@@ -108,6 +111,7 @@ class AuditFolder:
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
         try:
+            self._require_fit(self._stored())  # Another audit may have begun it since.
             yield
         finally:
             lock.release()

@@ -19,7 +19,7 @@ from counterturn.cluster.ray_host import joined
 from counterturn.cluster.runtime import Runtime, start_runtime
 from counterturn.cluster.spending import Spending
 from counterturn.cluster.survey import survey
-from counterturn.credit.audit.worth import YARDSTICK, Yardstick
+from counterturn.credit.audit.worth import SETS, YARDSTICK, Yardstick
 from counterturn.envs.episode import Group
 from counterturn.envs.plugins import Plugin
 
@@ -69,7 +69,9 @@ async def _with_pools(plan: Plan, runtime: Runtime, folder: AuditFolder, play: s
 async def _play(plan: Plan, batches: Batches, folder: AuditFolder, play: str) -> None:
     size, missing = plan.recipe.rollout.groups, set(folder.missing(play))
     limits = replace(plan.limits(evaluating=False), gold_answer=True, likeliest=0)
-    console.print(f"Playing {len(missing)} groups ({play}), with {2 * folder.forks} forks from each turn.")
+    console.print(
+        f"Playing {len(missing)} groups ({play}), with {len(SETS)} sets of {folder.forks} forks from each turn."
+    )
     for step in sorted({number // size + 1 for number in missing}):
         orders = [order for order in training_orders(plan.recipe, plan.train_tasks, step) if order.id in missing]
         batch = await batches.play(orders, limits)

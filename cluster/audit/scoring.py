@@ -60,13 +60,13 @@ class Play:
         )
 
     def describe(self) -> dict[str, Any]:
-        turns, control = self.turns, self.tokens[CONTROL]
+        turns = self.turns
         return {
             "groups": len(self.groups),
             "tied_groups": len(set(turns.group[turns.tied])),
             "episodes": len(self.episodes),
             "turns": len(turns.index),
-            "tokens": {"episodes": int(turns.tokens.sum()), "forks": self.tokens.total() - control},
+            "tokens": {"episodes": int(turns.tokens.sum()), "forks": self.tokens.total()},
             "ceiling": ceilings(turns, noiseless=True)["correlation"],
         }
 

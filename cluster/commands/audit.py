@@ -21,7 +21,9 @@ def audit(
         typer.Option(metavar="A,B+C", help="Those to score; + combines. By default the recipe's and all cheap ones."),
     ] = None,
     groups: Annotated[int | None, typer.Option(help="How many to play: 32, or as many as --out has.")] = None,
-    forks: Annotated[int | None, typer.Option(help="From each turn, an even number: 8, or as --out has.")] = None,
+    forks: Annotated[
+        int | None, typer.Option(help="From each turn, in each of three sets: 6, or as --out has.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="Keeps the episodes and forks, to score them again.")] = None,
     address: Head = None,
     as_json: Json = False,
@@ -29,7 +31,7 @@ def audit(
 ) -> None:
     """Find each turn's worth by forks, and score credit methods against it. Nothing is trained."""
     require(groups is None or 1 <= groups <= 10_000, "--groups must be from 1 to 10,000.")
-    require(forks is None or (2 <= forks <= 1000 and forks % 2 == 0), "--forks must be an even number from 2 to 1,000.")
+    require(forks is None or 1 <= forks <= 1000, "--forks must be from 1 to 1,000.")
     with results(as_json, report.audit) as emit:
         from counterturn.cluster.audit import auditing
         from counterturn.cluster.audit.entries import choose

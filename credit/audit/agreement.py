@@ -1,5 +1,6 @@
 """Rank correlations between advantages and worth, and how high the forks' noise lets them be."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -45,17 +46,14 @@ def _correlation(measure: str, given: Floats, truth: Floats, turns: Turns) -> Es
 
 
 def ceilings(turns: Turns, *, noiseless: bool) -> dict[str, float | None]:
-    """What the true worth would score against these forks, or else what as many other forks would.
+    """The most that any method can score against these forks, or else what as many other forks score.
 
-    The latter is their reliability, by Spearman and Brown from the two halves, and the former is its square root.
+    Two sets of forks share only what is not noise. So their correlation is the latter, and its square root the former.
     """
 
     def ceiling(measure: str) -> float | None:
-        halves, _ = _correlation(measure, turns.first_half, turns.second_half, turns)
-        if halves is None:
-            return None
-        reliability = 2 * halves / (1 + halves) if halves > 0 else 0.0
-        return float(np.sqrt(reliability)) if noiseless else reliability
+        shared, _ = _correlation(measure, turns.second_worth, turns.worth, turns)
+        return math.sqrt(max(0.0, shared)) if noiseless and shared is not None else shared
 
     return {measure: ceiling(measure) for measure in MEASURES}
 

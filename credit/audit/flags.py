@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from counterturn.credit.audit.bootstrap import centred, group_sums, interval
 from counterturn.credit.audit.worth import Turns
-from counterturn.credit.standardize import Floats
+from counterturn.credit.standardize import Floats, is_tied
 
 LEVEL = 0.99
 LEAST_PAY = 0.05
@@ -21,17 +21,22 @@ FAULTS = [
 """Each flag, with a trait and the sign of the pay for it. To be paid for not ending is to pad with turns."""
 
 
+def _spread(values: Floats) -> float:
+    return 1.0 if is_tied(values) else float(values.std())
+
+
 def _coefficients(paid: Floats, first: Floats, second: Floats, turns: Turns) -> Floats:
     """[1 + draws, causes] of a regression on causes that were measured twice, each [causes, turns].
 
     Its products pair one measurement with the other, so that their noise cancels. Otherwise noisy forks would account
     for too little, and a method that pays the true worth would seem to pay for whatever goes with that.
     """
-    size = len(first)
+    size, mean = len(first), (first + second) / 2
     products = [x * y for x in first for y in second]
-    sums = group_sums([*products, *((first + second) * paid)], turns.group)
+    products[-1] = mean[-1] ** 2  # The last cause may be all noise, which would leave nothing to divide by.
+    sums = group_sums([*products, *(mean * paid)], turns.group)
     gram = sums[:, : size**2].reshape(-1, size, size)
-    inverse = np.linalg.pinv(gram + gram.transpose(0, 2, 1), 1e-10, hermitian=True)
+    inverse = np.linalg.pinv((gram + gram.transpose(0, 2, 1)) / 2, 1e-10, hermitian=True)
     return np.asarray(np.einsum("dij,dj->di", inverse, sums[:, size**2 :]))
 
 
@@ -40,14 +45,16 @@ def incentives(advantage: Floats, turns: Turns) -> dict[str, Any]:
     cells = turns.group * (turns.index.max() + 1) + turns.index
 
     def contrasts(*columns: NDArray[Any], unit: float = 1.0) -> Floats:
-        return np.array([centred(own / (unit or 1), cells) for own in columns])
+        return np.array([centred(own / unit, cells) for own in columns])
 
-    traits = {"ending": turns.ends, "length": turns.tokens / (turns.tokens.std() or 1), "repeat": turns.repeats}
-    unit = float(turns.worth.std())
+    # An answer is often shorter than a question, so lengths are compared among those that end and those that go on.
+    length = centred(turns.tokens.astype(np.float64), 2 * cells + turns.ends)
+    traits = {"ending": turns.ends, "length": length / _spread(length), "repeat": turns.repeats}
+    unit = _spread(turns.worth)
     exact = np.vstack([contrasts(*traits.values(), turns.standard_reward), contrasts(turns.reward, unit=unit)])
-    first = np.vstack([exact, contrasts(turns.first_half, turns.first_value, unit=unit)])
-    second = np.vstack([exact, contrasts(turns.second_half, turns.second_value, unit=unit)])
-    effects = _coefficients(contrasts(advantage, unit=float(advantage.std()))[0], first, second, turns)
+    first = np.vstack([exact, contrasts(turns.worth, turns.value, unit=unit)])
+    second = np.vstack([exact, contrasts(turns.second_worth, turns.second_value, unit=unit)])
+    effects = _coefficients(contrasts(advantage, unit=_spread(advantage))[0], first, second, turns)
 
     pays: dict[str, Any] = dict.fromkeys(traits)
     causes = (first + second).T / 2

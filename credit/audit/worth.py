@@ -18,8 +18,8 @@ from counterturn.envs.speech import spoken
 
 YARDSTICK = "of the audit"
 """Its name among the methods. No class can have it, and it reads well after "The method" in a message."""
-HALVES, CONTROL = ("first", "second"), "control"
-"""The labels of the forks: the two halves of the yardstick, and an independent set as large as both."""
+SETS = FIRST, SECOND, CONTROL = "first", "second", "control"
+"""Three independent sets of forks. The first gives the worth, the second its noise, and the third is scored."""
 
 
 @dataclass(kw_only=True)
@@ -27,6 +27,7 @@ class Yardstick(Method):
     """Plays the forks. It does so as an examination, since a budget would leave some turns without any."""
 
     forks: int
+    """From each turn, in each set."""
 
     def requires(self) -> Collection[Requirement]:
         return ["fork"]
@@ -34,15 +35,14 @@ class Yardstick(Method):
     async def examine(self, group: Group, examiner: Examiner) -> None:
         prompts = [episode.prompt for episode in group.episodes]
 
-        def branches(label: str, count: int, e: int, t: int) -> list[Branch]:
-            if t == 0:  # The episodes with one start pool these.
-                count = min(count, -(-2 * count // prompts.count(prompts[e])))
+        def branches(label: str, e: int, t: int) -> list[Branch]:
+            # The episodes with one start pool their forks from it.
+            count = self.forks if t else min(self.forks, -(-2 * self.forks // prompts.count(prompts[e])))
             # The forks before and after a turn share their random numbers, which steadies their difference.
             return [Branch(episode=e, turn=t, label=label, seed=derive_seed(label, e, n)) for n in range(count)]
 
-        counts = dict.fromkeys(HALVES, self.forks // 2) | {CONTROL: self.forks}
         places = [(e, t) for e, episode in enumerate(group.episodes) for t in range(len(episode.turns))]
-        await examiner.play([own for place in places for each in counts.items() for own in branches(*each, *place)])
+        await examiner.play([own for place in places for label in SETS for own in branches(label, *place)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,13 +54,12 @@ class Turns:
     index: NDArray[np.int64]
     """In its episode."""
     worth: Floats
-    first_half: Floats
-    second_half: Floats
+    second_worth: Floats
     control: Floats
-    """The worth by each half of the forks, and by the independent set."""
-    first_value: Floats
+    """The worth by each set of forks."""
+    value: Floats
     second_value: Floats
-    """The mean reward of each half's forks from before the turn."""
+    """The mean reward of the first two sets' forks from before the turn."""
     reward: Floats
     standard_reward: Floats
     """The episode's, less its group's mean, and that over the group's spread."""
@@ -77,19 +76,18 @@ class Turns:
         episodes, rewards = group.episodes, np.array([episode.reward for episode in group.episodes], dtype=np.float64)
         played, scored = played_branches(group, YARDSTICK), Scored(group=group, rewards=rewards)
 
-        def by(*labels: str) -> Credit:
-            branches = [own for own in played if own[0].label in labels]
+        def by(label: str) -> Credit:
+            branches = [own for own in played if own[0].label == label]
             return Fork().credit(Scored(group=group, rewards=rewards, branches=branches))
 
-        first, second, count = by(HALVES[0]), by(HALVES[1]), len(scored.turns)
+        first, second, count = by(FIRST), by(SECOND), len(scored.turns)
         return cls(
             group=np.full(count, number),
             index=np.concatenate([np.arange(len(own.turns)) for own in episodes]),
-            worth=by(*HALVES).advantage,
-            first_half=first.advantage,
-            second_half=second.advantage,
+            worth=first.advantage,
+            second_worth=second.advantage,
             control=by(CONTROL).advantage,
-            first_value=first.parts["value"],
+            value=first.parts["value"],
             second_value=second.parts["value"],
             reward=scored.on_turns(center(rewards)),
             standard_reward=scored.on_turns(standardize(rewards)),
@@ -106,7 +104,7 @@ class Turns:
 
     @property
     def episode(self) -> NDArray[np.int64]:
-        return np.cumsum(self.index == 0) - 1
+        return np.asarray(np.cumsum(self.index == 0) - 1)
 
 
 def _bits(turn: Turn) -> float:
