@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from counterturn.credit.protocol import Credit, Method, Probe, Scored
 from counterturn.credit.standardize import Floats, standardize
@@ -27,10 +29,18 @@ class InfoPO(Method):
     """Cuts or pads the placeholder to the observation's length."""
     spread: bool = False
     """Divides a turn's gain by the length of its action."""
+    price: float | None = None
+    """Compares a gain with this many nats, and not with the group's. It earns from −1 at none to 1 at twice as much."""
+    last_turn: Literal["skip", "zero"] = "skip"
+    """A turn without a gain is left out of the comparison, or takes part with a gain of 0."""
+    baseline: Literal["group", "turn"] = "group"
+    """A gain is compared with all of the group's, or with those of the turns of the same number."""
 
     def __post_init__(self) -> None:
         require(self.gate_temperature > 0, "credit.infopo.gate_temperature must be above 0.")
         require(self.placeholder.strip(), "credit.infopo.placeholder must not be empty.")
+        require(self.price is None or self.price > 0, "credit.infopo.price must be above 0.")
+        require(self.price is None or self.baseline == "group", "credit.infopo.price leaves no baseline to choose.")
 
     def probes(self, group: Group) -> list[Probe]:
         return [
@@ -50,14 +60,26 @@ class InfoPO(Method):
             gain[turn] = np.mean(scored.actions[turn + 1] - without)
             shown[turn] = {"with": _rounded(scored.actions[turn + 1]), "without": _rounded(without)}
 
-        has_gain = ~np.isnan(gain)
-        lengths = np.array([len(turn.action) for turn in scored.turns])[has_gain]
         gate = (1 - math.tanh(scored.reward_std / self.gate_temperature / 2)) / 2  # sigmoid(−σ / T)
-        info = np.zeros_like(gain)
-        if has_gain.any() and np.ptp(gain[has_gain]) > ROUNDING:
-            info[has_gain] = self.beta * gate * standardize(gain[has_gain] / (lengths if self.spread else 1), lengths)
+        info, counted = np.zeros_like(gain), ~np.isnan(gain) | (self.last_turn == "zero")
+        lengths = np.array([len(turn.action) for turn in scored.turns])
+        numbers = np.concatenate([range(len(episode.turns)) for episode in scored.group.episodes])
+        if counted.any():
+            compared = self._compared(np.nan_to_num(gain[counted]), lengths[counted], numbers[counted])
+            info[counted] = self.beta * gate * compared
         parts = {"gain": gain, "gate": np.full_like(gain, gate), "info": info}
         return Credit(info, parts, details={"next_action": shown})
+
+    def _compared(self, gain: Floats, lengths: NDArray[np.int64], numbers: NDArray[np.int64]) -> Floats:
+        earned = gain / (lengths if self.spread else 1)
+        if self.price:
+            return np.clip(earned / self.price - 1, -1, 1)
+        peers = [numbers == number for number in np.unique(numbers)] if self.baseline == "turn" else [numbers >= 0]
+        if max(np.ptp(gain[own]) for own in peers) <= ROUNDING:
+            return np.zeros_like(gain)
+        for own in peers:
+            earned[own] -= np.average(earned[own], weights=lengths[own])
+        return standardize(earned, lengths)
 
 
 def _rounded(logprobs: Floats) -> list[float]:
