@@ -62,6 +62,8 @@ class Akinator(Environment):
     max_questions: int = 6
     question_cost: float = 0.0
     """Taken from a right answer's reward of 1 for each question, down to 0."""
+    lucky_guesses: bool = True
+    """With false, a right answer counts only once the questions have ruled out every other row."""
     holdout: float = 0.1
     """The share of rows in the test split."""
     silence: float = 0.0
@@ -76,6 +78,7 @@ class Akinator(Environment):
         require(self.max_questions >= 1, "env.max_questions must be at least 1.")
         for key in ("question_cost", "holdout", "silence", "haste"):
             require(0 <= getattr(self, key) <= 1, f"env.{key} must be between 0 and 1.")
+        require(self.lucky_guesses or self.oracle == "exact", "env.lucky_guesses=false needs env.oracle=exact.")
         self._language = LANGUAGES[self.language]
         modified = self.data.stat().st_mtime_ns if self.data and self.data.exists() else 0
         self._deck = _deck(self.data, modified, self.columns, self.holdout)
@@ -113,7 +116,8 @@ class Akinator(Environment):
         metrics = {"drifted": float(has_drifted(action["content"] or "", self.language, self._table))}
         guesses = language.guesses(text)
         if guesses or self._questions == self.max_questions:
-            return self._finish(bool(guesses) and f"P{int(guesses[-1])}" == self._target, metrics)
+            right = bool(guesses) and f"P{int(guesses[-1])}" == self._target
+            return self._finish(right and (self.lucky_guesses or len(self._possible) == 1), metrics)
         self._questions += 1
         before = len(self._possible)
         reply = SILENCE if self._rng.random() < self.silence else language.replies[self._answer(text, metrics)]
