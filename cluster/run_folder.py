@@ -10,15 +10,14 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import filelock
 import tomli_w
 
 from counterturn.cluster.checkpoints import Checkpoints, best_step
-from counterturn.cluster.durable import flush, new_folder, sweep, write_file
+from counterturn.cluster.durable import flush, locked, new_folder, sweep, write_file
 from counterturn.cluster.job_code import moved
 from counterturn.cluster.recipe_files import Table, read_recipe
 from counterturn.cluster.validation import flatten
-from counterturn.envs.errors import InputError, require
+from counterturn.envs.errors import require
 from counterturn.envs.files import open_text, parse_json
 
 if TYPE_CHECKING:  # A recipe loads torch, which those who only read a run do without.
@@ -121,15 +120,7 @@ class RunFolder:
         from counterturn.cluster.recipe import recipe_table
 
         self.require_fit(recipe, command, shipped)
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout as error:
-            raise InputError(f"Another process is training in {self.path}.") from error
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
-        try:
+        with locked(self.path, f"Another process is training in {self.path}."):
             table = self._table(recipe, shipped)
             write_file(self.path / "recipe.toml", tomli_w.dumps(table))
             header = {"format": FORMAT, "command": command, "packages": _versions()}
@@ -139,8 +130,6 @@ class RunFolder:
                 shutil.copytree(shipped, self.path / "code", ignore=skipped, dirs_exist_ok=True)
             self.rewind()
             yield
-        finally:
-            lock.release()
 
     def rewind(self) -> int:
         """Drops what was written after the last checkpoint, and gives that checkpoint's step."""

@@ -8,15 +8,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from counterturn.cluster.durable import write_file
+from counterturn.cluster.durable import locked, write_file
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.recipe import recipe_table
 from counterturn.cluster.run_folder import MAY_CHANGE
 from counterturn.cluster.validation import flatten
 from counterturn.envs.episode import Group
-from counterturn.envs.errors import InputError, require
+from counterturn.envs.errors import require
 from counterturn.envs.files import open_text, parse_json
 from counterturn.envs.store import read_episodes, write_episodes
 
@@ -102,19 +100,9 @@ class AuditFolder:
     @contextmanager
     def held(self) -> Iterator[None]:
         """For playing. Any number of audits may score at once."""
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout as error:
-            raise InputError(f"Another audit is playing in {self.path}.") from error
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
-        try:
+        with locked(self.path, f"Another audit is playing in {self.path}."):
             self._require_fit(self._stored())  # Another audit may have begun it since.
             yield
-        finally:
-            lock.release()
 
     def keep(self, play: str, groups: Sequence[Group]) -> None:
         """The settings are written with the first groups, so a start that fails binds the folder to nothing."""

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from counterturn.cluster.audit import playing
+from counterturn.cluster.durable import locked
 from counterturn.envs.store import read_episodes
 
 from support.commands import GAMES, contents, here
@@ -80,6 +81,8 @@ def test_it_scores_again_without_playing(lock, kept, no_play):
 def test_a_folder_that_was_cut_short_is_completed(lock, kept, tmp_path):
     shutil.copytree(kept[0], out := tmp_path / "cut")
     (out / "plain" / "group-000003.parquet").unlink()
+    with locked(out, ""):
+        assert "Another audit is playing" in audit(*lock, "--methods", "grpo", "--out", out).err
     result = audit(*lock, "--methods", "grpo", "--out", out)
     assert "Playing 1 groups" in result.err and result.json()["methods"]["grpo"] == kept[1]["methods"]["grpo"]
 
