@@ -1,0 +1,110 @@
+"""The study's tables, as Markdown, and its picture."""
+
+from statistics import fmean
+
+from matplotlib.figure import Figure
+
+from counterturn.cluster.comparison_plot import draw_groups
+
+from study.settings import ARMS
+from support.commands import metrics
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def _number(value, form=".2f"):
+    return "" if value is None else format(value, form).replace("-", "−")
+
+
+def _within(value, interval, form=".2f"):
+    return _number(value, form) + (f" ({' to '.join(_number(end, form) for end in interval)})" if interval else "")
+
+
+def _tied_share(run):
+    lines = [line for line in metrics(run) if line["step"]]
+    return sum(line["tied_groups"] for line in lines), sum(line["episodes"] for line in lines)
+
+
+def learning(comparisons, arms, sizes):
+    rows = []
+    for name, result in comparisons.items():
+        for arm, group in result["groups"].items():
+            steps, tokens, share = group["by_steps"], group["by_tokens"], group["to_reach"]["share"]
+            tied = fmean(ties * sizes[name] / episodes for ties, episodes in map(_tied_share, arms[name][arm]["runs"]))
+            ends = [metrics(run)[-1]["eval_success"] for run in arms[name][arm]["runs"]]
+            rows.append(
+                [
+                    f"`{name}`" if arm == result["baseline"] else "",
+                    f"`{arm}`",
+                    f"{arms[name][arm]['rate']:.1e}".replace(".0e", "e").replace("e-0", "e-"),
+                    f"{tied:.0%}",
+                    _within(steps["mean"], [min(ends), max(ends)]),
+                    _within(steps["difference"], steps["difference_interval"], "+.2f"),
+                    _number(steps["p_holm"]),
+                    _number(tokens["difference"], "+.2f"),
+                    _number(share) or "not reached",
+                ]
+            )
+    header = [
+        "Setting",
+        "Method",
+        "Rate",
+        "Tied groups",
+        "Success (range)",
+        "Less GRPO's (95%)",
+        "p",
+        "At equal tokens",
+    ]
+    return table([*header, "Episodes to GRPO's end"], rows)
+
+
+def audited(audits):
+    rows = [
+        [
+            f"`{name}`" if index == 0 else "",
+            f"`{label}`",
+            _number(own["correlation"]),
+            _within(own["beyond_outcome"], own["intervals"]["beyond_outcome"]),
+            _number(own["bits"]),
+            f"{own['signal']:.0%}",
+            _within(own["pays"]["ending"]["effect"], own["pays"]["ending"]["interval"], "+.2f"),
+            ", ".join(own["flags"]),
+        ]
+        for name, scores in audits.items()
+        for index, (label, own) in enumerate(scores.items())
+    ]
+    header = ["Setting", "Method", "Correlation", "Beyond the outcome (95%)", "With the bits", "Groups with signal"]
+    return table([*header, "Pay for ending (99%)", "Flags"], rows)
+
+
+def findings(variants):
+    def spread(runs, key, line, form=".2f"):
+        values = [metrics(run)[line][key] for run in runs]
+        return _within(fmean(values), [min(values), max(values)] if len(runs) > 1 else None, form)
+
+    rows = [
+        [
+            label,
+            f"{spread(runs, 'eval_success', 0).split()[0]} → {spread(runs, 'eval_success', -1)}",
+            f"{spread(runs, 'eval_env_questions', 0).split()[0]} → {spread(runs, 'eval_env_questions', -1)}",
+            spread(runs, "mismatch_kl", 1, ".2g").split()[0],
+            f"{spread(runs, 'entropy', 1).split()[0]} → {spread(runs, 'entropy', -1).split()[0]}",
+        ]
+        for label, runs in variants.items()
+    ]
+    return table(["Run", "Success (range)", "Questions (range)", "Mismatch KL at step 1", "Entropy"], rows)
+
+
+def draw(comparisons, path):
+    colours = {arm: f"C{index}" for index, arm in enumerate(list(ARMS)[1:])}
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    for axes, (name, result) in zip(figure.subplots(1, len(comparisons)), comparisons.items(), strict=True):
+        draw_groups(axes, result, "episodes", colours=colours)
+        for band in list(axes.collections):  # Those of three seeds hide the curves. The table has the intervals.
+            band.remove()
+        axes.set(title=name, ylabel="held-out success", ylim=(0, 1))
+        axes.legend(frameon=False, loc="upper left" if name == "hard" else "lower right")
+    figure.savefig(path, dpi=100)

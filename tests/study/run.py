@@ -1,0 +1,74 @@
+"""What each credit method is worth against GRPO, on small policies. docs/study.md has the results.
+
+python tests/study/run.py FOLDER [--table adult.csv]
+
+The same command goes on where it stopped. It leaves study.md and study.png in FOLDER.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+sys.path[0] = str(Path(__file__).parents[1])
+os.environ["OMP_NUM_THREADS"] = "1"
+
+from counterturn.cluster.comparison import compare
+from counterturn.cluster.recipe import load_recipe
+
+from study import audits, findings, report, starts
+from study.settings import BASELINE, SETTINGS
+from study.training import train_arm
+
+
+def results(futures):
+    done = {}
+    for key, future in futures.items():
+        done[key] = future.result()
+        print(f"Done: {key}", file=sys.stderr)
+    return done
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=lambda text: Path(text).resolve())
+    parser.add_argument("--table", type=Path, help="The UCI Adult table, for the run with a pretrained model.")
+    parser.add_argument("--jobs", type=int, default=2)
+    options = parser.parse_args()
+    folder = options.folder
+
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        results({own.start: pool.submit(starts.build, folder / "starts", own.start) for own in SETTINGS.values()})
+        pairs = [(name, arm) for name, setting in SETTINGS.items() for arm in setting.arms]
+        trained = results({pair: pool.submit(train_arm, folder, *pair) for pair in pairs})
+        others = {
+            f"`env.question_cost={cost:g}`": pool.submit(findings.with_cost, folder, cost) for cost in findings.COSTS
+        }
+        others[f"A presence penalty of {findings.PENALTY}"] = pool.submit(findings.with_penalty, folder)
+        if options.table:
+            others["SmolLM2-135M on Adult"] = pool.submit(findings.on_table, folder, options.table.resolve())
+        scores = results({name: pool.submit(audits.audit, folder, name) for name in SETTINGS})
+        variants = {"`akinator`'s GRPO": trained["akinator", BASELINE]["runs"]} | results(others)
+
+    arms = {name: {arm: trained[name, arm] for arm in setting.arms} for name, setting in SETTINGS.items()}
+    comparisons = {
+        name: compare({arm: own["runs"] for arm, own in each.items()}, baseline=BASELINE) for name, each in arms.items()
+    }
+    sizes = {name: load_recipe(own.recipe, own.keys).rollout.group_size for name, own in SETTINGS.items()}
+    text = "\n".join([report.learning(comparisons, arms, sizes), report.audited(scores), report.findings(variants)])
+    (folder / "study.md").write_text(text, encoding="utf-8")
+    report.draw(comparisons, folder / "study.png")
+    ratios = {
+        f"{name}_{arm}_over_grpo": round(group["by_steps"]["mean"] / result["groups"][BASELINE]["by_steps"]["mean"], 3)
+        for name, result in comparisons.items()
+        for arm, group in result["groups"].items()
+        if arm != BASELINE
+    }
+    print(f"{text}\n{json.dumps(ratios)}")
+
+
+if __name__ == "__main__":
+    main()

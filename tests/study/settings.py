@@ -1,0 +1,62 @@
+"""What the study trains: its settings, and the methods that meet in each."""
+
+from dataclasses import dataclass
+
+RATES = (1.5e-4, 3e-4, 6e-4)
+TUNING_SEED = 100
+"""Every arm tries every rate on this seed, which no reported figure comes from."""
+SEEDS = (1, 2, 3)
+BASELINE = "grpo"
+
+PRICED = ["credit.method=infopo", "credit.infopo.price=0.5", "credit.infopo.beta=1"]
+GUIDANCE = {"cue": "Progress?", "then": "Act."}
+"""Short, since the starter policy's tokenizer spells out every word that it does not know."""
+CVT = ["credit.method=cvt", "credit.cvt.nli=", "credit.cvt.pccc.outcome_model=", "credit.cvt.pccc.selection_model="]
+ARMS = {
+    "grpo": ["credit.method=grpo"],
+    "infopo": ["credit.method=infopo"],
+    "infopo_priced": PRICED,
+    "gigpo": ["credit.method=gigpo"],
+    "self_guide": ["credit.method=self_guide", *(f"credit.self_guide.{key}={text}" for key, text in GUIDANCE.items())],
+    "ica": ["credit.method=ica"],
+    "cvt": CVT,
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    recipe: str
+    start: str
+    """The name of its warm start."""
+    keys: tuple[str, ...]
+    arms: tuple[str, ...]
+    audited: tuple[str, ...]
+    """Beside the arms."""
+
+    def common(self, starts):
+        return [f"model.path={starts / self.start / 'model'}", "eval.episodes=200", "checkpoint.every=0", *self.keys]
+
+
+SETTINGS = {
+    "akinator": Setting(
+        "akinator",
+        "guided",
+        ("env.question_cost=0.02", "steps=20", "rollout.groups=8", "rollout.group_size=8", "eval.every=5"),
+        ("grpo", "infopo", "infopo_priced", "gigpo", "self_guide"),
+        ("dr_grpo", "rloo", "igpo", "fork"),
+    ),
+    "hard": Setting(
+        "akinator",
+        "hasty",
+        ("env.lucky_guesses=false", "steps=24", "rollout.groups=16", "rollout.group_size=4", "eval.every=4"),
+        ("grpo", "infopo", "infopo_priced"),
+        ("gigpo", "igpo"),
+    ),
+    "longqa": Setting(
+        "longqa",
+        "reader",
+        ("steps=12", "rollout.groups=8", "rollout.group_size=8", "eval.every=4"),
+        ("grpo", "ica", "cvt"),
+        ("gigpo", "infopo", "igpo"),
+    ),
+}
