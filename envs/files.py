@@ -1,5 +1,6 @@
-"""Opens users' text files, and says what is wrong with one that cannot be read."""
+"""Opens users' text files within limits, and says what is wrong with one that cannot be read."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +9,23 @@ from typing import Any, TextIO
 
 from counterturn.envs.errors import InputError, require
 
+Record = dict[str, Any]
+
+MOST_BYTES = 16 * 2**30
+MOST_JSON_BYTES = 2**30
+"""Of a file that is parsed whole, which takes several times its size."""
+LONGEST_LINE = 2**26
+"""Characters."""
+MOST_DEPTH = 200
+"""Lists and objects within each other. Copying or storing much deeper data would overflow Python's stack."""
+ONE_A_LINE = " The file must hold one whole object on each line, or a JSON list of objects."
+
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, most_bytes: int = MOST_BYTES) -> Iterator[TextIO]:
     try:
         with path.open(encoding="utf-8-sig") as file:
+            _require_size(path, most_bytes)
             yield file
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
@@ -20,20 +33,69 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def parse_json(text: str, where: str) -> Any:
+def lines_of(file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
+        if len(line) > LONGEST_LINE:
+            raise InputError(f"{file.name}, line {number} is over the limit of {LONGEST_LINE:,} characters.")
+        yield line
+
+
+def parse_json(text: str, where: str, advice: str = "") -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        reason = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise InputError(f"{where} is not valid JSON: {reason}.") from error
+        data = json.loads(text)
+    except RecursionError:
+        raise too_deep(where) from None
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " * ("\n" in text.rstrip())
+        reason = f"{error.msg.removesuffix(' at')} at {line}character {error.colno if line else error.pos + 1}"
+        raise InputError(f"{where} is not valid JSON: {reason}.{advice}") from error
+    except ValueError as error:
+        raise InputError(f"{where} holds a number with too many digits.") from error
+    require_shallow(data, where)
+    return data
 
 
-def json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each line's object, after the words that name the line in a message. Blank lines are passed over."""
+def require_shallow(data: Any, where: str) -> None:
+    level = [[data]]
+    for _ in range(MOST_DEPTH + 1):
+        inner = (value for own in level for value in (own.values() if isinstance(own, dict) else own))
+        if not (level := [value for value in inner if type(value) in (dict, list)]):
+            return
+    raise too_deep(where)
+
+
+def too_deep(where: str) -> InputError:
+    return InputError(f"{where} is nested deeper than the limit of {MOST_DEPTH} levels.")
+
+
+def read_json(path: Path, most_bytes: int = MOST_JSON_BYTES) -> Any:
+    with open_text(path, most_bytes) as file:
+        return parse_json(file.read(), str(path))
+
+
+def json_objects(path: Path) -> Iterator[tuple[str, Record]]:
+    """Each object of JSON Lines or of a JSON list, after the words that name its place in a message."""
     with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                where = f"{path}, line {number}"
-                record = parse_json(line, where)
-                require(isinstance(record, dict), f"{where} is not a JSON object. The file needs one on each line.")
-                yield where, record
+        for where, record in _json_values(file, path):
+            if not isinstance(record, dict):
+                raise InputError(f"{where} is not a JSON object.{ONE_A_LINE}")
+            yield where, record
+
+
+json_lines = json_objects
+
+
+def _json_values(file: Any, path: Path) -> Iterator[tuple[str, Any]]:
+    if file.buffer.peek().removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+        _require_size(path, MOST_JSON_BYTES)
+        for number, value in enumerate(parse_json(file.read(), str(path), ONE_A_LINE), 1):
+            yield f"{path}, item {number}", value
+        return
+    for number, line in enumerate(lines_of(file), 1):
+        if not line.isspace():
+            yield (where := f"{path}, line {number}"), parse_json(line, where, ONE_A_LINE)
+
+
+def _require_size(path: Path, most: int) -> None:
+    limit = f"{most >> 30} GiB" if most >> 30 else f"{most >> 20} MiB"
+    require(path.stat().st_size <= most, f"{path} is over {limit}, the limit for such a file.")
