@@ -11,7 +11,6 @@ import queue
 import signal
 import socket
 import threading
-import traceback
 import types
 import typing
 from pathlib import Path
@@ -22,6 +21,7 @@ from counterturn.envs.llm import Line
 from counterturn.envs.plugins import ENVIRONMENTS, find_class
 from counterturn.envs.protocol import LINE, Environment
 from counterturn.envs.results import checked
+from counterturn.envs.tracebacks import cause_of, explained
 
 PLAIN = {kind.__name__: kind for kind in (str, int, float, bool, Path, list, tuple)}
 """The types of keys that the other side checks."""
@@ -91,6 +91,8 @@ class _Child:
         result = checked(method, self._loop.run_until_complete(result) if inspect.isawaitable(result) else result)
         if method in ("tasks", "helper_roles"):
             return list(map(int if method == "tasks" else str, result))
+        if method == "rank":
+            return list(map(vars, result))
         return vars(result) if method in ("reset", "step") else None if method in ("close", "restore") else result
 
 
@@ -113,6 +115,6 @@ def serve(descriptor: int) -> None:
             reply = json.dumps({"result": child.answer(json.loads(requests.get()))}, default=_as_json)
         except Exception as error:
             ours = isinstance(error, InputError | HelperError)
-            text = str(error) if ours else "".join(traceback.format_exception(error, limit=-3)).strip()
+            text = explained(error) if ours else cause_of(error)
             reply = json.dumps({"error": text, "kind": type(error).__name__ if ours else ""})
         connection.sendall(reply.encode() + b"\n")

@@ -68,9 +68,15 @@ class Remote(Environment):
         return list(self.call("helper_roles"))
 
     def reset(self, task: int, seed: int) -> Start:
-        if line := getattr(self, LINE, None):
-            self._unsent["line"] = {"url": line.url, "roles": line.roles}
+        self._lend_line()
         return Start(**self.call("reset", task, seed))
+
+    def ranks_groups(self) -> bool:
+        return bool(self.call("ranks_groups"))
+
+    def rank(self, task: int, seed: int, conversations: list[list[Message]]) -> list[Step]:
+        self._lend_line()
+        return [Step(**own) for own in self.call("rank", task, seed, conversations)]
 
     def step(self, action: Message) -> Step:
         return Step(**self.call("step", action))
@@ -121,6 +127,10 @@ class Remote(Environment):
         if "error" in reply:
             raise ERRORS.get(reply["kind"], RunError)(reply["error"])
         return reply["result"]
+
+    def _lend_line(self) -> None:
+        if line := getattr(self, LINE, None):
+            self._unsent["line"] = {"url": line.url, "roles": line.roles}
 
     def _descendants(self) -> list[psutil.Process]:
         with suppress(psutil.Error):

@@ -1,0 +1,109 @@
+"""An environment with Gymnasium's `reset` and `step`, played in text."""
+
+import importlib.util
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from counterturn.envs.errors import InputError, require
+from counterturn.envs.plugins import _import_file
+from counterturn.envs.protocol import Environment, Message, Start, Step
+
+HIGHLIGHTED = re.compile(r"\x1b\[(?:\d+;)*4[0-7](?:;\d+)*m(.*?)\x1b\[0m")
+"""Gymnasium's own boards show the player's place by a background colour alone."""
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+@dataclass
+class Gymnasium(Environment):
+    id: str = ""
+    """A registered id, or the name of a class or function in `file`."""
+    file: Path | None = None
+    """Python that defines or registers the environment."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Arguments for making it."""
+    seeds: int = 10_000
+    """The number of tasks. Task N is `reset(seed=N)`."""
+    system: str = ""
+    actions: tuple[str, ...] = ()
+    """Words for the actions of a discrete space, in order."""
+    success_reward: float = 1.0
+    replay_safe: bool = False  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        require(
+            importlib.util.find_spec("gymnasium"),
+            "env.name=gymnasium needs Gymnasium. Install it: pip install 'counterturn[gymnasium]'",
+        )
+        from gymnasium import spaces  # Here, so that a recipe can be read without the extra.
+
+        require(self.id, "env.name=gymnasium needs env.id, such as FrozenLake-v1.")
+        require(self.seeds >= 1, "env.seeds must be at least 1.")
+        self._game = self._make()
+        space = getattr(self._game, "action_space", None)
+        self._choices: dict[str, int] = {}
+        if isinstance(space, spaces.Discrete):
+            numbers = range(int(space.start), int(space.start + space.n))
+            words = dict.fromkeys(word.casefold() for word in self.actions or map(str, numbers))
+            require(len(words) == len(numbers), f"env.actions must be {len(numbers)} different words for {self.id}.")
+            self._choices = dict(zip(words, numbers, strict=True))
+        else:
+            require(
+                space is None or isinstance(space, spaces.Text),
+                f"{self.id} takes actions in {space}. The adapter plays Text and Discrete spaces.",
+            )
+            require(not self.actions, f"{self.id} takes text, so it has no use for env.actions.")
+
+    def task_count(self) -> int:
+        return self.seeds
+
+    def reset(self, task: int, seed: int) -> Start:
+        # The run's seed stays out of it, or training could draw a game that is held out.
+        observation, _ = self._game.reset(seed=task)
+        self._earned = 0.0
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return Start([*system, _told(self._shown(observation), self._menu())])
+
+    def step(self, action: Message) -> Step:
+        move = action["content"].strip()
+        if self._choices and (move := self._choices.get(move.casefold())) is None:
+            return Step([_told(self._menu())], info={"kind": "invalid"})
+        observation, reward, terminated, truncated, info = self._game.step(move)
+        self._earned += float(reward)
+        success = info.get("is_success", info.get("success", terminated and self._earned >= self.success_reward))
+        return Step(
+            [_told(self._shown(observation))],
+            reward=float(reward),
+            done=bool(terminated or truncated),
+            success=bool(success),
+            truncated=bool(truncated and not terminated),
+        )
+
+    def close(self) -> None:
+        if hasattr(self._game, "close"):
+            self._game.close()
+
+    def _make(self) -> Any:
+        import gymnasium
+
+        if self.file:
+            require(self.file.is_file() and self.file.suffix == ".py", f"env.file={self.file} is not a Python file.")
+        own = getattr(_import_file(self.file.resolve()), self.id, None) if self.file else None
+        try:
+            # Its checker holds text to the characters of a space, which a model does not keep to.
+            return own(**self.options) if own else gymnasium.make(self.id, disable_env_checker=True, **self.options)
+        except (gymnasium.error.Error, ModuleNotFoundError, TypeError) as error:
+            raise InputError(f"Cannot make env.id={self.id}: {error}") from error
+
+    def _shown(self, observation: Any) -> str:
+        if isinstance(observation, str) or getattr(self._game, "render_mode", None) != "ansi":
+            return str(observation)
+        return COLOUR.sub("", HIGHLIGHTED.sub(r"[\1]", self._game.render())).strip("\n")
+
+    def _menu(self) -> str:
+        return f"Reply with one of: {', '.join(self._choices)}." if self._choices else ""
+
+
+def _told(*texts: str) -> Message:
+    return {"role": "user", "content": "\n\n".join(filter(None, texts))}

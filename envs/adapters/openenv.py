@@ -1,0 +1,205 @@
+"""The environment of an OpenEnv server, played through the makers' client."""
+
+import importlib.util
+import json
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from counterturn.envs.credentials import require_plain_url
+from counterturn.envs.errors import HelperError, InputError, require
+from counterturn.envs.protocol import Environment, Message, Split, Start, Step
+
+WITH_TOOLS = ("Action", "CallToolAction", "ListToolsAction")
+"""The kinds of action for which the server takes calls of MCP tools."""
+SECONDS = 60
+"""For the server to describe itself."""
+NOT_IMPLEMENTED = 501
+
+
+class _Invalid(Exception):
+    """The policy's message is not an action."""
+
+
+@dataclass
+class OpenEnv(Environment):
+    url: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Further arguments of `reset`."""
+    seeds: int = 10_000
+    """The number of tasks, where the server lists none. Task N is then `reset(seed=N)`."""
+    train_split: str = "train"
+    test_split: str = "test"
+    system: str = ""
+    show: tuple[str, ...] = ()
+    """The fields of an observation that the policy sees. By default, all but `metadata`."""
+    success_reward: float = 1.0
+    replay_safe: bool = False  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        require(
+            importlib.util.find_spec("openenv"),
+            "env.name=openenv needs OpenEnv. Install it: pip install 'counterturn[openenv]'",
+        )
+        require(self.url.startswith(("http://", "https://")), "env.name=openenv needs env.url, as http://HOST:PORT.")
+        require_plain_url("env.url", self.url)
+        require(self.seeds >= 1, "env.seeds must be at least 1.")
+        require(self.train_split != self.test_split, "env.train_split and env.test_split must differ.")
+        require(not self.options.keys() & {"seed", "split", "index"}, "env.options cannot set seed, split or index.")
+        self._client: Any = None
+
+    def task_count(self) -> int:
+        return sum(self._sizes.values()) or self.seeds
+
+    def tasks(self, split: Split) -> Sequence[int]:
+        if self.test_split not in self._sizes:
+            return super().tasks(split)
+        trained = self._sizes[self.train_split]
+        return range(trained) if split == "train" else range(trained, self.task_count())
+
+    def reset(self, task: int, seed: int) -> Start:
+        # The run's seed stays out of it, or training could draw a game that is held out.
+        chosen: dict[str, Any] = {"seed": task}
+        if self._sizes:
+            past = task - self._sizes[self.train_split]
+            chosen["split"], chosen["index"] = (self.train_split, task) if past < 0 else (self.test_split, past)
+        self._earned, first = 0.0, self._ask("reset", **self.options, **chosen)
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        tools = self._ask("step", {"type": "list_tools"}).observation["tools"] if self._has_tools else []
+        text = "\n\n".join(filter(None, (self._text(first.observation), self._format())))
+        return Start([*system, {"role": "user", "content": text}], [_function(tool) for tool in tools])
+
+    def step(self, action: Message) -> Step:
+        before = self._earned
+        try:
+            observation, done = self._call_tools(action) if self._has_tools else self._act(action["content"].strip())
+        except _Invalid:
+            refusal = {"role": "user", "content": f"That is not a valid action. {self._format()}".strip()}
+            return Step([refusal], reward=self._earned - before, info={"kind": "invalid"})
+        success = done and self._earned >= self.success_reward
+        return Step(observation, reward=self._earned - before, done=done, success=success)
+
+    def close(self) -> None:
+        if self._client:
+            self._client.close()
+
+    def _act(self, text: str) -> tuple[list[Message], bool]:
+        move: Any = {self._text_field: text}
+        if not self._text_field:
+            move = {}
+            with suppress(ValueError, RecursionError):
+                move = json.loads(text.removeprefix("```json").strip("`"))
+        if not (isinstance(move, dict) and move):
+            raise _Invalid
+        result = self._move(move)
+        return [{"role": "user", "content": self._text(result.observation)}], result.done
+
+    def _call_tools(self, action: Message) -> tuple[list[Message], bool]:
+        """A message that calls no tool is the policy's last."""
+        replies, calls = [], action.get("tool_calls") or []
+        for call in calls:
+            name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+            result = self._move({"type": "call_tool", "tool_name": name, "arguments": arguments})
+            replies.append({"role": "tool", "tool_call_id": call["id"], "content": _tool_text(result.observation)})
+            if result.done:
+                return replies, True
+        return replies, not calls
+
+    def _move(self, move: dict[str, Any]) -> Any:
+        result = self._ask("step", move)
+        self._earned += float(result.reward or 0)
+        return result
+
+    def _ask(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """An instance keeps one session, from its first episode to its last."""
+        if not self._client:
+            from openenv import GenericEnvClient  # Here, so that a recipe can be read without the extra.
+
+            # rollout.step_deadline is the one limit on a call.
+            self._client = GenericEnvClient(base_url=self.url, message_timeout_s=None).sync()
+        try:
+            return getattr(self._client, method)(*arguments, **keywords)
+        except RuntimeError as error:
+            if method == "step" and str(error).endswith("(code: VALIDATION_ERROR)"):
+                raise _Invalid from error
+            if str(error).endswith("(code: CAPACITY_REACHED)"):
+                raise HelperError(
+                    f"{self.url} has no free session. Its max_concurrent_envs must cover all episodes in flight."
+                ) from error
+            raise
+
+    def _text(self, observation: dict[str, Any]) -> str:
+        names = [name for name in self.show or observation if name in observation and name != "metadata"]
+        if len(names) == 1 and isinstance(text := observation[names[0]], str):
+            return text
+        return json.dumps({name: observation[name] for name in names}, ensure_ascii=False) if names else ""
+
+    def _format(self) -> str:
+        if self._has_tools or self._text_field:
+            return ""
+        return f"Reply with a JSON object of this schema: {json.dumps(self._action, ensure_ascii=False)}"
+
+    @property
+    def _has_tools(self) -> bool:
+        return self._action.get("title") in WITH_TOOLS
+
+    @property
+    def _text_field(self) -> str:
+        """The field that takes the policy's words as they are, where an action needs nothing else."""
+        fields = self._action["properties"]
+        needed = self._action.get("required") or list(fields)
+        return needed[0] if len(needed) == 1 and fields[needed[0]].get("type") == "string" else ""
+
+    @cached_property
+    def _action(self) -> dict[str, Any]:
+        schemas = self._get("schema")
+        for name in self.show:
+            known = [own for own in schemas["observation"]["properties"] if own != "metadata"]
+            require(name in known, f"env.show names {name}, and an observation has only: {', '.join(known)}.")
+        schema: dict[str, Any] = schemas["action"]
+        schema["properties"].pop("metadata", None)
+        return schema
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        """Of the splits in use, where the server lists its tasks."""
+        name = self._get("list_environments")[0]
+        listed = [split["name"] for split in self._get(f"{name}/splits") or ()]
+        require(
+            not listed or self.train_split in listed,
+            f"{self.url} has no split {self.train_split!r}. Set env.train_split to one of: {', '.join(listed)}.",
+        )
+        used = (split for split in (self.train_split, self.test_split) if split in listed)
+        return {split: self._get(f"{name}/num_tasks", {"split": split})["num_tasks"] for split in used}
+
+    def _get(self, path: str, body: dict[str, str] | None = None) -> Any:
+        """What the makers' client does not ask for. None where the environment does not offer it."""
+        address, data = f"{self.url.rstrip('/')}/{path}", json.dumps(body).encode() if body else None
+        request = urllib.request.Request(address, data, {"Content-Type": "application/json"})
+        try:
+            with urllib.request.urlopen(request, timeout=SECONDS) as reply:
+                return json.load(reply)
+        except (OSError, ValueError) as error:
+            if isinstance(error, urllib.error.HTTPError) and error.code == NOT_IMPLEMENTED:
+                return None
+            raise InputError(f"No OpenEnv server answers at {address}: {error}") from error
+
+
+def _function(tool: dict[str, Any]) -> dict[str, Any]:
+    described = {"name": tool["name"], "description": tool["description"], "parameters": tool["input_schema"]}
+    return {"type": "function", "function": described}
+
+
+def _tool_text(observation: dict[str, Any]) -> str:
+    if error := observation.get("error"):
+        if error["error_type"] == "transport_error":
+            raise HelperError(f"The server could not reach its tool: {error['message']}")
+        return f"Error: {error['message']}"
+    result = observation.get("result")
+    if isinstance(result, dict) and isinstance(result.get("content"), list):
+        return "\n".join(part["text"] for part in result["content"] if "text" in part)
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)

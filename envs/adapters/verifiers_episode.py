@@ -1,0 +1,180 @@
+"""Turns an episode of verifiers inside out. It calls a model, and each call waits here for the policy's action."""
+
+import asyncio
+import importlib
+import json
+import os
+import secrets
+import sys
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from counterturn.envs.adapters.verifiers import Keys
+from counterturn.envs.errors import HelperError, InputError, require
+from counterturn.envs.protocol import Environment, Message, Split, Start, Step
+from counterturn.envs.seeds import is_held_out
+
+try:
+    import verifiers.v1 as vf
+    from aiohttp import web
+    from verifiers.v1.configs.agent import agent_config_fields
+    from verifiers.v1.harnesses.null import NullHarness
+    from verifiers.v1.utils import compile as pairing
+    from verifiers.v1.utils import loaders
+except ModuleNotFoundError as missing:
+    raise InputError(
+        f"env.name=verifiers needs verifiers 0.4, and {sys.executable} has no {missing.name}. "
+        "Install it: pip install 'counterturn[verifiers]', or name an interpreter that has it in env.python."
+    ) from missing
+
+HARNESS = "counterturn_chat"
+"""verifiers finds a harness by the name of a top-level module."""
+sys.modules[HARNESS] = importlib.import_module("counterturn.envs.adapters.verifiers_harness")
+
+
+@dataclass(frozen=True)
+class _Call:
+    conversation: str
+    request: dict[str, Any]
+    action: asyncio.Future[Message]
+
+
+@dataclass
+class Episodes(Keys, Environment):  # type: ignore[misc]
+    def __post_init__(self) -> None:
+        if self.file:  # Tool servers import it too, in processes of their own.
+            sys.path.insert(0, folder := str(self.file.parent))
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
+        try:
+            self._environment = loaders.load_environment(self._config(self.file.stem if self.file else self.taskset))
+            self._require_runtimes()
+        except (ModuleNotFoundError, AttributeError, TypeError, ValueError) as error:
+            raise InputError(f"verifiers cannot load {self.file or self.taskset}: {error}") from error
+        self._tasks = list(self._environment.taskset.take(self.limit))
+        self._stack, self._context = AsyncExitStack(), None
+        self._episode: asyncio.Task[Any] | None = None
+        self._calls: asyncio.Queue[_Call] = asyncio.Queue()
+        self._waiting: _Call | None = None
+
+    def task_count(self) -> int:
+        return len(self._tasks)
+
+    def tasks(self, split: Split) -> Sequence[int]:
+        """By content, so that a task stays on its side when others are added, and so does a copy of it."""
+        contents = (task.data.model_dump(mode="json", exclude={"idx", "id", "name"}) for task in self._tasks)
+        held_out = (is_held_out(json.dumps(content, sort_keys=True), 0.1) for content in contents)
+        return [number for number, own in enumerate(held_out) if own == (split == "test")]
+
+    async def reset(self, task: int, seed: int) -> Start:
+        await self._leave()
+        self._context = self._context or await self._serve()
+        self._episode = asyncio.create_task(self._environment.run_episode(self._tasks[task], self._context))
+        if not (call := await self._next_call()):
+            self._outcome()
+            raise HelperError("verifiers ended the episode before the policy's first turn.")
+        return Start(_texts(call.request["messages"]), call.request.get("tools", []))
+
+    async def step(self, action: Message) -> Step:
+        assert (last := self._waiting)
+        last.action.set_result({key: action[key] for key in ("role", "content", "tool_calls") if key in action})
+        if not (call := await self._next_call()):
+            return self._outcome()
+        if call.conversation != last.conversation:
+            raise HelperError("The environment gives the policy several conversations, and an episode holds one.")
+        return Step(_texts(call.request["messages"][len(last.request["messages"]) + 1 :]))
+
+    async def close(self) -> None:  # type: ignore[override]
+        await self._leave()
+        await self._stack.aclose()
+
+    def _config(self, taskset: str) -> Any:
+        """By default an agent would get a shell, in a sandbox in the makers' cloud."""
+        table = self.options | {"taskset": self.options.get("taskset", {}) | {"id": taskset}}
+        require(
+            loaders.default_harness_id(taskset) == "bash" or issubclass(loaders.harness_class(taskset), NullHarness),
+            f"{taskset} brings a harness of its own, and the adapter plays by chat and tools alone.",
+        )
+        seats = agent_config_fields(loaders.resolve_env_config(table))
+        ours = [name for name, seat in seats.items() if seat.client is None]
+        require(
+            len(ours) == 1,
+            f"The policy plays one agent, and {taskset} has: {', '.join(seats)}. "
+            "Give each of the others its env.options.AGENT.model and env.options.AGENT.client.base_url.",
+        )
+        for name, seat in seats.items():
+            table[name] = {"runtime": {"type": "subprocess"}, "harness": {"id": HARNESS}} | table.get(name, {})
+            if name in ours:
+                self._seat, turns = name, min(seat.max_turns or self.max_turns, self.max_turns)
+                table[name] |= {"harness": {"id": HARNESS}, "max_turns": turns}
+        return loaders.resolve_env_config(table)
+
+    def _require_runtimes(self) -> None:
+        seat, kind = getattr(self._environment.config, self._seat), self._environment.taskset.task_type()
+        pairing.validate_pairing(loaders.load_harness(seat.harness), kind, seat.runtime)
+
+    async def _serve(self) -> Any:
+        """Starts the model that verifiers calls, and what its episodes share."""
+        application, secret = web.Application(client_max_size=2**28), secrets.token_hex(16)
+        application.router.add_post(f"/{secret}/chat/completions", self._complete)
+        runner = web.AppRunner(application, access_log=None)
+        await runner.setup()
+        self._stack.push_async_callback(runner.cleanup)
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        await self._stack.enter_async_context(self._environment.serving())
+        url = f"http://127.0.0.1:{runner.addresses[0][1]}/{secret}"
+        return vf.ModelContext("policy", vf.EvalClientConfig(base_url=url, api_key_var="COUNTERTURN_NO_KEY"))
+
+    async def _complete(self, request: web.Request) -> web.Response:
+        call = _Call(request.headers["X-Session-ID"], await request.json(), asyncio.Future())
+        self._calls.put_nowait(call)
+        action = await call.action
+        choice = {"index": 0, "message": action, "finish_reason": "tool_calls" if "tool_calls" in action else "stop"}
+        head = {"id": secrets.token_hex(8), "object": "chat.completion", "created": 0, "model": "policy"}
+        return web.json_response(head | {"choices": [choice]})
+
+    async def _next_call(self) -> _Call | None:
+        """None where the episode ends first."""
+        assert self._episode
+        calling = asyncio.create_task(self._calls.get())
+        await asyncio.wait([calling, self._episode], return_when=asyncio.FIRST_COMPLETED)
+        self._waiting = None if calling.cancel() else calling.result()
+        return self._waiting
+
+    def _outcome(self) -> Step:
+        assert self._episode
+        episode = self._episode.result()
+        if not episode.ok:
+            errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
+            raise HelperError(f"verifiers failed the episode: {'; '.join(error.message for error in errors)}")
+        (trace,) = (own for own in episode.traces if own.agent.name == self._seat)
+        if trace.is_timeout and trace.stop_condition != "agent_timeout":
+            raise HelperError(f"verifiers did not score the episode: {trace.stop_condition}.")
+        parts = {name: own.value for name, own in trace.rewards.items() if own is not None}
+        return Step(
+            reward=trace.reward,
+            done=True,
+            success=trace.reward >= self.success_reward,
+            metrics={name: value for name, value in (trace.metrics | parts).items() if value is not None},
+            truncated=trace.is_truncated or trace.is_timeout,
+        )
+
+    async def _leave(self) -> None:
+        """Ends an episode that the policy did not finish."""
+        if self._episode and self._episode.cancel():
+            await asyncio.wait([self._episode])
+        if self._waiting:
+            self._waiting.action.cancel()
+
+
+def _texts(messages: list[Message]) -> list[Message]:
+    """With parts joined, since content here is text."""
+    plain = []
+    for message in messages:
+        content = message.get("content") or ""
+        if isinstance(content, list):
+            require(all(part["type"] == "text" for part in content), "The adapter for verifiers takes no images.")
+            content = "\n".join(part["text"] for part in content)
+        plain.append(message | {"content": content})
+    return plain
