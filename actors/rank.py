@@ -24,6 +24,7 @@ from counterturn.envs.errors import RunError
 from counterturn.envs.plugins import Plugin
 from counterturn.envs.seeds import derive_seed
 from counterturn.envs.store import write_episodes
+from counterturn.envs.tracebacks import users_errors
 from counterturn.learner.chat import Chat
 from counterturn.learner.checkpoint import export_adapter, export_model, load_checkpoint, save_checkpoint
 from counterturn.learner.losses import PPO
@@ -63,6 +64,7 @@ class Report:
 class Rank:
     """All ranks are called together and in the same order, since most methods are collectives."""
 
+    @users_errors()
     def start(self, options: RankOptions, rank: int, peers: Rendezvous) -> Manifest:
         use_threads(options.threads)
         store = peers.store()
@@ -131,6 +133,7 @@ class Rank:
         group = Group.unpack(payload)
         self._groups[group.id] = group
 
+    @users_errors()
     def uninformative(self, step: int, steps: int, identities: Sequence[int]) -> list[int]:
         """The groups, of those that it has taken, whose final advantages are all zero."""
         learner, groups = self._learner, self._begin(step, steps, identities)
@@ -145,6 +148,7 @@ class Rank:
                 found.append(work.group.id)
         return found
 
+    @users_errors()
     def step(
         self, step: int, steps: int, episodes: Path, identities: Sequence[int], dropped: Collection[int] = ()
     ) -> Report:
@@ -160,6 +164,7 @@ class Rank:
             report.part_counts.update({name: int((~np.isnan(part)).sum()) for name, part in credit.parts.items()})
         return report
 
+    @users_errors()
     def save(self, folder: Path) -> dict[str, Any]:
         """Returns each method's state, which is the same on every rank."""
         self._policy.release()
@@ -172,6 +177,7 @@ class Rank:
                 raise RunError(f"Cannot write a checkpoint in {folder.parent}: {error}") from None
         return {name: method.state() for name, method in self._learner.methods.methods.items()}
 
+    @users_errors()
     def load(self, folder: Path, states: Mapping[str, Any]) -> None:
         self._policy.release()
         load_checkpoint(self._learner.optimizer, folder)

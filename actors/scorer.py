@@ -13,10 +13,11 @@ from counterturn.actors.cross_encoder import CrossEncoder, LearnedCrossEncoder
 from counterturn.actors.engine import use_threads
 from counterturn.actors.member import Member
 from counterturn.credit.combine import Combination, without_failures
-from counterturn.credit.examiner import Lesson, Pair
+from counterturn.credit.examiner import Pair, ScorerLesson
 from counterturn.envs.episode import Group
 from counterturn.envs.plugins import Plugin
 from counterturn.envs.seeds import derive_seed
+from counterturn.envs.tracebacks import users_errors
 
 T = TypeVar("T")
 Query = tuple[str, Sequence[Pair]]
@@ -94,8 +95,9 @@ class ScorerHost(Member):
         answers = {name: iter(self._models[name].score(pairs)) for name, pairs in asked.items()}
         return [list(islice(answers[name], len(pairs))) for name, pairs in queries]
 
+    @users_errors()
     def _learn(self, step: int, payloads: Sequence[bytes]) -> None:
-        lessons: dict[str, list[Lesson]] = defaultdict(list)
+        lessons: dict[str, list[ScorerLesson]] = defaultdict(list)
         for group in map(without_failures, map(Group.unpack, payloads)):
             for name, own in self._methods.lessons(group).items() if group.episodes else ():
                 lessons[name] += own

@@ -14,6 +14,7 @@ from counterturn.actors.roster import Listing, Roster
 from counterturn.actors.tally import Tally
 from counterturn.credit.combine import Combination
 from counterturn.envs.plugins import Plugin
+from counterturn.envs.tracebacks import users_errors
 from counterturn.learner.chat import Chat
 from counterturn.learner.models import ModelOptions
 
@@ -51,7 +52,8 @@ class Worker(Member):
 
         async def play_group(order: Order) -> GroupPlay:
             replica = self._choose_replica(order, list(replicas))
-            await (play := GroupPlay(self, attempt, order, limits, replica, replicas[replica])).play()
+            with users_errors():
+                await (play := GroupPlay(self, attempt, order, limits, replica, replicas[replica])).play()
             return play
 
         tallies, *packed = await self.aside(self._pack, await asyncio.gather(*map(play_group, orders)))

@@ -16,6 +16,7 @@ from counterturn.envs.errors import require
 from counterturn.envs.plugins import ENVIRONMENTS, Plugin, find_class
 from counterturn.envs.protocol import Environment
 from counterturn.envs.remote import Remote
+from counterturn.envs.signatures import require_protocol
 
 MIXTURE = "mixture"
 
@@ -65,6 +66,8 @@ def _plugin(table: Table, prefix: str) -> Plugin:
         values = validate(dataclasses.make_dataclass("Keys", fields), keys, prefix, others)
         return Plugin(name, {key: values[key] for key in keys}, python)
     kind = find_class(name, ENVIRONMENTS, Environment) if name else Environment
+    if name:
+        require_protocol(kind, Environment)
     return Plugin(name, validate(kind, keys, prefix, others), python)
 
 

@@ -35,7 +35,7 @@ def report_causes(kind: str, causes: Counter[str], played: int, share: float) ->
             f"{failed} of {played} {kind} failed, more than rollout.max_failed_share={share}. "
             f"The commonest cause:\n{cause}"
         )
-    warn(f"{failed} of {played} {kind} failed, and are left out. The commonest cause: {cause.splitlines()[-1]}")
+    warn(f"{failed} of {played} {kind} failed, and are left out. The commonest cause: {cause}")
 
 
 class Failures:

@@ -25,6 +25,7 @@ from counterturn.credit.protocol import Method
 from counterturn.envs.errors import InputError, require, suggest
 from counterturn.envs.plugins import Plugin, find_class
 from counterturn.envs.protocol import Split
+from counterturn.envs.signatures import require_protocol
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -80,7 +81,7 @@ def _methods(credit: Table) -> dict[str, Plugin]:
     )
     plugins = {}
     for section, name in ({own: own for own in METHODS} | chosen).items():
-        kind = find_class(name, METHODS, Method)
+        require_protocol(kind := find_class(name, METHODS, Method), Method)
         plugins[section] = Plugin(name, validate(kind, tables.pop(section, {}), f"credit.{section}."))
     known = ["credit.method", *(f"credit.{section}.{key}" for section, own in plugins.items() for key in own.options)]
     for key in flatten(tables, "credit."):

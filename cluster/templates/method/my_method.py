@@ -1,0 +1,22 @@
+"""A credit method that blames the turns that repeat themselves. Put your own idea in its place."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from counterturn.credit import Credit, Method, Scored
+
+
+@dataclass
+class MyMethod(Method):
+    weight: float = 0.5  # Each field is a key of the recipe: this one is credit.my_method.weight.
+
+    def credit(self, scored: Scored) -> Credit:
+        """One advantage for each turn of the group, episode after episode. It is added to GRPO's."""
+        repeats = []
+        for episode in scored.group.episodes:
+            said = [turn.message["content"] for turn in episode.turns]
+            repeats += [text in said[:index] for index, text in enumerate(said)]
+        repeated = np.array(repeats, dtype=float)
+        # Each part is stored with its turn, and its mean becomes a metric: here, credit_repeated.
+        return Credit(-self.weight * repeated, parts={"repeated": repeated})

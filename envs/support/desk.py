@@ -1,0 +1,113 @@
+"""The episode: the policy speaks to the customer or calls tools, until the customer leaves."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from counterturn.envs.calls import read_action
+from counterturn.envs.errors import InputError, require
+from counterturn.envs.protocol import Environment, Message, Split, Start, Step
+from counterturn.envs.seeds import split_by_content
+from counterturn.envs.support.customer import Customer
+from counterturn.envs.support.judge import BEST, PASS, grade
+from counterturn.envs.support.tools import Tools
+from counterturn.envs.task_file import TaskFile, read_tasks
+
+LISTING = 'To use a tool, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>. The tools are:'
+
+
+@dataclass(kw_only=True)
+class Support(Environment):
+    """A subclass gives `tools`, and perhaps `begin` and `check`. It is not `replay_safe` unless it says so."""
+
+    data: Path
+    """The scenarios. Each has `customer`, perhaps `opening`, and any fields of the subclass's own."""
+    instructions: str
+    """The policy's system prompt."""
+    rubric: str = ""
+    """With one, `llm.judge` gives the reward, and `check` is not called."""
+    holdout: float = 0.1
+    functions: Literal["template", "prompt"] = "template"
+    """Who lists the tools. Choose prompt for a chat template that takes none."""
+
+    def begin(self, scenario: dict[str, Any]) -> None:
+        """Sets up the state that an episode's tools work on."""
+
+    @abstractmethod
+    def tools(self) -> Sequence[Callable[..., Any]]:
+        """Functions or methods, plain or `async`, with types and a docstring."""
+
+    def check(self, scenario: dict[str, Any]) -> float:
+        """The reward for the final state, where 1 is a success."""
+        raise InputError(f"{type(self).__name__} needs a check method, or the recipe needs env.rubric.")
+
+    def task_count(self) -> int:
+        require(0 <= self.holdout <= 1, "env.holdout must be between 0 and 1.")
+        if not self.rubric and type(self).check is Support.check:
+            self.check({})
+        return len(self._scenarios())
+
+    def tasks(self, split: Split) -> Sequence[int]:
+        scenarios = self._scenarios()
+        customers = (str(scenarios[task]["customer"]).strip() for task in range(len(scenarios)))
+        return split_by_content(customers, split, self.holdout)
+
+    def helper_roles(self) -> Sequence[str]:
+        return ("user", "judge") if self.rubric else ("user",)
+
+    def ranks_groups(self) -> bool:
+        return bool(self.rubric)
+
+    def reset(self, task: int, seed: int) -> Start:
+        self.__scenario, self.__turns = self._scenarios()[task], 0
+        situation, opening = str(self.__scenario["customer"]), str(self.__scenario.get("opening", "")).strip()
+        self.begin(self.__scenario)
+        self.__tools = Tools(self.tools())
+        self.__customer = Customer(self.helper_llm("user"), situation, opening)
+        rules, schemas = self.instructions.strip(), self.__tools.schemas
+        if schemas and self.functions == "prompt":
+            listed = (json.dumps(own, ensure_ascii=False) for own in schemas)
+            rules, schemas = "\n".join([rules, LISTING, *listed]), []
+        messages = [{"role": "system", "content": rules}, {"role": "user", "content": self.__customer.opening}]
+        return Start(messages, [{"type": "function", "function": own} for own in schemas])
+
+    def step(self, action: Message) -> Step:
+        read, self.__turns = read_action(action, self.__turns), self.__turns + 1
+        metrics, left = {"called_tools": float(bool(read.calls))}, False
+        if read.calls:
+            answers = [self.__tools.answer(call) for call in read.calls]
+            role = "tool" if self.functions == "template" else "user"
+            observation = [
+                {"role": role, "tool_call_id": call.id, "content": text}
+                for call, (text, _) in zip(read.calls, answers, strict=True)
+            ]
+            metrics["tool_errors"] = fmean(failed for _, failed in answers)
+        else:
+            text, left = self.__customer.reply(read.text)
+            observation = [{"role": "user", "content": text}] * bool(text)
+        return replace(self.cut_short() if left else Step(), observation=observation, metrics=metrics)
+
+    def cut_short(self) -> Step:
+        """The final state counts, however the episode ends."""
+        worth = 0.0 if self.rubric else self.check(self.__scenario)
+        require(hasattr(worth, "__float__"), f"check must return a number, True or False, and returned {worth!r:.80}.")
+        return Step(reward=float(worth), done=True, success=worth >= 1)
+
+    def rank(self, task: int, seed: int, conversations: list[list[Message]]) -> list[Step]:
+        setting = {"instructions": self.instructions, "situation": str(self._scenarios()[task]["customer"])}
+        return [
+            Step(
+                reward=fmean(grades),
+                success=fmean(grades) >= PASS / BEST - 1e-9,
+                info={"grades": grades},
+                metrics={"judge_gap": max(grades) - min(grades)} if len(grades) > 1 else {},
+            )
+            for grades in grade(self.helper_llm("judge"), self.rubric, setting, conversations)
+        ]
+
+    def _scenarios(self) -> TaskFile:
+        return read_tasks(self.data, needs=("customer",), takes=("opening",))

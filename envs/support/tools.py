@@ -1,0 +1,68 @@
+"""Python functions as tools: their schemas, and calls with the policy's arguments."""
+
+import asyncio
+import inspect
+import json
+import typing
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import docstring_parser
+import msgspec
+
+from counterturn.envs.calls import Call
+from counterturn.envs.errors import InputError, require, suggest
+
+REFUSALS = (ValueError, LookupError, ArithmeticError)
+"""What a function raises for arguments that it cannot take. Any other error is a fault, which fails the episode."""
+
+
+class Tool:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self.name = function, getattr(function, "__name__", "")
+        require(self.name.isidentifier(), f"A tool must be a function or method with a name, unlike {function!r}.")
+        notes, hints = docstring_parser.parse(inspect.getdoc(function) or ""), typing.get_type_hints(function)
+        require(notes.description, f"The tool {self.name} needs a docstring, which tells the policy what it does.")
+        fields: list[Any] = []
+        for name, own in inspect.signature(function).parameters.items():
+            require(
+                name in hints and own.kind in (own.POSITIONAL_OR_KEYWORD, own.KEYWORD_ONLY),
+                f"Each parameter of the tool {self.name} needs a name and a type, unlike {own}.",
+            )
+            fields.append((name, hints[name], msgspec.NODEFAULT if own.default is own.empty else own.default))
+        try:
+            self._arguments = msgspec.defstruct(f"{self.name}_", fields, kw_only=True, forbid_unknown_fields=True)
+            _, shapes = msgspec.json.schema_components([self._arguments])
+        except TypeError as error:
+            raise InputError(f"The tool {self.name} takes a type that is not JSON data: {error}") from error
+        parameters = shapes.pop(f"{self.name}_")
+        del parameters["title"]
+        for note in notes.params:
+            if note.description and note.arg_name in parameters["properties"]:
+                parameters["properties"][note.arg_name]["description"] = note.description
+        parameters |= {"$defs": shapes} if shapes else {}
+        self.schema = {"name": self.name, "description": str(notes.description).strip(), "parameters": parameters}
+
+    def call(self, arguments: dict[str, Any]) -> tuple[str, bool]:
+        """The text for the policy, and whether it is an error."""
+        try:
+            result = self._function(**msgspec.structs.asdict(msgspec.convert(arguments, self._arguments, strict=False)))
+            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        except (msgspec.ValidationError, *REFUSALS) as error:
+            return f"Error: {'Not found: ' * isinstance(error, KeyError)}{error}", True
+        if isinstance(result, str):
+            return result, False
+        return json.dumps(msgspec.to_builtins(result, enc_hook=str), ensure_ascii=False), False
+
+
+class Tools:
+    def __init__(self, functions: Iterable[Callable[..., Any]]) -> None:
+        tools = list(map(Tool, functions))
+        self._by_name = {tool.name: tool for tool in tools}
+        require(len(self._by_name) == len(tools), "Two tools have the same name.")
+        self.schemas = [tool.schema for tool in tools]
+
+    def answer(self, call: Call) -> tuple[str, bool]:
+        if call.refusal or call.name not in self._by_name:
+            return call.refusal or f"Error: There is no such tool. {suggest(call.name, self._by_name)}", True
+        return self._by_name[call.name].call(call.arguments)
