@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from counterturn.credit.examiner import Lesson, Pair, Scorer
+from counterturn.credit.examiner import Pair, Scorer, ScorerLesson
 from counterturn.envs.errors import RunError, require
 from counterturn.learner.models import load_config, load_pretrained
 
@@ -110,7 +110,7 @@ class LearnedCrossEncoder(CrossEncoder):
         groups: list[dict[str, Any]] = [{"params": body}, {"params": output, "lr": scorer.lr * OUTPUT_RATE}]
         self._optimizer = torch.optim.Adam(groups, scorer.lr)
 
-    def learn(self, lessons: Sequence[Lesson], seed: int) -> None:
+    def learn(self, lessons: Sequence[ScorerLesson], seed: int) -> None:
         """One pass, by cross-entropy, whose minimum is the mean of the targets."""
         chosen = random.Random(seed).sample(lessons, min(len(lessons), self._scorer.max_lessons))
         for start in range(0, len(chosen), BATCH):

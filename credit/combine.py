@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from counterturn.credit.checks import check_method, checked_branch
-from counterturn.credit.examiner import Lesson, Scorer
+from counterturn.credit.examiner import Scorer, ScorerLesson
 from counterturn.credit.grpo import GRPO
 from counterturn.credit.protocol import Branch, Credit, Guidance, Head, Method, Probe, Requirement, Scored
 from counterturn.credit.standardize import Floats
 from counterturn.envs.episode import Episode, Group
 from counterturn.envs.errors import RunError, require
 from counterturn.envs.plugins import Plugin
+from counterturn.envs.tracebacks import users_errors
 
 METHODS = {
     "constraints": "counterturn.credit.constraints:Constraints",
@@ -69,6 +70,7 @@ class Combination:
         self.examining = [name for name, method in methods.items() if type(method).examine is not Method.examine]
 
     @classmethod
+    @users_errors()
     def build(cls, plugins: Mapping[str, Plugin]) -> "Combination":
         return cls({name: plugin.build(METHODS, Method) for name, plugin in plugins.items()})
 
@@ -99,7 +101,7 @@ class Combination:
     def checked(self, asked: Sequence[tuple[str, Branch]], group: Group) -> list[tuple[str, Branch]]:
         return [(name, checked_branch(name, self.methods[name], own, group)) for name, own in asked]
 
-    def lessons(self, group: Group) -> dict[str, Sequence[Lesson]]:
+    def lessons(self, group: Group) -> dict[str, Sequence[ScorerLesson]]:
         taught = {
             f"{name}.{own}": all_of
             for name, method in self.methods.items()
@@ -140,6 +142,8 @@ class Combination:
                 head_kl=(head_kls or {}).get(name),
             )
             credit = method.credit(scored)
+            if not isinstance(credit, Credit):
+                raise RunError(f"The method {name} must return a Credit from credit(), and returned {credit!r:.80}.")
             shapes = [np.shape(values) for values in (credit.advantage, *credit.parts.values())]
             if {*shapes, *((len(values),) for values in credit.details.values())} != {advantage.shape}:
                 raise RunError(f"The method {name} must give one value for each of the {len(advantage)} turns.")

@@ -12,7 +12,7 @@ from counterturn.credit.cvt.costs import LIMITS, built_in_costs, reported
 from counterturn.credit.cvt.detector import Detector
 from counterturn.credit.cvt.verifier import Verifier
 from counterturn.credit.protocol import Credit, Method, Scored
-from counterturn.credit.standardize import Floats, is_tied
+from counterturn.credit.standardize import Floats, center
 from counterturn.envs.episode import Group
 from counterturn.envs.errors import InputError, RunError, require, suggest
 
@@ -78,8 +78,7 @@ class Constraints(Limits, Method):
         last_turns = np.cumsum([len(episode.turns) for episode in scored.group.episodes]) - 1
         penalty, parts = np.zeros(len(scored.turns)), {}
         for name, costs in self._checked_costs(scored.group).items():
-            if not is_tied(costs):
-                penalty += self.multipliers[name] * scored.on_turns(costs - costs.mean())
+            penalty += self.multipliers[name] * scored.on_turns(center(costs))
             parts[f"lambda_{name}"] = np.full_like(penalty, self.multipliers[name])
             # Once an episode, so that its metric is the mean that the limit is set on.
             parts[f"cost_{name}"] = np.full_like(penalty, np.nan)

@@ -3,15 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-
 from counterturn.credit.protocol import Credit, Method, Scored
-from counterturn.credit.standardize import Floats, is_tied
-
-
-def center(values: Floats) -> Floats:
-    """x − mean, and exactly 0 for a tie."""
-    return np.zeros(len(values)) if is_tied(values) else np.asarray(values - values.mean())
+from counterturn.credit.standardize import center
 
 
 @dataclass

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 Pair = tuple[str, str]
 """Two texts that a scorer reads together, such as a premise and a hypothesis."""
 
-Lesson = tuple[Pair, float]
+ScorerLesson = tuple[Pair, float]
 """With the answer, from 0 to 1, that a learned scorer should have given."""
 
 Summary = Literal["sum", "mean", "spread"]

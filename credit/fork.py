@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from counterturn.credit.protocol import Branch, Credit, Method, Requirement, Scored
-from counterturn.credit.standardize import is_tied
+from counterturn.credit.standardize import center, is_tied
 from counterturn.envs.episode import Group
 from counterturn.envs.errors import require
 
@@ -65,5 +65,5 @@ class Fork(Method):
         worth = np.concatenate([np.diff(own) * (not is_tied(own)) for own in values])
 
         shaping = scored.rewards - outcomes  # Branches know nothing of it.
-        advantage = worth + scored.on_turns(shaping - shaping.mean()) * (not is_tied(shaping))
+        advantage = worth + scored.on_turns(center(shaping))
         return Credit(advantage, parts={"value": np.concatenate([own[:-1] for own in values]), "worth": worth})

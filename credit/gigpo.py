@@ -7,9 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from counterturn.credit.dr_grpo import center
 from counterturn.credit.protocol import Credit, Method, Scored
-from counterturn.credit.standardize import standardize
+from counterturn.credit.standardize import center, standardize
 from counterturn.envs.episode import Episode, Turn
 from counterturn.envs.errors import require
 from counterturn.envs.images import names_in

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from counterturn.credit.examiner import Examiner, Lesson, Scorer
+from counterturn.credit.examiner import Examiner, Scorer, ScorerLesson
 from counterturn.credit.standardize import Floats, is_tied
 from counterturn.envs.episode import Episode, Group, Turn
 from counterturn.envs.images import with_content
@@ -185,7 +185,7 @@ class Method:
     async def examine(self, group: Group, examiner: Examiner) -> None:
         """Runs in a rollout worker, on a copy with no state, and writes what it finds into each `Turn.scores`."""
 
-    def scorer_lessons(self, group: Group) -> Mapping[str, Sequence[Lesson]]:
+    def scorer_lessons(self, group: Group) -> Mapping[str, Sequence[ScorerLesson]]:
         """What an examined group teaches each learned scorer. Their actor calls it, on a copy with no state."""
         return {}
 

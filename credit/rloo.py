@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from counterturn.credit.dr_grpo import center
 from counterturn.credit.protocol import Credit, Method, Scored
+from counterturn.credit.standardize import center
 
 
 @dataclass

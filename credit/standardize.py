@@ -1,4 +1,4 @@
-"""The z-score that every method uses."""
+"""How methods compare values within a group."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,6 +10,11 @@ def is_tied(values: ArrayLike) -> bool:
     """Whether the values are equal up to float32 rounding."""
     array = np.asarray(values, dtype=np.float64)
     return array.size < 2 or bool(np.ptp(array) <= 2 * float(np.finfo(np.float32).eps) * np.abs(array).max())
+
+
+def center(values: Floats) -> Floats:
+    """x − mean, and exactly 0 for a tie."""
+    return np.zeros(len(values)) if is_tied(values) else np.asarray(values - values.mean())
 
 
 def standardize(values: ArrayLike, counts: ArrayLike | None = None) -> Floats:

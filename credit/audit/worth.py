@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from counterturn.credit.combine import played_branches
-from counterturn.credit.dr_grpo import center
 from counterturn.credit.examiner import Examiner
 from counterturn.credit.fork import Fork
 from counterturn.credit.protocol import Branch, Credit, Method, Requirement, Scored
-from counterturn.credit.standardize import Floats, is_tied, standardize
+from counterturn.credit.standardize import Floats, center, is_tied, standardize
 from counterturn.envs.episode import Episode, Group, Turn
 from counterturn.envs.seeds import derive_seed
 from counterturn.envs.speech import spoken

@@ -14,7 +14,7 @@ from counterturn.credit.cvt.detector import Detector
 from counterturn.credit.cvt.pccc import PCCC
 from counterturn.credit.cvt.rewards import Rewards
 from counterturn.credit.cvt.verifier import ENTAILMENT, Verifier, pair
-from counterturn.credit.examiner import Examiner, Lesson, Scorer
+from counterturn.credit.examiner import Examiner, Scorer, ScorerLesson
 from counterturn.credit.model_name import ModelName
 from counterturn.credit.protocol import Credit, Head, Method, Requirement, Scored
 from counterturn.envs.episode import Group
@@ -58,7 +58,7 @@ class CVT(Method):
         if self.pccc.weight:
             await self.pccc.examine(group, examiner, entail, self._flags)
 
-    def scorer_lessons(self, group: Group) -> Mapping[str, Sequence[Lesson]]:
+    def scorer_lessons(self, group: Group) -> Mapping[str, Sequence[ScorerLesson]]:
         return self.pccc.lessons(group) if self.pccc.weight else {}
 
     def auxiliary_head(self) -> Head | None:

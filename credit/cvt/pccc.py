@@ -14,7 +14,7 @@ from counterturn.credit.cvt.estimator import continuation_ratios, effect, residu
 from counterturn.credit.cvt.interventions import CHANGES, KEPT, Intervention, propose
 from counterturn.credit.cvt.outcome import pair_of
 from counterturn.credit.cvt.replays import Arms, replay
-from counterturn.credit.examiner import Examiner, Lesson, Scorer
+from counterturn.credit.examiner import Examiner, Scorer, ScorerLesson
 from counterturn.credit.model_name import ModelName
 from counterturn.credit.protocol import Branch
 from counterturn.credit.standardize import Floats
@@ -97,9 +97,9 @@ class PCCC:
         mean = np.nansum(each, 0) / np.where(valid, valid, np.nan)
         return {"pccc": mean} | {f"pccc_{name}": own for name, own in zip(self.interventions, each, strict=True)}
 
-    def lessons(self, group: Group) -> dict[str, list[Lesson]]:
+    def lessons(self, group: Group) -> dict[str, list[ScorerLesson]]:
         """Replays teach the outcome model, and the square of what they corrected teaches the selection model."""
-        lessons: dict[str, list[Lesson]] = {"outcome": [], "selection": []}
+        lessons: dict[str, list[ScorerLesson]] = {"outcome": [], "selection": []}
         for index, episode in enumerate(group.episodes):
             for number, scores in enumerate(turn.scores for turn in episode.turns):
                 if not (names := [name for name in self.interventions if f"y_{name}" in scores]):

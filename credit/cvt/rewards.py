@@ -11,7 +11,7 @@ from counterturn.credit.cvt.evidence import evidence_reward
 from counterturn.credit.cvt.meta import meta_rewards
 from counterturn.credit.cvt.verifier import Verifier
 from counterturn.credit.protocol import Credit, Scored
-from counterturn.credit.standardize import Floats, is_tied, standardize
+from counterturn.credit.standardize import Floats, center, is_tied, standardize
 from counterturn.envs.errors import require
 
 
@@ -82,6 +82,5 @@ def _above_peers(values: Floats, lengths: Sequence[int]) -> Floats:
     positions = np.concatenate([np.arange(length) for length in lengths])
     excess = np.zeros_like(values)
     for position in range(max(lengths)):
-        peers = values[positions == position]
-        excess[positions == position] = 0.0 if is_tied(peers) else peers - peers.mean()
+        excess[positions == position] = center(values[positions == position])
     return excess
