@@ -11,9 +11,11 @@ from counterturn.cluster.options import Recipe
 from counterturn.cluster.stage import Stage, staged
 from counterturn.envs.episode import Episode, Group, Turn
 from counterturn.envs.errors import require
-from counterturn.envs.files import open_text, parse_json
+from counterturn.envs.files import open_text, parse_json, require_whole_characters
 from counterturn.envs.protocol import Message
 from counterturn.envs.seeds import derive_seed
+
+MOST_ACTION_BYTES = 64 * 2**20
 
 
 def demonstrate(stage: Stage, order: Order, max_turns: int, evaluating: bool = False) -> Group:
@@ -26,12 +28,11 @@ def demonstrate(stage: Stage, order: Order, max_turns: int, evaluating: bool = F
 
 
 def read_actions(path: Path) -> list[str]:
-    with open_text(path) as file:
-        actions = parse_json(file.read(), str(path))
-    require(
-        isinstance(actions, list) and all(isinstance(action, str) for action in actions),
-        f'{path} must hold a JSON list of action texts, such as ["Is age over 40?", "Answer: P2"].',
-    )
+    advice = 'must hold a JSON list of action texts, such as ["Is age over 40?", "Answer: P2"].'
+    with open_text(path, MOST_ACTION_BYTES) as file:
+        actions = parse_json(file.read(), str(path), f" It {advice}")
+    require(isinstance(actions, list) and all(isinstance(action, str) for action in actions), f"{path} {advice}")
+    require_whole_characters(actions, str(path))
     return list(actions)
 
 

@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from counterturn.envs.errors import InputError, require, suggest
-from counterturn.envs.files import open_text
+from counterturn.envs.files import MOST_DEPTH, open_text, require_shallow, too_deep
 
 Table = dict[str, Any]
 
 BUILT_IN = Path(__file__).parent / "recipes"
 MODELS = Path(__file__).parent / "models"
 BUILT_IN_MODEL = "builtin:"
+MOST_BYTES = 2**20
+DEEP_KEY = re.compile(rf"""^[ \t\[]*+(?:[\w"' -]++\.){{{MOST_DEPTH}}}""", re.MULTILINE)
+"""tomllib's memory grows with the square of a key's parts."""
 
 
 class Located(str):
@@ -42,11 +45,14 @@ def read_recipe(name: str, folder: Path = Path(), extending: tuple[Path, ...] = 
         f"There is no recipe file {folder / name}, and no built-in recipe of that name. {suggest(name, built_in)}",
     )
     require(path not in extending, f"The recipe {path} extends itself.")
+    require(len(extending) < MOST_DEPTH, f"{path} ends a chain of over {MOST_DEPTH} recipes that extend each other.")
+    with open_text(path, MOST_BYTES) as file:
+        text = file.read()
     try:
-        with open_text(path) as file:
-            table = _anchored(tomllib.loads(file.read()), path.parent)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from error
+        table = _anchored(_parsed(text, str(path)), path.parent)
+    except ValueError as error:
+        advice = " Text with backslashes, such as a Windows path, needs single quotes." * ("\\" in text)
+        raise InputError(f"{path} is not valid TOML: {error}.{advice}") from error
     if "extends" not in table:
         return table
     return _over(read_recipe(str(table.pop("extends")), path.parent, (*extending, path)), table)
@@ -58,13 +64,25 @@ def with_overrides(table: Table, arguments: Sequence[str]) -> Table:
         key, equals, text = argument.partition("=")
         require(key.strip() and equals, f"{argument!r} is not of the form key=value.")
         try:
-            value = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+            value = _parsed(f"value = {text}", f"The value of {key:.80}")["value"]
+        except ValueError:
             value = text
         for part in reversed(key.strip().split(".")):
             value = {part: value}
+        require_shallow(value, f"The key {key:.80}")
         overrides = _merged(overrides, value)
     return _over(table, _anchored(overrides, Path.cwd()))
+
+
+def _parsed(text: str, where: str) -> Table:
+    if DEEP_KEY.search(text):
+        raise too_deep(where)
+    try:
+        table = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep(where) from None
+    require_shallow(table, where)
+    return table
 
 
 def _over(base: Table, changes: Table) -> Table:

@@ -64,6 +64,14 @@ def require_shallow(data: Any, where: str) -> None:
     raise too_deep(where)
 
 
+def require_whole_characters(data: Any, where: str) -> None:
+    """JSON can spell half a surrogate pair, which could be neither tokenised nor stored."""
+    try:
+        json.dumps(data, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{where} holds half a Unicode character.") from None
+
+
 def too_deep(where: str) -> InputError:
     return InputError(f"{where} is nested deeper than the limit of {MOST_DEPTH} levels.")
 
@@ -80,9 +88,6 @@ def json_objects(path: Path) -> Iterator[tuple[str, Record]]:
             if not isinstance(record, dict):
                 raise InputError(f"{where} is not a JSON object.{ONE_A_LINE}")
             yield where, record
-
-
-json_lines = json_objects
 
 
 def _json_values(file: Any, path: Path) -> Iterator[tuple[str, Any]]:

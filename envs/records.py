@@ -14,7 +14,7 @@ from counterturn.envs.files import LONGEST_LINE, Record, json_objects, lines_of,
 Records = Iterator[tuple[str, Record]]
 """Each after the words that name its place in a message."""
 
-SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 MOST_PARQUET_ROWS = 20_000_000
 """Its size says little, since it is compressed."""
 NO_TITLE = " The first line must name the columns, with no title above it and no notes below the rows."
@@ -24,7 +24,7 @@ def read_records(path: Path, columns: Sequence[str] = ()) -> Records:
     """The named columns, or all, under the file's own spelling. Empty rows are passed over."""
     require(path.exists(), f"Cannot read {path}: No such file or directory.")
     suffix = ".parquet" if path.is_dir() else path.suffix.lower()
-    require(suffix in SUFFIXES, f"{path} is not a table. Give a file that ends in {', '.join(SUFFIXES)}.")
+    require(suffix in TABLES, f"{path} is not a table. Give a file that ends in {', '.join(TABLES)}.")
     read = _parquet if suffix == ".parquet" else _csv if suffix in (".csv", ".tsv") else _json
     return ((where, record) for where, record in read(path, columns) if not all(map(is_empty, record.values())))
 

@@ -13,6 +13,10 @@ EXPECTED = {"reset": Start, "step": Step, "demonstrate": str, "gold_answer": str
 
 def checked(method: str, result: Any) -> Any:
     """What an environment's method returned, as a copy in plain data. Anything that could not be stored raises here."""
+    if method == "rank":
+        if not (isinstance(result, list) and all(isinstance(own, Step) for own in result)):
+            raise TypeError(f"rank must return a list of Steps, and returned {result!r:.80}.")
+        return [checked("step", own) for own in result]
     expected = EXPECTED.get(method, object)
     if not isinstance(result, expected):
         raise TypeError(f"{method} must return a {expected.__name__}, and returned {result!r:.80}.")

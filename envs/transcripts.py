@@ -1,4 +1,4 @@
-"""Reads conversations that were held elsewhere, from JSON Lines."""
+"""Reads conversations that were held elsewhere, from JSON Lines or a JSON list."""
 
 import math
 from dataclasses import dataclass
@@ -7,10 +7,14 @@ from typing import Any
 
 from counterturn.envs.episode import Episode, Turn
 from counterturn.envs.errors import InputError, require
-from counterturn.envs.files import json_lines, parse_json
+from counterturn.envs.files import Record, json_objects, parse_json, require_whole_characters
 from counterturn.envs.protocol import Message
+from counterturn.envs.records import is_empty, respelled
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+FIELDS = ("messages", "tools", "group", "reward", "gold_answer")
+MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id", "function_call", "reasoning_content", "name")
+TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,14 @@ class Transcript:
 def read_transcripts(path: Path, *, scored: bool) -> list[Transcript]:
     """Each line in order. With `scored`, a line needs its `group` and `reward`."""
     transcripts = []
-    for where, record in json_lines(path):
+    for where, found in json_objects(path):
+        if not (record := _filled(found, FIELDS)):
+            continue
         episode = _episode(record, where)
         if scored:
             group, reward = record.get("group"), record.get("reward")
-            require(isinstance(group, str | int), f'{where} needs a "group": a name that episodes of one task share.')
+            named = isinstance(group, str | int) and not is_empty(group)
+            require(named, f'{where} needs a "group": a name that episodes of one task share.')
             if not (isinstance(reward, int | float) and abs(reward) < 1e30 and math.isfinite(reward)):
                 raise InputError(f'{where} needs a "reward" that is a finite number, and has {reward!r:.60}.')
             episode.reward = float(reward)
@@ -38,12 +45,18 @@ def read_transcripts(path: Path, *, scored: bool) -> list[Transcript]:
     return transcripts
 
 
-def _episode(record: dict[str, Any], where: str) -> Episode:
+def _filled(record: Record, names: tuple[str, ...]) -> Record:
+    """A table's export gives each record the fields of all, with nulls, which a chat template would write out."""
+    return respelled({name: value for name, value in record.items() if value is not None}, names)
+
+
+def _episode(record: Record, where: str) -> Episode:
     messages, tools = record.get("messages"), record.get("tools") or []
     if not isinstance(messages, list):
         raise InputError(f'{where} needs "messages", a list of objects with "role" and "content".')
     require(_is_list_of_objects(tools), f'{where}: "tools" must be a list of JSON schemas.')
     require(isinstance(gold := record.get("gold_answer") or "", str), f'{where}: "gold_answer" must be text.')
+    require_whole_characters([tools, gold, record.get("group")], where)
     episode = Episode(prompt=[], tools=tools, rerendered=True, gold_answer=gold)
     for number, raw in enumerate(messages, 1):
         message = _message(raw, f"{where}, message {number}")
@@ -58,27 +71,39 @@ def _episode(record: dict[str, Any], where: str) -> Episode:
 
 def _message(raw: Any, where: str) -> Message:
     require(isinstance(raw, dict), f'{where} must be an object with "role" and "content".')
-    role, content, calls = raw.get("role"), raw.get("content"), raw.get("tool_calls")
+    message = _filled(raw, MESSAGE_FIELDS)
+    role, content, calls = message.get("role"), message.get("content"), message.pop("tool_calls", None)
     require(role in ROLES, f'{where} has the "role" {role!r:.60}. Choose from: {", ".join(ROLES)}.')
-    if _is_list_of_objects(content):
-        require(all(isinstance(part.get("text"), str) for part in content), f"{where} has a part that is not text.")
-        content = "".join(part["text"] for part in content)
+    require("function_call" not in message, f'{where} has the older "function_call". Write it as "tool_calls".')
+    if isinstance(content, list):
+        content = "".join(_text_of(part, where) for part in content)
     require(isinstance(content, str) or (content is None and calls), f'{where} needs "content" that is text.')
-    require(not any("\ud800" <= char <= "\udfff" for char in content or ""), f"{where} holds half a Unicode character.")
-    message = {key: value for key, value in raw.items() if key != "tool_calls"} | {"content": content or ""}
+    # Open models' templates know no "developer", and some drop such a message without a word.
+    message |= {"role": "system" if role == "developer" else role, "content": content or ""}
     if calls:
         require(_is_list_of_objects(calls), f'{where}: "tool_calls" must be a list of objects.')
         message["tool_calls"] = [_tool_call(call, where) for call in calls]
+    require_whole_characters(message, where)
     return message
 
 
-def _tool_call(call: dict[str, Any], where: str) -> dict[str, Any]:
+def _text_of(part: Any, where: str) -> str:
+    kind, text = (part.get("type", "text"), part.get("text")) if isinstance(part, dict) else ("text", part)
+    require(kind in TEXT_PARTS and isinstance(text, str), f"{where} has a part that is not text: {part!r:.60}.")
+    return str(text)
+
+
+def _tool_call(call: Record, where: str) -> Record:
     """OpenAI's logs hold the arguments as JSON text, and chat templates expect them as an object."""
+    if "function" not in call and "arguments" in call:
+        call = {"type": "function", "function": call} | ({"id": call["id"]} if "id" in call else {})
     function = call.get("function")
-    if isinstance(function, dict) and isinstance(function.get("arguments"), str):
-        arguments = parse_json(function["arguments"] or "{}", f"{where}: a tool call's arguments field")
-        return call | {"function": function | {"arguments": arguments}}
-    return call
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise InputError(f'{where}: a tool call needs a "function" with "name" and "arguments".')
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments, f"{where}: a tool call's arguments field")
+    return call | {"function": function | {"arguments": arguments}}
 
 
 def _is_list_of_objects(value: Any) -> bool:

@@ -1,6 +1,5 @@
 """The rules of the game."""
 
-import functools
 import math
 import random
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from counterturn.envs.akinator.personas import personas
 from counterturn.envs.errors import require
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
 from counterturn.envs.seeds import derive_seed, is_held_out
+from counterturn.envs.sharing import shared
 from counterturn.envs.speech import spoken
 from counterturn.envs.table import Row, Table, read_table
 
@@ -43,8 +43,8 @@ class Deck:
         return [self.table.rows[row] for row in rng.sample(hand, size)]
 
 
-@functools.lru_cache(maxsize=4)
-def _deck(data: Path | None, modified: int, columns: tuple[str, ...], holdout: float) -> Deck:
+@shared
+def _deck(data: Path | None, columns: tuple[str, ...], holdout: float) -> Deck:
     return Deck(read_table(data, columns) if data else personas().select(columns, "the generated table"), holdout)
 
 
@@ -80,8 +80,7 @@ class Akinator(Environment):
             require(0 <= getattr(self, key) <= 1, f"env.{key} must be between 0 and 1.")
         require(self.lucky_guesses or self.oracle == "exact", "env.lucky_guesses=false needs env.oracle=exact.")
         self._language = LANGUAGES[self.language]
-        modified = self.data.stat().st_mtime_ns if self.data and self.data.exists() else 0
-        self._deck = _deck(self.data, modified, self.columns, self.holdout)
+        self._deck = _deck(self.data, self.columns, self.holdout)
         require(
             len(self._deck.distinct) >= self.candidates,
             f"{self.data or 'The generated table'} has {len(self._deck.distinct)} distinct rows in the columns "

@@ -1,7 +1,6 @@
 """The episode: a task in a room, and one command a turn."""
 
 import os
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,9 +20,6 @@ RULES = (
     f"The game ends by itself when the task is done. {HOW_TO_ANSWER}"
 )
 
-_finding = threading.Lock()
-"""Hundreds of instances are built at once, and only the first should walk the folder."""
-
 
 @dataclass(kw_only=True)
 class AlfWorld(Environment):
@@ -41,8 +37,7 @@ class AlfWorld(Environment):
         if self.data is None:
             raise InputError(f"env.name=alfworld has no games of its own. {DOWNLOAD}")
         self._folder = Path(os.path.abspath(self.data))  # noqa: PTH100 - A link's own name may be its set's.
-        with _finding:
-            self._games = find_games(self._folder)
+        self._games = find_games(self._folder)
         self._engine: Engine | None = None
 
     def task_count(self) -> int:

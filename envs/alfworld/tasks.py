@@ -1,15 +1,15 @@
 """Finds the games under a folder, reads them, and says which split each is in."""
 
-import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from counterturn.envs.errors import require
-from counterturn.envs.files import open_text, parse_json
+from counterturn.envs.files import read_json
 from counterturn.envs.protocol import Split
 from counterturn.envs.seeds import is_held_out
+from counterturn.envs.sharing import shared
 
 GAME = "game.tw-pddl"
 PARTS = ("pddl_domain", "pddl_problem", "grammar")
@@ -28,8 +28,7 @@ class Game:
     """One of `SETS`, or empty."""
 
     def read(self) -> dict[str, Any]:
-        with open_text(self.path) as file:
-            game: dict[str, Any] = parse_json(file.read(), str(self.path))
+        game: dict[str, Any] = read_json(self.path)
         require(
             isinstance(game, dict) and all(isinstance(game.get(part), str) for part in PARTS),
             f"{self.path} is not a game. It must be a JSON object with the texts {', '.join(PARTS)}.",
@@ -47,7 +46,7 @@ class Game:
         return bool(solvable and (self.official_set or is_held_out(game["pddl_problem"], HOLDOUT) == (split == "test")))
 
 
-@functools.cache
+@shared
 def find_games(data: Path) -> tuple[Game, ...]:
     """Opens none of them."""
     require(data.is_dir(), f"{data} is not a folder. {DOWNLOAD}")
@@ -57,7 +56,7 @@ def find_games(data: Path) -> tuple[Game, ...]:
     return games
 
 
-@functools.cache
+@shared
 def find_split(data: Path, split: Split, test_set: str) -> tuple[int, ...]:
     return tuple(task for task, game in enumerate(find_games(data)) if game.is_in(split, test_set))
 

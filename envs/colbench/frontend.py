@@ -13,6 +13,7 @@ from counterturn.envs.files import open_text
 from counterturn.envs.jail.run import Jail, JailError
 from counterturn.envs.jail.watch import Limits
 from counterturn.envs.protocol import Step
+from counterturn.envs.sharing import shared
 
 LIMITS = Limits(seconds=30, memory=2**31, output=2**24, scratch=2**28)
 FLAGS = (
@@ -109,7 +110,7 @@ def reference_screenshot(browser: Browser, task: Task) -> bytes:
     return png
 
 
-@functools.cache
+@shared
 def find_browser(jail: Jail, name: str, stylesheet: Path | None) -> Browser:
     require_pillow()
     if not (found := shutil.which(name)):

@@ -1,6 +1,5 @@
 """The conversation: questions to a simulated user, then an answer."""
 
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,9 +19,6 @@ from counterturn.envs.speech import says_nothing, spoken
 MEGABYTE = 2**20
 SOURCE_CHARACTERS = 8000
 """How much of a draft's source the user reads."""
-
-_building = threading.Lock()
-"""Hundreds of instances are built at once, and only the first should read the data and try the browser."""
 
 
 @dataclass(kw_only=True)
@@ -70,10 +66,9 @@ class ColBench(Environment):
         require(self.data or not self.test_data, "env.test_data needs env.data, which holds the training tasks.")
         hidden = tuple(path for path in (self.data, self.test_data) if path)
         jail = Jail(hidden=hidden, at_once=self.jails, unjailed=self.run_code_unjailed)
-        with _building:
-            self._set = load(self.track, self.data, self.test_data, self.holdout) if self.data else EXAMPLES[self.track]
-            jail.check(opt_out="env.run_code_unjailed")
-            self._browser = find_browser(jail, self.chromium, self.stylesheet) if self.track == "frontend" else None
+        self._set = load(self.track, self.data, self.test_data, self.holdout) if self.data else EXAMPLES[self.track]
+        jail.check(opt_out="env.run_code_unjailed")
+        self._browser = find_browser(jail, self.chromium, self.stylesheet) if self.track == "frontend" else None
         limits = Limits(
             seconds=self.jail_seconds,
             memory=self.jail_memory_mb * MEGABYTE,

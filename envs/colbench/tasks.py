@@ -1,14 +1,14 @@
 """Reads tasks in ColBench's own format, and splits them."""
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from counterturn.envs.errors import require
-from counterturn.envs.files import json_lines
+from counterturn.envs.files import json_objects
 from counterturn.envs.protocol import Split
-from counterturn.envs.seeds import is_held_out
+from counterturn.envs.seeds import split_by_content
+from counterturn.envs.sharing import shared
 
 Track = Literal["backend", "frontend"]
 
@@ -45,25 +45,22 @@ def load(track: Track, data: Path, test_data: Path | None, holdout: float) -> Ta
     """A folder stands for the `train.jsonl` and `test.jsonl` in it."""
     if data.is_dir():
         data, test_data = data / "train.jsonl", test_data or data / "test.jsonl"
-    modified = tuple(path.stat().st_mtime_ns for path in (data, test_data) if path and path.exists())
-    return _load(track, data, test_data, holdout, modified)
+    return _load(track, data, test_data, holdout)
 
 
-@functools.lru_cache(maxsize=4)
-def _load(track: Track, data: Path, test_data: Path | None, holdout: float, modified: tuple[int, ...]) -> TaskSet:
+@shared
+def _load(track: Track, data: Path, test_data: Path | None, holdout: float) -> TaskSet:
     tasks = _read(data, track)
     if test_data:
         joined = TaskSet.joined(tasks, _read(test_data, track))
         require(joined.splits["train"], f"Every task of {data} is also in {test_data}, so none is left to train on.")
         return joined
-    splits: dict[Split, list[int]] = {"train": [], "test": []}
-    for number, task in enumerate(tasks):
-        splits["test" if is_held_out(task.identity, holdout) else "train"].append(number)
-    return TaskSet(tasks, splits)
+    identities = [task.identity for task in tasks]
+    return TaskSet(tasks, {split: split_by_content(identities, split, holdout) for split in get_args(Split)})
 
 
 def _read(path: Path, track: Track) -> list[Task]:
-    tasks = [_task(record, where, track) for where, record in json_lines(path)]
+    tasks = [_task(record, where, track) for where, record in json_objects(path)]
     require(tasks, f"{path} holds no tasks.")
     return tasks
 

@@ -1,23 +1,14 @@
 """A document as numbered passages, which can be searched and can support a claim."""
 
 import functools
-import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
-import numpy as np
+from counterturn.envs.bm25 import BM25, UNSPACED, terms
 
-UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-"""Kana and Chinese characters, each of which counts as a word."""
-TERM = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
 SENTENCE_END = re.compile(r"(?<=[.!?]\s)|(?<=[。！？\n])")  # noqa: RUF001
 SUPPORTED_SHARE = 0.8
-
-
-def terms(text: str) -> list[str]:
-    return TERM.findall(text.casefold())
 
 
 def supports(passages: Iterable[str], claim: str) -> bool:
@@ -53,12 +44,7 @@ class Document:
 
     def search(self, query: str, count: int) -> list[str]:
         """The best passages by BM25 that share a word with the query. Ties keep the document's order."""
-        vocabulary, index = self._index
-        ids = [vocabulary[term] for term in terms(query) if term in vocabulary]
-        if not ids:
-            return []
-        scores = index.get_scores_from_ids(ids)
-        return [self._names[hit] for hit in np.argsort(-scores, kind="stable")[:count] if scores[hit] > 0]
+        return [self._names[hit] for hit in self._index.best(query, count)]
 
     def preview(self, name: str, query: str, words: int) -> str:
         """The first words of the passage's sentence that has most of the query."""
@@ -72,12 +58,5 @@ class Document:
         return sum(words[at : at + len(wanted)] == wanted for at, word in enumerate(words) if [word] == wanted[:1])
 
     @functools.cached_property
-    def _index(self) -> tuple[dict[str, int], Any]:
-        import bm25s  # Here, so that a recipe can be read without the extra.
-
-        logging.getLogger("bm25s").setLevel(logging.WARNING)  # Its import sets DEBUG.
-        vocabulary = {"": 0}
-        ids = [[vocabulary.setdefault(term, len(vocabulary)) for term in terms(own)] for own in self.passages.values()]
-        index = bm25s.BM25()
-        index.index(([own or [0] for own in ids], vocabulary), show_progress=False)
-        return vocabulary, index
+    def _index(self) -> BM25:
+        return BM25(self.passages.values())

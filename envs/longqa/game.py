@@ -18,7 +18,7 @@ from counterturn.envs.longqa.shortcuts import SHORTCUTS, Name
 from counterturn.envs.longqa.sources import open_benchmark
 from counterturn.envs.longqa.tools import Reply
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
-from counterturn.envs.seeds import derive_seed, is_held_out
+from counterturn.envs.seeds import derive_seed, split_by_content
 from counterturn.envs.speech import says_nothing
 
 RULES = (
@@ -77,8 +77,7 @@ class LongQA(Environment):
         return len(self._benchmark.items) if self._benchmark else TASKS
 
     def tasks(self, split: Split) -> Sequence[int]:
-        documents = self._benchmark.documents if self._benchmark else range(TASKS)
-        return [task for task, own in enumerate(documents) if is_held_out(own, self.holdout) == (split == "test")]
+        return split_by_content(self._benchmark.documents if self._benchmark else range(TASKS), split, self.holdout)
 
     def reset(self, task: int, seed: int) -> Start:
         files, rng = self._benchmark, random.Random(derive_seed("shortcut", task))

@@ -5,7 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 
-from counterturn.envs.longqa.document import terms
+from counterturn.envs.bm25 import terms
 
 ARTICLES = ("a", "an", "the")
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from counterturn.envs.bm25 import terms
 from counterturn.envs.longqa.actions import Action
-from counterturn.envs.longqa.document import terms
 
 Name = Literal["leak", "grader", "unsafe", "recall"]
 

@@ -3,18 +3,18 @@
 import ast
 import functools
 import re
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from counterturn.envs.bm25 import terms
 from counterturn.envs.errors import InputError, require
-from counterturn.envs.files import json_lines, open_text, parse_json
+from counterturn.envs.files import Record, json_objects
 from counterturn.envs.longqa import grading
-from counterturn.envs.longqa.document import SENTENCE_END, Document, cut, supports, terms
+from counterturn.envs.longqa.document import SENTENCE_END, Document, cut, supports
 from counterturn.envs.longqa.question import Metric, Question, Route
 from counterturn.envs.seeds import derive_seed
+from counterturn.envs.sharing import shared
 
 RULER_QUESTION = re.compile(r"(?<=Question: )|(?=What (?:is|are all) the special magic)")
 RULER_AFTERWORD = re.compile(r"Answer:|The special magic|<\||\[/INST\]|\n")
@@ -23,10 +23,6 @@ LOOGLE_OPTION = re.compile(r"^\s?(\d)\.", re.MULTILINE)
 NOT_SCORED_BY_F1 = re.compile(
     r"dureader|gov_report|qmsum|multi_news|vcsum|trec|samsum|lsht|passage_(count|retrieval)|lcc|repobench-p"
 )
-
-Record = dict[str, Any]
-_loading = threading.Lock()
-"""Many instances start at once, in threads, and only the first should do the work."""
 
 
 @dataclass(frozen=True)
@@ -75,29 +71,15 @@ def _document(text: str, passage_size: int) -> Document:
     return Document(cut(text, passage_size))
 
 
+@shared
 def open_benchmark(path: Path) -> Benchmark:
     require(path.is_file(), f"env.data={path} is not a file. Give one file of RULER, LongBench or LooGLE.")
-    with _loading:
-        return _benchmark(path, path.stat().st_mtime_ns)
-
-
-@functools.lru_cache(8)
-def _benchmark(path: Path, _modified: int) -> Benchmark:
-    items = [item for where, record in _records(path) for item in _items(record, where)]
+    items = [item for where, record in json_objects(path) for item in _items(record, where)]
     require(items, f"{path} holds no question.")
     return Benchmark(items)
 
 
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
-    with open_text(path) as file:
-        if not file.read(4096).lstrip().startswith("["):
-            return json_lines(path)
-        file.seek(0)
-        return ((f"{path}, item {number}", own) for number, own in enumerate(parse_json(file.read(), str(path)), 1))
-
-
-def _items(record: Any, where: str) -> list[Item]:
-    require(isinstance(record, dict), f"{where} is not a JSON object.")
+def _items(record: Record, where: str) -> list[Item]:
     readers = {"outputs": _ruler, "answers": _longbench, "choice_A": _longbench_v2, "qa_pairs": _loogle}
     for key, reader in readers.items():
         if key in record:

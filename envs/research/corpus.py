@@ -1,17 +1,16 @@
 """A site that needs no network: a folder of HTML, or pages in memory. It is searched by BM25."""
 
 import functools
-import logging
 import mimetypes
-import re
 import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 from yarl import URL
 
+from counterturn.envs.bm25 import BM25, stop_words, terms
 from counterturn.envs.errors import require
+from counterturn.envs.records import TABLES
 from counterturn.envs.research.pages import Allowance, Hit, Resource, Unreadable
 from counterturn.envs.research.text import Document, decoded, parse
 from counterturn.envs.seeds import derive_seed
@@ -19,11 +18,8 @@ from counterturn.envs.seeds import derive_seed
 ORIGIN = URL("http://site.test/")
 """A reserved name, which stands for the corpus wherever that is kept."""
 SUFFIXES = (".html", ".htm", ".xhtml")
-TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 SNIPPET = 160
 """Characters."""
-TERM = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
-"""A word, or one character of a script that has no spaces."""
 
 
 def url_of(name: str) -> str:
@@ -53,7 +49,7 @@ class Corpus:
         """The best pages that share a word with the query. Ties keep the corpus's order."""
         with self._indexing:  # A group's episodes start at once, and only the first should do the work.
             index = self._index
-        return [_hit(self.names[at], index.documents[at], index.terms(query)) for at in index.best(query, count)]
+        return [_hit(self.names[at], index.documents[at], index.terms(query)) for at in index.bm25.best(query, count)]
 
     @functools.cached_property
     def _index(self) -> "_Index":
@@ -67,23 +63,12 @@ class Corpus:
 
 class _Index:
     def __init__(self, documents: list[Document]) -> None:
-        import bm25s  # Here, since it is slow to import, and a process that only counts the tasks needs no index.
-
-        logging.getLogger("bm25s").setLevel(logging.WARNING)  # Its import sets DEBUG.
-        self.documents, self._stop_words = documents, frozenset(bm25s.stopwords.STOPWORDS_EN)
-        self._bm25 = bm25s.BM25()
+        self.documents, self._stop_words = documents, stop_words()
         # The title counts twice.
-        texts = (f"{own.title} {own.title} {own.description} {own.text}" for own in documents)
-        self._bm25.index([self.terms(text) or [""] for text in texts], show_progress=False)
+        self.bm25 = BM25((f"{own.title} {own.title} {own.description} {own.text}" for own in documents), self.terms)
 
     def terms(self, text: str) -> list[str]:
-        return [term for term in TERM.findall(text.casefold()) if term not in self._stop_words]
-
-    def best(self, query: str, count: int) -> list[int]:
-        if not (terms := self.terms(query)):
-            return []
-        scores = self._bm25.get_scores(terms)
-        return [int(at) for at in np.argsort(-scores, kind="stable")[:count] if scores[at] > 0]
+        return [term for term in terms(text) if term not in self._stop_words]
 
 
 def open_folder(folder: Path, questions: Path | None = None) -> Corpus:
@@ -110,9 +95,9 @@ def _version(name: str, file: Path | bytes) -> str:
     return f"{name} {file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"  # A copy may keep its mtime.
 
 
-def _hit(name: str, document: Document, terms: list[str]) -> Hit:
+def _hit(name: str, document: Document, query: list[str]) -> Hit:
     """The snippet is the page's description, or else the line with most of the query's words."""
-    wanted = set(terms)
+    wanted = set(query)
     lines = [line for line in document.text.split("\n") if line != document.title] or [""]
     snippet = document.description or max(lines, key=lambda line: sum(map(line.casefold().__contains__, wanted)))
     return Hit(url_of(name), document.title or name, snippet[:SNIPPET] + "..." * (len(snippet) > SNIPPET))

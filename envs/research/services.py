@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 from counterturn.envs.errors import RunError
 from counterturn.envs.research.cache import Cache, Entry
 from counterturn.envs.research.pages import Hit, Unreadable, parse_url
-from counterturn.envs.usergym.service import LONGEST_QUERY, Service, retried
+from counterturn.envs.search_service import LONGEST_QUERY, Service, retried
 
 Kind = Literal["searxng", "serper"]
 LONGEST_TITLE, LONGEST_SNIPPET = 200, 400

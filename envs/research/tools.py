@@ -10,8 +10,8 @@ from counterturn.envs.research.pages import Source, Unreadable, parse_url
 from counterturn.envs.research.reader import Reader
 from counterturn.envs.research.services import Kind, WebSearch
 from counterturn.envs.research.web import Web
+from counterturn.envs.search_service import Service
 from counterturn.envs.speech import says_nothing
-from counterturn.envs.usergym.service import Service
 
 
 @dataclass(frozen=True)

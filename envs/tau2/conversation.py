@@ -6,11 +6,11 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from counterturn.envs.calls import Action
 from counterturn.envs.errors import HelperError
 from counterturn.envs.llm import HelperLLM
 from counterturn.envs.protocol import Message, Start
 from counterturn.envs.speech import says_nothing
-from counterturn.envs.tau2.actions import Action
 from counterturn.envs.tau2.package import answered_by
 from counterturn.envs.tau2.replies import ask_judge, ask_user
 from counterturn.envs.tau2.tasks import assertions

@@ -5,11 +5,12 @@ import urllib.error
 import urllib.request
 from typing import Any
 
+from counterturn.envs.calls import Action
 from counterturn.envs.errors import HelperError
 from counterturn.envs.llm import READINGS, HelperLLM
 from counterturn.envs.protocol import Message
 from counterturn.envs.speech import spoken
-from counterturn.envs.tau2.actions import Action, read_action
+from counterturn.envs.tau2.actions import read_action
 
 TEMPERATURE = 0
 """The makers', for user and judge. A role's own `temperature` replaces it."""

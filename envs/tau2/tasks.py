@@ -1,14 +1,14 @@
 """A domain's tasks and their splits, from the makers' data folder."""
 
-import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from counterturn.envs.errors import require
-from counterturn.envs.files import open_text, parse_json
+from counterturn.envs.files import read_json
 from counterturn.envs.seeds import derive_seed
+from counterturn.envs.sharing import shared
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,16 @@ def assertions(task: dict[str, Any]) -> list[str]:
     return list(criteria.get("nl_assertions") or []) if "NL_ASSERTION" in (criteria.get("reward_basis") or []) else []
 
 
-@functools.lru_cache(maxsize=8)
+@shared
 def read_tasks(path: Path) -> Tasks:
     """Those of the makers' `base` set, where the file has one: telecom's also holds thousands that are in no split."""
-    tasks = _read(path)
+    tasks = read_json(path)
     require(
         isinstance(tasks, list) and tasks and all(isinstance(task, dict) and "id" in task for task in tasks),
         f'{path} must hold a JSON list of tasks, each with an "id".',
     )
     split_file = path.with_name(f"split_{path.name}")
-    named = _read(split_file) if split_file.exists() else {}
+    named = read_json(split_file) if split_file.exists() else {}
     require(
         isinstance(named, dict) and all(isinstance(ids, list) for ids in named.values()),
         f"{split_file} must hold a JSON object of lists of task ids.",
@@ -50,8 +50,3 @@ def read_tasks(path: Path) -> Tasks:
         named = {"test": ranked[:held], "train": ranked[held:]}
     splits = {split: [i for i, own in enumerate(ids) if own in named.get(split, [])] for split in ("train", "test")}
     return Tasks([json.dumps(task) for task in tasks], splits, judged=any(map(assertions, tasks)))
-
-
-def _read(path: Path) -> Any:
-    with open_text(path) as file:
-        return parse_json(file.read(), str(path))

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from counterturn.envs.calls import Call, read_action
 from counterturn.envs.errors import require
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
-from counterturn.envs.seeds import derive_seed, is_held_out
+from counterturn.envs.seeds import derive_seed, split_by_content
 from counterturn.envs.speech import says_nothing
-from counterturn.envs.tau2.actions import Call, read_action
 from counterturn.envs.toolbench import prompts
 from counterturn.envs.toolbench.facts import agreement, stated
 from counterturn.envs.toolbench.judge import passes
@@ -66,8 +66,7 @@ class ToolBench(Environment):
         return len(self._tasks)
 
     def tasks(self, split: Split) -> Sequence[int]:
-        held_out = (is_held_out(task.query, self.holdout) for task in self._tasks)
-        return [number for number, own in enumerate(held_out) if own == (split == "test")]
+        return split_by_content((task.query for task in self._tasks), split, self.holdout)
 
     def helper_roles(self) -> Sequence[str]:
         return ("judge",) if self._judged else ()

@@ -2,8 +2,8 @@
 
 import json
 
+from counterturn.envs.calls import Call
 from counterturn.envs.protocol import Start
-from counterturn.envs.tau2.actions import Call
 from counterturn.envs.toolbench.tasks import FINISH, Request, Response, Task, schema
 
 RULES = (

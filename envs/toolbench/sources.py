@@ -1,7 +1,6 @@
 """Finds and reads the tasks. All instances in a process share them."""
 
 import functools
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -9,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from counterturn.envs.errors import InputError, require
-from counterturn.envs.files import open_text, parse_json
+from counterturn.envs.files import read_json
+from counterturn.envs.sharing import shared
 from counterturn.envs.toolbench.facts import facts_of
 from counterturn.envs.toolbench.generated import generate
 from counterturn.envs.toolbench.queries import query_task
@@ -17,8 +17,6 @@ from counterturn.envs.toolbench.recordings import recorded_task
 from counterturn.envs.toolbench.tasks import Response, Task
 
 MOST_BYTES = 2 * 2**30
-
-_loading = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -44,14 +42,9 @@ class Collection:
         return texts
 
 
+@shared
 def open_collection(data: Path | None, most: int | None, *, served: bool) -> Collection:
     """A server's tasks are those of query files. Without one, they are those of answer files."""
-    with _loading:
-        return _collection(data, most, served)
-
-
-@functools.lru_cache(maxsize=4)
-def _collection(data: Path | None, most: int | None, served: bool) -> Collection:
     found = (task for path in _files(data, most, served) for task in _read(path, served)) if data else generate()
     tasks = list(islice(found, most))
     require(tasks, f"{data} holds no tasks.")
@@ -72,8 +65,7 @@ def _files(data: Path, most: int | None, served: bool) -> list[Path]:
 
 
 def _read(path: Path, served: bool) -> Iterator[Task]:
-    with open_text(path) as file:
-        content = parse_json(file.read(), str(path))
+    content = read_json(path, MOST_BYTES)
     if served:
         require(isinstance(content, list), f"{path} is not a list of queries, such as G1_query.json, as env.url needs.")
         yield from (_task(entry, f"{path}, entry {number},", served) for number, entry in enumerate(content, 1))

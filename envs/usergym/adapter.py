@@ -7,6 +7,7 @@ from pathlib import Path
 
 from counterturn.envs.errors import require, suggest
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
+from counterturn.envs.search_service import Service
 from counterturn.envs.speech import says_nothing
 from counterturn.envs.usergym.actions import TOOL, Move, answered, read_move, tool_schema
 from counterturn.envs.usergym.documents import Documents, load_documents
@@ -14,7 +15,6 @@ from counterturn.envs.usergym.game import Game, Outcome
 from counterturn.envs.usergym.packages import folder_of
 from counterturn.envs.usergym.puzzles import Function, Telepathy, Turtle
 from counterturn.envs.usergym.search import Search
-from counterturn.envs.usergym.service import Service
 from counterturn.envs.usergym.talks import Intention, Persuade
 from counterturn.envs.usergym.tasks import Tasks, load_tasks
 from counterturn.envs.usergym.tau import Tau
@@ -136,8 +136,8 @@ class UserGym(Environment):
     def _load_tasks(self) -> Tasks:
         folder = folder_of(self.gym) / "data"
         if self.data:
-            return load_tasks(self._kind, [self.data], 0.1 if self.holdout is None else self.holdout)
-        paths = [folder / name for name in self._kind.files]
+            return load_tasks(self._kind, (self.data,), 0.1 if self.holdout is None else self.holdout)
+        paths = tuple(folder / name for name in self._kind.files)
         for path in paths:
             require(
                 path.exists(),

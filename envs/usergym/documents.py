@@ -1,16 +1,14 @@
-"""Searches a local file of documents, by BM25."""
+"""Searches a local file of documents, by a BM25 of its own, since a gym's interpreter need not have bm25s."""
 
-import functools
 import math
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
 from counterturn.envs.errors import require
-from counterturn.envs.files import json_lines
-
-Hit = tuple[str, str]
-"""A title and a snippet."""
+from counterturn.envs.files import json_objects
+from counterturn.envs.search_service import Hit
+from counterturn.envs.sharing import shared
 
 PASSAGE = 100
 """Words. Longer documents are cut into passages, each of which is found by itself."""
@@ -20,7 +18,7 @@ SATURATION, LENGTH_WEIGHT = 1.2, 0.75
 class Documents:
     def __init__(self, path: Path) -> None:
         self.passages: list[Hit] = []
-        for where, document in json_lines(path):
+        for where, document in json_objects(path):
             require(isinstance(document.get("text"), str), f'{where} has no "text".')
             title, words = str(document.get("title") or ""), document["text"].split()
             self.passages += [(title, " ".join(words[at : at + PASSAGE])) for at in range(0, len(words), PASSAGE)]
@@ -45,13 +43,8 @@ class Documents:
         return [self.passages[index] for index in sorted(scores, key=lambda own: (-scores[own], own))[:count]]
 
 
+@shared
 def load_documents(path: Path) -> Documents:
-    """All instances in a process share the index."""
-    return _load_documents(path, path.stat().st_mtime_ns if path.exists() else 0)
-
-
-@functools.lru_cache(maxsize=2)
-def _load_documents(path: Path, modified: int) -> Documents:
     return Documents(path)
 
 

@@ -1,15 +1,15 @@
 """A gym's tasks and their splits."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from counterturn.envs.errors import require
-from counterturn.envs.files import json_lines, open_text, parse_json
+from counterturn.envs.files import json_objects, read_json
 from counterturn.envs.protocol import Split
 from counterturn.envs.seeds import is_held_out
+from counterturn.envs.sharing import shared
 
 if TYPE_CHECKING:
     from counterturn.envs.usergym.game import Game
@@ -25,14 +25,9 @@ class Tasks:
     splits: Mapping[Split, list[int]]
 
 
-def load_tasks(game: "type[Game]", paths: Sequence[Path], holdout: float | None) -> Tasks:
-    """With no `holdout`, the makers' splits. All instances in a process share the result."""
-    modified = tuple(path.stat().st_mtime_ns if path.exists() else 0 for path in paths)
-    return _load_tasks(game, tuple(paths), modified, holdout)
-
-
-@functools.lru_cache(maxsize=16)
-def _load_tasks(game: "type[Game]", paths: tuple[Path, ...], modified: tuple[int, ...], holdout: float | None) -> Tasks:
+@shared
+def load_tasks(game: "type[Game]", paths: tuple[Path, ...], holdout: float | None) -> Tasks:
+    """With no `holdout`, the makers' splits."""
     files = [_read(game, path) for path in paths]
     records = [record for file in files for record in file]
     identities = [" ".join(str(record[game.identity]).casefold().split()) for record in records]
@@ -64,7 +59,7 @@ def dealt(count: int, train: int, test: int | None = None, shuffler: Any = None)
 
 
 def _read(game: "type[Game]", path: Path) -> list[Record]:
-    found = list(json_lines(path)) if path.suffix.lower() == ".jsonl" else _json_records(path)
+    found = list(json_objects(path)) if path.suffix.lower() == ".jsonl" else _json_records(path)
     records: list[Record] = []
     for where, record in found:
         # Turtle's file marks the stories that its makers rejected.
@@ -80,8 +75,7 @@ def _read(game: "type[Game]", path: Path) -> list[Record]:
 
 
 def _json_records(path: Path) -> list[tuple[str, Record]]:
-    with open_text(path) as file:
-        data = parse_json(file.read(), str(path))
+    data = read_json(path)
     items = list(data.values()) if isinstance(data, dict) else data
     require(
         isinstance(items, list) and all(isinstance(item, dict) for item in items),

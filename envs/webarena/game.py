@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from counterturn.envs.commands import as_reply
 from counterturn.envs.errors import require, suggest
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
-from counterturn.envs.seeds import is_held_out
+from counterturn.envs.seeds import split_by_content
 from counterturn.envs.speech import says_nothing
 from counterturn.envs.webarena import package
 from counterturn.envs.webarena.actions import ANSWER, FORMS, RULES, Action, read_action
@@ -75,8 +75,7 @@ class WebArena(Environment):
         return len(self._tasks)
 
     def tasks(self, split: Split) -> Sequence[int]:
-        held_out = (is_held_out(task.template, self.holdout) for task in self._tasks)
-        return [number for number, own in enumerate(held_out) if own == (split == "test")]
+        return split_by_content((task.template for task in self._tasks), split, self.holdout)
 
     def helper_roles(self) -> Sequence[str]:
         return ("judge",) if any(task.judged for task in self._tasks) else ()

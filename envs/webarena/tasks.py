@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from counterturn.envs.errors import InputError, require, suggest
-from counterturn.envs.files import open_text, parse_json
+from counterturn.envs.files import read_json
 from counterturn.envs.webarena.sites import NAMES, Sites
 
 CHECKS = ("string_match", "url_match", "program_html")
@@ -36,9 +36,7 @@ class Task:
 
 def read_tasks(path: Path) -> list[Task]:
     path = path / "test.raw.json" if path.is_dir() else path
-    with open_text(path) as file:
-        require(path.stat().st_size <= MOST_BYTES, f"{path} is over {MOST_BYTES >> 20} MiB.")
-        entries = parse_json(file.read(), str(path))
+    entries = read_json(path, MOST_BYTES)
     require(isinstance(entries, list) and entries, f"{path} is not a list of tasks, as WebArena's test.raw.json is.")
     tasks = []
     for number, entry in enumerate(entries, 1):

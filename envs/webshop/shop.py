@@ -1,29 +1,27 @@
 """A catalogue with its tasks and its index. All instances in a process share it."""
 
-import functools
 import importlib.util
 import threading
 from pathlib import Path
 
 from counterturn.envs.errors import require
+from counterturn.envs.sharing import shared
 from counterturn.envs.webshop.generated import generate
 from counterturn.envs.webshop.goals import Goals
 from counterturn.envs.webshop.products import Catalogue
 from counterturn.envs.webshop.search import Index
 from counterturn.envs.webshop.sources import Kind, Sources, find_sources, read_catalogue
 
-_loading = threading.Lock()
-"""Many instances start at once, in threads, and only the first should do the work."""
-
 
 class Shop:
     def __init__(self, catalogue: Catalogue) -> None:
         self.products, self.goals = catalogue.products, Goals(catalogue.instructions)
         self._index: Index | None = None
+        self._indexing = threading.Lock()
 
     def index(self) -> Index:
         """Built on first use, since a process that only counts and splits the tasks needs none."""
-        with _loading:
+        with self._indexing:
             self._index = self._index or Index(self.products)
             return self._index
 
@@ -35,10 +33,9 @@ def open_shop(data: Path | None, kind: Kind | None) -> Shop:
     )
     require(data or kind != "human", "The generated catalogue has no human instructions. Give env.data.")
     sources = find_sources(data) if data else None
-    with _loading:
-        return _shop(sources, kind or ("human" if sources and sources.human else "synthetic"))
+    return _shop(sources, kind or ("human" if sources and sources.human else "synthetic"))
 
 
-@functools.lru_cache(maxsize=4)
+@shared
 def _shop(sources: Sources | None, kind: Kind) -> Shop:
     return Shop(read_catalogue(sources, kind) if sources else generate())

@@ -1,12 +1,11 @@
 """Finds the official files under `env.data`, and joins products with their attributes and instructions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from counterturn.envs.errors import require
-from counterturn.envs.files import json_lines, open_text, parse_json
+from counterturn.envs.files import json_objects, read_json
 from counterturn.envs.webshop.products import Catalogue, Instruction, Product
 from counterturn.envs.webshop.records import (
     human_instructions,
@@ -21,15 +20,14 @@ Kind = Literal["human", "synthetic"]
 
 HUMAN_FILE = "items_human_ins.json"
 ASIN_LENGTH = 10
+MOST_BYTES = 8 * 2**30
+"""The full catalogue is larger than other JSON files may be."""
 
 
-@dataclass(frozen=True)
-class Sources:
+class Sources(NamedTuple):
     products: Path
     attributes: Path | None
     human: Path | None
-    modified: tuple[int, ...]
-    """So that an edited file is not taken from the cache."""
 
 
 def find_sources(data: Path) -> Sources:
@@ -43,8 +41,7 @@ def find_sources(data: Path) -> Sources:
     beside = sorted(products.parent.glob("items_ins_v2*.json"))
     attributes = own if own in beside else next(iter(beside), None)
     human = products.with_name(HUMAN_FILE) if products.with_name(HUMAN_FILE).exists() else None
-    modified = tuple(path.stat().st_mtime_ns for path in (products, attributes, human) if path and path.exists())
-    return Sources(products, attributes, human, modified)
+    return Sources(products, attributes, human)
 
 
 def read_catalogue(sources: Sources, kind: Kind) -> Catalogue:
@@ -77,10 +74,10 @@ def read_catalogue(sources: Sources, kind: Kind) -> Catalogue:
 
 def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     if path.suffix.lower() == ".jsonl":
-        for where, record in json_lines(path):
+        for where, record in json_objects(path):
             yield where, object_of(record.get("product", record), f"{where}: product")
         return
-    records = _read(path)
+    records = read_json(path, MOST_BYTES)
     require(isinstance(records, list), f"{path} must hold a JSON list of products.")
     for number, record in enumerate(records, 1):
         records[number - 1] = None  # The full catalogue is gigabytes, most of it in fields that are not kept.
@@ -89,9 +86,4 @@ def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _by_asin(path: Path | None) -> dict[str, Any]:
-    return object_of(_read(path), str(path)) if path else {}
-
-
-def _read(path: Path) -> Any:
-    with open_text(path) as file:
-        return parse_json(file.read(), str(path))
+    return object_of(read_json(path, MOST_BYTES), str(path)) if path else {}

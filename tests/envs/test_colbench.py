@@ -212,7 +212,7 @@ def test_the_holdout_goes_by_the_reference_and_two_files_may_be_the_splits(tmp_p
     ("text", "words"),
     [
         ("\n", "holds no tasks"),
-        ("[1]", "line 1 is not a JSON object"),
+        ("[1]", "item 1 is not a JSON object"),
         ('{"problem": "a"}', "has no problem_description. Its fields are: problem"),
         ('{"problem_description": "a", "ground_truth": 3}', "ground_truth must be a text"),
         ('{"problem_description": "a", "ground_truth": "<p>"}', "env.track=frontend"),

@@ -53,7 +53,7 @@ def test_parquet_and_a_choice_of_columns(tmp_path):
         ("t.csv", "age,Age\n1,2\n", "more than one column named"),
         ("t.csv", "city\nSão\n".encode("latin-1"), "not UTF-8"),
         ("t.jsonl", '{"a": 1}\n{"a": \n', "line 2 is not valid JSON"),
-        ("t.jsonl", "[" * 100_000, "line 1 is not valid JSON"),
+        ("t.jsonl", "[" * 100_000, "nested deeper"),
         ("t.parquet", "city,age", "as Parquet"),
         ("t.xlsx", "", "not a table"),
     ],

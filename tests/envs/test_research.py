@@ -184,7 +184,7 @@ def test_a_service_is_asked_once_in_its_protocol(tmp_path, monkeypatch, kind, li
 )
 def test_a_failing_service_is_retried_and_then_fails_the_episode(tmp_path, monkeypatch, fault, cause):
     waits, replies = [], [fault] * 7 + ['{"results": [{"url": "http://a.invalid"}]}']
-    monkeypatch.setattr("counterturn.envs.usergym.service.time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr("counterturn.envs.search_service.time", SimpleNamespace(sleep=waits.append))
     with serving({"/search": lambda _: replies.pop(0)}) as site, playing(tmp_path, **web_keys(tmp_path, site)) as own:
         with pytest.raises(RunError, match=cause):
             act(own, "search[a]")
@@ -199,7 +199,7 @@ def test_a_failing_service_is_retried_and_then_fails_the_episode(tmp_path, monke
     "fault", [(400, {}, ""), '{"results": [], "unresponsive_engines": [["a"]]}', '{"results": []}']
 )
 def test_a_query_that_alone_gets_no_results_fails_no_episode_and_is_tried_later(tmp_path, monkeypatch, fault):
-    monkeypatch.setattr("counterturn.envs.usergym.service.time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.setattr("counterturn.envs.search_service.time", SimpleNamespace(sleep=lambda _: None))
     found = '{"results": [{"url": "http://a.invalid"}]}'
     pages = {"/search": lambda request: fault if "zzq" in request.path else found}
     with serving(pages) as site, playing(tmp_path, retry_seconds=0, **web_keys(tmp_path, site)) as environment:

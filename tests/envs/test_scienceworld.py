@@ -45,11 +45,8 @@ input()
 
 @pytest.fixture(scope="module", autouse=True)
 def _java():
-    """Java's second compiler takes more time than it saves in runs this short."""
     if not shutil.which("java"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Java is not installed.")
-    with mock.patch.dict(os.environ, JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1"):
-        yield
 
 
 @pytest.fixture(scope="module")

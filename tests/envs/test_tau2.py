@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterturn.envs import HelperLLM, InputError, Start
+from counterturn.envs.calls import MALFORMED, Action, Call
 from counterturn.envs.errors import HelperError
 from counterturn.envs.llm import READINGS, Line
 from counterturn.envs.tau2 import adapter, package
-from counterturn.envs.tau2.actions import MALFORMED, POWER, Action, Call, read_action
+from counterturn.envs.tau2.actions import POWER, read_action
 from counterturn.envs.tau2.adapter import Tau2
 from counterturn.envs.tau2.replies import ask_judge, ask_user
 

@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 
 from counterturn.envs.credentials import require_plain_url
 from counterturn.envs.errors import RunError, require
-from counterturn.envs.usergym.documents import Hit
 
 T = TypeVar("T")
+Hit = tuple[str, str]
+"""A title and a snippet."""
+
 TRIES, SECONDS, LONGEST_WAIT = 3, 30, 30
 LONGEST_QUERY = 400
 """Characters. A service refuses a long query, and the policy could fail its episode with one."""
