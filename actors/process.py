@@ -1,5 +1,7 @@
-"""Prepares each actor's process on a cluster, before torch is imported."""
+"""Prepares each of a run's processes, before torch is imported."""
 
+import atexit
+import gc
 import os
 
 import psutil
@@ -13,10 +15,18 @@ THREADS = {
 }
 
 
+def collect_rarely() -> None:
+    """Each full collection walks through all that torch and transformers have imported, and so does Python's exit."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 200)
+    atexit.register(gc.freeze)
+
+
 def prepare() -> None:
     """gloo would listen on the address of the host's name, which is often loopback. It is given Ray's interface."""
     from ray.util import get_node_ip_address
 
+    collect_rarely()
     address = get_node_ip_address()
     for interface, addresses in psutil.net_if_addrs().items():
         if any(own.address == address for own in addresses):

@@ -12,11 +12,16 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from counterturn.actors.process import THREADS
-
 LOOPBACK = "127.0.0.1"
 _TOKEN = secrets.token_hex(32)
 """One for this process, since Ray keeps the first that it reads, even after a shutdown."""
+PREPARED = {"worker_process_setup_hook": "counterturn.actors.process.prepare"}
+LEAN = {
+    # Ray would start an idle process for each core, which no actor can use, since ours have a runtime environment.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+}
 
 
 @contextmanager
@@ -53,22 +58,20 @@ def local_ray(home: Path) -> Iterator[None]:
     # Unless its home holds this file, Ray asks three cloud metadata addresses where it runs, statistics or not.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     (home / "token").write_text(_TOKEN)
-    with environment(loopback_only() | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(home / "token")}):
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(home / "token")}
+    with environment(loopback_only() | LEAN | token):
         import ray
 
         # Ray reads this one setting when it is imported, which a user's own code may have done already.
         ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-        workers = {"HOME": str(Path.home())} | {name: os.environ.get(name, own) for name, own in THREADS.items()}
+        workers = PREPARED | {"env_vars": {"HOME": str(Path.home())}}
+        # One machine needs no autoscaler, and without a dashboard the API server only gathers usage statistics.
+        unused = mock.patch.multiple(ray._private.node.Node, start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT)
         # `timeout` and shells signal a whole process group. Ray must outlive that, so that the driver can still save.
         apart = mock.patch.object(ray._private.services, "ConsolePopen", partial(subprocess.Popen, process_group=0))
         try:
-            with environment({"HOME": str(home)}), apart if sys.platform == "linux" else nullcontext():
-                ray.init(
-                    address="local",
-                    include_dashboard=False,
-                    logging_level=logging.ERROR,
-                    runtime_env={"env_vars": workers},
-                )
+            with environment({"HOME": str(home)}), unused, apart if sys.platform == "linux" else nullcontext():
+                ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, runtime_env=workers)
             yield
         finally:
             ray.shutdown()

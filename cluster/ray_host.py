@@ -12,6 +12,7 @@ from typing import Any
 from counterturn.cluster.capacity import Capacity, Need
 from counterturn.cluster.display import console
 from counterturn.cluster.job_code import JOB_VARIABLE
+from counterturn.cluster.local_ray import PREPARED
 from counterturn.cluster.placement import Placement
 from counterturn.envs.errors import InputError, RunError, require
 
@@ -129,11 +130,7 @@ def joined(address: str | None, debug: bool = False) -> Iterator[Capacity | None
     import ray
 
     try:
-        ray.init(
-            address=address or "auto",
-            logging_level=logging.ERROR,
-            runtime_env={"worker_process_setup_hook": "counterturn.actors.process.prepare"},
-        )
+        ray.init(address=address or "auto", logging_level=logging.ERROR, runtime_env=dict(PREPARED))
     except (ConnectionError, ValueError) as error:
         raise InputError(f"Cannot join the Ray cluster at {address or 'auto'}: {error}") from error
     try:

@@ -1,20 +1,37 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from support.models import write_model
+from counterturn.actors.process import collect_rarely
+
+# Tests run side by side, so each process computes on one thread, in Ray as outside it: sums then round alike.
+# Ray's actors would otherwise yield to every other process, and starve.
+os.environ.update(OMP_NUM_THREADS="1", RAY_OVERRIDE_RESOURCES='{"CPU": 1}', RAY_worker_niceness="0")
+# Java's second compiler takes more time than it saves in runs this short.
+os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1"
+collect_rarely()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
+LONGEST = ("test_vllm_run.py", "test_images.py", "test_cvt.py", "test_step.py")
+"""They begin first, so that no core waits for them at the end."""
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: LONGEST.index(item.path.name) if item.path.name in LONGEST else len(LONGEST))
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny random Llama with a chat template."""
+    from support.models import write_model  # torch reads its number of threads as it is imported.
+
     return write_model(tmp_path_factory.mktemp("tiny"))
 
 

@@ -20,6 +20,7 @@ from support.commands import (
     SMALL,
     apart,
     contents,
+    forked,
     groups,
     here,
     metrics,
@@ -57,7 +58,7 @@ def test_sigkill_and_sigterm_leave_the_same_weights_as_a_run_that_never_stopped(
         f"{COUNTED},support.games:Noise",
     ]
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "FAULTS": str(tmp_path / "faults")}
-    apart(*settings, "--out", whole, "--json", env=env).json()
+    forked(*settings, "--out", whole, "--json", env=env).json()
 
     faults.plant(tmp_path / "faults", stopped, "rank_checkpoint", 6, victim="trainer")
     with started(log, *settings, "--out", stopped, command=[COMMAND[0], "-m", "support.faults"], env=env) as run:
@@ -76,7 +77,7 @@ def test_sigkill_and_sigterm_leave_the_same_weights_as_a_run_that_never_stopped(
     assert 7 <= saved == RunFolder(stopped).checkpoints.last() < 14
     assert "Traceback" not in log.read_text()
 
-    assert f"Resuming after step {saved}" in apart(*settings, "--out", stopped, env=env).err
+    assert f"Resuming after step {saved}" in forked(*settings, "--out", stopped, env=env).err
     assert_same_run(stopped, whole)
     assert_each_group_was_trained_once(stopped, 14, 3)
 
@@ -180,7 +181,7 @@ def test_fault_13_another_number_of_ranks_goes_on_with_the_same_optimiser_and_sc
     settings = [COUNTED, "steps=3", "eval.every=0", "learner.warmup=9"]
     train(tmp_path / "one", *settings).json()
     train(tmp_path / "mixed", *settings, "steps=1").json()
-    apart(
+    forked(
         "train", "demo", *SMALL, *settings, "steps=2", "learner.ranks=2", "--out", tmp_path / "mixed", "--json"
     ).json()
     train(tmp_path / "mixed", *settings).json()

@@ -26,10 +26,11 @@ from counterturn.cluster.runtime import Runtime
 from counterturn.credit import Scorer
 from counterturn.envs.longqa.game import LongQA
 
-from support.commands import COMMAND, GAMES, SMALL, apart, groups, here, metrics, train, untimed, weights
+from support.commands import GAMES, SMALL, apart, forked, groups, here, metrics, train, untimed, weights
 from support.encoders import write_encoder
 from support.flat import turn_logprobs
 from support.models import plain_model
+from support.warm import warm
 
 LOCKS, ENCODERS = GAMES.with_name("locks.py"), GAMES.with_name("encoders.py")
 LOOGLE = Path(__file__).parents[3] / "shared" / "data" / "loogle" / "shortdep_qa.jsonl"
@@ -126,7 +127,7 @@ def test_the_models_forget_the_steps_that_are_played_again_after_the_learners_de
 
 
 def test_the_models_survive_their_actors_death(tmp_path, whole, learning):
-    out, command = tmp_path / "run", [COMMAND[0], "-m", "support.encoders"]
+    out, command = tmp_path / "run", warm("-m", "support.encoders")
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "RUN": str(out)}
     result = apart("train", "demo", *SMALL, *learning, "--out", out, "--json", command=command, env=env).json()
     assert {pool: count for pool, count in result["restarts"].items() if count} == {"learned_scorers": 1}
@@ -267,7 +268,7 @@ def test_every_part_trains_through_ray_on_a_real_file_and_resumes(tmp_path):
     keys += ["env.results=1", "env.budget=3", "credit.method=cvt", *(f"credit.cvt.pccc.{own}" for own in pccc)]
     keys += ["credit.cvt.nli=cross-encoder/nli-deberta-v3-xsmall"]
     keys += ["loss.name=top_m", "rollout.group_size=3", "eval.every=0", "checkpoint.every=1", "checkpoint.keep=2"]
-    apart("train", *keys, "steps=2", "--out", out, "--json").json()
+    forked("train", *keys, "steps=2", "--out", out, "--json").json()
 
     (first, second), played = metrics(out), groups(out)
     assert all(own["grad_norm"] > 0 and own["credit_belief_kl"] > 0 and own["branches"] for own in (first, second))
@@ -276,7 +277,7 @@ def test_every_part_trains_through_ray_on_a_real_file_and_resumes(tmp_path):
     assert len(set(scores(played, "entailment"))) > 1 and 0.5 not in scores(played[2:], "m_kept")
     assert 0 < first["credit_lambda_unsupported_claim"] < second["credit_lambda_unsupported_claim"]
 
-    apart("train", *keys, "steps=2", "--out", resumed := rewound(out, tmp_path / "resumed", 2), "--json").json()
+    forked("train", *keys, "steps=2", "--out", resumed := rewound(out, tmp_path / "resumed", 2), "--json").json()
     assert untimed(resumed)[1] == pytest.approx(untimed(out)[1], abs=1e-4)
     assert scores(groups(resumed), "m_kept") == pytest.approx(scores(played, "m_kept"), abs=1e-6)
     torch.testing.assert_close(scorers(resumed, 2), scorers(out, 2))

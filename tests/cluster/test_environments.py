@@ -1,6 +1,7 @@
 """What every built-in environment must do, on its real engine."""
 
 import os
+from contextlib import closing
 
 import pytest
 
@@ -13,17 +14,18 @@ from counterturn.credit import Branch
 from counterturn.credit.combine import METHODS
 from counterturn.envs import Turn
 from counterturn.envs.plugins import ENVIRONMENTS
+from counterturn.envs.scienceworld.game import ScienceWorld
 from counterturn.learner.scratch import fit_tokenizer
 
 from support import alfworld
-from support.commands import apart, groups, here, metrics
+from support.commands import forked, groups, here, metrics
 from support.models import CORPUS, write_model
 from support.simulators import simulator
 from support.templates import NEWLINES
 
 SHORT = ["rollout.groups=1", "rollout.group_size=2", "rollout.max_turns=2", "sampling.max_tokens=4", "eval.every=0"]
 WITHOUT_MODELS = ["credit.cvt.nli=", "credit.cvt.pccc.outcome_model=", "credit.cvt.pccc.selection_model="]
-WITHOUT_SITES = [name for name in ENVIRONMENTS if name != "webarena"]
+WITHOUT_SITES = [name for name in ENVIRONMENTS if name not in ("webarena", "gymnasium", "openenv", "verifiers")]
 OFFERS = {
     "igpo": ("needs a gold_answer, and {} gives none", ("akinator", "longqa", "research")),
     "ica": ("reports evidence, and {} does not", ("longqa", "research", "toolbench")),
@@ -47,6 +49,20 @@ def user():
         yield server.keys_for("user")
 
 
+@pytest.fixture(scope="module")
+def jvm():
+    """Keeps ScienceWorld's alive from one test to the next."""
+    with closing(ScienceWorld()) as own:
+        own.reset(0, 0)
+        yield
+
+
+@pytest.fixture
+def _engine(name, request):
+    if name == "scienceworld":
+        request.getfixturevalue("jvm")
+
+
 @pytest.fixture
 def recipe(name, model, user, tmp_path):
     """The arguments that name it."""
@@ -67,6 +83,7 @@ def test_it_passes_the_conformance_test(recipe):
     assert found["same_seed"] == "passed" and found["fork"].startswith("passed")
 
 
+@pytest.mark.usefixtures("_engine")
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", [name for name in WITHOUT_SITES if name != "alfworld"])
 def test_each_method_trains_a_step_on_its_own_data_or_is_refused_with_what_is_missing(name, method, recipe, tmp_path):
@@ -84,7 +101,7 @@ def test_each_method_trains_a_step_on_its_own_data_or_is_refused_with_what_is_mi
 @pytest.mark.parametrize("name", LONG_HORIZONS)
 def test_two_steps_of_self_guide_through_ray(recipe, tmp_path):
     keys = [*SHORT, "steps=2", "credit.method=self_guide", "rollout.history_turns=1", "loss.entropy_bonus=0.1"]
-    summary = apart("train", *recipe, *keys, "--out", out := tmp_path / "run", "--json").json()
+    summary = forked("train", *recipe, *keys, "--out", out := tmp_path / "run", "--json").json()
     assert (summary["episodes"], summary["failed_episodes"]) == (4, 0)
     assert [line["step"] for line in metrics(out) if line["grad_norm"] > 0 and line["mismatch_kl"] < 1e-8] == [1, 2]
     turns = [turn for group in groups(out) for episode in group.episodes for turn in episode.turns]

@@ -21,7 +21,7 @@ from counterturn.learner.scoring import score_texts
 from counterturn.learner.work import Work
 
 from support import vision
-from support.commands import apart, groups, here, metrics, untimed
+from support.commands import forked, groups, here, metrics, untimed
 from support.flat import turn_logprobs
 from support.learning import assistant, load_chat, user
 from support.models import plain_model
@@ -130,7 +130,7 @@ def test_smolvlm_trains_two_steps_of_ica_through_ray_on_snapshots_of_real_pages(
     settings += f"env.budget=1 env.max_height=600 env.cache={tmp_path / 'cache'} "
     settings += "rollout.groups=1 rollout.group_size=6 eval.every=0"
     out = tmp_path / "run"
-    apart("train", "research", *settings.split(), "--out", out, "--json").json()
+    forked("train", "research", *settings.split(), "--out", out, "--json").json()
 
     assert [line["mismatch_kl"] < 1e-7 for line in metrics(out)] == [True, True]
     assert any(line["grad_norm"] > 0 for line in metrics(out))  # A group may tie.

@@ -30,6 +30,7 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     (programs / "bash").symlink_to(shutil.which("bash"))  # Ray starts its workers through it.
     pip = [programs / "python", "-m", "pip", "--quiet"]
     bare = os.environ | {"PATH": str(programs), "PYTHONPATH": str(folder)}
+    bare.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process would compile torch anew.
 
     for number, origin in enumerate([*(tmp_path / "dist").glob("*.whl"), f"git+{source.as_uri()}"]):
         run(*pip, "install", "--no-compile", "-c", source / "deploy" / "constraints.txt", origin)

@@ -15,7 +15,7 @@ from counterturn.envs.store import read_episodes
 from counterturn.learner.chat import Chat
 from counterturn.learner.models import ModelOptions
 
-from support.commands import GAMES, SMALL, apart, groups, here, metrics, train, untimed, weights
+from support.commands import GAMES, SMALL, forked, groups, here, metrics, train, untimed, weights
 from support.flat import turn_logprobs
 from support.models import plain_model
 from support.simulators import simulator
@@ -100,7 +100,7 @@ def test_the_schedule_and_the_frozen_policy_survive_a_resume(tmp_path, lock):
 def test_frozen_replicas_and_resampling_through_ray_on_two_ranks(tmp_path, tiny, lock):
     keys = ["credit.method=fork,infopo", "credit.fork.frozen=true", "credit.fork.replays=1", "learner.ranks=2"]
     keys += ["rollout.resample=1", "rollout.max_lag=1", "learner.lr=0.01"]
-    apart("train", "demo", *SMALL, *lock, *keys, "steps=3", "--out", tmp_path, "--json").json()
+    forked("train", "demo", *SMALL, *lock, *keys, "steps=3", "--out", tmp_path, "--json").json()
     assert all((line["branches"], line["failed_branches"]) == (3 * line["episodes"], 0) for line in metrics(tmp_path))
     last = max(groups(tmp_path), key=lambda group: group.id).episodes[0]
     model = plain_model(tiny)

@@ -19,7 +19,7 @@ from counterturn.cluster.recipe import MODELS
 from counterturn.cluster.run_folder import RunFolder
 from counterturn.envs.store import read_episodes
 
-from support.commands import COMMAND, GAMES, SMALL, apart, metrics, survivors
+from support.commands import COMMAND, GAMES, SMALL, apart, forked, metrics, survivors
 from support.models import plain_model
 
 KEYS = (
@@ -29,14 +29,19 @@ KEYS = (
 NAMESPACE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "--"]
 
 
-def test_ray_starts_twice_in_one_process():
+def test_ray_starts_twice_in_one_process_and_prepares_its_workers_before_they_import_torch():
     program = (
+        "import os, sys\n"
+        "os.environ.pop('OMP_WAIT_POLICY', None)\n"
         "from counterturn.cluster import plan, recipe, runtime\n"
+        "seen = lambda: (os.environ['OMP_WAIT_POLICY'], 'torch' in sys.modules)\n"
         "demo = plan.make_plan(recipe.load_recipe('demo'), training=False)\n"
         "for _ in range(2):\n"
-        "    with runtime.start_runtime(demo) as own: print(own.host.cores > 0)"
+        "    with runtime.start_runtime(demo) as own:\n"
+        "        import ray\n"
+        "        print(own.host.cores, *ray.get(ray.remote(seen).remote()))"
     )
-    assert apart(command=[sys.executable, "-c", program]).out.split() == ["True", "True"]
+    assert apart(command=[sys.executable, "-c", program]).out.splitlines() == ["1 PASSIVE False"] * 2
 
 
 def test_two_ranks_and_two_of_each_pool_with_overlap(tmp_path):
@@ -64,7 +69,7 @@ def test_two_ranks_and_two_of_each_pool_with_overlap(tmp_path):
 
 
 def test_a_users_environment_keeps_its_thread_and_its_own_copy_of_its_keys():
-    result = apart("eval", "demo", f"env.name={GAMES}:Ledger", "eval.episodes=40", "--json").json()
+    result = forked("eval", "demo", f"env.name={GAMES}:Ledger", "eval.episodes=40", "--json").json()
     assert (result["failed"], result["truncated"], result["reward"], result["turns"]) == (0, 40, 1, 1)
 
 
@@ -98,7 +103,7 @@ def test_a_run_speaks_to_loopback_only_and_leaves_the_home_folder_alone(tmp_path
         )
     home, trace = tmp_path / "home", tmp_path / "trace"
     home.mkdir()
-    plain = {name: value for name, value in os.environ.items() if not re.match("RAY_|GLOO_|HF_|XDG_", name)}
+    plain = {name: own for name, own in os.environ.items() if not re.match("RAY_(?!worker_nice)|GLOO_|HF_|XDG_", name)}
     tracer = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind", "-e", "signal=none", "-o", trace]
     arguments = ["train", "demo", *SMALL, "--out", tmp_path / "run", "--json"]
     apart(*arguments, command=NAMESPACE + tracer + COMMAND, env=plain | {"HOME": str(home)}).json()

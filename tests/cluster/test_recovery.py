@@ -19,8 +19,9 @@ from counterturn.envs.plugins import Plugin
 from counterturn.learner.losses import PPO
 
 from support import faults
-from support.commands import COMMAND, GAMES, SMALL, apart, groups, here, metrics, started, train, until, weights
+from support.commands import GAMES, SMALL, apart, forked, groups, here, metrics, started, train, until, weights
 from support.history import COUNTED, assert_each_group_was_trained_once
+from support.warm import warm
 
 
 def with_faults(tmp_path, planted, *settings):
@@ -28,7 +29,7 @@ def with_faults(tmp_path, planted, *settings):
     for fault in planted:
         faults.plant(folder, out, *fault)
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "FAULTS": str(folder)}
-    command = [COMMAND[0], "-m", "support.faults"]
+    command = warm("-m", "support.faults")
     result = apart("train", "demo", *SMALL, *settings, "--out", out, "--json", command=command, env=env)
     assert {path.suffix for path in folder.iterdir()} == {".struck"}, result.err
     return out, result
@@ -57,7 +58,7 @@ def test_the_only_replica_worker_sandbox_and_rank_die_and_the_weights_end_the_sa
 
 def test_a_learner_that_dies_at_the_same_step_each_time_ends_the_run(tmp_path):
     method = f"credit.method={GAMES}:Crash"
-    result = apart("train", "demo", *SMALL, method, "eval.every=0", "cluster.max_restarts=1", "--out", tmp_path)
+    result = forked("train", "demo", *SMALL, method, "eval.every=0", "cluster.max_restarts=1", "--out", tmp_path)
     assert result.code == 1 and "The learner died 2 times in a row" in result.err and "Traceback" not in result.err
 
 
@@ -99,7 +100,7 @@ def test_a_task_that_kills_its_sandbox_is_set_aside_and_no_other(tmp_path, repla
     out, log = tmp_path / "run", tmp_path / "resets"
     game = [f"env.name={GAMES}:{'SafeMinefield' if replay_safe else 'Minefield'}", f"env.log={log}"]
     settings = [*game, "rollout.groups=4", "rollout.group_size=2", "eval.every=0", "steps=4"]
-    result = apart("train", "demo", *SMALL, *settings, "--out", out, "--json")
+    result = forked("train", "demo", *SMALL, *settings, "--out", out, "--json")
     assert list(result.json()["set_aside"]) == ["2"] and "Task 2 is set aside" in result.err
     assert [line["failed_episodes"] for line in metrics(out)] == ([2] * 4 if replay_safe else [8, 8, 2, 2])
     assert [group.id for group in groups(out)] == list(range(16))
@@ -112,14 +113,14 @@ def test_a_task_that_kills_its_sandbox_is_set_aside_and_no_other(tmp_path, repla
 
 def test_where_every_task_kills_its_sandbox_none_is_blamed_and_the_run_ends(tmp_path):
     game = [f"env.name={GAMES}:SafeMinefield", "env.mines=0,1,2,3", "rollout.groups=2", "eval.every=0"]
-    result = apart("train", "demo", *SMALL, *game, "cluster.max_restarts=1", "--out", tmp_path)
+    result = forked("train", "demo", *SMALL, *game, "cluster.max_restarts=1", "--out", tmp_path)
     assert result.code == 1 and "every episode was lost" in result.err and "is set aside" not in result.err
 
 
 def test_a_new_replica_that_cannot_start_is_given_up_and_the_run_goes_on(tmp_path):
     out, env = tmp_path / "run", os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "FAULTS": str(tmp_path)}
     arguments = ["train", "demo", *SMALL, "steps=10000", "cluster.max_restarts=1", "--out", out]
-    with started(tmp_path / "log", *arguments, command=[COMMAND[0], "-m", "support.faults"], env=env) as run:
+    with started(tmp_path / "log", *arguments, command=warm("-m", "support.faults"), env=env) as run:
         until(lambda: "step 1/" in run.log.read_text(), run)
         (tmp_path / "gpu.broken").touch()
         assert here("scale", out, "replicas=2").code == 0

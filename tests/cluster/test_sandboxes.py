@@ -14,8 +14,9 @@ from counterturn.actors.member import Lost
 from counterturn.actors.sandbox import Sandbox, SandboxOptions
 from counterturn.envs.plugins import Plugin
 
-from support.commands import SMALL, apart, groups, here, metrics, started, survivors, train, until
+from support.commands import SMALL, forked, groups, here, metrics, started, survivors, train, until
 from support.simulators import simulator
+from support.warm import warm
 
 TALKS = Path(__file__).parents[1] / "support" / "talks.py"
 
@@ -108,7 +109,7 @@ def test_fault_15_a_sandbox_whose_step_never_returns_is_ended_with_its_tree_whil
     out, log = tmp_path / "run", tmp_path / "trap"
     settings = [f"env.name={TALKS}:{kind}", f"env.log={log}", "rollout.step_deadline=8", "cluster.patience=8"]
     settings += ["rollout.groups=1", "steps=100000", "eval.every=0"]
-    with started(tmp_path / "log", "train", "demo", *SMALL, *settings, "--out", out) as run:
+    with started(tmp_path / "log", "train", "demo", *SMALL, *settings, "--out", out, command=warm()) as run:
         until(lambda: "step 2/" in run.log.read_text(), run)
         assert survivors(trapped(log), 120) == []
         step = len(metrics(out))
@@ -120,7 +121,7 @@ def test_fault_15_a_sandbox_whose_step_never_returns_is_ended_with_its_tree_whil
 
 def test_fault_15_what_1000_resets_leak_is_bounded_by_recycling(tmp_path):
     settings = [f"env.name={TALKS}:Leak", "rollout.recycle=100", "rollout.groups=10", "steps=25", "eval.every=0"]
-    result = apart("train", "demo", *SMALL, *settings, "sampling.max_tokens=1", "--out", tmp_path, "--json").json()
+    result = forked("train", "demo", *SMALL, *settings, "sampling.max_tokens=1", "--out", tmp_path, "--json").json()
     leaked = [episode.turns[0].info["leaked"] for group in groups(tmp_path) for episode in group.episodes]
     assert (len(leaked), result["failed_episodes"], result["restarts"]["sandboxes"]) == (1000, 0, 0)
     # A sandbox is found spent at its next report, within a second, and a batch takes at least 0.3 s.

@@ -14,6 +14,7 @@ from counterturn.cluster.status import pace
 
 from support.commands import GAMES, SMALL, here, metrics, started, train, until
 from support.models import plain_model
+from support.warm import warm
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_a_live_run_is_found_by_name_and_a_leaving_actor_finishes_its_episodes(t
         "steps=1000",
         "eval.every=0",
     ]
-    with started(tmp_path / "log", *arguments, *sizes, "--out", out) as run:
+    with started(tmp_path / "log", *arguments, *sizes, "--out", out, command=warm()) as run:
 
         def pools():
             return here("status", name, "--json").json()["pools"]

@@ -18,7 +18,9 @@ from counterturn.cluster.cli import main
 from counterturn.cluster.run_folder import RunFolder
 from counterturn.envs.store import read_episodes
 
-COMMAND = [sys.executable, "-c", "from counterturn.cluster.cli import main; main()"]
+from support.warm import CLI, warm
+
+COMMAND = [sys.executable, *CLI]
 SMALL = ["steps=2", "rollout.groups=3", "rollout.group_size=4", "eval.episodes=8"]
 GAMES = Path(__file__).with_name("games.py")
 
@@ -59,6 +61,11 @@ def here(*arguments):
 def apart(*arguments, command=COMMAND, **options):
     done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=1200, **options)
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+def forked(*arguments, **options):
+    """As `apart`, in a third of the time, where the process's place in the system does not matter."""
+    return apart(*arguments, command=warm(), **options)
 
 
 def train(out, *overrides):

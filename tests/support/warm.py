@@ -1,0 +1,133 @@
+"""A Python that has already imported what a trainer does. Importing is most of a short run's work, in each process.
+
+A server imports once, and forks for each command and each of its Ray actors. The process that a test or Ray starts only
+stands in for the fork: it passes on its arguments, variables, folder, streams and signals, and gives back the exit
+code. The fork is not its child, so a test of process trees or groups, of namespaces or of imports takes a plain Python.
+"""
+
+import atexit
+import functools
+import gc
+import importlib
+import json
+import os
+import runpy
+import select
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+
+CLI = ("-c", "from counterturn.cluster.cli import main; main()")
+IMPORTED = ("counterturn.cluster.trainer", "transformers.models.llama.modeling_llama", "pandas")
+"""pyarrow imports pandas at its first use. Ray is left out, since it reads its variables as it is imported."""
+
+
+def warm(*arguments):
+    """The command that does what `python ARGUMENT...` does: by default, the command line."""
+    return [*_python(_server()), *(arguments or CLI)]
+
+
+def _python(address):
+    return [sys.executable, "-IS", __file__, address]
+
+
+@functools.cache
+def _server():
+    folder = tempfile.TemporaryDirectory()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address := f"{folder.name}/socket")
+        listener.listen()
+        streams = {"stdin": listener, "stdout": subprocess.PIPE}
+        server = subprocess.Popen([sys.executable, "-Pu", __file__], **streams, start_new_session=True)
+    atexit.register(folder.cleanup)
+    atexit.register(lambda: server.stdout.close())
+    return address
+
+
+def _stand_in(address, *arguments):
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(address)
+    socket.send_fds(connection, [b"."], [0, 1, 2])
+    connection.sendall(json.dumps([arguments, dict(os.environ), os.getcwd()]).encode() + b"\n")  # noqa: PTH109
+
+    def pass_on(number, _):
+        with suppress(ConnectionError):  # The fork has just ended.
+            connection.sendall(bytes([number]))
+
+    signal.signal(signal.SIGINT, pass_on)
+    signal.signal(signal.SIGTERM, pass_on)
+    code = int(connection.recv(8))
+    sys.exit(code if code >= 0 else 128 - code)
+
+
+def _serve():
+    """Returns in a fork for each caller. The server ends when nobody holds the other end of its standard output."""
+    from counterturn.actors.process import THREADS, collect_rarely
+
+    os.environ.update(THREADS)
+    collect_rarely()
+    for name in IMPORTED:
+        importlib.import_module(name)
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with socket.socket(fileno=os.dup(0)) as listener:
+        while 1 not in select.select([listener, 1], [], [])[0]:
+            connection, _ = listener.accept()
+            if not os.fork():
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                return connection, listener.getsockname()
+            connection.close()
+    os._exit(0)
+
+
+def _watch(pid, connection, signals):
+    """The fork gets its stand-in's signals, and dies with it."""
+
+    def deliver():
+        with suppress(ProcessLookupError):
+            while number := signals.read(1):
+                os.kill(pid, number[0])
+            os.kill(pid, signal.SIGKILL)
+
+    try:
+        threading.Thread(target=deliver).start()
+        connection.sendall(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    finally:
+        os._exit(0)
+
+
+def _become(connection, address):
+    streams = socket.recv_fds(connection, 1, 3)[1]
+    with connection, connection.makefile("rb") as rest:
+        arguments, variables, folder = json.loads(rest.readline())
+        if pid := os.fork():
+            _watch(pid, connection, rest)
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(variables, RAY_RUNTIME_ENV_HOOK="warm_actors.hook")
+    sys.modules["warm_actors"] = hooks = type(sys)("warm_actors")
+    hooks.hook = lambda settings: settings | {"py_executable": shlex.join(_python(address))}
+    sys.path[:0] = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
+    sys.modules["numpy"].random.seed()  # Or all forks would draw alike, which would hide a missing seed.
+    sys.modules["torch"].seed()
+
+    sys.argv = arguments[1:] if arguments[0] in ("-c", "-m") else arguments
+    if arguments[0] == "-c":
+        exec(arguments[1], {"__name__": "__main__"})
+    elif arguments[0] == "-m":
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    _stand_in(*sys.argv[1:]) if sys.argv[1:] else _become(*_serve())
