@@ -1,3 +1,5 @@
 """Recipes, the training loop, metrics, the run folder and the command line."""
 
-__all__: list[str] = []
+from counterturn.cluster.functions import evaluate, score, train
+
+__all__ = ["evaluate", "score", "train"]

@@ -20,6 +20,7 @@ from counterturn.cluster.run_folder import Line
 from counterturn.cluster.runtime import start_runtime
 from counterturn.cluster.spending import Spending
 from counterturn.cluster.stage import staged
+from counterturn.cluster.stopping import run_interruptibly, stop_if_interrupted
 from counterturn.envs.errors import require
 
 
@@ -82,7 +83,7 @@ def evaluate(plan: Plan, debug: bool = False) -> dict[str, Any]:
                     spending.require_budget("The evaluation is not complete.")
                 return summarize(playing.result(), plan.recipe.eval.attempts) | spending.line()
 
-        return asyncio.run(run())
+        return run_interruptibly(run())
 
 
 def evaluate_demonstrator(recipe: Recipe) -> dict[str, Any]:
@@ -91,5 +92,6 @@ def evaluate_demonstrator(recipe: Recipe) -> dict[str, Any]:
         shares, total = stage.shares(recipe.eval.split, weighted=False), Tally()
         require(shares, f"The environment has no task in eval.split={recipe.eval.split}.")
         for order in evaluation_orders(recipe, shares, recipe.eval.episodes or EVAL_EPISODES):
+            stop_if_interrupted()
             total += Tally.of(demonstrate(stage, order, recipe.rollout.max_turns, evaluating=True)).of_part(order.part)
     return summarize(total, recipe.eval.attempts)

@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import Awaitable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,7 +14,8 @@ from counterturn.cluster.foreground import Foreground
 from counterturn.cluster.local_ray import environment, local_ray, loopback_only
 from counterturn.cluster.placement import Placement
 from counterturn.cluster.plan import Plan
-from counterturn.cluster.ray_host import ClusterHost, RayHost, cluster_capacity
+from counterturn.cluster.ray_host import RayHost, cluster_capacity
+from counterturn.cluster.ray_session import SessionHost
 from counterturn.envs.errors import InputError, RunError
 
 
@@ -95,7 +96,8 @@ def start_runtime(plan: Plan, debug: bool = False, shared: Path | None = None) -
     with tempfile.TemporaryDirectory(prefix="counterturn-", dir=parent, ignore_cleanup_errors=True) as folder:
         scratch = Path(folder)
         if plan.on_cluster:
-            yield Runtime(ClusterHost(), recipe.deadline, scratch, patience, on_cluster=True)
+            with closing(SessionHost()) as host:
+                yield Runtime(host, recipe.deadline, scratch, patience, on_cluster=True)
         elif debug:
             with environment(loopback_only()):
                 yield Runtime(Foreground(), None, scratch, patience)

@@ -1,6 +1,5 @@
 """What surrounds the training loop: the run's folder, its outputs, Ray, and the summary."""
 
-import asyncio
 import errno
 import os
 import time
@@ -20,7 +19,7 @@ from counterturn.cluster.plan import Plan
 from counterturn.cluster.recipe import parse_recipe, recipe_table
 from counterturn.cluster.run_folder import RunFolder, is_run
 from counterturn.cluster.runtime import start_runtime
-from counterturn.cluster.stopping import Stopped
+from counterturn.cluster.stopping import Stopped, run_interruptibly
 from counterturn.cluster.training import run_steps
 from counterturn.cluster.wandb_log import wandb_log
 from counterturn.envs.errors import RunError, require
@@ -66,7 +65,7 @@ def train(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
                 plan, run, stack.enter_context(displaying(recipe.steps, done, live=not debug)), exporter, outputs
             )
             runtime = stack.enter_context(start_runtime(plan, debug, live.path))
-            restarts = asyncio.run(run_steps(plan, run, runtime, monitor))
+            restarts = run_interruptibly(run_steps(plan, run, runtime, monitor))
     except Stopped:
         console.print(f"Stopped after step {run.checkpoints.last()}. The same command goes on from there.")
         raise SystemExit(143) from None

@@ -32,6 +32,7 @@ from counterturn.cluster.recipe import parse_recipe
 from counterturn.cluster.recipe_files import Table
 from counterturn.cluster.survey import survey
 from counterturn.cluster.validation import validate
+from counterturn.cluster.stopping import run_interruptibly
 from counterturn.envs.episode import Group
 from counterturn.envs.errors import RunError, require
 from counterturn.learner.models import ModelOptions
@@ -62,7 +63,7 @@ def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
     for warning in found.warnings:
         warn(warning)
     orders = evaluation_orders(recipe, found.eval_tasks, recipe.eval.episodes or EVAL_EPISODES)
-    total, work = asyncio.run(_evaluate(recipe, role, orders, debug))
+    total, work = run_interruptibly(_evaluate(recipe, role, orders, debug))
     if work["cut"]:
         warn(f"{work['cut']} replies were cut at their length, and are scored as they were. See eval.max_tokens.")
     tokens = {f"{name.replace('.', '_')}_tokens": work[name] for name in (ROLE, *recipe.roles)}

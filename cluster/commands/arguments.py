@@ -10,12 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from counterturn.cluster import reports
-from counterturn.cluster.display import warn
 
 if TYPE_CHECKING:
-    from counterturn.cluster.capacity import Capacity
     from counterturn.cluster.options import Recipe
-    from counterturn.cluster.plan import Plan
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file, or a built-in name such as demo.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
@@ -47,12 +44,3 @@ def read_recipe(name: str, overrides: list[str] | None) -> "Recipe":
     from counterturn.cluster.recipe import load_recipe
 
     return load_recipe(name, overrides or ())
-
-
-def planned(recipe: "Recipe", training: bool, cluster: "Capacity | None") -> "Plan":
-    from counterturn.cluster.plan import make_plan
-
-    plan = make_plan(recipe, training=training, cluster=cluster)
-    for warning in plan.warnings:
-        warn(warning)
-    return plan

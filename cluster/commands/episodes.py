@@ -12,11 +12,9 @@ from counterturn.cluster.commands.arguments import (
     Json,
     Overrides,
     RecipeName,
-    planned,
     read_recipe,
     results,
 )
-from counterturn.envs.errors import require
 
 app = typer.Typer()
 
@@ -35,28 +33,11 @@ def evaluate(
 ) -> None:
     """Play held-out tasks with the model in model.path or behind model.url, or with a run's checkpoint."""
     with results(as_json, reports.evaluation) as emit:
-        from counterturn.cluster import evaluation
-        from counterturn.cluster.ray_host import joined
-        from counterturn.cluster.recipe import names_url, parse_recipe
-        from counterturn.cluster.saved_model import as_model, evaluated_table
-        from counterturn.cluster.url_evaluation import evaluate_url
+        from counterturn.cluster import launch
+        from counterturn.cluster.saved_model import evaluated_table
 
         table = evaluated_table(recipe, overrides or (), checkpoint)
-        if names_url(table):
-            require(
-                not (address or checkpoint or demonstrator),
-                "model.url names the player, and is called from this process. "
-                "It takes no --address, --checkpoint or --demonstrator.",
-            )
-            emit(evaluate_url(table, debug))
-            return
-        loaded = parse_recipe(table)
-        if demonstrator:
-            emit(evaluation.evaluate_demonstrator(loaded))
-            return
-        with joined(address, debug) as cluster, as_model(loaded, shared=cluster is not None) as loaded:
-            result = evaluation.evaluate(planned(loaded, False, cluster), debug)
-        emit(result)
+        emit(launch.evaluate(table, checkpoint, demonstrator, address, debug))
 
 
 @app.command()

@@ -15,7 +15,6 @@ from counterturn.cluster.commands.arguments import (
     RecipeName,
     Run,
     Url,
-    planned,
     read_recipe,
     results,
 )
@@ -35,13 +34,10 @@ def train(
 ) -> None:
     """Train a policy. The same command resumes the run."""
     with results(as_json, reports.run_summary) as emit:
-        from counterturn.cluster import trainer
-        from counterturn.cluster.ray_host import joined
+        from counterturn.cluster import launch, recipe_files
 
-        loaded = read_recipe(recipe, overrides)
-        with joined(address, debug) as cluster:
-            summary = trainer.train(planned(loaded, True, cluster), out, debug)
-        emit(summary)
+        table = recipe_files.with_overrides(recipe_files.read_recipe(recipe), overrides or ())
+        emit(launch.train(table, out, address, debug))
 
 
 @app.command()
