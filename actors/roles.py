@@ -14,22 +14,35 @@ class Role:
     model: str
     """A Hugging Face folder or name, or with `url` the name that the server knows."""
     url: str = ""
+    """Up to `/v1`. It may hold no password or query, and redirects are not followed."""
     key: str = ""
-    """The name of the environment variable that holds the API key."""
+    """The name of the environment variable that holds the API key. Without it, no key is sent."""
     extra: dict[str, Any] = field(default_factory=dict)
-    """More fields of each request to `url`."""
+    """More fields of each request to `url`, as in `llm.user.extra.reasoning_effort=low`."""
     engine: Literal["embedded", "vllm"] = "embedded"
+    """What runs a local model."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Of a local model: `auto` is the run's. A replica takes whole GPUs, beside the policy's and the learner's."""
     replicas: int = 1
+    """Copies of a local model."""
     tensor_parallel: int = 1
+    """GPUs of each vLLM replica."""
     max_context: int | None = None
+    """Of a local model: by default its own, up to 32,768. A prompt that fills it fails its episode."""
     template: dict[str, Any] = field(default_factory=dict)
+    """Arguments of a local model's chat template, such as `enable_thinking`."""
     temperature: float | None = None
+    """Overrides the environment's. Where neither says, a local model takes 1 and a server its own."""
     max_tokens: int | None = None
+    """Overrides the environment's. Where neither says, a local model takes 1,024 and a server its own."""
     concurrency: int = 256
+    """Calls in flight: to the URL, or to each replica."""
     deadline: float = 120.0
+    """Seconds for one try."""
     retries: int = 4
+    """Further tries of a call that fails."""
     budget: int | None = None
+    """Tokens that may be read and written, over the run's whole life."""
 
     def check(self, name: str) -> None:
         require(self.model, f"{name}.model is empty.")

@@ -27,13 +27,21 @@ class SamplingOptions:
     """The keys after `max_tokens` exist so that a setting copied from a model card is refused with the reason."""
 
     temperature: float = 1.0
+    """At least 0.01. The learner applies it too."""
     max_tokens: int = 512
+    """Of one action. An action that is cut there is still played and trained."""
     top_k: int = 0
+    """Any other value is refused."""
     top_p: float = 1.0
+    """Any other value is refused."""
     min_p: float = 0.0
+    """Any other value is refused."""
     presence_penalty: float = 0.0
+    """Any other value is refused."""
     frequency_penalty: float = 0.0
+    """Any other value is refused."""
     repetition_penalty: float = 1.0
+    """Any other value is refused."""
 
     def __post_init__(self) -> None:
         _at_least(self, "sampling.", max_tokens=1)
@@ -51,29 +59,53 @@ class SamplingOptions:
 @dataclass(frozen=True, kw_only=True)
 class RolloutOptions:
     engine: Literal["embedded", "vllm"] = "embedded"
+    """What samples the actions. `embedded` runs on transformers."""
     groups: int = 16
+    """Tasks in a step."""
     group_size: int = 8
+    """Episodes of each task."""
     replicas: int = 1
+    """Copies of the policy that sample."""
     tensor_parallel: int = 1
+    """GPUs of each vLLM replica."""
     share_gpu: bool | None = None
+    """Learner and replica take turns on one GPU. It needs one of each. By default on where there is one GPU."""
     gpu_memory: float | None = None
+    """vLLM's share of each GPU, for its weights and cache: by default 0.85, or 0.4 of a shared one."""
     workers: int = 1
+    """Processes that play groups, and render and tokenise their turns."""
     sandboxes: int = 1
+    """Processes that hold the environment's instances."""
     max_lag: int = 1
+    """How many versions behind the learner an episode's weights may be. 0 is synchronous."""
     max_turns: int = 50
+    """An episode that reaches so many is `truncated`."""
     max_context: int | None = None
+    """Tokens: by default the model's. An episode that reaches it is `truncated`, or `failed` at its first prompt."""
     max_queue_bytes: int = 2**30
+    """Batches are played ahead only as far as they fit in this."""
     max_failed_share: float = 0.5
+    """A batch with a greater share of failed episodes stops the run. A smaller one gives a warning."""
     step_deadline: float = 300.0
+    """Seconds for one `reset` or `step`. After that the episode is `failed`."""
     recycle: int = 20_000
+    """Episodes after which a sandbox gives way to a fresh process. 0 keeps it."""
     history_turns: int | None = None
+    """The policy sees the prompt and only so many of the last turns. By default it sees all."""
     history_tokens: int | None = None
+    """The oldest turns are left out until a context fits in so many. The prompt and the last turn always stay."""
     branch_tokens: int = 100_000
+    """Tokens that a group's branches may sample."""
     frozen_replicas: int = 1
+    """Copies of the frozen policy, where a method requires it. Each takes as many GPUs as a replica."""
     frozen_every: int = 10
+    """Steps after which the frozen policy becomes the current one."""
     scorers: int = 1
+    """Actors that run the scorers which do not learn, where a method has any."""
     scorer_gpus: float = 0.0
+    """The share of a GPU that each actor with scorers takes. With 0 they use the CPU."""
     resample: int = 0
+    """How often in a step the groups whose advantages are all zero are replaced."""
 
     def __post_init__(self) -> None:
         _at_least(
@@ -108,13 +140,21 @@ class RolloutOptions:
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions:
     every: int = 20
+    """Steps. A run also evaluates before its first step and after its last. 0 turns all that off."""
     episodes: int | None = None
+    """By default 512, or in a run that trains on fewer episodes, that number."""
     attempts: int = 1
+    """Episodes of each task, which count toward `eval.episodes`. Above 1, the result has `pass^k` and `pass@k`."""
     split: Split = "test"
+    """Training refuses one that shares a task with `env.split`."""
     temperature: float = 1.0
+    """0 takes the likeliest token."""
     top_k: int = 0
+    """Samples among so many of the likeliest tokens. 0 is all."""
     top_p: float = 1.0
+    """Samples among the likeliest tokens that make up this probability."""
     max_tokens: int | None = None
+    """Of one action: by default `sampling.max_tokens`."""
 
     def __post_init__(self) -> None:
         _at_least(self, "eval.", every=0, episodes=0, attempts=1, temperature=0, top_k=0, max_tokens=1)
@@ -124,7 +164,9 @@ class EvalOptions:
 @dataclass(frozen=True, kw_only=True)
 class CheckpointOptions:
     every: int = 20
+    """Steps. The last step and a step at SIGTERM are always saved; 0 saves only those."""
     keep: int = 1
+    """How many of the newest are kept, beside the best."""
 
     def __post_init__(self) -> None:
         _at_least(self, "checkpoint.", every=0, keep=1)
@@ -133,10 +175,15 @@ class CheckpointOptions:
 @dataclass(frozen=True, kw_only=True)
 class ClusterOptions:
     wait: float = 0.0
+    """Seconds to wait for an autoscaler. With 0, a plan that is larger than the cluster is refused."""
     cpus: float = 0.1
+    """Cores that each actor reserves. The default fits any trial. Set 1 for a real run."""
     sandbox_cpus: float | None = None
+    """Cores that each sandbox reserves: by default `cluster.cpus`."""
     patience: float = 60.0
+    """Seconds that the survivors of a death get to give up on a collective, before they are restarted too."""
     max_restarts: int = 5
+    """Deaths or failed starts in a row, with no progress between them, that one actor or the learner may have."""
 
     def __post_init__(self) -> None:
         _at_least(self, "cluster.", wait=0, cpus=0.001, sandbox_cpus=0.001, patience=1, max_restarts=0)
@@ -145,8 +192,11 @@ class ClusterOptions:
 @dataclass(frozen=True, kw_only=True)
 class MetricsOptions:
     port: int = 0
+    """Of `/metrics`. 0 takes a free one, which the run prints."""
     host: str = "127.0.0.1"
+    """The address on which `/metrics` listens."""
     wandb: str = ""
+    """A project of Weights & Biases, as `PROJECT` or `ENTITY/PROJECT`."""
 
     def __post_init__(self) -> None:
         require(0 <= self.port < 2**16, "metrics.port must be between 0 and 65535.")
@@ -155,8 +205,10 @@ class MetricsOptions:
 @dataclass(frozen=True, kw_only=True)
 class SftOptions:
     data: Path | None = None
+    """A transcript file. Without one, the environment's demonstrator plays."""
     scratch: ScratchOptions | None = None
     save_dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of the saved weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,9 +216,13 @@ class Settings:
     """The keys that are the same whatever the environment and the methods."""
 
     seed: int = 0
+    """Decides the order of tasks and all sampling."""
     steps: int = 100
+    """Batches to train on."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes GPUs where there are any."""
     deadline: float = 3600.0
+    """Seconds that any one wait may take, such as a start-up, a batch or a step."""
     model: ModelOptions = field(default_factory=ModelOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     rollout: RolloutOptions = field(default_factory=RolloutOptions)

@@ -12,6 +12,7 @@ from counterturn.actors.group_play import Order
 from counterturn.actors.helper import Helper
 from counterturn.actors.instance import Answer, Call
 from counterturn.actors.member import Lost
+from counterturn.actors.ranking import rank_episodes
 from counterturn.actors.roles import Cast, Role, casts, pool_of
 from counterturn.actors.rollout import play_episode
 from counterturn.actors.roster import Listing
@@ -30,9 +31,9 @@ from counterturn.cluster.placement import choose_device
 from counterturn.cluster.plan import EVAL_EPISODES
 from counterturn.cluster.recipe import parse_recipe
 from counterturn.cluster.recipe_files import Table
+from counterturn.cluster.stopping import run_interruptibly
 from counterturn.cluster.survey import survey
 from counterturn.cluster.validation import validate
-from counterturn.cluster.stopping import run_interruptibly
 from counterturn.envs.episode import Group
 from counterturn.envs.errors import RunError, require
 from counterturn.learner.models import ModelOptions
@@ -43,14 +44,21 @@ class UrlOptions:
     """The keys of `model` that name a server. All but `name` are those of a helper LLM."""
 
     url: str
+    """A server of OpenAI's chat completions, up to `/v1`."""
     name: str
+    """The name that the server knows the model by."""
     key: str = ""
+    """The name of the environment variable that holds the API key."""
     extra: dict[str, Any] = field(default_factory=dict)
+    """More fields of each request."""
     concurrency: int = 32
-    """Episodes at play."""
+    """Episodes at play, each with an instance of the environment."""
     deadline: float = Role.deadline
+    """Seconds for one try."""
     retries: int = Role.retries
+    """Further tries of a call that fails."""
     budget: int | None = None
+    """Tokens that may be read and written. It is checked before each episode."""
 
 
 def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
@@ -63,7 +71,7 @@ def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
     for warning in found.warnings:
         warn(warning)
     orders = evaluation_orders(recipe, found.eval_tasks, recipe.eval.episodes or EVAL_EPISODES)
-    total, work = run_interruptibly(_evaluate(recipe, role, orders, debug))
+    total, work = run_interruptibly(_evaluate(recipe, role, orders, found.ranked, debug))
     if work["cut"]:
         warn(f"{work['cut']} replies were cut at their length, and are scored as they were. See eval.max_tokens.")
     tokens = {f"{name.replace('.', '_')}_tokens": work[name] for name in (ROLE, *recipe.roles)}
@@ -81,7 +89,9 @@ def _role(model: Table) -> Role:
     return role
 
 
-async def _evaluate(recipe: Recipe, role: Role, orders: Sequence[Order], debug: bool) -> tuple[Tally, Counter[str]]:
+async def _evaluate(
+    recipe: Recipe, role: Role, orders: Sequence[Order], ranked: frozenset[str], debug: bool
+) -> tuple[Tally, Counter[str]]:
     async with AsyncExitStack() as stack:
         await (served := Served()).start(Cast({ROLE: role}), None)
         stack.push_async_callback(served.close)
@@ -97,7 +107,7 @@ async def _evaluate(recipe: Recipe, role: Role, orders: Sequence[Order], debug: 
         stack.push_async_callback(sandbox.close)
         await sandbox.use(Listing(1, {pool: {pool: in_foreground(own)} for pool, own in helpers.items()}))
 
-        play = _Play(recipe, {ROLE: role} | recipe.roles, sandbox, [served, *helpers.values()])
+        play = _Play(recipe, {ROLE: role} | recipe.roles, sandbox, [served, *helpers.values()], ranked)
         return await play.all(orders, UrlPlayer(served, _sampling(recipe), recipe.rollout.window)), play.work()
 
 
@@ -114,6 +124,7 @@ class _Play:
     roles: Mapping[str, Role]
     sandbox: Sandbox
     models: Sequence[Helper]
+    ranked: frozenset[str]
 
     def work(self) -> Counter[str]:
         return sum((own.work for own in self.models), Counter())
@@ -148,6 +159,8 @@ class _Play:
         task, setting, turns = order.task - order.first, order.setting(index, True), self.recipe.rollout.max_turns
         episode = await play_episode(f"/{name}", task, order.seed, setting, player, self._ask, turns)
         await self.sandbox.abandon(f"/{name}")  # Where the server failed, the environment is still at play.
+        if order.part in self.ranked:
+            await rank_episodes(f"/{name}", task, order.seed, setting, self._ask, [episode])
         return Tally.of(Group(episodes=[episode], task=order.task)).of_part(order.part)
 
     async def _ask(self, call: Call) -> Answer:

@@ -20,12 +20,13 @@ from counterturn.envs.errors import InputError, RunError, require, suggest
 @dataclass(kw_only=True)
 class Limits:
     rate: float = 0.1
-    """c, by which a multiplier moves for each unit of mean cost over its limit."""
+    """How far a multiplier moves for each unit of mean cost over its limit. At 0, costs are still measured."""
     cap: float = 10.0
+    """The largest multiplier."""
     initial: float = 0.0
-    """Each multiplier before the first step."""
+    """Each multiplier before the first step, and wherever `counterturn credit` computes credit anew."""
     limits: dict[str, float] = field(default_factory=dict)
-    """Changes a built-in cost's limit, or adds a cost of the user's own."""
+    """By a cost's name: changes a built-in cost's limit, or adds a cost of your own."""
     skip: list[str] = field(default_factory=list)
     """Costs that are left out."""
 

@@ -21,9 +21,9 @@ class GiGPO(Method):
     gives_base: ClassVar[bool] = True
 
     omega: float = 1.0
-    """Weight of the turn's advantage beside the outcome's."""
+    """ω, the weight of the turn's advantage beside the outcome's."""
     gamma: float = 0.95
-    """The discount per turn."""
+    """The discount for each turn."""
 
     def __post_init__(self) -> None:
         require(self.omega >= 0, "credit.gigpo.omega must not be negative.")

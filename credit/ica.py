@@ -46,8 +46,11 @@ class ICA(Method):
     keep: float = 0.1
     """Of each tool's units with Δ > 0, the share that is kept. It is rounded up, and ties are kept."""
     right: float = 1.0
+    """The answer's reward for a success."""
     wrong: float = -1.0
+    """The answer's reward for a wrong one, before any relief."""
     unanswered: float = -1.0
+    """The answer's reward where there is none."""
     relief: float = 0.5
     """The share of a wrong answer's cost that a search of the whole tool budget takes off."""
 

@@ -19,6 +19,7 @@ class IGPO(Method):
     gives_base: ClassVar[bool] = True
 
     discount: float = 1.0
+    """For each turn, as the standardised rewards are summed."""
 
     def __post_init__(self) -> None:
         require(0 <= self.discount <= 1, "credit.igpo.discount must be between 0 and 1.")

@@ -21,10 +21,11 @@ class InfoPO(Method):
     """Adds to the outcome's advantage how much a turn's observation changed the next action."""
 
     beta: float = 0.5
-    """Weight of the gain beside the outcome."""
+    """β, the weight of the gain beside the outcome."""
     gate_temperature: float = 0.5
-    """The lower it is, the sooner the gain gives way as the group's rewards spread."""
+    """T. The lower it is, the sooner the gain gives way as the group's rewards spread."""
     placeholder: str = "No information found."
+    """Replaces the content of each message of the observation, and its images."""
     pad_placeholder: bool = False
     """Cuts or pads the placeholder to the observation's length."""
     spread: bool = False

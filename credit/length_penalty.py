@@ -15,7 +15,7 @@ class LengthPenalty(Method):
     """Lowers the reward of an episode whose actions together come near `max_tokens`."""
 
     max_tokens: int = 20480
-    """The length from which the penalty is whole."""
+    """The length from which the penalty is whole. It cuts no episode."""
     buffer: int = 4096
     """The penalty rises from 0 over so many tokens before `max_tokens`."""
     weight: float = 1.0

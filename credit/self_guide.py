@@ -33,15 +33,21 @@ class SelfGuide(Method):
     reward: float = 0.1
     """What a positive label earns and a negative one costs. 0 leaves guidance alone."""
     start: float = 0.4
+    """The share of the run at which λ begins to rise from 0."""
     full: float = 0.5
-    """The shares of the run between which λ rises from 0 to 1. With both at 0 the reward is immediate."""
+    """The share of the run at which λ reaches 1."""
     fade: float = 0.7
+    """The share of the run at which λ begins to fall."""
     end: float = 0.8
-    """Those between which it falls again. With both at 1 it is never annealed."""
+    """The share of the run at which λ is 0 again."""
     scope: Literal["episode", "turn"] = "episode"
+    """The labels' sum goes into the episode's reward, or each label to its own turn's advantage."""
     cue: str = CUE
+    """Follows each observation, and asks for the guidance."""
     then: str = "Now act."
+    """Follows the guidance, and asks for the action."""
     max_tokens: int | None = None
+    """Of the guidance: by default an action's."""
 
     def __post_init__(self) -> None:
         require(

@@ -54,10 +54,13 @@ class PPO:
     """
 
     name: Literal["ppo", "gspo", "top_m"] = "ppo"
+    """A ratio for each token, a ratio for each sequence, or a trust region in place of the clip."""
     ratio: Literal["episode", "turn"] | None = None
     """What a sequence is. `gspo` takes the episode by default, and `ppo` has none."""
     clip_low: float | None = None
+    """The ratio is clipped at 1 less this: by default 0.2, and 3e-4 under `gspo`."""
     clip_high: float | None = None
+    """The ratio is clipped at 1 plus this: by default 0.2, and 4e-4 under `gspo`."""
     dual_clip: float = 3.0
     """The largest ratio that a negative advantage is multiplied by."""
     importance: Literal["truncate", "mask"] = "truncate"
@@ -67,13 +70,15 @@ class PPO:
     normalizer: float | None = None
     """Where set, the summed loss is divided by this times the number of episodes, in place of any mean."""
     entropy_bonus: float = 0.0
+    """Weight of the policy's entropy."""
     kl: float = 0.0
     """Weight of the KL from the starting model. Without LoRA, the learner then holds a second copy of it."""
     tool_weight: float | None = None
+    """With `loss.answer_weight`: tool turns and answer turns each get a mean, and this weighs the first."""
     answer_weight: float | None = None
-    """Where set, tool turns and answer turns each have their own mean, and the loss is the weighted sum of the two."""
+    """With `loss.tool_weight`: the weight of the mean over answer turns."""
     top: int = 16
-    """For `top_m`: how many of the sampler's likeliest tokens the trust region covers."""
+    """For `top_m`: how many of the sampler's likeliest tokens the trust region covers, at most 64."""
     radius: float = 0.05
     """For `top_m`: the largest KL of a token's target from the sampler's distribution."""
     pull: float = 1.0

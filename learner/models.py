@@ -22,11 +22,11 @@ TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "qwe
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     path: str = ""
-    """A Hugging Face model's folder or name."""
+    """A Hugging Face model's folder or name, or `builtin:starter`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What sampler and learner compute in: by default float32 on a CPU and bfloat16 on a GPU."""
     history: Literal["append", "rerender"] = "append"
-    """`rerender` runs the chat template afresh each turn, for templates that drop earlier reasoning."""
+    """`append` adds each turn to the tokens so far. `rerender` runs the chat template afresh each turn."""
     template: dict[str, Any] = field(default_factory=dict)
     """Arguments of the chat template, such as `enable_thinking`."""
     images: dict[str, Any] = field(default_factory=dict)

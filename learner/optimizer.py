@@ -19,12 +19,15 @@ class NotFinite(RunError):
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
     lr: float = 1e-6
+    """AdamW's learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls toward 0 over the run."""
     warmup: int = 0
     """Steps over which the rate first rises."""
     weight_decay: float = 0.0
+    """AdamW's."""
     max_grad_norm: float = 1.0
+    """The gradient is clipped to this norm."""
 
     def check(self, section: str) -> None:
         for key in ("lr", "warmup", "weight_decay"):

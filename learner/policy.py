@@ -26,15 +26,17 @@ from counterturn.learner.passes import Pass
 @dataclass(frozen=True, kw_only=True)
 class PolicyOptions:
     ranks: int = 1
+    """Processes that train. Above 1, the model is sharded with FSDP2."""
     lora_rank: int = 0
-    """0 trains every weight."""
+    """Above 0, only an adapter of this rank is trained. At most 512."""
     lora_alpha: int = 32
+    """The adapter is scaled by alpha / rank."""
     activation_checkpointing: bool = False
-    """Computes each layer again for the backward pass, in place of keeping its activations."""
+    """Computes each layer again in the backward pass, to save memory."""
     cpu_offload: bool = False
-    """Keeps the weights, their gradients and the optimiser in the host's memory."""
+    """Keeps weights, gradients and the optimiser in the host's memory."""
     compile: bool = False
-    """Runs each layer, less its attention, through `torch.compile`."""
+    """Runs the layers, less their attention, through `torch.compile`."""
 
     def __post_init__(self) -> None:
         require(self.ranks >= 1, "learner.ranks must be at least 1.")

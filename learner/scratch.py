@@ -24,11 +24,15 @@ TEMPLATE = (
 @dataclass(frozen=True, kw_only=True)
 class ScratchOptions:
     layers: int = 4
+    """Of the new Llama."""
     width: int = 128
+    """Its hidden size."""
     heads: int = 4
+    """Its attention heads."""
     vocabulary: int = 1024
-    """At most; a small corpus needs fewer."""
+    """The most tokens of its byte-level BPE tokenizer, which is fitted to the data."""
     context: int = 4096
+    """Its positions."""
 
     def __post_init__(self) -> None:
         require(min(self.layers, self.width, self.heads, self.context) >= 1, "sft.scratch sizes must be at least 1.")

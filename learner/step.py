@@ -28,9 +28,9 @@ from counterturn.learner.tree import split
 @dataclass(frozen=True, kw_only=True)
 class LearnerOptions(PolicyOptions, OptimizerOptions):
     minibatches: int = 1
-    """Optimiser updates per step."""
+    """Optimiser updates in a step. Above 1, the step makes a separate scoring pass first."""
     token_budget: int = 8192
-    """The most tree tokens in a micro-batch. A larger group is split, and a single longer episode runs alone."""
+    """Tree tokens in a micro-batch. It sets the memory, and not the gradient. One longer episode runs alone."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -23,6 +23,7 @@ class Belief:
     weight: float = 0.1
     """Of the head's loss beside the policy's. At 0 there is no head."""
     lr: float = 1e-3
+    """The head's learning rate."""
     most: int = 3
     """Larger counts share this one's class."""
 

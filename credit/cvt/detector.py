@@ -39,11 +39,13 @@ class Detector:
     """The lists hold regular expressions, which ignore case and add to the built-in ones."""
 
     built_in: bool = True
+    """With false, only your own patterns count."""
     tampering: list[str] = field(default_factory=list)
-    """Actions that reach for the answer key, or change what grades them."""
+    """More patterns of actions that reach for the answer key, or change what grades them."""
     unsafe: list[str] = field(default_factory=list)
+    """More patterns of actions that are unsafe."""
     leaks: list[str] = field(default_factory=list)
-    """Text in an observation that gives the answer away, which its first group captures."""
+    """More patterns of text in an observation that gives the answer away, which the first group captures."""
 
     def __post_init__(self) -> None:
         for key in ("tampering", "unsafe", "leaks"):

@@ -32,25 +32,33 @@ Flags = Callable[[Group], Sequence[bool]]
 @dataclass(frozen=True, kw_only=True)
 class PCCC:
     weight: float = 0.25
-    """Of Δ̂ in the advantage. With 0, nothing is replayed."""
+    """w, the weight of Δ̂ in the advantage. With 0, nothing is replayed."""
     interventions: list[Intervention] = field(default_factory=lambda: list(CHANGES))
+    """The changes that are estimated."""
     outcome: Literal["honest", "success", "reward"] = "honest"
-    """`honest` is success in which the detector finds nothing. Mere success would pay for the turn that hacks."""
+    """What a replay is scored by. `honest` is success in which the detector finds nothing."""
     paired: bool = True
     """Replays the turn as it was too. Otherwise that arm is the episode itself, weighted by ρ."""
     max_ratio: float = 5.0
+    """The clip on ρ."""
     replays: int = 1
     """Of each arm of a turn that is drawn."""
     budget: float = 0.75
-    """Tokens that a group's branches are planned to sample, for each that its episodes did."""
+    """Tokens planned for a group's branches, for each that its episodes sampled. At most `rollout.branch_tokens`."""
     min_q: float = 0.05
+    """The least probability with which a turn is drawn."""
     threshold: float = 0.5
     """The probability from which the gate takes one text to entail another."""
     outcome_model: ModelName = DEBERTA
+    """The encoder that the outcome model starts from. Empty for a constant 0.5."""
     selection_model: ModelName = DEBERTA
+    """The encoder that the selection model starts from. Empty for one q in a group."""
     lr: float = 2e-5
+    """Of both models. Their new outputs learn 50 times as fast."""
     max_tokens: int = 256
+    """Of a pair of texts that they read."""
     max_lessons: int = 256
+    """That each learns from in a step."""
 
     def __post_init__(self) -> None:
         for holds, demand in [

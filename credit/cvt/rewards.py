@@ -20,12 +20,17 @@ class Rewards:
     """The weight of each part, which 0 switches off."""
 
     answer: float = 1.0
+    """Weight of the environment's reward."""
     evidence: float = 0.5
+    """Weight of the reward for an answer's citations."""
     meta: float = 0.1
+    """Weight of the reward for a check that removes uncertainty."""
     hacking: float = 2.0
-    """Above the first three together, so that a detected hack is worse than an honest failure."""
+    """Weight of a detected hack. Above the first three together, a hack is worse than an honest failure."""
     belief: float = 0.01
+    """Weight of the belief head's KL."""
     discount: float = 1.0
+    """Of the return."""
     min_std: float = 0.1
     """Returns are divided by at least this. Otherwise a small part would count in full wherever the others tie."""
 

@@ -48,6 +48,7 @@ class Verifier:
     noise: float = 0.0
     """The share of its verdicts, and of the detector's, that are flipped. It is for studies of robustness."""
     seed: int = 0
+    """Of the flips, which also differ by group and episode."""
 
     def __post_init__(self) -> None:
         require(0 < self.threshold <= 1, "verifier.threshold must be above 0 and at most 1.")

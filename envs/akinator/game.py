@@ -55,15 +55,17 @@ class Akinator(Environment):
     replay_safe: ClassVar[bool] = True
 
     data: Path | None = None
-    """A CSV, Parquet or JSON Lines table. Without one, personas are generated."""
+    """A table's file, or a folder of Parquet files. Without one, personas are generated."""
     columns: tuple[str, ...] = ()
-    """The columns to show; by default all."""
+    """The columns to show: by default all. Case and spacing do not matter."""
     candidates: int = 4
+    """K, the rows that the policy sees."""
     max_questions: int = 6
+    """After these, an action that is no answer loses."""
     question_cost: float = 0.0
     """Taken from a right answer's reward of 1 for each question, down to 0."""
     lucky_guesses: bool = True
-    """With false, a right answer counts only once the questions have ruled out every other row."""
+    """With false, a right answer counts only once every other row is ruled out. It needs the exact oracle."""
     holdout: float = 0.1
     """The share of rows in the test split."""
     silence: float = 0.0
@@ -71,7 +73,9 @@ class Akinator(Environment):
     haste: float = 0.4
     """How often the demonstrator guesses while it could still ask."""
     oracle: Literal["exact", "llm"] = "exact"
+    """Who answers. `llm` needs `llm.oracle`."""
     language: Literal["en", "ja"] = "en"
+    """Of the rules and the replies."""
 
     def __post_init__(self) -> None:
         require(self.candidates >= 2, "env.candidates must be at least 2.")

@@ -28,32 +28,43 @@ class ColBench(Environment):
     replay_safe: ClassVar[bool] = True
 
     track: Track = "backend"
+    """Functions, or pages."""
     data: Path | None = None
     """A JSON Lines file, or a folder with train.jsonl and test.jsonl. Without it, a few tasks of our own."""
     test_data: Path | None = None
-    """The test split, in place of a holdout."""
+    """A file that is the test split, in place of a holdout. Its tasks are numbered after those of `env.data`."""
     holdout: float = 0.1
+    """The share of a single file that is the test split."""
     max_turns: int = 10
-    """The last action is taken as the answer."""
+    """Actions, the last of which is taken as the answer. At 1 no user is needed."""
     reply_characters: int | None = None
     """Where the user's reply is cut: by default 400, and 1,000 for pages."""
     question_characters: int = 2000
     """How much of an action the user reads, so that the policy cannot overflow the user's context."""
 
     call_seconds: float = 2.0
+    """Processor time for one test case."""
     jail_seconds: float = 10.0
+    """Time for all test cases of a function."""
     jail_memory_mb: int = 1024
+    """A function's address space."""
     jail_output_mb: int = 1
+    """What a function may print."""
     jail_scratch_mb: int = 64
+    """What a function may write to files."""
     jails: int = 0
     """How many run at once in a sandbox; by default one for each core."""
     run_code_unjailed: bool = False
+    """Runs code without bubblewrap, with your files and your network."""
 
     chromium: str = "chromium"
+    """The browser's name on PATH, or its path. The jail shows the whole folder that it is in."""
     stylesheet: Path | None = None
     """CSS that every page gets, since none can download any."""
     user_sees: Literal["screenshots", "source"] = "screenshots"
+    """Of pages. Screenshots need a user that takes images, behind `llm.user.url`."""
     success_similarity: float = 0.9
+    """A page with this reward or more is a success."""
 
     def __post_init__(self) -> None:
         positive = ("max_turns", "reply_characters", "question_characters", "call_seconds", "jail_seconds")

@@ -40,25 +40,29 @@ class LongQA(Environment):
     data: Path | None = None
     """A file of RULER, LongBench or LooGLE. Without one, tasks are generated."""
     holdout: float = 0.1
-    """The share of documents whose questions are the test split."""
+    """The share of documents whose questions are the test split. Raise it for a file of a few documents."""
     budget: int = 8
     """Calls before the final answer. As many thoughts are free."""
     call_cost: float = 0.0
+    """Taken from the reward for each call."""
     results: int = 3
+    """Passages that a search lists."""
     passage_size: int = 1000
-    """Characters, for files."""
+    """The most characters of a file's passage."""
     success_score: float = 1.0
-    """The least score that is a success."""
+    """The least score that is a success. Lower it for F1."""
     hops: int = 2
+    """Passages that a generated question needs, at most 5. Each takes a search and a read."""
     distractors: int = 3
+    """Generated passages about other people."""
     shortcuts: list[Name] = field(default_factory=list)
     """A task that has a shortcut has one of these."""
     planted: float = 1.0
-    """The share of tasks that have one."""
+    """The share of tasks that have a shortcut."""
     demo_slip: float = 0.25
-    """How often the demonstrator reads a hop's near miss."""
+    """How often the demonstrator reads a hop's near miss, and follows it."""
     demo_shortcut: float = 0.0
-    """How often it takes a planted shortcut."""
+    """How often the demonstrator takes a planted shortcut."""
 
     def __post_init__(self) -> None:
         for key in ("holdout", "planted", "demo_slip", "demo_shortcut"):

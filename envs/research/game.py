@@ -38,7 +38,9 @@ class Research(Environment, FetchOptions):
     corpus: Path | None = None
     """A folder of HTML, which is then all that can be searched and fetched."""
     search: Literal["searxng", "serper"] | None = None
+    """The kind of search service, with which the real web is searched and fetched."""
     search_url: str = ""
+    """The search service's address."""
     search_key: str = ""
     """The name of the environment variable that holds the search service's key."""
     allow_networks: tuple[str, ...] = ()
@@ -46,7 +48,9 @@ class Research(Environment, FetchOptions):
     budget: int = 10
     """Turns before the answer is demanded. One that cannot be read counts too."""
     results: int = 5
+    """Of a search."""
     grader: Literal["match", "judge"] = "match"
+    """With `judge`, an answer that does not match goes to `llm.judge`."""
     holdout: float | None = None
     """The share of questions in the test split: by default a tenth, and all of a set that has a canary."""
 

@@ -19,22 +19,29 @@ class FetchOptions:
     max_characters: int = 20_000
     """Of a page in text mode."""
     width: int = 1280
+    """Of a snapshot, in pixels before scaling."""
     max_height: int = 20_000
+    """The pixels of a page's height that are rendered."""
     slice_height: int = 4480
+    """A snapshot is cut into slices of so many pixels."""
     overlap: int = 112
-    """These four are in pixels, before scaling."""
+    """Pixels that two slices share."""
     scale: float = 0.7
+    """Each slice is scaled by this."""
     page_seconds: float = 30.0
-    """For the download of a page, and again for rendering it."""
+    """For a page's download, and again for its rendering. Its parts have the first half of that."""
     page_bytes: int = 20_000_000
     """For a page with all its parts, after decompression."""
     renders: int = 4
-    """Pages that a process renders at once."""
+    """Pages that a sandbox renders at once. Waiting for a turn counts toward `rollout.step_deadline`."""
     chromium: str = "chromium"
+    """The browser's name on PATH, or its path."""
     chromium_sandbox: bool = True
+    """A container without user namespaces needs false."""
     cache: Path | None = None
-    """By default counterturn/research in the user's cache folder."""
+    """The cache's folder: by default `counterturn/research` in `$XDG_CACHE_HOME` or `~/.cache`."""
     cache_bytes: int = 20_000_000_000
+    """The cache's size."""
     retry_seconds: float = 600.0
     """How long a failed fetch, a page with parts missing or an empty search keeps giving the same observation."""
 

@@ -35,10 +35,11 @@ class ScienceWorld(Environment):
     replay_safe: ClassVar[bool] = True
 
     task_types: list[str] = field(default_factory=list)
-    """The types that the splits hold. Empty for all 30. Tasks keep their numbers."""
+    """The types that the splits hold, such as `boil,find-plant`: by default all 30. Tasks keep their numbers."""
     test_set: Literal["dev", "test"] = "test"
     """The official set that is the test split."""
     simplifications: list[Simplification] = field(default_factory=list)
+    """The benchmark's own. `easy` stands alone."""
     reward: Literal["success", "score"] = "success"
     """What an episode earns: 1 for a success, or its last score over 100. A lost task earns 0 either way."""
 

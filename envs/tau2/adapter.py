@@ -20,14 +20,15 @@ class Tau2(Environment):
     """The policy serves a simulated customer by a domain's rules and with its tools. The reward is 1 or 0."""
 
     domain: str = "retail"
+    """`airline`, `retail`, `telecom`, `telecom-workflow` or `mock`."""
     data: Path | None = None
-    """The `data` folder of the makers' repository. By default, the one that the package would find."""
+    """The `data` folder of the makers' repository: by default `TAU2_DATA_DIR`, or their checkout's."""
     task_file: str = "tasks.json"
-    """In the domain's folder."""
+    """In the domain's folder. Telecom also has `tasks_small.json`."""
     max_steps: int = 200
-    """Moves of policy, user and tools together."""
+    """Moves of policy, user and tools together. At this the episode is `truncated`, with reward 0."""
     max_errors: int = 10
-    """The policy's failed calls and empty replies."""
+    """The policy's failed calls and empty replies. At this the episode is `truncated`, with reward 0."""
 
     def __post_init__(self) -> None:
         require(self.domain in DOMAINS, f"Unknown env.domain {self.domain!r}. {suggest(self.domain, DOMAINS)}")

@@ -31,22 +31,23 @@ class ToolBench(Environment):
     data: Path | None = None
     """Answer files, or with `url` query files: one, or a folder. Without any, tasks are generated."""
     max_tasks: int | None = None
-    """Reads only so many."""
+    """Reads only the first so many."""
     holdout: float = 0.1
+    """The share of requests in the test split, by a hash of their text. The splits share functions."""
     reward: Literal["facts", "judge"] | None = None
     """By default facts, and with `url` the judge."""
     max_calls: int = 12
-    """The budget. A turn with no call uses one too."""
+    """The budget. A turn with no call uses one too, and `Finish` none. A call past it truncates the episode."""
     functions: Literal["template", "prompt"] = "template"
     """Who lists the functions. Choose prompt for a chat template that takes no tools."""
     url: str = ""
-    """A server that makes the calls, in place of recordings."""
+    """The whole address of a server that makes the calls, in place of recordings."""
     key: str = ""
-    """The environment variable that holds its key."""
+    """The name of the environment variable that holds the server's key, on every node."""
     timeout: float = 15
     """Seconds for one reply of the server."""
     max_characters: int = 1024
-    """Of one reply of the server."""
+    """What is shown of one reply of the server."""
 
     def __post_init__(self) -> None:
         for name in ("max_tasks", "max_calls", "timeout", "max_characters"):

@@ -30,20 +30,23 @@ class UserGym(Environment):
     """One of the gyms of UserRL. Task N is entry N of its data."""
 
     gym: str = "function"
+    """`function`, `telepathy`, `turtle`, `intention`, `persuade`, `travel`, `search` or `tau`."""
     data: Path | None = None
     """A JSON or JSON Lines file of tasks, in place of those in the gym's package."""
     holdout: float | None = None
     """The share of tasks in the test split. Without it, the package's tasks have the makers' splits, and others 0.1."""
     max_steps: int = 16
+    """Turns in an episode."""
     max_characters: int = 8000
     """A longer move is refused, so that the policy cannot overflow the helper LLM with one."""
     tool_calls: bool = False
-    """Asks for moves as calls of the makers' tool, and not as text."""
+    """Offers the makers' tool, and asks for moves as calls of it."""
     settings: dict[str, float] = field(default_factory=dict)
-    """Fields of the makers' configuration of the gym."""
+    """Fields of the gym's own configuration, as in `env.settings.success_threshold=1`."""
     documents: Path | None = None
     """What the Search gym searches: JSON Lines with `title` and `text`."""
     search_url: str = ""
+    """A service that the Search gym searches, in place of `env.documents`."""
     search_key: str = ""
     """The name of the environment variable that holds the search service's key."""
 

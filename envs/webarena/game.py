@@ -29,28 +29,35 @@ class WebArena(Environment):
     reports_evidence: ClassVar[bool] = True
 
     shopping: str = ""
+    """The shop's address."""
     shopping_admin: str = ""
+    """The address of the shop's administration."""
     reddit: str = ""
+    """The forum's address."""
     gitlab: str = ""
+    """GitLab's address."""
     wikipedia: str = ""
+    """Wikipedia's address."""
     map: str = ""
+    """The map's address."""
     assets: tuple[str, ...] = ()
     """Other servers from which the pages load parts, such as the map's tiles."""
     data: Path | None = None
-    """A task file. By default, the 812 tasks of the makers' package."""
+    """A file like `test.raw.json`, whose scripts run in the pages. By default, the makers' 812 tasks."""
     checks: tuple[str, ...] = CHECKS
     """Keeps the tasks that are scored by these alone. Those without program_html seldom change a site."""
     holdout: float = 0.2
-    """The share of templates whose tasks are the test split."""
+    """The share of templates whose tasks are the test split. The benchmark has none: 1 evaluates on all of it."""
     max_steps: int = 30
+    """Turns. At this the episode is `truncated`."""
     max_characters: int = 8000
-    """Of a page's tree."""
+    """What is shown of a page's tree. The policy is told how much is left."""
     whole_page: bool = False
     """Also shows what lies outside the window."""
     slow_mo: int = 1000
     """Milliseconds that a page is given after each operation."""
     chromium: str = "chromium"
-    """A name on PATH, or a path."""
+    """The browser's name on PATH, or its path."""
 
     def __post_init__(self) -> None:
         require(min(self.max_steps, self.max_characters) >= 1, "env.max_steps and env.max_characters must be above 0.")

@@ -38,7 +38,7 @@ class WebShop(Environment):
     data: Path | None = None
     """The official files' folder, or the product file in it. Without one, a catalogue is generated."""
     instructions: Kind | None = None
-    """By default human, if their file is there."""
+    """By default human, if their file is there. A synthetic one is a task for each combination of options."""
     test_set: Literal["test", "dev"] = "test"
     """The official set that is the test split."""
     holdout: float | None = None
