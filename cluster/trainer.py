@@ -17,10 +17,10 @@ from counterturn.cluster.monitor import Monitor
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.plan import Plan
 from counterturn.cluster.recipe import parse_recipe, recipe_table
+from counterturn.cluster.recovery import run_steps
 from counterturn.cluster.run_folder import RunFolder, is_run
 from counterturn.cluster.runtime import start_runtime
 from counterturn.cluster.stopping import Stopped, run_interruptibly
-from counterturn.cluster.training import run_steps
 from counterturn.cluster.wandb_log import wandb_log
 from counterturn.envs.errors import RunError, require
 

@@ -24,9 +24,9 @@ from ray._private.internal_api import get_memory_info_reply, get_state_from_addr
 from counterturn.cluster.exporter import Exporter
 from counterturn.cluster.live import Live
 from counterturn.cluster.monitor import Monitor
+from counterturn.cluster.recovery import run_steps
 from counterturn.cluster.run_folder import RunFolder
 from counterturn.cluster.runtime import start_runtime
-from counterturn.cluster.training import run_steps
 
 from support.commands import GAMES
 from support.models import write_model

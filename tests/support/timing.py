@@ -10,9 +10,9 @@ from counterturn.cluster.exporter import Exporter
 from counterturn.cluster.monitor import Monitor
 from counterturn.cluster.plan import make_plan
 from counterturn.cluster.recipe import load_recipe
+from counterturn.cluster.recovery import run_steps
 from counterturn.cluster.run_folder import RunFolder
 from counterturn.cluster.runtime import start_runtime
-from counterturn.cluster.training import run_steps
 
 
 def demo_plan(*overrides):

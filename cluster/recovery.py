@@ -1,0 +1,47 @@
+"""Keeps the pools up, and gives the learner a new life whenever it dies."""
+
+from counterturn.cluster.display import warn
+from counterturn.cluster.life import Life
+from counterturn.cluster.monitor import Monitor
+from counterturn.cluster.plan import Plan
+from counterturn.cluster.pools import Pools
+from counterturn.cluster.ranks import LearnerLost, Ranks
+from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.runtime import Runtime
+from counterturn.cluster.spending import Spending
+from counterturn.cluster.stopping import Stopped
+from counterturn.cluster.training import train
+from counterturn.envs.errors import RunError
+
+MORE_BUDGET = "With a larger budget, the same command goes on."
+
+
+async def run_steps(plan: Plan, run: RunFolder, runtime: Runtime, monitor: Monitor) -> dict[str, int]:
+    """Trains to the last step, from the last checkpoint whenever the learner dies. Gives each pool's restarts."""
+    ranks, pools, deaths, reached = Ranks(plan, runtime), Pools(plan, runtime), 0, 0
+    spending = Spending(plan.recipe.roles, pools, run.spent)
+    spending.require_budget(MORE_BUDGET)
+    async with monitor.watching(pools, ranks, spending), pools.running():
+        while True:
+            life = Life(plan, run, runtime, monitor, ranks, pools)
+            try:
+                await train(life, spending)
+                restarts = {name: pool.work["restarts"] for name, pool in pools.by_name.items()}
+                return {"learner": ranks.work["restarts"], **restarts}
+            except Stopped:
+                spending.require_budget(f"The run has stopped after step {run.checkpoints.last()}. {MORE_BUDGET}")
+                raise
+            except LearnerLost as loss:
+                cause = str(loss).strip().partition("\n")[0]
+                deaths, reached = 1 if life.step > reached else deaths + 1, max(reached, life.step)
+                if deaths > (most := plan.recipe.cluster.max_restarts):
+                    raise RunError(
+                        f"The learner died {deaths} times in a row, more than cluster.max_restarts={most}. "
+                        f"The last cause: {loss}"
+                    ) from None
+            finally:
+                ranks.stop()
+                spending.write()
+            ranks.work["restarts"] += 1
+            done = run.rewind()
+            warn(f"The learner is lost, and starts again after step {done}. Later tasks are played anew. {cause}")
