@@ -26,7 +26,7 @@ class Record:
 
 def recorded_replies(turn: Turn, *, of_reset: bool = False) -> list[Message]:
     """In the order of asking, which for calls side by side is not that of their answers."""
-    replies = (reply for reply in turn.replies if reply.get("reset", False) == of_reset)
+    replies = (reply for reply in turn.replies if reply.get("reset", False) == of_reset and "ended" not in reply)
     return sorted(replies, key=lambda reply: reply.get("call", 0))
 
 

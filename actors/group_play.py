@@ -14,6 +14,7 @@ from counterturn.actors.examiner import GroupExaminer
 from counterturn.actors.forking import Record, play_branch
 from counterturn.actors.instance import Setting
 from counterturn.actors.player import Limits, PolicyPlayer
+from counterturn.actors.ranking import rank_episodes
 from counterturn.actors.rollout import Ask, play_episode
 from counterturn.actors.tally import Reports
 from counterturn.actors.wave import Target, alone
@@ -78,6 +79,8 @@ class GroupPlay:
         try:
             records = await asyncio.gather(*map(self._episode, range(self._order.size)))
             self.group.episodes = [own.episode for own in records]
+            if self._order.part in limits.ranked and not limits.evaluating:
+                await self._rank(0, self.group.episodes)
             self._scored = [(seat, own) for seat, own in enumerate(records) if is_scored(own.episode)]
             seen = without_failures(self.group)
             if seen.episodes and limits.branch_tokens:
@@ -119,10 +122,17 @@ class GroupPlay:
                 gold_answer=limits.gold_answer,
                 snapshots=snapshots,
             )
+            if order.part in limits.ranked and limits.evaluating:  # Alone, or two evaluations could not be compared.
+                await self._rank(seat, [episode])
             return Record(task, order.seed, episode, snapshots or ())
         finally:
             self._worker.work.update(episodes=1, turns=player.turns, tokens=player.sampled)
             self._leave_seat()
+
+    async def _rank(self, seat: int, episodes: list[Episode]) -> None:
+        order, (player, ask) = self._order, self._seat(seat, seat)
+        setting = order.setting(seat, self._limits.evaluating)
+        await rank_episodes(player.name, order.task - order.first, order.seed, setting, ask, episodes)
 
     async def _branches(self, asked: list[tuple[str, Branch]], budget: float = math.inf) -> list[Episode]:
         """A branch that has begun is finished: to cut it at the budget would keep only the short ones."""

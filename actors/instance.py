@@ -9,15 +9,18 @@ from typing import Any
 from counterturn.actors.gateway import Gateway, OpenLine
 from counterturn.envs.errors import HelperError
 from counterturn.envs.images import Images
-from counterturn.envs.plugins import ENVIRONMENTS, Plugin, build_environment, find_class
+from counterturn.envs.plugins import AGENT, ENVIRONMENTS, Plugin, build_environment, find_class
 from counterturn.envs.protocol import LINE, Environment, Message
 from counterturn.envs.remote import Remote
 from counterturn.envs.results import checked, has_images, with_named_images
 
+OPENING = ("reset", "rank")
+"""The methods that take an idle instance, and a line to the helper LLMs."""
+
 
 @dataclass(frozen=True)
 class Setting:
-    """What `reset` needs beside its arguments."""
+    """What an `OPENING` method needs beside its arguments."""
 
     part: str = ""
     """Of a mixture."""
@@ -28,7 +31,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Call:
-    """A method of the environment, or `leave` for an episode that ends before the environment says so."""
+    """A method of the environment, or `leave` for an episode that is given up before it has ended."""
 
     episode: str
     method: str
@@ -36,6 +39,8 @@ class Call:
     setting: Setting | None = None
     replies: list[Message] | None = None
     """In a replay: what the helper LLMs said to this call, which they are not asked again."""
+    usage: dict[str, int] | None = None
+    """Of a step's action: the tokens of its `context` and its own, and whether it was `cut`."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class Instance:
 
     async def answer(self, call: Call) -> Answer:
         """A helper's failure is raised in place of whatever the environment made of it."""
-        if call.method == "reset" and self._gateway:
+        if call.method in OPENING and self._gateway:
             self.hang_up()
             setting = call.setting or Setting()
             self._line = self._gateway.connect(call.episode, setting.seed, setting.evaluating)
@@ -78,8 +83,11 @@ class Instance:
             raise HelperError("The environment gave no snapshot, and without replay_safe it is not replayed.")
         if line := self._line:
             line.recorded = None if call.replies is None else list(call.replies)
+        arguments = call.arguments
+        if call.usage and self.plugin.name == AGENT:  # Any other environment may pass the action on as it is.
+            arguments = (arguments[0] | {"usage": call.usage},)
         try:
-            result = await self.call(call.method, *call.arguments)
+            result = await self.call(call.method, *arguments)
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
@@ -138,6 +146,6 @@ class Instance:
 
     def call_here(self, method: str, *arguments: Any) -> Any:
         self.environment = self.environment or build_environment(self.plugin)
-        if method == "reset" and self._line:
+        if method in OPENING and self._line:
             setattr(self.environment, LINE, self._line)
         return getattr(self.environment, method)(*arguments)

@@ -16,7 +16,7 @@ from counterturn.envs.protocol import Message
 from counterturn.envs.seeds import derive_seed
 from counterturn.envs.window import WHOLE, Window
 from counterturn.learner.chat import Chat, set_context
-from counterturn.learner.marks import key_of, keys_in
+from counterturn.learner.marks import images_in
 
 SHORT = 2000
 """Tokens so far, and characters of the new observation."""
@@ -38,6 +38,8 @@ class Limits:
     gold_answer: bool = False
     branch_tokens: int = 0
     """Of a group. With 0 it has no branches."""
+    ranked: frozenset[str] = frozenset()
+    """The parts of a mixture, or the empty name of a lone environment, whose groups are ranked."""
     likeliest: int = 0
     """How many of the sampler's likeliest tokens each action token records."""
 
@@ -72,12 +74,12 @@ class PolicyPlayer:
         episode.cue = limits.guidance.cue if limits.guidance else ""
         if episode.turns and not self._tokens:
             self._tokens = deque(self.chat.marked(episode).contexts(), maxlen=1)[0] + episode.turns[-1].written()
-        observation = episode.turns[-1].observation if episode.turns else episode.prompt
+        last = episode.turns[-1] if episode.turns else None
+        observation = (last.history or []) + last.observation if last else episode.prompt
         short = len(self._tokens) + sum(len(message["content"]) for message in observation) < SHORT
         render = partial(self.chat.next_context, episode, self._tokens)
         context, hidden = await self.aside(limits.window.fit, episode.turns, render, short=short)
-        shown = set(keys_in(context)) if episode.images else ()
-        self._images = {name: image for name, image in episode.images.items() if key_of(name) in shown}
+        self._images = images_in(context, episode.images)
         turn = self._replace(episode, *self.replaced) if self.replaced else await self._sample(episode, context, short)
         if isinstance(turn, Turn):
             turn.hidden = hidden
@@ -91,14 +93,16 @@ class PolicyPlayer:
         turn, guidance, number = Turn(message={}), self.limits.guidance, len(episode.turns)
         if guidance:
             seed, then = derive_seed(self.seed, number, "guidance"), [{"role": "user", "content": guidance.then}]
-            spare = len(self.chat.following(episode, [-1], then)) + 1  # Or endless guidance would escape the action.
+            prompt = episode.shown(hidden=number)
+            spare = len(self.chat.following(prompt, [-1], then)) + 1  # Or endless guidance would escape the action.
             if isinstance(said := await self._reply(turn, context, seed, guidance.max_tokens, spare), Stop):
                 return said
             turn.guidance, turn.guidance_tokens = self.chat.message(said)["content"], len(said)
-            turn.bridge = self.chat.following(episode, said, then)
+            turn.bridge = self.chat.following(prompt, said, then)
         if isinstance(action := await self._reply(turn, context, derive_seed(self.seed, number)), Stop):
             return action
-        turn.message = await self.aside(self.chat.message, action, episode.tools, number, short=short)
+        turn.message = await self.aside(self.chat.message, action, episode.shown().tools, number, short=short)
+        turn.cut = action[-1] not in self.chat.stops
         return turn
 
     async def _reply(
@@ -133,4 +137,4 @@ class PolicyPlayer:
     def _replace(self, episode: Episode, turn: Turn, message: Message) -> Turn:
         """Any guidance stays as it was."""
         action = turn.action[: turn.guidance_tokens] + self.chat.action(message, episode)
-        return replace(turn, message=message, action=action, logprobs=[], replies=[], scores={})
+        return replace(turn, message=message, action=action, logprobs=[], replies=[], scores={}, cut=False)

@@ -8,13 +8,15 @@ from typing import Any
 from counterturn.actors.instance import Answer, Call, Setting
 from counterturn.actors.member import Lost
 from counterturn.envs.episode import Episode, Turn
-from counterturn.envs.protocol import Message, Start, Step
+from counterturn.envs.protocol import Message, Rewriting, Start, Step
 from counterturn.envs.seeds import derive_seed
 
 Ask = Callable[[Call], Awaitable[Answer]]
 Player = Callable[[Episode], Awaitable["Turn | Stop"]]
 """Gives the next turn of an episode, with its action and no observation yet."""
 LOST = "An actor died under the episode."
+NOTES = {"reset": {"reset": True}, "cut_short": {"ended": True}, "rank": {"ended": True}}
+"""They set apart the helpers' replies that a turn holds, and that its `step` did not ask for."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,10 @@ class Rollout:
         self._replies: list[Message] = []
         """Those of `reset` wait here for the first turn."""
 
-    async def call(
-        self, method: str, *arguments: Any, setting: Setting | None = None, replies: list[Message] | None = None
-    ) -> Any:
-        """With recorded `replies`, no helper LLM is asked."""
-        answer = await self._ask(Call(self._name, method, arguments, setting, replies))
-        self._replies += [reply | {"reset": True} if method == "reset" else reply for reply in answer.replies]
+    async def call(self, method: str, *arguments: Any, **fields: Any) -> Any:
+        """`fields` are those of a `Call`."""
+        answer = await self._ask(Call(self._name, method, arguments, **fields))
+        self._replies += [reply | NOTES.get(method, {}) for reply in answer.replies]
         if self.episode.turns:
             self.episode.turns[-1].replies += self._replies
             self._replies = []
@@ -64,14 +64,20 @@ class Rollout:
             over = len(episode.turns) >= max_turns
             turn = Stop(f"The episode reached rollout.max_turns={max_turns}.") if over else await player(episode)
             if isinstance(turn, Stop):
-                await self.call("leave")
+                if episode.turns:
+                    settle(episode, await self.call("cut_short"))
+                else:
+                    await self.call("leave")
                 # Where not even the first action was possible, the policy is not to blame.
                 episode.end, episode.cause = "truncated" if episode.turns else "failed", turn.cause
                 return
             if snapshots is not None:
                 snapshots.append(None if snapshots and snapshots[0] is None else await self.call("snapshot"))
             episode.turns.append(turn)
-            step: Step = await self.call("step", turn.message)
+            usage = {"context": turn.kept + len(turn.suffix), "action": len(turn.action), "cut": turn.cut}
+            step: Step = await self.call("step", turn.message, usage=usage)
+            if isinstance(step, Rewriting):
+                turn.history, turn.tools = step.history, step.tools
             turn.observation, turn.reward, turn.info = step.observation, step.reward, step.info
             episode.reward, episode.success = episode.reward + step.reward, step.success
             for key, value in step.metrics.items():
@@ -80,6 +86,14 @@ class Rollout:
                 episode.end, episode.cause = "truncated", "The episode reached a limit of the environment's."
             if step.done:
                 return
+
+
+def settle(episode: Episode, step: Step) -> None:
+    """Adds what an episode earns after its last action. That turn's own reward stays, as a replay will find it."""
+    episode.reward, episode.success = episode.reward + step.reward, episode.success or step.success
+    episode.turns[-1].info = episode.turns[-1].info | step.info
+    for key, value in step.metrics.items():
+        episode.metrics.setdefault(key, []).append(value)
 
 
 async def play_episode(

@@ -1,7 +1,6 @@
 """The actor that hosts environments."""
 
 import asyncio
-import traceback
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,12 +10,11 @@ import psutil
 
 from counterturn.actors.gateway import Gateway
 from counterturn.actors.helper import Completion, Question
-from counterturn.actors.instance import Answer, Call, Instance, Setting, blocks
+from counterturn.actors.instance import OPENING, Answer, Call, Instance, Setting, blocks
 from counterturn.actors.member import Lost, Member
 from counterturn.actors.roster import Listing, Roster
-from counterturn.envs.errors import HelperError
 from counterturn.envs.plugins import Plugin
-from counterturn.envs.protocol import Step
+from counterturn.envs.tracebacks import cause_of
 
 CLOSING_SECONDS = 5
 
@@ -95,7 +93,7 @@ class Sandbox(Member):
         closing.add_done_callback(self._closing.discard)
 
     async def _guarded(self, call: Call) -> Answer | Lost:
-        if call.method == "reset":
+        if call.method in OPENING:
             part = (call.setting or Setting()).part
             self._playing[call.episode] = part, self._idle[part].pop() if self._idle[part] else self._new(part)
         if call.episode not in self._playing:
@@ -105,8 +103,7 @@ class Sandbox(Member):
             async with asyncio.timeout(self._options.deadline) as deadline:
                 answer = Answer() if call.method == "leave" else await instance.answer(call)
         except Exception as error:
-            cause = "".join(traceback.format_exception(error, limit=-3)).strip()
-            cause, replies = str(error) if isinstance(error, HelperError) else cause, instance.take_replies()
+            cause, replies = cause_of(error), instance.take_replies()
             if deadline.expired():
                 cause = (
                     f"The environment's {call.method} took more than rollout.step_deadline={self._options.deadline} s."
@@ -117,11 +114,12 @@ class Sandbox(Member):
                     self.work["hung"] += not instance.kill()
             self._discard(call.episode)
             return Answer(failure=cause, replies=replies)
-        stepped = isinstance(answer.result, Step)
-        if (call.method == "leave" or (stepped and answer.result.done)) and self._playing.pop(call.episode, None):
+        stepped = call.method == "step"
+        over = call.method in ("leave", "cut_short", "rank") or (stepped and answer.result.done)
+        if over and self._playing.pop(call.episode, None):
             instance.hang_up()
             self._idle[part].append(instance)
-            self.work["episodes"] += 1
+            self.work["episodes"] += call.method != "rank"
         self.work["turns"] += stepped
         return answer
 

@@ -21,12 +21,13 @@ def report_failures(tally: Tally, plan: Plan) -> None:
         warn(f"{tally.causes[LOST]} of {played} episodes were lost with an actor, and are left out.{hint}")
     spared = (LOST, SET_ASIDE) if plan.placement.sizes["learner"] else ()
     causes = Counter({cause: count for cause, count in tally.causes.items() if cause not in spared})
-    report_causes("episodes", causes, played, share)
+    report_causes("episodes", causes, played, share, plan.shown)
     of_branches = Counter({cause: count for cause, count in tally.branch_causes.items() if cause != LOST})
-    report_causes("branches", of_branches, tally.counts["branches"], share)
+    report_causes("branches", of_branches, tally.counts["branches"], share, plan.shown)
 
 
-def report_causes(kind: str, causes: Counter[str], played: int, share: float) -> None:
+def report_causes(kind: str, causes: Counter[str], played: int, share: float, shown: set[str] | None = None) -> None:
+    """`shown` gains each traceback's frames. Of one that it holds, a warning has only the last line."""
     if not (failed := causes.total()):
         return
     cause = causes.most_common(1)[0][0]
@@ -35,6 +36,10 @@ def report_causes(kind: str, causes: Counter[str], played: int, share: float) ->
             f"{failed} of {played} {kind} failed, more than rollout.max_failed_share={share}. "
             f"The commonest cause:\n{cause}"
         )
+    frames = "".join(line for line in cause.splitlines() if line.lstrip(" |").startswith('File "'))
+    if shown is not None:
+        cause = cause.splitlines()[-1] if frames in shown else cause
+        shown.add(frames)
     warn(f"{failed} of {played} {kind} failed, and are left out. The commonest cause: {cause}")
 
 

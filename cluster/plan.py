@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from counterturn.actors.cross_encoder import class_of
@@ -33,6 +33,7 @@ class Plan:
     placement: Placement
     on_cluster: bool
     replay_safe: bool
+    ranked: frozenset[str]
     train_tasks: Sequence[Share]
     eval_tasks: Sequence[Share]
     eval_episodes: int
@@ -41,6 +42,8 @@ class Plan:
     vocabulary: int
     prompt_tokens: int
     warnings: list[str]
+    shown: set[str] = field(default_factory=set)
+    """The tracebacks that the run has printed, which it does not print again."""
 
     def limits(self, evaluating: bool) -> Limits:
         sampling, own, rollout = self.recipe.sampling, self.recipe.eval, self.recipe.rollout
@@ -57,6 +60,7 @@ class Plan:
             guidance=methods.guidance,
             gold_answer=not evaluating and bool(methods.requiring("gold_answer")),
             branch_tokens=rollout.branch_tokens if methods.requiring("fork") and not evaluating else 0,
+            ranked=self.ranked,
             likeliest=0 if evaluating else self.recipe.loss.top_tokens,
         )
 
@@ -195,6 +199,7 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
         placement=placement,
         on_cluster=cluster is not None,
         replay_safe=found.replay_safe,
+        ranked=found.ranked,
         train_tasks=found.train_tasks,
         eval_tasks=found.eval_tasks,
         eval_episodes=episodes,

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from counterturn.actors.group_play import Order
 from counterturn.actors.instance import Setting
-from counterturn.actors.rollout import Stop, demonstrator, play_episode
+from counterturn.actors.ranking import rank_episodes
+from counterturn.actors.rollout import Player, Stop, demonstrator, play_episode
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.stage import Stage, staged
 from counterturn.envs.episode import Episode, Group, Turn
@@ -18,12 +19,19 @@ from counterturn.envs.seeds import derive_seed
 MOST_ACTION_BYTES = 64 * 2**20
 
 
+def _episode(stage: Stage, task: int, seed: int, setting: Setting, player: Player, max_turns: int) -> Episode:
+    episode = stage.run(play_episode("", task, seed, setting, player, stage.ask, max_turns))
+    if stage.call(setting.part, "ranks_groups"):
+        stage.run(rank_episodes("", task, seed, setting, stage.ask, [episode]))
+    return episode
+
+
 def demonstrate(stage: Stage, order: Order, max_turns: int, evaluating: bool = False) -> Group:
     episodes, task = [], order.task - order.first
     for index in range(order.size):
         player = demonstrator("", derive_seed(order.sampling_seed, index), stage.ask)
         setting = order.setting(index, evaluating)
-        episodes.append(stage.run(play_episode("", task, order.seed, setting, player, stage.ask, max_turns)))
+        episodes.append(_episode(stage, task, order.seed, setting, player, max_turns))
     return Group(episodes=episodes, id=order.id, task=order.task, seed=order.seed)
 
 
@@ -47,7 +55,6 @@ def play(recipe: Recipe, task: int, act: Callable[[list[Message]], str | None]) 
         count = stage.task_count
         require(0 <= task < count, f"There is no task {task}. The environment has {count}, numbered from 0.")
         (part, first), seed = stage.locate(task), derive_seed("play", recipe.seed, task)
-        setting, turns = Setting(part, seed), recipe.rollout.max_turns
-        episode = stage.run(play_episode("", task - first, seed, setting, player, stage.ask, turns))
+        episode = _episode(stage, task - first, seed, Setting(part, seed), player, recipe.rollout.max_turns)
     # Faults propagate here, so an episode with no turn is one that the person gave up at once.
     return episode if episode.turns else replace(episode, end="truncated")

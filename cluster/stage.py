@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from counterturn.actors.gateway import Gateway
 from counterturn.actors.helper import Completion, Helper, Question
-from counterturn.actors.instance import Answer, Call, Instance, Setting, blocks
+from counterturn.actors.instance import OPENING, Answer, Call, Instance, Setting, blocks
 from counterturn.actors.roles import casts, pool_of
 from counterturn.cluster.llm_section import engine_options
 from counterturn.cluster.options import Recipe
@@ -58,7 +58,7 @@ class Stage:
         return [(part, first) for part, first in self._firsts.items() if first <= task][-1]
 
     async def ask(self, call: Call) -> Answer:
-        if call.method == "reset":
+        if call.method in OPENING:
             self._playing = self.instances[(call.setting or Setting()).part]
         return Answer() if call.method == "leave" else await self._playing.answer(call)
 
@@ -79,8 +79,8 @@ class Stage:
 
     def _end(self, part: str) -> None:
         self.instances[part].hang_up()
-        if self.instances[part].environment:
-            self.call(part, "close")
+        if self.instances[part].environment and asyncio.iscoroutine(ending := self.call(part, "close")):
+            self.run(ending)
         if thread := self.instances[part].thread:
             thread.shutdown(wait=False)
 

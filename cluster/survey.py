@@ -7,6 +7,7 @@ from counterturn.cluster.options import Recipe
 from counterturn.cluster.orders import Share
 from counterturn.cluster.stage import Stage, staged
 from counterturn.envs.errors import InputError, require
+from counterturn.envs.plugins import AGENT
 from counterturn.envs.protocol import Start, missing_role
 
 
@@ -16,6 +17,7 @@ class Survey:
     eval_tasks: list[Share]
     replay_safe: bool
     shows_images: bool
+    ranked: frozenset[str]
     starts: list[Start]
     warnings: list[str]
 
@@ -55,6 +57,7 @@ def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> Survey:
             eval_tasks=held_out,
             replay_safe=all(own.replay_safe for own in stage.instances.values()),
             shows_images=any(stage.call(part, "shows_images") for part in starts),
+            ranked=frozenset(part for part in starts if stage.call(part, "ranks_groups")),
             starts=[start or Start([{"role": "user", "content": "Hello."}]) for start in starts.values()],
             warnings=[f"{name} is set, but the environment does not ask for it." for name in idle],
         )
@@ -78,6 +81,15 @@ def _require_offers(recipe: Recipe, stage: Stage, part: str, begun: bool) -> Non
             return True  # It defines the method, which needs an episode.
 
     if needing := methods.requiring("fork"):
+        require(
+            name != AGENT,
+            f"The method {needing[0]} plays branches, and an agent's function cannot be started again from its middle. "
+            "Use a method that needs none, such as infopo or grpo.",
+        )
+        require(
+            not stage.call(part, "ranks_groups"),
+            f"The method {needing[0]} plays branches, which have no reward in {name}, since it ranks whole groups.",
+        )
         if (snapshot := offer("snapshot")) is not None and begun:
             offer("restore", snapshot)
         require(

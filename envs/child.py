@@ -19,7 +19,7 @@ from typing import Any
 from counterturn.envs.errors import HelperError, InputError
 from counterturn.envs.llm import Line
 from counterturn.envs.plugins import ENVIRONMENTS, find_class
-from counterturn.envs.protocol import LINE, Environment
+from counterturn.envs.protocol import LINE, Environment, Start, Step
 from counterturn.envs.results import checked
 from counterturn.envs.tracebacks import cause_of, explained
 
@@ -93,7 +93,7 @@ class _Child:
             return list(map(int if method == "tasks" else str, result))
         if method == "rank":
             return list(map(vars, result))
-        return vars(result) if method in ("reset", "step") else None if method in ("close", "restore") else result
+        return vars(result) if isinstance(result, Start | Step) else None if method in ("close", "restore") else result
 
 
 def serve(descriptor: int) -> None:

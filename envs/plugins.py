@@ -15,7 +15,9 @@ from counterturn.envs.errors import InputError, require, suggest
 from counterturn.envs.protocol import Environment
 from counterturn.envs.seeds import derive_seed
 
+AGENT = "agent"
 ENVIRONMENTS = {
+    AGENT: "counterturn.envs.agent.game:Agent",
     "akinator": "counterturn.envs.akinator.game:Akinator",
     "alfworld": "counterturn.envs.alfworld.game:AlfWorld",
     "colbench": "counterturn.envs.colbench.game:ColBench",
@@ -52,7 +54,7 @@ class Plugin:
 
 def _arrived(name: str, options: bytes, python: str) -> Plugin:
     if not python and (source := name.rpartition(":")[0]).endswith(".py"):
-        _import_file(Path(source).resolve())
+        import_file(Path(source).resolve())
     return Plugin(name, pickle.loads(options), python)
 
 
@@ -70,8 +72,10 @@ def find_class(name: str, built_in: Mapping[str, str], kind: type) -> type[Any]:
     source, _, attribute = built_in.get(name, name).rpartition(":")
     noun = kind.__name__.lower()
     require(source, f"Unknown {noun} {name!r}. {suggest(name, built_in)} Your own is named FILE.py:Class.")
+    if not source.endswith(".py") and not source.startswith("counterturn."):
+        _import_from(Path.cwd())
     try:
-        module = _import_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+        module = import_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
     except (ModuleNotFoundError, FileNotFoundError) as error:
         raise InputError(f"Cannot load the {noun} {name}: {error}") from error
     found = getattr(module, attribute, None)
@@ -80,9 +84,10 @@ def find_class(name: str, built_in: Mapping[str, str], kind: type) -> type[Any]:
     return found
 
 
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     name = f"counterturn_user_{derive_seed(str(path)):x}"
     if name not in sys.modules:
+        _import_from(path.parent)
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None and spec.loader is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -92,3 +97,9 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _import_from(folder: Path) -> None:
+    """A user's code finds the modules beside it. They come last, so that none hides an installed package."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -51,6 +51,15 @@ class Step:
     """Ends the episode at a limit that the policy ran into, such as a time-out of its own code. It is still scored."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Rewriting(Step):
+    """A step of an agent that keeps its own history, and has not simply added to it."""
+
+    history: list[Message]
+    """What the policy sees before `observation`, in place of all that it has seen and said."""
+    tools: list[dict[str, Any]]
+
+
 class Environment(ABC):
     """A dataclass whose fields are the recipe's `env.*` keys. An instance plays one episode at a time.
 
@@ -89,6 +98,18 @@ class Environment(ABC):
     def step(self, action: Message) -> Step | Awaitable[Step]:
         """Answers the policy's assistant message."""
 
+    def cut_short(self) -> Step | Awaitable[Step]:
+        """What an episode earns when a limit of the run, such as `rollout.max_turns`, ends it before `step` does."""
+        return Step()
+
+    def ranks_groups(self) -> bool:
+        """True if episodes earn what `rank` gives them, beside the rewards of their steps."""
+        return False
+
+    def rank(self, task: int, seed: int, conversations: list[list[Message]]) -> list[Step] | Awaitable[list[Step]]:
+        """What each of a group's ended episodes earns, seen side by side. It is called with no `reset` before it."""
+        raise InputError(f"{type(self).__name__} says that it ranks groups, and needs rank too.")
+
     def tasks(self, split: Split) -> Sequence[int]:
         """The tasks of a split. By default a tenth are held out, by their number."""
         return [task for task in range(self.task_count()) if is_held_out(task, 0.1) == (split == "test")]
@@ -124,5 +145,5 @@ class Environment(ABC):
             raise InputError(missing_role(role))
         return HelperLLM(line, role)
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> Awaitable[None] | None:  # noqa: B027
         """Frees whatever the instance holds."""

@@ -14,7 +14,7 @@ import psutil
 
 from counterturn.envs.child import from_json
 from counterturn.envs.errors import HelperError, InputError, RunError
-from counterturn.envs.protocol import LINE, Environment, Message, Split, Start, Step
+from counterturn.envs.protocol import LINE, Environment, Message, Rewriting, Split, Start, Step
 
 BOOT = """
 import importlib.util, sys, types
@@ -79,7 +79,11 @@ class Remote(Environment):
         return [Step(**own) for own in self.call("rank", task, seed, conversations)]
 
     def step(self, action: Message) -> Step:
-        return Step(**self.call("step", action))
+        fields = self.call("step", action)
+        return Rewriting(**fields) if "history" in fields else Step(**fields)
+
+    def cut_short(self) -> Step:
+        return Step(**self.call("cut_short"))
 
     def demonstrate(self, messages: list[Message], seed: int) -> str:
         return str(self.call("demonstrate", messages, seed))

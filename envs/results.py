@@ -8,7 +8,7 @@ from typing import Any
 from counterturn.envs.images import Images, named
 from counterturn.envs.protocol import Message, Start, Step
 
-EXPECTED = {"reset": Start, "step": Step, "demonstrate": str, "gold_answer": str}
+EXPECTED = {"reset": Start, "step": Step, "cut_short": Step, "demonstrate": str, "gold_answer": str}
 
 
 def checked(method: str, result: Any) -> Any:

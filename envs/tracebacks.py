@@ -1,4 +1,4 @@
-"""Tells the errors of a user's code from ours, and gives their traceback without our frames."""
+"""Tells the errors of a user's code from ours, and gives their traceback without the frames that led to their code."""
 
 import inspect
 import sysconfig
@@ -58,8 +58,7 @@ def _trim(report: traceback.TracebackException, error: BaseException) -> bool:
     """Says whether the error, or one that caused it, is the user's."""
     frames = _frames(error)
     first = next((index for index, frame in enumerate(frames) if _is_users(frame)), len(frames))
-    pairs = list(zip(report.stack, frames, strict=False))[first:]
-    report.stack[:] = [line for line, frame in pairs if not _is_ours(frame)]
+    del report.stack[:first]
     found = bool(report.stack) or (isinstance(error, SyntaxError) and _is_users_file(error.filename or ""))
     if report.__context__ and error.__context__:
         _trim(report.__context__, error.__context__)
