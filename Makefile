@@ -5,10 +5,14 @@ PIP := $(BIN)/python -m pip install --quiet -c deploy/constraints.txt
 # Whole files go to each worker, in the order that tests/conftest.py gives them.
 SIDE_BY_SIDE := --numprocesses logical --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo study test test-cluster test-vllm test-install lint alfworld alfworld-wheels verifiers webarena
+.PHONY: demo keys study test test-cluster test-vllm test-install lint alfworld alfworld-wheels verifiers webarena
 
 demo: .venv/installed
 	$(BIN)/counterturn train demo --out $(OUT)
+
+# Writes docs/keys.md from the code.
+keys: .venv/installed-dev
+	$(BIN)/python tests/manual/keys.py
 
 # Goes on where it stopped. TABLE=adult.csv adds the run with a pretrained model.
 study: .venv/installed-dev

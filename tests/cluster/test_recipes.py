@@ -2,7 +2,6 @@ import contextlib
 import importlib.util
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 import tomli_w
@@ -11,7 +10,6 @@ from counterturn.cluster import ray_host
 from counterturn.cluster.capacity import Capacity
 from counterturn.cluster.recipe import load_recipe, parse_recipe, recipe_table
 from counterturn.cluster.recipe_files import BUILT_IN
-from counterturn.cluster.validation import flatten
 
 from support import alfworld
 from support.commands import GAMES, apart, contents, here, train
@@ -181,9 +179,3 @@ def test_help_loads_neither_torch_nor_ray():
     script = "import sys; sys.modules.update(torch=None, ray=None); from counterturn.cluster.cli import main; main()"
     result = apart("--help", command=[sys.executable, "-c", script])
     assert result.code == 0 and "train" in result.out
-
-
-def test_the_manual_has_every_key():
-    manual = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").glob("*.md"))
-    keys = [*flatten(recipe_table(load_recipe("starter"))), *flatten(recipe_table(load_recipe("demo")))]
-    assert [key for key in keys if f"`{key}`" not in manual] == []
