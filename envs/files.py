@@ -51,7 +51,8 @@ def parse_json(text: str, where: str, advice: str = "") -> Any:
         raise InputError(f"{where} is not valid JSON: {reason}.{advice}") from error
     except ValueError as error:
         raise InputError(f"{where} holds a number with too many digits.") from error
-    require_shallow(data, where)
+    if text.count("[") + text.count("{") > MOST_DEPTH:  # Walking every small record would take longer than parsing it.
+        require_shallow(data, where)
     return data
 
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from counterturn.envs.errors import InputError, require, suggest
@@ -14,7 +14,8 @@ from counterturn.envs.files import LONGEST_LINE, Record, json_objects, lines_of,
 Records = Iterator[tuple[str, Record]]
 """Each after the words that name its place in a message."""
 
-TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+SEPARATED = (".csv", ".tsv")
+TABLES = (*SEPARATED, ".json", ".jsonl", ".ndjson", ".parquet")
 MOST_PARQUET_ROWS = 20_000_000
 """Its size says little, since it is compressed."""
 NO_TITLE = " The first line must name the columns, with no title above it and no notes below the rows."
@@ -25,7 +26,7 @@ def read_records(path: Path, columns: Sequence[str] = ()) -> Records:
     require(path.exists(), f"Cannot read {path}: No such file or directory.")
     suffix = ".parquet" if path.is_dir() else path.suffix.lower()
     require(suffix in TABLES, f"{path} is not a table. Give a file that ends in {', '.join(TABLES)}.")
-    read = _parquet if suffix == ".parquet" else _csv if suffix in (".csv", ".tsv") else _json
+    read = _parquet if suffix == ".parquet" else _csv if suffix in SEPARATED else _json
     return ((where, record) for where, record in read(path, columns) if not all(map(is_empty, record.values())))
 
 
@@ -39,12 +40,6 @@ def is_empty(value: object) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-def respelled(record: Record, names: Iterable[str]) -> Record:
-    """With these names in place of the record's own spelling of them."""
-    ours = {column_key(name): name for name in names}
-    return {ours.get(column_key(name), name): value for name, value in record.items()}
 
 
 def choose_columns(names: Sequence[str], wanted: Sequence[str], source: object, advice: str = "") -> list[int]:
@@ -65,23 +60,43 @@ def _csv(path: Path, wanted: Sequence[str]) -> Records:
     with open_text(path) as file:
         lines = lines_of(file)
         head = list(itertools.islice(lines, 20))
-        first, *rest = [line for line in head if line.strip()] or [""]
-        # A title holds no separator, and must not make the table below it read as a single column.
-        separator = max(",;\t|", key=lambda own: (first.count(own), all(own in line for line in rest)))
+        separator = max(",;\t|", key=lambda own: _fit(head, own))
         reader = csv.reader(itertools.chain(head, lines), delimiter=separator, skipinitialspace=True, strict=True)
         try:
-            rows = (row for row in reader if any(map(str.strip, row)))
+            rows = filter(_is_filled, reader)
             header = [name.strip() for name in next(rows, [])]
             while header and not header[-1]:
                 header.pop()
             chosen = choose_columns(header, wanted, path, NO_TITLE) if header else []
+            # Before the first name stands a data frame's index, or a sheet's margin. A later gap may be a title's.
+            gaps = (
+                []
+                if wanted
+                else [place for place, name in enumerate(header) if not name and place > min(chosen, default=0)]
+            )
             for row in rows:
                 where = f"{path}, line {reader.line_num}"
-                if len(row) < len(header) or any(map(str.strip, row[len(header) :])):
+                if len(row) < len(header) or _is_filled(row[len(header) :]):
                     raise InputError(f"{where} has {len(row)} cells, but the header has {len(header)}.{NO_TITLE}")
-                yield where, {header[place]: row[place].strip() or None for place in chosen}
+                if gaps and _is_filled([row[place] for place in gaps]):
+                    raise InputError(f"{where} has a value in a column with no name.{NO_TITLE}")
+                yield where, {header[place]: row[place].strip() for place in chosen}
         except csv.Error as error:
             raise InputError(f"{path}, line {reader.line_num} is not valid CSV: {error}.") from error
+
+
+def _fit(head: list[str], separator: str) -> tuple[bool, int, bool]:
+    """Whether it cuts the first row into as many cells as the header, how many those are, and whether it cuts all rows.
+
+    A title holds no separator, and by the last of these it does not make the table below it read as a single column.
+    """
+    rows = filter(_is_filled, csv.reader(head, delimiter=separator, skipinitialspace=True))
+    first, *rest = list(map(len, rows)) or [0]
+    return first > 1 and rest[:1] == [first], first, all(width > 1 for width in rest)
+
+
+def _is_filled(cells: list[str]) -> bool:
+    return any(map(str.strip, cells))
 
 
 def _json(path: Path, wanted: Sequence[str]) -> Records:

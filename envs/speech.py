@@ -1,9 +1,14 @@
-"""What of a model's text is addressed to others."""
+"""What of a text can be passed on to others."""
 
 
 def spoken(text: str | None) -> str:
     """The text without its reasoning, whether or not that was closed."""
     return (text or "").rpartition("</think>")[2].partition("<think>")[0]
+
+
+def storable(text: str) -> str:
+    """With "?" for each half of a surrogate pair, which JSON can spell and which could be neither sent nor stored."""
+    return text.encode(errors="replace").decode()
 
 
 def says_nothing(text: str) -> bool:

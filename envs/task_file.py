@@ -1,54 +1,83 @@
 """A user's own tasks, one for each record of a file, with a holdout by their content."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from counterturn.envs.errors import InputError, require, suggest
 from counterturn.envs.files import Record
 from counterturn.envs.protocol import Split
-from counterturn.envs.records import column_key, is_empty, read_records, respelled
+from counterturn.envs.records import NO_TITLE, SEPARATED, column_key, is_empty, read_records
 from counterturn.envs.seeds import derive_seed, split_by_content
 from counterturn.envs.sharing import shared
+from counterturn.envs.speech import storable
 from counterturn.envs.table import one_line
+
+
+class Task(dict[str, Any]):
+    """A record whose fields are found whatever the case, spaces and underscores of their names."""
+
+    def __missing__(self, name: str) -> Any:
+        if (own := self._spelling(name)) is None:
+            raise KeyError(f"The task has no field {name}. {suggest(str(name), self)}")
+        return self[own]
+
+    def __contains__(self, name: object) -> bool:
+        return self._spelling(name) is not None
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def _spelling(self, name: object) -> str | None:
+        return next((own for own in self if column_key(str(own)) == column_key(str(name))), None)
 
 
 @dataclass(frozen=True)
 class TaskFile:
     _texts: list[str]
     """As JSON, which no episode can change."""
-    _places: list[str]
     _identities: list[int]
 
     def __len__(self) -> int:
         return len(self._texts)
 
     def __getitem__(self, task: int) -> Record:
-        return dict(json.loads(self._texts[task]))
-
-    def where(self, task: int) -> str:
-        """The file and line, for messages."""
-        return self._places[task]
+        return Task(json.loads(self._texts[task]))
 
     def split(self, split: Split, holdout: float = 0.1) -> list[int]:
+        """The numbers of a split's tasks. Those with the same content fall on one side."""
         return split_by_content(self._identities, split, holdout)
 
 
+def read_tasks(path: Path | str, needs: Sequence[str] = ()) -> TaskFile:
+    """A table's records by number, each as a dict. Every one must fill the fields that it `needs`.
+
+    The instances of an environment in a process share what is read.
+    """
+    return _read(Path(path), (needs,) if isinstance(needs, str) else tuple(needs))
+
+
 @shared
-def read_tasks(path: Path, needs: tuple[str, ...] = (), takes: tuple[str, ...] = ()) -> TaskFile:
-    """Every task must fill the fields that it `needs`. These and those that it `takes` are found in any spelling."""
-    texts, places, identities = [], [], []
+def _read(path: Path, needs: tuple[str, ...]) -> TaskFile:
+    texts, identities = [], []
     for where, found in read_records(path):
-        record = respelled(found, (*needs, *takes))
+        record = Task(found)
         for name in needs:
             if is_empty(record.get(name)):
-                raise InputError(f"{where} has no {name}. {'' if name in record else suggest(name, record)}".strip())
-        task = {name: value for name, value in record.items() if isinstance(value, str) or not is_empty(value)}
-        texts.append(json.dumps(task, ensure_ascii=False, default=str).encode(errors="replace").decode())
-        places.append(where)
+                advice = (
+                    ""
+                    if name in record
+                    else f" {suggest(name, record):.500}{NO_TITLE * (path.suffix.lower() in SEPARATED)}"
+                )
+                raise InputError(f"{where} has no {name}.{advice}")
+        # A table's export gives each task the fields of all, with nulls.
+        task = {name.strip(): value for name, value in found.items() if isinstance(value, str) or not is_empty(value)}
+        texts.append(storable(json.dumps(task, ensure_ascii=False, default=str)))
         identities.append(_identity(texts[-1]))
     require(texts, f"{path} has no tasks.")
-    return TaskFile(texts, places, identities)
+    return TaskFile(texts, identities)
 
 
 def _identity(text: str) -> int:

@@ -1,6 +1,5 @@
 """Reads conversations that were held elsewhere, from JSON Lines or a JSON list."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from counterturn.envs.episode import Episode, Turn
 from counterturn.envs.errors import InputError, require
 from counterturn.envs.files import Record, json_objects, parse_json, require_whole_characters
 from counterturn.envs.protocol import Message
-from counterturn.envs.records import is_empty, respelled
+from counterturn.envs.records import column_key, is_empty
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 FIELDS = ("messages", "tools", "group", "reward", "gold_answer")
@@ -30,24 +29,26 @@ def read_transcripts(path: Path, *, scored: bool) -> list[Transcript]:
     """Each line in order. With `scored`, a line needs its `group` and `reward`."""
     transcripts = []
     for where, found in json_objects(path):
-        if not (record := _filled(found, FIELDS)):
+        if all(map(is_empty, found.values())):
             continue
+        record = _filled(found, FIELDS)
         episode = _episode(record, where)
         if scored:
             group, reward = record.get("group"), record.get("reward")
             named = isinstance(group, str | int) and not is_empty(group)
             require(named, f'{where} needs a "group": a name that episodes of one task share.')
-            if not (isinstance(reward, int | float) and abs(reward) < 1e30 and math.isfinite(reward)):
+            if not (isinstance(reward, int | float) and abs(reward) < 1e30):
                 raise InputError(f'{where} needs a "reward" that is a finite number, and has {reward!r:.60}.')
             episode.reward = float(reward)
-        transcripts.append(Transcript(where, str(record.get("group")), episode))
+        transcripts.append(Transcript(where, str(record.get("group")).strip(), episode))
     require(transcripts, f"{path} holds no transcripts.")
     return transcripts
 
 
 def _filled(record: Record, names: tuple[str, ...]) -> Record:
     """A table's export gives each record the fields of all, with nulls, which a chat template would write out."""
-    return respelled({name: value for name, value in record.items() if value is not None}, names)
+    ours = {column_key(name): name for name in names}
+    return {ours.get(column_key(name), name): value for name, value in record.items() if value is not None}
 
 
 def _episode(record: Record, where: str) -> Episode:
@@ -96,7 +97,8 @@ def _text_of(part: Any, where: str) -> str:
 def _tool_call(call: Record, where: str) -> Record:
     """OpenAI's logs hold the arguments as JSON text, and chat templates expect them as an object."""
     if "function" not in call and "arguments" in call:
-        call = {"type": "function", "function": call} | ({"id": call["id"]} if "id" in call else {})
+        flat = {"name": call.get("name"), "arguments": call["arguments"]}
+        call = ({"id": call["id"]} if "id" in call else {}) | {"type": "function", "function": flat}
     function = call.get("function")
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise InputError(f'{where}: a tool call needs a "function" with "name" and "arguments".')

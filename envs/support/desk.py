@@ -110,4 +110,4 @@ class Support(Environment):
         ]
 
     def _scenarios(self) -> TaskFile:
-        return read_tasks(self.data, needs=("customer",), takes=("opening",))
+        return read_tasks(self.data, needs=("customer",))
