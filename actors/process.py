@@ -1,6 +1,5 @@
 """Prepares each of a run's processes, before torch is imported."""
 
-import atexit
 import gc
 import os
 
@@ -16,10 +15,12 @@ THREADS = {
 
 
 def collect_rarely() -> None:
-    """Each full collection walks through all that torch and transformers have imported, and so does Python's exit."""
+    """Each full collection walks through all that torch and transformers have imported.
+
+    The one at exit must stay: it is what writes out a file that a user's module has left open.
+    """
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, 200)
-    atexit.register(gc.freeze)
 
 
 def prepare() -> None:

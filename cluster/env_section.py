@@ -1,10 +1,8 @@
 """The `env` section of a recipe: one environment, or a mixture of several."""
 
 import dataclasses
-import os
 import re
 from contextlib import closing, suppress
-from pathlib import Path
 from types import GenericAlias
 from typing import Any
 
@@ -86,5 +84,5 @@ def _has_own_python(name: str) -> bool:
 def _interpreter(value: object) -> str:
     """A bare name is looked up on the PATH. Links are not followed: a virtual environment's python is one."""
     if isinstance(value, Located) and "/" in value:
-        return os.path.normpath(value.folder / Path(value).expanduser())
+        return str(value.absolute())
     return str(value)

@@ -1,8 +1,8 @@
 """Plays held-out tasks."""
 
-import asyncio
 import math
 from collections import defaultdict
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -14,13 +14,10 @@ from counterturn.cluster.options import Recipe
 from counterturn.cluster.orders import evaluation_orders
 from counterturn.cluster.plan import EVAL_EPISODES, Plan
 from counterturn.cluster.play import demonstrate
-from counterturn.cluster.poison import Poison
-from counterturn.cluster.pools import Pools
+from counterturn.cluster.rollouts import with_pools
 from counterturn.cluster.run_folder import Line
-from counterturn.cluster.runtime import start_runtime
-from counterturn.cluster.spending import Spending
 from counterturn.cluster.stage import staged
-from counterturn.cluster.stopping import run_interruptibly, stop_if_interrupted
+from counterturn.cluster.stopping import stop_if_interrupted
 from counterturn.envs.errors import require
 
 
@@ -68,22 +65,8 @@ async def play_held_out(plan: Plan, batches: Batches) -> Tally:
 
 
 def evaluate(plan: Plan, debug: bool = False) -> dict[str, Any]:
-    with start_runtime(plan, debug) as runtime:
-
-        async def run() -> dict[str, Any]:
-            pools = Pools(plan, runtime)
-            spending = Spending(plan.recipe.roles, pools)
-            async with pools.running():
-                await pools.whole()
-                playing = asyncio.create_task(play_held_out(plan, Batches(plan, runtime, pools, Poison())))
-                with spending.watching(playing.cancel):
-                    await asyncio.wait([playing])
-                await spending.count()
-                if playing.cancelled():
-                    spending.require_budget("The evaluation is not complete.")
-                return summarize(playing.result(), plan.recipe.eval.attempts) | spending.line()
-
-        return run_interruptibly(run())
+    tally, tokens = with_pools(plan, "The evaluation", partial(play_held_out, plan), debug)
+    return summarize(tally, plan.recipe.eval.attempts) | tokens
 
 
 def evaluate_demonstrator(recipe: Recipe) -> dict[str, Any]:

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from counterturn.cluster.recipe_files import method_sections
 from counterturn.cluster.traces import read_settings
+from counterturn.cluster.validation import matches
 from counterturn.envs.errors import require
 
 Settings = Mapping[str, Any]
@@ -24,10 +24,10 @@ def group_runs(folders: Sequence[Path], strata: Sequence[str] = STRATA) -> Group
     runs = _with_unset([read_settings(folder) for folder in folders])
     keys = sorted(set().union(*runs) - {"seed"}, key=lambda key: (key not in ("credit.method", "env.name"), key))
     keys = [key for key in keys if len({_shown(run, key) for run in runs if key in run}) > 1]
-    essential = [key for key in keys if not _matches(key, INCIDENTAL)]
+    essential = [key for key in keys if not matches(key, INCIDENTAL)]
     keys = [key for key in keys if key in essential or not _follows(key, [*essential, "seed"], runs)]
 
-    named = [key for key in keys if _matches(key, strata)]
+    named = [key for key in keys if matches(key, strata)]
     free = [key for key in keys if not _follows(key, named, runs)]
     groups: Groups = {}
     for folder, run in zip(folders, runs, strict=True):
@@ -56,10 +56,6 @@ def choose_baseline(labels: Iterable[str], wanted: str | None) -> str:
         f"The baseline {wanted!r} names {len(found)} groups. Choose from: {', '.join(map(repr, found or labels))}.",
     )
     return found[0]
-
-
-def _matches(key: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def _with_unset(runs: Sequence[Settings]) -> list[Settings]:

@@ -1,10 +1,8 @@
 """The `llm` and `eval.llm` sections of a recipe, and what their local models need."""
 
 import importlib.util
-import os
 import re
 from dataclasses import replace
-from pathlib import Path
 
 from counterturn.actors.engine import EngineOptions
 from counterturn.actors.roles import Cast, Role, casts
@@ -33,10 +31,16 @@ def parse_roles(training: Table, evaluation: Table) -> dict[str, Role]:
             keys = table if table.keys() & {"model", "url"} else training.get(role, {}) | table
             own = roles[name] = Role(**validate(Role, keys, f"{name}."))
             own.check(name)
-            if not own.url and isinstance(model := keys["model"], Located):
-                folder = os.path.normpath(model.folder / Path(model).expanduser())
-                roles[name] = replace(own, model=folder) if Path(folder).is_dir() else own
+            if not own.url and isinstance(model := keys["model"], Located) and model.absolute().is_dir():
+                roles[name] = replace(own, model=str(model.absolute()))
     return roles
+
+
+def require_engine(section: str, engine: str) -> None:
+    require(
+        engine != "vllm" or importlib.util.find_spec("vllm"),
+        f"{section}.engine=vllm needs vLLM. Install it from Counterturn's checkout with: pip install '.[gpu]'",
+    )
 
 
 def require_models(roles: dict[str, Role], on_cluster: bool) -> None:
@@ -47,10 +51,7 @@ def require_models(roles: dict[str, Role], on_cluster: bool) -> None:
             if not on_cluster:
                 read_key(name, role)
             continue
-        require(
-            role.engine != "vllm" or importlib.util.find_spec("vllm"),
-            f"{name}.engine=vllm needs vLLM. Install it from Counterturn's checkout with: pip install '.[gpu]'",
-        )
+        require_engine(name, role.engine)
         Chat.load(ModelOptions(path=role.model, template=role.template))
         config = load_config(role.model)
         require(

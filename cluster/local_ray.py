@@ -66,7 +66,10 @@ def local_ray(home: Path) -> Iterator[None]:
         ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
         workers = PREPARED | {"env_vars": {"HOME": str(Path.home())}}
         # One machine needs no autoscaler, and without a dashboard the API server only gathers usage statistics.
-        unused = mock.patch.multiple(ray._private.node.Node, start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT)
+        # With `create`, a later Ray that renames them only starts more slowly.
+        unused = mock.patch.multiple(
+            ray._private.node.Node, create=True, start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT
+        )
         # `timeout` and shells signal a whole process group. Ray must outlive that, so that the driver can still save.
         apart = mock.patch.object(ray._private.services, "ConsolePopen", partial(subprocess.Popen, process_group=0))
         try:

@@ -1,6 +1,6 @@
 """The keys of a recipe. Sections that belong to one component are defined beside it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -268,3 +268,7 @@ class Recipe(Settings):
     @property
     def environments(self) -> dict[str, Part]:
         return self.parts or {"": Part(self.env)}
+
+    def for_evaluation(self) -> "Recipe":
+        """Without the roles that evaluation replaces, so that none of them is started."""
+        return replace(self, roles={key: own for key, own in self.roles.items() if f"eval.{key}" not in self.roles})

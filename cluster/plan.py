@@ -1,8 +1,7 @@
 """Checks a recipe against its data, its model and the machine or cluster, before anything is started or written."""
 
-import importlib.util
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from counterturn.actors.cross_encoder import class_of
@@ -10,7 +9,7 @@ from counterturn.actors.player import Limits
 from counterturn.actors.roles import casts
 from counterturn.cluster.capacity import Capacity, this_machine
 from counterturn.cluster.familiarity import unfamiliar_words
-from counterturn.cluster.llm_section import context_of, require_models
+from counterturn.cluster.llm_section import context_of, require_engine, require_models
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.orders import Share, count
 from counterturn.cluster.placement import Placement, place
@@ -125,14 +124,8 @@ def _require_answers(recipe: Recipe) -> None:
 def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None, with_learner: bool = True) -> Plan:
     """Without a learner, `training` plans the rollouts of a run alone."""
     rollout = recipe.rollout
-    require(
-        rollout.engine != "vllm" or importlib.util.find_spec("vllm"),
-        "rollout.engine=vllm needs vLLM. Install it from Counterturn's checkout with: pip install '.[gpu]'",
-    )
-    if not training:  # No pool is started for a role that evaluation replaces.
-        recipe = replace(
-            recipe, roles={key: own for key, own in recipe.roles.items() if f"eval.{key}" not in recipe.roles}
-        )
+    require_engine("rollout", rollout.engine)
+    recipe = recipe if training else recipe.for_evaluation()
     placement = place(recipe, cluster or this_machine(), training=training, with_learner=with_learner)
 
     episodes = recipe.eval.episodes

@@ -25,6 +25,14 @@ class Located(str):
 
     folder: Path
 
+    def absolute(self) -> Path:
+        return _absolute(self, self.folder)
+
+
+def _absolute(path: str, folder: Path) -> Path:
+    """`Path.expanduser` raises for `~name` where there is no such user. Here that is a name like any other."""
+    return Path(os.path.normpath(folder / os.path.expanduser(path)))  # noqa: PTH111
+
 
 def located_model(model: str) -> str:
     return str(MODELS / model.removeprefix(BUILT_IN_MODEL)) if model.startswith(BUILT_IN_MODEL) else model
@@ -111,12 +119,9 @@ def _merged(base: Table, changes: Table) -> Table:
 
 
 def _anchored(table: Table, folder: Path) -> Table:
-    def absolute(path: str) -> str:
-        return os.path.normpath(folder / Path(path).expanduser())
-
     def plugin(name: str) -> str:
         source, _, attribute = name.strip().rpartition(":")
-        return f"{absolute(source)}:{attribute}" if source.endswith(".py") else name.strip()
+        return f"{_absolute(source, folder)}:{attribute}" if source.endswith(".py") else name.strip()
 
     for section, key in (("model", "path"), ("env", "name"), ("credit", "method")):
         value = table[section].get(key) if isinstance(table.get(section), dict) else None
@@ -126,8 +131,8 @@ def _anchored(table: Table, folder: Path) -> Table:
             continue
         if key in ("name", "method"):
             table[section][key] = ",".join(map(plugin, value.split(","))) if key == "method" else plugin(value)
-        elif Path(absolute(value)).exists():  # Otherwise it is a model's name on the Hub.
-            table[section][key] = absolute(value)
+        elif _absolute(value, folder).exists():  # Otherwise it is a model's name on the Hub.
+            table[section][key] = str(_absolute(value, folder))
     env = table.get("env")
     for part in env["parts"].values() if isinstance(env, dict) and isinstance(env.get("parts"), dict) else ():
         if isinstance(part, dict) and isinstance(part.get("name"), str):

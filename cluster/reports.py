@@ -123,14 +123,14 @@ def comparison(result: Result) -> str:
             at = ", ".join(f"{own:,.0f} {axis}" + f" in {name}" * bool(name) for name, own in budget.items())
             rows = [_compared(label, own, own[f"by_{axis}"]) for label, own in groups.items()]
             head = ("group", "runs", "mean (95%)", "less the baseline (95%)", "p (Holm)", "")
-            parts.append(f"{result['metric']} at {at}\n{_table([head, *rows])}")
+            parts.append(f"{result['metric']} at {at}\n{columns([head, *rows])}")
     if reached := [(label, *_reached(own["to_reach"])) for label, own in groups.items() if own["to_reach"]]:
-        table = _table([("group", "episodes", "share of the baseline's (95%)"), *reached])
+        table = columns([("group", "episodes", "share of the baseline's (95%)"), *reached])
         parts.append(f"To reach the baseline's final {result['metric']}\n{table}")
     return _printable("\n\n".join([*parts, "\n".join([f"The baseline is {result['baseline']}.", *result["notes"]])]))
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def columns(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

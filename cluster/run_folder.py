@@ -5,7 +5,6 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from fnmatch import fnmatchcase
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -16,7 +15,7 @@ from counterturn.cluster.checkpoints import Checkpoints, best_step
 from counterturn.cluster.durable import flush, locked, new_folder, sweep, write_file
 from counterturn.cluster.job_code import moved
 from counterturn.cluster.recipe_files import Table, read_recipe
-from counterturn.cluster.validation import flatten
+from counterturn.cluster.validation import differences, flatten
 from counterturn.envs.errors import require
 from counterturn.envs.files import open_text, parse_json
 
@@ -102,13 +101,10 @@ class RunFolder:
         earlier = parse_recipe(stored)
         before = flatten(recipe_table(earlier)) | {"the order of env.parts": list(earlier.parts)}
         now = flatten(self._table(recipe, shipped)) | {"the order of env.parts": list(recipe.parts)}
-        fixed = (key for key in now | before if not any(fnmatchcase(key, own) for own in MAY_CHANGE))
-        changed = [key for key in fixed if before.get(key) != now.get(key)]
+        changed = differences(before, now, MAY_CHANGE)
         require(
             not changed,
-            f"{self.path} holds a run with other settings: "
-            + "; ".join(f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in changed[:5])
-            + ". Resume it with its own, or choose another --out.",
+            f"{self.path} holds a run with other settings: {changed}. Resume it with its own, or choose another --out.",
         )
         if done:
             self.checkpoints.state(done)
@@ -152,11 +148,15 @@ class RunFolder:
 
     def _each_line(self) -> Iterator[Line]:
         """A last line without its line end was cut by a crash, and is left out."""
-        if self._metrics.exists():
-            with open_text(self._metrics) as file:
-                for number, line in enumerate(file, 1):
-                    if line.strip() and line.endswith("\n"):
-                        yield parse_json(line, f"{self._metrics}, line {number}")
+        if not self._metrics.exists():
+            return
+        with open_text(self._metrics) as file:
+            for number, text in enumerate(file, 1):
+                if text.strip() and text.endswith("\n"):
+                    line = parse_json(text, where := f"{self._metrics}, line {number}")
+                    has_step = isinstance(line, dict) and isinstance(line.get("step"), int)
+                    require(has_step, f"{where} is not an object with a whole number as its step.")
+                    yield line
 
     def record(self, line: Line) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -26,6 +26,18 @@ def read_spent(path: Path) -> Counter[str]:
     return Counter(spent)
 
 
+def token_line(roles: Iterable[str], tokens: Counter[str]) -> dict[str, int]:
+    return {f"{name.replace('.', '_')}_tokens": tokens[name] for name in roles}
+
+
+def excess(roles: Mapping[str, Role], tokens: Counter[str]) -> str:
+    """A sentence about a budget that has been reached, if one has."""
+    for name, role in roles.items():
+        if role.budget and tokens[name] >= role.budget:
+            return f"{name} has used {tokens[name]} tokens, which reaches {name}.budget={role.budget}."
+    return ""
+
+
 class Spending:
     """It is kept beside the checkpoints and not in them, since what a crash undoes has still been paid for."""
 
@@ -38,20 +50,14 @@ class Spending:
         return self._before + Counter(used)
 
     def line(self) -> dict[str, int]:
-        tokens = self.tokens()
-        return {f"{name.replace('.', '_')}_tokens": tokens[name] for name in self._roles}
+        return token_line(self._roles, self.tokens())
 
     def excess(self) -> str:
-        """A sentence about a budget that has been reached, if one has."""
-        tokens = self.tokens()
-        for name, role in self._roles.items():
-            if role.budget and tokens[name] >= role.budget:
-                return f"{name} has used {tokens[name]} tokens, which reaches {name}.budget={role.budget}."
-        return ""
+        return excess(self._roles, self.tokens())
 
-    def require_budget(self, advice: str = "") -> None:
-        if excess := self.excess():
-            raise RunError(f"{excess} {advice}".strip())
+    def require_budget(self, advice: str) -> None:
+        if reached := self.excess():
+            raise RunError(f"{reached} {advice}")
 
     async def count(self) -> None:
         """Does not wait for the actors' next reports."""

@@ -21,6 +21,13 @@ from counterturn.envs.protocol import Split
 T = TypeVar("T")
 
 
+async def start_helper(recipe: Recipe, pool: str) -> Helper:
+    cast, helper = casts(recipe.roles)[pool], Helper()
+    device = choose_device(recipe, pool) if cast.common.device == "auto" else cast.common.device
+    await helper.start(cast, engine_options(cast, device, os.cpu_count() or 1))
+    return helper
+
+
 class Stage:
     """Plays one episode at a time. A helper LLM is started by its first call."""
 
@@ -92,10 +99,7 @@ class Stage:
         if (budget := roles[question.role].budget) and self._spent[question.role] >= budget:
             raise HelperError(f"{question.role}.budget={budget} has been reached.")
         if (pool := pool_of(roles)[question.role]) not in self._helpers:
-            cast, helper = casts(roles)[pool], Helper()
-            device = choose_device(self._recipe, pool) if cast.common.device == "auto" else cast.common.device
-            await helper.start(cast, engine_options(cast, device, os.cpu_count() or 1))
-            self._helpers[pool] = helper
+            self._helpers[pool] = helper = await start_helper(self._recipe, pool)
             self._stack.callback(lambda: self.run(helper.close()))
         completion = await self._helpers[pool].complete(question)
         self._spent[question.role] += completion.prompt_tokens + completion.completion_tokens

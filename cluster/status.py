@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from counterturn.cluster.live import Live
+from counterturn.cluster.run_folder import RunFolder
 from counterturn.envs.errors import require, suggest
 
 POOLS = ("replicas", "workers", "sandboxes")
@@ -36,8 +37,6 @@ def pace(lines: Sequence[Mapping[str, Any]], overlapping: bool) -> dict[str, Any
 def status(path: Path) -> dict[str, Any]:
     if live := Live(path).read("status"):
         return live
-    from counterturn.cluster.run_folder import RunFolder  # Only now, since it loads torch.
-
     run = RunFolder(path)
     recipe, lines, last = run.recipe(), run.lines(), run.checkpoints.last()
     step = lines[-1]["step"] if lines else 0

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -58,13 +59,9 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 
 def read_lines(folder: Path) -> list[Line]:
-    lines, last = RunFolder(folder).lines(), -1
-    for line in lines:
-        require(
-            isinstance(line, dict) and _is_number(line.get("step")) and line["step"] > last,
-            f"Each line of {folder / 'metrics.jsonl'} must be an object whose step is above the last one's.",
-        )
-        last = line["step"]
+    lines = RunFolder(folder).lines()
+    rising = all(one["step"] < other["step"] for one, other in pairwise(lines))
+    require(rising, f"Each line of {folder / 'metrics.jsonl'} must have a step above the last one's.")
     return lines
 
 

@@ -1,11 +1,10 @@
 """Evaluates a model behind a URL, on the games that a policy is evaluated on. All else runs in this process."""
 
 import asyncio
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from counterturn.actors.group_play import Order
@@ -24,13 +23,14 @@ from counterturn.cluster.display import warn
 from counterturn.cluster.evaluation import summarize
 from counterturn.cluster.failures import report_causes
 from counterturn.cluster.foreground import in_foreground
-from counterturn.cluster.llm_section import engine_options, require_models
+from counterturn.cluster.llm_section import require_models
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.orders import evaluation_orders
-from counterturn.cluster.placement import choose_device
 from counterturn.cluster.plan import EVAL_EPISODES
 from counterturn.cluster.recipe import parse_recipe
 from counterturn.cluster.recipe_files import Table
+from counterturn.cluster.spending import excess, token_line
+from counterturn.cluster.stage import start_helper
 from counterturn.cluster.stopping import run_interruptibly
 from counterturn.cluster.survey import survey
 from counterturn.cluster.validation import validate
@@ -63,9 +63,8 @@ class UrlOptions:
 
 def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
     """`table` is a recipe's, with `model.url`."""
-    role, recipe = _role(table["model"]), parse_recipe(table | {"model": {}})
+    role, recipe = _role(table["model"]), parse_recipe(table | {"model": {}}).for_evaluation()
     require(recipe.eval.episodes != 0, "eval.episodes must be at least 1.")
-    recipe = replace(recipe, roles={key: own for key, own in recipe.roles.items() if f"eval.{key}" not in recipe.roles})
     found = survey(recipe, training=False, evaluating=True)
     require_models(recipe.roles, on_cluster=False)
     for warning in found.warnings:
@@ -74,8 +73,7 @@ def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
     total, work = run_interruptibly(_evaluate(recipe, role, orders, found.ranked, debug))
     if work["cut"]:
         warn(f"{work['cut']} replies were cut at their length, and are scored as they were. See eval.max_tokens.")
-    tokens = {f"{name.replace('.', '_')}_tokens": work[name] for name in (ROLE, *recipe.roles)}
-    return summarize(total, recipe.eval.attempts) | tokens
+    return summarize(total, recipe.eval.attempts) | token_line((ROLE, *recipe.roles), work)
 
 
 def _role(model: Table) -> Role:
@@ -96,10 +94,8 @@ async def _evaluate(
         await (served := Served()).start(Cast({ROLE: role}), None)
         stack.push_async_callback(served.close)
         helpers = {}
-        for pool, cast in casts(recipe.roles).items():
-            device = choose_device(recipe, pool) if cast.common.device == "auto" else cast.common.device
-            helpers[pool] = helper = Helper()
-            await helper.start(cast, engine_options(cast, device, os.cpu_count() or 1))
+        for pool in casts(recipe.roles):
+            helpers[pool] = helper = await start_helper(recipe, pool)
             stack.push_async_callback(helper.close)
         environments = {name: part.plugin for name, part in recipe.environments.items()}
         deadline = None if debug else recipe.rollout.step_deadline
@@ -137,7 +133,8 @@ class _Play:
 
         async def lane() -> None:
             for number, (order, index) in waiting:
-                self._require_budgets()
+                if reached := excess(self.roles, self.work()):
+                    raise RunError(f"{reached} The evaluation is not complete.")
                 tallies[number] = await self._episode(str(number), order, index, player)
                 causes.update(tallies[number].causes)
                 if causes.total() > share * len(seats):
@@ -168,12 +165,3 @@ class _Play:
         if isinstance(answer, Lost):
             raise answer
         return answer
-
-    def _require_budgets(self) -> None:
-        work = self.work()
-        for name, role in self.roles.items():
-            if role.budget and work[name] >= role.budget:
-                raise RunError(
-                    f"{name} has used {work[name]} tokens, which reaches {name}.budget={role.budget}. "
-                    "The evaluation is not complete."
-                )

@@ -1,9 +1,9 @@
 """Checks a section of a recipe against the dataclass that defines its keys."""
 
 import dataclasses
-import os
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,16 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def matches(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any], ignored: Sequence[str] = ()) -> str:
+    """The first few, in words, between two flat tables. Empty where there is none."""
+    changed = [key for key in {**now, **before} if before.get(key) != now.get(key) and not matches(key, ignored)]
+    return "; ".join(f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in changed[:5])
+
+
 def _section(hint: Any) -> type | None:
     options = (hint, *typing.get_args(hint)) if typing.get_origin(hint) not in (list, tuple, dict) else ()
     return next((own for own in options if isinstance(own, type) and dataclasses.is_dataclass(own)), None)
@@ -74,11 +84,7 @@ def _value(hint: Any, value: Any, key: str) -> Any:
         raise InputError(f"{key}={value!r} is not valid. {error.errors()[0]['msg']}.") from error
     require(isinstance(checked, bool) or not isinstance(value, bool), f"{key} cannot be true or false.")
     if isinstance(checked, Path) and isinstance(value, Located):
-        return _absolute(value)
-    if hint is ModelName and isinstance(value, Located) and value and _absolute(value).exists():
-        return str(_absolute(value))
+        return value.absolute()
+    if hint is ModelName and isinstance(value, Located) and value and value.absolute().exists():
+        return str(value.absolute())
     return checked
-
-
-def _absolute(path: Located) -> Path:
-    return Path(os.path.normpath(path.folder / Path(path).expanduser()))

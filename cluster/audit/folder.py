@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from counterturn.cluster.durable import locked, write_file
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.recipe import recipe_table
 from counterturn.cluster.run_folder import MAY_CHANGE
-from counterturn.cluster.validation import flatten
+from counterturn.cluster.validation import differences, flatten, matches
 from counterturn.envs.episode import Group
 from counterturn.envs.errors import require
 from counterturn.envs.files import open_text, parse_json
@@ -39,12 +38,8 @@ def _digest(path: Path) -> str:
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
     """A local model and a data file count by their content, so they may move and may not change."""
-
-    def among(key: str, patterns: Sequence[str]) -> bool:
-        return any(fnmatchcase(key, own) for own in patterns)
-
     table = flatten(recipe_table(recipe))
-    settings = {key: value for key, value in table.items() if among(key, SHAPING) and not among(key, MAY_CHANGE)}
+    settings = {key: value for key, value in table.items() if matches(key, SHAPING) and not matches(key, MAY_CHANGE)}
     files = {key: Path(str(own)) for key, own in settings.items() if key.endswith(".data") and Path(str(own)).is_file()}
     if recipe.model.path and Path(recipe.model.path).is_dir():
         files["model.path"] = Path(recipe.model.path)
@@ -63,12 +58,11 @@ class AuditFolder:
     def _require_fit(self, stored: dict[str, Any]) -> None:
         if stored:
             before, now = stored["settings"] | {"--forks": stored["forks"]}, self._settings | {"--forks": self.forks}
-            changed = [key for key in now | before if before.get(key) != now.get(key)]
+            changed = differences(before, now)
             require(
                 not changed,
-                f"{self.path} holds episodes that were played with other settings: "
-                + "; ".join(f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in changed[:5])
-                + ". Audit it with its own, or choose another --out.",
+                f"{self.path} holds episodes that were played with other settings: {changed}. "
+                "Audit it with its own, or choose another --out.",
             )
 
     def _stored(self) -> dict[str, Any]:

@@ -13,11 +13,8 @@ from counterturn.cluster.display import console, warn
 from counterturn.cluster.failures import report_failures
 from counterturn.cluster.orders import training_orders
 from counterturn.cluster.plan import Plan, make_plan
-from counterturn.cluster.poison import Poison
-from counterturn.cluster.pools import Pools
 from counterturn.cluster.ray_host import joined
-from counterturn.cluster.runtime import Runtime, start_runtime
-from counterturn.cluster.spending import Spending
+from counterturn.cluster.rollouts import with_pools
 from counterturn.cluster.survey import survey
 from counterturn.credit.audit.worth import SETS, YARDSTICK, Yardstick
 from counterturn.envs.episode import Group
@@ -38,8 +35,7 @@ def play_missing(entries: Mapping[str, Entry], folder: AuditFolder, address: str
             warn(warning)
         with folder.held():
             for play, plan in plans.items():
-                with start_runtime(plan, debug) as runtime:
-                    asyncio.run(_with_pools(plan, runtime, folder, play))
+                with_pools(plan, "The audit", partial(_play, plan, folder, play), debug)
 
 
 def _plan(entry: Entry, forks: int, cluster: Capacity | None) -> Plan:
@@ -53,20 +49,7 @@ def _plan(entry: Entry, forks: int, cluster: Capacity | None) -> Plan:
     return make_plan(recipe, training=True, with_learner=False, cluster=cluster)
 
 
-async def _with_pools(plan: Plan, runtime: Runtime, folder: AuditFolder, play: str) -> None:
-    pools = Pools(plan, runtime)
-    spending = Spending(plan.recipe.roles, pools)
-    async with pools.running():
-        await pools.whole()
-        playing = asyncio.create_task(_play(plan, Batches(plan, runtime, pools, Poison()), folder, play))
-        with spending.watching(playing.cancel):
-            await asyncio.wait([playing])
-        if playing.cancelled():
-            spending.require_budget("The audit is not complete.")
-        playing.result()
-
-
-async def _play(plan: Plan, batches: Batches, folder: AuditFolder, play: str) -> None:
+async def _play(plan: Plan, folder: AuditFolder, play: str, batches: Batches) -> None:
     size, missing = plan.recipe.rollout.groups, set(folder.missing(play))
     limits = replace(plan.limits(evaluating=False), gold_answer=True, likeliest=0)
     console.print(
@@ -77,6 +60,6 @@ async def _play(plan: Plan, batches: Batches, folder: AuditFolder, play: str) ->
         batch = await batches.play(orders, limits)
         report_failures(batch.total, plan)
         payloads = [own.payload if isinstance(own.payload, bytes) else await own.payload for own in batch.groups]
-        await asyncio.to_thread(partial(folder.keep, play, list(map(Group.unpack, payloads))))
+        await asyncio.to_thread(folder.keep, play, list(map(Group.unpack, payloads)))
         done = folder.groups - len(folder.missing(play))
         console.print(f"groups {done}/{folder.groups}  {batch.seconds:.0f} s")

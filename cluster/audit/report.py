@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from counterturn.cluster.reports import Result
+from counterturn.cluster.reports import Result, columns
 
 COLUMNS = {"correlation": "correlation", "beyond_outcome": "beyond outcome", "tied": "tied groups", "bits": "bits"}
 
@@ -16,11 +16,6 @@ def _with_interval(value: float | None, interval: Sequence[float] | None) -> str
     return _number(value) + (f" [{interval[0]:+.2f}, {interval[1]:+.2f}]" if interval else "")
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
 def _correlations(methods: dict[str, Any]) -> str:
     """Each run of methods with the same ceilings is followed by them."""
     keys = [key for key in COLUMNS if any(key in row for row in methods.values())]
@@ -29,7 +24,7 @@ def _correlations(methods: dict[str, Any]) -> str:
         rows.append([name, *(_with_interval(row.get(key), row["intervals"].get(key)) for key in keys)])
         if row["ceilings"] != following:
             rows.append(["  ceiling", *(_number(row["ceilings"].get(key)) for key in keys)])
-    return _table(rows)
+    return columns(rows)
 
 
 def _costs_and_flags(methods: dict[str, Any]) -> str:
@@ -38,7 +33,7 @@ def _costs_and_flags(methods: dict[str, Any]) -> str:
         tokens = ", ".join(f"{count:,} in {kind}" for kind, count in row["tokens"].items() if count)
         flags = ", ".join(row["flags"]).replace("_", " ")
         rows.append([name, _number(row["right_signs"], ".0%"), f"{row['signal']:.0%}", tokens or "0", flags])
-    return _table(rows)
+    return columns(rows)
 
 
 def audit(result: Result) -> str:

@@ -110,25 +110,9 @@ def check(
             flags = ["--live"] * live + ["--conformance"] * conformance
             result = jobs.ask(address, ["check", *flags], (recipe, overrides or ()))
         else:
-            from counterturn.cluster.conformance import conform
-            from counterturn.cluster.memory import estimate_memory, require_memory
-            from counterturn.cluster.plan import make_plan
-            from counterturn.cluster.projection import project
-            from counterturn.cluster.ray_host import joined
+            from counterturn.cluster.check import check_recipe
 
-            loaded = read_recipe(recipe, overrides)
-            with joined(address) as cluster:
-                plan = make_plan(loaded, training=True, cluster=cluster)
-                memory = estimate_memory(plan)
-                result = plan.describe() | {
-                    "memory_gib": memory,
-                    "warnings": plan.warnings + require_memory(plan, memory),
-                }
-                if conformance:
-                    result["conformance"] = conform(plan)
-                if live:
-                    result["live"], warnings = project(plan)
-                    result["warnings"] += warnings
+            result = check_recipe(read_recipe(recipe, overrides), address, live=live, conformance=conformance)
         for warning in result["warnings"]:
             warn(warning)
         emit(result)

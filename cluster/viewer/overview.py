@@ -8,7 +8,6 @@ from typing import Any
 
 from counterturn.cluster.live import Live
 from counterturn.cluster.run_folder import Line, RunFolder
-from counterturn.envs.errors import require
 
 MOST_POINTS = 400
 """Of a curve, which is about one for each pixel of its width."""
@@ -16,10 +15,6 @@ MOST_POINTS = 400
 
 def overview(run: RunFolder) -> dict[str, Any]:
     marked, recipe, lines = stamp(run), run.recipe(), run.lines()
-    require(
-        all(isinstance(line, dict) and isinstance(line.get("step"), int) for line in lines),
-        f"{run.path / 'metrics.jsonl'} has a line without a whole number as its step.",
-    )
     env, command = recipe.get("env", {}), run.command()
     return {
         "stamp": marked,

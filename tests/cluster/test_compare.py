@@ -217,6 +217,13 @@ def test_damaged_metrics_are_refused(text, tmp_path):
     assert result.code == 2 and "metrics.jsonl" in result.err
 
 
+@pytest.mark.parametrize("command", ["status", "view", "compare"])
+def test_each_reader_of_a_run_names_a_line_of_metrics_that_has_no_step(command, tmp_path):
+    ((run := write_run(tmp_path, [0, 1])) / "metrics.jsonl").write_text('{"step": 1}\n{"reward": 1}\n')
+    result = here(command, run)
+    assert result.code == 2 and "metrics.jsonl, line 2" in result.err
+
+
 def test_stored_runs_are_compared_without_torch_or_ray():
     script = "import sys; sys.modules.update(torch=None, ray=None); from counterturn.cluster.cli import main; main()"
     stored = Path(__file__).parents[1] / "stored"

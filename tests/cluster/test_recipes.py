@@ -6,7 +6,7 @@ import tomllib
 import pytest
 import tomli_w
 
-from counterturn.cluster import ray_host
+from counterturn.cluster import check
 from counterturn.cluster.capacity import Capacity
 from counterturn.cluster.recipe import load_recipe, parse_recipe, recipe_table
 from counterturn.cluster.recipe_files import BUILT_IN
@@ -44,7 +44,7 @@ def test_a_built_in_recipe_passes_check_for_its_machine_and_is_stored_as_it_was_
     """The benchmarks' own packages are not installed here. Their environments are replaced."""
     recipe, (nodes, gpus) = load_recipe(name), MACHINES.get(name, (0, 0))
     capacity = Capacity(is_cluster=True, cpus=64 * nodes, gpus=nodes * gpus, gpus_on_a_node=gpus) if nodes else None
-    monkeypatch.setattr(ray_host, "joined", lambda _: contextlib.nullcontext(capacity))
+    monkeypatch.setattr(check, "joined", lambda _: contextlib.nullcontext(capacity))
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda own, *more, real=importlib.util.find_spec: own == "vllm" or real(own, *more)
     )
@@ -105,6 +105,9 @@ def test_a_file_extends_a_recipe_and_its_paths_are_relative_to_it(tmp_path):
         ("sampling.presence_penalty=1.5", ["presence_penalty", "the learner does not apply it"]),
         ("sampling.top_k=2", ["top_k", "the learner does not apply it"]),  # Fault 2
         ("env.data=gone.csv", ["gone.csv", "No such file"]),
+        ("env.data=~nobody-here/t.csv", ["~nobody-here/t.csv", "No such file"]),
+        ("env.name=~nobody-here/e.py:Game", ["~nobody-here/e.py"]),
+        ("model.path=~nobody-here/model", ["~nobody-here/model"]),
         ("env.columns=hair,jb", ["no column 'jb'", "Did you mean job?"]),
         ("env.columns=hair env.candidates=5", ["2 distinct rows", "env.candidates=5"]),
         ("env.holdout=0", ["eval.split=test"]),

@@ -1,0 +1,23 @@
+"""What `check` finds out about a recipe, without training."""
+
+from typing import Any
+
+from counterturn.cluster.conformance import conform
+from counterturn.cluster.memory import estimate_memory, require_memory
+from counterturn.cluster.options import Recipe
+from counterturn.cluster.plan import make_plan
+from counterturn.cluster.projection import project
+from counterturn.cluster.ray_host import joined
+
+
+def check_recipe(recipe: Recipe, address: str | None, *, live: bool, conformance: bool) -> dict[str, Any]:
+    with joined(address) as cluster:
+        plan = make_plan(recipe, training=True, cluster=cluster)
+        memory = estimate_memory(plan)
+        result = plan.describe() | {"memory_gib": memory, "warnings": plan.warnings + require_memory(plan, memory)}
+        if conformance:
+            result["conformance"] = conform(plan)
+        if live:
+            result["live"], warnings = project(plan)
+            result["warnings"] += warnings
+    return result
