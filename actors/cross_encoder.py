@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from counterturn.credit.examiner import Pair, Scorer, ScorerLesson
-from counterturn.envs.errors import RunError, require
+from counterturn.envs.errors import require
 from counterturn.learner.models import load_config, load_pretrained
+from counterturn.learner.tensor_files import read_tensors, write_tensors
 
 BATCH = 16
 REMEMBERED = 200_000
@@ -126,20 +125,17 @@ class LearnedCrossEncoder(CrossEncoder):
         tensors = {f"model/{name}": own for name, own in self._model.named_parameters()}
         for index, state in self._optimizer.state_dict()["state"].items():
             tensors |= {f"{index}/{key}": own for key, own in state.items()}
-        try:
-            save_file({name: own.detach().contiguous() for name, own in tensors.items()}, path)
-        except SafetensorError as error:
-            raise RunError(f"Cannot write a checkpoint in {path.parent}: {error}") from None
+        write_tensors(tensors, path)
 
     @torch.no_grad()
     def load(self, path: Path) -> None:
         state: dict[int, dict[str, Tensor]] = {}
-        for name, tensor in load_file(path).items():
+        for name, tensor in read_tensors(path).items():
             owner, _, key = name.partition("/")
             if owner == "model":
                 self._model.get_parameter(key).copy_(tensor)
             else:
-                state.setdefault(int(owner), {})[key] = tensor.clone()
+                state.setdefault(int(owner), {})[key] = tensor
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
 
     @torch.no_grad()

@@ -13,6 +13,8 @@ from counterturn.learner.marks import Pictures
 
 
 def _distribution(logits: Tensor, settings: Request) -> Tensor:
+    if settings.temperature == 0:
+        return torch.full_like(logits, -torch.inf).scatter_(1, logits.argmax(-1, keepdim=True), 0.0)
     logits = logits / settings.temperature
     if 0 < settings.top_k < logits.shape[1]:
         logits = logits.masked_fill(logits < logits.topk(settings.top_k).values[:, -1:], -torch.inf)
@@ -23,15 +25,12 @@ def _distribution(logits: Tensor, settings: Request) -> Tensor:
     return logits.log_softmax(-1)
 
 
-def sample(logits: Tensor, settings: Request, uniforms: Sequence[float]) -> tuple[list[int], list[float]]:
-    """A token and its log-probability for each row: the inverse of its distribution at its own random number."""
-    if settings.temperature == 0:
-        return logits.argmax(-1).tolist(), [0.0] * len(logits)
+def sample(logits: Tensor, settings: Request, uniforms: Sequence[float]) -> tuple[list[int], Tensor]:
+    """Each row's token and log-probabilities. The token is the inverse of its distribution at its own random number."""
     logprobs = _distribution(logits, settings)
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
     points = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, points, right=True)
-    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+    return torch.searchsorted(cumulative, points, right=True)[:, 0].tolist(), logprobs
 
 
 def decode(
@@ -56,14 +55,14 @@ def decode(
         live = [index for own in members for index in own]
         if requests[0].forced:
             tokens = [requests[index].forced[len(ids[index])] for index in live]
-            logprobs = _distribution(logits, requests[0])[range(len(live)), tokens].tolist()
+            logprobs = _distribution(logits, requests[0])
         else:
             tokens, logprobs = sample(logits, requests[0], [generators[index].random() for index in live])
-        for index, token, logprob in zip(live, tokens, logprobs, strict=True):
+        for index, token, logprob in zip(live, tokens, logprobs[range(len(live)), tokens].tolist(), strict=True):
             ids[index].append(token)
             replies[index].logprobs.append(logprob)
         if requests[0].likeliest:
-            top = _distribution(logits, requests[0]).topk(min(requests[0].likeliest, logits.shape[1]))
+            top = logprobs.topk(min(requests[0].likeliest, logits.shape[1]))
             for index, values, indices in zip(live, top.values.tolist(), top.indices.tolist(), strict=True):
                 replies[index].top_ids.append(indices)
                 replies[index].top_logprobs.append(values)

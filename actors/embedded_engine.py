@@ -12,7 +12,7 @@ from counterturn.actors.decoding import decode
 from counterturn.actors.engine import EngineOptions, Reply, Request, use_threads
 from counterturn.actors.kv_cache import Prefix, prefill
 from counterturn.learner.marks import Picture, Pictures
-from counterturn.learner.models import load_model, load_sight
+from counterturn.learner.models import load_model, load_sight, trained_weights
 from counterturn.learner.tree import shared_length
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class EmbeddedEngine:
         model = load_model(options.path, options.dtype).to(options.device)
         if options.lora:
             options.lora.attach(model)
-        self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._trained = trained_weights(model)
         self._model = model.requires_grad_(False)
         with torch.inference_mode():
             (one_token,) = prefill(self._model, [[0, 0]], {})

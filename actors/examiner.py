@@ -15,6 +15,7 @@ from counterturn.credit.protocol import Branch, Requirement
 from counterturn.envs.episode import Episode, Group
 from counterturn.envs.errors import RunError
 from counterturn.learner.chat import Chat
+from counterturn.learner.marks import images_in
 
 
 @dataclass(kw_only=True)
@@ -71,7 +72,7 @@ class GroupExaminer:
     def _request(self, episode: int, prompt: list[int], forced: list[int]) -> Request:
         return Request(
             episode=self.names[episode],
-            images=self.group.episodes[episode].images,
+            images=images_in(prompt, self.group.episodes[episode].images),
             prompt=prompt,
             forced=forced,
             max_tokens=len(forced),

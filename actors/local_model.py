@@ -7,6 +7,7 @@ from counterturn.actors.engine import EngineOptions, Reply, Request
 from counterturn.actors.helper import Completion, Question, Refusal
 from counterturn.actors.replica import new_engine
 from counterturn.actors.roles import Cast
+from counterturn.actors.wave import deliver
 from counterturn.envs.episode import Episode
 from counterturn.envs.errors import InputError
 from counterturn.envs.llm import Body
@@ -54,9 +55,11 @@ class LocalModel:
             )
         )
         message, stops = chat.message(reply.ids, tools, len(episode.prompt)), request.get("stop", [])
+        said = message["content"]
         for stop in filter(None, [stops] if isinstance(stops, str) else stops):
             message["content"] = message["content"].partition(stop)[0]
-        ended = "tool_calls" if "tool_calls" in message else "stop" if reply.ids[-1] in chat.stops else "length"
+        whole = reply.ids[-1] in chat.stops or message["content"] != said
+        ended = "tool_calls" if "tool_calls" in message else "stop" if whole else "length"
         return Completion(message, ended, len(prompt), len(reply.ids))
 
     async def close(self) -> None:
@@ -75,13 +78,7 @@ class LocalModel:
     async def _run_batches(self) -> None:
         while batch := [(request, reply) for request, reply in self._waiting if not reply.done()]:
             self._waiting = []
-            try:
-                results: list[Reply | Exception] = [*await self._engine.generate([own for own, _ in batch])]
-            except Exception as error:
-                results = [error] * len(batch)
-            for (_, reply), result in zip(batch, results, strict=True):
-                if not reply.done():
-                    reply.set_exception(result) if isinstance(result, Exception) else reply.set_result(result)
+            await deliver(self._engine.generate, batch)
 
 
 def _as_text(message: Message) -> Message:

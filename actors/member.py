@@ -2,7 +2,7 @@
 
 import asyncio
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Sequence
 from typing import Any, TypeVar
 
@@ -34,7 +34,7 @@ class Member:
     def begin(self) -> None:
         if self._work is None:
             self._work = Counter()
-            self._mailboxes: dict[str, Mailbox] = {}
+            self._mailboxes: dict[str, Mailbox] = defaultdict(Mailbox)
 
     def check(self) -> None:
         """Raises `Lost` unless the actor can work."""
@@ -49,7 +49,7 @@ class Member:
     async def exchange(self, caller: str, letters: Sequence[Letter]) -> list[tuple[int, Any]]:
         """Begins a `Courier`'s calls, and gives the results that are ready."""
         self.check()
-        mailbox = self._mailboxes.get(caller) or self._mailboxes.setdefault(caller, Mailbox())
+        mailbox = self._mailboxes[caller]
         for number, method, argument in letters:
             if method == CANCEL:
                 mailbox.cancel(number)

@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 
 from counterturn.actors.broadcast import Channel, Manifest, Rendezvous, Transport
 from counterturn.actors.engine import use_threads
@@ -20,21 +18,20 @@ from counterturn.actors.vllm_nccl import NcclSender
 from counterturn.credit.combine import Combination, by_episode, is_scored
 from counterturn.credit.protocol import Credit, Head
 from counterturn.envs.episode import Group
-from counterturn.envs.errors import RunError
 from counterturn.envs.plugins import Plugin
 from counterturn.envs.seeds import derive_seed
 from counterturn.envs.store import write_episodes
 from counterturn.envs.tracebacks import users_errors
 from counterturn.learner.chat import Chat
-from counterturn.learner.checkpoint import export_adapter, export_model, load_checkpoint, save_checkpoint
+from counterturn.learner.checkpoint import load_checkpoint, save_checkpoint
+from counterturn.learner.export import export_adapter, export_model
 from counterturn.learner.losses import PPO
-from counterturn.learner.models import ModelOptions
-from counterturn.learner.peers import gather
+from counterturn.learner.models import ModelOptions, trained_weights
 from counterturn.learner.policy import Policy
 from counterturn.learner.scoring import score_texts
 from counterturn.learner.step import Learner, LearnerOptions
+from counterturn.learner.tensor_files import read_tensors, write_tensors
 from counterturn.learner.tree import Text
-from counterturn.learner.work import Work
 
 FROZEN = "frozen/weights.safetensors"
 """In a checkpoint. It has its own folder, since every such file beside the shards is read as one."""
@@ -94,7 +91,7 @@ class Rank:
             options.temperature,
             reference,
         )
-        return [(name, tuple(own.shape)) for name, own in self._policy.model.named_parameters() if own.requires_grad]
+        return [(name, tuple(own.shape)) for name, own in trained_weights(self._policy.model).items()]
 
     def join(self, rendezvous: Rendezvous, transport: Transport, pool: str = "replicas") -> None:
         """On rank 0 alone."""
@@ -135,18 +132,8 @@ class Rank:
 
     @users_errors()
     def uninformative(self, step: int, steps: int, identities: Sequence[int]) -> list[int]:
-        """The groups, of those that it has taken, whose final advantages are all zero."""
-        learner, groups = self._learner, self._begin(step, steps, identities)
-        works = [Work(own, learner.chat, learner.methods) for own in groups if any(map(is_scored, own.episodes))]
-        learner.methods.on_batch(gather(learner.methods.measure(work.group for work in works)))
-        asked = [work.texts + work.probes if work.probes else [] for work in works]
-        scores = iter(score_texts(self._policy, [text for own in asked for text in own], learner.options.token_budget))
-        found = []
-        for work, texts in zip(works, asked, strict=True):
-            own = [next(scores).untempered for _ in texts]
-            if not work.assign_credit(own[: len(work.texts)], own[len(work.texts) :]).advantage.any():
-                found.append(work.group.id)
-        return found
+        """Among groups that it has taken."""
+        return self._learner.uninformative(self._begin(step, steps, identities))
 
     @users_errors()
     def step(
@@ -171,10 +158,7 @@ class Rank:
         save_checkpoint(self._learner.optimizer, folder)
         if self._frozen:
             (folder / FROZEN).parent.mkdir()
-            try:
-                save_file(self._frozen, folder / FROZEN)
-            except SafetensorError as error:
-                raise RunError(f"Cannot write a checkpoint in {folder.parent}: {error}") from None
+            write_tensors(self._frozen, folder / FROZEN)
         return {name: method.state() for name, method in self._learner.methods.methods.items()}
 
     @users_errors()
@@ -182,7 +166,7 @@ class Rank:
         self._policy.release()
         load_checkpoint(self._learner.optimizer, folder)
         if self._rank == 0 and self._learner.methods.requiring("frozen"):
-            self._frozen = {name: own.clone() for name, own in load_file(folder / FROZEN).items()}
+            self._frozen = read_tensors(folder / FROZEN)
         for name, method in self._learner.methods.methods.items():
             method.restore(states[name])
 

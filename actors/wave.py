@@ -47,12 +47,13 @@ class Wave:
             target, item, answer = self._waiting.pop(member)
             batches.setdefault(target, []).append((item, answer))
         for target, batch in batches.items():
-            task = asyncio.create_task(_send(target, batch))
+            task = asyncio.create_task(deliver(target, batch))
             self._sending.add(task)
             task.add_done_callback(self._sending.discard)
 
 
-async def _send(target: Target, batch: list[tuple[Any, asyncio.Future[Any]]]) -> None:
+async def deliver(target: Target, batch: list[tuple[Any, asyncio.Future[Any]]]) -> None:
+    """Sends the items as one list, and gives each one's result or error to its future."""
     try:
         results = await target([item for item, _ in batch])
     except Exception as error:

@@ -14,7 +14,8 @@ from counterturn.cluster.recipe_files import BUILT_IN, Table, read_recipe, with_
 from counterturn.cluster.run_folder import RunFolder, is_run
 from counterturn.envs.errors import require
 from counterturn.learner.chat import Chat
-from counterturn.learner.checkpoint import export_model, load_weights
+from counterturn.learner.checkpoint import load_weights
+from counterturn.learner.export import export_model
 from counterturn.learner.policy import Policy, PolicyOptions
 
 

@@ -24,7 +24,7 @@ from counterturn.envs.episode import Episode
 from counterturn.envs.errors import require
 from counterturn.envs.transcripts import read_transcripts
 from counterturn.learner.chat import Chat
-from counterturn.learner.checkpoint import export_adapter, export_model
+from counterturn.learner.export import export_adapter, export_model
 from counterturn.learner.imitation import imitate
 from counterturn.learner.muon import Muon
 from counterturn.learner.optimizer import Optimizer

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from counterturn.learner.tree import Ints, Tree
+from counterturn.learner.marks import Ints
+from counterturn.learner.tree import Tree
 from counterturn.learner.varlen import Ragged, varlen_attention
 
 COPIES_PER_NODE = 4

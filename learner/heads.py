@@ -18,7 +18,7 @@ class Heads(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         """[tokens, classes of every slot of every head]"""
         logits = [nn.functional.linear(hidden.float(), own[:, 1:].float(), own[:, 0].float()) for own in self.weights]
-        return torch.cat([hidden.new_empty(len(hidden), 0, dtype=torch.float32), *logits], 1)
+        return torch.cat(logits, 1)
 
 
 def head_kls(heads: Mapping[str, Head], logits: Tensor, labels: Tensor) -> Iterator[tuple[str, Tensor]]:

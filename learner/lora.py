@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save
 from torch import Tensor, nn
 
 from counterturn.learner.body import TOWERS, language_model
+from counterturn.learner.tensor_files import write_tensors
 
 NAME = "default"
 
@@ -38,7 +38,7 @@ class Lora:
         config.base_model_name_or_path, config.inference_mode = base, True
         config.save_pretrained(str(folder))
         named = {f"base_model.model.{name.replace(f'.{NAME}.', '.')}": own.clone() for name, own in weights.items()}
-        (folder / "adapter_model.safetensors").write_bytes(save(named, metadata={"format": "pt"}))
+        write_tensors(named, folder / "adapter_model.safetensors")
 
     def merged(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """The weights of a plain model that computes what the adapted one does."""

@@ -131,12 +131,9 @@ class PPO:
 
     def _projected(self, tokens: Tokens, top: Top) -> tuple[Tensor, Tensor]:
         """The old policy is the sampler itself, so no importance weight is needed."""
-        pairs = (
-            (tokens.logprobs, top.logprobs),
-            (tokens.sampler, top.sampler),
-            (top.sampled[:, 0] & False, top.sampled),
-        )
-        new, old, repeated = (torch.cat([own[:, None], others], 1) for own, others in pairs)
+        new = torch.cat([tokens.logprobs[:, None], top.logprobs], 1)
+        old = torch.cat([tokens.sampler[:, None], top.sampler], 1)
+        repeated = torch.nn.functional.pad(top.sampled, (1, 0))
         return top_m_loss(new, old, repeated, tokens.advantage, self.radius, self.pull)
 
     def _clipped(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
@@ -157,7 +154,7 @@ class PPO:
         """What a micro-batch adds to the loss of its mini-batch, before the division."""
         return (losses if self.normalizer or tokens.sequence_length is None else losses / tokens.sequence_length).sum()
 
-    def denominator(self, episodes: Sequence[Episode]) -> float:
+    def _denominator(self, episodes: Sequence[Episode]) -> float:
         """What these episodes add to the number that their mini-batch's loss is divided by."""
         if self.normalizer:
             return self.normalizer * len(episodes)
@@ -165,9 +162,9 @@ class PPO:
         return len(lengths) if self.ratio else sum(lengths)
 
     def counts(self, episodes: Sequence[Episode]) -> Counter[str]:
-        """The `denominator` as `all`, and its parts `tool` and `answer` where those are weighted."""
+        """The `_denominator` as `all`, and its parts `tool` and `answer` where those are weighted."""
         counts: Counter[str] = Counter()
-        counts["all"] += self.denominator(episodes)  # type: ignore[assignment]
+        counts["all"] += self._denominator(episodes)  # type: ignore[assignment]
         for turn in (turn for episode in episodes for turn in episode.turns if self.tool_weight is not None):
             counts["tool" if turn.uses_tool else "answer"] += 1 if self.ratio else len(turn.action)
         return counts

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from counterturn.envs.errors import RunError
+from counterturn.envs.images import Images
 
 Ints = NDArray[np.int64]
 NUMBER_BITS = 18
@@ -55,6 +56,12 @@ def keys_in(ids: Sequence[int] | Ints) -> list[int]:
     array = np.asarray(ids, np.int64)
     keys, numbers = read_marks(array[array < 0])
     return list(keys[numbers == 0].tolist())
+
+
+def images_in(ids: Sequence[int], images: Images) -> Images:
+    """Those that the ids show, so that a request carries no others."""
+    shown = set(keys_in(ids)) if images else ()
+    return {name: image for name, image in images.items() if key_of(name) in shown}
 
 
 def by_key(pictures: Iterable[P]) -> dict[int, P]:

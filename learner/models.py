@@ -49,35 +49,43 @@ def load_pretrained(loader: Callable[..., Any], path: str, **arguments: Any) -> 
         raise InputError(f"Cannot load the model {path}: {reason}") from error
 
 
+def whole_config(path: str) -> Any:
+    """Each reading of a name asks the Hugging Face Hub."""
+    return load_pretrained(AutoConfig.from_pretrained, path)
+
+
 def load_config(path: str) -> Any:
     """Of the language model, where the model also sees."""
-    config = load_pretrained(AutoConfig.from_pretrained, path)
+    return _language_config(whole_config(path))
+
+
+def _language_config(config: Any) -> Any:
     return config.get_text_config() if config.model_type in ("qwen3_5", *PROCESSORS) else config
 
 
-def sees(path: str) -> bool:
+def sees(config: Any) -> bool:
     """Of Qwen3.5, only the language model is loaded."""
-    return load_pretrained(AutoConfig.from_pretrained, path).model_type in PROCESSORS
+    return config.model_type in PROCESSORS
 
 
 def load_sight(path: str, settings: Mapping[str, Any], tokenizer: Any = None) -> Sight | None:
-    if not sees(path):
+    if not sees(config := whole_config(path)):
         require(not settings, f"model.images is set, and the model {path} does not see images.")
         return None
-    config, tokenizer = load_pretrained(AutoConfig.from_pretrained, path), tokenizer or load_tokenizer(path)
+    tokenizer = tokenizer or load_tokenizer(path)
     return Sight(path, config, tokenizer.convert_ids_to_tokens(config.image_token_id), settings)
 
 
 def empty_model(path: str) -> Any:
     """With the shapes of its weights, and no memory for them."""
     with torch.device("meta"):
-        if sees(path):
-            return AutoModelForImageTextToText.from_config(load_pretrained(AutoConfig.from_pretrained, path))
-        return AutoModelForCausalLM.from_config(load_config(path))
+        if sees(config := whole_config(path)):
+            return AutoModelForImageTextToText.from_config(config)
+        return AutoModelForCausalLM.from_config(_language_config(config))
 
 
 def load_tokenizer(path: str) -> Any:
-    load_config(path)
+    whole_config(path)  # Its error says more of a wrong path than the tokenizer's does.
     tokenizer = load_pretrained(AutoTokenizer.from_pretrained, path)
     require(tokenizer.chat_template, f"The model {path} has no chat template. Use a chat or instruct model.")
     return tokenizer
@@ -99,9 +107,14 @@ def require_tree(path: str) -> None:
     require(obstacle is None, f"Cannot run the model {path}: {obstacle}.")
 
 
-def load_plain_model(path: str, dtype: torch.dtype, **arguments: Any) -> Any:
-    """Any causal language model, in evaluation mode: dropout would set the learner apart from the sampler."""
-    kind = AutoModelForImageTextToText if sees(path) else AutoModelForCausalLM
+def load_plain_model(path: str, dtype: torch.dtype) -> Any:
+    """Any causal language model, with its own attention."""
+    return _load(path, dtype, sees(whole_config(path)))
+
+
+def _load(path: str, dtype: torch.dtype, seeing: bool, **arguments: Any) -> Any:
+    """In evaluation mode: dropout would set the learner apart from the sampler."""
+    kind = AutoModelForImageTextToText if seeing else AutoModelForCausalLM
     model, report = load_pretrained(kind.from_pretrained, path, dtype=dtype, output_loading_info=True, **arguments)
     missing = sorted(report["missing_keys"])
     require(not missing, f"The model {path} lacks {len(missing)} weights, such as {', '.join(missing[:2])}.")
@@ -111,9 +124,15 @@ def load_plain_model(path: str, dtype: torch.dtype, **arguments: Any) -> Any:
 def load_model(path: str, dtype: torch.dtype) -> Any:
     """A model whose forward pass takes a `layout` in place of an attention mask."""
     require_tree(path)
-    attention = {"text_config": IMPLEMENTATION, "vision_config": "sdpa", "": "sdpa"} if sees(path) else IMPLEMENTATION
-    model = load_plain_model(path, dtype, attn_implementation=attention)
+    seeing = sees(whole_config(path))
+    attention = {"text_config": IMPLEMENTATION, "vision_config": "sdpa", "": "sdpa"} if seeing else IMPLEMENTATION
+    model = _load(path, dtype, seeing, attn_implementation=attention)
     for tower in towers(model):
         tower.requires_grad_(False)
     follow_layouts(model)
     return model
+
+
+def trained_weights(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    """Tied ones come once."""
+    return {name: own for name, own in module.named_parameters() if own.requires_grad}

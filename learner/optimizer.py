@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from counterturn.envs.errors import RunError, require
 from counterturn.learner.heads import Heads
+from counterturn.learner.models import trained_weights
 
 
 class NotFinite(RunError):
@@ -44,7 +45,7 @@ class OptimizerOptions:
 class Optimizer:
     def __init__(self, module: nn.Module, options: OptimizerOptions) -> None:
         self.options = options
-        self.parameters = {name: own for name, own in module.named_parameters() if own.requires_grad}
+        self.parameters = trained_weights(module)
         heads: list[dict[str, Any]] = [
             {"params": [weight], "lr": head.lr}
             for own in module.modules()

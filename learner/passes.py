@@ -13,9 +13,9 @@ from torch import Tensor
 from counterturn.learner.blocks import BlockAttention, Blocks, merged_attention
 from counterturn.learner.branches import Branches
 from counterturn.learner.layout import Layout, Recurrence
-from counterturn.learner.marks import by_key, savings
+from counterturn.learner.marks import Ints, by_key, savings
 from counterturn.learner.segments import Segments
-from counterturn.learner.tree import ROOT, Ints, Text, Tree, count_nodes
+from counterturn.learner.tree import ROOT, Text, Tree
 
 FILLER = Text.of([0], [0])
 """What a rank with no work computes, since every rank must join every forward pass."""
@@ -87,11 +87,10 @@ class Trunk(Pass):
     def __init__(self, texts: Sequence[Text], probes: Sequence[Text] = (), keep: bool = False) -> None:
         sequences = [text.ids[:-1] for text in (*texts, *probes)]
         tree = Tree(sequences)
-        if probes and len(tree.tokens) == count_nodes(texts):  # Every probe lies on the trunk. A model needs a token.
+        if probes and tree.reached_by(len(texts)).all():  # Every probe lies on the trunk. A model needs a token.
             tree = Tree([*sequences, np.append(max(sequences, key=len), 0)])
         self.paths, probe_paths = tree.paths[: len(texts)], tree.paths[len(texts) : len(sequences)]
-        in_trunk = np.zeros(len(tree.tokens), bool)
-        in_trunk[np.concatenate(self.paths)] = True
+        in_trunk = tree.reached_by(len(texts))
         nodes, others = np.flatnonzero(in_trunk), np.flatnonzero(~in_trunk)
         rows = np.argsort(np.concatenate([nodes, others]))
         super().__init__(tree, nodes, rows, texts, self.paths)

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from counterturn.envs.errors import require
+from counterturn.learner.tensor_files import write_tensors
 
 WORD = r" ?\w+| ?[^\s\w]+|\s"
 END = "<|end|>"
@@ -78,7 +78,7 @@ def write_untrained(folder: Path, options: ScratchOptions, texts: Iterable[str],
     model = LlamaForCausalLM(config)
     for layer in model.model.layers:
         _prepare_look_ups(layer.self_attn, options.heads)
-    save_file({name: weight.detach() for name, weight in model.named_parameters()}, folder / "model.safetensors")
+    write_tensors(dict(model.named_parameters()), folder / "model.safetensors")
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 

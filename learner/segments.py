@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from counterturn.learner.layout import Recurrence
-from counterturn.learner.tree import ROOT, Ints, Tree
+from counterturn.learner.marks import Ints
+from counterturn.learner.tree import ROOT, Tree
 
 
 class Round(NamedTuple):

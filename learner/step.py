@@ -23,6 +23,7 @@ from counterturn.learner.peers import gather
 from counterturn.learner.policy import Policy, PolicyOptions
 from counterturn.learner.scoring import by_text, score_texts
 from counterturn.learner.tree import split
+from counterturn.learner.work import Work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +78,7 @@ class Learner:
             for group in groups
             if any(map(is_scored, group.episodes))
         ]
-        self.methods.on_batch(gather(self.methods.measure(work.group for work in works)))
+        self._show_batch(works)
         # A group that fits a micro-batch, under weights that have not moved, gets its credit inside its training pass.
         self._score_first([work for work in works if work.size > budget or count > 1])
 
@@ -104,6 +105,22 @@ class Learner:
         outcome.credits = {work.group.id: work.credit for work in works if work.credit}
         outcome.grad_norm = sum(norms) / max(1, len(norms))
         return outcome
+
+    def uninformative(self, groups: Sequence[Group]) -> list[int]:
+        """The ids of those whose final advantages are all zero. Every rank must call it."""
+        works = [Work(group, self.chat, self.methods) for group in groups if any(map(is_scored, group.episodes))]
+        self._show_batch(works)
+        asked = [work.texts + work.probes if work.probes else [] for work in works]
+        scores = iter(score_texts(self.policy, [text for own in asked for text in own], self.options.token_budget))
+        found = []
+        for work, texts in zip(works, asked, strict=True):
+            own = [next(scores).untempered for _ in texts]
+            if not work.assign_credit(own[: len(work.texts)], own[len(work.texts) :]).advantage.any():
+                found.append(work.group.id)
+        return found
+
+    def _show_batch(self, works: Sequence[Work]) -> None:
+        self.methods.on_batch(gather(self.methods.measure(work.group for work in works)))
 
     def _score_first(self, works: list[Lesson]) -> None:
         texts = [text for work in works for text in work.texts + work.probes]

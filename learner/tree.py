@@ -6,13 +6,13 @@ range of queries, and attention needs no copy of any prefix: see `Block`.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from counterturn.learner.marks import Pictures
+from counterturn.learner.marks import Ints, Pictures
 
-Ints = NDArray[np.int64]
 ROOT = -1
 """The parent of each sequence's first node."""
 
@@ -106,6 +106,12 @@ class Tree:
             self.paths[index] = path = np.concatenate([path[:shared], new])
             count += len(new)
 
+    def reached_by(self, count: int) -> NDArray[np.bool_]:
+        """Whether each node is in one of the first `count` sequences."""
+        reached = np.zeros(len(self.tokens), bool)
+        reached[np.concatenate(self.paths[:count])] = True
+        return reached
+
     def path_to(self, node: int) -> Ints:
         """The node's ancestors, and then itself."""
         path: Ints = self.paths[self._owners[node]][: self.positions[node] + 1]
@@ -119,7 +125,7 @@ class Tree:
         edges = [0, *(np.flatnonzero(changes) + 1).tolist(), len(keys)]
 
         spans: list[tuple[int, int, int, int, bool]] = []
-        for k0, k1 in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+        for k0, k1 in pairwise(edges):
             if k0 == k1 or first[k0] == stop[k0]:
                 continue
             q0, q1 = int(first[k0]), int(stop[k0])

@@ -1,6 +1,7 @@
 """One group on its way through a step: its texts and probes, then its credit."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,12 +18,12 @@ class Work:
     def __init__(self, group: Group, chat: Chat, methods: Combination) -> None:
         self.group = without_failures(group)
         self.turns = [turn for episode in self.group.episodes for turn in episode.turns]
-        episodes = self.group.episodes
-        self.texts = with_pictures(action_texts(map(chat.marked, episodes)), episodes, chat)
+        episodes = list(map(chat.marked, self.group.episodes))
+        self.texts = with_pictures(action_texts(episodes), episodes, chat)
         self._methods = methods
         self._questions = methods.probes(self.group)
-        probes = chat.probes(self.group, [probe for own in self._questions.values() for probe in own])
-        self.probes = with_pictures(probes, episodes, chat)
+        probes = [probe for own in self._questions.values() for probe in own]
+        self.probes = with_pictures(chat.probes(replace(group, episodes=episodes), probes), episodes, chat)
         self.credit: Credit | None = None
 
     def assign_credit(

@@ -38,7 +38,8 @@ def assert_plain(model, asked, reply):
 )
 def test_fault_2_both_sides_give_the_same_logprob(settings, expected):
     logits = torch.tensor([[2.0, 1, 0, -1]])
-    assert sample(logits, request([], **settings), [0.0]) == ([0], [pytest.approx(expected, abs=1e-4)])
+    tokens, logprobs = sample(logits, request([], **settings), [0.0])
+    assert (tokens, logprobs[0, 0].item()) == ([0], pytest.approx(expected, abs=1e-4))
     if "top_k" not in settings:  # A recipe may have it for evaluation only.
         scores = score_tokens(logits, torch.eye(4), torch.tensor([0]), settings.get("temperature", 1.0))
         assert scores.logprobs.item() == pytest.approx(expected, abs=1e-4)
@@ -49,7 +50,8 @@ def test_fault_2_both_sides_give_the_same_logprob(settings, expected):
 )
 def test_tokens_are_drawn_as_often_as_they_should_be(settings, counts):
     logits = torch.tensor([[0.1, 0.6, 0.3]] * 100).log()
-    tokens, _ = sample(logits, request([], **settings), [(index + 0.5) / 100 for index in range(100)])
+    tokens, logprobs = sample(logits, request([], **settings), [(index + 0.5) / 100 for index in range(100)])
+    assert (100 * logprobs[0].exp()).round().tolist() == counts
     assert [tokens.count(token) for token in range(3)] == counts
 
 

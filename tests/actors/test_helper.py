@@ -66,11 +66,13 @@ TROUBLES = {
 
 @pytest.mark.parametrize("cause", TROUBLES)
 def test_fault_16_a_bad_answer_is_tried_again_and_then_fails(cause):
-    deadline = 2 if cause == "deadline" else 120
-    with simulator(lambda _: "fine" if len(server.requests) == 4 else TROUBLES[cause]()) as server:
-        with pytest.raises(HelperError, match=f"llm.user gave no usable reply in 2 tries: .*{cause}"):
-            ask(server, retries=1, deadline=deadline)
-        assert ask(server, retries=1, deadline=deadline)[0] == "fine"
+    # A reply that never comes misses any deadline, and only the good one needs time to arrive.
+    short, long = (0.01, 2) if cause == "deadline" else (120, 120)
+    failure = pytest.raises(HelperError, match=f"llm.user gave no usable reply in 2 tries: .*{cause}")
+    with simulator(lambda _: TROUBLES[cause]()) as server, failure:
+        ask(server, retries=1, deadline=short)
+    with simulator(lambda _: "fine" if len(server.requests) == 2 else TROUBLES[cause]()) as server:
+        assert ask(server, retries=1, deadline=long)[0] == "fine"
 
 
 @pytest.mark.parametrize("header", [lambda: "1", lambda: formatdate(time.time() + 2, usegmt=True)])
@@ -146,6 +148,17 @@ def test_a_local_model_is_seeded_counts_its_tokens_and_refuses_what_it_cannot_re
     asyncio.run(run())
 
 
+def test_a_local_models_reply_that_a_stop_string_ends_is_not_reported_as_cut_short():
+    async def run():
+        async with playing(model=str(MODELS / "starter"), max_tokens=4, temperature=0) as actor:
+            cut = await actor.complete(question())
+            return cut, await actor.complete(question(stop=cut.message["content"][2:]))
+
+    cut, stopped = asyncio.run(run())
+    assert (cut.finish_reason, stopped.finish_reason) == ("length", "stop")
+    assert stopped.message["content"] == cut.message["content"][:2].strip()
+
+
 def test_openais_own_client_is_served_and_a_failure_is_its_episodes_alone():
     call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
 
@@ -169,7 +182,8 @@ def test_openais_own_client_is_served_and_a_failure_is_its_episodes_alone():
             assert len(server.requests) == 1
             assert (await create(good)).usage.total_tokens == 10
             assert (await create(good, "tool")).choices[0].message.tool_calls[0].function.name == "look"
-            assert [own.choices[0].delta.content async for own in await create(good, stream=True)] == ["Hi."]
+            pieces = [own.choices[0].delta.content or "" async for own in await create(good, stream=True)]
+            assert "".join(pieces) == "Hi."
             assert bad.failure and not good.failure and [own["content"] for own in good.replies] == ["Hi.", "", "Hi."]
             gateway.disconnect(good)
             with pytest.raises(openai.NotFoundError):

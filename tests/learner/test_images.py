@@ -14,15 +14,15 @@ from counterturn.credit import Probe
 from counterturn.envs import Episode, Group, InputError, Turn
 from counterturn.envs.images import name_of, named
 from counterturn.learner.chat import Chat
-from counterturn.learner.checkpoint import export_adapter, export_model
-from counterturn.learner.marks import keys_in
+from counterturn.learner.export import export_adapter, export_model
+from counterturn.learner.marks import images_in, keys_in
 from counterturn.learner.models import ModelOptions
 from counterturn.learner.tool_calls import EXAMPLE, calling
 from counterturn.learner.tree import Tree
 
 from support.learning import assert_equals_flat, assistant, load_chat, make_learner, random_group, tree_step, user
 from support.models import plain_model
-from support.ranks import seeing_on_two_ranks
+from support.ranks import on_two_ranks, seeing_rank
 from support.vision import SEEING, picture, write_seeing_model
 
 
@@ -47,7 +47,7 @@ def test_a_step_with_images_gives_the_flat_gains_and_gradient(paths, name, seeds
 
 
 def test_two_ranks_of_which_one_has_no_image_give_the_flat_gradient(paths, tmp_path):
-    seeing_on_two_ranks([paths["qwen3_vl"], paths["idefics3"]], tmp_path)
+    on_two_ranks(seeing_rank, [paths["qwen3_vl"], paths["idefics3"]], tmp_path)
     exported, start = (plain_model(path).state_dict() for path in (tmp_path / "model", paths["idefics3"]))
     moved = {name.split(".")[1] for name in start if not torch.equal(start[name], exported[name])}
     assert moved == {"text_model", "weight"}
@@ -70,6 +70,12 @@ def test_images_with_equal_tokens_part_in_the_tree_and_equal_images_do_not(paths
     assert np.array_equal(*(np.where(ids < 0, chat.sight.token, ids) for ids in (first, other)))
     assert len(Tree([first, again]).tokens) == len(first)
     assert len(Tree([first, other]).tokens) == 2 * len(first) - np.argmax(first < 0)
+
+
+def test_a_request_needs_only_the_images_that_its_prompt_shows(paths):
+    shown, other = showing(picture(0)), showing(picture(1))
+    prompt = load_chat(paths["qwen3_vl"]).next_context(shown, [])
+    assert images_in(prompt, other.images | shown.images) == shown.images
 
 
 @settings(max_examples=25)
@@ -98,9 +104,8 @@ def test_a_probe_masks_the_images_of_its_observation_and_keeps_the_earlier_ones(
         if len(own.turns) > 1 and own.turns[1].images and own.turns[0].images
     )
     probe = Probe(episode=0, turn=0, contents=["No."] * len(episode.turns[0].observation))
-    fact, masked, padded = chat.probes(
-        Group(episodes=[episode]), [replace(probe, contents=None), probe, replace(probe, same_length=True)]
-    )
+    probes = [replace(probe, contents=None), probe, replace(probe, same_length=True)]
+    fact, masked, padded = chat.probes(Group(episodes=[chat.marked(episode)]), probes)
     assert keys_in(masked.ids) == keys_in(padded.ids) == keys_in(fact.ids)[: len(episode.turns[0].images)]
     assert len(keys_in(masked.ids)) < len(keys_in(fact.ids))
     assert len(masked.ids) < len(padded.ids) == len(fact.ids)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from peft import PeftModel
 
-from counterturn.learner.checkpoint import export_adapter, export_model
+from counterturn.learner.export import export_adapter, export_model
 from counterturn.learner.losses import PPO
 from counterturn.learner.passes import Trunk
 from counterturn.learner.tree import Text

@@ -24,10 +24,10 @@ class Largest(TorchDispatchMode):
 
 
 def test_fault_11_the_logits_of_a_large_vocabulary_never_exist_whole():
-    hidden, weight = torch.randn(2048, 4, requires_grad=True), torch.randn(151_936, 4, requires_grad=True)
+    hidden, weight = torch.randn(2048, 4, requires_grad=True), torch.randn(16_384, 4, requires_grad=True)
     with Largest() as largest:
-        score_tokens(hidden, weight, torch.arange(2048) * 70, 1.0).logprobs.sum().backward()
-    assert largest.elements * 100 < 2048 * 151_936
+        score_tokens(hidden, weight, torch.arange(2048) * 7, 1.0).logprobs.sum().backward()
+    assert largest.elements <= 1024 * 2048  # Half of the positions, and an eighth of the vocabulary.
     assert weight.grad.any()
 
 

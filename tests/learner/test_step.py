@@ -14,8 +14,8 @@ from counterturn.learner.texts import action_texts
 from support.flat import flat_backward
 from support.learning import assert_equals_flat, infopo, load_chat, make_learner, random_group, tree_step
 from support.models import ARCHITECTURES, plain_model, write_model
-from support.plain_losses import BUDGETS, LOSSES, compare_on_two_ranks, learner_step, plain_step, windowed_groups
-from support.ranks import on_two_ranks
+from support.plain_losses import BUDGETS, LOSSES, learner_step, losses_rank, plain_step, windowed_groups
+from support.ranks import on_two_ranks, reading_rank
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def test_temperature_entropy_bonus_and_kl_give_the_flat_gradient(tiny, tmp_path)
 
 def test_two_ranks_equal_one_flat_process_and_their_checkpoint_loads_in_one(paths, tmp_path):
     """Fault 5 too: see `support.ranks` for the uneven shares."""
-    on_two_ranks(paths, tmp_path)
+    on_two_ranks(reading_rank, paths, tmp_path)
     learner = make_learner(paths[0], lr=1e-2)
     load_checkpoint(learner.optimizer, tmp_path / "checkpoint")
     exported = plain_model(tmp_path / "model").state_dict()
@@ -125,7 +125,7 @@ def test_fault_6_each_loss_gives_its_plain_gradient_however_the_batch_is_packed(
 
 
 def test_fault_5_each_denominator_and_ratio_holds_over_two_ranks(tiny, tmp_path):
-    compare_on_two_ranks(tiny, tmp_path)
+    on_two_ranks(losses_rank, [tiny], tmp_path)
 
 
 def test_gspo_clips_nothing_before_the_first_update_even_in_bfloat16(tiny):

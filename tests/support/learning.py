@@ -12,6 +12,7 @@ from counterturn.envs.images import named
 from counterturn.learner.chat import Chat, set_context
 from counterturn.learner.losses import PPO
 from counterturn.learner.models import ModelOptions
+from counterturn.learner.peers import gather, own_rank
 from counterturn.learner.policy import Policy
 from counterturn.learner.step import Learner, LearnerOptions
 
@@ -107,13 +108,18 @@ def tree_step(learner, groups):
 
 
 def assert_equals_flat(path, learner, groups, outcome, gradient, reference=None):
+    """Of several ranks, the first compares the credit of all, and the gradient, which is the same on each."""
+    found = [pair for own in gather(outcome.credits) for pair in own.items()]
+    adapter = dict(learner.policy.whole_weights()) if learner.policy.lora else {}
+    if own_rank():
+        return
     model = plain_model(path)
-    if learner.policy.lora:
+    if adapter:
         learner.policy.lora.attach(model)
-        model.load_state_dict(dict(learner.policy.whole_weights()), strict=False)
+        model.load_state_dict(adapter, strict=False)
     anchor = reference and plain_model(reference)
     credits = flat_backward(model, groups, learner.chat, infopo(), learner.loss, learner.temperature, anchor)
-    for identity, credit in outcome.credits.items():
+    for identity, credit in found:
         gains = (own.parts["gain"] for own in (credit, credits[identity]))
         torch.testing.assert_close(*gains, atol=1e-5, rtol=0, equal_nan=True)
     expected = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from counterturn.learner.body import towers
-from counterturn.learner.models import sees
+from counterturn.learner.models import sees, whole_config
 from counterturn.learner.scratch import fit_tokenizer
 
 CORPUS = ["Is the pet cat? Yes. No. Answer: P1 P2 P3 P4 No information found. hello world"] * 4
@@ -62,8 +62,9 @@ def write_model(folder, architecture="llama", tied=True, template=None, tokenize
 
 
 def plain_model(path):
-    kind = AutoModelForImageTextToText if sees(str(path)) else AutoModelForCausalLM
+    seeing = sees(whole_config(str(path)))
+    kind = AutoModelForImageTextToText if seeing else AutoModelForCausalLM
     model = kind.from_pretrained(path, dtype=torch.float32).eval()
-    for tower in towers(model) if sees(str(path)) else ():
+    for tower in towers(model) if seeing else ():
         tower.requires_grad_(False)
     return model

@@ -4,11 +4,8 @@ import random
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from counterturn.actors.broadcast import Rendezvous
-from counterturn.cluster.local_ray import environment, loopback_only
 from counterturn.credit import Credit, Method, standardize
 from counterturn.credit.combine import Combination
 from counterturn.envs import Episode, Group, Turn
@@ -163,14 +160,8 @@ def learner_step(path, groups, name, minibatches=2, **options):
     return learner.step(groups, 1, 1).sums, gradients
 
 
-def compare_on_two_ranks(path, folder):
-    with environment(loopback_only()):
-        torch.multiprocessing.spawn(_rank, (Rendezvous(str(folder / "rendezvous"), 2, 120), path), nprocs=2)
-
-
-def _rank(rank, rendezvous, path):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=rendezvous.store(), rank=rank, world_size=2)
+def losses_rank(rank, paths, folder):
+    (path,) = paths
     for name, budget, owners in [
         ("gspo-wide", 40, [0, 0, 1, 1]),
         ("gspo-mask", 40, [0, 1, 0, 1]),  # In each mini-batch, one rank has nothing to score or train.
@@ -181,7 +172,7 @@ def _rank(rank, rendezvous, path):
         groups = windowed_groups(path, name)
         own = [group for group, owner in zip(groups, owners, strict=True) if owner == rank]
         _, found = learner_step(path, own, name, ranks=2, token_budget=budget)
-        torch.testing.assert_close(found, plain_step(path, groups, name)[1], atol=1e-5, rtol=0)
+        if rank == 0:  # The gradients are gathered, and so the same on both.
+            torch.testing.assert_close(found, plain_step(path, groups, name)[1], atol=1e-5, rtol=0)
     for owners in ([0, 1, 1, 0], [1, 1, 1, 1]):
         compare_top_m_and_head(path, [owner == rank for owner in owners], ranks=2, token_budget=40)
-    dist.destroy_process_group()

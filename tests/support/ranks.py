@@ -1,41 +1,54 @@
 """Runs the learner on two FSDP2 ranks over gloo."""
 
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import torch
 import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from counterturn.actors.broadcast import Rendezvous
-from counterturn.cluster.local_ray import environment, loopback_only
-from counterturn.learner.checkpoint import export_model, load_checkpoint, save_checkpoint
+from counterturn.cluster.local_ray import loopback_only
+from counterturn.learner.checkpoint import load_checkpoint, save_checkpoint
+from counterturn.learner.export import export_model
 from counterturn.learner.losses import PPO
 from counterturn.learner.scoring import score_texts
 from counterturn.learner.tree import Text
 
 from support.learning import assert_equals_flat, make_learner, random_group, tree_step
+from support.warm import warm
 
 SHARES = st.lists(st.tuples(st.integers(0, 999), st.integers(0, 1)), min_size=1, max_size=4)
 """Each group's seed and rank."""
 
 
-def on_two_ranks(paths, folder, main=None):
-    rendezvous = Rendezvous(str(folder / "rendezvous"), 2, 120)
-    with environment(loopback_only()):
-        torch.multiprocessing.spawn(_join, (rendezvous, main or _rank, paths, folder), nprocs=2)
+def on_two_ranks(main, paths, folder):
+    """Calls `main(rank, paths, folder)` in two processes. What they print is the test's own output."""
+    command = warm("-c", "from support.ranks import _join; _join()", main.__module__, main.__name__, str(folder))
+    variables = os.environ | loopback_only() | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    ranks = [subprocess.Popen([*command, str(rank), json.dumps(paths)], env=variables) for rank in range(2)]
+    try:
+        assert [rank.wait(1200) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
-def seeing_on_two_ranks(paths, folder):
-    on_two_ranks(paths, folder, _seeing_rank)
-
-
-def _join(rank, rendezvous, main, *arguments):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=rendezvous.store(), rank=rank, world_size=2)
-    main(rank, *arguments)
+def _join():
+    module, name, folder, rank, paths = sys.argv[-5:]
+    main = getattr(importlib.import_module(module), name)
+    store = Rendezvous(f"{folder}/rendezvous", 2, 300).store()
+    dist.init_process_group("gloo", store=store, rank=int(rank), world_size=2)
+    main(int(rank), json.loads(paths), Path(folder))
     dist.destroy_process_group()
 
 
-def _seeing_rank(rank, paths, folder):
+def seeing_rank(rank, paths, folder):
     for path in paths:
         for options in ({"lora_rank": 2, "cpu_offload": True}, {}):
             learner = make_learner(path, ranks=2, token_budget=300, **options)
@@ -49,7 +62,7 @@ def _seeing_rank(rank, paths, folder):
     export_model(learner.policy, learner.chat, folder / "model")
 
 
-def _rank(rank, paths, folder):
+def reading_rank(rank, paths, folder):
     def compare(path, groups, owners, reference=None, **options):
         learner = make_learner(path, ranks=2, reference=reference, **options)
         groups = groups(learner.chat)
