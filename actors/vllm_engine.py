@@ -40,6 +40,10 @@ CPU_ENVIRONMENT = {
     "TORCH_COMPILE_DISABLE": "1",
 }
 
+RECURRENT_REQUESTS = 128
+"""How many run at once. On a GPU, vLLM refuses to start unless its cache holds a recurrent state for each, and its own
+1,024 on an H100 would take 16 GiB with Qwen3.5-9B."""
+
 
 class VllmEngine:
     """vLLM reads its settings from this process's environment, so the constructor changes that."""
@@ -67,10 +71,12 @@ class VllmEngine:
         # Where the learner loads a language model alone, vLLM keeps it under another name.
         blinded = hasattr(config, "vision_config") and not sight
         self._options, self._body = options, "model.language_model." if blinded else "model."
+        recurrent = "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
         arguments = AsyncEngineArgs(
             model=options.path,
             dtype=str(options.dtype).removeprefix("torch."),
             max_model_len=options.max_context,
+            max_num_seqs=RECURRENT_REQUESTS if recurrent else None,
             skip_tokenizer_init=not sight,  # It sizes its buffers for images with the whole processor.
             generation_config="vllm",
             logprobs_mode="processed_logprobs",
