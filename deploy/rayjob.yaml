@@ -23,6 +23,7 @@ spec:
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"  # The head runs the driver, and no actor that reserves a core.
+        num-gpus: "0"  # On a node with GPUs, a CUDA image may see them all unasked, and Ray would hand them out.
       template:
         metadata:
           labels: {counterturn/driver: akinator}
@@ -100,7 +101,7 @@ spec:
         replicas: 2
         minReplicas: 1
         maxReplicas: 8
-        rayStartParams: {}
+        rayStartParams: {num-gpus: "0"}
         template:
           spec:
             securityContext: *user

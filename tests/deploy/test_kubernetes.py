@@ -81,6 +81,12 @@ def test_the_entry_point_fits_the_cluster():
         assert {str(Path(out).parent), env["HF_HOME"]} <= mounted
 
 
+def test_a_pod_that_asks_for_no_gpu_offers_ray_none():
+    for group, pod in zip((CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"]), PODS, strict=True):
+        asks = "nvidia.com/gpu" in pod["containers"][0]["resources"]["limits"]
+        assert group["rayStartParams"].get("num-gpus") == (None if asks else "0")
+
+
 def test_the_image_gets_all_that_the_package_is_built_from():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     needed = {*project["tool"]["setuptools"]["package-dir"].values(), project["project"]["readme"], "pyproject.toml"}
