@@ -133,7 +133,7 @@ class Exporter:
             for state in get_args(State):
                 self._actors.labels(name, state).set(sum(actor["state"] == state for actor in pool["actors"]))
             for key, (_, _, pools) in POOL_COUNTERS.items():
-                if name in pools or (("llm." in name or name.endswith("scorers")) and key != "episodes"):
+                if name in pools or (name not in (*POOLS, "learner") and key != "episodes"):
                     self._work[key].labels(name).inc(pool[key] - self._counted.get((name, key), 0))
                     self._counted[name, key] = pool[key]
 

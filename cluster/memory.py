@@ -65,6 +65,14 @@ def require_memory(plan: Plan, memory: dict[str, float]) -> list[str]:
         f"A replica's weights need {memory['replica_weights']:.1f} GiB of each of its GPUs, and it gets {share:.1f}. "
         "Raise rollout.tensor_parallel or rollout.gpu_memory.",
     )
+    if plan.placement.shared and plan.recipe.rollout.engine == "vllm":
+        # vLLM wakes to its whole share. Of a trained weight's four values, only the gradient is gone by then.
+        kept = state if plan.recipe.learner.lora else state * 3 / 4
+        require(
+            kept + share <= has,
+            f"Between steps the learner keeps {kept:.1f} GiB and vLLM takes {share:.1f}, and their GPU has {has:.1f}. "
+            "Lower rollout.gpu_memory, or set learner.lora_rank or learner.cpu_offload.",
+        )
     warnings = []
     if (rank := state + memory["rank_activations"]) > has:
         warnings.append(

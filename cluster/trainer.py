@@ -38,6 +38,10 @@ def train(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
     """Trains or resumes the run in `out`, and gives its summary."""
     recipe, run, began, shipped = plan.recipe, RunFolder(out), time.perf_counter(), job_folder()
     require_debuggable(recipe, debug)
+    require(  # Nothing gives an actor a GPU of its own there, and NCCL refuses two members on one.
+        not (debug and plan.placement.device == "cuda") or plan.placement.shared,
+        "--debug computes on the first GPU alone, so it needs rollout.share_gpu=true or device=cpu.",
+    )
     require(
         not (shipped and run.path.resolve().is_relative_to(shipped)),
         f"--out {out} is in the job's own folder, which Ray removes. Give an absolute path that every node sees.",

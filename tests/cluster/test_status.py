@@ -2,7 +2,9 @@
 
 import re
 import shutil
+import sys
 import uuid
+from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import pytest
@@ -95,6 +97,21 @@ def test_a_users_method_cannot_make_labels_without_bound():
     assert generate_latest(exporter._registry).count(b"counterturn_credit_part{") == MOST_PARTS
 
 
+@pytest.mark.parametrize("pool", ["replicas", "frozen", "learned_scorers", "eval.llm.user", "learner"])
+def test_every_pools_restarts_and_tokens_are_served(pool):
+    exporter, work = Exporter("run"), {"actors": [], "restarts": 2, "tokens": 7, "turns": 1, "episodes": 0}
+    status = {"step": 1, "steps": 2, "queue_bytes": 0, "set_aside": {}, "checkpoint": None, "llm_tokens": {}}
+    exporter.observe_status(status | {"pools": {pool: work}})
+    for name, value in {"restarts": 2, "pool_tokens": 7}.items():
+        assert exporter._registry.get_sample_value(f"counterturn_{name}_total", {"pool": pool}) == value
+
+
+def test_debugging_refuses_a_learner_and_a_replica_on_two_gpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    result = here("train", "demo", "device=cuda", "--debug", "--out", tmp_path / "run")
+    assert "rollout.share_gpu=true" in result.err and not (tmp_path / "run").exists()
+
+
 def test_check_estimates_memory_and_refuses_what_cannot_fit_with_both_numbers(tmp_path, tiny, monkeypatch):
     config = plain_model(tiny).config
     config.update({"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256})
@@ -111,3 +128,8 @@ def test_check_estimates_memory_and_refuses_what_cannot_fit_with_both_numbers(tm
     assert {key: plan["memory_gib"][key] for key in expected} == pytest.approx(expected, abs=0.01)
     assert "may need" in here(*arguments, "learner.ranks=2").err
     assert "8, each with 1 GPU" in here(*arguments, "learner.ranks=8").out
+
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__spec__=ModuleSpec("vllm", None)))
+    shared = [*arguments, "rollout.engine=vllm", "rollout.share_gpu=true", "learner.lora_rank=8"]
+    assert "keeps 15.3 GiB and vLLM takes 68.0" in here(*shared, "rollout.gpu_memory=0.85").err
+    assert here(*shared, "rollout.gpu_memory=0.75", "--json").json()["share_gpu"]
