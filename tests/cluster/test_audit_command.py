@@ -33,7 +33,7 @@ def kept(lock, tmp_path_factory):
 
 @pytest.fixture
 def no_play(monkeypatch):
-    monkeypatch.setattr(playing, "start_runtime", lambda *_: pytest.fail("It played."))
+    monkeypatch.setattr(playing, "with_pools", lambda *_: pytest.fail("It played."))
 
 
 def test_the_controls_and_a_method_that_knows_the_game(kept):
