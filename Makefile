@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet -c deploy/constraints.txt
 # Whole files go to each worker, in the order that tests/conftest.py gives them.
 SIDE_BY_SIDE := --numprocesses logical --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo keys study test test-cluster test-vllm test-install lint alfworld alfworld-wheels verifiers webarena
+.PHONY: demo keys surface study test test-cluster test-vllm test-install lint alfworld alfworld-wheels verifiers webarena
 
 demo: .venv/installed
 	$(BIN)/counterturn train demo --out $(OUT)
@@ -13,6 +13,10 @@ demo: .venv/installed
 # Writes docs/keys.md from the code.
 keys: .venv/installed-dev
 	$(BIN)/python tests/manual/keys.py
+
+# Writes tests/surface.txt, the list of all that is public.
+surface: .venv/installed-dev
+	$(BIN)/python tests/test_surface.py
 
 # Goes on where it stopped. TABLE=adult.csv adds the run with a pretrained model.
 study: .venv/installed-dev
@@ -30,7 +34,7 @@ test-vllm: .venv/installed-dev
 	tests/vllm_cpu.sh $(BIN)/python
 	$(BIN)/pytest $(SIDE_BY_SIDE) --maxprocesses 2 -m 'vllm or hub'
 
-# The demo from a built wheel and from a git URL, outside the checkout.
+# A user's own code from a built wheel, and the demo from a git URL. The Ray job needs what test-cluster does.
 test-install: .venv/installed-dev
 	$(BIN)/pytest -m install
 

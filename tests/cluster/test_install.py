@@ -1,4 +1,7 @@
-"""Fault 19: the base install trains, with no GPU, compiler, vLLM or flash-attn."""
+"""Fault 19: the base install trains, with no GPU, compiler, vLLM or flash-attn.
+
+What is committed is installed into a new environment, and used from a folder with an `envs` package of its own.
+"""
 
 import os
 import shutil
@@ -8,35 +11,85 @@ from pathlib import Path
 
 import pytest
 
-from support.commands import SMALL, apart
+from support.commands import SMALL, apart, metrics
+from support.hosts import Cluster
 
 pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).parents[2]
+COMPILING = {"PYTHONDONTWRITEBYTECODE": ""}
+"""Or each process would compile torch anew."""
+OWN = ["my_env.toml", *SMALL, "env.name=envs.game:Generous", "credit.method=my_method.py:MyMethod", "--json"]
+GAME = """
+from dataclasses import replace
+
+from envs.protocol import PRIZE
+from my_env import MyEnv
+
+
+class Generous(MyEnv):
+    def step(self, action):
+        step = super().step(action)
+        return replace(step, reward=step.reward + PRIZE * step.done)
+"""
 
 
 def run(*command):
     subprocess.run(list(map(str, command)), check=True)
 
 
-def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
-    """Both install what is committed, into a new environment. The user's folder has an `envs` package of its own."""
-    source, programs, folder = tmp_path / "source", tmp_path / "venv" / "bin", tmp_path / "elsewhere"
-    run("git", "clone", "--quiet", ROOT, source)
-    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)
-    run(sys.executable, "-m", "venv", programs.parent)
-    (folder / "envs").mkdir(parents=True)
-    (folder / "envs" / "__init__.py").write_text("raise SystemExit('The wrong envs')")
-    (programs / "bash").symlink_to(shutil.which("bash"))  # Ray starts its workers through it.
-    pip = [programs / "python", "-m", "pip", "--quiet"]
-    bare = os.environ | {"PATH": str(programs), "PYTHONPATH": str(folder)}
-    bare.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process would compile torch anew.
+def install(root, origin):
+    pip = [root / "venv" / "bin" / "python", "-m", "pip", "--quiet"]
+    run(*pip, "uninstall", "--yes", "counterturn")
+    run(*pip, "install", "--no-compile", "-c", root / "source" / "deploy" / "constraints.txt", origin)
 
-    for number, origin in enumerate([*(tmp_path / "dist").glob("*.whl"), f"git+{source.as_uri()}"]):
-        run(*pip, "install", "--no-compile", "-c", source / "deploy" / "constraints.txt", origin)
-        arguments = ["train", "demo", *SMALL, "--out", f"run{number}", "--json"]
-        assert apart(*arguments, command=[programs / "counterturn"], cwd=folder, env=bare).json()["steps"] == 2
-        assert (folder / f"run{number}" / "model" / "model.safetensors").exists()
-        run(*pip, "uninstall", "--yes", "counterturn")
-    assert number == 1
-    assert apart("-c", "import vllm", command=[programs / "python"]).code == 1
+
+def counterturn(root, *arguments, **variables):
+    programs = root / "venv" / "bin"
+    bare = os.environ | COMPILING | {"PATH": str(programs), "PYTHONPATH": ""} | variables
+    return apart(*arguments, command=[programs / "counterturn"], cwd=root / "mine", env=bare)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """With the wheel installed in `venv`, and a user's files in `mine`."""
+    root = tmp_path_factory.mktemp("installed")
+    run("git", "clone", "--quiet", ROOT, root / "source")
+    run(sys.executable, "-m", "build", "--outdir", root / "dist", root / "source")
+    run(sys.executable, "-m", "venv", root / "venv")
+    (root / "venv" / "bin" / "bash").symlink_to(shutil.which("bash"))  # Ray starts its workers through it.
+    install(root, *(root / "dist").glob("*.whl"))
+    (root / "mine" / "envs").mkdir(parents=True)
+    for name, text in {"__init__.py": "", "protocol.py": "PRIZE = 5", "game.py": GAME}.items():
+        (root / "mine" / "envs" / name).write_text(text)
+    for kind in ("env", "method", "support"):
+        written = counterturn(root, "new", kind, "--json").json()["files"]
+        assert written == sorted(own.name for own in (root / "source" / "cluster" / "templates" / kind).iterdir())
+    return root
+
+
+def assert_their_code_was_trained(result, out):
+    assert (result["steps"], result["failed_episodes"]) == (2, 0) and (out / "model" / "model.safetensors").exists()
+    last = metrics(out)[-1]
+    assert last["reward"] == pytest.approx(5 + last["success"]) and "credit_repeated" in last and last["grad_norm"]
+
+
+def test_a_users_environment_and_method_train_from_a_wheel(root):
+    assert_their_code_was_trained(counterturn(root, "train", *OWN, "--out", "run").json(), root / "mine" / "run")
+    for module, code in (("vllm", 1), ("counterturn.envs.support", 0)):
+        assert apart("-c", f"import {module}", command=[root / "venv" / "bin" / "python"]).code == code
+
+
+def test_they_train_as_a_ray_job_too(root):
+    with Cluster(root, [{"cpus": 4}], COMPILING, python=root / "venv" / "bin" / "python") as cluster:
+        out, command = cluster.shared / "job", [*cluster.hosts[0].command, "counterturn"]
+        result = apart("submit", *OWN, "--address", cluster.url, "--out", out, command=command, cwd=root / "mine")
+    assert_their_code_was_trained(result.json(), out)
+    assert str(root / "mine") not in (out / "recipe.toml").read_text()
+
+
+def test_the_demo_runs_from_a_git_url(root):
+    """This one is last, since it replaces the wheel. The user's `envs` comes first on the path."""
+    install(root, f"git+{(root / 'source').as_uri()}")
+    result = counterturn(root, "train", "demo", *SMALL, "--out", "demo", "--json", PYTHONPATH=str(root / "mine"))
+    assert result.json()["steps"] == 2 and (root / "mine" / "demo" / "model" / "model.safetensors").exists()

@@ -113,7 +113,7 @@ class Host:
         assert self._namespaces is None, f"{self.name} is running."
         self._boot()
         head = ["--head", "--port=6379", "--include-dashboard=true", f"--dashboard-host={self.ip}", "--no-monitor"]
-        ray = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--node-ip-address={self.ip}"]
+        ray = [self._cluster.python, "-m", "ray.scripts.scripts", "start", f"--node-ip-address={self.ip}"]
         ray += [f"--num-cpus={self._cpus}", f"--num-gpus={self._gpus}", f"--object-store-memory={200 * 2**20}"]
         ray += [f"--address={self._cluster.address}"] if self._index else [*head, "--disable-usage-stats"]
         log = self.disk / "start.log"
@@ -159,15 +159,15 @@ class Host:
 class Cluster:
     """`hosts[0]` is the head. Ray only counts a host's `cpus` and `gpus`. `env` adds variables on every host."""
 
-    def __init__(self, folder, hosts=({}, {}, {}), env=None):
-        self.folder = folder.resolve()
+    def __init__(self, folder, hosts=({}, {}, {}), env=None, python=sys.executable):
+        self.folder, self.python = folder.resolve(), python
         self.shared = self.folder / "shared"
         self.bin = self.folder / "bin"
         """First on every host's PATH."""
         self.token = secrets.token_hex(32)
         self.hosts = [Host(self, index, **own) for index, own in enumerate(hosts)]
         self.url, self.address = f"http://{self.hosts[0].ip}:8265", f"{self.hosts[0].ip}:6379"
-        path = os.pathsep.join([str(self.bin), str(Path(sys.executable).parent), os.environ["PATH"]])
+        path = os.pathsep.join([str(self.bin), str(Path(python).parent), os.environ["PATH"]])
         self.env = SETTINGS | {"PATH": path, "RAY_AUTH_TOKEN_PATH": str(self.folder / "token")} | (env or {})
 
     def __enter__(self):
