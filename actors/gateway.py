@@ -5,19 +5,18 @@ import json
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
 
 from aiohttp import web
 
 from counterturn.actors.helper import Completion, Question
 from counterturn.actors.member import Lost
+from counterturn.envs.completions import completion, listen, refuse, respond
 from counterturn.envs.errors import HelperError
 from counterturn.envs.llm import Body, Line
 from counterturn.envs.protocol import Message
 from counterturn.envs.seeds import derive_seed
 
 Ask = Callable[[Question], Awaitable[Completion]]
-LARGEST_REQUEST = 64 * 2**20
 FAILED_DEPENDENCY = 424
 """Clients do not try again after this status."""
 OVER = "The episode is over."
@@ -82,19 +81,12 @@ class OpenLine(Line):
 
     async def _response(self, role: str, question: Question, number: int) -> Body:
         began, asked = time.perf_counter(), f"{derive_seed(role, json.dumps(question.request, sort_keys=True)):x}"
-        completion = await self._ask(question) if self.recorded is None else _take_recorded(self.recorded, role, asked)
-        usage = {"prompt_tokens": completion.prompt_tokens, "completion_tokens": completion.completion_tokens}
+        reply = await self._ask(question) if self.recorded is None else _take_recorded(self.recorded, role, asked)
+        usage = {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.completion_tokens}
         if self.recorded is None:
-            notes = {"llm": role, "call": number, "asked": asked, "finish_reason": completion.finish_reason, **usage}
-            self.replies.append(completion.message | notes | {"seconds": time.perf_counter() - began})
-        return {
-            "id": f"chatcmpl-{question.seed:x}",
-            "object": "chat.completion",
-            "created": int(time.time()),
-            "model": role,
-            "choices": [{"index": 0, "message": completion.message, "finish_reason": completion.finish_reason}],
-            "usage": usage | {"total_tokens": sum(usage.values())},
-        }
+            notes = {"llm": role, "call": number, "asked": asked, "finish_reason": reply.finish_reason, **usage}
+            self.replies.append(reply.message | notes | {"seconds": time.perf_counter() - began})
+        return completion(f"{question.seed:x}", role, reply.message, reply.finish_reason, *usage.values())
 
 
 def _take_recorded(replies: list[Message], role: str, asked: str) -> Completion:
@@ -127,12 +119,7 @@ class Gateway:
         self._lines: dict[str, OpenLine] = {}
 
     async def open(self) -> None:
-        application = web.Application(client_max_size=LARGEST_REQUEST)
-        application.router.add_route("*", "/{secret}/{role}/{kind}/v1/{path:.*}", self._serve)
-        self._runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=1)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=1024).start()
-        self._address = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        self._runner, self._address = await listen("/{secret}/{role}/{kind}/v1/{path:.*}", self._serve)
 
     async def close(self) -> None:
         await self._runner.cleanup()
@@ -151,27 +138,12 @@ class Gateway:
     async def _serve(self, request: web.Request) -> web.Response:
         secret, role, kind, path = request.match_info.values()
         if not (line := self._lines.get(secret)):
-            return _error(OVER, 404)
+            return refuse(OVER, 404, "helper_error")
         try:
             if path != "chat/completions" or role not in line.roles:
                 raise HelperError(f"The gateway serves chat/completions of {', '.join(line.roles)}, and not {path!r}.")
             body = await request.json()
             response = await line.answer(role, body, wants_json=kind == "json")
         except Exception as error:
-            return _error(str(line.fail(error)), FAILED_DEPENDENCY)
-        return _as_stream(response) if body.get("stream") else web.json_response(response)
-
-
-def _error(message: str, status: int) -> web.Response:
-    return web.json_response({"error": {"message": message, "type": "helper_error"}}, status=status)
-
-
-def _as_stream(response: Body) -> web.Response:
-    """The whole reply as one chunk."""
-    (choice,) = response["choices"]
-    delta: dict[str, Any] = dict(choice["message"])
-    if "tool_calls" in delta:
-        delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta["tool_calls"])]
-    choices = [{"index": 0, "delta": delta, "finish_reason": choice["finish_reason"]}]
-    chunk = response | {"object": "chat.completion.chunk", "choices": choices}
-    return web.Response(text=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
+            return refuse(str(line.fail(error)), FAILED_DEPENDENCY, "helper_error")
+        return respond(body, response)

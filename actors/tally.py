@@ -32,7 +32,7 @@ class Tally:
     """What methods said while they examined the groups."""
 
     @classmethod
-    def of(cls, group: Group, stops: tuple[int, ...] = ()) -> Self:
+    def of(cls, group: Group) -> Self:
         tally = cls(counts=Counter(episode.end for episode in group.episodes))
         tally.causes.update(episode.cause for episode in group.episodes if episode.end == "failed")
         scored = [episode for episode in group.episodes if is_scored(episode)]
@@ -53,7 +53,7 @@ class Tally:
             turns=len(turns),
             sampled_tokens=sum(len(turn.action) for turn in turns),
             context_tokens=sum(len(turn.suffix) for turn in turns),
-            cut_actions=sum(turn.action[-1] not in stops for turn in turns),
+            cut_actions=sum(turn.cut for turn in turns),
         )
         if branches := [branch for episode in group.episodes for branch in episode.branches]:
             tally.branch_causes.update(branch.cause for branch in branches if branch.end == "failed")

@@ -1,7 +1,6 @@
 """A model behind an OpenAI-compatible URL as the player. It leaves no token ids, so it can only be evaluated."""
 
 import base64
-import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from counterturn.actors.helper import Completion, Helper, Question, Refusal
 from counterturn.actors.rollout import Failed, Stop
 from counterturn.actors.url_model import CHARACTERS_PER_TOKEN
+from counterturn.envs.completions import whole_call
 from counterturn.envs.episode import Episode, Turn
 from counterturn.envs.errors import HelperError
 from counterturn.envs.images import Images, names_in
@@ -44,19 +44,21 @@ class UrlPlayer:
 
     async def __call__(self, episode: Episode) -> Turn | Stop:
         def guessed_tokens(hidden: int) -> list[int]:
-            return [0] * (sum(len(own["content"]) for own in episode.messages(hidden=hidden)) // CHARACTERS_PER_TOKEN)
+            characters = sum(len(own["content"]) for own in episode.shown(hidden=hidden).messages)
+            return [0] * (characters // CHARACTERS_PER_TOKEN)
 
         hidden = self.window.fit(episode.turns, guessed_tokens)[1]
-        request = self.sampling | {"messages": for_server(episode.messages(hidden=hidden), episode.images)}
-        if episode.tools:
-            request["tools"] = [{"type": "function", "function": own.get("function", own)} for own in episode.tools]
+        shown = episode.shown(hidden=hidden)
+        request = self.sampling | {"messages": for_server(shown.messages, episode.images)}
+        if shown.tools:
+            request["tools"] = [{"type": "function", "function": own.get("function", own)} for own in shown.tools]
         try:
             completion = await self.served.complete(Question(role=ROLE, request=request, episode="", seed=0))
         except HelperError as error:
             if OVERFLOW.search(str(error)):
                 return Stop(str(error))
             raise Failed(str(error)) from None
-        return Turn(message=completion.message, hidden=hidden)
+        return Turn(message=completion.message, hidden=hidden, cut=completion.finish_reason == "length")
 
 
 def for_server(messages: list[Message], images: Images) -> list[Message]:
@@ -86,17 +88,10 @@ def for_server(messages: list[Message], images: Images) -> list[Message]:
         sent.append({"role": "user" if role == "tool" else role, "content": text})
         shown += pictures
         if calls := message.get("tool_calls"):
-            sent[-1]["tool_calls"] = [_call(own, f"call_{len(sent)}_{index}") for index, own in enumerate(calls)]
+            sent[-1]["tool_calls"] = [whole_call(own, f"call_{len(sent)}_{index}") for index, own in enumerate(calls)]
             pending += [own["id"] for own in sent[-1]["tool_calls"]]
     close_calls()
     return sent
-
-
-def _call(call: Body, name: str) -> Body:
-    """One in an environment's own prompt may lack an id, and hold its arguments as an object."""
-    arguments = call["function"].get("arguments", {})
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-    return {"id": name, "type": "function"} | call | {"function": call["function"] | {"arguments": text}}
 
 
 def _picture(name: str, image: bytes) -> Body:

@@ -79,7 +79,7 @@ class Worker(Member):
 
     def _pack(self, played: Sequence[GroupPlay]) -> tuple[Any, ...]:
         packed = [own.group.pack() for own in played]
-        tallies = [Tally.of(own.group, self.chat.stops) for own in played]
+        tallies = [Tally.of(own.group) for own in played]
         for tally, payload, own in zip(tallies, packed, played, strict=True):
             tally.counts.update(bytes=len(payload), asked_branches=own.asked)
             tally.reports = own.reports

@@ -100,7 +100,7 @@ def _nonsense(stage: Stage, task: int) -> Iterator[Record]:
     left.append({"role": "assistant", "content": "", "tool_calls": [UNKNOWN_TOOL]})
 
     async def player(episode: Episode) -> Turn | Stop:
-        if episode.turns and not episode.turns[-1].observation:
+        if episode.turns and not (episode.turns[-1].observation or episode.turns[-1].history):
             raise ValueError(f"no observation and no end for the action {episode.turns[-1].message['content']!r:.40}")
         return Turn(message=left.pop(0)) if left else Stop("The actions ran out.")
 

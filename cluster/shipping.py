@@ -78,6 +78,8 @@ class _Cargo:
             return value
         if key == ("env", "name") or (key[:2], key[3:]) == (("env", "parts"), ("name",)):
             return self._code(value)
+        if key[0] == "env" and key[-1] == "function" and isinstance(value, Located) and ".py:" in value:
+            return value if value.startswith(("/", "~")) else self._code(str(value.folder / value))
         if key == ("credit", "method"):
             return ",".join(map(self._code, value.split(",")))
         name = ".".join(key)

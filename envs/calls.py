@@ -10,6 +10,7 @@ from counterturn.envs.speech import spoken
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 MALFORMED = "Error: This tool call could not be read. It needs a name, and its arguments as a JSON object."
+UNREADABLE = (ValueError, KeyError, TypeError, RecursionError)
 DEPTH = 16
 
 
@@ -32,24 +33,35 @@ class Action:
 def read_action(message: Message, turn: int) -> Action:
     """Calls are those of `tool_calls`, then any in the text as `<tool_call>{"name": …, "arguments": …}</tool_call>`."""
     calls = [_call(own.get("id", ""), own.get("function")) for own in message.get("tool_calls") or []]
-    text, *opened = spoken(message.get("content")).split(OPEN)
-    for piece in opened:
-        body, closed, after = piece.partition(CLOSE)
+    text, opened = tagged(spoken(message.get("content")))
+    for body, closed, after in opened:
         calls.append(_call(f"call_{turn}_{len(calls)}", body if closed else None))
         text += after
     return Action(text.strip().encode(errors="replace").decode(), calls)
 
 
+def tagged(text: str) -> tuple[str, list[tuple[str, str, str]]]:
+    """What precedes the first call, and of each call its body, its closing tag if it has one, and what follows."""
+    first, *opened = text.split(OPEN)
+    return first, [piece.partition(CLOSE) for piece in opened]
+
+
+def json_call(function: Any) -> tuple[str, dict[str, Any]]:
+    """A name and arguments, or one of `UNREADABLE`. `function` and its `arguments` may each be JSON text or data."""
+    function = _data(function)
+    name, arguments = function["name"], _data(function.get("arguments", function.get("parameters", {})))
+    if not (isinstance(name, str) and name.isprintable() and isinstance(arguments, dict)):
+        raise TypeError
+    if not _is_plain([arguments], DEPTH):
+        raise ValueError
+    return name, arguments
+
+
 def _call(identity: str, function: Any) -> Call:
-    """`function` and its `arguments` may each be JSON text or data."""
     try:
-        function = _data(function)
-        name, arguments = function["name"], _data(function.get("arguments", {}))
-        if not (isinstance(name, str) and isinstance(arguments, dict) and _is_plain([name, arguments], DEPTH)):
-            raise ValueError
-    except (ValueError, KeyError, TypeError, RecursionError):
+        return Call(identity, *json_call(function))
+    except UNREADABLE:
         return Call(identity, refusal=MALFORMED)
-    return Call(identity, name, arguments)
 
 
 def _data(value: Any) -> Any:

@@ -1,9 +1,10 @@
-"""Writes what a server of OpenAI's chat completions answers: a completion, a stream, or an error."""
+"""Serves OpenAI's chat completions on loopback, and writes the answers: a completion, a stream, or an error."""
 
 import json
 import time
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from counterturn.envs.llm import Body
 from counterturn.envs.protocol import Message
@@ -12,11 +13,21 @@ LARGEST_REQUEST = 64 * 2**20
 CUT = ("length", "content_filter")
 
 
+async def listen(route: str, handler: Handler) -> tuple[web.AppRunner, str]:
+    """The server, which `cleanup` ends, and its address. A handler is cancelled when its client hangs up."""
+    application = web.Application(client_max_size=LARGEST_REQUEST)
+    application.router.add_route("*", route, handler)
+    runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
+    return runner, f"http://127.0.0.1:{runner.addresses[0][1]}"
+
+
 def completion(name: str, model: str, message: Message, reason: str, prompt_tokens: int, tokens: int) -> Body:
-    """Other servers have their own words for a reply's end, and leave out parts of a call. Clients know neither."""
+    """Other servers have their own words for a reply's end, which a strict client refuses."""
     message = {"refusal": None} | message
     if calls := message.get("tool_calls"):
-        calls = [_call(call, f"call_{name}_{index}") for index, call in enumerate(calls)]
+        calls = [whole_call(call, f"call_{name}_{index}") for index, call in enumerate(calls)]
         message |= {"content": message["content"] or None, "tool_calls": calls}
     reason = reason if reason in CUT else "tool_calls" if calls else "stop"
     return {
@@ -29,10 +40,11 @@ def completion(name: str, model: str, message: Message, reason: str, prompt_toke
     }
 
 
-def _call(call: Body, name: str) -> Body:
+def whole_call(call: Body, identity: str) -> Body:
+    """As the protocol wants it. An environment or another server may give no id, and arguments as an object."""
     arguments = call["function"].get("arguments", {})
     function = call["function"] | {"arguments": arguments if isinstance(arguments, str) else json.dumps(arguments)}
-    return call | {"id": call.get("id") or name, "type": "function", "function": function}
+    return call | {"id": call.get("id") or identity, "type": "function", "function": function}
 
 
 def respond(request: Body, response: Body) -> web.Response:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from counterturn.envs.images import Images
-from counterturn.envs.protocol import Message
+from counterturn.envs.protocol import Message, Start
 
 End = Literal["finished", "truncated", "failed"]
 """`truncated` episodes hit a limit and are scored. `failed` ones met a fault, and are left out of every statistic."""
@@ -36,6 +36,12 @@ class Turn:
     """What helper LLMs told the environment while it answered, which a replay needs."""
     hidden: int = 0
     """How many of the episode's first turns a window left out of its context."""
+    history: list[Message] | None = None
+    """Where an agent rewrote its history after this turn: all that the next one sees before `observation`."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """Those that come with `history`."""
+    cut: bool = False
+    """True if a limit on tokens ended the action."""
     guidance: str = ""
     """What the policy wrote for itself before it acted. The environment never sees it."""
     guidance_tokens: int = 0
@@ -101,10 +107,19 @@ class Episode:
             yield context
             tokens = context + turn.written()
 
-    def messages(self, turns: int | None = None, hidden: int = 0) -> list[Message]:
-        """The conversation, whole or through the observation of its first `turns` turns, less the first `hidden`."""
-        shown = self.turns[hidden:turns]
-        return self.prompt + [message for turn in shown for message in (turn.message, *turn.observation)]
+    def messages(self) -> list[Message]:
+        """The prompt, and every action and observation."""
+        return self.prompt + [message for turn in self.turns for message in (turn.message, *turn.observation)]
+
+    def shown(self, turns: int | None = None, hidden: int = 0) -> Start:
+        """What the policy sees after all turns or the first `turns`, if a window leaves out the first `hidden`."""
+        messages, tools = list(self.prompt), self.tools
+        for index, turn in enumerate(self.turns[:turns]):
+            if turn.history is not None:
+                messages, tools = turn.history + turn.observation, turn.tools
+            elif index >= hidden:
+                messages += [turn.message, *turn.observation]
+        return Start(messages, tools)
 
 
 @dataclass(kw_only=True)

@@ -21,13 +21,13 @@ TurnCredit = dict[str, Any]
 IMAGES = "images"
 """The folder beside the files that holds each image once, under its name."""
 
-JSON_OF_TURN = ("message", "observation", "info", "replies", "scores")
+JSON_OF_TURN = ("message", "observation", "info", "replies", "scores", "history", "tools")
 JSON_OF_EPISODE = ("prompt", "tools", "metrics", "origin", "branches")
 TURN = pa.struct(
     {name: pa.string() for name in JSON_OF_TURN}
     | {name: pa.int32() for name in ("kept", "first_version", "last_version", "hidden", "guidance_tokens")}
     | {name: pa.list_(pa.int32()) for name in ("suffix", "action", "bridge")}
-    | {"guidance": pa.string()}
+    | {"guidance": pa.string(), "cut": pa.bool_()}
     | {"logprobs": pa.list_(pa.float32()), "images": pa.list_(pa.string()), "reward": pa.float64()}
     | {"advantage": pa.float64(), "parts": pa.map_(pa.string(), pa.float64()), "details": pa.string()}
 )

@@ -15,7 +15,7 @@ from counterturn.credit.protocol import Probe
 from counterturn.envs.episode import Episode, Group, Turn
 from counterturn.envs.errors import InputError, RunError, require
 from counterturn.envs.images import names_in, with_content
-from counterturn.envs.protocol import Message
+from counterturn.envs.protocol import Message, Start
 from counterturn.envs.window import WHOLE, Window
 from counterturn.learner.models import ModelOptions, load_sight, load_tokenizer
 from counterturn.learner.sight import CANNOT_SEE, Sight
@@ -109,10 +109,10 @@ class Chat:
         return self._context(episode, len(episode.turns) - 1, hidden, tokens, seen, [])
 
     def following(
-        self, episode: Episode, sampled: list[int], messages: list[Message], pieces: Sequence[list[int]] = ()
+        self, prompt: Start, sampled: list[int], messages: list[Message], pieces: Sequence[list[int]] = ()
     ) -> list[int]:
         """The ids that put `messages` after a reply, and open the next one."""
-        text = self._render([*episode.prompt, ASSISTANT, *messages], episode.tools)
+        text = self._render([*prompt.messages, ASSISTANT, *messages], prompt.tools)
         ids = self._splice(text.split(ACTION, 1)[1], pieces)
         # Where the reply was cut, the template's own closing stays.
         return ids[len(self.encode(self._closing)) :] if sampled[-1] in self.stops and self._end else ids
@@ -122,9 +122,12 @@ class Chat:
         return self.encode(self._action_text(message, episode.messages(), episode.tools))
 
     def probes(self, group: Group, probes: Sequence[Probe]) -> Iterator[Text]:
-        """Each probe's edited history, rendered as the sampler would have seen it, then the ids to score."""
+        """Each probe's edited history, rendered as the sampler would have seen it, then the ids to score.
+
+        Episodes with images must be `marked`.
+        """
         asked = {probe.episode for probe in probes}
-        contexts = {index: list(self.marked(group.episodes[index]).contexts()) for index in asked}
+        contexts = {index: list(group.episodes[index].contexts()) for index in asked}
         for probe in probes:
             episode = group.episodes[probe.episode]
             if not -(probe.contents is None) <= probe.turn < len(episode.turns) - (probe.text is None):
@@ -152,7 +155,7 @@ class Chat:
         episode.rerendered = True
         for index, turn in enumerate(episode.turns):
             context, turn.hidden = window.fit(episode.turns[:index], functools.partial(self._before, episode, index))
-            history = episode.messages(index, turn.hidden)
+            history = episode.shown(index, turn.hidden).messages
             prompt = self._render(history, episode.tools)
             text = self._action_text(turn.message, history, episode.tools)
             both = self.encode(prompt + text)
@@ -167,7 +170,7 @@ class Chat:
             )
 
     def _before(self, episode: Episode, index: int, hidden: int) -> list[int]:
-        return self.encode(self._render(episode.messages(index, hidden), episode.tools))
+        return self.encode(self._render(episode.shown(index, hidden).messages, episode.tools))
 
     def _action_text(self, message: Message, history: list[Message], tools: list[dict[str, Any]]) -> str:
         reasons = self._opened or message.get("reasoning_content")
@@ -189,10 +192,14 @@ class Chat:
         self, episode: Episode, index: int, hidden: int, tokens: list[int], seen: list[Message], pieces: list[list[int]]
     ) -> list[int]:
         """The context had turn `index` got `seen`, with `pieces` in place of each `CONTENT`. Turn -1 got the prompt."""
-        if index >= 0 and not episode.rerendered:
-            return tokens + self.following(episode, episode.turns[index].action, seen, pieces)
-        history = [*episode.messages(index, hidden), episode.turns[index].message] if index >= 0 else []
-        return self._splice(self._render(history + seen, episode.tools), pieces)
+        if index < 0:
+            return self._splice(self._render(seen, episode.tools), pieces)
+        if (turn := episode.turns[index]).history is not None:
+            return self._splice(self._render(turn.history + seen, turn.tools), pieces)
+        if not episode.rerendered:
+            return tokens + self.following(episode.shown(index, hidden=index), turn.action, seen, pieces)
+        before = episode.shown(index, hidden)
+        return self._splice(self._render([*before.messages, turn.message, *seen], before.tools), pieces)
 
     def _fitted(self, new: Message, old: Message) -> list[int]:
         ids, length = self.encode(new["content"]), len(self.encode(old["content"]))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from counterturn.envs.calls import OPEN, UNREADABLE, json_call, tagged
 from counterturn.envs.protocol import Message
 
 Tools = list[dict[str, Any]]
@@ -13,16 +14,7 @@ Call = tuple[str, dict[str, Any]]
 Syntax = Callable[[str, Tools], tuple[str, list[Call]]]
 """From an action's text to the rest of it, and its calls. What is not a well-formed call stays in the text."""
 
-MALFORMED = (ValueError, KeyError, TypeError, RecursionError)
 EXAMPLE: Call = ("look_up", {"word": "cat"})
-
-
-def _json_call(text: str, _: Tools) -> Call:
-    call = json.loads(text)
-    name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
-    if not (isinstance(name, str) and name.isprintable() and isinstance(arguments, dict)):
-        raise TypeError
-    return name, arguments
 
 
 def _may_be_text(schema: Any) -> bool:
@@ -51,34 +43,33 @@ def _xml_call(text: str, tools: Tools) -> Call:
             raise ValueError
         key, arguments[found[1]] = found[1], found[2]
         if not _may_be_text(schemas.get(key)):
-            with suppress(*MALFORMED):  # Templates write Python's names for these three.
+            with suppress(*UNREADABLE):  # Templates write Python's names for these three.
                 arguments[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(found[2], found[2]))
     return name, arguments
 
 
 def _tagged(read: Callable[[str, Tools], Call]) -> Syntax:
     def syntax(text: str, tools: Tools) -> tuple[str, list[Call]]:
-        (rest, *opened), calls = text.split("<tool_call>"), []
-        for piece in opened:
+        (rest, opened), calls = tagged(text), []
+        for body, closed, after in opened:
             try:
-                body, after = piece.split("</tool_call>", 1)
-                calls.append(read(body, tools))
+                calls.append(read(body if closed else "", tools))
                 rest += after
-            except MALFORMED:
-                rest += f"<tool_call>{piece}"
+            except UNREADABLE:
+                rest += f"{OPEN}{body}{closed}{after}"
         return rest, calls
 
     return syntax
 
 
 def _bare(text: str, tools: Tools) -> tuple[str, list[Call]]:
-    with suppress(*MALFORMED):
+    with suppress(*UNREADABLE):
         if '"parameters"' in text or '"arguments"' in text:  # Any other JSON with a name is an answer.
-            return "", [_json_call(text.strip().removeprefix("<|python_tag|>"), tools)]
+            return "", [json_call(text.strip().removeprefix("<|python_tag|>"))]
     return text, []
 
 
-SYNTAXES = (_tagged(_json_call), _tagged(_xml_call), _bare)
+SYNTAXES = (_tagged(lambda body, _: json_call(body)), _tagged(_xml_call), _bare)
 """Those of Qwen2.5 and Qwen3, of Qwen3.5, and of Llama 3."""
 
 
@@ -100,7 +91,7 @@ def for_template(message: Message) -> Message:
         return message
     calls = []
     for call in message["tool_calls"]:
-        with suppress(*MALFORMED):
+        with suppress(*UNREADABLE):
             arguments = json.loads(call["function"]["arguments"])
             json.dumps(arguments, ensure_ascii=False).encode()  # Half a surrogate pair cannot be tokenised.
             call = call | {"function": call["function"] | {"arguments": arguments}}

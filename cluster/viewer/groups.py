@@ -6,7 +6,7 @@ from typing import Any
 
 from counterturn.cluster.run_folder import RunFolder
 from counterturn.cluster.viewer.listing import files_of
-from counterturn.cluster.viewer.messages import as_text, shown
+from counterturn.cluster.viewer.messages import as_text, shown, words
 from counterturn.cluster.viewer.tokens import Tokens
 from counterturn.credit.cvt.interventions import KEPT
 from counterturn.envs.episode import Episode, Turn
@@ -42,6 +42,8 @@ def _episode(episode: Episode, credits: list[TurnCredit], tokens: Tokens) -> Sho
     turns: list[Shown] = [_turn(turn) | {"advantage": None, "parts": [], "branches": []} for turn in episode.turns]
     for number, (own, turn) in enumerate(zip(turns, episode.turns, strict=True)):
         notes = [("reward", turn.reward)] * bool(turn.reward) + [*turn.scores.items(), *turn.info.items()]
+        if turn.history is not None:
+            notes.append(("rewritten history", "\n\n".join(f"{own['role']}: {words(own)}" for own in turn.history)))
         if credits:
             own |= {"advantage": credits[number]["advantage"], "parts": list(credits[number]["parts"].items())}
             following = episode.turns[number + 1].action if number + 1 < len(turns) else []

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from counterturn.envs.commands import command_of
 from counterturn.envs.errors import InputError, require
-from counterturn.envs.plugins import _import_file
+from counterturn.envs.plugins import import_file
 from counterturn.envs.protocol import Environment, Message, Start, Step
+from counterturn.envs.speech import spoken
 
 HIGHLIGHTED = re.compile(r"\x1b\[(?:\d+;)*4[0-7](?:;\d+)*m(.*?)\x1b\[0m")
 """Gymnasium's own boards show the player's place by a background colour alone."""
@@ -26,10 +28,15 @@ class Gymnasium(Environment):
     seeds: int = 10_000
     """The number of tasks. Task N is `reset(seed=N)`."""
     system: str = ""
+    """A system message, such as the rules."""
     actions: tuple[str, ...] = ()
-    """Words for the actions of a discrete space, in order."""
+    """Words for the actions of a discrete space, in order. By default, their numbers."""
+    invalid_cost: float = 0.0
+    """Taken from the reward for a reply that names no action of a discrete space."""
     success_reward: float = 1.0
+    """The least reward of a successful episode, unless `info` has `is_success` or `success`."""
     replay_safe: bool = False  # type: ignore[misc]
+    """Set it if the same seed and actions give the same episode, and playing again changes nothing outside."""
 
     def __post_init__(self) -> None:
         require(
@@ -66,9 +73,9 @@ class Gymnasium(Environment):
         return Start([*system, _told(self._shown(observation), self._menu())])
 
     def step(self, action: Message) -> Step:
-        move = action["content"].strip()
-        if self._choices and (move := self._choices.get(move.casefold())) is None:
-            return Step([_told(self._menu())], info={"kind": "invalid"})
+        move = self._choices.get(command_of(action).casefold()) if self._choices else spoken(action["content"]).strip()
+        if move is None:
+            return Step([_told(self._menu())], reward=-self.invalid_cost, info={"kind": "invalid"})
         observation, reward, terminated, truncated, info = self._game.step(move)
         self._earned += float(reward)
         success = info.get("is_success", info.get("success", terminated and self._earned >= self.success_reward))
@@ -89,7 +96,7 @@ class Gymnasium(Environment):
 
         if self.file:
             require(self.file.is_file() and self.file.suffix == ".py", f"env.file={self.file} is not a Python file.")
-        own = getattr(_import_file(self.file.resolve()), self.id, None) if self.file else None
+        own = getattr(import_file(self.file.resolve()), self.id, None) if self.file else None
         try:
             # Its checker holds text to the characters of a space, which a model does not keep to.
             return own(**self.options) if own else gymnasium.make(self.id, disable_env_checker=True, **self.options)

@@ -9,13 +9,15 @@ from typing import Any
 from aiohttp import web
 
 from counterturn.envs.agent.requests import Request, read_request
-from counterturn.envs.completions import LARGEST_REQUEST, completion, refuse, respond
+from counterturn.envs.completions import completion, listen, refuse, respond
 from counterturn.envs.errors import InputError
 from counterturn.envs.llm import Body
 from counterturn.envs.protocol import Message
 from counterturn.envs.speech import spoken
 
 LIMIT = "The episode has reached rollout.max_turns or rollout.max_context."
+OVERFLOW = "context_length_exceeded"
+"""OpenAI's code for a prompt that is too long."""
 
 
 @dataclass(frozen=True)
@@ -30,20 +32,19 @@ class Waiting:
 class Endpoint:
     def __init__(self) -> None:
         self.replies = 0
+        self.refusal = ""
+        """Why the latest request could not be served, if it could not."""
         self._queue: deque[Waiting] = deque()
         self._changed = asyncio.Event()
 
     async def open(self) -> str:
         """Its URL, which holds a secret."""
-        application, base = web.Application(client_max_size=LARGEST_REQUEST), f"/{secrets.token_hex(16)}/v1"
-        application.router.add_route("*", f"{base}/{{path:.*}}", self._serve)
-        self._runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        return f"http://127.0.0.1:{self._runner.addresses[0][1]}{base}"
+        base = f"/{secrets.token_hex(16)}/v1"
+        self._server, address = await listen(f"{base}/{{path:.*}}", self._serve)
+        return address + base
 
     async def close(self) -> None:
-        await self._runner.cleanup()
+        await self._server.cleanup()
 
     def wake(self, _: object = None) -> None:
         self._changed.set()
@@ -62,36 +63,41 @@ class Endpoint:
         self.replies += 1
         if call.response.done():
             return
-        text, usage = action["content"], action["usage"]
-        message = {"role": "assistant", "content": spoken(text)}
-        if message["content"] != text:
-            reasoning = text.rpartition("</think>")[0] or text.partition("<think>")[2]
-            message["content"] = message["content"].lstrip()
-            message["reasoning_content"] = reasoning.replace("<think>", "").strip()
-        if action.get("tool_calls"):
-            message["tool_calls"] = action["tool_calls"]
-        ends = [at for stop in call.request.stops if (at := message["content"].find(stop)) >= 0]
-        message["content"] = message["content"][: min(ends, default=None)]
-        reason = "length" if usage["cut"] and not ends else "stop"
-        response = completion(
-            secrets.token_hex(8), str(call.body.get("model")), message, reason, usage["context"], usage["action"]
-        )
+        message, usage = _reply(action), action["usage"]
+        reason, model = "length" if usage["cut"] else "stop", str(call.body.get("model"))
+        if ends := [at for stop in call.request.stops if (at := message["content"].find(stop)) >= 0]:
+            message["content"], reason = message["content"][: min(ends)], "stop"
+            message.pop("tool_calls", None)
+        response = completion(secrets.token_hex(8), model, message, reason, usage["context"], usage["action"])
         call.response.set_result(respond(call.body, response))
 
     def refuse_waiting(self, taken: Waiting) -> None:
-        """As OpenAI refuses a prompt that is too long."""
         for call in (taken, *self._queue):
             if not call.response.done():
-                call.response.set_result(refuse(LIMIT, 400, code="context_length_exceeded"))
+                call.response.set_result(refuse(LIMIT, 400, code=OVERFLOW))
 
     async def _serve(self, request: web.Request) -> web.Response:
         if (path := request.match_info["path"]) != "chat/completions":
-            return refuse(f"The policy is served as chat/completions, and not as {path}.", 404)
+            self.refusal = f"The policy is served as chat/completions, and not as {path}."
+            return refuse(self.refusal, 404)
         try:
             body = await request.json()
             call = Waiting(read_request(body), body, self.replies, asyncio.get_running_loop().create_future())
         except (InputError, ValueError) as error:
-            return refuse(str(error), 400)
+            self.refusal = str(error)
+            return refuse(self.refusal, 400)
+        self.refusal = ""
         self._queue.append(call)
         self.wake()
         return await call.response
+
+
+def _reply(action: Message) -> Message:
+    """With its reasoning apart, as a server of a reasoning model gives it."""
+    text = action["content"]
+    message = {"role": "assistant", "content": spoken(text)}
+    if message["content"] != text:
+        reasoning = text.rpartition("</think>")[0] or text.partition("<think>")[2]
+        message["content"] = message["content"].lstrip()
+        message["reasoning_content"] = reasoning.replace("<think>", "").strip()
+    return message | ({"tool_calls": action["tool_calls"]} if action.get("tool_calls") else {})

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from counterturn.envs.agent.requests import Request
-from counterturn.envs.protocol import Message, Step
+from counterturn.envs.protocol import Message, Rewriting, Step
 from counterturn.envs.speech import spoken
 
 
@@ -15,7 +15,7 @@ def next_step(last: Request, action: Message, request: Request, *, concurrent: b
     if request.tools == last.tools and now[: len(before)] == before:
         return Step(request.messages[len(before) :])
     new = len(now) if concurrent else _first_new(before, now)
-    return Step(request.messages[new:], history=request.messages[:new], tools=request.tools)
+    return Rewriting(request.messages[new:], history=request.messages[:new], tools=request.tools)
 
 
 def _first_new(before: list[tuple[Any, ...]], now: list[tuple[Any, ...]]) -> int:

@@ -90,7 +90,13 @@ def test_fault_16_no_try_comes_before_retry_after(header):
 
 @pytest.mark.parametrize(
     ("status", "headers"),
-    [(401, {}), (400, {}), (307, {"Location": "/v1/chat/completions"}), (429, {"Retry-After": "9999"})],
+    [
+        (401, {}),
+        (400, {}),
+        (307, {"Location": "/v1/chat/completions"}),
+        (429, {"Retry-After": "9999"}),
+        (429, {"retry-after-ms": "601000"}),
+    ],
 )
 def test_a_lasting_refusal_is_not_tried_again_and_does_not_repeat_the_key(monkeypatch, status, headers):
     monkeypatch.setenv("TEST_KEY", KEY)

@@ -14,3 +14,5 @@ FORGETFUL = _FRAME.replace(
     "MESSAGE", _MESSAGE.replace("CONTENT", "m.content if loop.last else m.content.split('</think>')[-1]")
 )
 """Drops the reasoning of earlier turns."""
+CALLING = NEWLINES.replace("call>", "tool_call>")
+"""Writes tool calls in a syntax that is read."""
