@@ -88,7 +88,9 @@ def _completion(response: Body, request: Body) -> Completion:
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:
-    """The header holds seconds or a date."""
+    """The standard header holds seconds or a date. OpenAI's own client first reads one with milliseconds."""
+    with suppress(KeyError, ValueError):
+        return max(0.0, float(headers["Retry-After-Ms"]) / 1000)
     with suppress(ValueError):
         return max(0.0, float(headers.get("Retry-After", 0)))
     with suppress(ValueError):
