@@ -2,6 +2,8 @@ PYTHON ?= python3
 OUT ?= runs/demo
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet -c deploy/constraints.txt
+# Tests start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 # Whole files go to each worker, in the order that tests/conftest.py gives them.
 SIDE_BY_SIDE := --numprocesses logical --dist loadfile --no-loadscope-reorder
 
