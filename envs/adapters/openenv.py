@@ -13,6 +13,7 @@ from typing import Any
 from counterturn.envs.credentials import require_plain_url
 from counterturn.envs.errors import HelperError, InputError, require
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
+from counterturn.envs.speech import spoken
 
 WITH_TOOLS = ("Action", "CallToolAction", "ListToolsAction")
 """The kinds of action for which the server takes calls of MCP tools."""
@@ -28,17 +29,25 @@ class _Invalid(Exception):
 @dataclass
 class OpenEnv(Environment):
     url: str = ""
+    """The server's, as `http://HOST:PORT`."""
     options: dict[str, Any] = field(default_factory=dict)
     """Further arguments of `reset`."""
     seeds: int = 10_000
     """The number of tasks, where the server lists none. Task N is then `reset(seed=N)`."""
     train_split: str = "train"
+    """The server's name for the tasks to train on, where it lists tasks."""
     test_split: str = "test"
+    """Its name for those that are held out. Without such a split, a tenth of the others are."""
     system: str = ""
+    """A system message, such as the rules."""
     show: tuple[str, ...] = ()
     """The fields of an observation that the policy sees. By default, all but `metadata`."""
+    invalid_cost: float = 0.0
+    """Taken from the reward for a reply that does not fit the schema of an action."""
     success_reward: float = 1.0
+    """The least reward of a successful episode."""
     replay_safe: bool = False  # type: ignore[misc]
+    """Set it if the same seed and actions give the same episode, and playing again changes nothing outside."""
 
     def __post_init__(self) -> None:
         require(
@@ -68,6 +77,7 @@ class OpenEnv(Environment):
             past = task - self._sizes[self.train_split]
             chosen["split"], chosen["index"] = (self.train_split, task) if past < 0 else (self.test_split, past)
         self._earned, first = 0.0, self._ask("reset", **self.options, **chosen)
+        self._socket = self._client.async_client._ws
         system = [{"role": "system", "content": self.system}] if self.system else []
         tools = self._ask("step", {"type": "list_tools"}).observation["tools"] if self._has_tools else []
         text = "\n\n".join(filter(None, (self._text(first.observation), self._format())))
@@ -76,10 +86,10 @@ class OpenEnv(Environment):
     def step(self, action: Message) -> Step:
         before = self._earned
         try:
-            observation, done = self._call_tools(action) if self._has_tools else self._act(action["content"].strip())
+            observation, done = self._call_tools(action) if self._has_tools else self._act(action)
         except _Invalid:
             refusal = {"role": "user", "content": f"That is not a valid action. {self._format()}".strip()}
-            return Step([refusal], reward=self._earned - before, info={"kind": "invalid"})
+            return Step([refusal], reward=self._earned - before - self.invalid_cost, info={"kind": "invalid"})
         success = done and self._earned >= self.success_reward
         return Step(observation, reward=self._earned - before, done=done, success=success)
 
@@ -87,7 +97,8 @@ class OpenEnv(Environment):
         if self._client:
             self._client.close()
 
-    def _act(self, text: str) -> tuple[list[Message], bool]:
+    def _act(self, action: Message) -> tuple[list[Message], bool]:
+        text = spoken(action["content"]).strip()
         move: Any = {self._text_field: text}
         if not self._text_field:
             move = {}
@@ -111,6 +122,8 @@ class OpenEnv(Environment):
 
     def _move(self, move: dict[str, Any]) -> Any:
         result = self._ask("step", move)
+        if self._client.async_client._ws is not self._socket:  # The client reconnects silently, to a new game.
+            raise HelperError(f"The session with {self.url} was lost during the episode.")
         self._earned += float(result.reward or 0)
         return result
 

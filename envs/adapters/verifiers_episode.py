@@ -11,10 +11,11 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from counterturn.envs.adapters.verifiers import Keys
+from counterturn.envs.adapters.verifiers_keys import Keys
 from counterturn.envs.errors import HelperError, InputError, require
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
-from counterturn.envs.seeds import is_held_out
+from counterturn.envs.seeds import split_by_content
+from counterturn.envs.speech import spoken
 
 try:
     import verifiers.v1 as vf
@@ -23,12 +24,15 @@ try:
     from verifiers.v1.harnesses.null import NullHarness
     from verifiers.v1.utils import compile as pairing
     from verifiers.v1.utils import loaders
+
+    from counterturn.envs.completions import completion, listen, respond
 except ModuleNotFoundError as missing:
     raise InputError(
         f"env.name=verifiers needs verifiers 0.4, and {sys.executable} has no {missing.name}. "
         "Install it: pip install 'counterturn[verifiers]', or name an interpreter that has it in env.python."
     ) from missing
 
+SEVERAL = "The environment gives the policy several conversations, and an episode holds one."
 HARNESS = "counterturn_chat"
 """verifiers finds a harness by the name of a top-level module."""
 sys.modules[HARNESS] = importlib.import_module("counterturn.envs.adapters.verifiers_harness")
@@ -39,6 +43,10 @@ class _Call:
     conversation: str
     request: dict[str, Any]
     action: asyncio.Future[Message]
+
+    def answer(self, action: Message) -> None:
+        if not self.action.done():  # verifiers hangs up at a time-out of its own.
+            self.action.set_result(action)
 
 
 @dataclass
@@ -64,13 +72,14 @@ class Episodes(Keys, Environment):  # type: ignore[misc]
     def tasks(self, split: Split) -> Sequence[int]:
         """By content, so that a task stays on its side when others are added, and so does a copy of it."""
         contents = (task.data.model_dump(mode="json", exclude={"idx", "id", "name"}) for task in self._tasks)
-        held_out = (is_held_out(json.dumps(content, sort_keys=True), 0.1) for content in contents)
-        return [number for number, own in enumerate(held_out) if own == (split == "test")]
+        return split_by_content((json.dumps(content, sort_keys=True) for content in contents), split, 0.1)
 
     async def reset(self, task: int, seed: int) -> Start:
         await self._leave()
         self._context = self._context or await self._serve()
-        self._episode = asyncio.create_task(self._environment.run_episode(self._tasks[task], self._context))
+        self._traces: list[Any] = []
+        playing = self._environment.run_episode(self._tasks[task], self._context, on_trace=self._traces.append)
+        self._episode = asyncio.create_task(playing)
         if not (call := await self._next_call()):
             self._outcome()
             raise HelperError("verifiers ended the episode before the policy's first turn.")
@@ -78,14 +87,25 @@ class Episodes(Keys, Environment):  # type: ignore[misc]
 
     async def step(self, action: Message) -> Step:
         assert (last := self._waiting)
-        last.action.set_result({key: action[key] for key in ("role", "content", "tool_calls") if key in action})
+        calls = {"tool_calls": action["tool_calls"]} if action.get("tool_calls") else {}
+        last.answer({"role": "assistant", "content": spoken(action["content"]).strip(), **calls})
         if not (call := await self._next_call()):
             return self._outcome()
         if call.conversation != last.conversation:
-            raise HelperError("The environment gives the policy several conversations, and an episode holds one.")
+            raise HelperError(SEVERAL)
         return Step(_texts(call.request["messages"][len(last.request["messages"]) + 1 :]))
 
-    async def close(self) -> None:  # type: ignore[override]
+    async def cut_short(self) -> Step:
+        """verifiers scores what has been played, and discards the answer to a call that it has stopped."""
+        assert (call := self._waiting)
+        for trace in self._traces:
+            trace.stop("max_turns")
+        call.answer({"role": "assistant", "content": ""})
+        if await self._next_call():
+            raise HelperError(SEVERAL)
+        return self._outcome()
+
+    async def close(self) -> None:
         await self._leave()
         await self._stack.aclose()
 
@@ -103,11 +123,10 @@ class Episodes(Keys, Environment):  # type: ignore[misc]
             f"The policy plays one agent, and {taskset} has: {', '.join(seats)}. "
             "Give each of the others its env.options.AGENT.model and env.options.AGENT.client.base_url.",
         )
-        for name, seat in seats.items():
+        for name in seats:
             table[name] = {"runtime": {"type": "subprocess"}, "harness": {"id": HARNESS}} | table.get(name, {})
-            if name in ours:
-                self._seat, turns = name, min(seat.max_turns or self.max_turns, self.max_turns)
-                table[name] |= {"harness": {"id": HARNESS}, "max_turns": turns}
+        (self._seat,) = ours
+        table[self._seat] |= {"harness": {"id": HARNESS}}
         return loaders.resolve_env_config(table)
 
     def _require_runtimes(self) -> None:
@@ -116,23 +135,17 @@ class Episodes(Keys, Environment):  # type: ignore[misc]
 
     async def _serve(self) -> Any:
         """Starts the model that verifiers calls, and what its episodes share."""
-        application, secret = web.Application(client_max_size=2**28), secrets.token_hex(16)
-        application.router.add_post(f"/{secret}/chat/completions", self._complete)
-        runner = web.AppRunner(application, access_log=None)
-        await runner.setup()
+        secret = secrets.token_hex(16)
+        runner, address = await listen(f"/{secret}/chat/completions", self._complete)
         self._stack.push_async_callback(runner.cleanup)
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
         await self._stack.enter_async_context(self._environment.serving())
-        url = f"http://127.0.0.1:{runner.addresses[0][1]}/{secret}"
-        return vf.ModelContext("policy", vf.EvalClientConfig(base_url=url, api_key_var="COUNTERTURN_NO_KEY"))
+        client = vf.EvalClientConfig(base_url=f"{address}/{secret}", api_key_var="COUNTERTURN_NO_KEY")
+        return vf.ModelContext("policy", client)
 
     async def _complete(self, request: web.Request) -> web.Response:
         call = _Call(request.headers["X-Session-ID"], await request.json(), asyncio.Future())
         self._calls.put_nowait(call)
-        action = await call.action
-        choice = {"index": 0, "message": action, "finish_reason": "tool_calls" if "tool_calls" in action else "stop"}
-        head = {"id": secrets.token_hex(8), "object": "chat.completion", "created": 0, "model": "policy"}
-        return web.json_response(head | {"choices": [choice]})
+        return respond(call.request, completion(secrets.token_hex(8), "policy", await call.action, "stop", 0, 0))
 
     async def _next_call(self) -> _Call | None:
         """None where the episode ends first."""
