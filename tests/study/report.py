@@ -4,6 +4,7 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
+from counterturn.cluster.audit.entries import CONTROLS
 from counterturn.cluster.comparison_plot import draw_groups
 
 from study.settings import ARMS
@@ -68,13 +69,13 @@ def audited(audits):
             f"`{label}`",
             _number(own["correlation"]),
             _within(own["beyond_outcome"], own["intervals"]["beyond_outcome"]),
-            _number(own["bits"]),
+            _number(own.get("bits")),
             f"{own['signal']:.0%}",
-            _within(own["pays"]["ending"]["effect"], own["pays"]["ending"]["interval"], "+.2f"),
+            _within(pay["effect"], pay["interval"], "+.2f") if (pay := own["pays"]["ending"]) else "",
             ", ".join(own["flags"]),
         ]
         for name, scores in audits.items()
-        for index, (label, own) in enumerate(scores.items())
+        for index, (label, own) in enumerate(sorted(scores.items(), key=lambda row: row[0] in CONTROLS))
     ]
     header = ["Setting", "Method", "Correlation", "Beyond the outcome (95%)", "With the bits", "Groups with signal"]
     return table([*header, "Pay for ending (99%)", "Flags"], rows)
