@@ -73,9 +73,11 @@ lint: .venv/installed-dev
 	$(PIP) .venv/wheels/*.whl -e '.[alfworld]'
 	touch $@
 
+# The import compiles the few modules that are in use, which each of its processes would otherwise do again.
 .venv/verifiers/installed: deploy/constraints.txt
 	$(PYTHON) -m venv --clear .venv/verifiers
 	.venv/verifiers/bin/python -m pip install --quiet --no-compile -c deploy/constraints.txt verifiers
+	env -u PYTHONDONTWRITEBYTECODE .venv/verifiers/bin/python -c 'import verifiers.v1, mcp.server.mcpserver, uvicorn'
 	touch $@
 
 .venv/webarena/installed:
