@@ -82,21 +82,21 @@ def audited(audits):
 
 
 def findings(variants):
-    def spread(runs, key, line, form=".2f"):
+    def spread(runs, key, line):
         values = [metrics(run)[line][key] for run in runs]
-        return _within(fmean(values), [min(values), max(values)] if len(runs) > 1 else None, form)
+        return _within(fmean(values), [min(values), max(values)] if len(runs) > 1 else None)
 
     rows = [
         [
             label,
             f"{spread(runs, 'eval_success', 0).split()[0]} → {spread(runs, 'eval_success', -1)}",
             f"{spread(runs, 'eval_env_questions', 0).split()[0]} → {spread(runs, 'eval_env_questions', -1)}",
-            spread(runs, "mismatch_kl", 1, ".2g").split()[0],
+            _number(fmean(line["mismatch_kl"] for run in runs for line in metrics(run)[1:]), ".1e"),
             f"{spread(runs, 'entropy', 1).split()[0]} → {spread(runs, 'entropy', -1).split()[0]}",
         ]
         for label, runs in variants.items()
     ]
-    return table(["Run", "Success (range)", "Questions (range)", "Mismatch KL at step 1", "Entropy"], rows)
+    return table(["Run", "Success (range)", "Questions (range)", "Mean mismatch KL", "Entropy"], rows)
 
 
 def draw(comparisons, path):
