@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from counterturn.envs.calls import read_action
-from counterturn.envs.errors import InputError, require
+from counterturn.envs.errors import require
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
 from counterturn.envs.seeds import split_by_content
 from counterturn.envs.support.customer import Customer
@@ -31,8 +31,9 @@ class Support(Environment):
     rubric: str = ""
     """With one, `llm.judge` gives the reward, and `check` is not called."""
     holdout: float = 0.1
+    """The share that is held out, by a hash of `customer`. The seed, the order and other fields do not matter."""
     functions: Literal["template", "prompt"] = "template"
-    """Who lists the tools. Choose prompt for a chat template that takes none."""
+    """With `prompt`, the system prompt lists the tools, for a chat template that takes none."""
 
     def begin(self, scenario: dict[str, Any]) -> None:
         """Sets up the state that an episode's tools work on."""
@@ -43,12 +44,14 @@ class Support(Environment):
 
     def check(self, scenario: dict[str, Any]) -> float:
         """The reward for the final state, where 1 is a success."""
-        raise InputError(f"{type(self).__name__} needs a check method, or the recipe needs env.rubric.")
+        raise NotImplementedError
 
     def task_count(self) -> int:
         require(0 <= self.holdout <= 1, "env.holdout must be between 0 and 1.")
-        if not self.rubric and type(self).check is Support.check:
-            self.check({})
+        require(
+            self.rubric or type(self).check is not Support.check,
+            f"{type(self).__name__} needs a check method, or the recipe needs env.rubric.",
+        )
         return len(self._scenarios())
 
     def tasks(self, split: Split) -> Sequence[int]:
