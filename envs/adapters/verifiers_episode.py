@@ -86,7 +86,8 @@ class Episodes(Keys, Environment):  # type: ignore[misc]
         return Start(_texts(call.request["messages"]), call.request.get("tools", []))
 
     async def step(self, action: Message) -> Step:
-        assert (last := self._waiting)
+        last = self._waiting
+        assert last
         calls = {"tool_calls": action["tool_calls"]} if action.get("tool_calls") else {}
         last.answer({"role": "assistant", "content": spoken(action["content"]).strip(), **calls})
         if not (call := await self._next_call()):
@@ -97,10 +98,10 @@ class Episodes(Keys, Environment):  # type: ignore[misc]
 
     async def cut_short(self) -> Step:
         """verifiers scores what has been played, and discards the answer to a call that it has stopped."""
-        assert (call := self._waiting)
+        assert self._waiting
         for trace in self._traces:
             trace.stop("max_turns")
-        call.answer({"role": "assistant", "content": ""})
+        self._waiting.answer({"role": "assistant", "content": ""})
         if await self._next_call():
             raise HelperError(SEVERAL)
         return self._outcome()
