@@ -58,10 +58,10 @@ def choose_columns(names: Sequence[str], wanted: Sequence[str], source: object, 
 def _csv(path: Path, wanted: Sequence[str]) -> Records:
     csv.field_size_limit(LONGEST_LINE)
     with open_text(path) as file:
-        lines = lines_of(file)
-        head = list(itertools.islice(lines, 20))
+        head = list(itertools.islice(filter(str.strip, lines_of(file)), 20))
+        file.seek(0)
         separator = max(",;\t|", key=lambda own: _fit(head, own))
-        reader = csv.reader(itertools.chain(head, lines), delimiter=separator, skipinitialspace=True, strict=True)
+        reader = csv.reader(lines_of(file), delimiter=separator, skipinitialspace=True, strict=True)
         try:
             rows = filter(_is_filled, reader)
             header = [name.strip() for name in next(rows, [])]
@@ -91,7 +91,10 @@ def _fit(head: list[str], separator: str) -> tuple[bool, int, bool]:
     A title holds no separator, and by the last of these it does not make the table below it read as a single column.
     """
     rows = filter(_is_filled, csv.reader(head, delimiter=separator, skipinitialspace=True))
-    first, *rest = list(map(len, rows)) or [0]
+    try:
+        first, *rest = list(map(len, rows)) or [0]
+    except csv.Error:
+        first, rest = 0, []
     return first > 1 and rest[:1] == [first], first, all(width > 1 for width in rest)
 
 

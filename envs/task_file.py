@@ -1,6 +1,7 @@
 """A user's own tasks, one for each record of a file, with a holdout by their content."""
 
 import json
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +48,7 @@ class TaskFile:
         return Task(json.loads(self._texts[task]))
 
     def split(self, split: Split, holdout: float = 0.1) -> list[int]:
-        """The numbers of a split's tasks. Those with the same content fall on one side."""
+        """The numbers of a split's tasks. Those that agree in the needed fields, or else in all, fall on one side."""
         return split_by_content(self._identities, split, holdout)
 
 
@@ -75,12 +76,14 @@ def _read(path: Path, needs: tuple[str, ...]) -> TaskFile:
         # A table's export gives each task the fields of all, with nulls.
         task = {name.strip(): value for name, value in found.items() if isinstance(value, str) or not is_empty(value)}
         texts.append(storable(json.dumps(task, ensure_ascii=False, default=str)))
-        identities.append(_identity(texts[-1]))
+        identities.append(_identity(texts[-1], needs))
     require(texts, f"{path} has no tasks.")
     return TaskFile(texts, identities)
 
 
-def _identity(text: str) -> int:
-    """The same in each file format, whatever the order of the fields."""
+def _identity(text: str, needs: tuple[str, ...]) -> int:
+    """The same in each file format, whatever the order of the fields and the spelling of accents."""
     task = json.loads(text, object_pairs_hook=lambda pairs: {k: own for k, own in sorted(pairs) if not is_empty(own)})
-    return derive_seed(*sorted(f"{column_key(name)}={one_line(value)}" for name, value in task.items()))
+    fields, counted = {column_key(name): value for name, value in task.items()}, set(map(column_key, needs))
+    texts = (f"{key}={one_line(fields.get(key))}" for key in counted or fields)
+    return derive_seed(*sorted(unicodedata.normalize("NFC", own) for own in texts))

@@ -74,6 +74,7 @@ def _message(raw: Any, where: str) -> Message:
     require(isinstance(raw, dict), f'{where} must be an object with "role" and "content".')
     message = _filled(raw, MESSAGE_FIELDS)
     role, content, calls = message.get("role"), message.get("content"), message.pop("tool_calls", None)
+    role = role.strip().lower() if isinstance(role, str) else role
     require(role in ROLES, f'{where} has the "role" {role!r:.60}. Choose from: {", ".join(ROLES)}.')
     require("function_call" not in message, f'{where} has the older "function_call". Write it as "tool_calls".')
     if isinstance(content, list):

@@ -1,16 +1,15 @@
 import json
+import os
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from counterturn.envs import Episode, Group, InputError, Turn
-from counterturn.envs.store import read_episodes, write_episodes
+from counterturn.envs import InputError, files, read_tasks, records
 from counterturn.envs.table import Table, read_table
-from counterturn.envs.transcripts import read_transcripts
 
 CLEAN = Table(("city", "age"), [("São Paulo, SP", "40"), ("Oslo", "")])
-HELLO = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
 
 def saved(folder, name, content):
@@ -26,6 +25,8 @@ def saved(folder, name, content):
         ("t.csv", "city;age\nSão Paulo, SP;40\nOslo;\n"),
         ("t.csv", '\n city , age,,\n"São\nPaulo, SP", 40 ,,\nOslo,,,\n'),
         ("t.csv", ',city,age\n0,"São Paulo, SP",40\n1,Oslo,\n'),
+        ("t.csv", "\n" * 30 + "city|age\rSão Paulo, SP|40\rOslo|\r"),
+        ("t.json", '\ufeff\n[{"city": "São Paulo, SP", "age": 40},\r\n{}, {" City": "Oslo", "AGE": null}]'),
         ("t.tsv", "city\tage\nSão Paulo, SP\t40\nOslo\t\n"),
         ("t.jsonl", '{"city": "São Paulo, SP", "age": 40.0}\n\n{"city": "Oslo"}\n'),
     ],
@@ -48,6 +49,8 @@ def test_parquet_and_a_choice_of_columns(tmp_path):
         ("t.csv", "People\ncity,age\nOslo,4\n", "no title above it"),
         ("t.csv", "People,,\ncity,age,sex\nOslo,4,f\n", "no title above it"),
         ("t.csv", "People\ncity;age\nOslo;4\n", "no title above it"),
+        ("t.csv", "People, by city\ncity;age\nOslo;4\n", "no title above it"),
+        ("t.csv", "People,,2024\ncity,age,sex\nOslo,4,f\n", "line 2 has a value in a column with no name"),
         ("t.csv", "city,age\nOslo\n", "line 2 has 1 cells"),
         ("t.csv", 'city,age\n"Oslo,4\nLima,5\n', "not valid CSV"),
         ("t.csv", "age,Age\n1,2\n", "more than one column named"),
@@ -64,53 +67,115 @@ def test_a_broken_table_is_refused_with_the_cause(tmp_path, name, content, messa
         read_table(saved(tmp_path, name, content))
 
 
-def test_a_transcript_is_cut_into_turns(tmp_path):
-    call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": '{"at": 3}'}}
-    messages = [
-        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
-        {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "content": "a", "tool_call_id": "1"},
-        {"role": "user", "content": "b\u2028c"},
-        {"role": "assistant", "content": "Done"},
-    ]
-    line = json.dumps({"group": 7, "reward": 1, "messages": messages, "tools": [{"name": "look"}]}, ensure_ascii=False)
-    (transcript,) = read_transcripts(saved(tmp_path, "t.jsonl", f"\ufeff{line}\r\n\r\n"), scored=True)
-    first, second = transcript.episode.turns
-    assert transcript.episode.prompt == HELLO[:1]
-    assert first.message["tool_calls"][0]["function"]["arguments"] == {"at": 3}
-    assert (first.observation, second.observation) == (messages[2:4], [])
+def test_a_comma_in_a_name_is_not_taken_for_the_separator(tmp_path):
+    table = read_table(saved(tmp_path, "t.csv", "city;age (years, months, days)\nOslo;4\n"))
+    assert table == Table(("city", "age (years, months, days)"), [("Oslo", "4")])
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl"])
+def test_long_text_in_other_columns_is_not_held(tmp_path, name):
+    line = "Oslo,{age},{story}" if name == "t.csv" else '{{"city": "Oslo", "age": {age}, "story": "{story}"}}'
+    lines = ["city,age,story"] * (name == "t.csv") + [line.format(age=n, story=f"{n:x>8000}") for n in range(2000)]
+    path = saved(tmp_path, name, "\n".join(lines))
+    tracemalloc.start()
+    try:
+        table, peak = read_table(path, ["age", "city"]), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert table.rows == [(str(age), "Oslo") for age in range(2000)]
+    assert peak < path.stat().st_size / 8
+
+
+def test_other_columns_of_parquet_are_not_read(tmp_path):
+    path = tmp_path / "t.parquet"
+    pq.write_table(pa.table({"city": ["São Paulo, SP", "Oslo"], "story": ["a", "b"], "age": [40, None]}), path)
+    story = pq.read_metadata(path).row_group(0).column(1)
+    with path.open("r+b") as file:
+        file.seek(story.dictionary_page_offset)
+        file.write(b"\xff" * story.total_compressed_size)
+    assert read_table(path, ["city", "age"]) == CLEAN
+    with pytest.raises(InputError, match="as Parquet"):
+        read_table(path)
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("name", "start", "size", "message"),
     [
-        ({"group": None}, '"group"'),
-        ({"reward": "1"}, '"reward"'),
-        ({"reward": float("nan")}, '"reward"'),
-        ({"messages": "Hi"}, '"messages"'),
-        ({"messages": HELLO[:1]}, "no assistant message"),
-        ({"messages": HELLO[1:]}, "starts with an assistant"),
-        ({"messages": [{"role": "human", "content": "Hi"}]}, "message 1 has the \"role\" 'human'"),
-        ({"messages": [{"role": "user"}]}, '"content"'),
-        ({"messages": [{"role": "user", "content": "\ud83d"}]}, "half a Unicode"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
+        ("t.csv", "city", 16 * 2**30 + 1, "over 16 GiB"),
+        ("t.jsonl", "{", 16 * 2**30 + 1, "over 16 GiB"),
+        ("t.json", "[", 2**30 + 1, "over 1 GiB"),
+        ("t.csv", "city\n", 2**30, "line 2 is over the limit of 67,108,864 characters"),
     ],
-    ids=ascii,
 )
-def test_a_broken_transcript_line_is_named(tmp_path, change, message):
-    good = {"group": "a", "reward": 1, "messages": HELLO}
-    path = saved(tmp_path, "t.jsonl", f"{json.dumps(good)}\n{json.dumps(good | change)}\n")
-    with pytest.raises(InputError, match=f"line 2.*{message}"):
-        read_transcripts(path, scored=True)
+def test_a_file_beyond_a_limit_is_refused_unread(tmp_path, name, start, size, message):
+    os.truncate(path := saved(tmp_path, name, start), size)  # The file system stores no zeros.
+    with pytest.raises(InputError, match=message):
+        read_table(path)
 
 
-def test_a_group_survives_msgpack_and_parquet(tmp_path):
-    turn = Turn(message=HELLO[1], observation=HELLO[:1], suffix=[1, 2], action=[3], logprobs=[-0.5], info={"bits": 1.5})
-    turn.images, turn.replies, turn.last_version = ["ab12"], HELLO[1:], 2
-    played = Episode(prompt=HELLO[:1], turns=[turn], reward=0.1, metrics={"m": [1.0]}, origin={"turn": 0})
-    failed = Episode(prompt=[], turns=[turn], end="failed", cause="Boom")
-    group = Group(episodes=[played, failed], id=3, task=4, seed=2**63 - 1)
-    credits = [[{"advantage": -1.25, "parts": {"gain": 0.3}}], []]
-    assert Group.unpack(group.pack()) == group
-    write_episodes(tmp_path / "e.parquet", 1, [(group, credits)])
-    assert list(read_episodes(tmp_path / "e.parquet")) == [(group, credits)]
+def test_the_rows_of_all_shards_are_counted_before_any_is_read(tmp_path, monkeypatch):
+    for name in "ab":
+        pq.write_table(pa.table({"age": [1, 2]}), tmp_path / f"{name}.parquet")
+    assert len(read_table(tmp_path).rows) == 4
+    monkeypatch.setattr(records, "MOST_PARQUET_ROWS", 3)
+    with pytest.raises(InputError, match="4 rows, over the limit of 3"):
+        next(records.read_records(tmp_path))
+
+
+def test_the_limit_on_nesting(tmp_path):
+    def nested(levels):
+        return saved(tmp_path, f"{levels}.jsonl", '{"a":' * levels + "1" + "}" * levels)
+
+    assert len(read_tasks(nested(files.MOST_DEPTH))) == 1
+    with pytest.raises(InputError, match="line 1 is nested deeper than the limit of 200"):
+        read_tasks(nested(files.MOST_DEPTH + 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.csv", 'question,order_id,note\n"Why,\nthen?",A1,\n'),
+        ("t.csv", '\ufeff Order ID ;QUESTION;Note\r\n;;\r\nA1;"Why,\r\nthen?"; \r\n'),
+        ("t.jsonl", '{}\n{"Question": "Why,\\nthen?", "orderId": "A1", "note": "", "other": null}\n'),
+    ],
+)
+def test_a_task_has_its_fields_in_any_spelling(tmp_path, name, content):
+    (task,) = read_tasks(saved(tmp_path, name, content), needs=["question"])
+    assert (task["question"], task.get("order_id"), task["note"]) == ("Why,\nthen?", "A1", "")
+    assert "order id" in task and "other" not in task and task.get("other", 3) == 3
+    with pytest.raises(KeyError, match="no field other"):
+        task["other"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("question,answer\nWhy?,1\n,2\n", r"line 3 has no question\.$"),
+        ("questoin,answer\nWhy?,1\n", "line 2 has no question. Did you mean questoin"),
+        ("My tasks\nquestion\nWhy?\n", "no title above it"),
+        ("question\n", "has no tasks"),
+    ],
+)
+def test_a_task_without_a_needed_field_is_named(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read_tasks(saved(tmp_path, "t.csv", content), needs=["question"])
+
+
+def test_a_holdout_follows_the_content_and_not_the_file(tmp_path):
+    def held_out(name, lines, **options):
+        tasks = read_tasks(saved(tmp_path, name, "\n".join(lines)), **options)
+        assert sorted(tasks.split("train", 0.3) + tasks.split("test", 0.3)) == list(range(len(tasks)))
+        return {int(tasks[task]["n"]) for task in tasks.split("test", 0.3)}
+
+    table = ["n,drink", *(f"{n},café" for n in range(1000))]
+    reordered = [json.dumps({"Drink": "cafe\u0301", "n": float(n)}) for n in reversed(range(1000))]
+    assert 250 < len(clean := held_out("a.csv", table)) < 350
+    assert held_out("b.jsonl", reordered) == clean
+    assert held_out("c.csv", [f"{line},remark" for line in table], needs=["n", "drink"]) == clean
+
+
+def test_an_episode_cannot_change_a_task_and_a_saved_file_does(tmp_path):
+    path = saved(tmp_path, "t.jsonl", '{"items": [1]}')
+    read_tasks(path)[0]["items"].append(2)
+    assert read_tasks(path) is read_tasks(str(path)) and read_tasks(path)[0] == {"items": [1]}
+    assert read_tasks(saved(tmp_path, "t.jsonl", '{"items": [1, 3]}'))[0] == {"items": [1, 3]}
