@@ -17,7 +17,8 @@ class Tally:
     values: dict[str, list[float]] = field(default_factory=dict)
     """`reward`, `success` and `turns` of each scored episode, and what the environment reported as `env_*`."""
     tasks: list[int] = field(default_factory=list)
-    """Of each scored episode."""
+    groups: list[int] = field(default_factory=list)
+    """The task and the group's id of each scored episode."""
     counts: Counter[str] = field(default_factory=Counter)
     causes: Counter[str] = field(default_factory=Counter)
     """Of failed episodes."""
@@ -36,7 +37,7 @@ class Tally:
         tally = cls(counts=Counter(episode.end for episode in group.episodes))
         tally.causes.update(episode.cause for episode in group.episodes if episode.end == "failed")
         scored = [episode for episode in group.episodes if is_scored(episode)]
-        tally.tasks = [group.task] * len(scored)
+        tally.tasks, tally.groups = [group.task] * len(scored), [group.id] * len(scored)
         for episode in scored:
             own = {
                 "reward": [episode.reward],
@@ -70,6 +71,7 @@ class Tally:
         for key, values in other.reports.items():
             self.reports.setdefault(key, []).extend(values)
         self.tasks += other.tasks
+        self.groups += other.groups
         self.llm_seconds += other.llm_seconds
         self.counts.update(other.counts)
         self.causes.update(other.causes)

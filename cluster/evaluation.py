@@ -22,17 +22,18 @@ from counterturn.envs.errors import require
 
 
 def reliability(tally: Tally, attempts: int) -> dict[str, float]:
-    """The chance that of k attempts at a task all succeed, pass^k, and that any does, pass@k.
+    """The chance that of k attempts at a game all succeed, pass^k, and that any does, pass@k.
 
-    Both are means over every choice of k of a task's scored episodes, and then over the tasks that have so many.
+    Both are means over every choice of k of a group's scored episodes, and then over the groups that have so many.
+    A task that comes again has another seed, which may make it another game, so its groups are not pooled.
     """
     outcomes: defaultdict[int, list[float]] = defaultdict(list)
-    for task, success in zip(tally.tasks, tally.values.get("success", ()), strict=True):
-        outcomes[task].append(success)
+    for group, success in zip(tally.groups, tally.values.get("success", ()), strict=True):
+        outcomes[group].append(success)
 
     def all_are(outcome: float, k: int) -> float:
-        tasks = (own for own in outcomes.values() if len(own) >= k)
-        return fmean(math.comb(own.count(outcome), k) / math.comb(len(own), k) for own in tasks)
+        games = (own for own in outcomes.values() if len(own) >= k)
+        return fmean(math.comb(own.count(outcome), k) / math.comb(len(own), k) for own in games)
 
     most = max(map(len, outcomes.values()), default=0) if attempts > 1 else 0
     sizes = range(1, min(attempts, most) + 1)

@@ -158,7 +158,7 @@ class _Play:
         await self.sandbox.abandon(f"/{name}")  # Where the server failed, the environment is still at play.
         if order.part in self.ranked:
             await rank_episodes(f"/{name}", task, order.seed, setting, self._ask, [episode])
-        return Tally.of(Group(episodes=[episode], task=order.task)).of_part(order.part)
+        return Tally.of(Group(episodes=[episode], id=order.id, task=order.task)).of_part(order.part)
 
     async def _ask(self, call: Call) -> Answer:
         (answer,) = await self.sandbox.run([call])

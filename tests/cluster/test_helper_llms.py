@@ -90,7 +90,7 @@ def test_evaluation_has_its_own_simulator_and_reports_pass_k(tmp_path):
 
 
 def test_pass_k_is_the_chance_that_of_k_attempts_all_succeed_or_any_does():
-    tally = Tally(tasks=[0] * 4 + [1] * 3, values={"success": [1, 1, 1, 0, 1, 0, 0]})
+    tally = Tally(groups=[0] * 4 + [1] * 3, values={"success": [1, 1, 1, 0, 1, 0, 0]})
     expected = {"pass^1": (3 / 4 + 1 / 3) / 2, "pass^2": 1 / 4, "pass^3": 1 / 8, "pass^4": 0}
     expected |= {"pass@1": expected["pass^1"], "pass@2": (1 + 2 / 3) / 2, "pass@3": 1, "pass@4": 1}
     assert reliability(tally, 4) == pytest.approx(expected)

@@ -16,6 +16,7 @@ from counterturn.envs import Environment, Start, Step
 
 from support.commands import GAMES, here
 from support.simulators import simulator
+from support.viewing import episode, group, turn
 
 PICTURE = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
@@ -145,8 +146,15 @@ def test_attempts_give_both_kinds_of_pass_k():
 
 def test_pass_at_k_is_unbiased():
     wins = np.random.default_rng(0).random(4000 * 6) < 0.3
-    result = reliability(Tally(tasks=np.arange(4000).repeat(6).tolist(), values={"success": wins.tolist()}), 6)
+    result = reliability(Tally(groups=np.arange(4000).repeat(6).tolist(), values={"success": wins.tolist()}), 6)
     assert [result[f"pass@{k}"] for k in (2, 4, 6)] == pytest.approx([1 - 0.7**k for k in (2, 4, 6)], abs=0.015)
+
+
+def test_a_task_that_comes_again_is_another_game():
+    total = Tally()
+    for game, won in enumerate((True, False)):
+        total += Tally.of(group(*(episode(turn("Go."), success=won) for _ in range(2)), id=game, task=7)[0])
+    assert reliability(total, 2) == dict.fromkeys(("pass^1", "pass^2", "pass@1", "pass@2"), 0.5)
 
 
 def test_every_call_is_answered_as_the_protocol_demands():
