@@ -210,8 +210,9 @@ def test_a_branch_stands_beside_the_turns_that_it_replaces(show, tmp_path):
 
     branches = [branch(1.0, "b2", "b3", "b4"), branch(0.5, "c2"), branch(9.0)]
     branches[-1].end = "failed"
-    add_step(run := new_run(tmp_path), 1, group(episode(*map(turn, ["a1", "a2", "a3"]), branches=branches)))
-    page = show(run, "group?step=1&group=0")
+    forked = episode(*map(turn, ["a1", "a2", "a3"]), branches=branches)
+    add_step(run := new_run(tmp_path), 1, group(episode(turn("plain")), forked))
+    page = show(run, "group?step=1&group=0")  # It opens at the first turn that has a counterfactual.
     assert cells(page, ".beside tr")[1:-1] == [["2", "a2", "b2"], ["3", "a3", "b3"], ["4", "", "b4"]]
     assert cells(page, ".arms tr")[1][2] == "0.75"
     page.click(".pill >> nth=1")
@@ -251,6 +252,15 @@ def test_an_sft_folder_shows_its_curve(show, tmp_path):
     heights = [float(own.split(",")[1]) for own in page.get_attribute("g.training polyline", "points").split()]
     assert (heights[2] - heights[1]) / (heights[1] - heights[0]) == pytest.approx(1.5)
     expect(page.locator("nav a")).to_have_text(["Curves"])
+
+
+def test_counts_have_whole_ticks_and_attempts_a_section(show, tmp_path):
+    run = new_run(tmp_path)
+    for step in (1, 2):
+        run.record({"step": step, "tied_groups": step - 1, "eval_pass@2": 0.5, "eval_pass^2": 0.25})
+    page = show(run)
+    expect(page.locator(".section > summary")).to_have_text(["Learning1 curve", "Several attempts2 curves"])
+    expect(page.locator(".chart text[text-anchor=end]")).to_have_text(["0", "1"])
 
 
 def test_the_page_follows_a_live_run_through_a_resume(show, tmp_path):

@@ -3,6 +3,7 @@
 const SECTIONS = [
   ["Learning", /^(success|reward|turns|entropy|loss|tied_groups)$/],
   ["Parts of the mixture", /\//],
+  ["Several attempts", /^pass[@^]\d+$/],
   ["Environment", /^env_/],
   ["Credit", /^credit_/],
   ["Episodes and tokens", /episodes$|groups$|branches$|tokens$|^cut_actions$/],
@@ -28,7 +29,8 @@ function chart(name, { training = [], heldOut = [] }, run) {
     values = points.map(([, value]) => value);
   const [low, high] = [Math.min(...values), Math.max(...values)];
   const margin = high - low > Math.abs(high) * 1e-4 ? 0 : Math.abs(high) / 2 || 1;
-  const levels = ticks(low - (low ? margin : 0), high + margin),
+  // A count on an axis with halves would read as a share.
+  const levels = ticks(low - (low ? margin : 0), high + margin, values.every(Number.isInteger) ? 1 : 0),
     end = Math.max(run.step, 1);
   const digits = [3, 4, 5, 6].find((own) => new Set(levels.map((level) => number(level, own))).size === levels.length);
   const x = (step) => LEFT + (step / end) * (WIDTH - LEFT - RIGHT);

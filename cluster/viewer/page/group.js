@@ -123,7 +123,8 @@ function drawGroup(main, group, query) {
         ),
       ),
     );
-    select(episodes[+query.episode] ? +query.episode : 0, +query.turn);
+    const telling = episodes.findIndex((episode) => episode.turns.some(hasCounterfactual));
+    select(episodes[+query.episode] ? +query.episode : Math.max(0, telling), +query.turn);
   }
 
   refill(main, bar, el("div.group", el("div.played", shared && promptOf(episodes[0].prompt), map, columns), panel));

@@ -29,6 +29,7 @@ function partsOf(turn, turns) {
         el("summary.note", `${count(zero.length, "part")} at 0`),
         el("p.note", zero.map(([name]) => name).join(", ")),
       ),
+    turn.parts.length > 1 && el("p.note", "Some parts are inputs or factors, so they need not sum to the advantage."),
   ];
 }
 
