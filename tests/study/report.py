@@ -59,7 +59,7 @@ def learning(comparisons, arms, sizes):
         "p",
         "At equal tokens",
     ]
-    return table([*header, "Episodes to GRPO's end"], rows)
+    return table([*header, "Share of episodes to GRPO's end"], rows)
 
 
 def audited(audits):
