@@ -18,7 +18,8 @@ from counterturn.actors.ranking import rank_episodes
 from counterturn.actors.rollout import Ask, play_episode
 from counterturn.actors.tally import Reports
 from counterturn.actors.wave import Target, alone
-from counterturn.credit.combine import Combination, is_scored, origin_of, without_failures
+from counterturn.credit.combine import Combination, is_scored, without_failures
+from counterturn.credit.origins import origin_of
 from counterturn.credit.protocol import Branch
 from counterturn.envs.episode import Episode, Group
 from counterturn.envs.seeds import derive_seed

@@ -10,6 +10,7 @@ import numpy as np
 from counterturn.credit.checks import check_method, checked_branch
 from counterturn.credit.examiner import Scorer, ScorerLesson
 from counterturn.credit.grpo import GRPO
+from counterturn.credit.origins import played_branches
 from counterturn.credit.protocol import Branch, Credit, Guidance, Head, Method, Probe, Requirement, Scored
 from counterturn.credit.standardize import Floats
 from counterturn.envs.episode import Episode, Group
@@ -167,20 +168,6 @@ def _total(method: str, ranks: Sequence[Mapping[str, Counter[str]]]) -> Counter[
     for rank in ranks:
         total.update(rank[method])
     return total
-
-
-def origin_of(method: str, branch: Branch) -> dict[str, Any]:
-    """What a played branch keeps of its request. Its episode is the one that holds it."""
-    return {"method": method} | {key: value for key, value in vars(branch).items() if key != "episode"}
-
-
-def played_branches(group: Group, method: str) -> list[tuple[Branch, Episode]]:
-    return [
-        (Branch(episode=index, **{key: value for key, value in origin.items() if key != "method"}), branch)
-        for index, episode in enumerate(group.episodes)
-        for branch in episode.branches
-        if (origin := branch.origin) and origin["method"] == method and branch.end != "failed"
-    ]
 
 
 def by_episode(group: Group, credit: Credit) -> list[list[dict[str, Any]]]:

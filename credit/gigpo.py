@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import ClassVar
 
 import numpy as np
 
 from counterturn.credit.protocol import Credit, Method, Scored
+from counterturn.credit.returns import returns_of
 from counterturn.credit.standardize import center, standardize
 from counterturn.envs.episode import Episode, Turn
 from counterturn.envs.errors import require
@@ -47,7 +47,7 @@ class GiGPO(Method):
         """The last turn also earns what `reward` has beyond the turns' own: a reshaping, or a transcript's reward."""
         rewards = [turn.reward for turn in episode.turns]
         rewards[-1] += reward - np.cumsum(rewards)[-1]  # Added in the rollout's order, so that no rounding is left.
-        return list(accumulate(reversed(rewards), lambda later, own: own + self.gamma * later))[::-1]
+        return returns_of(rewards, self.gamma)
 
 
 def _state_after(turn: Turn) -> str:

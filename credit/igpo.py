@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from counterturn.credit.protocol import Credit, Method, Probe, Requirement, Scored
+from counterturn.credit.returns import returns_of
 from counterturn.credit.standardize import standardize
 from counterturn.envs.episode import Group
 from counterturn.envs.errors import require
@@ -45,7 +46,6 @@ class IGPO(Method):
 
         rewards = np.nan_to_num(rise)
         rewards[last] = scored.rewards
-        advantage = standardize(rewards)
-        for turn in sorted(set(range(len(advantage))) - set(last), reverse=True):
-            advantage[turn] += self.discount * advantage[turn + 1]
+        by_episode = np.split(standardize(rewards), last[:-1] + 1)
+        advantage = np.concatenate([returns_of(own, self.discount) for own in by_episode])
         return Credit(advantage, parts={"belief": belief, "belief_rise": rise})

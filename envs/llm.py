@@ -78,3 +78,8 @@ class HelperLLM:
             if len(unread) == READINGS:
                 raise HelperError(f"llm.{self.role} gave {READINGS} replies that could not be read: {error}") from None
         return []
+
+
+def reply_to(llm: HelperLLM, request: Body) -> dict[str, Any]:
+    """The whole message, with any tool calls."""
+    return dict(llm._line.complete(llm.role, request)["choices"][0]["message"])

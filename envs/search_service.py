@@ -1,4 +1,4 @@
-"""Searches through a service that the recipe names, in Serper's protocol."""
+"""Searches through a service that the recipe names, in Serper's or SearXNG's protocol."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from http.client import HTTPException
 from typing import Any, TypeVar
+from urllib.parse import urlencode
 
 from counterturn.envs.credentials import require_plain_url
 from counterturn.envs.errors import RunError, require
@@ -37,14 +38,26 @@ class Service:
         )
 
     def find(self, query: str, count: int) -> list[Hit]:
+        return self.ask_serper(query, count, _hits)[:count]
+
+    def ask_serper(self, query: str, count: int, read: Callable[[Any], T]) -> T:
         body = json.dumps({"q": query[:LONGEST_QUERY], "num": count}).encode()
         request = urllib.request.Request(self.url, body, {"Content-Type": "application/json"})
+        return _retried(self._with_key(request, "X-API-KEY"), read, "organic")
+
+    def ask_searxng(self, query: str, read: Callable[[Any], T]) -> T:
+        # SearXNG takes "!!g" as a wish to be redirected to that engine, and "!x", ":x" and "<1" as settings.
+        plain = " ".join(word.lstrip("!:<") for word in query.split())
+        request = urllib.request.Request(f"{self.url}?{urlencode({'q': plain, 'format': 'json'})}")
+        return _retried(self._with_key(request, "Authorization", "Bearer "), read, "results")
+
+    def _with_key(self, request: urllib.request.Request, header: str, scheme: str = "") -> urllib.request.Request:
         if self.key:
-            request.add_unredirected_header("X-API-KEY", os.environ[self.key].strip())
-        return retried(request, _hits, "organic")[:count]
+            request.add_unredirected_header(header, scheme + os.environ[self.key].strip())
+        return request
 
 
-def retried(request: urllib.request.Request, read: Callable[[Any], T], listed: str) -> T:
+def _retried(request: urllib.request.Request, read: Callable[[Any], T], listed: str) -> T:
     """What `read` makes of the service's JSON, in which the results are under the key `listed`."""
     for attempt in range(1, TRIES + 1):
         wait = attempt

@@ -9,6 +9,7 @@ from typing import Any
 
 from counterturn.envs.errors import require
 from counterturn.envs.records import choose_columns, column_key, is_empty, read_records
+from counterturn.envs.speech import storable
 
 Row = tuple[str, ...]
 
@@ -50,7 +51,7 @@ def cell_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | list | dict) else str(value)
-    return text.encode(errors="replace").decode().strip()
+    return storable(text).strip()
 
 
 def one_line(value: Any) -> str:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 import numpy as np
 from numpy.typing import NDArray
 
-from counterturn.credit.combine import played_branches
 from counterturn.credit.examiner import Examiner
 from counterturn.credit.fork import Fork
+from counterturn.credit.origins import played_branches
 from counterturn.credit.protocol import Branch, Credit, Method, Requirement, Scored
 from counterturn.credit.standardize import Floats, center, is_tied, standardize
 from counterturn.envs.episode import Episode, Group, Turn

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from counterturn.credit.cvt.evidence import evidence_reward
 from counterturn.credit.cvt.meta import meta_rewards
 from counterturn.credit.cvt.verifier import Verifier
 from counterturn.credit.protocol import Credit, Scored
+from counterturn.credit.returns import returns_of
 from counterturn.credit.standardize import Floats, center, is_tied, standardize
 from counterturn.envs.errors import require
 
@@ -63,14 +63,11 @@ class Rewards:
 
         reward = self.answer * answer + self.evidence * np.nan_to_num(evidence) + self.meta * meta
         reward -= self.hacking * np.nan_to_num(hacking) + self.belief * _above_peers(np.nan_to_num(kl), lengths)
-        returns = [self._to_go(own) for own in np.split(reward, ends[:-1])]
+        returns = [np.array(returns_of(own, self.discount)) for own in np.split(reward, ends[:-1])]
         outcome = self._standardize(returns)
         parts = {"answer": answer, "evidence": evidence, "meta": meta, "hacking": hacking, "belief_kl": kl}
         parts["flagged"] = np.array([bool(found) for own in findings for found in own], dtype=np.float64)
         return Credit(outcome, parts | {"reward": reward, "return": np.concatenate(returns), "outcome": outcome})
-
-    def _to_go(self, rewards: Floats) -> Floats:
-        return np.array(list(accumulate(rewards[::-1], lambda later, own: own + self.discount * later)))[::-1]
 
     def _standardize(self, returns: Sequence[Floats]) -> Floats:
         """Compares the episodes turn by turn, each counting once. One that has ended stands in with its last turn."""

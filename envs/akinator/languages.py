@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from counterturn.envs.akinator.oracle import LONGEST_QUESTION
+
 NEMOTRON_COLUMNS = {
     "性別": "sex",
     "年齢": "age",
@@ -22,7 +24,6 @@ COMPARISONS = {
 }
 ENGLISH_GUESS = re.compile(r"\banswer[\s*_]*:[\s*_`\[(\"']*p(\d{1,9})\b", re.IGNORECASE)
 JAPANESE_GUESS = re.compile(r"(?:answer|答え|回答|解答)[\s*_]*:[\s*_`\[(\"'「]*p(\d{1,9})(?!\d)", re.IGNORECASE)
-LONGEST_QUESTION = 400
 
 
 @dataclass(frozen=True, kw_only=True)

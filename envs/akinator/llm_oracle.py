@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from counterturn.envs.akinator.languages import LONGEST_QUESTION, Language
+from counterturn.envs.akinator.languages import Language
+from counterturn.envs.akinator.oracle import LONGEST_QUESTION
 from counterturn.envs.llm import HelperLLM
 from counterturn.envs.speech import says_nothing
 

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from counterturn.envs.chromium import OWN_WINDOW
 from counterturn.envs.colbench.similarity import is_blank, require_pillow, similarity
 from counterturn.envs.colbench.tasks import Task
 from counterturn.envs.errors import InputError, RunError
@@ -24,9 +25,7 @@ FLAGS = (
     "--disable-dev-shm-usage",
     "--disable-background-networking",
     "--disable-component-update",
-    # Parts of the browser's own window, which take a third of its time.
-    "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI,InitialWebUI,WebUIReloadButton,"
-    "SpareRendererForSitePerProcess",
+    f"--disable-features={OWN_WINDOW},SpareRendererForSitePerProcess",
     "--host-resolver-rules=MAP * ~NOTFOUND",
     "--hide-scrollbars",
     "--window-size=1280,1024",

@@ -14,7 +14,7 @@ from counterturn.envs.errors import require
 from counterturn.envs.jail.run import Jail
 from counterturn.envs.jail.watch import Limits
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
-from counterturn.envs.speech import says_nothing, spoken
+from counterturn.envs.speech import says_nothing, spoken, storable
 
 MEGABYTE = 2**20
 SOURCE_CHARACTERS = 8000
@@ -106,7 +106,7 @@ class ColBench(Environment):
         return Start([{"role": "system", "content": rules}, {"role": "user", "content": self._task.request}])
 
     def step(self, action: Message) -> Step:
-        text = spoken(action["content"]).encode(errors="replace").decode()
+        text = storable(spoken(action["content"]))
         self._turns += 1
         _, marker, answer = text.partition(prompts.MARKER)
         if marker or self._turns == self.max_turns:

@@ -9,6 +9,7 @@ from counterturn.envs.files import json_objects
 from counterturn.envs.protocol import Split
 from counterturn.envs.seeds import split_by_content
 from counterturn.envs.sharing import shared
+from counterturn.envs.speech import storable
 
 Track = Literal["backend", "frontend"]
 
@@ -87,4 +88,4 @@ def _text(record: dict[str, Any], field: str, where: str) -> str:
     text = record.get(field)
     require(field in record, f"{where} has no {field}. Its fields are: {', '.join(record) or 'none'}.")
     require(isinstance(text, str) and text.strip(), f"{where}: {field} must be a text that is not empty.")
-    return str(text).encode(errors="replace").decode()
+    return storable(str(text))

@@ -3,7 +3,7 @@
 import re
 
 from counterturn.envs.protocol import Message
-from counterturn.envs.speech import spoken
+from counterturn.envs.speech import spoken, storable
 
 ANSWER = re.compile(
     r"(?:^[ \t*`#>-]*(?:action: ?)?|(?<=[.!?] )\**)(?:final )?answer\** ?[:\uff1a][\s*]*(.*)", re.I | re.M
@@ -13,7 +13,7 @@ CALL = re.compile(r"\b(search|fetch) ?\[", re.IGNORECASE)
 
 def read_action(action: Message) -> tuple[str, str]:
     """The reply's last search, fetch or answer, with its argument. Two empty texts if it has none."""
-    text = spoken(action["content"]).encode(errors="replace").decode()
+    text = storable(spoken(action["content"]))
     answers = list(ANSWER.finditer(text))
     # What looks like a call within the answer's own line is part of the answer.
     calls = list(CALL.finditer(text, answers[-1].end() if answers else 0))

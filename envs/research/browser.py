@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import psutil
 from playwright import async_api
 
+from counterturn.envs.chromium import OWN_WINDOW
 from counterturn.envs.errors import RunError
 from counterturn.envs.research.pages import Unreadable
 from counterturn.envs.research.visit import Screenshot, Visit
@@ -22,10 +23,9 @@ FLAGS = (
     "--force-webrtc-ip-handling-policy=disable_non_proxied_udp",
     "--disable-quic",
     "--disable-gpu",
-    # This takes the place of Playwright's list. After the first line come parts of the browser's own window.
+    # This takes the place of Playwright's list.
     "--disable-features=HttpsUpgrades,MediaRouter,OptimizationHints,NetworkTimeServiceQuerying,PaintHolding,Translate,"
-    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI,InitialWebUI,WebUIReloadButton,"
-    "SpareRendererForSitePerProcess",
+    f"{OWN_WINDOW},SpareRendererForSitePerProcess",
 )
 WINDOW_HEIGHT = 720
 START_SECONDS, ANSWER_SECONDS = 60, 20

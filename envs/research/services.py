@@ -1,17 +1,14 @@
 """Searches the web through a SearXNG or Serper service that the recipe names."""
 
-import json
-import os
-import urllib.request
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
-from urllib.parse import urlencode
 
 from counterturn.envs.errors import RunError
 from counterturn.envs.research.cache import Cache, Entry
 from counterturn.envs.research.pages import Hit, Unreadable, parse_url
-from counterturn.envs.search_service import LONGEST_QUERY, Service, retried
+from counterturn.envs.search_service import LONGEST_QUERY, Service
+from counterturn.envs.speech import storable
 
 Kind = Literal["searxng", "serper"]
 LONGEST_TITLE, LONGEST_SNIPPET = 200, 400
@@ -43,19 +40,9 @@ class WebSearch:
         return {"hits": [vars(hit) for hit in hits[:count]], "provisional": not hits}
 
     def _ask(self, query: str, count: int) -> list[Hit]:
-        url, secret = self.service.url, os.environ[self.service.key].strip() if self.service.key else ""
         if self.kind == "serper":
-            body = json.dumps({"q": query, "num": count}).encode()
-            request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
-            header, read, listed = ("X-API-KEY", secret), _serper, "organic"
-        else:
-            # SearXNG takes "!!g" as a wish to be redirected to that engine, and "!x", ":x" and "<1" as settings.
-            plain = " ".join(word.lstrip("!:<") for word in query.split())
-            request = urllib.request.Request(f"{url}?{urlencode({'q': plain, 'format': 'json'})}")
-            header, read, listed = ("Authorization", f"Bearer {secret}"), _searxng, "results"
-        if secret:
-            request.add_unredirected_header(*header)
-        return retried(request, read, listed)
+            return self.service.ask_serper(query, count, _serper)
+        return self.service.ask_searxng(query, _searxng)
 
 
 def _serper(reply: Any) -> list[Hit]:
@@ -80,4 +67,4 @@ def _hits(results: Any, link: str, snippet: str) -> list[Hit]:
 
 
 def _line(value: object) -> str:
-    return " ".join(str(value or "").encode(errors="replace").decode().split())
+    return " ".join(storable(str(value or "")).split())

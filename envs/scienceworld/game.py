@@ -10,6 +10,7 @@ from counterturn.envs.protocol import Environment, Message, Split, Start, Step
 from counterturn.envs.scienceworld.engine import Setup, Simulator
 from counterturn.envs.scienceworld.jvm import find_java, package_folder
 from counterturn.envs.scienceworld.tasks import TASKS, VARIATIONS, part_of
+from counterturn.envs.speech import storable
 
 RULES = (
     "You are carrying out a science task in a house that is described in text. Each turn you give one command, with "
@@ -79,7 +80,7 @@ class ScienceWorld(Environment):
         )
 
     def step(self, action: Message) -> Step:
-        command = command_of(action)[:LONGEST_COMMAND].encode(errors="replace").decode()
+        command = storable(command_of(action)[:LONGEST_COMMAND])
         answer = self._simulator.step(command)
         self._played.append(command)
         won, lost = answer.score == FULL_SCORE, answer.score < 0

@@ -1,13 +1,11 @@
 """Asks the simulated user and the judge through the gateway, and accepts only replies that the package can use."""
 
 import json
-import urllib.error
-import urllib.request
 from typing import Any
 
 from counterturn.envs.calls import Action
 from counterturn.envs.errors import HelperError
-from counterturn.envs.llm import READINGS, HelperLLM
+from counterturn.envs.llm import READINGS, HelperLLM, reply_to
 from counterturn.envs.protocol import Message
 from counterturn.envs.speech import spoken
 from counterturn.envs.tau2.actions import read_action
@@ -21,7 +19,7 @@ def ask_user(user: HelperLLM, messages: list[Message], tools: list[dict[str, Any
     request = {"messages": messages, "temperature": TEMPERATURE}
     request |= {"tools": tools, "tool_choice": "auto"} if tools else {}
     for _ in range(READINGS):
-        reply = read_action(_post(user, request), len(messages))
+        reply = read_action(reply_to(user, request), len(messages))
         if (reply.text or reply.calls) and not any(call.refusal for call in reply.calls):
             return reply
     raise HelperError(f"llm.{user.role} gave {READINGS} replies that were empty or had a malformed tool call.")
@@ -43,14 +41,3 @@ def ask_judge(judge: HelperLLM, messages: list[Message], assertions: int) -> str
 
 def _is_verdict(result: Any) -> bool:
     return isinstance(result, dict) and isinstance(result.get("metExpectation"), bool)
-
-
-def _post(llm: HelperLLM, request: dict[str, Any]) -> Message:
-    headers = {"Content-Type": "application/json"}
-    post = urllib.request.Request(f"{llm.base_url()}/chat/completions", json.dumps(request).encode(), headers)
-    try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(post) as response:
-            return dict(json.load(response)["choices"][0]["message"])
-    except urllib.error.HTTPError as error:
-        with error:
-            raise HelperError(json.load(error)["error"]["message"]) from None

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from counterturn.envs.speech import storable
 from counterturn.envs.toolbench.tasks import FINISH, Request, Response, Task, schema
 
 STRING = r'((?:[^"\\]|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])*)'
@@ -36,7 +37,7 @@ def read_response(reply: dict[str, Any]) -> Response:
     """From the object that a server sends and a recording keeps."""
     body = reply["response"]
     text = body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)
-    return Response(_storable(text), _storable(str(reply["error"] or "")))
+    return Response(storable(text), storable(str(reply["error"] or "")))
 
 
 def _function(function: dict[str, Any]) -> dict[str, Any]:
@@ -68,9 +69,4 @@ def _response(observation: str) -> Response:
     if match := ENVELOPE.match(observation.removesuffix("...")):
         error, text = (json.loads(f'"{own}"', strict=False) for own in match.groups())
         return read_response({"error": error, "response": f"{text}..."})
-    return Response(_storable(observation))
-
-
-def _storable(text: str) -> str:
-    """A cut may leave half of a surrogate pair."""
-    return text.encode(errors="replace").decode()
+    return Response(storable(observation))

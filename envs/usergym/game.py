@@ -8,12 +8,13 @@ from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 from counterturn.envs.errors import HelperError
+from counterturn.envs.files import Record
 from counterturn.envs.llm import HelperLLM
 from counterturn.envs.usergym.actions import Move
 from counterturn.envs.usergym.client import Address, Escape
 from counterturn.envs.usergym.packages import load, reroute
 from counterturn.envs.usergym.replies import Shape
-from counterturn.envs.usergym.tasks import Record, Sides, dealt
+from counterturn.envs.usergym.tasks import Sides, dealt
 
 
 class Outcome(NamedTuple):

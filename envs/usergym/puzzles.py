@@ -5,9 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
+from counterturn.envs.files import Record
 from counterturn.envs.usergym import replies
 from counterturn.envs.usergym.game import Game
-from counterturn.envs.usergym.tasks import Record, Sides, dealt
+from counterturn.envs.usergym.tasks import Sides, dealt
 
 
 class Function(Game):

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from counterturn.envs.files import Record
 from counterturn.envs.usergym import replies
 from counterturn.envs.usergym.game import Game
-from counterturn.envs.usergym.tasks import Record, Sides, dealt, makers_shuffler
+from counterturn.envs.usergym.tasks import Sides, dealt, makers_shuffler
 
 
 class Intention(Game):

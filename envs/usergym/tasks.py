@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from counterturn.envs.errors import require
-from counterturn.envs.files import json_objects, read_json
+from counterturn.envs.files import Record, json_objects, read_json
 from counterturn.envs.protocol import Split
 from counterturn.envs.seeds import is_held_out
 from counterturn.envs.sharing import shared
@@ -14,7 +14,6 @@ from counterturn.envs.sharing import shared
 if TYPE_CHECKING:
     from counterturn.envs.usergym.game import Game
 
-Record = dict[str, Any]
 Sides = list[Split | None]
 """The split of each task. The makers leave some tasks out of both."""
 

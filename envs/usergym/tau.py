@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+from counterturn.envs.files import Record
 from counterturn.envs.llm import HelperLLM
 from counterturn.envs.protocol import Message
 from counterturn.envs.speech import spoken
@@ -14,7 +15,7 @@ from counterturn.envs.usergym.arithmetic import calculate
 from counterturn.envs.usergym.client import escaping
 from counterturn.envs.usergym.game import Game, Outcome
 from counterturn.envs.usergym.packages import load
-from counterturn.envs.usergym.tasks import Record, Sides
+from counterturn.envs.usergym.tasks import Sides
 
 TASK = re.compile(r"(retail(-train)?|airline)-\d+")
 

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any, ClassVar
 
+from counterturn.envs.files import Record
 from counterturn.envs.usergym import replies
 from counterturn.envs.usergym.game import Game
-from counterturn.envs.usergym.tasks import Record, Sides, dealt
+from counterturn.envs.usergym.tasks import Sides, dealt
 
 
 class Travel(Game):

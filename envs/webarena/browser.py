@@ -7,6 +7,7 @@ from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from counterturn.envs.chromium import OWN_WINDOW
 from counterturn.envs.errors import RunError
 from counterturn.envs.llm import HelperLLM
 from counterturn.envs.webarena import package
@@ -19,8 +20,6 @@ TIMEOUT = 10_000
 """Milliseconds for a page to load, as BrowserGym has it for WebArena."""
 IGNORED_ROLES = ["LineBreak", "InlineTextBox"]
 """A Chromium newer than BrowserGym's repeats each text as the second, in or outside the window."""
-OWN_WINDOW = "WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI,InitialWebUI,WebUIReloadButton"
-"""Features that render parts of Chromium's window, which nobody sees."""
 
 
 class View(NamedTuple):

@@ -10,7 +10,7 @@ from counterturn.envs.commands import as_reply
 from counterturn.envs.errors import require, suggest
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
 from counterturn.envs.seeds import split_by_content
-from counterturn.envs.speech import says_nothing
+from counterturn.envs.speech import says_nothing, storable
 from counterturn.envs.webarena import package
 from counterturn.envs.webarena.actions import ANSWER, FORMS, RULES, Action, read_action
 from counterturn.envs.webarena.browser import Browser, View
@@ -146,4 +146,4 @@ class WebArena(Environment):
         lines = [f"Error: {view.error}"] * bool(view.error) + [f"URL: {view.url}", f"Tabs: {tabs}"]
         cut = len(view.tree) - self.max_characters
         tree = f"{view.tree[: self.max_characters]}\n[{cut} more characters]" if cut > 0 else view.tree
-        return "\n".join([*(line[:LONGEST_LINE] for line in lines), tree]).encode(errors="replace").decode()
+        return storable("\n".join([*(line[:LONGEST_LINE] for line in lines), tree]))

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from counterturn.credit import Branch, Method, standardize
-from counterturn.credit.combine import Combination, origin_of
+from counterturn.credit.combine import Combination
 from counterturn.credit.fork import Fork
 from counterturn.credit.igpo import IGPO
 from counterturn.credit.infopo import InfoPO
+from counterturn.credit.origins import origin_of
 from counterturn.credit.self_guide import SelfGuide, label_of
 from counterturn.envs import Episode, Group, InputError, Turn
 from counterturn.envs.errors import RunError
