@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,11 @@ LONGEST = ("test_vllm_run.py", "test_images.py", "test_cvt.py", "test_step.py")
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: LONGEST.index(item.path.name) if item.path.name in LONGEST else len(LONGEST))
     gc.freeze()
+
+
+def pytest_runtest_setup():
+    """Loading a class from a file puts its folder on the path, where support/vllm.py would pass for the package."""
+    sys.path[:] = [own for own in sys.path if own != str(Path(__file__).resolve().with_name("support"))]
 
 
 @pytest.fixture(scope="session")
