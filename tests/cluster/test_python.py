@@ -156,9 +156,11 @@ def test_an_interrupt_ends_the_notebooks_own_ray_and_the_run_goes_on_in_a_sessio
     out = notebook.folder / "run"
     variables = notebook.run("import os\nfrom counterturn.cluster import launch", "sorted(os.environ)")
     notebook.client.execute("train('demo', short | {'steps': 10**4, 'checkpoint.every': 1}, out='run')")
-    until(lambda: len(RunFolder(out).lines()) > 1, notebook.kernel, 1200)
+    replied = notebook.client.shell_channel.msg_ready
+    until(lambda: len(RunFolder(out).lines()) > 1 or replied(), notebook.kernel, 1200)
     notebook.kernel.send_signal(signal.SIGINT)
-    assert notebook.client.get_shell_msg(timeout=600)["content"]["ename"] == "KeyboardInterrupt"
+    reply = notebook.client.get_shell_msg(timeout=600)["content"]
+    assert reply["ename"] == "KeyboardInterrupt", reply["evalue"]
     assert not notebook.run("import ray", "ray.is_initialized()")
     assert notebook.run("", "sorted(os.environ)") == variables
     before = metrics(out)
