@@ -1,5 +1,7 @@
 """Sizes of tensors, which unlike the process's memory are the same on every machine."""
 
+import functools
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -31,10 +33,15 @@ def test_fault_11_the_logits_of_a_large_vocabulary_never_exist_whole():
     assert weight.grad.any()
 
 
+@functools.cache
+def work_of(turns):
+    chat, group = Workload(episodes=2, prompt=4, turns=turns, thinking=4, action=4, observation=4).build(300)
+    return Work(group, chat, with_infopo())
+
+
 def held(policy, turns):
     """For each token: the bytes that the backward pass keeps, and the elements of the largest tensor."""
-    chat, group = Workload(episodes=2, prompt=4, turns=turns, thinking=4, action=4, observation=4).build(300)
-    work, saved = Work(group, chat, with_infopo()), {}
+    work, saved = work_of(turns), {}
 
     def note(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() * tensor.is_floating_point()

@@ -10,7 +10,7 @@ from counterturn.learner.passes import Trunk
 from counterturn.learner.policy import Policy
 from counterturn.learner.tree import Text, Tree, count_nodes, split
 
-from support.flat import flat_logprobs
+from support.flat import flat_distributions, flat_logprobs
 from support.models import ARCHITECTURES, plain_model, write_model
 
 
@@ -53,11 +53,7 @@ def pair(request, tmp_path_factory):
     return Policy(load_model(path, torch.float32), "cpu", torch.float32), plain_model(path)
 
 
-@pytest.mark.parametrize("as_on", ["cpu", "gpu"])
-@given(texts=forests(), temperature=st.sampled_from([1.0, 0.7]), copies=st.sampled_from([0, 1, 4]))
-def test_tree_and_flat_agree_on_logprobs_probes_and_gradients(pair, as_on, texts, temperature, copies):
-    policy, flat = pair
-    trained, probes = texts[::2], texts[1::2]
+def on_tree(policy, trained, probes, temperature, as_on, copies):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(passes, "by_blocks", lambda _: as_on == "cpu")
         patch.setattr(branches, "COPIES_PER_NODE", copies)
@@ -66,18 +62,31 @@ def test_tree_and_flat_agree_on_logprobs_probes_and_gradients(pair, as_on, texts
         scores = policy(trunk, temperature)
         with torch.no_grad():
             answers = policy(trunk.take_probes()).logprobs
-        weights = torch.linspace(-1, 2, len(scores.logprobs)) / len(scores.logprobs)
-        gradient = torch.autograd.grad(scores.logprobs @ weights, list(policy.parameters()))
+        return (scores.logprobs, scores.untempered, answers), gradient_of(scores.logprobs, policy)
 
-    expected = torch.cat([flat_logprobs(flat, text, temperature) for text in trained])
-    close = {"atol": 1e-5, "rtol": 0}
-    torch.testing.assert_close(scores.logprobs, expected, **close)
-    torch.testing.assert_close(scores.untempered, torch.cat([flat_logprobs(flat, text) for text in trained]), **close)
-    torch.testing.assert_close(answers, torch.cat([flat_logprobs(flat, text) for text in probes]), **close)
-    expected = torch.autograd.grad(expected @ weights, list(flat.parameters()))
-    if flat.config.model_type == "qwen3_5_text":  # Its norms of small states give gradients of 10 and more.
-        close["atol"] *= max(1, *(own.abs().max().item() for own in expected))
-    torch.testing.assert_close(gradient, expected, **close)
+
+def gradient_of(logprobs, model):
+    weights = torch.linspace(-1, 2, len(logprobs)) / len(logprobs)
+    return torch.cat([own.flatten() for own in torch.autograd.grad(logprobs @ weights, list(model.parameters()))])
+
+
+@given(texts=forests(), temperature=st.sampled_from([1.0, 0.7]), copies=st.sampled_from([0, 1, 4]))
+def test_tree_and_flat_agree_on_logprobs_probes_and_gradients(pair, texts, temperature, copies):
+    policy, flat = pair
+    trained, probes = texts[::2], texts[1::2]
+    whole = torch.cat([flat_distributions(flat, text) for text in trained])
+    targets = (range(len(whole)), np.concatenate([text.ids[text.scored] for text in trained]))
+    logprobs = (whole / temperature).log_softmax(-1)[targets]
+    with torch.no_grad():
+        expected = logprobs, whole[targets], torch.cat([flat_logprobs(flat, text) for text in probes])
+    gradient = gradient_of(logprobs, flat)
+    # Qwen3.5's norms of small states give gradients of 10 and more.
+    scale = max(1, gradient.abs().max().item()) if flat.config.model_type == "qwen3_5_text" else 1
+
+    for as_on in ("cpu", "gpu"):
+        scores, found = on_tree(policy, trained, probes, temperature, as_on, copies)
+        torch.testing.assert_close({as_on: scores}, {as_on: expected}, atol=1e-5, rtol=0)
+        torch.testing.assert_close({as_on: found}, {as_on: gradient}, atol=1e-5 * scale, rtol=0)
 
 
 def test_probes_that_all_lie_on_the_trunk_are_scored(pair):

@@ -1,5 +1,6 @@
 """Each loss as its paper writes it, one sequence at a time, and a step of the learner to compare with it."""
 
+import functools
 import random
 
 import numpy as np
@@ -51,11 +52,18 @@ def plain_scores(model, context, turn):
     return distribution.log_prob(ids[sampled]), distribution.entropy()
 
 
-@torch.no_grad()
 def windowed_groups(path, name):
-    """Four groups, in which most episodes are several texts, half of the turns have a bridge, and two episodes fail."""
+    """Four groups, in which most episodes are several texts, half of the turns have a bridge, and two episodes fail.
+
+    Each turn also has `at_start`, its log-probabilities under the model at `path`. Callers share them, and only read.
+    """
+    return _windowed_groups(path, noise=name not in UNIFORM)
+
+
+@functools.cache
+@torch.no_grad()
+def _windowed_groups(path, noise):
     rng, model, groups = random.Random(0), plain_model(path), []
-    noise = name not in UNIFORM
     for identity, size in enumerate([2, 4, 3, 3]):
         groups.append(Group(episodes=[Episode(prompt=[], reward=rng.random()) for _ in range(size)], id=identity))
         for index, episode in enumerate(groups[-1].episodes):
@@ -67,8 +75,8 @@ def windowed_groups(path, name):
                 if rng.random() < 0.5:
                     turn.guidance_tokens, turn.bridge = rng.randrange(1, len(turn.action)), [57, 58, 59]
                 set_context(turn, context, tokens)
-                logprobs = plain_scores(model, context, turn)[0].tolist()
-                turn.logprobs = [value + noise * rng.uniform(-1, 1) for value in logprobs]
+                turn.at_start = plain_scores(model, context, turn)[0]
+                turn.logprobs = [value + noise * rng.uniform(-1, 1) for value in turn.at_start.tolist()]
                 turn.reward = noise * rng.uniform(-1, 1)
                 turn.info = {"evidence": []} if len(turn.action) % 3 else {}
                 episode.turns.append(turn)
@@ -84,14 +92,14 @@ def move(model):
         parameter.grad = None
 
 
-def plain_sequences(model, start, group, by_turn):
+def plain_sequences(model, group, by_turn):
     """For each sequence, per token: new log-probability, entropy, old, the sampler's, and advantage."""
     episodes = [episode for episode in group.episodes if episode.end != "failed"]
     for episode, outcome in zip(episodes, standardize([own.reward for own in episodes]).tolist(), strict=True):
         turns = [
             (
                 *plain_scores(model, context, turn),
-                plain_scores(start, context, turn)[0],
+                turn.at_start,
                 torch.tensor(turn.logprobs),
                 torch.full((len(turn.action),), outcome + turn.reward),
             )
@@ -116,11 +124,11 @@ def plain_terms(name, new, entropy, old, sampler, advantage):
 
 def plain_step(path, groups, name, minibatches=2):
     """The step's sums, and the gradient of each of its mini-batches."""
-    loss, model, start = LOSSES[name], plain_model(path), plain_model(path).requires_grad_(False)
+    loss, model = LOSSES[name], plain_model(path)
     sums, gradients = {"loss": 0, "masked": 0, "tokens": 0}, []
     for minibatch in (groups[index::minibatches] for index in range(minibatches)):
         by_turn = loss.ratio == "turn" or loss.tool_weight
-        sequences = [own for group in minibatch for own in plain_sequences(model, start, group, by_turn)]
+        sequences = [own for group in minibatch for own in plain_sequences(model, group, by_turn)]
         terms, masked = zip(*(plain_terms(name, *sequence) for sequence in sequences), strict=True)
         if loss.normalizer:
             episodes = sum(episode.end != "failed" for group in minibatch for episode in group.episodes)
