@@ -8,7 +8,7 @@ from typing import Any
 from counterturn.cluster.recipe_files import method_sections
 from counterturn.cluster.traces import read_settings
 from counterturn.cluster.validation import matches
-from counterturn.envs.errors import require
+from counterturn.envs.errors import require, suggest
 
 Settings = Mapping[str, Any]
 Groups = dict[str, dict[str, list[Path]]]
@@ -23,6 +23,9 @@ def group_runs(folders: Sequence[Path], strata: Sequence[str] = STRATA) -> Group
     """The keys that match `strata`, and those that follow from them, make strata, unless no other key differs."""
     runs = _with_unset([read_settings(folder) for folder in folders])
     keys = sorted(set().union(*runs) - {"seed"}, key=lambda key: (key not in ("credit.method", "env.name"), key))
+    for pattern in strata:
+        known = pattern in ("none", *STRATA) or any(matches(key, [pattern]) for key in keys)
+        require(known, f"--strata {pattern} names no key of these runs, the seed apart. {suggest(pattern, keys)}")
     keys = [key for key in keys if len({_shown(run, key) for run in runs if key in run}) > 1]
     essential = [key for key in keys if not matches(key, INCIDENTAL)]
     keys = [key for key in keys if key in essential or not _follows(key, [*essential, "seed"], runs)]

@@ -40,7 +40,7 @@ def find_runs(paths: Iterable[Path]) -> list[Path]:
     found: dict[Path, Path] = {}
     for path in paths:
         runs = [path] if is_run(path) else sorted(filter(is_run, path.glob("*/")))
-        require(runs, f"{path} is not a run's folder, and holds none.")
+        require(runs, f"{path} is not a run's folder, and holds none directly.")
         found |= {run.resolve(): run for run in runs}
     return list(found.values())
 

@@ -8,7 +8,7 @@ import typer
 
 from counterturn.cluster.commands.arguments import Json, results
 from counterturn.cluster.display import warn
-from counterturn.envs.errors import require, suggest
+from counterturn.envs.errors import InputError, require, suggest
 
 app = typer.Typer()
 
@@ -40,7 +40,10 @@ def view(
         from counterturn.cluster.viewer.overview import overview
         from counterturn.cluster.viewer.server import application, listen
 
-        require(is_run(folder), f"{folder} is not a run's folder, which holds run.json and recipe.toml.")
+        if not is_run(folder):
+            inside = sorted(filter(is_run, folder.glob("*/")))
+            hint = f" Give one of the runs in it, such as {inside[0]}." if inside else ""
+            raise InputError(f"{folder} is not a run's folder, which holds run.json and recipe.toml.{hint}")
         run, wanted = RunFolder(folder), Filter(step=step, part=part, outcome=outcome, text=text)
         parts = overview(run)["parts"]
         require(not part or part in parts, f"{folder} has no part {part!r}. {suggest(part, parts)}")

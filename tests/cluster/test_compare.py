@@ -201,6 +201,7 @@ def test_curves_are_drawn_onto_given_axes(tmp_path):
     [
         (["--metric", "eval_sucess"], "Did you mean eval_success?"),
         (["--baseline", "ica"], "Choose from"),
+        (["--strata", "env.nme"], "Did you mean env.name?"),
         (["--plot", "/nowhere/curves.png"], "Cannot draw"),
         (["/nowhere"], "holds none"),
     ],

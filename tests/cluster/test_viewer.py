@@ -203,3 +203,9 @@ def test_mistakes_are_refused_and_nothing_is_overwritten(mixed, tmp_path, monkey
             result = here("view", *arguments)
             assert result.code == 2 and message in " ".join(result.err.split()), result.err
     assert kept.read_text() == "mine" and not new.exists()
+
+
+def test_a_sweeps_folder_is_answered_with_one_of_its_runs(tmp_path):
+    new_run(tmp_path / "seed=1")
+    result = here("view", tmp_path)
+    assert result.code == 2 and f"such as {tmp_path / 'seed=1'}." in result.err
