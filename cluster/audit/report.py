@@ -8,12 +8,12 @@ from counterturn.cluster.reports import Result, columns
 COLUMNS = {"correlation": "correlation", "beyond_outcome": "beyond outcome", "tied": "tied groups", "bits": "bits"}
 
 
-def _number(value: float | None, form: str = "+.2f") -> str:
+def _number(value: float | None, form: str = "+z.2f") -> str:
     return "-" if value is None else format(value, form)
 
 
 def _with_interval(value: float | None, interval: Sequence[float] | None) -> str:
-    return _number(value) + (f" [{interval[0]:+.2f}, {interval[1]:+.2f}]" if interval else "")
+    return _number(value) + (f" [{_number(interval[0])}, {_number(interval[1])}]" if interval else "")
 
 
 def _correlations(methods: dict[str, Any]) -> str:

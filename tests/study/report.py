@@ -17,7 +17,7 @@ def table(header, rows):
 
 
 def _number(value, form=".2f"):
-    return "" if value is None else format(value, form).replace("-", "−")
+    return "" if value is None else format(value, form.replace(".", "z.")).replace("-", "−")
 
 
 def _within(value, interval, form=".2f"):
