@@ -6,7 +6,6 @@ import importlib.util
 import inspect
 import math
 import ssl
-import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
@@ -108,7 +107,7 @@ class Agent(Environment):
         return result
 
     def _scored(self, result: object) -> Step:
-        given = result if isinstance(result, dict) else {"reward": result}
+        given: dict[str, Any] = result if isinstance(result, dict) else {"reward": result}
         reward = float(given["reward"]) if hasattr(given.get("reward"), "__float__") else math.nan
         require(
             math.isfinite(reward) and given.keys() <= {"reward", "success"},
@@ -130,8 +129,6 @@ def _load(name: str) -> Any:
     source, _, attribute = name.rpartition(":")
     require(source.endswith(".py"), f"env.function is named as FILE.py:function, unlike {Path(name).name}.")
     require((path := Path(source).resolve()).is_file(), f"env.function names {source}, and there is no such file.")
-    if str(path.parent) not in sys.path:  # It imports the modules beside it, as it does when run as a script.
-        sys.path.append(str(path.parent))
     function: Any = getattr(import_file(path), attribute, None)
     require(inspect.iscoroutinefunction(function), f"{source} has no `async def {attribute}(task, client)`.")
     try:

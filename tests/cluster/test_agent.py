@@ -17,6 +17,7 @@ from counterturn.learner.work import Work
 from support import agents
 from support.commands import forked, groups, here, metrics
 from support.models import CORPUS, write_model
+from support.simulators import simulator
 from support.templates import CALLING
 
 PAGE = Path(__file__).parents[2] / "docs" / "agents.md"
@@ -96,6 +97,14 @@ def test_the_manuals_example_trains_on_ray_from_what_submit_would_send(recipe, t
     forked("train", shipping.RECIPE, "--out", out := tmp_path / "run", "--json", cwd=job).json()
     line = metrics(out)[-1]
     assert line["failed_episodes"] == 0 and line["turns"] > 1 and line["mismatch_kl"] < 1e-9 and "eval_success" in line
+
+
+def test_a_model_behind_a_url_is_sent_the_history_as_the_agent_rewrote_it(recipe):
+    keys = [*of_function("summarises", recipe), "eval.split=train", "eval.episodes=1", "model.name=any"]
+    with simulator(lambda request: "Yes.") as server:
+        assert here("eval", *keys, f"model.url={server.url}", "--json").json()["failed"] == 0
+    sent = [(len(own["messages"]), "tools" in own) for own in server.requests]
+    assert sent == [(1, True), (4, False), (2, True), (4, True)]
 
 
 def test_a_run_whose_agent_raises_ends_with_the_users_traceback(recipe):
