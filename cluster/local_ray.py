@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+from counterturn.envs.errors import RunError
+
 LOOPBACK = "127.0.0.1"
 _TOKEN = secrets.token_hex(32)
 """One for this process, since Ray keeps the first that it reads, even after a shutdown."""
@@ -52,6 +54,20 @@ def loopback_only() -> dict[str, str]:
     }
 
 
+def _start(workers: Mapping[str, object]) -> None:
+    import ray
+
+    try:
+        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, runtime_env=dict(workers))
+    except Exception as error:
+        if "timed out during startup" not in str(error):  # Ray has no class for it.
+            raise
+        raise RunError(
+            "Ray did not start. It gives its own processes a fixed 15 seconds, which a very busy machine can miss. "
+            "Try again, or use --debug, which needs no Ray. raylet.err in Ray's logs has the cause."
+        ) from error
+
+
 @contextmanager
 def local_ray(home: Path) -> Iterator[None]:
     """`home` is a private, empty folder that stands in for the user's until Ray has ended."""
@@ -74,7 +90,7 @@ def local_ray(home: Path) -> Iterator[None]:
         apart = mock.patch.object(ray._private.services, "ConsolePopen", partial(subprocess.Popen, process_group=0))
         try:
             with environment({"HOME": str(home)}), unused, apart if sys.platform == "linux" else nullcontext():
-                ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, runtime_env=workers)
+                _start(workers)
             yield
         finally:
             ray.shutdown()

@@ -1,5 +1,6 @@
 """Runs through real Ray actors, each from a process of its own."""
 
+import inspect
 import ipaddress
 import os
 import re
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import urllib.request
+from unittest import mock
 
 import psutil
 import pytest
@@ -15,8 +17,10 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
+from counterturn.cluster.local_ray import local_ray
 from counterturn.cluster.recipe import MODELS
 from counterturn.cluster.run_folder import RunFolder
+from counterturn.envs.errors import RunError
 from counterturn.envs.store import read_episodes
 
 from support.commands import COMMAND, GAMES, SMALL, apart, forked, metrics, survivors
@@ -42,6 +46,17 @@ def test_ray_starts_twice_in_one_process_and_prepares_its_workers_before_they_im
         "        print(own.host.cores, *ray.get(ray.remote(seen).remote()))"
     )
     assert apart(command=[sys.executable, "-c", program]).out.splitlines() == ["1 PASSIVE False"] * 2
+
+
+def test_a_start_that_ray_gives_up_on_is_a_message(tmp_path, monkeypatch):
+    import ray
+
+    words = "The current node timed out during startup."
+    assert words in inspect.getsource(ray._private.node.Node.__init__)
+    monkeypatch.setattr(ray, "init", mock.Mock(side_effect=Exception(words)))
+    monkeypatch.setattr(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False)  # So that it is put back.
+    with pytest.raises(RunError, match="Ray did not start"), local_ray(tmp_path):
+        pytest.fail("It started.")
 
 
 def test_two_ranks_and_two_of_each_pool_with_overlap(tmp_path):
