@@ -13,6 +13,7 @@ from counterturn.cluster.recipe_files import BUILT_IN
 
 from support import alfworld
 from support.commands import GAMES, apart, contents, here, train
+from support.encoders import write_encoder
 from support.models import write_model
 from support.vision import write_seeing_model
 
@@ -50,6 +51,9 @@ def test_a_built_in_recipe_passes_check_for_its_machine_and_is_stored_as_it_was_
     )
     overrides = [f"{role}.model={stand_in}" for role in recipe.roles]
     overrides += [f"model.path={stand_in}"] * (name not in ("akinator", "demo", "starter"))
+    if name == "cvt-longqa":
+        write_encoder(tmp_path)
+        overrides += [f"credit.cvt.{key}={tmp_path}" for key in ("nli", "pccc.outcome_model", "pccc.selection_model")]
     if name == "ica-research":
         overrides.append(f"model.path={write_seeing_model(tmp_path, 'qwen3_vl', positions=32_768)}")
     overrides += [
