@@ -17,7 +17,7 @@ PLAYED = "counterturn.envs.adapters.verifiers_episode:Episodes"
 
 
 @dataclass
-class Verifiers(Keys, Remote):  # type: ignore[misc]
+class Verifiers(Keys, Remote):
     python: Path | None = None
     """The path of an interpreter that has verifiers. By default, Counterturn's own."""
 
