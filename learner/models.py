@@ -85,8 +85,7 @@ def empty_model(path: str) -> Any:
 
 
 def load_tokenizer(path: str) -> Any:
-    whole_config(path)  # Its error says more of a wrong path than the tokenizer's does.
-    tokenizer = load_pretrained(AutoTokenizer.from_pretrained, path)
+    tokenizer = load_pretrained(AutoTokenizer.from_pretrained, path, config=whole_config(path))
     require(tokenizer.chat_template, f"The model {path} has no chat template. Use a chat or instruct model.")
     return tokenizer
 

@@ -1,3 +1,4 @@
+import functools
 import io
 from dataclasses import replace
 from importlib.metadata import distribution
@@ -78,11 +79,15 @@ def test_a_request_needs_only_the_images_that_its_prompt_shows(paths):
     assert images_in(prompt, other.images | shown.images) == shown.images
 
 
+@functools.cache
+def shared_chat(path, **images):
+    return Chat.load(ModelOptions(path=path, images=images))
+
+
 @settings(max_examples=25)
 @given(st.integers(1, 150), st.integers(1, 150), st.booleans())
 def test_an_image_has_the_tokens_that_the_models_own_processor_gives(paths, width, height, splitting):
-    file, options = picture(0, (width, height)), {"do_image_splitting": splitting}
-    chat = Chat.load(ModelOptions(path=paths["idefics3"], images=options))
+    file, chat = picture(0, (width, height)), shared_chat(paths["idefics3"], do_image_splitting=splitting)
     ours = np.array(chat.next_context(showing(file), []))
     shown = next(iter(chat.sight.pictures({name_of(file): file}).values()))
     theirs = Idefics3Processor(shown.processor, chat.tokenizer, image_seq_len=4)(
@@ -90,7 +95,7 @@ def test_an_image_has_the_tokens_that_the_models_own_processor_gives(paths, widt
     )
     assert np.where(ours < 0, chat.sight.token, ours).tolist() == theirs["input_ids"][0]
 
-    (shown,) = load_chat(paths["qwen3_vl"]).sight.pictures({name_of(file): file}).values()
+    (shown,) = shared_chat(paths["qwen3_vl"]).sight.pictures({name_of(file): file}).values()
     assert [2 * side for side in shown.grid] == shown.pixels()["image_grid_thw"][0, 1:].tolist()
 
 
