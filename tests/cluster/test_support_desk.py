@@ -14,7 +14,7 @@ from support.simulators import simulator
 
 LOOK_UP = '<tool_call>{"name": "look_up", "arguments": {"order": 104}}</tool_call>'
 REFUND = LOOK_UP.replace("look_up", "refund")
-BRIEF = ["steps=1", "sampling.max_tokens=6", "rollout.max_turns=2", "--out", "run", "--debug", "--json"]
+BRIEF = ["sampling.max_tokens=6", "rollout.groups=2", "--out", "run", "--debug", "--json"]
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +80,7 @@ def test_a_tools_refusal_goes_to_the_policy_and_its_fault_to_the_user(customer):
 def test_with_a_rubric_the_judge_ranks_each_group_and_grades_each_evaluated_episode_alone(tiny, customer, python):
     with simulator(fair_judge) as judge:
         keys = [*customer.keys_for("user"), *judge.keys_for("judge"), *[f"env.python={python}"] * bool(python)]
-        here("train", "rubric.toml", f"model.path={tiny}", *keys, "eval.episodes=2", *BRIEF).json()
+        here("train", "rubric.toml", f"model.path={tiny}", *keys, "eval.every=1", "eval.episodes=2", *BRIEF).json()
     assert sorted(len(shown(request)) for request in judge.requests) == [1] * 4 + [4] * 4
     for group in groups(Path("run")):
         for episode in group.episodes:
@@ -94,7 +94,7 @@ def test_with_a_rubric_the_judge_ranks_each_group_and_grades_each_evaluated_epis
 
 def test_a_group_without_a_verdict_fails_and_is_no_loss(tiny, customer):
     with simulator(lambda request: "No idea." if "kettle" in json.dumps(request) else fair_judge(request)) as judge:
-        keys = [*customer.keys_for("user"), *judge.keys_for("judge"), "env.holdout=0", "eval.every=0"]
+        keys = [*customer.keys_for("user"), *judge.keys_for("judge"), "env.holdout=0"]
         sizes = ["rollout.groups=12", "rollout.group_size=2", "rollout.max_turns=1"]
         result = here("train", "rubric.toml", f"model.path={tiny}", *keys, *BRIEF, *sizes)
     assert result.json()["failed_episodes"] == 2 and "llm.judge gave 3 replies that could not be read" in result.err
@@ -115,7 +115,7 @@ def test_play_and_a_served_model_are_judged_too_and_branches_are_refused(tiny, c
 def test_an_episode_that_a_limit_ended_is_played_again_alike(tiny, customer):
     """Conformance compares each turn's reward with a replay's, and doing nothing earns 1 in the scenario left here."""
     Path("scenarios.jsonl").write_text(Path("scenarios.jsonl").read_text().splitlines()[1])
-    keys = [f"model.path={tiny}", *customer.keys_for("user"), "env.holdout=0", "eval.every=0"]
+    keys = [f"model.path={tiny}", *customer.keys_for("user"), "env.holdout=0"]
     assert (
         here("check", "support.toml", *keys, "--conformance", "--json").json()["conformance"]["fork"].endswith("replay")
     )
@@ -159,6 +159,6 @@ def test_drafting_that_wholly_fails_leaves_no_file():
 @pytest.mark.hub
 def test_the_template_trains_as_it_is_written():
     result = forked("train", "support.toml", "--out", "run", "--json", cwd=Path.cwd()).json()
-    assert (result["steps"], result["failed_episodes"]) == (2, 0)
-    steps = metrics(Path("run"))[1:]
-    assert all(line["llm_user_tokens"] and line["grad_norm"] > 0 for line in steps) and weights(Path("run"))
+    assert (result["steps"], result["failed_episodes"]) == (1, 0)
+    line = metrics(Path("run"))[-1]
+    assert line["llm_user_tokens"] and line["grad_norm"] > 0 and weights(Path("run"))

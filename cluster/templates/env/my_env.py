@@ -22,7 +22,7 @@ class MyEnv(Environment):
 
     def step(self, action: Message) -> Step:
         self.left -= 1
-        named = re.findall(r"P([1-4])", action["content"])  # The policy may write anything.
+        named = re.findall(r"Answer: P([1-4])", action["content"])  # The policy may write anything.
         if named and int(named[-1]) == self.secret:
             return Step(reward=1.0, success=True, done=True)
         reply = "Name one." if not named else "Higher." if int(named[-1]) < self.secret else "Lower."
