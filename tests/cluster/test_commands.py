@@ -85,6 +85,19 @@ def test_gains_equal_plain_transformers_for_a_real_model(transcripts):
     assert_plain_gains(transcripts, "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
+def test_parts_and_tool_calls_as_a_log_holds_them_get_the_credit_of_their_plain_form(tmp_path):
+    def credit(opening, arguments, content):
+        call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": arguments}}
+        answers = [{"role": "tool", "tool_call_id": "1", "content": "cat"}, user("Hurry up!"), user("Now!")]
+        messages = [user(opening), {"role": "assistant", "content": content, "tool_calls": [call]}, *answers]
+        (tmp_path / "t.jsonl").write_text(json.dumps(LINES[0] | {"messages": [*messages, assistant("P1")]}))
+        return here("credit", tmp_path / "t.jsonl", f"model.path={model}", "credit.method=infopo", "--json").json()
+
+    model = write_model(tmp_path / "model", template=NEWLINES)
+    plain = credit("Guess.", {"at": 3}, "")
+    assert credit([{"type": "text", "text": "Guess."}], '{"at": 3}', None) == plain != credit("Guess.", {"at": 4}, "")
+
+
 def test_credit_needs_no_ray(transcripts, tiny):
     script = "import sys; sys.modules['ray'] = None; from counterturn.cluster.cli import main; main()"
     arguments = ("credit", transcripts, f"model.path={tiny}", "credit.method=infopo", "--json")
