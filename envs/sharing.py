@@ -15,13 +15,14 @@ def shared(load: Callable[P, T]) -> Callable[P, T]:
     lock = threading.Lock()
 
     @functools.lru_cache(16)
-    def slot(*arguments: Any, **keys: Any) -> dict[str, Any]:
+    def slot(call: tuple[object, ...]) -> dict[str, Any]:
         return {}
 
     @functools.wraps(load)
     def loaded(*arguments: P.args, **keys: P.kwargs) -> T:
+        call = (arguments, *keys.items())
         with lock:
-            kept, versions = slot(*arguments, **keys), _versions((*arguments, *keys.values()))
+            kept, versions = slot(call), _versions(call)
             if kept.get("versions") != versions:
                 kept.update(result=load(*arguments, **keys), versions=versions)
             result: T = kept["result"]
