@@ -28,6 +28,8 @@ from manual import keys
 
 LISTING = Path(__file__).with_name("surface.txt")
 PACKAGES = ("counterturn.envs", "counterturn.envs.support", "counterturn.credit", "counterturn.cluster")
+PLUMBING = ("Episode.of", "Group.pack", "Group.unpack", "Probe.edited", "Turn.positions", "Turn.written")
+"""Methods of public classes that only Counterturn calls, and that the manual does not name."""
 
 
 def signature(function):
@@ -47,7 +49,7 @@ def members(kind):
         default = "" if own.default is dataclasses.MISSING else f" = {own.default!r:.60}"
         yield f"{own.name}: field{place}{' required' * required}{default}"
     for name in set(dir(kind)) - set(dir(Exception)) - {own.name for own in fields}:
-        if name.startswith("_"):
+        if name.startswith("_") or f"{kind.__name__}.{name}" in PLUMBING:
             continue
         if callable(own := getattr(kind, name)):
             yield f"{name}{signature(own)}{' abstract' * getattr(own, '__isabstractmethod__', False)}"
