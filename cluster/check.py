@@ -14,10 +14,11 @@ def check_recipe(recipe: Recipe, address: str | None, *, live: bool, conformance
     with joined(address) as cluster:
         plan = make_plan(recipe, training=True, cluster=cluster)
         memory = estimate_memory(plan)
-        result = plan.describe() | {"memory_gib": memory, "warnings": plan.warnings + require_memory(plan, memory)}
+        warnings = plan.warnings + require_memory(plan, memory)
+        result = plan.describe() | {"memory_gib": memory, "warnings": warnings}
         if conformance:
             result["conformance"] = conform(plan)
         if live:
-            result["live"], warnings = project(plan)
-            result["warnings"] += warnings
+            result["live"], projected = project(plan)
+            warnings += projected
     return result

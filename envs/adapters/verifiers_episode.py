@@ -50,7 +50,7 @@ class _Call:
 
 
 @dataclass
-class Episodes(Keys, Environment):  # type: ignore[misc]
+class Episodes(Keys, Environment):
     def __post_init__(self) -> None:
         if self.file:  # Tool servers import it too, in processes of their own.
             sys.path.insert(0, folder := str(self.file.parent))

@@ -1,5 +1,6 @@
 """A shop's support desk. Put your own tools and your own check in its place."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -39,4 +40,6 @@ class Shop(Support):
 
     def check(self, scenario: dict[str, Any]) -> float:
         """Doing nothing passes where no refund is due. A rubric can also ask that the customer was told why."""
-        return [number for number, order in self.orders.items() if order["refunded"]] == scenario["refunds"]
+        due = re.findall(r"\d[\d.]*", str(scenario["refunds"]))  # JSON gives a list, and a CSV cell gives text.
+        refunded = {number for number, order in self.orders.items() if order["refunded"]}
+        return float(refunded == set(map(float, due)))
