@@ -137,9 +137,12 @@ def _alone(work: Callable[[], T]) -> T:
 
 
 def _as_command(work: Callable[[], T]) -> T:
-    """A command reads the user's files as they are now, and prints plain data."""
-    if not _RUNNING.locked():
-        for name in [name for name in sys.modules if name.startswith("counterturn_user_")]:
-            del sys.modules[name]
-    result: T = json.loads(json.dumps(on_own_thread(work)))
-    return result
+    """A command gives plain data, and forgets the user's files, so that the next one reads them as they are then."""
+    known = set(sys.modules)
+    try:
+        result: T = json.loads(json.dumps(on_own_thread(work)))
+        return result
+    finally:
+        for name in () if _RUNNING.locked() else set(sys.modules) - known:
+            if name.startswith("counterturn_user_"):
+                del sys.modules[name]
