@@ -29,7 +29,7 @@ def draft_scenarios(recipe: Recipe, source: Path, out: Path) -> dict[str, Any]:
     require(ROLE in recipe.roles, missing_role("user"))
     require(out.suffix == ".jsonl", f"--out {out} must end in .jsonl.")
     require(not os.path.lexists(out), f"{out} exists, so nothing was written. Choose another --out.")
-    transcripts = read_transcripts(source, scored=False)
+    transcripts = read_transcripts(source, scored=False, for_policy=False)
     distinct: dict[str, Transcript] = {}  # Two drafts of one conversation could fall on both sides of the holdout.
     for transcript in transcripts:
         messages = transcript.episode.messages()

@@ -25,14 +25,17 @@ class Transcript:
     """Its turns have messages, and no token ids yet."""
 
 
-def read_transcripts(path: Path, *, scored: bool) -> list[Transcript]:
-    """Each line in order. With `scored`, a line needs its `group` and `reward`."""
+def read_transcripts(path: Path, *, scored: bool, for_policy: bool = True) -> list[Transcript]:
+    """Each line in order. With `scored` it needs `group` and `reward`, and `for_policy` a prompt and a turn."""
     transcripts = []
     for where, found in json_objects(path):
         if all(map(is_empty, found.values())):
             continue
         record = _filled(found, FIELDS)
         episode = _episode(record, where)
+        if for_policy:
+            require(episode.turns, f"{where} has no assistant message.")
+            require(episode.prompt, f"{where} starts with an assistant message. Put a system or user one before it.")
         if scored:
             group, reward = record.get("group"), record.get("reward")
             named = isinstance(group, str | int) and not is_empty(group)
@@ -65,8 +68,6 @@ def _episode(record: Record, where: str) -> Episode:
             episode.turns.append(Turn(message=message))
         else:
             (episode.turns[-1].observation if episode.turns else episode.prompt).append(message)
-    require(episode.turns, f"{where} has no assistant message.")
-    require(episode.prompt, f"{where} starts with an assistant message. Put a system or user message before it.")
     return episode
 
 

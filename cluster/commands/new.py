@@ -70,4 +70,5 @@ def draft(
 
 def _drafted(result: dict[str, Any]) -> str:
     counts = "Wrote {scenarios} scenarios for {tokens:,} tokens, and left out {repeats} repeats and {failed} failures."
-    return f"{counts} Read and edit them, then train with env.data={{out}}.".format(**result)
+    advice = "Read them, and add what your check needs or use a rubric. Then train with env.data={out}."
+    return f"{counts} {advice}".format(**result)

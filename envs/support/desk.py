@@ -4,6 +4,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -11,10 +12,9 @@ from typing import Any, Literal
 from counterturn.envs.calls import read_action
 from counterturn.envs.errors import require
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
-from counterturn.envs.seeds import split_by_content
 from counterturn.envs.support.customer import Customer
 from counterturn.envs.support.judge import BEST, PASS, grade
-from counterturn.envs.support.tools import Tools
+from counterturn.envs.support.tools import Tools, finished
 from counterturn.envs.task_file import TaskFile, read_tasks
 
 LISTING = 'To use a tool, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>. The tools are:'
@@ -22,7 +22,10 @@ LISTING = 'To use a tool, write <tool_call>{"name": NAME, "arguments": {...}}</t
 
 @dataclass(kw_only=True)
 class Support(Environment):
-    """A subclass gives `tools`, and perhaps `begin` and `check`. It is not `replay_safe` unless it says so."""
+    """A subclass gives `tools`, and perhaps `begin` and `check`, which may be `async`.
+
+    It is not `replay_safe` unless it says so.
+    """
 
     data: Path
     """The scenarios. Each has `customer`, perhaps `opening`, and any fields of the subclass's own."""
@@ -52,12 +55,10 @@ class Support(Environment):
             self.rubric or type(self).check is not Support.check,
             f"{type(self).__name__} needs a check method, or the recipe needs env.rubric.",
         )
-        return len(self._scenarios())
+        return len(self.__scenarios)
 
     def tasks(self, split: Split) -> Sequence[int]:
-        scenarios = self._scenarios()
-        customers = (str(scenarios[task]["customer"]).strip() for task in range(len(scenarios)))
-        return split_by_content(customers, split, self.holdout)
+        return self.__scenarios.split(split, self.holdout)
 
     def helper_roles(self) -> Sequence[str]:
         return ("user", "judge") if self.rubric else ("user",)
@@ -66,9 +67,9 @@ class Support(Environment):
         return bool(self.rubric)
 
     def reset(self, task: int, seed: int) -> Start:
-        self.__scenario, self.__turns = self._scenarios()[task], 0
+        self.__scenario, self.__turns = self.__scenarios[task], 0
         situation, opening = str(self.__scenario["customer"]), str(self.__scenario.get("opening", "")).strip()
-        self.begin(self.__scenario)
+        finished(self.begin(self.__scenario))  # type: ignore[func-returns-value]
         self.__tools = Tools(self.tools())
         self.__customer = Customer(self.helper_llm("user"), situation, opening)
         rules, schemas = self.instructions.strip(), self.__tools.schemas
@@ -96,12 +97,12 @@ class Support(Environment):
 
     def cut_short(self) -> Step:
         """The final state counts, however the episode ends."""
-        worth = 0.0 if self.rubric else self.check(self.__scenario)
+        worth = 0.0 if self.rubric else finished(self.check(self.__scenario))
         require(hasattr(worth, "__float__"), f"check must return a number, True or False, and returned {worth!r:.80}.")
         return Step(reward=float(worth), done=True, success=worth >= 1)
 
     def rank(self, task: int, seed: int, conversations: list[list[Message]]) -> list[Step]:
-        setting = {"instructions": self.instructions, "situation": str(self._scenarios()[task]["customer"])}
+        setting = {"instructions": self.instructions, "situation": str(self.__scenarios[task]["customer"])}
         return [
             Step(
                 reward=fmean(grades),
@@ -112,5 +113,7 @@ class Support(Environment):
             for grades in grade(self.helper_llm("judge"), self.rubric, setting, conversations)
         ]
 
-    def _scenarios(self) -> TaskFile:
+    @cached_property
+    def __scenarios(self) -> TaskFile:
+        """Kept, since `begin` may well put its own state in `self.data`."""
         return read_tasks(self.data, needs=("customer",))

@@ -17,6 +17,11 @@ REFUSALS = (ValueError, LookupError, ArithmeticError)
 """What a function raises for arguments that it cannot take. Any other error is a fault, which fails the episode."""
 
 
+def finished(result: Any) -> Any:
+    """What a user's function gives, whether it is plain or `async`."""
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
 class Tool:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self.name = function, getattr(function, "__name__", "")
@@ -46,8 +51,8 @@ class Tool:
     def call(self, arguments: dict[str, Any]) -> tuple[str, bool]:
         """The text for the policy, and whether it is an error."""
         try:
-            result = self._function(**msgspec.structs.asdict(msgspec.convert(arguments, self._arguments, strict=False)))
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            converted = msgspec.convert(arguments, self._arguments, strict=False)
+            result = finished(self._function(**msgspec.structs.asdict(converted)))
         except (msgspec.ValidationError, *REFUSALS) as error:
             return f"Error: {'Not found: ' * isinstance(error, KeyError)}{error}", True
         if isinstance(result, str):
@@ -57,6 +62,7 @@ class Tool:
 
 class Tools:
     def __init__(self, functions: Iterable[Callable[..., Any]]) -> None:
+        require(isinstance(functions, Iterable), f"tools must return a list of functions, not {functions!r:.80}.")
         tools = list(map(Tool, functions))
         self._by_name = {tool.name: tool for tool in tools}
         require(len(self._by_name) == len(tools), "Two tools have the same name.")

@@ -64,6 +64,21 @@ def test_the_final_state_gives_the_reward_however_the_episode_ends(customer, tas
     assert "You want your money back" not in json.dumps(played["messages"])
 
 
+@pytest.mark.parametrize(("due", "reward"), [("112, 104", 1), ("104", 0), ("", 0)])
+def test_the_templates_check_reads_a_spreadsheets_scenarios(customer, due, reward):
+    Path("sheet.csv").write_text(f"Customer;Opening;Refunds\nYou want refunds.;Hello.;{due}\n")
+    keys = [*customer.keys_for("user"), "env.data=sheet.csv"]
+    assert play("support.toml", [REFUND + REFUND.replace("104", "112"), "Bye."], *keys).json()["reward"] == reward
+
+
+def test_begin_and_check_may_be_async_and_keep_their_state_in_data(tiny, customer):
+    text = Path("support.py").read_text().replace("self.orders", "self.data")
+    Path("support.py").write_text(text.replace("def begin", "async def begin").replace("def check", "async def check"))
+    keys = customer.keys_for("user")
+    assert play("support.toml", [REFUND, "Bye."], *keys).json()["success"]
+    assert here("check", "support.toml", f"model.path={tiny}", *keys, "--conformance").code == 0
+
+
 def test_a_tools_refusal_goes_to_the_policy_and_its_fault_to_the_user(customer):
     actions = [LOOK_UP, REFUND, REFUND, LOOK_UP.replace("104", "7"), "Bye."]
     keys = [*customer.keys_for("user"), "rollout.max_turns=9"]
@@ -73,7 +88,7 @@ def test_a_tools_refusal_goes_to_the_policy_and_its_fault_to_the_user(customer):
     Path("down.py").write_text(Path("support.py").read_text().replace("raise ValueError", "raise ConnectionError"))
     Path("down.toml").write_text(Path("support.toml").read_text().replace("support.py", "down.py"))
     result = play("down.toml", actions, *keys)
-    assert result.code == 1 and result.err.count('File "') == 1 and 'down.py", line 36, in refund' in result.err
+    assert result.code == 1 and result.err.count('File "') == 1 and 'down.py", line 37, in refund' in result.err
 
 
 @pytest.mark.parametrize("python", ["", sys.executable])
@@ -147,6 +162,14 @@ def test_scenarios_are_drafted_from_transcripts_and_then_played(customer):
     with simulator(fair_judge) as judge:
         keys = [*customer.keys_for("user"), *judge.keys_for("judge"), "env.data=new.jsonl"]
         assert play("rubric.toml", ["Bye."], *keys).json()["messages"][1]["content"] == openings[0]
+
+
+def test_a_chat_that_the_agent_opens_is_drafted_too(customer):
+    messages = [{"role": "assistant", "content": "Can I help?"}, {"role": "user", "content": "It leaks."}]
+    Path("chats.jsonl").write_text(json.dumps({"messages": messages}))
+    assert here("draft", "support.toml", "chats.jsonl", *customer.keys_for("user"), "--out", "new.jsonl").code == 0
+    assert json.loads(Path("new.jsonl").read_text())["opening"] == "It leaks."
+    assert json.loads(customer.requests[0]["messages"][1]["content"])[0] == {"agent": "Can I help?"}
 
 
 def test_drafting_that_wholly_fails_leaves_no_file():

@@ -72,6 +72,7 @@ def opaque(tools: Tools):
         ([opaque], "not JSON data"),
         ([lambda: 1], "with a name"),
         ([book, book], "the same name"),
+        (book, "a list of functions"),
     ],
 )
 def test_a_function_that_cannot_be_a_tool_is_named(functions, message):
