@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Container
 from contextlib import closing, suppress
 from types import GenericAlias
 from typing import Any
@@ -62,11 +63,21 @@ def _plugin(table: Table, prefix: str) -> Plugin:
         with closing(Remote(python, name, {})) as remote:
             fields = [(key, _hint(*kinds), None) for key, kinds in remote.call("keys").items()]
         values = validate(dataclasses.make_dataclass("Keys", fields), keys, prefix, others)
+        _require_own_keys(values, prefix)
         return Plugin(name, {key: values[key] for key in keys}, python)
     kind = find_class(name, ENVIRONMENTS, Environment) if name else Environment
     if name:
         require_protocol(kind, Environment)
+    _require_own_keys(getattr(kind, "__dataclass_fields__", ()), prefix)
     return Plugin(name, validate(kind, keys, prefix, others), python)
+
+
+def _require_own_keys(fields: Container[str], prefix: str) -> None:
+    """A field that the recipe's key never reaches would keep its default without a word."""
+    require(
+        prefix != "env." or "split" not in fields,
+        "env.split is Counterturn's own key, and goes to tasks(split). Give the environment's field another name.",
+    )
 
 
 def _hint(kind: str, items: str) -> Any:

@@ -82,6 +82,10 @@ def _methods(credit: Table) -> dict[str, Plugin]:
     plugins = {}
     for section, name in ({own: own for own in METHODS} | chosen).items():
         require_protocol(kind := find_class(name, METHODS, Method), Method)
+        require(
+            any(getattr(kind, hook) is not own for hook, own in vars(Method).items() if not hook.startswith("_")),
+            f"{kind.__name__} defines none of a method's steps, such as credit(self, scored), so it would do nothing.",
+        )
         plugins[section] = Plugin(name, validate(kind, tables.pop(section, {}), f"credit.{section}."))
     known = ["credit.method", *(f"credit.{section}.{key}" for section, own in plugins.items() for key in own.options)]
     for key in flatten(tables, "credit."):

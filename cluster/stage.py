@@ -1,6 +1,8 @@
 """A recipe's environments and helper LLMs in this process, with no sandbox around them, so that errors propagate."""
 
 import asyncio
+import itertools
+import numbers
 import os
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +28,10 @@ async def start_helper(recipe: Recipe, pool: str) -> Helper:
     device = choose_device(recipe, pool) if cast.common.device == "auto" else cast.common.device
     await helper.start(cast, engine_options(cast, device, os.cpu_count() or 1))
     return helper
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and int(value) >= 0
 
 
 class Stage:
@@ -55,6 +61,8 @@ class Stage:
         shares = []
         for part, own in self._recipe.environments.items():
             tasks = self.call(part, "tasks", split)
+            numbered = hasattr(tasks, "__getitem__") and all(map(_is_number, itertools.islice(tasks, 1)))
+            require(numbered, f"tasks must return a list of the tasks' numbers, and returned {tasks!r:.80}.")
             if weighted and part and own.weight:
                 require(len(tasks), f"env.parts.{part} has no task in env.split={split}. Give it a weight of 0.")
             shares.append(Share(tasks, part, self._firsts[part], own.weight if weighted else 1))
@@ -79,7 +87,9 @@ class Stage:
             self.instances[part] = Instance(own.plugin, thread, gateway)
             self._stack.callback(self._end, part)
             self._firsts[part] = self.task_count
-            self.task_count += self.call(part, "task_count")
+            count = self.call(part, "task_count")
+            require(_is_number(count), f"task_count must return a whole number, and returned {count!r:.80}.")
+            self.task_count += int(count)
 
     def close(self) -> None:
         self._stack.close()

@@ -1,6 +1,7 @@
 """Checks a section of a recipe against the dataclass that defines its keys."""
 
 import dataclasses
+import inspect
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -27,7 +28,11 @@ def validate(kind: type, table: Any, prefix: str, others: Sequence[str] = ()) ->
             name = next(iter(flatten({key: value}, prefix)), prefix + key)
             # A key in the wrong section is nearer than a like name in the right one.
             moved = [own for own in known if own.endswith(f".{name.rpartition('.')[2]}")]
-            raise InputError(f"Unknown key {name}. {f'Did you mean {moved[0]}?' if moved else suggest(name, known)}")
+            advice = f"Did you mean {moved[0]}?" if moved else suggest(name, known)
+            declared = key in inspect.get_annotations(kind) or not callable(vars(kind).get(key, kind))
+            if declared and not kind.__module__.startswith("counterturn."):
+                advice = f"To be one, {key} needs a type, and {kind.__name__} needs @dataclass."
+            raise InputError(f"Unknown key {name}. {advice}")
 
     values = {}
     for key, own in fields.items():

@@ -56,7 +56,8 @@ class Remote(Environment):
         return bool(self.call("reports_evidence"))
 
     def task_count(self) -> int:
-        return int(self.call("task_count"))
+        count: int = self.call("task_count")
+        return count
 
     def tasks(self, split: Split) -> Sequence[int]:
         return list(self.call("tasks", split))

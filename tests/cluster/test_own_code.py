@@ -91,6 +91,10 @@ def test_an_error_shows_the_users_line_and_no_other(old, new, message):
     [
         ("def step(self, action: Message)", "def step(self)", 2, "MyEnv.step must take (self, action)."),
         ("def step(", "def act(", 2, "MyEnv must define step."),
+        ("@dataclass\n", "", 2, "tries needs a type, and MyEnv needs @dataclass."),
+        ("tries: int = 3", "tries = 3", 2, "tries needs a type, and MyEnv needs @dataclass."),
+        ("tries: int = 3", "tries: int = 3\n    split: str = 'dev'", 2, "Give the environment's field another name."),
+        ("return 400", "pass", 2, "task_count must return a whole number, and returned None."),
         ("return Step(reward=1.0, success=True, done=True)", "return 1.0", 1, "step must return a Step"),
     ],
 )
@@ -98,6 +102,20 @@ def test_a_class_that_breaks_the_protocol_gets_one_message(old, new, code, messa
     edit("my_env.py", old, new)
     result = play()
     assert result.code == code and message in result.err and "Traceback" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("my_method.py", "def credit", "def credits", "MyMethod defines none of a method's steps"),
+        ("my_env.py", "    def reset", "    def tasks(self, split): yield 1\n    def reset", "tasks must return"),
+        ("my_env.py", "    def reset", "    def tasks(self, split): return ['a']\n    def reset", "tasks must return"),
+    ],
+)
+def test_a_class_that_cannot_train_is_refused_at_start_up(name, old, new, message):
+    edit(name, old, new)
+    result = here("check", "my_env.toml", METHOD)
+    assert result.code == 2 and message in result.err
 
 
 def test_the_traceback_comes_from_another_interpreter_too():

@@ -92,3 +92,5 @@ class FirstPin(Method):
 @dataclass
 class Random(Method):
     """It has the name of a control."""
+
+    gives_base = True
