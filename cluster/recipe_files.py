@@ -59,8 +59,9 @@ def read_recipe(name: str, folder: Path = Path(), extending: tuple[Path, ...] = 
     try:
         table = _anchored(_parsed(text, str(path)), path.parent)
     except ValueError as error:
-        advice = " Text with backslashes, such as a Windows path, needs single quotes." * ("\\" in text)
-        raise InputError(f"{path} is not valid TOML: {error}.{advice}") from error
+        advice = " Text with backslashes, such as a Windows path, needs single quotes."
+        escapes = str(error).startswith(("Unescaped", "Invalid hex", "Escaped"))
+        raise InputError(f"{path} is not valid TOML: {error}.{advice * escapes}") from error
     if "extends" not in table:
         return table
     return _over(read_recipe(str(table.pop("extends")), path.parent, (*extending, path)), table)

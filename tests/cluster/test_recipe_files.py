@@ -19,6 +19,8 @@ def test_a_recipe_saved_on_windows(tmp_path):
     [
         ("My recipe\nsteps = 3", "not valid TOML.*line 1"),
         ('[env]\ndata = "C:\\data\\people.csv"', "needs single quotes"),
+        ('[env]\ndata = "C:\\Users\\people.csv"', "needs single quotes"),
+        ('steps = three\nrules = "a\\nb"', r"line 1, column 9\)\.$"),
         ("steps = 3".encode("utf-16"), "not UTF-8"),
         ("#" * 2**20 + "\n", "over 1 MiB"),
         ("a = " + "[" * 201 + "]" * 201, "limit of 200 levels"),
