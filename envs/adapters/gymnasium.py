@@ -73,7 +73,7 @@ class Gymnasium(Environment):
         return Start([*system, _told(self._shown(observation), self._menu())])
 
     def step(self, action: Message) -> Step:
-        move = self._choices.get(command_of(action).casefold()) if self._choices else spoken(action["content"]).strip()
+        move = self._chosen(action) if self._choices else spoken(action["content"]).strip()
         if move is None:
             return Step([_told(self._menu())], reward=-self.invalid_cost, info={"kind": "invalid"})
         observation, reward, terminated, truncated, info = self._game.step(move)
@@ -90,6 +90,10 @@ class Gymnasium(Environment):
     def close(self) -> None:
         if hasattr(self._game, "close"):
             self._game.close()
+
+    def _chosen(self, action: Message) -> int | None:
+        word = command_of(action).casefold()
+        return self._choices.get(word, self._choices.get(word.rstrip(".!")))
 
     def _make(self) -> Any:
         import gymnasium

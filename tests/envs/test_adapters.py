@@ -85,7 +85,7 @@ def test_gymnasium_plays_its_own_frozen_lake_in_words():
     assert texts(lake.reset(0, 0).messages) == ["[S]FFF\nFHFH\nFFFH\nHFFG\n\nReply with one of: left, down, right, up."]
     refused = lake.step(said("jump"))
     assert (refused.reward, refused.done, refused.info) == (-0.5, False, {"kind": "invalid"})
-    way = ["<think>up</think>Down", "Not up.\nAction: down", "right", "right", "down", "right"]
+    way = ["<think>up</think>Down", "Not up.\nAction: down", "Right.", "right", "down", "right"]
     steps = [lake.step(said(move)) for move in way]
     assert "[F]HFH" in texts(steps[0].observation)[0]
     assert [(step.reward, step.done, step.success) for step in steps] == [(0, False, False)] * 5 + [(1, True, True)]
