@@ -28,8 +28,9 @@ from manual import keys
 
 LISTING = Path(__file__).with_name("surface.txt")
 PACKAGES = ("counterturn.envs", "counterturn.envs.support", "counterturn.credit", "counterturn.cluster")
-PLUMBING = ("Episode.of", "Group.pack", "Group.unpack", "Probe.edited", "Turn.positions", "Turn.written")
-"""Methods of public classes that only Counterturn calls, and that the manual does not name."""
+PLUMBING = ("Episode.of", "Episode.shown", "Group.pack", "Group.unpack", "Probe.edited", "Turn.positions")
+PLUMBING += ("Turn.top_ids", "Turn.top_logprobs", "Turn.written")
+"""Members of public classes that only Counterturn uses, and that the manual does not name."""
 
 
 def signature(function):
@@ -40,16 +41,20 @@ def signature(function):
     return f"{own.replace(parameters=parameters, return_annotation=own.empty)}{waits}"
 
 
+def is_public(kind, name):
+    return not name.startswith("_") and f"{kind.__name__}.{name}" not in PLUMBING
+
+
 def members(kind):
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     places = [own.name for own in fields if own.init and not own.kw_only]
-    for own in (own for own in fields if not own.name.startswith("_")):
+    for own in (own for own in fields if is_public(kind, own.name)):
         place = f" {places.index(own.name)}" if own.name in places else ""
         required = own.default is own.default_factory is dataclasses.MISSING
         default = "" if own.default is dataclasses.MISSING else f" = {own.default!r:.60}"
         yield f"{own.name}: field{place}{' required' * required}{default}"
     for name in set(dir(kind)) - set(dir(Exception)) - {own.name for own in fields}:
-        if name.startswith("_") or f"{kind.__name__}.{name}" in PLUMBING:
+        if not is_public(kind, name):
             continue
         if callable(own := getattr(kind, name)):
             yield f"{name}{signature(own)}{' abstract' * getattr(own, '__isabstractmethod__', False)}"
