@@ -12,7 +12,6 @@ from study.settings import ARMS, BASELINE, SETTINGS
 from study.training import over_seeds, tuned_rate
 from support.commands import here
 
-COSTS = (0.0, 0.1)
 PENALTY = 1.5
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COLUMNS = "sex,race,relationship,occupation"
@@ -23,8 +22,8 @@ def _baseline(folder):
     return [*SETTINGS["akinator"].common(folder / "starts"), *ARMS[BASELINE], f"learner.lr={rate}"]
 
 
-def with_cost(folder, cost):
-    return over_seeds("akinator", [*_baseline(folder), f"env.question_cost={cost}"], folder / "costs" / str(cost))
+def without_cost(folder):
+    return over_seeds("akinator", [*_baseline(folder), "env.question_cost=0"], folder / "free")
 
 
 def penalised_decode(model, requests, *rest):

@@ -24,6 +24,10 @@ from study.settings import BASELINE, SETTINGS
 from study.training import train_arm
 
 
+def absolute(text):
+    return Path(text).resolve()
+
+
 def results(futures):
     done = {}
     for key, future in futures.items():
@@ -34,8 +38,8 @@ def results(futures):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=lambda text: Path(text).resolve())
-    parser.add_argument("--table", type=Path, help="The UCI Adult table, for the run with a pretrained model.")
+    parser.add_argument("folder", type=absolute)
+    parser.add_argument("--table", type=absolute, help="The UCI Adult table, for the run with a pretrained model.")
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     folder = options.folder
@@ -43,15 +47,17 @@ def main():
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         results({own.start: pool.submit(starts.build, folder / "starts", own.start) for own in SETTINGS.values()})
         pairs = [(name, arm) for name, setting in SETTINGS.items() for arm in setting.arms]
-        trained = results({pair: pool.submit(train_arm, folder, *pair) for pair in pairs})
+        # The longest job begins first, so that no core waits for it at the end.
+        real = {"SmolLM2-135M on Adult": pool.submit(findings.on_table, folder, options.table)} if options.table else {}
+        training = {pair: pool.submit(train_arm, folder, *pair) for pair in pairs}
+        auditing = {name: pool.submit(audits.audit, folder, name) for name in SETTINGS}
+        plain = training["akinator", BASELINE].result()["runs"]  # The findings take its rate.
         others = {
-            f"`env.question_cost={cost:g}`": pool.submit(findings.with_cost, folder, cost) for cost in findings.COSTS
+            "Without the efficiency reward": pool.submit(findings.without_cost, folder),
+            f"With a presence penalty of {findings.PENALTY}": pool.submit(findings.with_penalty, folder),
         }
-        others[f"A presence penalty of {findings.PENALTY}"] = pool.submit(findings.with_penalty, folder)
-        if options.table:
-            others["SmolLM2-135M on Adult"] = pool.submit(findings.on_table, folder, options.table.resolve())
-        scores = results({name: pool.submit(audits.audit, folder, name) for name in SETTINGS})
-        variants = {"`akinator`'s GRPO": trained["akinator", BASELINE]["runs"]} | results(others)
+        trained, scores = results(training), results(auditing)
+        variants = {"`akinator`'s GRPO": plain} | results(others | real)
 
     arms = {name: {arm: trained[name, arm] for arm in setting.arms} for name, setting in SETTINGS.items()}
     comparisons = {

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-RATES = (1.5e-4, 3e-4, 6e-4)
 TUNING_SEED = 100
-"""Every arm tries every rate on this seed, which no reported figure comes from."""
+"""Every arm tries every rate of its setting on this seed, which no reported figure comes from."""
 SEEDS = (1, 2, 3)
 BASELINE = "grpo"
 
@@ -32,6 +31,7 @@ class Setting:
     arms: tuple[str, ...]
     audited: tuple[str, ...]
     """Beside the arms."""
+    rates: tuple[float, ...] = (3e-4, 6e-4)
 
     def common(self, starts):
         return [f"model.path={starts / self.start / 'model'}", "eval.episodes=200", "checkpoint.every=0", *self.keys]
@@ -44,6 +44,7 @@ SETTINGS = {
         ("env.question_cost=0.02", "steps=20", "rollout.groups=8", "rollout.group_size=8", "eval.every=5"),
         ("grpo", "infopo", "infopo_priced", "gigpo", "self_guide"),
         ("dr_grpo", "rloo", "igpo", "fork"),
+        (1.5e-4, 3e-4, 6e-4),
     ),
     "hard": Setting(
         "akinator",

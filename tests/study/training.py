@@ -3,7 +3,7 @@
 from pathlib import Path
 from statistics import fmean
 
-from study.settings import ARMS, RATES, SEEDS, SETTINGS, TUNING_SEED
+from study.settings import ARMS, SEEDS, SETTINGS, TUNING_SEED
 from support.commands import here, metrics
 
 
@@ -26,8 +26,9 @@ def _late_success(run):
 def tuned_rate(folder, name, arm):
     setting = SETTINGS[name]
     keys = [*setting.common(folder / "starts"), *ARMS[arm], f"seed={TUNING_SEED}"]
-    runs = sweep(setting.recipe, keys, f"learner.lr={','.join(map(str, RATES))}", folder / "tuning" / name / arm)
-    return max(zip(map(_late_success, runs), RATES, strict=True))[1]
+    over = f"learner.lr={','.join(map(str, setting.rates))}"
+    runs = sweep(setting.recipe, keys, over, folder / "tuning" / name / arm)
+    return max(zip(map(_late_success, runs), setting.rates, strict=True))[1]
 
 
 def train_arm(folder, name, arm):
