@@ -130,6 +130,9 @@ def test_each_python_block_runs_and_its_classes_train(block):
         if isinstance(kind, type) and issubclass(kind, Environment | Method) and name not in NOT_TRAINED:
             key = "env.name" if issubclass(kind, Environment) else "credit.method"
             keys = re.findall(rf"credit\.{name.lower()}\.[\w.]+=[\w.]+", block.page.read_text(encoding="utf-8"))
+            if "read_tasks" in block.text:
+                Path("quiz.csv").write_text("question,answer\n" + "".join(f"{n} + 1?,{n + 1}\n" for n in range(40)))
+                keys.append("env.data=quiz.csv")
             assert train(Path(name), f"{key}=shown.py:{name}", *keys, *ONE_STEP).json()["failed_episodes"] == 0
 
 

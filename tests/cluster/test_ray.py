@@ -63,7 +63,7 @@ def test_two_ranks_and_two_of_each_pool_with_overlap(tmp_path):
     """Fault 5 too: three groups on two ranks."""
     pools = ["learner.ranks=2", "rollout.replicas=2", "rollout.workers=2", "rollout.sandboxes=2", "rollout.max_lag=1"]
     method = f"credit.method=infopo,{GAMES}:TurnCounter"
-    summary = apart("train", "demo", *SMALL, *pools, method, "steps=4", "--out", tmp_path, "--json").json()
+    summary = forked("train", "demo", *SMALL, *pools, method, "steps=4", "--out", tmp_path, "--json").json()
     before, *steps = metrics(tmp_path)
     assert (before["step"], before["eval_success"]) == (0, summary["eval_success_before"])
     assert [line["step"] for line in steps] == [1, 2, 3, 4] and "eval_turns" in steps[-1]
