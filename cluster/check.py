@@ -15,10 +15,10 @@ def check_recipe(recipe: Recipe, address: str | None, *, live: bool, conformance
         plan = make_plan(recipe, training=True, cluster=cluster)
         memory = estimate_memory(plan)
         warnings = plan.warnings + require_memory(plan, memory)
-        result = plan.describe() | {"memory_gib": memory, "warnings": warnings}
+        result = plan.describe() | {"memory_gib": memory}
         if conformance:
             result["conformance"] = conform(plan)
         if live:
             result["live"], projected = project(plan)
             warnings += projected
-    return result
+    return result | {"warnings": warnings}
