@@ -70,7 +70,7 @@ def holm(p: Values) -> Values:
 def _resampled(count: int) -> Values:
     """The covariance of the seeds' weights over the resamples. Drawing one fewer than there are takes away the bias."""
     draws = np.random.default_rng(count).multinomial(count - 1, np.full(count, 1 / count), RESAMPLES)
-    return np.cov(draws.T / (count - 1))
+    return np.cov(draws.T / (count - 1), dtype=np.float64)
 
 
 def _variance_of_mean(values: Values, grain: float) -> Values:
