@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 TUNING_SEED = 100
-"""Every arm tries every rate of its setting on this seed, which no reported figure comes from."""
+"""Every arm tries every rate of its setting on this seed, which no reported success comes from."""
 SEEDS = (1, 2, 3)
 BASELINE = "grpo"
 
