@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Whole files go to each worker, in the order that tests/conftest.py gives them.
 SIDE_BY_SIDE := --numprocesses logical --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo keys surface study test test-cluster test-vllm test-install lint alfworld alfworld-wheels verifiers webarena
+.PHONY: demo keys surface study test test-cluster test-vllm test-install test-slow vllm lint alfworld alfworld-wheels verifiers webarena
 
 demo: .venv/installed
 	$(BIN)/counterturn train demo --out $(OUT)
@@ -32,13 +32,19 @@ test-cluster: .venv/installed-dev
 	$(BIN)/pytest -m cluster
 
 # Real vLLM on a CPU, and a small public model. Linux only; needs libnuma1.
-test-vllm: .venv/installed-dev
-	tests/vllm_cpu.sh $(BIN)/python
+test-vllm: vllm
 	$(BIN)/pytest $(SIDE_BY_SIDE) --maxprocesses 2 -m 'vllm or hub'
 
 # A user's own code from a built wheel, and the demo from a git URL. The Ray job needs what test-cluster does.
 test-install: .venv/installed-dev
 	$(BIN)/pytest -m install
+
+# The three above in one go, so that no core idles.
+test-slow: vllm
+	$(BIN)/pytest $(SIDE_BY_SIDE) --maxprocesses 2 -m 'cluster or install or vllm or hub'
+
+vllm: .venv/installed-dev
+	tests/vllm_cpu.sh $(BIN)/python
 
 # ALFWorld's engine, whose tests skip without it. Needs make and a C++ compiler.
 alfworld: .venv/installed-alfworld

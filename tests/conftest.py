@@ -19,7 +19,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
-LONGEST = ("test_vllm_run.py", "test_images.py", "test_cvt.py", "test_step.py")
+LONGEST = ("test_vllm_run.py", "test_hosts.py", "test_install.py", "test_images.py", "test_cvt.py", "test_step.py")
 """They begin first, so that no core waits for them at the end."""
 
 

@@ -4,7 +4,6 @@ import shutil
 import signal
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -16,7 +15,6 @@ from counterturn.cluster.saved_model import as_model
 
 from support import faults
 from support.commands import (
-    COMMAND,
     SMALL,
     apart,
     contents,
@@ -34,6 +32,7 @@ from support.commands import (
 from support.history import COUNTED, assert_each_group_was_trained_once
 from support.hosts import require_namespaces
 from support.models import plain_model
+from support.warm import ray_run, warm
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -48,38 +47,30 @@ def assert_same_run(one, other):
 def test_sigkill_and_sigterm_leave_the_same_weights_as_a_run_that_never_stopped(tmp_path):
     """Fault 13. Real Ray, and a method that draws from the global random generator."""
     whole, stopped, log = tmp_path / "whole", tmp_path / "stopped", tmp_path / "log"
-    settings = [
-        "train",
-        "demo",
-        *SMALL,
-        "steps=14",
-        "checkpoint.every=3",
-        "eval.every=4",
-        f"{COUNTED},support.games:Noise",
-    ]
+    settings = ["train", "demo", *SMALL, "steps=9", "checkpoint.every=2", "eval.every=3"]
+    settings += [f"{COUNTED},support.games:Noise"]
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "FAULTS": str(tmp_path / "faults")}
     forked(*settings, "--out", whole, "--json", env=env).json()
 
-    faults.plant(tmp_path / "faults", stopped, "rank_checkpoint", 6, victim="trainer")
-    with started(log, *settings, "--out", stopped, command=[COMMAND[0], "-m", "support.faults"], env=env) as run:
+    faults.plant(tmp_path / "faults", stopped, "rank_checkpoint", 4, victim="trainer")
+    with started(log, *settings, "--out", stopped, command=warm("-m", "support.faults"), env=env) as run:
         until(lambda: list((tmp_path / "faults").glob("*.waiting")), run)
         # Ray's two agents take a minute to notice, and hold nothing of the run.
-        processes = [own for own in psutil.Process(run.pid).children(recursive=True) if "Agent" not in own.cmdline()[0]]
-        run.kill()
+        processes = [own for own, name in ray_run()[1].items() if "Agent" not in name]
     assert survivors(processes, 120) == []
-    assert list((stopped / "checkpoints").glob(".partial*")) and metrics(stopped)[-1]["step"] == 6
+    assert list((stopped / "checkpoints").glob(".partial*")) and metrics(stopped)[-1]["step"] == 4
 
-    with started(log, *settings, "--out", stopped, env=env) as run:
-        until(lambda: "step 7/" in log.read_text(), run)
-        os.killpg(run.pid, signal.SIGTERM)  # As `timeout` does.
+    with started(log, *settings, "--out", stopped, command=warm(), env=env) as run:
+        until(lambda: "step 5/" in log.read_text(), run)
+        os.killpg(ray_run()[0].pid, signal.SIGTERM)  # As `timeout` does.
         assert run.wait(120) == 143
     saved = metrics(stopped)[-1]["step"]
-    assert 7 <= saved == RunFolder(stopped).checkpoints.last() < 14
+    assert 5 <= saved == RunFolder(stopped).checkpoints.last() < 9
     assert "Traceback" not in log.read_text()
 
     assert f"Resuming after step {saved}" in forked(*settings, "--out", stopped, env=env).err
     assert_same_run(stopped, whole)
-    assert_each_group_was_trained_once(stopped, 14, 3)
+    assert_each_group_was_trained_once(stopped, 9, 3)
 
 
 def test_a_stop_during_the_last_evaluation_saves_and_the_resumed_run_evaluates(tmp_path, monkeypatch):
@@ -169,7 +160,7 @@ def test_fault_13_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, size, s
     (tmp_path / "small").mkdir()
     settings, out = [f"steps={steps}", "checkpoint.every=1", "eval.every=0", COUNTED], tmp_path / "run"
     script = f'mount -t tmpfs -o size={size} small small && {{ "$@"; code=$?; cp -r small/run .; exit $code; }}'
-    command = ["unshare", "--mount", "sh", "-c", script, "--", *COMMAND]
+    command = ["unshare", "--mount", "sh", "-c", script, "--", *warm()]
     full = apart("train", "demo", *SMALL, *settings, "--out", "small/run", *flags, command=command, cwd=tmp_path)
     assert full.code == 1 and "No space left" in full.err and "Traceback" not in full.err
     assert RunFolder(out).checkpoints.steps() == saved

@@ -2,7 +2,6 @@
 
 import json
 import random
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from support import faults
 from support.commands import SMALL, apart, here, metrics, started, until
 from support.history import COUNTED, assert_each_group_was_trained_once
 from support.hosts import Cluster
+from support.warm import warm
 
 pytestmark = pytest.mark.cluster
 
@@ -47,6 +47,7 @@ def cluster(tmp_path_factory):
         "RAY_max_direct_call_object_size": "2000",  # Even these small groups then stay on the node that played them.
     }
     with Cluster(folder, [{"cpus": 0}, {"cpus": 2}, {"cpus": 2}], env) as own:
+        own.warm_up()
         yield own
 
 
@@ -131,7 +132,7 @@ def train_through_faults(cluster, log, name, planted, *settings):
     steps = max(step for _, step, *_ in planted) + 6
     arguments = ["train", "demo", *SMALL, COUNTED, f"steps={steps}", "checkpoint.every=2", "cluster.patience=20"]
     arguments += [*settings, "--address", cluster.address, "--out", out, "--json"]
-    with started(log, *arguments, command=[*cluster.hosts[0].command, sys.executable, "-m", "support.faults"]) as run:
+    with started(log, *arguments, command=[*cluster.hosts[0].command, *warm("-m", "support.faults")]) as run:
         dead = []
 
         def strike():
@@ -199,7 +200,7 @@ with ray_host.joined("auto") as capacity:
     asyncio.run(main(capacity))
 """
     with Cluster(tmp_path, [{"cpus": 4, "gpus": 4}, {"cpus": 4, "gpus": 4}, {"cpus": 2}]) as cluster:
-        nodes = apart(command=[*cluster.hosts[0].command, sys.executable, "-c", program]).json()
+        nodes = apart(command=[*cluster.hosts[0].command, *warm("-c", program)]).json()
     *with_gpus, without = (host.ip for host in cluster.hosts)
     assert sorted(map(nodes["learner"].count, with_gpus)) == [1, 4]
     assert nodes["learner"].count(*nodes["replicas"]) == 1

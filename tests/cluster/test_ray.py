@@ -11,7 +11,6 @@ import sys
 import urllib.request
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -25,6 +24,7 @@ from counterturn.envs.store import read_episodes
 
 from support.commands import COMMAND, GAMES, SMALL, apart, forked, metrics, survivors
 from support.models import plain_model
+from support.warm import CLI, ray_run, warm
 
 KEYS = (
     *("reward", "success", "turns", "entropy", "mismatch_kl", "grad_norm", "tied_groups", "failed_episodes"),
@@ -91,15 +91,15 @@ def test_a_users_environment_keeps_its_thread_and_its_own_copy_of_its_keys():
 def test_metrics_are_served_and_ctrl_c_leaves_no_process(tmp_path):
     arguments = ["train", "demo", *SMALL, "steps=10000", "--out", tmp_path]
     # A shell's background job inherits a SIGINT that is ignored.
-    in_terminal = [*COMMAND[:-1], f"import signal; signal.signal(2, signal.default_int_handler); {COMMAND[-1]}"]
+    in_terminal = warm("-c", f"import signal; signal.signal(2, signal.default_int_handler); {CLI[-1]}")
     run = subprocess.Popen([*in_terminal, *arguments], stderr=subprocess.PIPE, text=True, start_new_session=True)
     try:
         address = next(found for line in run.stderr if (found := re.search(r"http://127.0.0.1:\d+/metrics", line)))
         next(line for line in run.stderr if line.startswith("step 2/"))
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address.group()) as page:
             families = list(text_string_to_metric_families(page.read().decode()))
-        processes = psutil.Process(run.pid).children(recursive=True)
-        os.killpg(run.pid, signal.SIGINT)  # As a terminal does.
+        trainer, processes = ray_run()
+        os.killpg(trainer.pid, signal.SIGINT)  # As a terminal does.
         rest = run.communicate(timeout=120)[1]
     finally:
         run.kill()

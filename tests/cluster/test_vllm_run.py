@@ -16,9 +16,10 @@ from counterturn.actors.vllm_engine import CPU_ENVIRONMENT, ENVIRONMENT
 from counterturn.cluster.recipe import MODELS
 
 from support import faults
-from support.commands import SMALL, apart, groups, here, metrics, started, until
+from support.commands import SMALL, forked, groups, here, metrics, started, until
 from support.history import COUNTED, assert_each_group_was_trained_once
 from support.hosts import Cluster
+from support.warm import warm
 
 pytestmark = pytest.mark.vllm
 
@@ -42,7 +43,7 @@ def test_sampler_and_learner_agree_before_and_after_an_update(tmp_path, tied, ow
         "model.dtype=float32",
     ]
     out = tmp_path / "run"
-    apart("train", "demo", *SMALL, *settings, "--out", out, "--json").json()
+    forked("train", "demo", *SMALL, *settings, "--out", out, "--json").json()
     before, *steps = metrics(out)
     assert max(line["self_check_gap"] for line in (before, *steps)) < 1e-4
     assert all(line["grad_norm"] > 0 and line["mismatch_kl"] < 1e-9 for line in steps)
@@ -52,7 +53,7 @@ def test_a_local_smollm2_is_the_oracle_in_a_pool_of_its_own(tmp_path):
     out = tmp_path / "run"
     oracle = ["env.oracle=llm", "llm.oracle.model=HuggingFaceTB/SmolLM2-135M-Instruct", "llm.oracle.max_tokens=4"]
     settings = [*oracle, "llm.oracle.temperature=0.3", "rollout.max_failed_share=1", "steps=10000", "eval.every=0"]
-    with started(tmp_path / "log", "train", "demo", *SMALL, *settings, "--out", out) as run:
+    with started(tmp_path / "log", "train", "demo", *SMALL, *settings, "--out", out, command=warm()) as run:
         until(lambda: "step 3/" in run.log.read_text(), run)
         pools = here("status", out, "--json").json()["pools"]
         run.terminate()
@@ -80,7 +81,7 @@ def test_one_role_is_behind_vllms_openai_server_and_another_in_a_vllm_pool(tmp_p
         engines = psutil.Process(server.pid).children(recursive=True)
         try:
             environment = os.environ | {"SERVER_KEY": "sk-1234"}
-            result = apart("train", "demo", *SMALL, *settings, "--out", tmp_path / "run", "--json", env=environment)
+            result = forked("train", "demo", *SMALL, *settings, "--out", tmp_path / "run", "--json", env=environment)
         finally:
             for engine in engines:
                 engine.kill()
@@ -113,9 +114,7 @@ def test_fault_12_on_a_cluster_a_replica_dies_in_a_broadcast_and_then_the_others
     with Cluster(tmp_path, [{}, {}], env) as cluster:
         arguments = ["train", "demo", *SMALL, *settings, "--address", cluster.address, "--out", out]
         head = cluster.hosts[0]
-        with started(
-            tmp_path / "log", *arguments, command=[*head.command, sys.executable, "-m", "support.faults"]
-        ) as run:
+        with started(tmp_path / "log", *arguments, command=[*head.command, *warm("-m", "support.faults")]) as run:
             until(lambda: "broadcast broke" in run.log.read_text(), run)
             until(lambda: replicas_after(1), run)
             engines = [

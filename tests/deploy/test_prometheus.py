@@ -17,7 +17,8 @@ import yaml
 
 from counterturn.cluster.alarms import ALARMS
 
-from support.commands import COMMAND, SMALL
+from support.commands import SMALL
+from support.warm import warm
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 CASES = Path(__file__).with_name("alerts.yml")
@@ -109,7 +110,7 @@ def prometheus(folder, target):
 
 @pytest.mark.cluster
 def test_every_query_has_data_from_a_live_run(promtool, tmp_path):
-    train = [*COMMAND, "train", "demo", *SMALL, "steps=10000", "checkpoint.every=2", "--out", tmp_path / "watched"]
+    train = [*warm(), "train", "demo", *SMALL, "steps=10000", "checkpoint.every=2", "--out", tmp_path / "watched"]
     with (
         started(train, tmp_path / "train.log", r"http://(127\.0\.0\.1:\d+)/metrics.*step 3/") as target,
         prometheus(tmp_path, target) as server,

@@ -18,10 +18,10 @@ from counterturn.cluster.cli import main
 from counterturn.cluster.run_folder import RunFolder
 from counterturn.envs.store import read_episodes
 
-from support.warm import CLI, warm
+from support.warm import CLI, KILL, warm
 
 COMMAND = [sys.executable, *CLI]
-SMALL = ["steps=2", "rollout.groups=3", "rollout.group_size=4", "eval.episodes=8"]
+SMALL = ["steps=2", "rollout.groups=3", "rollout.group_size=4", "rollout.max_turns=3", "eval.episodes=8"]
 GAMES = Path(__file__).with_name("games.py")
 
 
@@ -41,11 +41,12 @@ class Result:
 
 
 def here(*arguments):
-    """For commands that start no Ray."""
+    """For commands that start no Ray. Drawing curve.png is slow, and left to Ray's runs."""
     out, err, code = io.StringIO(), io.StringIO(), 0
     handler = signal.getsignal(signal.SIGTERM)
     with (
         mock.patch.object(sys, "argv", ["counterturn", *map(str, arguments)]),
+        mock.patch("counterturn.cluster.trainer.draw_curves"),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):
@@ -64,7 +65,7 @@ def apart(*arguments, command=COMMAND, **options):
 
 
 def forked(*arguments, **options):
-    """As `apart`, in a third of the time, where the process's place in the system does not matter."""
+    """As `apart`, in a third of the time."""
     return apart(*arguments, command=warm(), **options)
 
 
@@ -104,8 +105,8 @@ def started(log, *arguments, command=COMMAND, **options):
     try:
         yield process
     finally:
-        process.kill()
-        process.wait()
+        process.send_signal(KILL)
+        process.wait(120)
 
 
 def until(condition, process, seconds=600):

@@ -18,6 +18,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support import warm
+
 CHECKOUT = Path(__file__).parents[2]
 UNSHARE = ["unshare", "--net", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
 # The first process of a namespace inherits its orphans, which the kernel reaps if it ignores SIGCHLD.
@@ -144,7 +146,8 @@ class Host:
         # Unless its home holds this file, Ray asks cloud metadata addresses where it runs.
         (self.disk / "home" / "ray_bootstrap_config.yaml").write_text("{}")
         setup = [["hostname", self.name], ["mount", "--bind", cluster.folder / "hosts", "/etc/hosts"]]
-        for kept in sorted({Path(own).resolve() for own in (CHECKOUT, sys.prefix, sys.base_prefix, cluster.folder)}):
+        seen = (CHECKOUT, sys.prefix, sys.base_prefix, cluster.folder, warm.home())
+        for kept in sorted({Path(own).resolve() for own in seen}):
             if kept.is_relative_to("/tmp"):
                 inside = self.disk / kept.relative_to("/tmp")
                 setup += [["mkdir", "-p", inside], ["mount", "--bind", kept, inside]]
@@ -185,6 +188,11 @@ class Cluster:
                 host.start()
             self._stack = stack.pop_all()
         return self
+
+    def warm_up(self):
+        """From now on, `counterturn` is a fork on every host, as are the actors that it starts."""
+        (self.bin / "counterturn").write_text(f'#!/bin/sh\nexec {shlex.join(warm.warm())} "$@"')
+        (self.bin / "counterturn").chmod(0o755)
 
     def __exit__(self, *error):
         self._stack.close()

@@ -1,11 +1,13 @@
 """A Python that has already imported what a trainer does. Importing is most of a short run's work, in each process.
 
 A server imports once, and forks for each command and each of its Ray actors. The process that a test or Ray starts only
-stands in for the fork: it passes on its arguments, variables, folder, streams and signals, and gives back the exit
-code. The fork is not its child, so a test of process trees or groups, of namespaces or of imports takes a plain Python.
+stands in for the fork: it passes on its arguments, variables, folder, streams, namespaces and signals, and gives back
+the exit code. The fork is not its child, so a test of process trees asks `ray_run`, and one of imports or of system
+calls takes a plain Python.
 """
 
 import atexit
+import ctypes
 import functools
 import gc
 import importlib
@@ -25,11 +27,33 @@ from contextlib import suppress
 CLI = ("-c", "from counterturn.cluster.cli import main; main()")
 IMPORTED = ("counterturn.cluster.trainer", "transformers.models.llama.modeling_llama", "pandas")
 """pyarrow imports pandas at its first use. Ray is left out, since it reads its variables as it is imported."""
+KILL = signal.SIGUSR1
+"""Ends a plain Python as SIGKILL does. A stand-in sends SIGKILL in its place, and so ends only after its fork."""
+NAMESPACES = [f"/proc/self/ns/{kind}" for kind in ("pid", "net", "uts", "mnt") if sys.platform == "linux"]
 
 
 def warm(*arguments):
     """The command that does what `python ARGUMENT...` does: by default, the command line."""
-    return [*_python(_server()), *(arguments or CLI)]
+    _server()
+    return [*_python(f"{home()}/socket"), *(arguments or CLI)]
+
+
+@functools.cache
+def home():
+    """The folder that a stand-in must see."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    return folder.name
+
+
+def ray_run():
+    """The one fork that has started a Ray, and the name of each live process: Ray's own, and the actors."""
+    import psutil
+
+    processes = psutil.Process(_server().pid).children(recursive=True)
+    named = {own: own.info["name"] for own in psutil.process_iter(["name"]) if own in processes}
+    (trainer,) = (own.parent() for own, name in named.items() if name == "raylet")
+    return trainer, named
 
 
 def _python(address):
@@ -38,29 +62,27 @@ def _python(address):
 
 @functools.cache
 def _server():
-    folder = tempfile.TemporaryDirectory()
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(address := f"{folder.name}/socket")
+        listener.bind(f"{home()}/socket")
         listener.listen()
         streams = {"stdin": listener, "stdout": subprocess.PIPE}
         server = subprocess.Popen([sys.executable, "-Pu", __file__], **streams, start_new_session=True)
-    atexit.register(folder.cleanup)
     atexit.register(lambda: server.stdout.close())
-    return address
+    return server
 
 
 def _stand_in(address, *arguments):
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(address)
-    socket.send_fds(connection, [b"."], [0, 1, 2])
+    socket.send_fds(connection, [b"."], [0, 1, 2, *(os.open(own, os.O_RDONLY) for own in NAMESPACES)])
     connection.sendall(json.dumps([arguments, dict(os.environ), os.getcwd()]).encode() + b"\n")  # noqa: PTH109
 
     def pass_on(number, _):
         with suppress(ConnectionError):  # The fork has just ended.
-            connection.sendall(bytes([number]))
+            connection.sendall(bytes([signal.SIGKILL if number == KILL else number]))
 
-    signal.signal(signal.SIGINT, pass_on)
-    signal.signal(signal.SIGTERM, pass_on)
+    for number in (signal.SIGINT, signal.SIGTERM, KILL):
+        signal.signal(number, pass_on)
     code = int(connection.recv(8))
     sys.exit(code if code >= 0 else 128 - code)
 
@@ -101,15 +123,35 @@ def _watch(pid, connection, signals):
         os._exit(0)
 
 
+def _enter(namespace):
+    if ctypes.CDLL(None, use_errno=True).setns(namespace, 0):
+        raise OSError(ctypes.get_errno(), "Cannot enter a stand-in's namespace")
+
+
+def _fork_into(namespaces):
+    """That of processes is entered by the parent, for its next child. It can start no thread until it is back."""
+    others = {path: own for path, own in namespaces if not os.path.samestat(os.fstat(own), os.stat(path))}  # noqa: PTH116
+    if processes := others.pop("/proc/self/ns/pid", None):
+        back = os.open("/proc/self/ns/pid", os.O_RDONLY)
+        _enter(processes)
+    if not (pid := os.fork()):
+        for own in others.values():
+            _enter(own)
+    elif processes:
+        _enter(back)
+    return pid
+
+
 def _become(connection, address):
-    streams = socket.recv_fds(connection, 1, 3)[1]
+    files = socket.recv_fds(connection, 1, 3 + len(NAMESPACES))[1]
     with connection, connection.makefile("rb") as rest:
         arguments, variables, folder = json.loads(rest.readline())
-        if pid := os.fork():
+        if pid := _fork_into(zip(NAMESPACES, files[3:], strict=True)):
             _watch(pid, connection, rest)
-    for number, stream in enumerate(streams):
+    for number, stream in enumerate(files[:3]):
         os.dup2(stream, number)
-        os.close(stream)
+    for own in files:
+        os.close(own)
     os.setsid()
     os.chdir(folder)
     os.environ.clear()
