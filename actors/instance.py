@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from counterturn.actors.gateway import Gateway, OpenLine
-from counterturn.envs.errors import HelperError
+from counterturn.envs.errors import HelperError, Terminated
 from counterturn.envs.images import Images
 from counterturn.envs.plugins import AGENT, ENVIRONMENTS, Plugin, build_environment, find_class
 from counterturn.envs.protocol import LINE, Environment, Message
@@ -96,7 +96,7 @@ class Instance:
             if not (line and line.failure):
                 raise
         except BaseException as error:  # Some libraries end a call that takes too long with one.
-            if isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit) and not self.thread:
+            if isinstance(error, KeyboardInterrupt | Terminated | GeneratorExit) and not self.thread:
                 raise
             raise RuntimeError(f"The environment raised {error!r}.") from error
         if line and line.failure:

@@ -9,7 +9,7 @@ import typer
 from counterturn.actors.process import collect_rarely
 from counterturn.cluster.commands import audit, episodes, new, runs, studies, view
 from counterturn.cluster.display import console
-from counterturn.envs.errors import InputError
+from counterturn.envs.errors import InputError, Terminated
 from counterturn.envs.tracebacks import explained
 
 app = typer.Typer(
@@ -23,15 +23,19 @@ for commands in (new, runs, episodes, audit, view, studies):
     app.add_typer(commands.app)
 
 
+def _terminate(number: int, _: object) -> None:
+    raise Terminated(128 + number)
+
+
 def main() -> None:
     collect_rarely()
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack the characters of a table or a model.
     try:
         app(prog_name="counterturn")
-    except Exception as error:
-        if not (message := explained(error)):
+    except (Exception, SystemExit) as error:
+        if isinstance(error, Terminated) or not (message := explained(error)):
             raise
         console.print(f"Error: {message}")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -16,6 +16,10 @@ class HelperError(RunError):
     """A helper LLM gave no usable reply. In a run it fails one episode."""
 
 
+class Terminated(SystemExit):
+    """SIGTERM, which may arrive in the midst of a user's code. Any other exit from there is that code's fault."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)

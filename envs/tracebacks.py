@@ -28,7 +28,7 @@ def cause_of(error: BaseException) -> str:
     return _users_fault(error) or "".join(traceback.format_exception(error, limit=-3)).strip()
 
 
-def explained(error: Exception) -> str:
+def explained(error: BaseException) -> str:
     """The message for an error of the user's making, or nothing for a fault of ours."""
     if not isinstance(error, InputError | RunError):
         return _users_fault(error) and f"Your code failed.\n{_users_fault(error)}"

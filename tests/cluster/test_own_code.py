@@ -78,6 +78,9 @@ def test_a_module_of_the_current_folder_is_found_by_its_name():
         ("import re\n", "{}['key']\n", "KeyError: 'key'"),
         ("        return 400", "        return 1 / 0", "ZeroDivisionError"),
         (STEP, "        self.lives -= 1\n", "no attribute 'lives'"),
+        ("import re\n", "raise SystemExit\n", "SystemExit"),
+        ("        return 400", "        raise SystemExit", "SystemExit"),
+        (STEP, "        raise SystemExit\n", "SystemExit"),
     ],
 )
 def test_an_error_shows_the_users_line_and_no_other(old, new, message):
@@ -116,6 +119,12 @@ def test_a_class_that_cannot_train_is_refused_at_start_up(name, old, new, messag
     edit(name, old, new)
     result = here("check", "my_env.toml", METHOD)
     assert result.code == 2 and message in result.err
+
+
+def test_sigterm_in_the_midst_of_a_users_step_is_not_their_fault():
+    edit("my_env.py", STEP, "        __import__('signal').raise_signal(15)\n")
+    result = play()
+    assert (result.code, result.err) == (143, "")
 
 
 def test_the_traceback_comes_from_another_interpreter_too():
