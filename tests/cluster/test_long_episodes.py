@@ -40,6 +40,7 @@ def assert_same_run(one, other):
 @pytest.mark.parametrize("window", ["", "rollout.history_turns=2", "rollout.history_tokens=90"])
 def test_each_turn_and_its_guidance_is_trained_in_the_context_that_it_saw(tmp_path, tiny, lock, window):
     keys = ["credit.method=self_guide,infopo", "credit.self_guide.cue=Well?", "env.pins=6", "steps=1"]
+    keys += ["rollout.max_turns=6"]
     train(tmp_path, *lock, *keys, "rollout.groups=1", *filter(None, [window])).json()
     model, chat, (line,) = plain_model(tiny), Chat.load(ModelOptions(path=tiny)), metrics(tmp_path)
     assert line["mismatch_kl"] < 1e-8 and line["grad_norm"] > 0 and line["credit_unreadable"] == 1
