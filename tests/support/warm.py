@@ -25,8 +25,8 @@ import threading
 from contextlib import suppress
 
 CLI = ("-c", "from counterturn.cluster.cli import main; main()")
-IMPORTED = ("counterturn.cluster.trainer", "transformers.models.llama.modeling_llama", "pandas")
-"""pyarrow imports pandas at its first use. Ray is left out, since it reads its variables as it is imported."""
+IMPORTED = ("counterturn.cluster.trainer", "transformers.models.llama.modeling_llama", "pandas", "ray")
+"""pyarrow imports pandas at its first use."""
 KILL = signal.SIGUSR1
 """Ends a plain Python as SIGKILL does. A stand-in sends SIGKILL in its place, and so ends only after its fork."""
 NAMESPACES = [f"/proc/self/ns/{kind}" for kind in ("pid", "net", "uts", "mnt") if sys.platform == "linux"]
@@ -90,8 +90,9 @@ def _stand_in(address, *arguments):
 def _serve():
     """Returns in a fork for each caller. The server ends when nobody holds the other end of its standard output."""
     from counterturn.actors.process import THREADS, collect_rarely
+    from counterturn.cluster.local_ray import loopback_only
 
-    os.environ.update(THREADS)
+    os.environ.update(THREADS | loopback_only())
     collect_rarely()
     for name in IMPORTED:
         importlib.import_module(name)
@@ -142,6 +143,26 @@ def _fork_into(namespaces):
     return pid
 
 
+def _prepare_ray(python):
+    """Ray reads its variables again, and starts forks for its actors, their launcher and its reader of logs."""
+    import ray
+
+    importlib.reload(ray._private.ray_constants)
+    ray._raylet.Config.initialize("")
+    os.environ["RAY_RUNTIME_ENV_HOOK"] = "warm_actors.hook"
+    sys.modules["warm_actors"] = hooks = type(sys)("warm_actors")
+    hooks.hook = lambda settings: settings | {"py_executable": shlex.join(python)}
+    start, flag = ray._private.services.start_ray_process, "--python_worker_command="
+
+    def start_warm(command, kind, *more, **options):
+        if kind == "log_monitor":
+            command = [*python, *command[2:]]  # After `python -u`.
+        command = [own.replace(flag + sys.executable, flag + subprocess.list2cmdline(python)) for own in command]
+        return start(command, kind, *more, **options)
+
+    ray._private.services.start_ray_process = start_warm
+
+
 def _become(connection, address):
     files = socket.recv_fds(connection, 1, 3 + len(NAMESPACES))[1]
     with connection, connection.makefile("rb") as rest:
@@ -155,9 +176,8 @@ def _become(connection, address):
     os.setsid()
     os.chdir(folder)
     os.environ.clear()
-    os.environ.update(variables, RAY_RUNTIME_ENV_HOOK="warm_actors.hook")
-    sys.modules["warm_actors"] = hooks = type(sys)("warm_actors")
-    hooks.hook = lambda settings: settings | {"py_executable": shlex.join(_python(address))}
+    os.environ.update(variables)
+    _prepare_ray(_python(address))
     sys.path[:0] = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
     sys.modules["numpy"].random.seed()  # Or all forks would draw alike, which would hide a missing seed.
     sys.modules["torch"].seed()
