@@ -1,12 +1,12 @@
-import gc
 import os
-import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from counterturn.actors.process import collect_rarely
+
+from support.warm import freeze
 
 # Tests run side by side, so each process computes on one thread, in Ray as outside it: sums then round alike.
 # Ray's actors would otherwise yield to every other process, and starve.
@@ -25,12 +25,7 @@ LONGEST = ("test_vllm_run.py", "test_hosts.py", "test_install.py", "test_images.
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: LONGEST.index(item.path.name) if item.path.name in LONGEST else len(LONGEST))
-    gc.freeze()
-
-
-def pytest_runtest_setup():
-    """Loading a class from a file puts its folder on the path, where support/vllm.py would pass for the package."""
-    sys.path[:] = [own for own in sys.path if own != str(Path(__file__).resolve().with_name("support"))]
+    freeze()
 
 
 @pytest.fixture(scope="session")

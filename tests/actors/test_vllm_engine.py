@@ -8,7 +8,7 @@ from transformers import LlamaConfig, Qwen3Config
 
 from counterturn.actors.broadcast import checksum
 
-from support.vllm import END_TOKENS, PROMPT, REQUEST, SHAPE, TOLERANCE, manifest, running
+from support.real_vllm import END_TOKENS, PROMPT, REQUEST, SHAPE, TOLERANCE, manifest, running
 
 pytestmark = pytest.mark.vllm
 

@@ -14,8 +14,8 @@ from counterturn.learner.tree import Text
 
 from support.flat import flat_distributions
 from support.learning import load_chat, user
+from support.real_vllm import REQUEST, TOLERANCE, running
 from support.vision import picture, write_seeing_model
-from support.vllm import REQUEST, TOLERANCE, running
 
 pytestmark = pytest.mark.vllm
 

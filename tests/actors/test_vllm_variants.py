@@ -14,7 +14,7 @@ from counterturn.actors.broadcast import Rendezvous
 from counterturn.actors.vllm_nccl import NcclSender, nccl_membership, nccl_update
 from counterturn.learner.lora import Lora
 
-from support.vllm import REQUEST, SHAPE, TOLERANCE, running
+from support.real_vllm import REQUEST, SHAPE, TOLERANCE, running
 
 pytestmark = pytest.mark.vllm
 

@@ -56,6 +56,13 @@ def ray_run():
     return trainer, named
 
 
+def freeze():
+    """Spares the collector all that is imported. Triton, which comes with vLLM, reports what is left at exit."""
+    gc.freeze()
+    if "triton" in sys.modules:
+        atexit.register(gc.unfreeze)
+
+
 def _python(address):
     return [sys.executable, "-IS", __file__, address]
 
@@ -96,7 +103,7 @@ def _serve():
     collect_rarely()
     for name in IMPORTED:
         importlib.import_module(name)
-    gc.freeze()
+    freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=os.dup(0)) as listener:
         while 1 not in select.select([listener, 1], [], [])[0]:
