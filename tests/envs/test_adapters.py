@@ -57,8 +57,11 @@ def python(monkeypatch, tmp_path):
     return path
 
 
-@pytest.mark.parametrize("name", ["gymnasium", "openenv", "verifiers"])
-def test_a_game_of_each_package_trains_a_step(name, tiny, tmp_path, request):
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [("gymnasium", []), ("openenv", []), ("openenv", [f"env.python={sys.executable}"]), ("verifiers", [])],
+)
+def test_a_game_of_each_package_trains_a_step(name, more, tiny, tmp_path, request):
     """Each pays a tenth for a letter, and is cut short by rollout.max_turns or a limit of its own."""
     keys = {
         "gymnasium": lambda: [f"env.file={FOREIGN / 'gym_games.py'}", "env.id=Repeat-v0"],
@@ -69,7 +72,7 @@ def test_a_game_of_each_package_trains_a_step(name, tiny, tmp_path, request):
         ],
     }[name]()
     out, run = tmp_path / "run", [*SHORT, "rollout.group_size=2", f"model.path={tiny}", f"env.name={name}"]
-    assert here("train", "demo", *run, *keys, "--out", out, "--debug", "--json").json()["failed_episodes"] == 0
+    assert here("train", "demo", *run, *keys, *more, "--out", out, "--debug", "--json").json()["failed_episodes"] == 0
     ((group,), (line,)) = groups(out), metrics(out)
     for episode in group.episodes:
         replies = [turn.message["content"].strip() for turn in episode.turns]
