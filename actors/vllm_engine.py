@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
+import psutil
 from transformers import AutoConfig
 
 from counterturn.actors.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous
@@ -101,6 +102,7 @@ class VllmEngine:
         # This context sizes batches for throughput on the device that is found.
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         self._children = set(multiprocessing.active_children()) - others
+        self._workers = [own for child in self._children for own in psutil.Process(child.pid).children(recursive=True)]
         self._adapters = Adapters(self._llm, options.lora, options.path) if options.lora else None
         self._images = ImagePrompts(self._llm, sight, options.dtype) if sight else None
         self._version = 0
@@ -213,9 +215,11 @@ class VllmEngine:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._llm.shutdown)
-        # vLLM kills a child that is slow to stop, but does not wait for its end.
+        # vLLM kills a child that is slow to stop, and that child's workers, but does not wait for their end.
         for child in self._children:
             await asyncio.to_thread(child.join)
+        # The limit is for a container with no init, where a killed worker stays a zombie.
+        await asyncio.to_thread(psutil.wait_procs, self._workers, timeout=10)
         if self._adapters:
             self._adapters.close()
 

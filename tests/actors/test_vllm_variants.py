@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText, MistralConfig, Qwen2Config, Qwen3_5Config
@@ -38,6 +39,11 @@ def test_two_tensor_parallel_workers_take_an_update(tmp_path):
         del weights["model.norm.weight"]
         sent, held = replica.run(replica.update(weights, 2))
         assert isinstance(held, int) and held != sent
+        # Workers that do not stop when asked are killed, and closing the engine must outlast them.
+        workers = [own for own in psutil.Process().children(recursive=True) if "VLLM::Worker" in own.name()]
+        assert len(workers) == 2
+        for worker in workers:
+            worker.suspend()
 
 
 def test_the_language_model_of_qwen3_5_takes_an_update(tmp_path, monkeypatch):
