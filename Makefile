@@ -1,8 +1,9 @@
 PYTHON ?= python3
 OUT ?= runs/demo
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet -c deploy/constraints.txt
-# Tests start hundreds of processes, each of which would compile the source again.
+# Compiling every module would be most of an install. The few in use are compiled at their first import, and kept.
+INSTALL := -m pip install --quiet --no-compile
+PIP := $(BIN)/python $(INSTALL) -c deploy/constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 # Whole files go to each worker, in the order that tests/conftest.py gives them.
 SIDE_BY_SIDE := --numprocesses logical --dist loadfile --no-loadscope-reorder
@@ -79,16 +80,14 @@ lint: .venv/installed-dev
 	$(PIP) .venv/wheels/*.whl -e '.[alfworld]'
 	touch $@
 
-# The import compiles the few modules that are in use, which each of its processes would otherwise do again.
 .venv/verifiers/installed: deploy/constraints.txt
 	$(PYTHON) -m venv --clear .venv/verifiers
-	.venv/verifiers/bin/python -m pip install --quiet --no-compile -c deploy/constraints.txt verifiers
-	env -u PYTHONDONTWRITEBYTECODE .venv/verifiers/bin/python -c 'import verifiers.v1, mcp.server.mcpserver, uvicorn'
+	.venv/verifiers/bin/python $(INSTALL) -c deploy/constraints.txt verifiers
 	touch $@
 
 .venv/webarena/installed:
 	$(PYTHON) -m venv --clear .venv/webarena
-	.venv/webarena/bin/python -m pip install --quiet browsergym-webarena==0.14.3
+	.venv/webarena/bin/python $(INSTALL) browsergym-webarena==0.14.3
 	touch $@
 
 # These two have no published wheel, so they compile unless pip's cache has them. An interpreter of their own lets that

@@ -25,6 +25,6 @@ for requirement in wheel.requires:
         print(requirement)
 PYTHON
 
-"$python" -m pip install --quiet -c "$(dirname "$0")/../deploy/constraints.txt" -r "$folder/requirements.txt"
+"$python" -m pip install --quiet --no-compile -c "$(dirname "$0")/../deploy/constraints.txt" -r "$folder/requirements.txt"
 # Last, so that an interrupted run is not taken for a whole one.
-"$python" -m pip install --quiet --no-deps "$folder"/*.whl
+"$python" -m pip install --quiet --no-compile --no-deps "$folder"/*.whl
