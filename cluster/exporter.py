@@ -1,8 +1,9 @@
 """Serves a run's metrics to Prometheus."""
 
+import socket
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, get_args
 
@@ -94,6 +95,8 @@ class Exporter:
         try:
             yield
         finally:
+            with suppress(OSError):  # On Linux this wakes the server's thread, which otherwise looks twice a second.
+                server.socket.shutdown(socket.SHUT_RDWR)
             server.shutdown()
             server.server_close()
 
