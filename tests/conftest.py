@@ -1,4 +1,7 @@
+import atexit
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,14 +9,13 @@ from hypothesis import settings
 
 from counterturn.actors.process import collect_rarely
 
-from support.warm import freeze
-
 # Tests run side by side, so each process computes on one thread, in Ray as outside it: sums then round alike.
 # Ray's actors would otherwise yield to every other process, and starve.
 os.environ.update(OMP_NUM_THREADS="1", RAY_OVERRIDE_RESOURCES='{"CPU": 1}', RAY_worker_niceness="0")
 # Java's second compiler takes more time than it saves in runs this short.
 os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1"
 collect_rarely()
+gc.set_threshold(20_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -25,7 +27,9 @@ LONGEST = ("test_vllm_run.py", "test_hosts.py", "test_install.py", "test_images.
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: LONGEST.index(item.path.name) if item.path.name in LONGEST else len(LONGEST))
-    freeze()
+    gc.freeze()  # Spares the collector all that is imported.
+    if "triton" in sys.modules:  # It comes with vLLM, and reports what is left at exit.
+        atexit.register(gc.unfreeze)
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ from counterturn.envs import Environment
 from counterturn.envs.plugins import import_file
 from counterturn.envs.signatures import require_protocol
 
-from support.commands import SMALL, here, metrics, train
+from support.commands import SIZES, here, metrics, train
 from support.examples import PAGES, ROOT, blocks
 
 BLOCKS = [block for page in PAGES for block in blocks(page)]
@@ -38,7 +38,7 @@ from counterturn.envs import *
 NOT_TRAINED = {"Relevance": "Its scorer would be downloaded."}
 ONE_STEP = ["steps=1", "eval.every=0", "rollout.groups=1", "rollout.max_turns=3"]
 FASTER = {
-    "train": [*SMALL, "steps=1", "--debug"],
+    "train": [*SIZES, "steps=1", "--debug"],
     "eval": ["eval.episodes=8", "--debug"],
     "play": ["--actions", "actions.json"],
 }

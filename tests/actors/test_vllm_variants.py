@@ -33,7 +33,7 @@ def assert_an_update_arrives(replica, version, tolerance=TOLERANCE):
 
 def test_two_tensor_parallel_workers_take_an_update(tmp_path):
     """They share the one key head, and Qwen2 has biases."""
-    with running(tmp_path, Qwen2Config(**SMALL, tie_word_embeddings=True), tensor_parallel=2) as replica:
+    with running(tmp_path, Qwen2Config(**SMALL, tie_word_embeddings=True), forked=False, tensor_parallel=2) as replica:
         assert_an_update_arrives(replica, 1)
         weights = replica.train()
         del weights["model.norm.weight"]

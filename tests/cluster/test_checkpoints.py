@@ -35,6 +35,8 @@ from support.models import plain_model
 from support.warm import ray_run, warm
 
 STORED = Path(__file__).parents[1] / "stored"
+KEPT = ["eval.every=1", "learner.lr=1e-2"]
+"""At this rate, checkpoints play differently enough to be told apart."""
 
 
 def assert_same_run(one, other):
@@ -56,7 +58,7 @@ def test_sigkill_and_sigterm_leave_the_same_weights_as_a_run_that_never_stopped(
     with started(log, *settings, "--out", stopped, command=warm("-m", "support.faults"), env=env) as run:
         until(lambda: list((tmp_path / "faults").glob("*.waiting")), run)
         # Ray's two agents take a minute to notice, and hold nothing of the run.
-        processes = [own for own, name in ray_run()[1].items() if "Agent" not in name]
+        processes = [own for own, name in ray_run()[1].items() if not name.startswith(("ray::Dash", "ray::Runtime"))]
     assert survivors(processes, 120) == []
     assert list((stopped / "checkpoints").glob(".partial*")) and metrics(stopped)[-1]["step"] == 4
 
@@ -98,7 +100,7 @@ def kept(tmp_path_factory):
     line = training.evaluation_line
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "evaluation_line", lambda *given: line(*given) | {"eval_success": next(scores)})
-        summary = train(out, "steps=7", "eval.every=1", "checkpoint.every=3", "checkpoint.keep=2").json()
+        summary = train(out, *KEPT, "steps=7", "checkpoint.every=3", "checkpoint.keep=2").json()
     assert summary["best_checkpoint"] == 2
     return out
 
@@ -144,10 +146,10 @@ def test_a_checkpoint_that_cannot_be_read_is_named_and_nothing_is_dropped(kept, 
         state = json.loads((last / "state.json").read_text())
         change = {"format": 2} if damage == "newer" else {"poison": {"set_aside": [3]}}
         (last / "state.json").write_text(json.dumps(state | change))
-    before, result = contents(out), train(out, "steps=8", "eval.every=1")
+    before, result = contents(out), train(out, *KEPT, "steps=8")
     assert result.code == 2 and str(last) in result.err and contents(out) == before
     shutil.rmtree(last)
-    assert "Resuming after step 6" in train(out, "steps=7", "eval.every=1").err
+    assert "Resuming after step 6" in train(out, *KEPT, "steps=7").err
 
 
 @pytest.mark.parametrize(
@@ -158,7 +160,8 @@ def test_a_checkpoint_that_cannot_be_read_is_named_and_nothing_is_dropped(kept, 
 def test_fault_13_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, size, steps, flags, saved):
     require_namespaces()
     (tmp_path / "small").mkdir()
-    settings, out = [f"steps={steps}", "checkpoint.every=1", "eval.every=0", COUNTED], tmp_path / "run"
+    settings = [f"steps={steps}", "checkpoint.every=1", "eval.every=0", COUNTED, "model.path=builtin:starter"]
+    out = tmp_path / "run"
     script = f'mount -t tmpfs -o size={size} small small && {{ "$@"; code=$?; cp -r small/run .; exit $code; }}'
     command = ["unshare", "--mount", "sh", "-c", script, "--", *warm()]
     full = apart("train", "demo", *SMALL, *settings, "--out", "small/run", *flags, command=command, cwd=tmp_path)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import sys
 
 import pytest
@@ -15,6 +14,7 @@ from support.commands import GAMES, apart, here, metrics
 from support.learning import assistant, user
 from support.models import plain_model, write_model
 from support.templates import FORGETFUL, NEWLINES
+from support.warm import CLI, warm
 
 LINES = [
     {
@@ -146,7 +146,8 @@ def test_play_from_a_file_of_actions(adult, tmp_path):
 
 def test_a_terminal_without_a_character_gets_its_escape(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(["Is it 青?"]))
-    result = apart("play", "demo", "--actions", tmp_path / "a.json", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    in_ascii = warm("-c", f"import sys; sys.stdout.reconfigure(encoding='ascii'); {CLI[-1]}")
+    result = apart("play", "demo", "--actions", tmp_path / "a.json", command=in_ascii)
     assert result.code == 0 and r"Is it \u9752?" in result.out
 
 

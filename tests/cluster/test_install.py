@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support.commands import SMALL, apart, metrics
+from support.commands import SIZES, apart, metrics
 from support.hosts import Cluster
 
 pytestmark = pytest.mark.install
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[2]
 COMPILING = {"PYTHONDONTWRITEBYTECODE": ""}
 """Or each process would compile torch anew."""
-OWN = ["my_env.toml", *SMALL, "env.name=envs.game:Generous", "credit.method=my_method.py:MyMethod", "--json"]
+OWN = ["my_env.toml", *SIZES, "env.name=envs.game:Generous", "credit.method=my_method.py:MyMethod", "--json"]
 GAME = """
 from dataclasses import replace
 
@@ -91,5 +91,5 @@ def test_they_train_as_a_ray_job_too(root):
 def test_the_demo_runs_from_a_git_url(root):
     """This one is last, since it replaces the wheel. The user's `envs` comes first on the path."""
     install(root, f"git+{(root / 'source').as_uri()}")
-    result = counterturn(root, "train", "demo", *SMALL, "--out", "demo", "--json", PYTHONPATH=str(root / "mine"))
+    result = counterturn(root, "train", "demo", *SIZES, "--out", "demo", "--json", PYTHONPATH=str(root / "mine"))
     assert result.json()["steps"] == 2 and (root / "mine" / "demo" / "model" / "model.safetensors").exists()

@@ -22,7 +22,7 @@ from counterturn.cluster.run_folder import RunFolder
 from counterturn.envs.errors import RunError
 from counterturn.envs.store import read_episodes
 
-from support.commands import COMMAND, GAMES, SMALL, apart, forked, metrics, survivors
+from support.commands import COMMAND, GAMES, SIZES, SMALL, apart, forked, metrics, survivors
 from support.models import plain_model
 from support.warm import CLI, ray_run, warm
 
@@ -63,7 +63,7 @@ def test_two_ranks_and_two_of_each_pool_with_overlap(tmp_path):
     """Fault 5 too: three groups on two ranks."""
     pools = ["learner.ranks=2", "rollout.replicas=2", "rollout.workers=2", "rollout.sandboxes=2", "rollout.max_lag=1"]
     method = f"credit.method=infopo,{GAMES}:TurnCounter"
-    summary = forked("train", "demo", *SMALL, *pools, method, "steps=4", "--out", tmp_path, "--json").json()
+    summary = forked("train", "demo", *SIZES, *pools, method, "steps=4", "--out", tmp_path, "--json").json()
     before, *steps = metrics(tmp_path)
     assert (before["step"], before["eval_success"]) == (0, summary["eval_success_before"])
     assert [line["step"] for line in steps] == [1, 2, 3, 4] and "eval_turns" in steps[-1]
@@ -120,7 +120,7 @@ def test_a_run_speaks_to_loopback_only_and_leaves_the_home_folder_alone(tmp_path
     home.mkdir()
     plain = {name: own for name, own in os.environ.items() if not re.match("RAY_(?!worker_nice)|GLOO_|HF_|XDG_", name)}
     tracer = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind", "-e", "signal=none", "-o", trace]
-    arguments = ["train", "demo", *SMALL, "--out", tmp_path / "run", "--json"]
+    arguments = ["train", "demo", *SMALL, "steps=1", "--out", tmp_path / "run", "--json"]
     apart(*arguments, command=NAMESPACE + tracer + COMMAND, env=plain | {"HOME": str(home)}).json()
 
     calls = re.findall(r'(?:connect|bind)\(.*?_port=htons\((\d+)\).*?"([\d.:a-f]+)"', trace.read_text())

@@ -7,9 +7,8 @@ from transformers import AutoModelForImageTextToText, Qwen3_5Config
 
 from counterturn.actors.embedded_engine import EmbeddedEngine
 from counterturn.actors.rank import Rank
-from counterturn.cluster.recipe import MODELS
 
-from support.commands import here, metrics, train
+from support.commands import TERSE, here, metrics, train
 from support.models import plain_model, write_model
 
 LORA = ["learner.lora_rank=4", "loss.kl=0.1", "learner.lr=1e-2"]
@@ -26,11 +25,9 @@ def test_lora_sends_and_saves_the_adapter_alone_and_resumes(tmp_path, monkeypatc
     assert max(line["self_check_gap"] for line in metrics(whole)) < 1e-4
     torch.testing.assert_close(*(load_file(out / "model" / "model.safetensors") for out in (whole, resumed)))
 
-    merged = PeftModel.from_pretrained(plain_model(MODELS / "starter"), whole / "adapter").merge_and_unload()
+    merged = PeftModel.from_pretrained(plain_model(TERSE), whole / "adapter").merge_and_unload()
     torch.testing.assert_close(plain_model(whole / "model").state_dict(), merged.state_dict())
-    assert not torch.equal(
-        *(own.model.layers[0].mlp.up_proj.weight for own in (merged, plain_model(MODELS / "starter")))
-    )
+    assert not torch.equal(*(own.model.layers[0].mlp.up_proj.weight for own in (merged, plain_model(TERSE))))
 
 
 def test_a_warm_start_trains_an_adapter(tmp_path):

@@ -4,10 +4,8 @@ import operator
 import os
 import shutil
 import socket
-import sys
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -16,12 +14,16 @@ from counterturn.actors.vllm_engine import CPU_ENVIRONMENT, ENVIRONMENT
 from counterturn.cluster.recipe import MODELS
 
 from support import faults
-from support.commands import SMALL, forked, groups, here, metrics, started, until
+from support.commands import SMALL, apart, groups, here, metrics, started, until
 from support.history import COUNTED, assert_each_group_was_trained_once
 from support.hosts import Cluster
-from support.warm import warm
+from support.warm import python, warm
 
 pytestmark = pytest.mark.vllm
+
+
+def with_vllm(*arguments, **options):
+    return apart(*arguments, command=warm(vllm=True), **options)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,7 @@ def test_sampler_and_learner_agree_before_and_after_an_update(tmp_path, tied, ow
         "model.dtype=float32",
     ]
     out = tmp_path / "run"
-    forked("train", "demo", *SMALL, *settings, "--out", out, "--json").json()
+    with_vllm("train", "demo", *SMALL, *settings, "--out", out, "--json").json()
     before, *steps = metrics(out)
     assert max(line["self_check_gap"] for line in (before, *steps)) < 1e-4
     assert all(line["grad_norm"] > 0 and line["mismatch_kl"] < 1e-9 for line in steps)
@@ -53,7 +55,7 @@ def test_a_local_smollm2_is_the_oracle_in_a_pool_of_its_own(tmp_path):
     out = tmp_path / "run"
     oracle = ["env.oracle=llm", "llm.oracle.model=HuggingFaceTB/SmolLM2-135M-Instruct", "llm.oracle.max_tokens=4"]
     settings = [*oracle, "llm.oracle.temperature=0.3", "rollout.max_failed_share=1", "steps=10000", "eval.every=0"]
-    with started(tmp_path / "log", "train", "demo", *SMALL, *settings, "--out", out, command=warm()) as run:
+    with started(tmp_path / "log", "train", "demo", *SMALL, *settings, "--out", out, command=warm(vllm=True)) as run:
         until(lambda: "step 3/" in run.log.read_text(), run)
         pools = here("status", out, "--json").json()["pools"]
         run.terminate()
@@ -69,7 +71,7 @@ def test_one_role_is_behind_vllms_openai_server_and_another_in_a_vllm_pool(tmp_p
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     variables = os.environ | ENVIRONMENT | CPU_ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "INFO", "SERVER_KEY": "sk-1234"}
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", MODELS / "starter"]
+    command = [python(vllm=True), "-m", "vllm.entrypoints.openai.api_server", "--model", MODELS / "starter"]
     serving = ["--served-model-name=served", "--host=127.0.0.1", f"--port={port}", "--api-key=sk-1234"]
     user = ["llm.user.model=served", f"llm.user.url=http://127.0.0.1:{port}/v1", "llm.user.key=SERVER_KEY"]
     judge = ["llm.judge.model=builtin:starter", "llm.judge.engine=vllm", "llm.judge.max_tokens=4"]
@@ -78,13 +80,12 @@ def test_one_role_is_behind_vllms_openai_server_and_another_in_a_vllm_pool(tmp_p
     arguments = [*serving, "--dtype=float32", "--enforce-eager"]
     with started(tmp_path / "log", *arguments, command=command, env=variables) as server:
         until(lambda: "startup complete" in server.log.read_text(), server)
-        engines = psutil.Process(server.pid).children(recursive=True)
         try:
             environment = os.environ | {"SERVER_KEY": "sk-1234"}
-            result = forked("train", "demo", *SMALL, *settings, "--out", tmp_path / "run", "--json", env=environment)
+            result = with_vllm("train", "demo", *SMALL, *settings, "--out", tmp_path / "run", "--json", env=environment)
         finally:
-            for engine in engines:
-                engine.kill()
+            server.terminate()  # It takes its engine with it.
+            server.wait(120)
     assert result.json()["failed_episodes"] == 0
     assert server.log.read_text().count('/v1/chat/completions HTTP/1.1" 200') >= 2 * (2 * 12 + 2 * 8)
     replies = groups(tmp_path / "run")[0].episodes[0].turns[0].replies
@@ -111,10 +112,12 @@ def test_fault_12_on_a_cluster_a_replica_dies_in_a_broadcast_and_then_the_others
         serving = [own["turns"] for own in pool["actors"] if own["state"] == "serving"]
         return serving if pool["restarts"] == restarts and len(serving) == 2 else None
 
-    with Cluster(tmp_path, [{}, {}], env) as cluster:
+    with Cluster(tmp_path, [{}, {}], env, python(vllm=True)) as cluster:
         arguments = ["train", "demo", *SMALL, *settings, "--address", cluster.address, "--out", out]
         head = cluster.hosts[0]
-        with started(tmp_path / "log", *arguments, command=[*head.command, *warm("-m", "support.faults")]) as run:
+        with started(
+            tmp_path / "log", *arguments, command=[*head.command, *warm("-m", "support.faults", vllm=True)]
+        ) as run:
             until(lambda: "broadcast broke" in run.log.read_text(), run)
             until(lambda: replicas_after(1), run)
             engines = [

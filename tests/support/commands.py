@@ -18,10 +18,14 @@ from counterturn.cluster.cli import main
 from counterturn.cluster.run_folder import RunFolder
 from counterturn.envs.store import read_episodes
 
-from support.warm import CLI, KILL, warm
+from support.stand_in import KILL
+from support.warm import CLI, warm
 
 COMMAND = [sys.executable, *CLI]
-SMALL = ["steps=2", "rollout.groups=3", "rollout.group_size=4", "rollout.max_turns=3", "eval.episodes=8"]
+SIZES = ["steps=2", "rollout.groups=3", "rollout.group_size=4", "rollout.max_turns=3", "eval.episodes=8"]
+TERSE = Path(__file__).with_name("terse")
+SMALL = [*SIZES, f"model.path={TERSE}"]
+"""For the tests that need a run, and not the starter policy."""
 GAMES = Path(__file__).with_name("games.py")
 
 

@@ -160,17 +160,21 @@ class Host:
 
 
 class Cluster:
-    """`hosts[0]` is the head. Ray only counts a host's `cpus` and `gpus`. `env` adds variables on every host."""
+    """`hosts[0]` is the head. Ray only counts a host's `cpus` and `gpus`. `env` adds variables on every host.
 
-    def __init__(self, folder, hosts=({}, {}, {}), env=None, python=sys.executable):
-        self.folder, self.python = folder.resolve(), python
+    `python` starts Ray. By default it is the warm one, and Ray's agents and workers are then forks too.
+    """
+
+    def __init__(self, folder, hosts=({}, {}, {}), env=None, python=None):
+        self.folder, self.python = folder.resolve(), python or warm.python()
         self.shared = self.folder / "shared"
         self.bin = self.folder / "bin"
         """First on every host's PATH."""
         self.token = secrets.token_hex(32)
         self.hosts = [Host(self, index, **own) for index, own in enumerate(hosts)]
         self.url, self.address = f"http://{self.hosts[0].ip}:8265", f"{self.hosts[0].ip}:6379"
-        path = os.pathsep.join([str(self.bin), str(Path(python).parent), os.environ["PATH"]])
+        programs = [str(Path(own).parent) for own in (self.python, sys.executable)]
+        path = os.pathsep.join([str(self.bin), *programs, os.environ["PATH"]])
         self.env = SETTINGS | {"PATH": path, "RAY_AUTH_TOKEN_PATH": str(self.folder / "token")} | (env or {})
 
     def __enter__(self):
@@ -190,7 +194,7 @@ class Cluster:
         return self
 
     def warm_up(self):
-        """From now on, `counterturn` is a fork on every host, as are the actors that it starts."""
+        """From now on, `counterturn` is a fork on every host."""
         (self.bin / "counterturn").write_text(f'#!/bin/sh\nexec {shlex.join(warm.warm())} "$@"')
         (self.bin / "counterturn").chmod(0o755)
 

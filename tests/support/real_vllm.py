@@ -4,6 +4,7 @@ import asyncio
 import json
 import multiprocessing
 import os
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -16,6 +17,7 @@ from counterturn.actors.engine import EngineOptions, Request
 from counterturn.actors.vllm_engine import VllmEngine
 
 from support.models import plain_model
+from support.warm import python
 
 VOCABULARY = 450
 SHAPE = {
@@ -97,15 +99,17 @@ def manifest(weights):
 
 
 @contextmanager
-def running(path, config, kind=AutoModelForCausalLM, **settings):
-    """Without a `config`, the model is in `path` already."""
+def running(path, config, kind=AutoModelForCausalLM, forked=True, **settings):
+    """Without a `config`, the model is in `path` already. Unless `forked`, vLLM's processes are plain Pythons."""
     torch.manual_seed(0)
     if config:
         kind.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
     (path / "generation_config.json").write_text(json.dumps(GENERATION_CONFIG | {"do_sample": True}))
     others = set(multiprocessing.active_children())
+    program = os.fsencode(python(vllm=True) if forked else sys.executable)
     with mock.patch.dict(os.environ), asyncio.Runner() as runner:
-        replica = Replica(path, runner, **settings)
+        with mock.patch("multiprocessing.spawn._python_exe", program):
+            replica = Replica(path, runner, **settings)
         children = [psutil.Process(child.pid) for child in set(multiprocessing.active_children()) - others]
         processes = children + [process for child in children for process in child.children(recursive=True)]
         try:
