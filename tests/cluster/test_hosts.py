@@ -79,7 +79,7 @@ def test_the_demo_is_submitted_scaled_from_1_to_3_to_1_and_stopped(cluster, tmp_
         sizes = counterturn(others[1], "scale", out, "replicas=1", "workers=1", "sandboxes=1", "--json").json()
         assert sizes == {"replicas": 1, "workers": 1, "sandboxes": 1}
         until(lambda: all(len(actors(out, pool)) == 1 for pool in sizes), job)
-        titles = lambda: [own.name() for host in others for own in host.processes()]  # noqa: E731
+        titles = lambda: [own.info["name"] for host in others for own in host.processes()]  # noqa: E731
         until(lambda: sum(title.startswith("ray::Replica") for title in titles()) == 1, job)
         step = metrics(out)[-1]["step"]
         until(lambda: f"step {step + 2}/" in job.log.read_text(), job)

@@ -249,7 +249,7 @@ def test_a_stopped_job_has_time_to_save(cluster):
 
 def test_an_interrupt_leaves_the_job_running(cluster):
     with following(cluster, "wait-interrupt") as (process, log):
-        (python,) = (own for own in cluster.hosts[0].processes() if own.ppid() == process.pid)
+        (python,) = (own for own in cluster.hosts[0].processes() if own.info["ppid"] == process.pid)
         python.send_signal(signal.SIGINT)
         assert "KeyboardInterrupt" in outcome(process)
         job, status = job_named(cluster, "wait-interrupt")

@@ -115,19 +115,17 @@ def test_fault_12_on_a_cluster_a_replica_dies_in_a_broadcast_and_then_the_others
     with Cluster(tmp_path, [{}, {}], env, python(vllm=True)) as cluster:
         arguments = ["train", "demo", *SMALL, *settings, "--address", cluster.address, "--out", out]
         head = cluster.hosts[0]
-        with started(
-            tmp_path / "log", *arguments, command=[*head.command, *warm("-m", "support.faults", vllm=True)]
-        ) as run:
+        command = [*head.command, *warm("-m", "support.faults", vllm=True)]
+        with started(tmp_path / "log", *arguments, command=command) as run:
             until(lambda: "broadcast broke" in run.log.read_text(), run)
             until(lambda: replicas_after(1), run)
-            engines = [
-                own for host in cluster.hosts for own in host.processes() if own.name().startswith("VLLM::Engine")
-            ]
+            processes = [own for host in cluster.hosts for own in host.processes()]
+            engines = [own for own in processes if own.info["name"].startswith("VLLM::Engine")]
             assert len(engines) == 2
             min(engines, key=lambda own: own.create_time()).kill()
             before = until(lambda: replicas_after(2), run)
             until(lambda: all(map(operator.gt, replicas_after(2), before)), run)
             assert here("status", out, "--json").json()["pools"]["learner"]["restarts"] == 0
-            next(own for own in head.processes() if "support.faults" in own.cmdline()).terminate()
+            next(own for own in head.processes() if "support.faults" in own.info["cmdline"]).terminate()
             assert run.wait(300) == 143
     assert_each_group_was_trained_once(out, metrics(out)[-1]["step"], 2)

@@ -46,10 +46,6 @@ def _warm_up(vllm):
     collect_rarely()
     gc.set_threshold(20_000)
     gc.disable()
-    if vllm:
-        from counterturn.actors.vllm_engine import CPU_ENVIRONMENT, ENVIRONMENT
-
-        os.environ.update(ENVIRONMENT | CPU_ENVIRONMENT)
     for name in IMPORTED + OF_VLLM * vllm:
         importlib.import_module(name)
 

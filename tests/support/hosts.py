@@ -100,14 +100,14 @@ class Host:
         return ["sh", "-c", enter, "--", *unset, *(f"{name}={value}" for name, value in self._cluster.env.items())]
 
     def processes(self):
-        """The host's live processes, under the ids that they have for the test."""
+        """The host's live processes, under the ids that they have for the test. Any may end, so read its `info`."""
         if self._namespaces is None:
             return []
         own, found = Path(f"/proc/{self._namespaces.pid}/ns/pid").readlink(), []
-        for pid in psutil.pids():
-            with contextlib.suppress(OSError, psutil.Error):
-                if Path(f"/proc/{pid}/ns/pid").readlink() == own and psutil.Process(pid).status() != "zombie":
-                    found.append(psutil.Process(pid))
+        for process in psutil.process_iter(["name", "cmdline", "ppid", "status"]):
+            with contextlib.suppress(OSError):
+                if process.info["status"] != "zombie" and Path(f"/proc/{process.pid}/ns/pid").readlink() == own:
+                    found.append(process)
         return found
 
     def start(self):

@@ -17,6 +17,8 @@ from pathlib import Path
 
 import psutil
 
+from counterturn.actors.vllm_engine import CPU_ENVIRONMENT, ENVIRONMENT
+
 CLI = ("-c", "from counterturn.cluster.cli import main; main()")
 STAND_IN = str(Path(__file__).with_name("stand_in.py"))
 
@@ -61,7 +63,7 @@ def _server(vllm):
             [sys.executable, "-Pu", Path(__file__).with_name("forks.py"), *["--vllm"] * vllm, str(program)],
             stdin=listener,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": ""},
+            env=os.environ | {"PYTHONPATH": ""} | (ENVIRONMENT | CPU_ENVIRONMENT if vllm else {}),
             start_new_session=True,
         )
     atexit.register(server.stdout.close)
