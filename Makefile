@@ -1,7 +1,7 @@
 PYTHON ?= python3
 OUT ?= runs/demo
 BIN := .venv/bin
-# Compiling every module would be most of an install. The few in use are compiled at their first import, and kept.
+# Compiling every module would be most of an install. The few that tests use are compiled at their first import, and kept.
 INSTALL := -m pip install --quiet --no-compile
 PIP := $(BIN)/python $(INSTALL) -c deploy/constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
@@ -66,10 +66,11 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	PYTHONPATH=.venv/links $(BIN)/lint-imports
 
+# What users train with is compiled after all, since ColBench's jail cannot keep what it compiles.
 .venv/installed: pyproject.toml deploy/constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
-	$(PIP) -e .
+	$(PIP) $(if $(CI),,--compile) -e .
 	touch $@
 
 .venv/installed-dev: .venv/installed
