@@ -86,7 +86,7 @@ def local_ray(home: Path) -> Iterator[None]:
         unused = mock.patch.multiple(
             ray._private.node.Node, create=True, start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT
         )
-        # Told that the dashboard's packages are missing, Ray's agent gathers and serves no metrics of its own.
+        # Told that the dashboard's packages are missing, Ray's agent starts no gRPC or HTTP server.
         minimal = mock.patch.object(ray._private.utils, "get_dashboard_dependency_error", ImportError, create=True)
         # `timeout` and shells signal a whole process group. Ray must outlive that, so that the driver can still save.
         apart = mock.patch.object(ray._private.services, "ConsolePopen", partial(subprocess.Popen, process_group=0))

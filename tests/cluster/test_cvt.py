@@ -189,7 +189,8 @@ def test_the_continuation_ratio_is_the_frozen_policys_over_the_samplers(tmp_path
 
 
 def test_at_the_default_budget_a_real_policys_branches_sample_fewer_tokens_than_its_episodes(tmp_path):
-    train(tmp_path, "credit.method=cvt", *NO_MODELS, "eval.every=0", "rollout.groups=8", "steps=1").json()
+    keys = ["model.path=builtin:starter", "eval.every=0", "rollout.groups=8", "steps=1"]
+    train(tmp_path, "credit.method=cvt", *NO_MODELS, *keys).json()
     (line,) = metrics(tmp_path)
     assert 0.3 * line["sampled_tokens"] < line["branch_tokens"] <= line["sampled_tokens"]
 

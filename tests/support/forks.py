@@ -42,6 +42,8 @@ def _warm_up(vllm):
     from counterturn.actors.process import THREADS, collect_rarely
     from counterturn.cluster.local_ray import loopback_only
 
+    if vllm:  # It names vLLM's processes, and finds its place only while the variables are as the process got them.
+        importlib.import_module("setproctitle").getproctitle()
     os.environ.update(THREADS | loopback_only() | AGENTS)
     collect_rarely()
     gc.set_threshold(20_000)

@@ -42,12 +42,12 @@ def home():
 
 
 def ray_run():
-    """The one fork that has started a Ray, and the name of each live process but the stand-ins."""
+    """The one fork that has started a Ray, and the name of each live process since, but the stand-ins."""
     processes = psutil.Process(_server(False).pid).children(recursive=True)
     live = (own for own in psutil.process_iter(["name", "cmdline"]) if own in processes)
     named = {own: own.info["name"] for own in live if STAND_IN not in (own.info["cmdline"] or ())}
     (trainer,) = (own.parent() for own, name in named.items() if name == "raylet")
-    return trainer, named
+    return trainer, {own: name for own, name in named.items() if own.create_time() >= trainer.create_time()}
 
 
 @functools.cache
