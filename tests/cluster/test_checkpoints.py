@@ -3,11 +3,12 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
-from counterturn.cluster import evaluation, training
+from counterturn.cluster import evaluation, saved_model, training
 from counterturn.cluster.checkpoints import best_step
 from counterturn.cluster.recipe import load_recipe
 from counterturn.cluster.run_folder import RunFolder
@@ -35,8 +36,6 @@ from support.models import plain_model
 from support.warm import ray_run, warm
 
 STORED = Path(__file__).parents[1] / "stored"
-KEPT = ["eval.every=1", "learner.lr=1e-2"]
-"""At this rate, checkpoints play differently enough to be told apart."""
 
 
 def assert_same_run(one, other):
@@ -100,7 +99,7 @@ def kept(tmp_path_factory):
     line = training.evaluation_line
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "evaluation_line", lambda *given: line(*given) | {"eval_success": next(scores)})
-        summary = train(out, *KEPT, "steps=7", "checkpoint.every=3", "checkpoint.keep=2").json()
+        summary = train(out, "eval.every=1", "steps=7", "checkpoint.every=3", "checkpoint.keep=2").json()
     assert summary["best_checkpoint"] == 2
     return out
 
@@ -115,14 +114,15 @@ def test_an_evaluation_that_lost_most_of_its_episodes_is_not_the_best():
     assert best_step([1, 2], [whole, cut]) == 1
 
 
-def test_eval_loads_any_checkpoint(kept, tmp_path):
-    def reward(*arguments):
-        return here("eval", *arguments, "--debug", "--json").json()["reward"]
-
-    lines = metrics(kept)
-    assert len({lines[step]["eval_reward"] for step in (0, 2, 7)}) == 3
-    assert (reward(kept), reward(kept, "--checkpoint", "best")) == (lines[7]["eval_reward"], lines[2]["eval_reward"])
-    assert reward("demo", *SMALL, f"model.path={kept}/checkpoints/step-000006") == lines[6]["eval_reward"]
+def test_eval_loads_any_checkpoint(kept, tmp_path, monkeypatch):
+    """Two checkpoints may well play alike, so the folder that is read is watched too."""
+    monkeypatch.setattr(saved_model, "load_weights", load := Mock(wraps=saved_model.load_weights))
+    by_path = ["demo", *SMALL, f"model.path={kept}/checkpoints/step-000006"]
+    for step, arguments in {7: [kept], 2: [kept, "--checkpoint", "best"], 6: by_path}.items():
+        played, logged = here("eval", *arguments, "--debug", "--json").json(), metrics(kept)[step]
+        assert load.call_args.args[1] == kept / "checkpoints" / f"step-00000{step}"
+        for figure in ("reward", "turns", "env_bits_per_question"):
+            assert played[figure] == pytest.approx(logged[f"eval_{figure}"])
     refusal = here("eval", kept, "--checkpoint", "5")
     assert refusal.code == 2 and "Choose from: last, best, 2, 6, 7" in refusal.err
 
@@ -146,10 +146,10 @@ def test_a_checkpoint_that_cannot_be_read_is_named_and_nothing_is_dropped(kept, 
         state = json.loads((last / "state.json").read_text())
         change = {"format": 2} if damage == "newer" else {"poison": {"set_aside": [3]}}
         (last / "state.json").write_text(json.dumps(state | change))
-    before, result = contents(out), train(out, *KEPT, "steps=8")
+    before, result = contents(out), train(out, "eval.every=1", "steps=8")
     assert result.code == 2 and str(last) in result.err and contents(out) == before
     shutil.rmtree(last)
-    assert "Resuming after step 6" in train(out, *KEPT, "steps=7").err
+    assert "Resuming after step 6" in train(out, "eval.every=1", "steps=7").err
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import gc
 import importlib.util
 import json
 import os
@@ -11,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-import psutil
 import pytest
 
 from counterturn.envs.alfworld.game import AlfWorld
@@ -31,6 +29,25 @@ states = [game.reset()] + [game.step(command)[0] for command in commands]
 
 from counterturn.envs.alfworld.engine import _view
 print(json.dumps([[state.feedback, state.admissible_commands, _view(state).state] for state in states]))
+"""
+
+CHURN = """
+import gc, json, sys, threading, psutil
+from pathlib import Path
+from counterturn.envs.alfworld.game import AlfWorld
+data, task, process = Path(sys.argv[1]), int(sys.argv[2]), psutil.Process()
+game = AlfWorld(data=data)
+for resets in (3, 10):
+    for _ in range(resets):
+        game.reset(task, 0)
+        game.step({"role": "assistant", "content": "go to countertop 1"})
+    other = AlfWorld(data=data)
+    other.reset(task, 0)
+    other.close()
+    gc.collect()
+    copies = Path("/proc/self/maps").read_text().count("libdownward")
+    handles = [copies, process.num_fds(), threading.active_count(), len(process.children())]
+    print(json.dumps({"handles": handles, "memory": process.memory_info().rss, "objects": len(gc.get_objects())}))
 """
 
 
@@ -206,24 +223,13 @@ def test_instances_on_threads_play_as_they_do_alone(game):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc")
-def test_resets_and_closed_instances_leave_nothing_behind(game, tmp_path):
-    def held():
-        gc.collect()
-        process = psutil.Process()
-        copies = sum("libdownward" in line for line in Path("/proc/self/maps").read_text().splitlines())
-        return (copies, process.num_fds(), threading.active_count(), process.children()), process.memory_info().rss
-
-    def churn(resets):
-        for _ in range(resets):
-            replay(game, BOTTLE, ["go to countertop 1"])
-        with closing(AlfWorld(data=DATA)) as other:
-            other.reset(BOTTLE, 0)
-
-    churn(3)
-    (handles, memory), objects = held(), len(gc.get_objects())
-    churn(10)
-    after, grown = held()
-    assert after == handles and grown - memory < 4 * 2**20 and len(gc.get_objects()) - objects < 1000
+def test_resets_and_closed_instances_leave_nothing_behind():
+    """In a process of its own, whose memory no other test has used."""
+    done = subprocess.run([sys.executable, "-c", CHURN, DATA, str(BOTTLE)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    before, after = map(json.loads, done.stdout.splitlines())
+    assert after["handles"] == before["handles"]
+    assert after["memory"] - before["memory"] < 4 * 2**20 and after["objects"] - before["objects"] < 1000
 
 
 def test_a_process_outlives_many_closed_engines():
