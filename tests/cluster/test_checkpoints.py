@@ -99,7 +99,7 @@ def kept(tmp_path_factory):
     line = training.evaluation_line
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "evaluation_line", lambda *given: line(*given) | {"eval_success": next(scores)})
-        summary = train(out, "eval.every=1", "steps=7", "checkpoint.every=3", "checkpoint.keep=2").json()
+        summary = train(out, "steps=7", "eval.every=1", "checkpoint.every=3", "checkpoint.keep=2").json()
     assert summary["best_checkpoint"] == 2
     return out
 
@@ -118,11 +118,12 @@ def test_eval_loads_any_checkpoint(kept, tmp_path, monkeypatch):
     """Two checkpoints may well play alike, so the folder that is read is watched too."""
     monkeypatch.setattr(saved_model, "load_weights", load := Mock(wraps=saved_model.load_weights))
     by_path = ["demo", *SMALL, f"model.path={kept}/checkpoints/step-000006"]
+    figures = ("reward", "turns", "env_bits_per_question")
+    logged = [[line[f"eval_{figure}"] for figure in figures] for line in metrics(kept)]
     for step, arguments in {7: [kept], 2: [kept, "--checkpoint", "best"], 6: by_path}.items():
-        played, logged = here("eval", *arguments, "--debug", "--json").json(), metrics(kept)[step]
+        played = here("eval", *arguments, "--debug", "--json").json()
         assert load.call_args.args[1] == kept / "checkpoints" / f"step-00000{step}"
-        for figure in ("reward", "turns", "env_bits_per_question"):
-            assert played[figure] == pytest.approx(logged[f"eval_{figure}"])
+        assert [played[figure] for figure in figures] == logged[step] != logged[0]
     refusal = here("eval", kept, "--checkpoint", "5")
     assert refusal.code == 2 and "Choose from: last, best, 2, 6, 7" in refusal.err
 
@@ -146,10 +147,10 @@ def test_a_checkpoint_that_cannot_be_read_is_named_and_nothing_is_dropped(kept, 
         state = json.loads((last / "state.json").read_text())
         change = {"format": 2} if damage == "newer" else {"poison": {"set_aside": [3]}}
         (last / "state.json").write_text(json.dumps(state | change))
-    before, result = contents(out), train(out, "eval.every=1", "steps=8")
+    before, result = contents(out), train(out, "steps=8", "eval.every=1")
     assert result.code == 2 and str(last) in result.err and contents(out) == before
     shutil.rmtree(last)
-    assert "Resuming after step 6" in train(out, "eval.every=1", "steps=7").err
+    assert "Resuming after step 6" in train(out, "steps=7", "eval.every=1").err
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_a_run_speaks_to_loopback_only_and_leaves_the_home_folder_alone(tmp_path
     home.mkdir()
     plain = {name: own for name, own in os.environ.items() if not re.match("RAY_(?!worker_nice)|GLOO_|HF_|XDG_", name)}
     tracer = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind", "-e", "signal=none", "-o", trace]
-    arguments = ["train", "demo", *SMALL, "steps=1", "--out", tmp_path / "run", "--json"]
+    arguments = ["train", "demo", *SMALL, "--out", tmp_path / "run", "--json"]
     apart(*arguments, command=NAMESPACE + tracer + COMMAND, env=plain | {"HOME": str(home)}).json()
 
     calls = re.findall(r'(?:connect|bind)\(.*?_port=htons\((\d+)\).*?"([\d.:a-f]+)"', trace.read_text())
