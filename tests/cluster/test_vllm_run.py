@@ -14,16 +14,12 @@ from counterturn.actors.vllm_engine import CPU_ENVIRONMENT, ENVIRONMENT
 from counterturn.cluster.recipe import MODELS
 
 from support import faults
-from support.commands import SMALL, apart, groups, here, metrics, started, until
+from support.commands import SMALL, forked, groups, here, metrics, started, until
 from support.history import COUNTED, assert_each_group_was_trained_once
 from support.hosts import Cluster
 from support.warm import python, warm
 
 pytestmark = pytest.mark.vllm
-
-
-def with_vllm(*arguments, **options):
-    return apart(*arguments, command=warm(vllm=True), **options)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +41,7 @@ def test_sampler_and_learner_agree_before_and_after_an_update(tmp_path, tied, ow
         "model.dtype=float32",
     ]
     out = tmp_path / "run"
-    with_vllm("train", "demo", *SMALL, *settings, "--out", out, "--json").json()
+    forked("train", "demo", *SMALL, *settings, "--out", out, "--json", vllm=True).json()
     before, *steps = metrics(out)
     assert max(line["self_check_gap"] for line in (before, *steps)) < 1e-4
     assert all(line["grad_norm"] > 0 and line["mismatch_kl"] < 1e-9 for line in steps)
@@ -82,7 +78,8 @@ def test_one_role_is_behind_vllms_openai_server_and_another_in_a_vllm_pool(tmp_p
         until(lambda: "startup complete" in server.log.read_text(), server)
         try:
             environment = os.environ | {"SERVER_KEY": "sk-1234"}
-            result = with_vllm("train", "demo", *SMALL, *settings, "--out", tmp_path / "run", "--json", env=environment)
+            out = ["--out", tmp_path / "run", "--json"]
+            result = forked("train", "demo", *SMALL, *settings, *out, vllm=True, env=environment)
         finally:
             server.terminate()  # It takes its engine with it.
             server.wait(120)

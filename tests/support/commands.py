@@ -68,9 +68,9 @@ def apart(*arguments, command=COMMAND, **options):
     return Result(done.returncode, done.stdout, done.stderr)
 
 
-def forked(*arguments, **options):
+def forked(*arguments, vllm=False, **options):
     """As `apart`, in a third of the time."""
-    return apart(*arguments, command=warm(), **options)
+    return apart(*arguments, command=warm(vllm=vllm), **options)
 
 
 def train(out, *overrides):
