@@ -11,8 +11,8 @@ from aiohttp import web
 from counterturn.actors.helper import Completion, Question
 from counterturn.actors.member import Lost
 from counterturn.envs.completions import completion, listen, refuse, respond
-from counterturn.envs.errors import HelperError
-from counterturn.envs.llm import Body, Line
+from counterturn.envs.errors import HelperError, UnusableReply
+from counterturn.envs.llm import UNUSABLE, Body, Line
 from counterturn.envs.protocol import Message
 from counterturn.envs.seeds import derive_seed
 
@@ -51,7 +51,7 @@ class OpenLine(Line):
     async def answer(self, role: str, request: Body, wants_json: bool = False) -> Body:
         """After one failure, nothing more is spent on the episode."""
         if self.failure:
-            raise HelperError(str(self.failure))
+            raise (UnusableReply if isinstance(self.failure, UnusableReply) else HelperError)(str(self.failure))
         self._asked += 1
         try:
             seed, section = derive_seed(self._seed, self._asked), self._sections[role]
@@ -145,5 +145,6 @@ class Gateway:
             body = await request.json()
             response = await line.answer(role, body, wants_json=kind == "json")
         except Exception as error:
-            return refuse(str(line.fail(error)), FAILED_DEPENDENCY, "helper_error")
+            code = UNUSABLE if isinstance(error, UnusableReply) else None
+            return refuse(str(line.fail(error)), FAILED_DEPENDENCY, "helper_error", code)
         return respond(body, response)

@@ -13,7 +13,14 @@ class RunError(Exception):
 
 
 class HelperError(RunError):
-    """A helper LLM gave no usable reply. In a run it fails one episode."""
+    """A helper LLM, or another service that an episode needs, failed. The policy is not to blame."""
+
+
+class UnusableReply(HelperError):
+    """A helper LLM answered, but no reply could be used, even after it was asked again.
+
+    The policy's own text may have caused that, so the episode gets the environment's lowest reward.
+    """
 
 
 class Terminated(SystemExit):

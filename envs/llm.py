@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from counterturn.envs.errors import HelperError
+from counterturn.envs.errors import HelperError, UnusableReply
 
 Body = dict[str, Any]
 """A request or a response of OpenAI's chat completions."""
@@ -16,6 +16,8 @@ Parse = Callable[[str], Any]
 
 READINGS = 3
 """How many replies may be unreadable before the episode fails."""
+UNUSABLE = "unusable_reply"
+"""The error code with which the gateway sends an `UnusableReply` over HTTP."""
 
 
 @dataclass
@@ -32,7 +34,8 @@ class Line:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(post) as response:
                 return dict(json.load(response))
         except urllib.error.HTTPError as error:
-            raise HelperError(json.load(error)["error"]["message"]) from None
+            failure = json.load(error)["error"]
+            raise (UnusableReply if failure.get("code") == UNUSABLE else HelperError)(failure["message"]) from None
 
     async def complete_async(self, role: str, request: Body) -> Body:
         return await asyncio.to_thread(self.complete, role, request)
@@ -76,7 +79,8 @@ class HelperLLM:
         except ValueError as error:
             unread.append(text)
             if len(unread) == READINGS:
-                raise HelperError(f"llm.{self.role} gave {READINGS} replies that could not be read: {error}") from None
+                cause = f"llm.{self.role} gave {READINGS} replies that could not be read: {error}"
+                raise UnusableReply(cause) from None
         return []
 
 
