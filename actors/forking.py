@@ -47,6 +47,7 @@ async def rebuild(rollout: Rollout, record: Record, turns: int, setting: Setting
         reward=sum(turn.reward for turn in episode.turns[:turns]),
         rerendered=episode.rerendered,
         cue=episode.cue,
+        lowest_reward=episode.lowest_reward,
         images=episode.images,  # It keeps those of its branches too.
     )
 

@@ -11,18 +11,21 @@ from typing import Any, Protocol
 from counterturn.actors.attempt import Attempt
 from counterturn.actors.engine import Reply, Request
 from counterturn.actors.examiner import GroupExaminer
+from counterturn.actors.forfeits import lower_forfeits
 from counterturn.actors.forking import Record, play_branch
 from counterturn.actors.instance import Setting
 from counterturn.actors.player import Limits, PolicyPlayer
 from counterturn.actors.ranking import rank_episodes
-from counterturn.actors.rollout import Ask, play_episode
+from counterturn.actors.rollout import Ask, Forfeited, play_episode
 from counterturn.actors.tally import Reports
 from counterturn.actors.wave import Target, alone
 from counterturn.credit.combine import Combination, is_scored, without_failures
 from counterturn.credit.origins import origin_of
 from counterturn.credit.protocol import Branch
 from counterturn.envs.episode import Episode, Group
+from counterturn.envs.errors import InputError
 from counterturn.envs.seeds import derive_seed
+from counterturn.envs.tracebacks import cause_of
 from counterturn.learner.chat import Chat
 
 
@@ -82,6 +85,7 @@ class GroupPlay:
             self.group.episodes = [own.episode for own in records]
             if self._order.part in limits.ranked and not limits.evaluating:
                 await self._rank(0, self.group.episodes)
+            lower_forfeits(self.group.episodes)
             self._scored = [(seat, own) for seat, own in enumerate(records) if is_scored(own.episode)]
             seen = without_failures(self.group)
             if seen.episodes and limits.branch_tokens:
@@ -155,6 +159,7 @@ class GroupPlay:
         await asyncio.gather(*map(lane, range(size)))
         for number in sorted(played):
             self._scored[asked[number][1].episode][1].episode.branches.append(played[number])
+        lower_forfeits(self.group.episodes)
         return [played[number] for number in sorted(played)]
 
     async def _branch(self, seat: int, index: int, method: str, branch: Branch) -> tuple[Episode, int]:
@@ -168,6 +173,15 @@ class GroupPlay:
         own = await play_branch(player.name, record, branch, setting, player, ask, self._limits.max_turns)
         self._worker.work.update(turns=player.turns, tokens=player.sampled)
         return replace(own, origin=origin_of(method, branch)), player.sampled
+
+    async def _rendering(self, function: Callable[..., Any], *arguments: object, short: bool = False) -> Any:
+        """Runs a player's work on messages. One that the chat template cannot take ends its episode, not the run."""
+        try:
+            return await self._worker.aside(function, *arguments, short=short)
+        except InputError:
+            raise
+        except Exception as error:
+            raise Forfeited(f"A message could not be rendered or read: {cause_of(error)}") from error
 
     def _leave_seat(self) -> None:
         self._worker.playing[self._replica] -= 1
@@ -193,7 +207,7 @@ class GroupPlay:
             name=self._name(index),
             seed=derive_seed(self._order.sampling_seed, index),
             generate=partial(send, self._samplers[frozen]),
-            aside=worker.aside,
+            aside=self._rendering,
             seconds=attempt.seconds["workers"],
         )
         return player, partial(send, attempt.sandboxes[member % len(attempt.sandboxes)])

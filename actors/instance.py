@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from counterturn.actors.gateway import Gateway, OpenLine
-from counterturn.envs.errors import HelperError, Terminated
+from counterturn.envs.errors import HelperError
+from counterturn.envs.faults import is_interrupt
 from counterturn.envs.images import Images
 from counterturn.envs.plugins import AGENT, ENVIRONMENTS, Plugin, build_environment, find_class
 from counterturn.envs.protocol import LINE, Environment, Message
 from counterturn.envs.remote import Remote
 from counterturn.envs.results import checked, has_images, with_named_images
+from counterturn.envs.waiting import WaitClock, watched
 
 OPENING = ("reset", "rank")
 """The methods that take an idle instance, and a line to the helper LLMs."""
@@ -45,12 +47,18 @@ class Call:
 
 @dataclass(frozen=True)
 class Answer:
+    """What an environment gave for a `Call`, or why it gave nothing."""
+
     result: Any = None
     failure: str = ""
     """Its cause. The episode is then over."""
+    forfeits: bool = False
+    """True if the failure is no fault of the infrastructure, so that a reply of the policy can have caused it."""
     replies: list[Message] = field(default_factory=list)
     images: Images = field(default_factory=dict)
     """Those that the result's messages name."""
+    lowest_reward: float = 0.0
+    """What the environment states after a `reset`."""
 
 
 def blocks(plugin: Plugin) -> bool:
@@ -71,9 +79,12 @@ class Instance:
         self.environment: Environment | None = None
         self._line: OpenLine | None = None
         self._restored = False
+        self.clock = WaitClock()
+        """Counts how long the latest call has queued, or waited for a service."""
 
     async def answer(self, call: Call) -> Answer:
         """A helper's failure is raised in place of whatever the environment made of it."""
+        self.clock = WaitClock()
         if call.method in OPENING and self._gateway:
             self.hang_up()
             setting = call.setting or Setting()
@@ -88,15 +99,17 @@ class Instance:
             arguments = (arguments[0] | {"usage": call.usage},)
         try:
             result = await self.call(call.method, *arguments)
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise HelperError("The environment's call was cancelled.") from None
+            if not (line and line.failure):
+                raise RuntimeError("The environment's call was cancelled.") from error
         except Exception:
             if not (line and line.failure):
                 raise
         except BaseException as error:  # Some libraries end a call that takes too long with one.
-            if isinstance(error, KeyboardInterrupt | Terminated | GeneratorExit) and not self.thread:
+            closed = isinstance(error, GeneratorExit) and not (error.__traceback__ and error.__traceback__.tb_next)
+            if closed or (is_interrupt(error) and not self.thread):
                 raise
             raise RuntimeError(f"The environment raised {error!r}.") from error
         if line and line.failure:
@@ -106,7 +119,8 @@ class Instance:
         result, images = checked(call.method, result), Images()
         if has_images(result):
             result = await asyncio.to_thread(with_named_images, result, images)
-        return Answer(result, replies=self.take_replies(), images=images)
+        lowest = checked("lowest_reward", await self.call("lowest_reward")) if call.method == "reset" else 0.0
+        return Answer(result, replies=self.take_replies(), images=images, lowest_reward=lowest)
 
     @property
     def replay_safe(self) -> bool:
@@ -123,7 +137,12 @@ class Instance:
 
     async def call(self, method: str, *arguments: Any) -> Any:
         if self.thread:
-            return await asyncio.get_running_loop().run_in_executor(self.thread, self.call_here, method, *arguments)
+            # A future of asyncio never ends if it is given StopIteration, and drops the traceback of some other errors.
+            loop = asyncio.get_running_loop()
+            result, error = await loop.run_in_executor(self.thread, self._outcome, method, arguments)
+            if error is not None:
+                raise error
+            return result
         result = self.call_here(method, *arguments)
         return await result if inspect.isawaitable(result) else result
 
@@ -144,8 +163,16 @@ class Instance:
         if self.environment:
             await self.call("close")
 
+    def _outcome(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, BaseException | None]:
+        try:
+            with watched(self.clock):
+                return self.call_here(method, *arguments), None
+        except BaseException as error:
+            return None, error
+
     def call_here(self, method: str, *arguments: Any) -> Any:
         self.environment = self.environment or build_environment(self.plugin)
         if method in OPENING and self._line:
             setattr(self.environment, LINE, self._line)
-        return getattr(self.environment, method)(*arguments)
+        member = getattr(self.environment, method)
+        return member(*arguments) if callable(member) else member

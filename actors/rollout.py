@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from counterturn.actors.forfeits import forfeit
 from counterturn.actors.instance import Answer, Call, Setting
 from counterturn.actors.member import Lost
 from counterturn.envs.episode import Episode, Turn
@@ -27,7 +28,11 @@ class Stop:
 
 
 class Failed(Exception):
-    pass
+    """An episode cannot go on. Its message is the cause."""
+
+
+class Forfeited(Failed):
+    """An episode cannot go on, and the infrastructure is not at fault. After a reply, the policy answers for it."""
 
 
 class Rollout:
@@ -46,23 +51,41 @@ class Rollout:
             self.episode.turns[-1].replies += self._replies
             self._replies = []
         if answer.failure:
-            raise Failed(answer.failure)
+            raise (Forfeited if answer.forfeits else Failed)(answer.failure)
+        if method == "reset":
+            self.episode.lowest_reward = answer.lowest_reward
         self.episode.images.update(answer.images)
         return answer.result
 
     @contextmanager
     def failing(self) -> Iterator[None]:
+        """Ends the episode as `failed` if the block cannot go on."""
         try:
             yield
         except (Failed, Lost) as failure:
             self.episode.end, self.episode.cause = "failed", LOST if isinstance(failure, Lost) else str(failure)
 
     async def go_on(self, player: Player, max_turns: int, snapshots: list[Any] | None = None) -> None:
-        """To the end. `snapshots` gains the environment's before each turn, if it offers them."""
+        """Plays to the end. `snapshots` gains the environment's before each turn, if it offers them."""
+        try:
+            await self._play(player, max_turns, snapshots)
+        except Forfeited as failure:
+            if not self.episode.turns:
+                raise
+            end_in_forfeit(self.episode, str(failure))
+
+    async def _act(self, player: Player) -> Turn | Stop:
+        try:
+            return await player(self.episode)
+        except Forfeited:  # The environment is still at play.
+            await self.call("leave")
+            raise
+
+    async def _play(self, player: Player, max_turns: int, snapshots: list[Any] | None) -> None:
         episode = self.episode
         while True:
             over = len(episode.turns) >= max_turns
-            turn = Stop(f"The episode reached rollout.max_turns={max_turns}.") if over else await player(episode)
+            turn = Stop(f"The episode reached rollout.max_turns={max_turns}.") if over else await self._act(player)
             if isinstance(turn, Stop):
                 if episode.turns:
                     settle(episode, await self.call("cut_short"))
@@ -84,6 +107,8 @@ class Rollout:
                 episode.metrics.setdefault(key, []).append(value)
             if step.truncated:
                 episode.end, episode.cause = "truncated", "The episode reached a limit of the environment's."
+            if step.forfeit:
+                forfeit(episode)
             if step.done:
                 return
 
@@ -94,6 +119,14 @@ def settle(episode: Episode, step: Step) -> None:
     episode.turns[-1].info = episode.turns[-1].info | step.info
     for key, value in step.metrics.items():
         episode.metrics.setdefault(key, []).append(value)
+    if step.forfeit:
+        forfeit(episode)
+
+
+def end_in_forfeit(episode: Episode, cause: str) -> None:
+    """Ends an episode in which the environment raised after a reply, and gives it the lowest reward."""
+    episode.end, episode.cause = "forfeited", cause
+    forfeit(episode)
 
 
 async def play_episode(

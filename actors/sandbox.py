@@ -13,10 +13,13 @@ from counterturn.actors.helper import Completion, Question
 from counterturn.actors.instance import OPENING, Answer, Call, Instance, Setting, blocks
 from counterturn.actors.member import Lost, Member
 from counterturn.actors.roster import Listing, Roster
+from counterturn.envs.faults import is_infrastructure
 from counterturn.envs.plugins import Plugin
 from counterturn.envs.tracebacks import cause_of
 
 CLOSING_SECONDS = 5
+MOST_QUEUED_SHARE = 0.1
+"""A call that spent more of its deadline in queues, and then passed it, fails and is no forfeit."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,11 @@ class Sandbox(Member):
                 answer = Answer() if call.method == "leave" else await instance.answer(call)
         except Exception as error:
             cause, replies = cause_of(error), instance.take_replies()
+            forfeits = not is_infrastructure(error)
             if deadline.expired():
+                # A reply can hold an endless loop. But it is not to blame for a queue, or for a slow helper LLM.
+                queued = instance.clock.seconds > MOST_QUEUED_SHARE * (self._options.deadline or 0)
+                forfeits = not (queued or instance.awaited_role())
                 cause = (
                     f"The environment's {call.method} took more than rollout.step_deadline={self._options.deadline} s."
                 )
@@ -113,7 +120,7 @@ class Sandbox(Member):
                 else:  # A thread cannot be killed, nor its processes told from others'. The pool ends the sandbox.
                     self.work["hung"] += not instance.kill()
             self._discard(call.episode)
-            return Answer(failure=cause, replies=replies)
+            return Answer(failure=cause, forfeits=forfeits, replies=replies)
         stepped = call.method == "step"
         over = call.method in ("leave", "cut_short", "rank") or (stepped and answer.result.done)
         if over and self._playing.pop(call.episode, None):

@@ -35,7 +35,10 @@ class Display:
         if numbers and self._progress.disable:
             console.print(f"step {step}/{self._steps}  {numbers}")
         if "eval_success" in line:
-            held_out = f"success {line['eval_success']:.3f}  turns {line['eval_turns']:.2f}"
+            turns = (
+                f"  turns {line['eval_turns']:.2f}" if "eval_turns" in line else ""
+            )  # Every episode may have failed.
+            held_out = f"success {line['eval_success']:.3f}{turns}"
             console.print(f"step {step}/{self._steps}  held out, {line['eval_episodes']} episodes: {held_out}")
 
 

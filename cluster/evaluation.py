@@ -24,7 +24,7 @@ from counterturn.envs.errors import require
 def reliability(tally: Tally, attempts: int) -> dict[str, float]:
     """The chance that of k attempts at a game all succeed, pass^k, and that any does, pass@k.
 
-    Both are means over every choice of k of a group's scored episodes, and then over the groups that have so many.
+    Both are means over every choice of k of a group's episodes, and then over the groups. A failed one is a loss.
     A task that comes again has another seed, which may make it another game, so its groups are not pooled.
     """
     outcomes: defaultdict[int, list[float]] = defaultdict(list)
@@ -41,16 +41,21 @@ def reliability(tally: Tally, attempts: int) -> dict[str, float]:
 
 
 def evaluation_line(tally: Tally, attempts: int) -> Line:
-    counts = {"episodes": tally.counts["episodes"], "failed_episodes": tally.counts["failed"]}
-    return {f"eval_{name}": value for name, value in (tally.means() | reliability(tally, attempts) | counts).items()}
+    """Returns the `eval_*` keys of a line in `metrics.jsonl`."""
+    counts = {"episodes": tally.counts["episodes"]}
+    counts |= {f"{end}_episodes": tally.counts[end] for end in ("failed", "forfeited")}
+    line = tally.with_forfeits_lowered().means() | reliability(tally, attempts) | counts
+    return {f"eval_{name}": value for name, value in line.items()}
 
 
 def summarize(tally: Tally, attempts: int) -> dict[str, Any]:
-    kinds = {"success": share_interval, "reward": mean_interval, "turns": mean_interval}
-    intervals = {name: kind(tally.values[name], tally.tasks) if tally.tasks else None for name, kind in kinds.items()}
-    counts = {name: tally.counts[name] for name in ("episodes", "failed", "truncated")}
-    means = dict.fromkeys(kinds) | tally.means() | reliability(tally, attempts)
-    return counts | {"tasks": len(set(tally.tasks))} | means | {"intervals": intervals}
+    """Returns the result of `counterturn eval`. Success is over every episode, and the other means over the scored."""
+    tally, tasks = tally.with_forfeits_lowered(), [own.task for own in tally.outcomes]
+    intervals = {"success": share_interval(tally.values["success"], tasks) if tasks else None}
+    intervals |= {name: mean_interval(tally.values.get(name, []), tally.tasks) for name in ("reward", "turns")}
+    counts = {name: tally.counts[name] for name in ("episodes", "failed", "forfeited", "truncated")}
+    means = dict.fromkeys(intervals) | tally.means() | reliability(tally, attempts)
+    return counts | {"tasks": len(set(tasks))} | means | {"intervals": intervals}
 
 
 async def play_held_out(plan: Plan, batches: Batches) -> Tally:

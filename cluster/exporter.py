@@ -35,7 +35,8 @@ GAUGES = {
 }
 COUNTERS = {
     "episodes": "Training episodes played.",
-    "failed_episodes": "Training episodes that met a fault.",
+    "failed_episodes": "Training episodes that met a fault of the infrastructure.",
+    "forfeited_episodes": "Training episodes in which the environment raised after a reply.",
     "truncated_episodes": "Training episodes that hit a limit.",
     "sampled_tokens": "Action tokens sampled for training.",
     "tree_tokens": "Tokens in the learner's training passes.",

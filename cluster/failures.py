@@ -5,6 +5,7 @@ from collections import Counter
 from counterturn.actors.rollout import LOST
 from counterturn.actors.tally import Tally
 from counterturn.cluster.batches import Batch
+from counterturn.cluster.causes import Forfeits, listed
 from counterturn.cluster.display import warn
 from counterturn.cluster.plan import Plan
 from counterturn.cluster.poison import SET_ASIDE, Poison
@@ -13,8 +14,11 @@ from counterturn.envs.errors import RunError
 MOST_SKIPPED_STEPS = 3
 
 
-def report_failures(tally: Tally, plan: Plan) -> None:
-    """Warns of a few failed episodes, and stops the run for too many. Training outlasts those that deaths took."""
+def report_failures(tally: Tally, plan: Plan, forfeits: Forfeits | None = None) -> None:
+    """Warns of a few failed or forfeited episodes, and stops the run for too many.
+
+    Training outlasts the episodes that deaths took. `forfeits` remembers earlier batches.
+    """
     share, played = plan.recipe.rollout.max_failed_share, tally.counts["episodes"]
     if tally.causes[LOST]:
         hint = "" if plan.replay_safe else " They would be played again if the environment set replay_safe."
@@ -24,23 +28,21 @@ def report_failures(tally: Tally, plan: Plan) -> None:
     report_causes("episodes", causes, played, share, plan.shown)
     of_branches = Counter({cause: count for cause, count in tally.branch_causes.items() if cause != LOST})
     report_causes("branches", of_branches, tally.counts["branches"], share, plan.shown)
+    (forfeits or Forfeits(plan.recipe.rollout.max_forfeited_share, plan.shown)).review(tally)
 
 
 def report_causes(kind: str, causes: Counter[str], played: int, share: float, shown: set[str] | None = None) -> None:
-    """`shown` gains each traceback's frames. Of one that it holds, a warning has only the last line."""
+    """Warns of the causes of failures, or raises `RunError` above `share`. `shown` holds the kinds seen before."""
     if not (failed := causes.total()):
         return
-    cause = causes.most_common(1)[0][0]
     if failed > share * played:
         raise RunError(
-            f"{failed} of {played} {kind} failed, more than rollout.max_failed_share={share}. "
-            f"The commonest cause:\n{cause}"
+            f"{failed} of {played} {kind} failed, more than rollout.max_failed_share={share}:\n"
+            + listed(causes.elements(), set())
         )
-    frames = "".join(line for line in cause.splitlines() if line.lstrip(" |").startswith('File "'))
-    if shown is not None:
-        cause = cause.splitlines()[-1] if frames in shown else cause
-        shown.add(frames)
-    warn(f"{failed} of {played} {kind} failed, and are left out. The commonest cause: {cause}")
+    counted = " They count as no success." * (kind == "episodes")
+    kinds = listed(causes.elements(), set() if shown is None else shown)
+    warn(f"{failed} of {played} {kind} failed, and are left out.{counted}\n{kinds}")
 
 
 class Failures:
@@ -49,9 +51,10 @@ class Failures:
     def __init__(self, plan: Plan, poison: Poison) -> None:
         self._plan, self._poison = plan, poison
         self._barren = self._skipped = 0
+        self._forfeits = Forfeits(plan.recipe.rollout.max_forfeited_share, plan.shown)
 
     def review(self, batch: Batch) -> None:
-        report_failures(batch.total, self._plan)
+        report_failures(batch.total, self._plan, self._forfeits)
         causes: dict[int, str | None] = {}
         for group in batch.groups:
             task, own = group.order.task, group.tally.causes

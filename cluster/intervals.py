@@ -1,8 +1,9 @@
 """95% intervals for means over episodes. Episodes of one task are not independent, so the task is the unit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
@@ -29,3 +30,16 @@ def share_interval(values: Sequence[float], tasks: Sequence[int]) -> list[float]
     centre = (share + Z**2 / (2 * count)) / (1 + Z**2 / count)
     half = Z * math.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
     return [max(0.0, centre - half), min(1.0, centre + half)]
+
+
+def success_of(line: Mapping[str, Any], prefix: str = "") -> float:
+    """Returns the success rate in a line of `metrics.jsonl`, over all the episodes that were asked for.
+
+    `prefix` is `eval_` for the held-out rate. A stored line that does not count forfeited episodes left the failed
+    ones out of its rate, so they are put back in.
+    """
+    rate = float(line[f"{prefix}success"])
+    failed, played = line.get(f"{prefix}failed_episodes"), line.get(f"{prefix}episodes")
+    if f"{prefix}forfeited_episodes" in line or not (isinstance(failed, int) and isinstance(played, int) and played):
+        return rate
+    return rate * (1 - failed / played)

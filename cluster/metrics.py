@@ -79,6 +79,7 @@ def step_line(
         "tied_groups": counts["tied_groups"],
         "dropped_groups": len(batch.dropped),
         "failed_episodes": counts["failed"],
+        "forfeited_episodes": counts["forfeited"],
         "truncated_episodes": counts["truncated"],
         "cut_actions": counts["cut_actions"],
         "sampled_tokens": counts["sampled_tokens"],

@@ -96,7 +96,8 @@ def run_summary(result: Result) -> str:
     if "eval_success" in result:
         rows.append(("held-out success", f"{result['eval_success_before']:.3f} -> {result['eval_success']:.3f}"))
     if "episodes" in result:
-        rows.append(("episodes", f"{result['episodes']} played, {result['failed_episodes']} failed"))
+        forfeited = f", {count} forfeited" if (count := result.get("forfeited_episodes")) else ""
+        rows.append(("episodes", f"{result['episodes']} played, {result['failed_episodes']} failed{forfeited}"))
     if restarts := [f"{count} of {name}" for name, count in result.get("restarts", {}).items() if count]:
         rows.append(("restarts", ", ".join(restarts)))
     if result.get("set_aside"):
@@ -161,7 +162,7 @@ def evaluation(result: Result) -> str:
         return f"{result[name]:.3f}" + (f"  (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
 
     head = f"{result['episodes']} episodes of {result['tasks']} tasks"
-    head += f", {result['failed']} failed, {result['truncated']} truncated"
+    head += f", {result['failed']} failed, {result['forfeited']} forfeited, {result['truncated']} truncated"
     means = [name for name, value in result.items() if isinstance(value, float)]
     return f"{head}\n{_rows((name, shown(name)) for name in means)}" if means else head
 

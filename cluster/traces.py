@@ -10,6 +10,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from counterturn.cluster.bootstrap import Values
+from counterturn.cluster.intervals import success_of
 from counterturn.cluster.run_folder import Line, RunFolder, is_run
 from counterturn.cluster.validation import flatten
 from counterturn.envs.errors import require
@@ -78,15 +79,19 @@ def read_trace(folder: Path, metric: str) -> Trace:
     planned, last = int(settings.get("steps") or done), kept[-1] if kept else {}
     remarks = [f"is unfinished, at step {done} of {planned}"] * (done < planned)
     played, failed = (last.get(prefix + key) for key in ("episodes", "failed_episodes"))
-    scored = played - (failed if _is_number(failed) else 0) if _is_number(played) else 0
-    if failed and scored:
+    played, failed = (own if _is_number(own) else 0 for own in (played, failed))
+    if failed and played and metric.endswith("success"):
+        remarks.append(f"has {failed} of {played} episodes that failed, and count as no success, in its last {metric}")
+    elif failed and (scored := played - failed):
         remarks.append(f"has its last {metric} from {scored} of {played} episodes, as the others failed")
     return Trace(
         folder=folder,
         seed=settings["seed"],
         spent=spent,
-        values=np.array([line[metric] for line in kept], float),
-        grain=1 / scored if scored and metric.endswith("success") else 0,
+        values=np.array(
+            [success_of(line, prefix) if metric == f"{prefix}success" else line[metric] for line in kept], float
+        ),
+        grain=1 / played if played and metric.endswith("success") else 0,
         finished=done >= planned,
         remarks=remarks,
     )

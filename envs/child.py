@@ -17,9 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from counterturn.envs.errors import HelperError, InputError
+from counterturn.envs.faults import is_infrastructure
 from counterturn.envs.llm import Line
 from counterturn.envs.plugins import ENVIRONMENTS, find_class
 from counterturn.envs.protocol import LINE, Environment, Start, Step
+from counterturn.envs.reads import RECORDING, start_recording
 from counterturn.envs.results import checked
 from counterturn.envs.tracebacks import cause_of, explained
 
@@ -69,6 +71,7 @@ def from_json(value: dict[str, Any]) -> Any:
 class _Child:
     def __init__(self) -> None:
         self._environment: Environment | None = None
+        self._reads = start_recording()
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
 
@@ -82,6 +85,10 @@ class _Child:
             self._environment = kind(
                 **{key: _typed(_kind(keys[key]), value) for key, value in request["options"].items()}
             )
+        if method == "reads":
+            return [list(paths) for paths in vars(self._reads).values()]
+        if method == "step":  # Only what is read at the start ties a run to its data.
+            RECORDING.set(None)
         if method == "close" and not self._environment:
             return None
         if "line" in request:
@@ -113,8 +120,8 @@ def serve(descriptor: int) -> None:
     while True:
         try:
             reply = json.dumps({"result": child.answer(json.loads(requests.get()))}, default=_as_json)
-        except Exception as error:
+        except BaseException as error:  # No signal of the terminal reaches this process, so any of them is the code's.
             ours = isinstance(error, InputError | HelperError)
-            text = explained(error) if ours else cause_of(error)
-            reply = json.dumps({"error": text, "kind": type(error).__name__ if ours else ""})
+            kind = type(error).__name__ if ours else "RunError" if is_infrastructure(error) else "EnvironmentCrash"
+            reply = json.dumps({"error": explained(error) if ours else cause_of(error), "kind": kind})
         connection.sendall(reply.encode() + b"\n")

@@ -7,8 +7,11 @@ from typing import Any, Literal
 from counterturn.envs.images import Images
 from counterturn.envs.protocol import Message, Start
 
-End = Literal["finished", "truncated", "failed"]
-"""`truncated` episodes hit a limit and are scored. `failed` ones met a fault, and are left out of every statistic."""
+End = Literal["finished", "truncated", "forfeited", "failed"]
+"""A `truncated` episode hit a limit, and is scored. In a `forfeited` one the environment raised after a reply, and it
+has the lowest reward. A `failed` one met a fault of the infrastructure: it is no success, and is not trained on."""
+LONG_INT = 1
+"""The msgpack extension type for an int of more than 64 bits, which holds its hexadecimal digits."""
 
 
 @dataclass(kw_only=True)
@@ -78,7 +81,7 @@ class Episode:
     success: bool = False
     end: End = "finished"
     cause: str = ""
-    """Why it was truncated or failed."""
+    """Why it was truncated, forfeited or failed."""
     rerendered: bool = False
     """True if each context was rendered afresh from the messages, false if it grew from the one before."""
     metrics: dict[str, list[float]] = field(default_factory=dict)
@@ -92,6 +95,10 @@ class Episode:
     """The environment's, where a method needs it."""
     images: Images = field(default_factory=dict, repr=False)
     """The files that its messages name, and those of its branches. A group's episodes share the bytes."""
+    lowest_reward: float = field(default=0.0, compare=False)
+    """What its environment stated at the reset. It is not kept at rest."""
+    has_lowest_reward: bool = field(default=False, compare=False)
+    """True if it was forfeited, by an exception or by `Step.forfeit`. It is not kept at rest."""
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Episode":
@@ -140,14 +147,20 @@ class Group:
 
         images = {name: image for episode in self.episodes for name, image in episode.images.items()}
         episodes = [vars(episode) | {"images": list(episode.images)} for episode in self.episodes]
-        packed: bytes = msgpack.packb(vars(self) | {"episodes": episodes, "images": images}, default=vars)
+
+        def packable(value: Any) -> Any:
+            return msgpack.ExtType(LONG_INT, hex(value).encode()) if isinstance(value, int) else vars(value)
+
+        # A policy's tool call or a helper LLM's reply can hold a lone surrogate, which UTF-8 cannot.
+        fields = vars(self) | {"episodes": episodes, "images": images}
+        packed: bytes = msgpack.packb(fields, default=packable, unicode_errors="replace")
         return packed
 
     @classmethod
     def unpack(cls, payload: bytes) -> "Group":
         import msgpack
 
-        group = msgpack.unpackb(payload, strict_map_key=False)
+        group = msgpack.unpackb(payload, strict_map_key=False, ext_hook=lambda _, digits: int(digits, 16))
         images = group.pop("images")
         episodes = [own | {"images": {name: images[name] for name in own["images"]}} for own in group["episodes"]]
         return cls(**group | {"episodes": list(map(Episode.of, episodes))})

@@ -49,6 +49,8 @@ class Step:
     """Numbers that are averaged over the turns that report them."""
     truncated: bool = False
     """Ends the episode at a limit that the policy ran into, such as a time-out of its own code. It is still scored."""
+    forfeit: bool = False
+    """Ends the episode as a loss, whose whole reward is the lowest: see `Environment.lowest_reward`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +65,9 @@ class Rewriting(Step):
 class Environment(ABC):
     """A dataclass whose fields are the recipe's `env.*` keys. An instance plays one episode at a time.
 
-    `reset` and `step` may be plain or `async`. One that raises ends the episode as `failed`, which is not a loss.
+    `reset` and `step` may be plain or `async`. An exception after the policy's first reply forfeits the episode, which
+    is trained on with the lowest reward. Raise `RunError` for a fault of the infrastructure: the episode is then
+    `failed`, and is not trained on.
 
         @dataclass
         class Echo(Environment):
@@ -101,6 +105,13 @@ class Environment(ABC):
     def cut_short(self) -> Step | Awaitable[Step]:
         """What an episode earns when a limit of the run, such as `rollout.max_turns`, ends it before `step` does."""
         return Step()
+
+    def lowest_reward(self) -> float:
+        """Returns the lowest total reward that the current episode can earn, which it gets if it is forfeited.
+
+        A forfeit is also lowered to the worst reward of its group, so it never beats a loss.
+        """
+        return 0.0
 
     def ranks_groups(self) -> bool:
         """True if episodes earn what `rank` gives them, beside the rewards of their steps."""

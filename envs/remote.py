@@ -13,11 +13,14 @@ from typing import Any
 import psutil
 
 from counterturn.envs.child import from_json
-from counterturn.envs.errors import HelperError, InputError, RunError
+from counterturn.envs.errors import HelperError, InputError, RunError, UnusableReply
+from counterturn.envs.faults import EnvironmentCrash
 from counterturn.envs.protocol import LINE, Environment, Message, Rewriting, Split, Start, Step
 
 BOOT = """
-import importlib.util, sys, types
+import sys
+sys.path[:] = filter(None, sys.path)  # The current folder's files must not pass for packages.
+import importlib.util, types
 if sys.version_info < (3, 10):
     sys.exit("env.python needs Python 3.10 or newer.")
 package = sys.modules["counterturn"] = types.ModuleType("counterturn")
@@ -28,7 +31,7 @@ spec.loader.exec_module(package.envs)
 importlib.import_module("counterturn.envs.child").serve(int(sys.argv[2]))
 """
 """Lends this folder to an interpreter in which Counterturn is not installed."""
-ERRORS = {"InputError": InputError, "HelperError": HelperError}
+ERRORS = {kind.__name__: kind for kind in (InputError, HelperError, UnusableReply, EnvironmentCrash)}
 
 
 class Remote(Environment):
@@ -86,6 +89,9 @@ class Remote(Environment):
     def cut_short(self) -> Step:
         return Step(**self.call("cut_short"))
 
+    def lowest_reward(self) -> float:
+        return float(self.call("lowest_reward"))
+
     def demonstrate(self, messages: list[Message], seed: int) -> str:
         return str(self.call("demonstrate", messages, seed))
 
@@ -127,7 +133,10 @@ class Remote(Environment):
             line = self._pipe.readline()
         if not line:
             self.kill()
-            raise RunError(f"The environment's process under {self._python} ended during {method}.")
+            # An exit or a segmentation fault is the doing of its own code. These two signals come from outside.
+            killed = self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
+            message = f"The environment's process under {self._python} ended during {method}."
+            raise (RunError if killed else EnvironmentCrash)(message)
         reply = json.loads(line, object_hook=from_json)
         if "error" in reply:
             raise ERRORS.get(reply["kind"], RunError)(reply["error"])

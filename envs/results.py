@@ -2,48 +2,93 @@
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from counterturn.envs.images import Images, named
-from counterturn.envs.protocol import Message, Start, Step
+from counterturn.envs.plain import Copier
+from counterturn.envs.protocol import Message, Rewriting, Start, Step
 
 EXPECTED = {"reset": Start, "step": Step, "cut_short": Step, "demonstrate": str, "gold_answer": str}
+LARGEST_REWARD = 1e18
+"""Beyond this, the square of an advantage would overflow float32."""
 
 
 def checked(method: str, result: Any) -> Any:
-    """What an environment's method returned, as a copy in plain data. Anything that could not be stored raises here."""
+    """Returns what an environment's method returned, as a copy in plain data. What cannot be stored raises here."""
     if method == "rank":
         if not (isinstance(result, list) and all(isinstance(own, Step) for own in result)):
             raise TypeError(f"rank must return a list of Steps, and returned {result!r:.80}.")
         return [checked("step", own) for own in result]
-    expected = EXPECTED.get(method, object)
+    expected, copier = EXPECTED.get(method, object), Copier()
     if not isinstance(result, expected):
         raise TypeError(f"{method} must return a {expected.__name__}, and returned {result!r:.80}.")
     if isinstance(result, Start):
         if not result.messages:
             raise ValueError("reset must give at least one message.")
-        return Start(_messages(result.messages), _plain(result.tools))
+        return Start(_messages(result.messages, copier), _tools(result.tools, copier))
     if isinstance(result, Step):
-        metrics = {name: float(value) for name, value in result.metrics.items()}
-        if not all(map(math.isfinite, (result.reward, *metrics.values()))):
-            raise ValueError(f"step gave a number that is not finite: reward {result.reward}, metrics {metrics}.")
-        plain = replace(result, observation=_messages(result.observation), info=_plain(result.info), metrics=metrics)
-        done = bool(result.done or result.truncated)
-        return replace(
-            plain,
-            reward=float(result.reward),
-            done=done,
-            success=bool(result.success),
-            truncated=bool(result.truncated),
-        )
-    return _plain(result) if method == "snapshot" else result
+        return _step(result, copier)
+    if method == "lowest_reward":
+        return _reward(result)
+    if method == "snapshot":  # It is not stored, and `restore` must get back the same types.
+        return json.loads(json.dumps(result))
+    return copier.copy(result) if expected is str else result
 
 
-def _messages(messages: list[Message]) -> list[Message]:
-    if not all(isinstance(own, dict) and "role" in own and isinstance(own.get("content"), str) for own in messages):
+def _step(step: Step, copier: Copier) -> Step:
+    if not isinstance(info := copier.copy(step.info), dict):
+        raise TypeError(f"info must be a dict, not {step.info!r:.80}.")
+    if isinstance(step, Rewriting):
+        step = replace(step, history=_messages(step.history, copier), tools=_tools(step.tools, copier))
+    return replace(
+        step,
+        observation=_messages(step.observation, copier),
+        reward=_reward(step.reward),
+        done=bool(step.done or step.truncated or step.forfeit),
+        success=bool(step.success),
+        info=info,
+        metrics={copier.copy(str(name)): _metric(value) for name, value in step.metrics.items()},
+        truncated=bool(step.truncated),
+        forfeit=bool(step.forfeit),
+    )
+
+
+def _reward(value: Any) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"a reward must be a number, not {value!r:.80}.")
+    if not abs(reward := float(value)) <= LARGEST_REWARD:
+        raise ValueError(f"the reward {reward} is not finite, or is larger than {LARGEST_REWARD:g}.")
+    return reward
+
+
+def _metric(value: Any) -> float:
+    """One that is missing or too large for a float is NaN, which is stored and left out of the means."""
+    with suppress(OverflowError):
+        return math.nan if value is None else float(value)
+    return math.nan
+
+
+def _tools(tools: list[dict[str, Any]] | None, copier: Copier) -> list[dict[str, Any]]:
+    plain = copier.copy(tools or [])
+    if not (isinstance(plain, list) and all(isinstance(own, dict) for own in plain)):
+        raise TypeError(f"tools must be a list of JSON schemas, not {tools!r:.80}.")
+    return plain
+
+
+def _messages(messages: list[Message], copier: Copier) -> list[Message]:
+    messages = list(messages) if isinstance(messages, Iterator) else messages
+    if not (isinstance(messages, list | tuple) and all(map(_is_message, messages))):
         raise TypeError(f'Messages must be a list of dicts with a "role" and a text "content", not {messages!r:.80}.')
-    return [_plain(own | {"images": None}) | _files(own) if _has_files(own) else _plain(own) for own in messages]
+    return [
+        copier.copy(own | {"images": None}) | _files(own) if _has_files(own) else copier.copy(own) for own in messages
+    ]
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
 
 
 def _has_files(message: Message) -> bool:
@@ -70,7 +115,3 @@ def with_named_images(result: Start | Step, images: Images) -> Start | Step:
     if isinstance(result, Start):
         return replace(result, messages=named(result.messages, images))
     return replace(result, observation=named(result.observation, images))
-
-
-def _plain(data: Any) -> Any:
-    return json.loads(json.dumps(data, ensure_ascii=False).encode())

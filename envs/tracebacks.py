@@ -1,6 +1,8 @@
 """Tells the errors of a user's code from ours, and gives their traceback without the frames that led to their code."""
 
 import inspect
+import itertools
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -9,10 +11,14 @@ from pathlib import Path
 from types import FrameType
 
 from counterturn.envs.errors import InputError, RunError
+from counterturn.envs.faults import grouped
 
 PROTOCOLS = {"counterturn.envs.protocol", "counterturn.credit.protocol"}
 INSTALLED = {"site-packages", "dist-packages"}
+IMPORTING = {"counterturn.envs.user_code", "importlib._bootstrap", "importlib._bootstrap_external"}
 RESULTS = "counterturn.envs.results"
+LONGEST_CAUSE = 20_000
+"""Characters. An exception's message can be as long as a web page."""
 
 
 def users_traceback(error: BaseException) -> str:
@@ -22,10 +28,23 @@ def users_traceback(error: BaseException) -> str:
 
 
 def cause_of(error: BaseException) -> str:
-    """Why an episode failed."""
+    """Returns why an episode failed or was forfeited, as text of bounded length that UTF-8 can hold."""
     if isinstance(error, InputError | RunError):
-        return str(error)
-    return _users_fault(error) or "".join(traceback.format_exception(error, limit=-3)).strip()
+        cause = str(error) or type(error).__name__
+    else:
+        cause = _users_fault(error) or "".join(traceback.format_exception(error, limit=-3)).strip()
+    if len(cause) > LONGEST_CAUSE:
+        cause = f"{cause[: LONGEST_CAUSE // 2]} [...] {cause[-LONGEST_CAUSE // 2 :]}"
+    return cause.encode(errors="backslashreplace").decode()
+
+
+def kind_of(cause: str) -> str:
+    """Returns what the causes of one bug have in common, though their messages may quote the policy or the task.
+
+    For a traceback, that is the line that raised and the exception's type. For a message, it is the opening words.
+    """
+    raised = re.findall(r'^[ |]+File (".*", line \d+).*\n(?:[ |]*  .*\n)*[ |]*([\w.<>]+)', cause, re.MULTILINE)
+    return " ".join(raised[-1]) if raised else re.sub(r"\d+", "0", cause.partition(": ")[0])[:60]
 
 
 def explained(error: BaseException) -> str:
@@ -58,12 +77,13 @@ def _trim(report: traceback.TracebackException, error: BaseException) -> bool:
     """Says whether the error, or one that caused it, is the user's."""
     frames = _frames(error)
     first = next((index for index, frame in enumerate(frames) if _is_users(frame)), len(frames))
-    del report.stack[:first]
+    shown = [index >= first and _module(frame) not in IMPORTING for index, frame in enumerate(frames)]
+    report.stack[:] = itertools.compress(report.stack, shown)
     found = bool(report.stack) or (isinstance(error, SyntaxError) and _is_users_file(error.filename or ""))
     if report.__context__ and error.__context__:
         _trim(report.__context__, error.__context__)
     causes = [(report.__cause__, error.__cause__)]
-    causes += zip(getattr(report, "exceptions", None) or (), getattr(error, "exceptions", ()), strict=False)
+    causes += zip(getattr(report, "exceptions", None) or (), grouped(error), strict=False)
     caused = [_trim(part, cause) for part, cause in causes if part and cause]
     return found or any(caused)
 

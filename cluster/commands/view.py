@@ -25,7 +25,8 @@ def view(
     step: Annotated[str, typer.Option(help="Export groups of this step, or of a range such as 3-7.")] = "",
     part: Annotated[str, typer.Option(help="Export groups of this part of a mixture.")] = "",
     outcome: Annotated[
-        str, typer.Option(help="Export groups with such an episode: success, no-success, truncated or failed.")
+        str,
+        typer.Option(help="Export groups with such an episode: success, no-success, truncated, forfeited or failed."),
     ] = "",
     text: Annotated[str, typer.Option(help="Export groups with an episode that holds this text.")] = "",
     as_json: Json = False,

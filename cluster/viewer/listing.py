@@ -24,6 +24,7 @@ OUTCOMES: dict[str, Callable[[Row], bool]] = {
     "success": lambda row: row["end"] != "failed" and row["success"],
     "no-success": lambda row: row["end"] != "failed" and not row["success"],
     "truncated": lambda row: row["end"] == "truncated",
+    "forfeited": lambda row: row["end"] == "forfeited",
     "failed": lambda row: row["end"] == "failed",
 }
 

@@ -28,6 +28,7 @@ def overview(run: RunFolder) -> dict[str, Any]:
         "steps": recipe.get("steps", 0),
         "episodes": sum(line.get("episodes", 0) for line in lines),
         "failed": sum(line.get("failed_episodes", 0) for line in lines),
+        "forfeited": sum(line.get("forfeited_episodes", 0) for line in lines),
         "curves": curves(lines),
     }
 

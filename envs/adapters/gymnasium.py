@@ -8,9 +8,9 @@ from typing import Any
 
 from counterturn.envs.commands import command_of
 from counterturn.envs.errors import InputError, require
-from counterturn.envs.plugins import import_file
 from counterturn.envs.protocol import Environment, Message, Start, Step
 from counterturn.envs.speech import spoken
+from counterturn.envs.user_code import call_from, current_folder, import_file
 
 HIGHLIGHTED = re.compile(r"\x1b\[(?:\d+;)*4[0-7](?:;\d+)*m(.*?)\x1b\[0m")
 """Gymnasium's own boards show the player's place by a background colour alone."""
@@ -37,6 +37,8 @@ class Gymnasium(Environment):
     """The least reward of a successful episode, unless `info` has `is_success` or `success`."""
     replay_safe: bool = False  # type: ignore[misc]
     """Set it if the same seed and actions give the same episode, and playing again changes nothing outside."""
+    forfeit: float = 0.0
+    """The lowest reward of an episode, which it gets if the environment raises after a reply."""
 
     def __post_init__(self) -> None:
         require(
@@ -69,12 +71,14 @@ class Gymnasium(Environment):
         # The run's seed stays out of it, or training could draw a game that is held out.
         observation, _ = self._game.reset(seed=task)
         self._earned = 0.0
+        self._stalled = False
         system = [{"role": "system", "content": self.system}] if self.system else []
         return Start([*system, _told(self._shown(observation), self._menu())])
 
     def step(self, action: Message) -> Step:
         move = self._chosen(action) if self._choices else spoken(action["content"]).strip()
         if move is None:
+            self._stalled = True
             return Step([_told(self._menu())], reward=-self.invalid_cost, info={"kind": "invalid"})
         observation, reward, terminated, truncated, info = self._game.step(move)
         self._earned += float(reward)
@@ -86,6 +90,13 @@ class Gymnasium(Environment):
             success=bool(success),
             truncated=bool(truncated and not terminated),
         )
+
+    def cut_short(self) -> Step:
+        """Where moves cost reward and invalid replies are free, running out the turns must not beat moving."""
+        return Step(forfeit=self._stalled and not self.invalid_cost and self._earned <= 0)
+
+    def lowest_reward(self) -> float:
+        return self.forfeit
 
     def close(self) -> None:
         if hasattr(self._game, "close"):
@@ -101,9 +112,12 @@ class Gymnasium(Environment):
         if self.file:
             require(self.file.is_file() and self.file.suffix == ".py", f"env.file={self.file} is not a Python file.")
         own = getattr(import_file(self.file.resolve()), self.id, None) if self.file else None
+        folder = self.file.resolve().parent if self.file else current_folder()
         try:
+            if own:
+                return own(**self.options)
             # Its checker holds text to the characters of a space, which a model does not keep to.
-            return own(**self.options) if own else gymnasium.make(self.id, disable_env_checker=True, **self.options)
+            return call_from(folder, gymnasium.make, self.id, disable_env_checker=True, **self.options)
         except (gymnasium.error.Error, ModuleNotFoundError, TypeError) as error:
             raise InputError(f"Cannot make env.id={self.id}: {error}") from error
 

@@ -48,6 +48,8 @@ class OpenEnv(Environment):
     """The least reward of a successful episode."""
     replay_safe: bool = False  # type: ignore[misc]
     """Set it if the same seed and actions give the same episode, and playing again changes nothing outside."""
+    forfeit: float = 0.0
+    """The lowest reward of an episode, which it gets if the environment raises after a reply."""
 
     def __post_init__(self) -> None:
         require(
@@ -77,6 +79,7 @@ class OpenEnv(Environment):
             past = task - self._sizes[self.train_split]
             chosen["split"], chosen["index"] = (self.train_split, task) if past < 0 else (self.test_split, past)
         self._earned, first = 0.0, self._ask("reset", **self.options, **chosen)
+        self._stalled = False
         self._socket = self._client.async_client._ws
         system = [{"role": "system", "content": self.system}] if self.system else []
         tools = self._ask("step", {"type": "list_tools"}).observation["tools"] if self._has_tools else []
@@ -88,10 +91,18 @@ class OpenEnv(Environment):
         try:
             observation, done = self._call_tools(action) if self._has_tools else self._act(action)
         except _Invalid:
+            self._stalled = True
             refusal = {"role": "user", "content": f"That is not a valid action. {self._format()}".strip()}
             return Step([refusal], reward=self._earned - before - self.invalid_cost, info={"kind": "invalid"})
         success = done and self._earned >= self.success_reward
         return Step(observation, reward=self._earned - before, done=done, success=success)
+
+    def cut_short(self) -> Step:
+        """Where moves cost reward and invalid replies are free, running out the turns must not beat moving."""
+        return Step(forfeit=self._stalled and not self.invalid_cost and self._earned <= 0)
+
+    def lowest_reward(self) -> float:
+        return self.forfeit
 
     def close(self) -> None:
         if self._client:
@@ -129,13 +140,16 @@ class OpenEnv(Environment):
 
     def _ask(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         """An instance keeps one session, from its first episode to its last."""
-        if not self._client:
-            from openenv import GenericEnvClient  # Here, so that a recipe can be read without the extra.
+        from openenv import GenericEnvClient  # Here, so that a recipe can be read without the extra.
+        from websockets.exceptions import ConnectionClosed
 
+        if not self._client:
             # rollout.step_deadline is the one limit on a call.
             self._client = GenericEnvClient(base_url=self.url, message_timeout_s=None).sync()
         try:
             return getattr(self._client, method)(*arguments, **keywords)
+        except ConnectionClosed as error:
+            raise HelperError(f"The session with {self.url} was lost during the episode.") from error
         except RuntimeError as error:
             if method == "step" and str(error).endswith("(code: VALIDATION_ERROR)"):
                 raise _Invalid from error

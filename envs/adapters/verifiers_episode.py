@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import json
 import os
+import re
 import secrets
 import sys
 from collections.abc import Sequence
@@ -13,9 +14,10 @@ from typing import Any
 
 from counterturn.envs.adapters.verifiers_keys import Keys
 from counterturn.envs.errors import HelperError, InputError, require
+from counterturn.envs.faults import EnvironmentCrash
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
-from counterturn.envs.seeds import split_by_content
 from counterturn.envs.speech import spoken
+from counterturn.envs.splits import split_by_content
 
 try:
     import verifiers.v1 as vf
@@ -33,6 +35,10 @@ except ModuleNotFoundError as missing:
     ) from missing
 
 SEVERAL = "The environment gives the policy several conversations, and an episode holds one."
+OUTAGE = re.compile(
+    r"^[ |]*(?:[\w.]+\.)?(?:Provider|Sandbox|Toolset|Interception|Tunnel|RateLimit|\w*Connect\w*)Error\b", re.MULTILINE
+)
+"""verifiers keeps an error as text. These types, at the start of a line of it, are faults of the infrastructure."""
 HARNESS = "counterturn_chat"
 """verifiers finds a harness by the name of a top-level module."""
 sys.modules[HARNESS] = importlib.import_module("counterturn.envs.adapters.verifiers_harness")
@@ -106,6 +112,9 @@ class Episodes(Keys, Environment):
             raise HelperError(SEVERAL)
         return self._outcome()
 
+    def lowest_reward(self) -> float:
+        return self.forfeit
+
     async def close(self) -> None:
         await self._leave()
         await self._stack.aclose()
@@ -161,10 +170,12 @@ class Episodes(Keys, Environment):
         episode = self._episode.result()
         if not episode.ok:
             errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
-            raise HelperError(f"verifiers failed the episode: {'; '.join(error.message for error in errors)}")
+            cause = "\n".join(error.traceback or f"{error.type}: {error.message}" for error in errors).strip()
+            down = any(OUTAGE.search(f"{error.type}\n{error.traceback}") for error in errors)
+            raise (HelperError if down else EnvironmentCrash)(f"verifiers failed the episode:\n{cause}")
         (trace,) = (own for own in episode.traces if own.agent.name == self._seat)
         if trace.is_timeout and trace.stop_condition != "agent_timeout":
-            raise HelperError(f"verifiers did not score the episode: {trace.stop_condition}.")
+            raise EnvironmentCrash(f"verifiers did not score the episode: {trace.stop_condition}.")
         parts = {name: own.value for name, own in trace.rewards.items() if own is not None}
         return Step(
             reward=trace.reward,

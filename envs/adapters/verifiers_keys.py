@@ -19,3 +19,5 @@ class Keys:
     """The least reward of a successful episode."""
     replay_safe: bool = False
     """Set it if the same task and actions give the same episode, and playing again changes nothing outside."""
+    forfeit: float = 0.0
+    """The lowest reward of an episode, which it gets if the environment raises after a reply."""

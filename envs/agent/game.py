@@ -15,9 +15,10 @@ from typing import Any
 from counterturn.envs.agent.endpoint import OVERFLOW, Endpoint, Waiting
 from counterturn.envs.agent.joining import next_step
 from counterturn.envs.errors import InputError, require
-from counterturn.envs.plugins import import_file
+from counterturn.envs.faults import chain_of, is_interrupt
 from counterturn.envs.protocol import Environment, Message, Rewriting, Split, Start, Step
 from counterturn.envs.task_file import read_tasks
+from counterturn.envs.user_code import import_file
 
 ENDING_SECONDS = 2
 """How long a function that is cancelled may take to clean up."""
@@ -32,7 +33,7 @@ class Agent(Environment):
     holdout: float = 0.1
     """The share of the tasks that is held out, by a hash of their content."""
     forfeit: float = 0.0
-    """The reward of an episode that reaches a limit on turns or context, unless the function still returns one."""
+    """The lowest reward: that of a function that raises after a reply, or reaches a limit and returns nothing."""
 
     def __post_init__(self) -> None:
         require(importlib.util.find_spec("openai"), "env.name=agent needs openai: pip install 'counterturn[agent]'")
@@ -81,7 +82,10 @@ class Agent(Environment):
             await self.close()
         elif (result := await self._result()) is not None:
             return self._scored(result)
-        return Step(reward=self.forfeit)
+        return Step(forfeit=True)
+
+    def lowest_reward(self) -> float:
+        return self.forfeit
 
     async def close(self) -> None:
         await self._held.aclose()
@@ -89,7 +93,9 @@ class Agent(Environment):
     async def _run(self, task: dict[str, Any], client: object) -> object:
         try:
             return await self._function(task, client)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:  # In a task, SystemExit would end the loop.
+        except BaseException as error:  # In a task, SystemExit would end the loop.
+            if is_interrupt(error):
+                raise
             return error
 
     async def _stop(self) -> None:
@@ -119,10 +125,7 @@ class Agent(Environment):
 
 def _is_overflow(error: object) -> bool:
     """A framework may raise an error of its own in its place."""
-    if not isinstance(error, BaseException):
-        return False
-    beneath = (error.__cause__ or error.__context__, *getattr(error, "exceptions", ()))
-    return getattr(error, "code", None) == OVERFLOW or any(map(_is_overflow, beneath))
+    return isinstance(error, BaseException) and any(getattr(own, "code", None) == OVERFLOW for own in chain_of(error))
 
 
 def _load(name: str) -> Any:

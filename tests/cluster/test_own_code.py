@@ -133,7 +133,7 @@ def test_the_traceback_comes_from_another_interpreter_too():
 
 
 def test_on_ray_an_environments_and_a_methods_errors_show_the_users_lines():
-    """The first fails a few episodes, and the second ends the run."""
+    """The first forfeits a few episodes, and the second ends the run."""
     failing = "        assert self.secret != 1, 'the game broke'\n"
     places = [edit("my_env.py", STEP, failing + STEP), edit("my_method.py", CREDIT, "        repeats = {}['key']\n")]
     result = forked("train", "my_env.toml", METHOD, *BRIEF, "rollout.groups=8", cwd=Path.cwd())
@@ -146,6 +146,6 @@ def test_a_traceback_is_printed_once_in_a_run_whatever_its_message():
     place = edit("my_env.py", STEP, "        assert self.secret != 1, self.seed\n" + STEP)
     edit("my_env.py", "        rules =", "        self.seed = seed\n        rules =")
     result = here("train", "my_env.toml", *BRIEF, "steps=4", "rollout.groups=8", "rollout.group_size=2", "--debug")
-    warnings = result.err.count("failed, and are left out")
+    warnings = result.err.count("were forfeited")
     assert result.code == 0 and warnings == result.err.count("AssertionError") >= 3, result.err
     assert result.err.count(place.partition(", line")[0]) == 1

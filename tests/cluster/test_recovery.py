@@ -143,7 +143,7 @@ def test_fault_4_a_replica_that_fails_at_every_update_is_named_with_its_error(tm
 
 def test_a_task_that_always_fails_is_set_aside_but_not_in_an_outage(tmp_path):
     settings = [f"env.name={GAMES}:Minefield", "env.raises=true", "rollout.groups=4", "eval.every=0", "steps=4"]
-    assert "ValueError: a mine" in train(tmp_path, *settings).json()["set_aside"]["2"]
+    assert "ConnectionError: a mine" in train(tmp_path, *settings).json()["set_aside"]["2"]
     causes = [group.episodes[0].cause for group in groups(tmp_path) if group.task == 2]
     assert [cause == SET_ASIDE for cause in causes] == [False, False, False, True]
 

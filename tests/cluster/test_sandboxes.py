@@ -102,9 +102,9 @@ def test_fault_15_a_subprocess_that_hangs_is_killed_with_its_tree_and_gets_no_se
     asyncio.run(run())
 
 
-@pytest.mark.parametrize(("kind", "failed"), [("Trap", 1), ("AsyncTrap", 4)])
+@pytest.mark.parametrize(("kind", "end", "count"), [("Trap", "forfeited", 1), ("AsyncTrap", "failed", 4)])
 def test_fault_15_a_sandbox_whose_step_never_returns_is_ended_with_its_tree_while_the_run_goes_on(
-    tmp_path, kind, failed
+    tmp_path, kind, end, count
 ):
     out, log = tmp_path / "run", tmp_path / "trap"
     settings = [f"env.name={TALKS}:{kind}", f"env.log={log}", "rollout.step_deadline=8", "cluster.patience=8"]
@@ -116,7 +116,7 @@ def test_fault_15_a_sandbox_whose_step_never_returns_is_ended_with_its_tree_whil
         until(lambda: f"step {step + 2}/" in run.log.read_text(), run)
         run.terminate()
         run.wait(120)
-    assert [line["failed_episodes"] for line in metrics(out)] == [failed] + [0] * (len(metrics(out)) - 1)
+    assert [line[f"{end}_episodes"] for line in metrics(out)] == [count] + [0] * (len(metrics(out)) - 1)
 
 
 def test_fault_15_what_1000_resets_leak_is_bounded_by_recycling(tmp_path):

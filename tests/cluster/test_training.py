@@ -144,14 +144,21 @@ def test_fault_9_an_overflow_is_truncated_counted_scored_and_kept_whole(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("trouble", "cause"), [("raise", "the simulator fell over"), ("nan", "not finite"), ("escape", "timed out")]
+    ("trouble", "cause", "end"),
+    [
+        ("outage", "the simulator is down", "failed"),
+        ("raise", "the simulator fell over", "forfeited"),
+        ("nan", "not finite", "forfeited"),
+        ("escape", "timed out", "forfeited"),
+    ],
 )
-def test_a_fault_is_no_reward_of_zero_and_too_many_stop_the_run(tmp_path, trouble, cause):
+def test_only_an_outage_is_no_reward_of_zero_and_too_many_faults_stop_the_run(tmp_path, trouble, cause, end):
     settings = [CHATTER, f"env.trouble={trouble}", "steps=1", "rollout.groups=8", "rollout.max_failed_share=0.9"]
     assert cause in train(tmp_path / "some", *settings, "env.every=2").err
     line = metrics(tmp_path / "some")[1]
-    assert line["reward"] == 0.75
-    assert line["failed_episodes"] == 4 * sum(group.task % 2 == 0 for group in groups(tmp_path / "some")) > 0
+    broken = 4 * sum(group.task % 2 == 0 for group in groups(tmp_path / "some"))
+    assert line[f"{end}_episodes"] == broken > 0
+    assert line["reward"] == (0.75 if end == "failed" else 0.75 * (1 - broken / 32))
     result = train(tmp_path / "all", *settings)
     assert result.code == 1 and "episodes failed" in result.err and cause in result.err
 

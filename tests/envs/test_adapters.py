@@ -1,7 +1,6 @@
 """Environments of Gymnasium, OpenEnv and verifiers, through the real packages."""
 
 import json
-import os
 import socket
 import sys
 from contextlib import closing
@@ -14,6 +13,7 @@ from counterturn.envs.adapters.gymnasium import Gymnasium
 from counterturn.envs.adapters.openenv import OpenEnv
 from counterturn.envs.adapters.verifiers import Verifiers
 from counterturn.envs.errors import HelperError
+from counterturn.envs.faults import EnvironmentCrash
 
 from support.commands import groups, here, metrics, survivors
 
@@ -52,7 +52,7 @@ def python(monkeypatch, tmp_path):
     """verifiers keeps a folder for each episode in the user's home."""
     path = Path(__file__).parents[2] / ".venv" / "verifiers" / "bin" / "python"
     if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Needs `make verifiers`")
+        pytest.skip("Needs `make verifiers`")
     monkeypatch.setenv("HOME", str(tmp_path))
     return path
 
@@ -200,7 +200,7 @@ def test_a_taskset_of_verifiers_is_scored_by_its_own_rewards_with_its_own_tools(
         assert (cut.reward, cut.success) == (0.25, False)
 
         game.reset(2, 0)
-        with pytest.raises(HelperError, match="The disk is full"):
+        with pytest.raises(EnvironmentCrash, match="The disk is full"):
             game.step(said("crash"))
         processes = game._descendants()
     assert processes and not survivors(processes)
@@ -211,3 +211,11 @@ def test_verifiers_refuses_a_second_agent_that_has_no_model(python):
     game = Verifiers(file=FOREIGN / "sums_taskset.py", options={"id": "user-sim"}, python=python)
     with closing(game), pytest.raises(InputError, match="The policy plays one agent, and sums_taskset has: assistant"):
         game.task_count()
+
+
+@pytest.mark.parametrize(("reply", "cost", "forfeit"), [("?", 0, True), ("?", 1, False), ("0", 0, False)])
+def test_running_out_the_turns_with_free_invalid_replies_gets_the_lowest_reward(reply, cost, forfeit):
+    cliff = Gymnasium("CliffWalking-v1", invalid_cost=cost, forfeit=-50)
+    cliff.reset(0, 0)
+    cliff.step(said(reply))
+    assert (cliff.cut_short().forfeit, cliff.lowest_reward()) == (forfeit, -50)

@@ -176,9 +176,10 @@ def test_what_follows_a_stop_text_is_trained_and_never_shown_again(play, chat):
         ("never_calls", "", ["agents.py:never_calls returned without calling"]),
     ],
 )
-def test_an_agent_that_gives_no_reward_fails_its_episode_and_says_why(play, name, text, words):
+def test_an_agent_that_gives_no_reward_forfeits_its_episode_and_says_why(play, name, text, words):
     episode = play(name, [text])
-    assert episode.end == "failed" and "game.py" not in episode.cause
+    assert (episode.end, episode.reward) == (("failed", 0) if name == "never_calls" else ("forfeited", -1))
+    assert "game.py" not in episode.cause
     assert all(word in episode.cause for word in words), episode.cause
 
 
@@ -191,9 +192,9 @@ def test_an_agent_that_gives_no_reward_fails_its_episode_and_says_why(play, name
         ({"messages": [{"content": "Hello"}]}, "not in the form"),
     ],
 )
-def test_a_refusal_that_the_agent_hides_is_no_reward_of_zero(play, asked, words):
+def test_a_refusal_that_the_agent_hides_is_shown_as_the_cause(play, asked, words):
     episode = play("hides_a_refusal", ["Hi."], request=asked)
-    assert episode.end == "failed" and words in episode.cause
+    assert episode.end == "forfeited" and words in episode.cause
 
 
 @pytest.mark.parametrize("limit", [{"max_turns": 2}, {"max_context": 40}], ids=repr)
@@ -203,9 +204,9 @@ def test_a_limit_truncates_and_the_agent_may_still_score(play, limit, then, rewa
     assert (episode.end, episode.reward) == ("truncated", reward) and next(iter(limit)) in episode.cause
 
 
-def test_a_fault_in_the_scoring_of_a_truncated_episode_fails_it(play):
+def test_a_fault_in_the_scoring_of_a_truncated_episode_forfeits_it(play):
     episode = play("endless", ["Hi."], limits={"max_turns": 1}, then="breaks")
-    assert episode.end == "failed" and "KeyError: 'breaks'" in episode.cause
+    assert (episode.end, episode.reward) == ("forfeited", -1) and "KeyError: 'breaks'" in episode.cause
 
 
 def test_the_holdout_goes_by_content_and_not_by_order_or_format(tmp_path):

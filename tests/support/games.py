@@ -33,6 +33,8 @@ class Chatter(Environment):
         self.turn += 1
         if self.unlucky == "raise":
             raise ValueError("the simulator fell over")
+        if self.unlucky == "outage":
+            raise ConnectionError("the simulator is down")
         if self.unlucky == "escape":
             raise BaseException("timed out")
         if self.unlucky == "hang":
@@ -155,7 +157,7 @@ class Minefield(Environment):
 
     def step(self, action):
         if self.task in self.mines and self.raises:
-            raise ValueError("a mine")
+            raise ConnectionError("a mine")
         if self.task in self.mines:
             os.kill(os.getpid(), signal.SIGKILL)
         return Step(reward=len(action["content"]) % 2, done=True)

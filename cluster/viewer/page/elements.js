@@ -80,7 +80,7 @@ function strip(values, scale, depth) {
 }
 
 function badge({ end, success }) {
-  if (end === "failed") return el("span.badge.failed", "failed");
+  if (end === "failed" || end === "forfeited") return el("span.badge.failed", end);
   return [
     success ? el("span.badge.success", "success") : end !== "truncated" && el("span.badge", "no success"),
     end === "truncated" && el("span.badge.truncated", "truncated"),

@@ -9,10 +9,13 @@ function marked(text, sought) {
   return at < 0 ? text : [text.slice(0, at), el("mark", text.slice(at, end)), text.slice(end)];
 }
 
+// The ends for which the list shows the cause.
+const RAISED = ["forfeited", "failed"];
+
 function episodeRow(row, before, query, run) {
   const href = link("group", { step: row.step, group: row.group, episode: row.episode });
   const first = before?.group !== row.group || before?.step !== row.step;
-  const showsCause = row.end === "failed" && !query.text;
+  const showsCause = RAISED.includes(row.end) && !query.text;
   return el(
     first ? "tr.first" : "tr",
     { onclick: () => (location.hash = href) },
@@ -63,7 +66,7 @@ function episodesView(main, run, query) {
     foot = el("p.foot"),
     faults = el("div"),
     fresh = el("span");
-  const last = query.text ? "Text found" : query.outcome === "failed" ? "Cause" : "Last action";
+  const last = query.text ? "Text found" : RAISED.includes(query.outcome) ? "Cause" : "Last action";
   const head = el(
     "tr",
     ["Step", "Group", "Task", run.parts.length > 0 && "Environment", "Episode", "Outcome"].map(

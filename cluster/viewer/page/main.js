@@ -16,7 +16,8 @@ function route() {
 
 function drawHeader() {
   const [view, query] = route();
-  const here = view === "curves" ? "Curves" : view === "episodes" && query.outcome === "failed" ? "Failed" : "Episodes";
+  const outcome = view === "episodes" && ["Forfeited", "Failed"].find((name) => name.toLowerCase() === query.outcome);
+  const here = view === "curves" ? "Curves" : outcome || "Episodes";
   const tab = (name, href, amount) =>
     el(
       "a",
@@ -34,6 +35,7 @@ function drawHeader() {
       tab("Curves", "#curves"),
       current.command === "train" && [
         tab("Episodes", "#episodes", held ? null : current.episodes),
+        tab("Forfeited", link("episodes", { outcome: "forfeited" }), held ? null : current.forfeited),
         tab("Failed", link("episodes", { outcome: "failed" }), held ? null : current.failed),
       ],
     ),

@@ -19,6 +19,7 @@ const OUTCOMES = new Map([
   ["success", (own) => own.end !== "failed" && own.success],
   ["no-success", (own) => own.end !== "failed" && !own.success],
   ["truncated", (own) => own.end === "truncated"],
+  ["forfeited", (own) => own.end === "forfeited"],
   ["failed", (own) => own.end === "failed"],
 ]);
 

@@ -38,7 +38,7 @@ function turnPanel(episode, index, at, turns) {
   const cause =
     episode.cause &&
     section(
-      episode.end === "failed" ? "Why the episode failed" : "Why the episode was cut short",
+      `Why the episode ${{ failed: "failed", forfeited: "was forfeited" }[episode.end] ?? "was cut short"}`,
       el("div.text.cause", episode.cause),
     );
   if (!turn) return [el("h2", `Episode ${index + 1}`), cause, el("p.note", "It has no turn.")];
