@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+from counterturn.cluster.actor_path import job_config
 from counterturn.envs.errors import RunError
 
 LOOPBACK = "127.0.0.1"
@@ -58,7 +59,13 @@ def _start(workers: Mapping[str, object]) -> None:
     import ray
 
     try:
-        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, runtime_env=dict(workers))
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            runtime_env=dict(workers),
+            job_config=job_config(),
+        )
     except Exception as error:
         if "timed out during startup" not in str(error):  # Ray has no class for it.
             raise

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from counterturn.cluster.actor_path import job_config
 from counterturn.cluster.capacity import Capacity, Need
 from counterturn.cluster.display import console
 from counterturn.cluster.job_code import JOB_VARIABLE
@@ -130,7 +131,9 @@ def joined(address: str | None, debug: bool = False) -> Iterator[Capacity | None
     import ray
 
     try:
-        ray.init(address=address or "auto", logging_level=logging.ERROR, runtime_env=dict(PREPARED))
+        ray.init(
+            address=address or "auto", logging_level=logging.ERROR, runtime_env=dict(PREPARED), job_config=job_config()
+        )
     except (ConnectionError, ValueError) as error:
         raise InputError(f"Cannot join the Ray cluster at {address or 'auto'}: {error}") from error
     try:

@@ -2,9 +2,7 @@
 
 import copy
 import importlib
-import importlib.util
 import pickle
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +11,8 @@ from typing import Any
 
 from counterturn.envs.errors import InputError, require, suggest
 from counterturn.envs.protocol import Environment
-from counterturn.envs.seeds import derive_seed
+from counterturn.envs.user_code import call_from, current_folder, import_module
+from counterturn.envs.user_code import import_file as import_file
 
 AGENT = "agent"
 ENVIRONMENTS = {
@@ -22,6 +21,7 @@ ENVIRONMENTS = {
     "alfworld": "counterturn.envs.alfworld.game:AlfWorld",
     "colbench": "counterturn.envs.colbench.game:ColBench",
     "gymnasium": "counterturn.envs.adapters.gymnasium:Gymnasium",
+    "interview": "counterturn.envs.interview.game:Interview",
     "longqa": "counterturn.envs.longqa.game:LongQA",
     "openenv": "counterturn.envs.adapters.openenv:OpenEnv",
     "research": "counterturn.envs.research.game:Research",
@@ -53,12 +53,18 @@ class Plugin:
 
 
 def _arrived(name: str, options: bytes, python: str) -> Plugin:
-    if not python and (source := name.rpartition(":")[0]).endswith(".py"):
-        import_file(Path(source).resolve())
-    return Plugin(name, pickle.loads(options), python)
+    source = name.rpartition(":")[0]
+    if python or not source:
+        return Plugin(name, pickle.loads(options), python)
+    folder = current_folder()
+    if source.endswith(".py"):
+        import_file(path := Path(source).resolve())
+        folder = path.parent
+    return Plugin(name, call_from(folder, pickle.loads, options), python)
 
 
 def build_environment(plugin: Plugin) -> Environment:
+    """Makes an instance of the environment, in this process or under the plug-in's own interpreter."""
     require(plugin.name, f"The recipe has no env.name. Choose from: {', '.join(ENVIRONMENTS)}, or FILE.py:Class.")
     if plugin.python:
         from counterturn.envs.remote import Remote  # Here, since the other interpreter may lack what it imports.
@@ -69,13 +75,12 @@ def build_environment(plugin: Plugin) -> Environment:
 
 
 def find_class(name: str, built_in: Mapping[str, str], kind: type) -> type[Any]:
+    """Returns the subclass of `kind` that a recipe names, and imports the user's file for it if needed."""
     source, _, attribute = built_in.get(name, name).rpartition(":")
     noun = kind.__name__.lower()
     require(source, f"Unknown {noun} {name!r}. {suggest(name, built_in)} Your own is named FILE.py:Class.")
-    if not source.endswith(".py") and not source.startswith("counterturn."):
-        _import_from(Path.cwd())
     try:
-        module = import_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+        module = _import(source)
     except (ModuleNotFoundError, FileNotFoundError) as error:
         raise InputError(f"Cannot load the {noun} {name}: {error}") from error
     found = getattr(module, attribute, None)
@@ -84,22 +89,11 @@ def find_class(name: str, built_in: Mapping[str, str], kind: type) -> type[Any]:
     return found
 
 
-def import_file(path: Path) -> ModuleType:
-    name = f"counterturn_user_{derive_seed(str(path)):x}"
-    if name not in sys.modules:
-        _import_from(path.parent)
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _import_from(folder: Path) -> None:
-    """A user's code finds the modules beside it. They come last, so that none hides an installed package."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+def _import(source: str) -> ModuleType:
+    if source.endswith(".py"):
+        return import_file(Path(source).resolve())
+    return (
+        importlib.import_module(source)
+        if source.startswith("counterturn.")
+        else import_module(source, current_folder())
+    )
