@@ -1,6 +1,7 @@
 import atexit
 import gc
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -21,11 +22,46 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
-LONGEST = ("test_vllm_run.py", "test_hosts.py", "test_install.py", "test_images.py", "test_cvt.py", "test_step.py")
+LONGEST = (
+    "test_vllm_run.py",
+    "test_hosts.py",
+    "test_benchmarks.py",
+    "test_install.py",
+    "test_images.py",
+    "test_cvt.py",
+    "test_step.py",
+)
 """They begin first, so that no core waits for them at the end."""
+NEEDS_EXTRA = re.compile(r"test_alfworld|test_webarena_browser|\[.*alfworld")
+"""Matches the ids of the tests that need ALFWorld's engine or BrowserGym, which `make test` does not install."""
+MAY_SKIP = re.compile(r"a GPU|flash-attn|RAYJOB_CRD|TAU2_PYTHON|USERGYM_PYTHON|already run as an ordinary user")
+"""Matches the reasons for skipping that `NO_SKIPS` accepts, which name what `.ci/run` cannot provide."""
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _without_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _without_skip((yield))
+
+
+def _without_skip(report):
+    """Turns a skip into a failure if `NO_SKIPS` is set, so that a missing package or file cannot hide a test."""
+    if os.environ.get("NO_SKIPS") and report.skipped and not hasattr(report, "wasxfail"):
+        *_, reason = report.longrepr
+        if not MAY_SKIP.search(reason):
+            report.outcome, report.longrepr = "failed", f"{reason} (NO_SKIPS is set)"
+    return report
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if NEEDS_EXTRA.search(item.nodeid):
+            item.add_marker("extra")
     items.sort(key=lambda item: LONGEST.index(item.path.name) if item.path.name in LONGEST else len(LONGEST))
     gc.freeze()  # Spares the collector all that is imported.
     if "triton" in sys.modules:  # It comes with vLLM, and reports what is left at exit.
@@ -45,5 +81,5 @@ def adult():
     """5,000 rows of the UCI Adult table, which is not part of the repository."""
     path = DATA / "guessing" / "adult_first5000.csv"
     if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"The real table is not at {path}")
+        pytest.skip(f"The real table is not at {path}")
     return path

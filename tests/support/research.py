@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shutil
 import threading
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ HTML = {"Content-Type": "text/html"}
 
 def require_chromium():
     if not shutil.which("chromium"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Needs Chromium: apt-get install chromium")
+        pytest.skip("Needs Chromium: apt-get install chromium")
 
 
 @dataclass
