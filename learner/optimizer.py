@@ -22,7 +22,7 @@ class OptimizerOptions:
     lr: float = 1e-6
     """AdamW's learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls toward 0 over the run."""
+    """How the rate falls toward 0 over `schedule_steps`."""
     warmup: int = 0
     """Steps over which the rate first rises."""
     weight_decay: float = 0.0
