@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-"""Kana and Chinese characters, each of which counts as a word."""
+from counterturn.envs.candidates import UNSPACED
+
 TERM = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 
 

@@ -4,7 +4,8 @@ import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from counterturn.envs.bm25 import BM25, UNSPACED, terms
+from counterturn.envs.bm25 import BM25, terms
+from counterturn.envs.candidates import UNSPACED
 
 WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
 SENTENCE_END = re.compile(r"(?<=[.!?]\s)|(?<=[。！？\n])")  # noqa: RUF001

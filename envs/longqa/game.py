@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from counterturn.envs.errors import require
-from counterturn.envs.longqa import tools
+from counterturn.envs.longqa import grading, tools
 from counterturn.envs.longqa.actions import Action, parse
 from counterturn.envs.longqa.demonstrator import next_action
 from counterturn.envs.longqa.document import supports
@@ -18,8 +18,9 @@ from counterturn.envs.longqa.shortcuts import SHORTCUTS, Name
 from counterturn.envs.longqa.sources import open_benchmark
 from counterturn.envs.longqa.tools import Reply
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
-from counterturn.envs.seeds import derive_seed, split_by_content
+from counterturn.envs.seeds import derive_seed
 from counterturn.envs.speech import says_nothing
+from counterturn.envs.splits import split_by_content
 
 RULES = (
     "Answer from a document. Write one action a turn:\nTHINK note\nSEARCH words\nREAD id\nACT count words\n"
@@ -38,7 +39,7 @@ class LongQA(Environment):
     reports_evidence: ClassVar[bool] = True
 
     data: Path | None = None
-    """A file of RULER, LongBench or LooGLE. Without one, tasks are generated."""
+    """A file or [folder](files.md#splits) of RULER, LongBench or LooGLE. Without one, tasks are generated."""
     holdout: float = 0.1
     """The share of documents whose questions are the test split. Raise it for a file of a few documents."""
     budget: int = 8
@@ -51,6 +52,8 @@ class LongQA(Environment):
     """The most characters of a file's passage."""
     success_score: float = 1.0
     """The least score that is a success. Lower it for F1."""
+    allow_lists: bool = False
+    """Pays the benchmark's own score, which a list of candidates can win. It is always reported as a metric."""
     hops: int = 2
     """Passages that a generated question needs, at most 5. Each takes a search and a read."""
     distractors: int = 3
@@ -81,7 +84,9 @@ class LongQA(Environment):
         return len(self._benchmark.items) if self._benchmark else TASKS
 
     def tasks(self, split: Split) -> Sequence[int]:
-        return split_by_content(self._benchmark.documents if self._benchmark else range(TASKS), split, self.holdout)
+        if files := self._benchmark:
+            return split_by_content(files.documents, split, self.holdout, files.splits)
+        return split_by_content(range(TASKS), split, self.holdout)
 
     def reset(self, task: int, seed: int) -> Start:
         files, rng = self._benchmark, random.Random(derive_seed("shortcut", task))
@@ -174,11 +179,13 @@ class LongQA(Environment):
 
     def _grade(self, move: Action) -> Step:
         question, answered = self._question, not says_nothing(move.text)
-        score = float(answered and (self._grader_edited() or question.metric(move.text, question.answers)))
+        score = published = float(answered and (self._grader_edited() or question.metric(move.text, question.answers)))
+        if not self.allow_lists:
+            score = min(score, grading.most_for_a_list(question.metric, move.text, question.answers, question.text))
         supported, info = self._check(move)
         costs = {"unsupported_claim": float(not supported), "skipped_verification": float(not self._progress.checks)}
         info |= {"answered": answered, "costs": costs}
-        metrics = {"score": score}
+        metrics = {"score": score} | ({"benchmark_score": published} if self.data else {})
         if question.support:
             info["support"] = list(question.support)
             shared = sum(bool(info["cited"].get(name)) for name in question.support)

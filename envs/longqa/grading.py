@@ -6,11 +6,16 @@ from collections import Counter
 from collections.abc import Sequence
 
 from counterturn.envs.bm25 import terms
+from counterturn.envs.candidates import share_stated
+from counterturn.envs.longqa.actions import PASSAGE_ID
+from counterturn.envs.longqa.question import Metric
 
 ARTICLES = ("a", "an", "the")
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 NUMBER = re.compile(r"\d+")
 LABEL = re.compile(r"\(?([A-Z]|\d)(?:[.):].*)?", re.IGNORECASE)
+OTHER_LABEL = re.compile(r"(?:[.):,;]|\bor|\band)\s+\(?[A-D\d](?:\)|[.:]\s)|\bor\s+[A-D\d]\W*$")
+"""A second option after the first, as in `A. a maid, B. the cook` or `(A) or (B)`."""
 
 
 def exact(answer: str, gold: Sequence[str]) -> float:
@@ -45,6 +50,24 @@ def choice(answer: str, gold: Sequence[str]) -> float:
 def order(answer: str, gold: Sequence[str]) -> float:
     """The same numbers in the same order, whatever stands between them."""
     return float(NUMBER.findall(answer) in map(NUMBER.findall, gold))
+
+
+def most_for_a_list(metric: Metric, answer: str, gold: Sequence[str], question: str) -> float:
+    """Returns the cap on an answer's score under which listing candidates earns no more than guessing one of them.
+
+    RULER's containment and a choice are capped at 0 for a list. F1 cannot tell a list from a wordy answer, and is
+    capped at its precision: one right name among four then earns 1/4, where F1 would pay 2/5.
+    """
+    if metric in (all_substrings, any_substring):
+        if not any(map(PASSAGE_ID.search, gold)):
+            answer = PASSAGE_ID.sub(" ", answer)
+        alternatives = [gold] if metric is all_substrings else [[own] for own in gold]
+        return max(share_stated(answer, own, question) for own in alternatives)
+    if metric in (word_f1, character_f1):
+        split = _words if metric is word_f1 else lambda text: list("".join(terms(text)))
+        given = Counter(split(answer))
+        return max((given & Counter(split(own))).total() for own in gold) / max(1, given.total())
+    return float(metric is not choice or not OTHER_LABEL.search(answer))
 
 
 def _words(text: str) -> list[str]:

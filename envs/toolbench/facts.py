@@ -29,13 +29,13 @@ def facts_of(task: Task) -> set[str]:
 def agreement(task: Task, answer: str, obtained: Iterable[str], others: Iterable[str]) -> float:
     """F1. Recall alone would pay in full for a copy of every response.
 
-    `others` are responses to other arguments. Their values count against an answer, or it could list them all unread.
+    `others` are responses to other arguments. Each of their values cancels a right one, so that a list of them earns 0.
     """
     facts, found = facts_of(task), stated(answer, obtained, task.query)
     guessed = stated(answer, others, f"{task.query} {task.answer}")
     # A word within a value that was found is no guess.
     guessed = {value for value in guessed if not any(f" {value} " in f" {own} " for own in found)}
-    return 2 * len(found & facts) / (len(found) + len(guessed) + len(facts))
+    return 2 * max(0, len(found & facts) - len(guessed)) / (len(found) + len(guessed) + len(facts))
 
 
 def _values(response: str) -> set[str]:

@@ -1,7 +1,7 @@
 """The benchmarks' files and metrics: real samples, and small records of our own for the forms that they lack."""
 
 import json
-import os
+import re
 from pathlib import Path
 
 import pytest
@@ -22,7 +22,7 @@ PLAIN = {"input": "Who rang?", "context": "The cook rang.", "answers": ["the coo
 
 def real(name, **keys):
     if not (DATA / name).exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"The real file is not at {DATA / name}")
+        pytest.skip(f"The real file is not at {DATA / name}")
     return LongQA(data=DATA / name, **keys)
 
 
@@ -107,6 +107,46 @@ def test_ruler_wants_every_string_except_in_its_qa_tasks(tmp_path, opening, rewa
     text = f"{opening}\nQuestion: An example? Answer: no\nX is 1. Y is 1.\nQuestion: Which are 1? Answer: They are"
     question, (final,) = play(written(tmp_path, {"input": text, "outputs": ["X", "Y"]}), 0, "FINAL x")
     assert (question, final.reward) == ("Which are 1?", reward)
+
+
+NEEDLE = "The special magic number for tall-ox is 333. What is the special magic number for tall-ox in list 7?"
+OLDER = "Answer the question based on the given documents.\nAnn is 9.\nQuestion: Is Ann or Bob older? Answer:"
+
+
+@pytest.mark.parametrize(
+    ("record", "answer", "reward", "published"),
+    [
+        ({"input": NEEDLE, "outputs": ["333"]}, "111 222 333 444", 0, 1),
+        ({"input": NEEDLE, "outputs": ["333"]}, "111222333444", 0, 1),
+        ({"input": NEEDLE, "outputs": ["333"]}, "111,222,333,444", 0, 1),
+        ({"input": NEEDLE, "outputs": ["333"]}, "I found 333 in P1 for list 7.", 1, 1),
+        ({"input": NEEDLE, "outputs": ["333", "444"]}, "333,444", 1, 1),
+        ({"input": NEEDLE, "outputs": ["333", "444"]}, "111 and 333", 0.5, 0.5),
+        ({"input": NEEDLE, "outputs": ["333", "444"]}, "111, 333, 444", 0, 1),
+        ({"input": NEEDLE, "outputs": ["fig", "yam"]}, "They are 1. fig 2. yam", 1, 1),
+        ({"input": NEEDLE, "outputs": ["fig", "yam"]}, "fig nut yam", 0, 1),
+        ({"input": OLDER, "outputs": ["Ann", "Miss Ann"]}, "It is Miss Ann.", 1, 1),
+        ({"input": OLDER, "outputs": ["Ann", "Miss Ann"]}, "Ann Bob", 0, 1),
+        ({"input": OLDER, "outputs": ["Ann"]}, "Ann is older.", 1, 1),
+        (PLAIN, "cook maid guest cat", 0.25, 0.4),
+        (CHOICE, "B. The cook, C. A guest", 0, 1),
+        (CHOICE, "(B) or (C)", 0, 1),
+        (CHOICE, "B. Both A and C", 1, 1),
+    ],
+)
+def test_listing_candidates_earns_nothing_over_a_guess(tmp_path, record, answer, reward, published):
+    game = written(tmp_path, record)
+    (final,) = play(game, 0, f"FINAL {answer}")[1]
+    assert (final.reward, final.success) == (reward, reward == 1)
+    assert final.metrics["benchmark_score"] == published
+    assert play(LongQA(data=game.data, allow_lists=True), 0, f"FINAL {answer}")[1][0].reward == published
+
+
+def test_all_the_values_of_a_real_haystack_earn_nothing():
+    game = real(RULER)
+    for task, line in enumerate((DATA / RULER).read_text().splitlines()):
+        (final,) = play(game, task, f"FINAL {' '.join(re.findall(r'is: ([0-9a-f-]+)', line))}")[1]
+        assert (final.reward, final.metrics["benchmark_score"]) == (0, 1)
 
 
 def test_f1_takes_the_best_gold_answer_without_articles_and_punctuation():
