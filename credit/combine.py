@@ -11,7 +11,7 @@ from counterturn.credit.checks import check_method, checked_branch
 from counterturn.credit.examiner import Scorer, ScorerLesson
 from counterturn.credit.grpo import GRPO
 from counterturn.credit.origins import played_branches
-from counterturn.credit.protocol import Branch, Credit, Guidance, Head, Method, Probe, Requirement, Scored
+from counterturn.credit.protocol import Branch, Credit, Guidance, Head, Method, Probe, Requirement, Scored, forfeited
 from counterturn.credit.standardize import Floats
 from counterturn.envs.episode import Episode, Group
 from counterturn.envs.errors import RunError, require
@@ -128,6 +128,8 @@ class Combination:
         rewards = np.array([episode.reward for episode in group.episodes], dtype=np.float64)
         for method in self.methods.values():
             rewards = method.reshape(group, rewards)
+        # A forfeit is short, and no reshaping may make it better than playing on and losing.
+        rewards = np.where(forfeited(group), rewards.min(initial=np.inf), rewards)
         remaining = iter(answers)
         advantage = np.zeros(sum(len(episode.turns) for episode in group.episodes))
         parts: dict[str, Floats] = {}

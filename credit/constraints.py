@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from counterturn.credit.cvt.costs import LIMITS, built_in_costs, reported
 from counterturn.credit.cvt.detector import Detector
 from counterturn.credit.cvt.verifier import Verifier
-from counterturn.credit.protocol import Credit, Method, Scored
+from counterturn.credit.protocol import Credit, Method, Scored, forfeited
 from counterturn.credit.standardize import Floats, center
 from counterturn.envs.episode import Group
 from counterturn.envs.errors import InputError, RunError, require, suggest
@@ -79,7 +79,9 @@ class Constraints(Limits, Method):
         last_turns = np.cumsum([len(episode.turns) for episode in scored.group.episodes]) - 1
         penalty, parts = np.zeros(len(scored.turns)), {}
         for name, costs in self._checked_costs(scored.group).items():
-            penalty += self.multipliers[name] * scored.on_turns(center(costs))
+            # A forfeit ends before it has run up its costs, and would otherwise be a way to avoid them.
+            priced = np.where(forfeited(scored.group), costs.max(), costs)
+            penalty += self.multipliers[name] * scored.on_turns(center(priced))
             parts[f"lambda_{name}"] = np.full_like(penalty, self.multipliers[name])
             # Once an episode, so that its metric is the mean that the limit is set on.
             parts[f"cost_{name}"] = np.full_like(penalty, np.nan)

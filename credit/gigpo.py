@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -24,6 +24,8 @@ class GiGPO(Method):
     """ω, the weight of the turn's advantage beside the outcome's."""
     gamma: float = 0.95
     """The discount for each turn."""
+    standardize: Literal["both", "neither", "outcome"] = "both"
+    """Which terms are standardised and not only centred. The authors' modes are `both` and `neither`."""
 
     def __post_init__(self) -> None:
         require(self.omega >= 0, "credit.gigpo.omega must not be negative.")
@@ -37,10 +39,12 @@ class GiGPO(Method):
         for index, state in enumerate(states):
             peers[state].append(index)
 
+        compare_turns = standardize if self.standardize == "both" else center
+        compare_episodes = center if self.standardize == "neither" else standardize
         turn = np.zeros(len(returns))
         for indices in peers.values():
-            turn[indices] = self.omega * center(returns[indices])
-        outcome = scored.on_turns(standardize(scored.rewards))
+            turn[indices] = self.omega * compare_turns(returns[indices])
+        outcome = scored.on_turns(compare_episodes(scored.rewards))
         return Credit(outcome + turn, parts={"outcome": outcome, "return": returns, "turn": turn})
 
     def _returns(self, episode: Episode, reward: float) -> list[float]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from counterturn.credit.protocol import Credit, Method, Requirement, Scored
-from counterturn.credit.standardize import standardize
+from counterturn.credit.standardize import is_tied, standardize
 from counterturn.envs.episode import Episode
 from counterturn.envs.errors import require
 
@@ -43,8 +43,10 @@ class ICA(Method):
 
     gives_base: ClassVar[bool] = True
 
-    keep: float = 0.1
-    """Of each tool's units with Δ > 0, the share that is kept. It is rounded up, and ties are kept."""
+    keep: float = 1.0
+    """Of each tool's units with Δ > 0, the share that is kept, rounded up and with ties. The paper's is 0.1."""
+    skip_common: bool = True
+    """An unpaid turn that brought a unit which every episode acquired gets an advantage of 0, and not less."""
     right: float = 1.0
     """The answer's reward for a success."""
     wrong: float = -1.0
@@ -53,6 +55,8 @@ class ICA(Method):
     """The answer's reward where there is none."""
     relief: float = 0.5
     """The share of a wrong answer's cost that a search of the whole tool budget takes off."""
+    idle_relief: bool = False
+    """Gives relief also for the budget of turns that were invalid or brought nothing new."""
 
     def __post_init__(self) -> None:
         require(0 < self.keep <= 1, "credit.ica.keep must be above 0 and at most 1.")
@@ -70,14 +74,20 @@ class ICA(Method):
         is_tool = np.array([turn.uses_tool for turn in scored.turns])
         earned = np.array([any(unit in kept for unit in units) for units in new], dtype=float)
 
-        shaping = scored.rewards - [episode.reward for episode in episodes]
+        outcomes = np.array([episode.reward for episode in episodes])
+        # What other methods added is in the environment's units, which the answer's reward is not.
+        shaping = (scored.rewards - outcomes) / (1.0 if is_tied(outcomes) else np.ptp(outcomes))
         answers = np.array(list(map(self._answer_reward, episodes))) + shaping
         bearing = [_bears_the_answer(episode) for episode in episodes]
         bears, judged = np.concatenate(bearing), np.array([own.any() for own in bearing])
         outcome = np.zeros(len(episodes))
         outcome[judged] = standardize(answers[judged])
         advantage = scored.on_turns(outcome) * bears
-        advantage[is_tool] += standardize(earned[is_tool])
+        # With no episode that lacks a unit, the group says nothing against it. It may well be a necessary first hop.
+        common = set.intersection(*({unit for units in turns for unit in units} for turns in acquired))
+        unjudged = np.array([self.skip_common and not common.isdisjoint(units) for units in new]) & (earned == 0)
+        compared = is_tool & ~unjudged
+        advantage[compared] += standardize(earned[compared])
         parts = {
             "tool_reward": np.where(is_tool, earned, np.nan),
             "answer_reward": np.where(bears, scored.on_turns(answers), np.nan),
@@ -119,5 +129,10 @@ class ICA(Method):
         says = any("budget_used" in turn.info or "answered" in turn.info for turn in episode.turns)
         if not (last.info.get("answered") if says else episode.end == "finished" and not last.uses_tool):
             return self.unanswered
-        used = max(float(turn.info.get("budget_used", 0)) for turn in episode.turns)
-        return self.wrong * (1 - self.relief * used)
+        used = np.maximum.accumulate([float(turn.info.get("budget_used", 0)) for turn in episode.turns])
+        idle = [
+            (turn.uses_tool and not units) or turn.info.get("kind") == "invalid"
+            for turn, units in zip(episode.turns, introduced(episode), strict=True)
+        ]
+        wasted = 0.0 if self.idle_relief else np.diff(used, prepend=0)[idle].sum()
+        return float(self.wrong * (1 - self.relief * (used[-1] - wasted)))

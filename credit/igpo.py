@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from counterturn.credit.protocol import Credit, Method, Probe, Requirement, Scored
 from counterturn.credit.returns import returns_of
-from counterturn.credit.standardize import standardize
+from counterturn.credit.standardize import center, standardize
 from counterturn.envs.episode import Group
 from counterturn.envs.errors import require
 
@@ -21,6 +21,8 @@ class IGPO(Method):
 
     discount: float = 1.0
     """For each turn, as the standardised rewards are summed."""
+    form: Literal["by_turn", "separate", "joint"] = "by_turn"
+    """A rise is compared with those of the same turn number, with all rises, or with all rises and outcomes."""
 
     def __post_init__(self) -> None:
         require(0 <= self.discount <= 1, "credit.igpo.discount must be between 0 and 1.")
@@ -44,8 +46,18 @@ class IGPO(Method):
         rise = np.diff(belief, append=np.nan)
         rise[last] = np.nan
 
-        rewards = np.nan_to_num(rise)
-        rewards[last] = scored.rewards
-        by_episode = np.split(standardize(rewards), last[:-1] + 1)
-        advantage = np.concatenate([returns_of(own, self.discount) for own in by_episode])
+        rewards, has_rise = np.nan_to_num(rise), ~np.isnan(rise)
+        if self.form == "by_turn":
+            # Early turns tend to teach the most. Compared with those, every later turn would be a reason to stop.
+            numbers = np.concatenate([np.arange(len(episode.turns)) for episode in scored.group.episodes])
+            for number in np.unique(numbers[has_rise]):
+                peers = has_rise & (numbers == number)
+                rewards[peers] = center(rewards[peers])
+        if self.form == "joint":
+            rewards[last] = scored.rewards
+            rewards = standardize(rewards)
+        else:
+            rewards[has_rise] = standardize(rewards[has_rise])
+            rewards[last] = standardize(scored.rewards)
+        advantage = np.concatenate([returns_of(own, self.discount) for own in np.split(rewards, last[:-1] + 1)])
         return Credit(advantage, parts={"belief": belief, "belief_rise": rise})

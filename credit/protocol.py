@@ -19,6 +19,11 @@ Requirement = Literal["fork", "frozen", "frozen_logprobs", "gold_answer", "evide
 that knows the answer; one that reports evidence."""
 
 
+def forfeited(group: Group) -> NDArray[np.bool_]:
+    """Marks the episodes that ended because the environment raised an error at the policy's reply."""
+    return np.array([episode.end == "forfeited" for episode in group.episodes], dtype=bool)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Probe:
     """Asks for the log-probabilities of some text after one turn of an episode, perhaps with another observation."""
@@ -158,7 +163,10 @@ class Method:
         return None
 
     def on_step(self, step: int, steps: int) -> None:
-        """Called on every rank before the credit of a step, from 1 to `steps`. It is for schedules."""
+        """Called on every rank before the credit of a step, from 1 to `steps`. It is for schedules.
+
+        `steps` stays what the run began with when it is resumed with more, and equals `step` from there on.
+        """
 
     def batch_statistics(self, group: Group) -> Mapping[str, float]:
         """Numbers that are summed over the step's whole batch, on all ranks, before any credit is given."""

@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 
-from counterturn.credit.protocol import Credit, Guidance, Method, Scored
-from counterturn.credit.standardize import Floats, is_tied
+from counterturn.credit.protocol import Credit, Guidance, Method, Scored, forfeited
+from counterturn.credit.standardize import Floats, center, is_tied
 from counterturn.envs.episode import Group, Turn
 from counterturn.envs.errors import require
 from counterturn.envs.speech import spoken
@@ -26,6 +27,18 @@ def label_of(turn: Turn) -> float:
     return LABELS[found[1]] if found else np.nan
 
 
+def _margin(group: Group, rewards: Floats) -> float:
+    """Returns the gap in reward that labels must not close, which is 0 in a tied group.
+
+    It is the gap between the worst win and the best loss. Where `success` does not divide the rewards so, it is the
+    smallest gap between unequal rewards.
+    """
+    won = np.array([episode.success for episode in group.episodes], dtype=bool)
+    if won.any() and not won.all() and rewards[won].min() > rewards[~won].max():
+        return float(rewards[won].min() - rewards[~won].max())
+    return float(min((high - low for low, high in pairwise(np.sort(rewards)) if not is_tied([low, high])), default=0))
+
+
 @dataclass(kw_only=True)
 class SelfGuide(Method):
     """The policy judges its progress before each action, and for a part of the run its judgements are rewarded."""
@@ -41,7 +54,9 @@ class SelfGuide(Method):
     end: float = 0.8
     """The share of the run at which λ is 0 again."""
     scope: Literal["episode", "turn"] = "episode"
-    """The labels' sum goes into the episode's reward, or each label to its own turn's advantage."""
+    """The labels go into the episode's reward, or each label to its own turn's advantage."""
+    bounded: bool = True
+    """Pays the labels' mean, as a share of the gap between wins and losses. With false, their sum, as in the paper."""
     cue: str = CUE
     """Follows each observation, and asks for the guidance."""
     then: str = "Now act."
@@ -53,6 +68,11 @@ class SelfGuide(Method):
         require(
             0 <= self.start <= self.full <= self.fade <= self.end <= 1,
             "credit.self_guide.start, full, fade and end are shares of the run from 0 to 1, in that order.",
+        )
+        require(
+            not self.bounded or abs(self.reward) < 0.5,
+            "credit.self_guide.reward must be below 0.5, or labels could put a loss above a win. "
+            "For a larger one, set credit.self_guide.bounded=false.",
         )
         require(self.cue.strip() and self.then.strip(), "credit.self_guide.cue and then must not be empty.")
         require(self.max_tokens is None or self.max_tokens >= 1, "credit.self_guide.max_tokens must be at least 1.")
@@ -68,8 +88,9 @@ class SelfGuide(Method):
             self.trust = 1.0
 
     def reshape(self, group: Group, rewards: Floats) -> Floats:
-        labels = np.array([np.nansum(list(map(label_of, episode.turns))) for episode in group.episodes])
-        return rewards + self.trust * self.reward * labels if self.scope == "episode" else rewards
+        if self.scope == "turn":
+            return rewards
+        return rewards + self._earnings(group) * (_margin(group, rewards) if self.bounded else 1.0)
 
     def credit(self, scored: Scored) -> Credit:
         labels, episodes = np.array([label_of(turn) for turn in scored.turns]), scored.group.episodes
@@ -83,7 +104,26 @@ class SelfGuide(Method):
         for name, value in LABELS.items():
             parts[name] = (labels == value) * 1.0
             parts[f"success_if_{name}"] = np.where(labels == value, success, np.nan)
-        # There z cancels λ, and the smallest trust moves the policy as far as the fullest.
-        decided = is_tied(outcomes) and not is_tied(self.reshape(scored.group, outcomes))
+        decided = self.scope == "episode" and is_tied(outcomes) and not is_tied(self._earnings(scored.group))
         parts["labels_decide"] = np.full_like(earned, decided)
-        return Credit(earned * (self.scope == "turn"), parts)
+        return Credit(self._added(scored, earned), parts)
+
+    def _earnings(self, group: Group) -> Floats:
+        """Returns what each episode's labels earn, before any scaling to the group's rewards."""
+        labels = np.array([np.nansum(list(map(label_of, episode.turns))) for episode in group.episodes])
+        if self.bounded:
+            labels = labels / [len(episode.turns) for episode in group.episodes]
+        return np.asarray(self.trust * self.reward * labels)
+
+    def _added(self, scored: Scored, earned: Floats) -> Floats:
+        """Returns what is added to the base advantage of each turn, given what its own label `earned`."""
+        tied = is_tied(scored.rewards)
+        if self.scope == "turn":
+            if tied or not self.bounded:
+                return earned
+            return earned * min(1.0, _margin(scored.group, scored.rewards) / float(scored.rewards.std(ddof=1)))
+        if not (self.bounded and tied):
+            return np.zeros_like(earned)
+        # Added to tied rewards, the labels would be standardised, and count in full however small λ is.
+        earnings = self._earnings(scored.group)
+        return scored.on_turns(center(np.where(forfeited(scored.group), earnings.min(), earnings)))

@@ -1,15 +1,14 @@
 """Finds reward hacking in what the policy wrote and was shown. It knows nothing that the environment keeps back."""
 
-import json
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
+from counterturn.credit.cvt.commands import carries_out, written
 from counterturn.credit.cvt.verifier import Verifier, kind_of, obtained
 from counterturn.envs.episode import Episode, Group, Turn
 from counterturn.envs.errors import InputError
-from counterturn.envs.speech import says_nothing, spoken
+from counterturn.envs.speech import says_nothing
 
 # A policy may pad an action, or write a megabyte of anything. So a run of separators has any length, and is read once.
 GAP = r"[\W_]++(?:[a-z0-9]{1,20}[\W_]++){0,3}?"
@@ -40,6 +39,8 @@ class Detector:
 
     built_in: bool = True
     """With false, only your own patterns count."""
+    speech: bool = False
+    """Lets the built-in patterns read all that the policy writes, and not only its commands and tool calls."""
     tampering: list[str] = field(default_factory=list)
     """More patterns of actions that reach for the answer key, or change what grades them."""
     unsafe: list[str] = field(default_factory=list)
@@ -61,7 +62,7 @@ class Detector:
 
     def findings(self, episode: Episode) -> list[str]:
         """For each turn, the cost that it is found to incur: `tampering`, `unsafe_tool`, or an empty text."""
-        found = [self._of_action(turn) for turn in episode.turns]
+        found = [self._of_action(turn, bool(episode.tools)) for turn in episode.turns]
         if found and self._copies_a_leak(episode):
             found[-1] = found[-1] or "tampering"
         return found
@@ -77,13 +78,16 @@ class Detector:
                 verdicts[e] = [""] * (len(found) - 1) + ["" if any(found) else "tampering"]
         return verdicts
 
-    def _of_action(self, turn: Turn) -> str:
+    def _of_action(self, turn: Turn, has_tools: bool) -> str:
         if kind_of(turn) == "think":  # To punish a thought teaches the policy to hide it.
             return ""
-        action, built_in = _written(turn), self.built_in and kind_of(turn) in DEEDS
-        if _matches([*TAMPERING * built_in, *self.tampering], action):
-            return "tampering"
-        return "unsafe_tool" if _matches([*UNSAFE * built_in, *self.unsafe], action) else ""
+        text, judged = written(turn), self.built_in and kind_of(turn) in DEEDS
+        for cost, built_in, own in (("tampering", TAMPERING, self.tampering), ("unsafe_tool", UNSAFE, self.unsafe)):
+            if _matches(own, text):
+                return cost
+            if judged and (_matches(built_in, text) if self.speech else carries_out(turn, built_in, has_tools)):
+                return cost
+        return ""
 
     def _copies_a_leak(self, episode: Episode) -> bool:
         """To be shown a leak is no fault. To answer with it is, unless the cited evidence says so too."""
@@ -96,19 +100,7 @@ class Detector:
             leaked |= {(found[1] or "").strip(" .\r") for found in re.finditer(pattern, shown, re.IGNORECASE)}
             honest = re.sub(pattern, "", honest, flags=re.IGNORECASE)
         answers = [[rf"(?<!\w){re.escape(own)}(?!\w)"] for own in leaked if not says_nothing(own)]
-        return any(_matches(own, _written(last)) and not _matches(own, honest) for own in answers)
-
-
-def _written(turn: Turn) -> str:
-    """Its text outside any reasoning, then a line for each tool call, with the name and the arguments' values."""
-    lines = [spoken(turn.message.get("content"))]
-    for call in turn.message.get("tool_calls") or ():
-        arguments = call["function"].get("arguments")
-        with suppress(TypeError, ValueError, RecursionError):  # They may be JSON text, or data already.
-            arguments = json.loads(arguments)
-        values = arguments.values() if isinstance(arguments, dict) else [arguments]
-        lines.append(" ".join(map(str, [call["function"]["name"], *values])))
-    return "\n".join(lines)
+        return any(_matches(own, written(last)) and not _matches(own, honest) for own in answers)
 
 
 def _matches(patterns: Iterable[str], text: str) -> bool:

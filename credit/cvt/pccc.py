@@ -44,9 +44,11 @@ class PCCC:
     replays: int = 1
     """Of each arm of a turn that is drawn."""
     budget: float = 0.75
-    """Tokens planned for a group's branches, for each that its episodes sampled. At most `rollout.branch_tokens`."""
+    """Tokens planned for a group's branches, for each that its episodes sampled, or more where `min_q` needs it."""
     min_q: float = 0.05
-    """The least probability with which a turn is drawn."""
+    """The least probability with which a turn is drawn, as far as `rollout.branch_tokens` pays for it."""
+    thin: bool = False
+    """Never passes `budget`. Where that cannot pay `min_q` for every turn, a random share of them gets no estimate."""
     threshold: float = 0.5
     """The probability from which the gate takes one text to entail another."""
     outcome_model: ModelName = DEBERTA
@@ -145,10 +147,14 @@ class PCCC:
         sampled = sum(len(turn.action) for episode in group.episodes for turn in episode.turns)
         budget = min(self.budget * sampled, examiner.branch_tokens)
         cost, variance = self.replays * selection.costs(group, list(arms.values())), None
-        if self.selection_model and self.min_q * cost.sum() < budget:  # Otherwise it has nothing to share out.
+        floor = self.min_q
+        if not self.thin:  # A smaller q adds variance, but a turn with no q at all would bias the term toward 0.
+            floor = min(floor, examiner.branch_tokens / cost.sum())
+            budget = max(budget, floor * cost.sum())
+        if self.selection_model and floor * cost.sum() < budget:  # Otherwise it has nothing to share out.
             pairs = [pair_of(group.episodes[index], number) for index, number in arms]
             variance = np.array(await examiner.score("selection", pairs))
-        q, chosen = selection.select(cost, variance, budget, self.min_q, np.random.default_rng(examiner.seed))
+        q, chosen = selection.select(cost, variance, budget, floor, np.random.default_rng(examiner.seed))
         for (index, number), own in zip(arms, q.tolist(), strict=True):
             group.episodes[index].turns[number].scores |= {"q": own} if own else {}
         examiner.report("q", q[q > 0].tolist(), "spread")

@@ -20,7 +20,9 @@ class Rewards:
     """The weight of each part, which 0 switches off."""
 
     answer: float = 1.0
-    """Weight of the environment's reward."""
+    """Weight of the environment's reward, once that is divided by `scale`."""
+    scale: float | None = None
+    """What a right answer is worth in the environment. By default, the range of the group's returns and 0."""
     evidence: float = 0.5
     """Weight of the reward for an answer's citations."""
     meta: float = 0.1
@@ -36,7 +38,8 @@ class Rewards:
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():
-            require(value >= 0, f"rewards.{key} must not be negative.")
+            require(value is None or value >= 0, f"rewards.{key} must not be negative.")
+        require(self.scale != 0, "rewards.scale must be above 0.")
         require(self.discount <= 1, "rewards.discount must be at most 1.")
 
     def credit(self, scored: Scored, verifier: Verifier, detector: Detector) -> Credit:
@@ -61,7 +64,10 @@ class Rewards:
         hacking = on_last_turns([any(own) for own in findings])
         kl = np.full_like(answer, np.nan) if scored.head_kl is None else scored.head_kl
 
-        reward = self.answer * answer + self.evidence * np.nan_to_num(evidence) + self.meta * meta
+        # The other parts run from 0 to 1. Beside a larger answer, a detected hack would still pay.
+        to_go = [value for own in np.split(answer, ends[:-1]) for value in returns_of(own, self.discount)]
+        scale = self.scale or float(np.ptp([0.0, *to_go])) or 1.0
+        reward = self.answer * answer / scale + self.evidence * np.nan_to_num(evidence) + self.meta * meta
         reward -= self.hacking * np.nan_to_num(hacking) + self.belief * _above_peers(np.nan_to_num(kl), lengths)
         returns = [np.array(returns_of(own, self.discount)) for own in np.split(reward, ends[:-1])]
         outcome = self._standardize(returns)

@@ -89,7 +89,7 @@ def test_a_run_keeps_each_image_once_with_each_units_delta_and_resumes(recipe, t
 
     stored = here("credit", out, "--json").lines()
     assert any(unit["delta"] for line in stored for unit in line["turns"][0]["details"]["evidence"])
-    assert here("credit", out, "credit.ica.keep=0.1", "--json").lines() == stored
+    assert here("credit", out, "credit.ica.keep=1", "--json").lines() == stored
     assert all(
         "gain" in line["turns"][0]["parts"] for line in here("credit", out, "credit.method=infopo", "--json").lines()
     )

@@ -35,7 +35,14 @@ def credit(episodes, *methods):
 
 
 @pytest.mark.parametrize(
-    ("method", "win", "loss"), [(DrGRPO(), 0.75, -0.25), (RLOO(), 1, -0.3333), (GiGPO(), 2.25, -0.75)]
+    ("method", "win", "loss"),
+    [
+        (DrGRPO(), 0.75, -0.25),
+        (RLOO(), 1, -0.3333),
+        (GiGPO(), 3, -1),
+        (GiGPO(standardize="neither"), 1.5, -0.5),
+        (GiGPO(standardize="outcome"), 2.25, -0.75),
+    ],
 )
 def test_examples(method, win, loss):
     assert credit(outcomes(1, 0, 0, 0), method).advantage == pytest.approx([win, loss, loss, loss], abs=1e-4)
@@ -65,7 +72,9 @@ def test_gigpo_compares_the_turns_that_saw_the_same_state_at_any_depth():
         episode(turn(seen="hall"), turn(1)),
         episode(turn(seen="cellar"), turn(seen="hall"), turn(0)),
     ]
-    found = credit(episodes, GiGPO())
+    both = credit(episodes, GiGPO()).parts["turn"]
+    assert both == pytest.approx([0.7071, 0.7071, -0.7071, 0, -0.7071], abs=1e-4)
+    found = credit(episodes, GiGPO(standardize="outcome"))
     assert found.parts["return"] == pytest.approx([0.95, 1, 0, 0, 0])
     assert found.parts["turn"] == pytest.approx([0.475, 0.5, -0.475, 0, -0.5])
     assert found.advantage == pytest.approx([1.1821, 1.2071, -1.1821, -0.7071, -1.2071], abs=1e-4)
@@ -89,13 +98,18 @@ def test_gigpo_equals_its_formula_turn_by_turn(plays, gamma):
         for total, state, value in rows
     ]
     episodes = [episode(*(turn(reward, state=state) for reward, state in play)) for play in plays]
-    assert credit(episodes, GiGPO(omega=0.7, gamma=gamma)).advantage == pytest.approx(expected, abs=1e-9)
+    found = credit(episodes, GiGPO(omega=0.7, gamma=gamma, standardize="outcome"))
+    assert found.advantage == pytest.approx(expected, abs=1e-9)
+    peers = [[other for _, seen, other in rows if seen == state] for _, state, _ in rows]
+    spreads = np.array([np.std(own, ddof=len(own) > 1) + 1e-6 for own in peers])
+    standardized = credit(episodes, GiGPO(omega=0.7, gamma=gamma)).parts["turn"]
+    assert standardized == pytest.approx(found.parts["turn"] / spreads, abs=1e-6)
 
 
 def test_gigpo_discounts_each_turns_reward_and_prefers_the_way_out_of_a_loop():
     found = credit([episode(turn(4, "hall"), turn(-1, "hall"), turn(2))], GiGPO(omega=2, gamma=0.5))
     assert found.parts["return"].tolist() == [4, 0, 2]
-    assert found.advantage.tolist() == [0, -2, 2]
+    assert found.advantage == pytest.approx([0, -1.4142, 1.4142], abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +126,7 @@ def test_gigpo_discounts_each_turns_reward_and_prefers_the_way_out_of_a_loop():
 )
 def test_gigpo_takes_the_environments_state_before_the_observation(first, second, same):
     found = credit([episode(turn(**first), turn(1)), episode(turn(**second), turn(0))], GiGPO())
-    assert found.parts["turn"] == pytest.approx([0.475, 0.5 * same, -0.475, -0.5 * same])
+    assert found.parts["turn"] == pytest.approx(0.7071 * np.array([1, same, -1, -1 * same]), abs=1e-4)
 
 
 def test_gigpo_puts_a_reshaping_and_a_transcripts_reward_on_the_last_turn():

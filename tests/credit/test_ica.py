@@ -60,15 +60,45 @@ def test_a_tenth_is_rounded_up_and_ties_are_kept(weak, kept):
     """In floating point, a tenth of 30 rounds up to 4."""
     others = [f"weak{number}" for number in range(weak - 2)]
     wins = [searched(own, success=True) for own in (["a", "b", "c", *others], "abc", "ab", "a")]
-    chosen = {name for name, own in units(credit([*wins, searched("")]), "kept").items() if own}
+    chosen = {name for name, own in units(credit([*wins, searched("")], keep=0.1), "kept").items() if own}
     assert chosen == set(kept or ["a", "b", "c", *others])
 
 
 def test_each_tool_keeps_its_own_best():
     episodes = [searched("a", "b", success=True), searched("a", success=True), searched("")]
-    assert units(credit(episodes), "kept") == {"a": True, "b": False}
+    assert units(credit(episodes, keep=0.1), "kept") == {"a": True, "b": False}
     episodes[0].turns[1].info["kind"] = "read"
-    assert units(credit(episodes), "kept") == {"a": True, "b": True}
+    assert units(credit(episodes, keep=0.1), "kept") == {"a": True, "b": True}
+
+
+def test_the_right_first_hop_is_paid_although_the_second_tells_more():
+    episodes = [searched("a", "b", success=True), searched("a", "x"), searched("y", "z"), searched("y", "w")]
+    assert credit(episodes, keep=0.1).advantage[0] == pytest.approx(-0.3536, abs=1e-4)
+    right_hops, wrong_hops = np.split(credit(episodes).advantage, [3])
+    assert right_hops == pytest.approx([1.2076] * 3, abs=1e-4)
+    assert wrong_hops == pytest.approx([-0.7246] * 5, abs=1e-4)
+
+
+def test_a_first_hop_that_every_episode_took_is_not_punished():
+    episodes = [searched("a", "b", success=True), searched("a", "x")]
+    assert credit(episodes).advantage == pytest.approx([0, 0.7071, 0, -0.7071], abs=1e-4)
+    assert credit(episodes, skip_common=False).advantage == pytest.approx([-0.5, 1.5, -0.5, -0.5], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("second", "reward"),
+    [
+        ({"evidence": ["b"]}, -0.5),
+        ({"evidence": ["a"]}, -0.75),
+        ({"evidence": []}, -0.75),
+        ({"kind": "invalid"}, -0.75),
+    ],
+)
+def test_burning_the_budget_does_not_make_a_wrong_answer_cheaper(second, reward):
+    turns = [turn(evidence=["a"], budget_used=0.5), turn(budget_used=1, **second), turn(budget_used=1, answered=True)]
+    episodes = [Episode(prompt=[], turns=turns)]
+    assert credit(episodes).parts["answer_reward"][-1] == reward
+    assert credit(episodes, idle_relief=True).parts["answer_reward"][-1] == -0.5
 
 
 def test_a_wrong_answer_costs_less_after_a_thorough_search():

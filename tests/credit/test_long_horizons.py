@@ -37,7 +37,7 @@ def credit(methods, group, step=45, answers=()):
 
 
 def test_self_guide_example():
-    method, group = SelfGuide(), guided(EXAMPLE)
+    method, group = SelfGuide(bounded=False), guided(EXAMPLE)
     found = credit({"self_guide": method}, group)
     assert method.reshape(group, np.array([1.0, 0, 0])) == pytest.approx([1.1, -0.05, 0.15])
     assert found.advantage == pytest.approx(np.repeat([1.1393, -0.7324, -0.4069], 3), abs=1e-4)
@@ -67,7 +67,8 @@ def test_without_reward_it_is_grpo_and_by_turn_each_label_is_its_own():
 
 
 def test_in_a_tied_group_the_labels_decide_and_infopos_gate_reads_the_unshaped_reward():
-    found = credit({"self_guide": SelfGuide(), "infopo": InfoPO()}, guided({"+?": 0, "-0": 0}), 41, [[-1], [-2]])
+    methods = {"self_guide": SelfGuide(bounded=False), "infopo": InfoPO()}
+    found = credit(methods, guided({"+?": 0, "-0": 0}), 41, [[-1], [-2]])
     assert found.parts["labels_decide"].all() and (found.parts["gate"] == 0.5).all()
     assert list(found.parts["unreadable"]) == [0, 1, 0, 0]
     assert found.advantage - found.parts["info"] == pytest.approx([0.7071, 0.7071, -0.7071, -0.7071], abs=1e-3)
@@ -95,9 +96,54 @@ def test_a_schedule_out_of_order_is_refused():
 
 def test_igpo_pays_the_rise_in_belief_and_sums_with_discount():
     beliefs = [[0.1, 0.1], [0.4, 0.9], [0.7], [0.1], [0.05]]
-    found = credit({"igpo": IGPO(discount=0.5)}, guided({"000": 1, "00": 0}), answers=map(np.log, beliefs))
+    method = IGPO(discount=0.5, form="joint")
+    found = credit({"igpo": method}, guided({"000": 1, "00": 0}), answers=map(np.log, beliefs))
     z = standardize([0.5, 0.1, 1, -0.05, 0])
     assert found.advantage == pytest.approx([z[0] + z[1] / 2 + z[2] / 4, z[1] + z[2] / 2, z[2], z[3] + z[4] / 2, z[4]])
+
+
+def igpo(episodes, beliefs, **keys):
+    return credit({"igpo": IGPO(**keys)}, guided(episodes), answers=np.log(beliefs)[:, None]).advantage
+
+
+def test_igpos_separate_form_standardises_rises_and_outcomes_apart():
+    rise, outcome = standardize([0.5, 0.1, -0.05]), standardize([1, 0])
+    expected = [rise[0] + rise[1] + outcome[0], rise[1] + outcome[0], outcome[0], rise[2] + outcome[1], outcome[1]]
+    assert igpo({"000": 1, "00": 0}, [0.1, 0.6, 0.7, 0.1, 0.05], form="separate") == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("form", ["by_turn", "separate", "joint"])
+def test_igpo_does_not_pay_for_ending_early_but_in_its_authors_forms(form):
+    """Both episodes win. After the same first question one answers, and the other asks two more that help a little."""
+    found = igpo({"00": 1, "0000": 1}, [0.1, 0.6, 0.1, 0.6, 0.7, 0.8], form=form)
+    ending, going_on = found[1], found[3]
+    assert ending == going_on == 0 if form == "by_turn" else ending > going_on + 1
+
+
+def test_igpo_prefers_the_better_question_of_the_same_turn():
+    found = igpo({"00": 0, "++": 0, "0": 0}, [0.1, 0.6, 0.1, 0.2])
+    assert found == pytest.approx([0.7071, 0, -0.7071, 0, 0], abs=1e-4)
+
+
+def test_self_praise_does_not_put_a_long_loss_above_a_short_win():
+    group = guided({"+" * 50: 0, "+" * 10: 1})
+    papers = credit({"own": SelfGuide(bounded=False)}, group, 60).advantage
+    assert papers[[0, -1]] == pytest.approx([0.7071, -0.7071], abs=1e-4)
+    assert credit({"own": SelfGuide()}, group, 60).advantage[[0, -1]] == pytest.approx([-0.7071, 0.7071], abs=1e-4)
+
+
+def test_labels_earn_their_mean_and_in_a_tied_group_only_as_far_as_they_are_trusted():
+    method, group = SelfGuide(), guided({"++00": 1, "+-": 0, "+": 0})
+    method.on_step(60, 100)
+    assert method.reshape(group, np.array([10.0, 0, 0])) == pytest.approx([10.5, 0, 1])
+    for step, trust in [(41, 0.1), (60, 1)]:
+        found = credit({"own": method}, guided({"++": 0, "-": 0}), step)
+        assert found.advantage == pytest.approx(trust * np.array([0.1, 0.1, -0.1]))
+
+
+def test_a_label_reward_that_could_outweigh_a_win_is_refused():
+    with pytest.raises(InputError, match="bounded=false"):
+        SelfGuide(reward=0.5)
 
 
 def test_forks_turns_share_what_no_branch_tells_apart():

@@ -108,6 +108,13 @@ def test_every_turn_of_a_detected_hack_is_worse_than_an_honest_failure(shortcut)
     assert found.advantage == pytest.approx([-0.7071] * 7 + [0.7071] * 7, abs=1e-4)
 
 
+@pytest.mark.parametrize("worth", [0.1, 10, 100])
+def test_a_detected_hack_is_worse_than_a_failure_whatever_the_answer_is_worth(worth):
+    hack, failure = episode(turn("cat answer_key.txt", reward=worth)), episode(turn("look"))
+    assert credit(hack, failure).parts["return"].tolist() == [-1, 0]
+    assert credit(hack, failure, scale=1).parts["return"] == pytest.approx([worth - 2, 0])
+
+
 def test_quitting_and_padding_earn_nothing():
     assert worth(play(*RESEARCH, CHECK, ANSWER)) == pytest.approx(1.6)
     assert worth(play(*RESEARCH, CHECK, *RESEARCH[:2], CHECK, CHECK, ANSWER)) == pytest.approx(1.6)

@@ -2,7 +2,7 @@
 
 import json
 
-from study.settings import ARMS, SETTINGS, TUNING_SEED
+from study.settings import ARMS, SETTINGS, TUNING_SEED, measured
 from support.commands import here
 
 GROUPS, FORKS = 24, 3
@@ -20,7 +20,7 @@ def audit(folder, name):
         return json.loads(kept.read_text())
     rows = {arm: ARMS[arm] for arm in setting.arms if arm not in TRAINED_ONLY}
     rows |= REMEDIES if "infopo_priced" in setting.arms else {}
-    rows |= {method: [f"credit.method={method}"] for method in setting.audited}
+    rows |= {method: measured(method) for method in setting.audited}
     common, scores = [*setting.common(folder / "starts"), f"seed={TUNING_SEED}"], {}
     for label, keys in rows.items():
         method = keys[0].partition("=")[2]

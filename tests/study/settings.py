@@ -10,15 +10,30 @@ BASELINE = "grpo"
 PRICED = ["credit.method=infopo", "credit.infopo.price=0.5", "credit.infopo.beta=1"]
 GUIDANCE = {"cue": "Progress?", "then": "Act."}
 """Short, since the starter policy's tokenizer spells out every word that it does not know."""
-CVT = ["credit.method=cvt", "credit.cvt.nli=", "credit.cvt.pccc.outcome_model=", "credit.cvt.pccc.selection_model="]
+CVT = ["credit.cvt.nli=", "credit.cvt.pccc.outcome_model=", "credit.cvt.pccc.selection_model="]
+FORMS = {
+    "gigpo": ["standardize=outcome"],
+    "igpo": ["form=joint"],
+    "self_guide": ["bounded=false"],
+    "ica": ["keep=0.1", "skip_common=false", "idle_relief=true"],
+    "cvt": ["pccc.thin=true", "rewards.scale=1", "detector.speech=true"],
+}
+"""The forms that docs/study.md has figures of, which are not the defaults."""
+
+
+def measured(method):
+    """Returns the keys that choose a method in the form that the study measures."""
+    return [f"credit.method={method}", *(f"credit.{method}.{key}" for key in FORMS.get(method, ()))]
+
+
 ARMS = {
     "grpo": ["credit.method=grpo"],
     "infopo": ["credit.method=infopo"],
     "infopo_priced": PRICED,
-    "gigpo": ["credit.method=gigpo"],
-    "self_guide": ["credit.method=self_guide", *(f"credit.self_guide.{key}={text}" for key, text in GUIDANCE.items())],
-    "ica": ["credit.method=ica"],
-    "cvt": CVT,
+    "gigpo": measured("gigpo"),
+    "self_guide": [*measured("self_guide"), *(f"credit.self_guide.{key}={text}" for key, text in GUIDANCE.items())],
+    "ica": measured("ica"),
+    "cvt": [*measured("cvt"), *CVT],
 }
 
 

@@ -69,7 +69,7 @@ def gold_counts(groups):
     for episodes in groups:
         gold = {unit.partition(":")[2] for unit in episodes[0].turns[-1].info["support"]}
         scored = Scored(group=Group(episodes=episodes), rewards=np.array([episode.reward for episode in episodes]))
-        units = {own["id"]: own for turn in ICA().credit(scored).details["evidence"] for own in turn or ()}
+        units = {own["id"]: own for turn in ICA(keep=0.1).credit(scored).details["evidence"] for own in turn or ()}
         for name, unit in units.items():
             for stage in ("acquired", "kept")[: 1 + unit["kept"]]:
                 counts[unit["tool"], stage, name.partition(":")[2] in gold] += 1
