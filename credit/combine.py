@@ -126,7 +126,8 @@ class Combination:
     ) -> Credit:
         """`answers` follow the probes of `questions` in order."""
         rewards = np.array([episode.reward for episode in group.episodes], dtype=np.float64)
-        for method in self.methods.values():
+        # Guidance goes last, since Self-Guide bounds its labels by the rewards that it is given.
+        for method in sorted(self.methods.values(), key=lambda method: method.way_of_acting() is not None):
             rewards = method.reshape(group, rewards)
         # A forfeit is short, and no reshaping may make it better than playing on and losing.
         rewards = np.where(forfeited(group), rewards.min(initial=np.inf), rewards)

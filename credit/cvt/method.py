@@ -13,7 +13,7 @@ from counterturn.credit.cvt.belief import Belief
 from counterturn.credit.cvt.detector import Detector
 from counterturn.credit.cvt.pccc import PCCC
 from counterturn.credit.cvt.rewards import Rewards
-from counterturn.credit.cvt.verifier import ENTAILMENT, Verifier, pair
+from counterturn.credit.cvt.verifier import ENTAILMENT, Verifier, pair, windows
 from counterturn.credit.examiner import Examiner, Scorer, ScorerLesson
 from counterturn.credit.model_name import ModelName
 from counterturn.credit.protocol import Credit, Head, Method, Requirement, Scored
@@ -53,8 +53,9 @@ class CVT(Method):
         entail = partial(examiner.score, "nli") if self.nli else None
         if entail:
             claims = [(turn, own) for episode in group.episodes for turn in episode.turns if (own := pair(turn))]
-            for (turn, _), answer in zip(claims, await entail([own for _, own in claims]), strict=True):
-                turn.scores[ENTAILMENT] = answer
+            asked = [(turn, (part, claim)) for turn, (premise, claim) in claims for part in windows(premise)]
+            for (turn, _), answer in zip(asked, await entail([own for _, own in asked]), strict=True):
+                turn.scores[ENTAILMENT] = max(answer, turn.scores.get(ENTAILMENT, 0.0))
         if self.pccc.weight:
             await self.pccc.examine(group, examiner, entail, self._flags)
 

@@ -9,6 +9,8 @@ from counterturn.envs.speech import says_nothing
 
 ENTAILMENT = "entailment"
 """The key in `Turn.scores` of an NLI model's probability that the turn's `pair` is an entailment."""
+WINDOW = 1500
+"""Characters of English that fit beside a claim in an NLI model's 512 tokens."""
 
 
 def kind_of(turn: Turn) -> str:
@@ -28,6 +30,12 @@ def pair(turn: Turn) -> tuple[str, str] | None:
     """The premise and hypothesis to ask an NLI model. None where nothing is claimed, or nothing backs the claim."""
     texts = obtained(turn).values()
     return ("\n".join(texts), turn.info["claim"]) if texts and makes_claim(turn) else None
+
+
+def windows(premise: str) -> list[str]:
+    """Returns the premise and, if a model may not read it to its end, overlapping parts that cover the rest."""
+    step = WINDOW * 2 // 3
+    return [premise, *(premise[start : start + WINDOW] for start in range(step, len(premise) - WINDOW + step, step))]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from counterturn.credit.combine import Combination
 from counterturn.credit.fork import Fork
 from counterturn.credit.igpo import IGPO
 from counterturn.credit.infopo import InfoPO
+from counterturn.credit.length_penalty import LengthPenalty
 from counterturn.credit.origins import origin_of
 from counterturn.credit.self_guide import SelfGuide, label_of
 from counterturn.envs import Episode, Group, InputError, Turn
@@ -139,6 +140,13 @@ def test_labels_earn_their_mean_and_in_a_tied_group_only_as_far_as_they_are_trus
     for step, trust in [(41, 0.1), (60, 1)]:
         found = credit({"own": method}, guided({"++": 0, "-": 0}), step)
         assert found.advantage == pytest.approx(trust * np.array([0.1, 0.1, -0.1]))
+
+
+def test_labels_do_not_close_a_gap_that_a_length_penalty_has_narrowed():
+    methods = {"own": SelfGuide(), "length": LengthPenalty(max_tokens=2, buffer=1, weight=0.9)}
+    assert credit(methods, guided({"--": 1, "+": 0}), 60).advantage == pytest.approx(
+        [0.7071, 0.7071, -0.7071], abs=1e-4
+    )
 
 
 def test_a_label_reward_that_could_outweigh_a_win_is_refused():

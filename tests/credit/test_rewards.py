@@ -1,3 +1,6 @@
+import asyncio
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,6 +9,8 @@ from hypothesis import strategies as st
 from counterturn.credit import Scored, standardize
 from counterturn.credit.cvt.belief import Belief
 from counterturn.credit.cvt.detector import Detector
+from counterturn.credit.cvt.method import CVT
+from counterturn.credit.cvt.pccc import PCCC
 from counterturn.credit.cvt.rewards import Rewards
 from counterturn.credit.cvt.verifier import Verifier, pair
 from counterturn.envs import Group, InputError
@@ -34,6 +39,18 @@ def test_the_nli_model_is_asked_only_of_a_claim_with_evidence_that_was_obtained(
     assert pair(claim("verify", "a", "B", "c")) == ("Text a.\nText c.", "It is so.")
     silent = [claim("final", "a", claim=":"), claim("final", "a", answered=False)]
     assert [pair(own) for own in (turn(), claim("final"), claim("final", "A"), *silent)] == [None] * 5
+
+
+@pytest.mark.parametrize("before", [0, 1495, 2495, 9000])
+def test_evidence_is_found_beyond_what_the_nli_model_reads_at_once(before):
+    async def score(_, pairs):
+        return [float(hypothesis in premise[:1500]) for premise, hypothesis in pairs]
+
+    cited = {"a": "." * before + "It is so."}
+    right, wrong = (turn(kind="final", cited=cited, claim=text) for text in ("It is so.", "It is not."))
+    group = Group(episodes=[episode(right), episode(wrong)])
+    asyncio.run(CVT(pccc=PCCC(weight=0)).examine(group, SimpleNamespace(score=score)))
+    assert (right.scores, wrong.scores) == ({"entailment": 1}, {"entailment": 0})
 
 
 @pytest.mark.parametrize(
