@@ -6,6 +6,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from http.client import HTTPException
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from urllib.parse import urlencode
 
 from counterturn.envs.credentials import require_plain_url
 from counterturn.envs.errors import RunError, require
+from counterturn.envs.waiting import waiting
 
 T = TypeVar("T")
 Hit = tuple[str, str]
@@ -21,6 +23,9 @@ Hit = tuple[str, str]
 TRIES, SECONDS, LONGEST_WAIT = 3, 30, 30
 LONGEST_QUERY = 400
 """Characters. A service refuses a long query, and the policy could fail its episode with one."""
+
+CONTROL = "weather"
+"""A query for which any working service has results."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Service:
         )
 
     def find(self, query: str, count: int) -> list[Hit]:
-        return self.ask_serper(query, count, _hits)[:count]
+        return results_of(query, lambda own: self.ask_serper(own, count, _hits))[:count]
 
     def ask_serper(self, query: str, count: int, read: Callable[[Any], T]) -> T:
         body = json.dumps({"q": query[:LONGEST_QUERY], "num": count}).encode()
@@ -55,6 +60,22 @@ class Service:
         if self.key:
             request.add_unredirected_header(header, scheme + os.environ[self.key].strip())
         return request
+
+
+def results_of(query: str, ask: Callable[[str], list[T]]) -> list[T]:
+    """Returns what `ask` finds, or nothing if this query fails while the service answers a plain one.
+
+    Only a service that is down raises `RunError`. Otherwise a query that breaks it would be a way out of a loss.
+    """
+    with waiting():
+        try:
+            return ask(query)
+        except RunError:
+            if not ask(CONTROL):
+                raise
+        with suppress(RunError):  # The service may only just have come back.
+            return ask(query)
+    return []
 
 
 def _retried(request: urllib.request.Request, read: Callable[[Any], T], listed: str) -> T:

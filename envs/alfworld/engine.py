@@ -8,6 +8,7 @@ from typing import Any
 
 from counterturn.envs.alfworld import package
 from counterturn.envs.errors import InputError
+from counterturn.envs.waiting import queued
 
 _lock = threading.Lock()
 """TextWorld's parsers and the planner's translator keep their state in globals."""
@@ -48,7 +49,7 @@ class Engine:
                 raise InputError(f"TextWorld cannot load {path}: {type(error).__name__}: {reason}") from error
 
     def step(self, command: str) -> View:
-        with _lock:
+        with queued(_lock):
             return _view(self._environment.step(command)[0])
 
     def close(self) -> None:

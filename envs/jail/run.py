@@ -23,6 +23,7 @@ from counterturn.envs.jail.syscalls import MACHINES, syscall_filter
 from counterturn.envs.jail.usage import children
 from counterturn.envs.jail.view import INTERPRETER, SCRATCH, mounts, variables
 from counterturn.envs.jail.watch import Limit, Limits, Watch
+from counterturn.envs.waiting import queued
 
 PYTHON = [str(INTERPRETER), "-S", "-B", "-c", inspect.getsource(entry)]
 # As process 1, the code takes every other process with it, and bubblewrap ends only when they are gone.
@@ -74,7 +75,7 @@ class Jail:
         It stays one process with one thread, unless `program` names the files of a program that it may start.
         """
         count = self.at_once or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
-        with _slots.setdefault(count, threading.Semaphore(count)), contextlib.ExitStack() as stack:
+        with queued(_slots.setdefault(count, threading.Semaphore(count))), contextlib.ExitStack() as stack:
             order = {"script": script, "request": request, "rlimits": _rlimits(limits, alone=not program)}
             try:
                 process = self._start(stack, json.dumps(order).encode(), limits, program)

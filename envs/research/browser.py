@@ -2,15 +2,15 @@
 
 import asyncio
 import os
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, replace
 
 import psutil
 from playwright import async_api
 
 from counterturn.envs.chromium import OWN_WINDOW
 from counterturn.envs.errors import RunError
-from counterturn.envs.research.pages import Unreadable
+from counterturn.envs.research.pages import Resource, Unreadable
 from counterturn.envs.research.visit import Screenshot, Visit
 
 FLAGS = (
@@ -44,34 +44,53 @@ class Browser:
     def __init__(self, program: str, sandbox: bool, renders: int) -> None:
         self._program, self._sandbox = program, sandbox and os.geteuid() != 0  # As root it cannot have one.
         self._slots, self._changing = asyncio.Semaphore(renders), asyncio.Lock()
+        self._renders, self._retrying = renders, asyncio.Lock()
         self._running: _Running | None = None
 
     async def screenshot(self, visit: Visit) -> Screenshot:
-        """A page is to blame for a failure only if the browser then still closes it."""
+        """Renders a page. If the browser dies, the page is tried again, alone in a new one.
+
+        A page that ends that browser too is `Unreadable`, so that fetching it is no way out of a loss. Only a browser
+        that cannot show an empty page raises `RunError`.
+        """
+        again = replace(visit, allowance=replace(visit.allowance))
         async with self._slots:
-            running = await self._started()
+            if shot := await self._render(visit):
+                return shot
+        async with self._retrying, AsyncExitStack() as slots:
+            for _ in range(self._renders):
+                await slots.enter_async_context(self._slots)
+            if shot := await self._render(again):
+                return shot
+            if await self._render(replace(visit, document=Resource(visit.document.url, "text/html", b"<p>"))):
+                raise Unreadable("It makes the browser crash.")
+        raise RunError("The browser dies or stops answering, even on an empty page.")
+
+    async def _render(self, visit: Visit) -> Screenshot | None:
+        """Returns None if the browser died. A page is to blame for a failure only if the browser still closes it."""
+        running = await self._started()
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                context = await running.browser.new_context(
+                    viewport={"width": visit.width, "height": WINDOW_HEIGHT},
+                    accept_downloads=False,
+                    service_workers="block",
+                    reduced_motion="reduce",
+                    locale="en-US",
+                    timezone_id="UTC",
+                )
             try:
+                return await _attempt(visit, context)
+            finally:
                 async with asyncio.timeout(ANSWER_SECONDS):
-                    context = await running.browser.new_context(
-                        viewport={"width": visit.width, "height": WINDOW_HEIGHT},
-                        accept_downloads=False,
-                        service_workers="block",
-                        reduced_motion="reduce",
-                        locale="en-US",
-                        timezone_id="UTC",
-                    )
-                try:
-                    return await _attempt(visit, context)
-                finally:
-                    async with asyncio.timeout(ANSWER_SECONDS):
-                        await context.close()
-            except Unreadable:
-                if running.browser.is_connected():
-                    raise
-            except Exception:  # Playwright raises a bare one when its driver is gone.
-                pass
-            await self.stop(running)
-            raise RunError("The browser died or stopped answering. The next page starts a new one.")
+                    await context.close()
+        except Unreadable:
+            if running.browser.is_connected():
+                raise
+        except Exception:  # Playwright raises a bare one when its driver is gone.
+            pass
+        await self.stop(running)
+        return None
 
     async def stop(self, running: _Running | None = None) -> None:
         async with self._changing:

@@ -12,7 +12,8 @@ from typing import Any
 import msgpack
 from filelock import FileLock
 
-from counterturn.envs.errors import InputError
+from counterturn.envs.errors import RunError
+from counterturn.envs.waiting import queued
 
 FORMAT = 2
 """Raise it when the same page and settings come to give another entry."""
@@ -38,14 +39,17 @@ class Cache:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise InputError(f"Cannot write to {self.folder}: {error.strerror}. Set env.cache.") from error
-        # The kernel frees it if its holder dies. A lock's file cannot be removed safely, so entries share 65,536.
-        with FileLock(path.with_name(f"{name[2:4]}.lock")):
-            if not (entry := self._read(path)):
-                entry, partial = make(), path.with_suffix(".partial")
-                partial.write_bytes(msgpack.packb(entry))
-                partial.replace(path)
-                self._make_room(path)
+            raise RunError(f"Cannot write to {self.folder}: {error.strerror}. Set env.cache.") from error
+        try:
+            # The kernel frees it if its holder dies. A lock's file cannot be removed safely, so entries share 65,536.
+            with queued(FileLock(path.with_name(f"{name[2:4]}.lock"))):
+                if not (entry := self._read(path)):
+                    entry, partial = make(), path.with_suffix(".partial")
+                    partial.write_bytes(msgpack.packb(entry))
+                    partial.replace(path)
+                    self._make_room(path)
+        except OSError as error:  # A full disk or a corpus that has gone is not the policy's doing.
+            raise RunError(f"A page could not be read or cached: {error}.") from error
         return entry
 
     def _read(self, path: Path) -> Entry | None:

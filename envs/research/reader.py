@@ -13,6 +13,7 @@ from counterturn.envs.research.pages import Allowance, Page, Resource, Source, U
 from counterturn.envs.research.slices import slices
 from counterturn.envs.research.text import decoded, parse
 from counterturn.envs.research.visit import Visit
+from counterturn.envs.waiting import waiting
 
 HTML = ("text/html", "application/xhtml+xml")
 PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/svg+xml")
@@ -79,7 +80,9 @@ class Reader:
     def _snapshot(self, resource: Resource, title: str, allowance: Allowance) -> Page:
         options, background = self._options, self._joined()
         visit = Visit(resource, self._source, allowance, options.width, options.max_height, options.page_seconds)
-        shot, lines = background.run(background.browser.screenshot(visit)), [_heading(resource, title)]
+        with waiting():  # The page's own time is limited, and the rest is spent in the browser's queue.
+            shot = background.run(background.browser.screenshot(visit))
+        lines = [_heading(resource, title)]
         if shot.height > options.max_height:
             lines.append(f"The page is {shot.height:,} pixels high. Only the top {options.max_height:,} are shown.")
         if shot.width > options.width:

@@ -4,16 +4,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from counterturn.envs.errors import RunError
 from counterturn.envs.research.cache import Cache, Entry
 from counterturn.envs.research.pages import Hit, Unreadable, parse_url
-from counterturn.envs.search_service import LONGEST_QUERY, Service
+from counterturn.envs.search_service import LONGEST_QUERY, Service, results_of
 from counterturn.envs.speech import storable
 
 Kind = Literal["searxng", "serper"]
 LONGEST_TITLE, LONGEST_SNIPPET = 200, 400
-CONTROL = "weather"
-"""A query for which any working service has results."""
 
 
 @dataclass(frozen=True)
@@ -28,15 +25,7 @@ class WebSearch:
         return [Hit(**hit) for hit in self.cache.get(key, lambda: self._entry(query, count))["hits"]]
 
     def _entry(self, query: str, count: int) -> Entry:
-        """A query that fails while another works has found nothing. Otherwise it would be a way out of a loss."""
-        hits: list[Hit] = []
-        try:
-            hits = self._ask(query, count)
-        except RunError:
-            if not self._ask(CONTROL, count):
-                raise
-            with suppress(RunError):  # The service may only just have come back.
-                hits = self._ask(query, count)
+        hits = results_of(query, lambda own: self._ask(own, count))
         return {"hits": [vars(hit) for hit in hits[:count]], "provisional": not hits}
 
     def _ask(self, query: str, count: int) -> list[Hit]:

@@ -8,14 +8,16 @@ import hashlib
 import json
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from counterturn.envs.errors import RunError
 from counterturn.envs.scienceworld.jvm import Jvm
+from counterturn.envs.waiting import queued
 
 UNDONE = "That cannot be done."
+JVM_TRIES = 2
 
 
 @dataclass(frozen=True)
@@ -127,16 +129,19 @@ class SharedEngine:
 
     @contextmanager
     def held_by(self, user: object) -> Iterator[Engine]:
-        with self._lock:
+        """Lends out the engine, in a new JVM if need be. Any error in the block ends the JVM, and is a `RunError`."""
+        with queued(self._lock):
             self._users.add(user)
-            if self._engine and not self._engine.jvm.alive():
-                self._stop()
-            self._engine = self._engine or Engine()
             try:
+                if self._engine and not self._engine.jvm.alive():
+                    self._stop()
+                self._engine = self._engine or Engine()
                 yield self._engine
-            except BaseException:
+            except BaseException as error:
                 # The call may still be running there, and changing the globals.
                 self._stop()
+                if isinstance(error, Exception) and not isinstance(error, RunError):
+                    raise RunError(f"ScienceWorld's JVM failed: {error}") from error
                 raise
 
     def leave(self, user: object, world: World | None) -> None:
@@ -171,18 +176,23 @@ class Simulator:
             return self._rebuild(engine).task
 
     def step(self, command: str) -> Answer:
-        """A command that crashes the simulator is undone. It would otherwise be a loss, or a way out of one."""
+        """Plays a command. One that crashes the simulator, or two JVMs in a row, is undone.
+
+        It would otherwise be a loss, or a way out of one. Only a JVM that cannot rebuild the world raises `RunError`.
+        """
+        for _ in range(JVM_TRIES):
+            with suppress(RunError), _shared.held_by(self) as engine:
+                answer = self._world_in(engine).step(command)
+                if not answer.crashed:
+                    self._commands.append(command)
+                    self._last = answer
+                    return answer
+                break
         with _shared.held_by(self) as engine:
-            world = self._world if self._world and self._world.engine is engine else self._rebuild(engine)
-            answer = world.step(command)
-            if answer.crashed:
-                if self._last is None:
-                    raise RunError(f"ScienceWorld crashed at the start of {self._setup}: {answer.text}")
-                self._rebuild(engine)
-                return replace(self._last, text=UNDONE, crashed=True)
-            self._commands.append(command)
-            self._last = answer
-            return answer
+            self._rebuild(engine)
+        if self._last is None:
+            raise RunError(f"ScienceWorld crashed at the start of {self._setup}.")
+        return replace(self._last, text=UNDONE, crashed=True)
 
     def gold_path(self) -> list[str]:
         """The benchmark's own solution, worked out in another world."""
@@ -195,6 +205,9 @@ class Simulator:
     def close(self) -> None:
         _shared.leave(self, self._world)
         self._world = None
+
+    def _world_in(self, engine: Engine) -> World:
+        return self._world if self._world and self._world.engine is engine else self._rebuild(engine)
 
     def _rebuild(self, engine: Engine) -> World:
         if self._world and self._world.engine is engine:

@@ -12,6 +12,7 @@ from counterturn.envs.credentials import require_plain_url, require_variable
 from counterturn.envs.errors import RunError, require
 from counterturn.envs.toolbench.recordings import REFUSED_FOR_LOAD, read_response
 from counterturn.envs.toolbench.tasks import Response
+from counterturn.envs.waiting import waiting
 
 TRIES, LONGEST_WAIT = 3, 60
 MOST_BYTES = 2**20
@@ -19,6 +20,9 @@ TOO_LARGE = Response(error="The response is too large.")
 """Shown to the policy, whose arguments may be the cause."""
 OVERLOAD = "Too many requests"
 """ToolBench's server reports a rate limit for any response with these words, even one that repeats an argument."""
+
+NO_API = {"tool_name": "no_such_tool", "api_name": "no_such_api", "tool_input": "{}"}
+"""A call that changes nothing, and that a working server answers with an error message."""
 
 
 def could_be_code(arguments: dict[str, Any]) -> bool:
@@ -33,6 +37,14 @@ class Refused(Exception):
     def __init__(self, cause: str, retry_after: str = "") -> None:
         super().__init__(cause)
         self.wait = min(int(retry_after), LONGEST_WAIT) if retry_after.isdecimal() else None
+
+
+class CallFailed(RunError):
+    """The server took a call and gave no usable reply. The call may have had its effect, so it is not sent again."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"The server at env.url failed: {cause}.")
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -53,15 +65,25 @@ class Server:
         )
 
     def call(self, route: dict[str, str], arguments: dict[str, Any]) -> Response:
+        """Returns the API's response. It raises `RunError` only if the server fails whatever it is asked."""
         secret = self._secret()
         body = {**route, "tool_input": json.dumps(arguments), "strip": "truncate", "toolbench_key": secret}
-        response = asyncio.run(self._persist(body))
+        with waiting():
+            response = asyncio.run(self._answer(body))
         # An error may quote the request.
         texts = (own.replace(secret, "[key]") if secret else own for own in response)
         return Response(*(own if len(own) <= self.characters else f"{own[: self.characters]}..." for own in texts))
 
     def _secret(self) -> str:
         return os.environ.get(self.key, "").strip() if self.key else ""
+
+    async def _answer(self, body: dict[str, str]) -> Response:
+        """Shows a failed call to the policy if the server still answers, so that a slow API is no way out of a loss."""
+        try:
+            return await self._persist(body)
+        except CallFailed as failure:
+            await self._persist(body | NO_API)
+            return Response(error=f"The API failed: {failure.cause}.")
 
     async def _persist(self, body: dict[str, str]) -> Response:
         for attempt in range(1, TRIES + 1):
@@ -80,7 +102,7 @@ class Server:
                 cause = type(error).__name__
             except (ValueError, LookupError, TypeError, RecursionError):
                 cause = 'its reply is not JSON with "error" and "response"'
-            break
+            raise CallFailed(cause)
         raise RunError(f"The server at env.url failed: {cause}.")
 
     async def _post(self, body: dict[str, str]) -> Response:

@@ -60,6 +60,24 @@ class Browser:
         return self._view(observation)
 
     def act(self, action: Action) -> Outcome:
+        """Plays an action. A dead browser or a site that is down raises `RunError`, whatever error it first caused."""
+        try:
+            outcome = self._act(action)
+        except Exception as error:
+            if not self._is_alive():
+                raise RunError("The browser died.") from error
+            self._raise_for_an_outage()
+            raise
+        self._raise_for_an_outage()
+        return outcome
+
+    def _is_alive(self) -> bool:
+        with suppress(Exception):
+            self._gym.context.cookies()
+            return True
+        return False
+
+    def _act(self, action: Action) -> Outcome:
         gym = self._gym
         info, send, report = gym.pre_step()
         function = getattr(self._makers.functions, action.name)
@@ -74,14 +92,12 @@ class Browser:
         answer = action.arguments[0] if action.name == ANSWER else "N/A" if action.name == INFEASIBLE else None
         with scored_with(Scoring(self._judge, answer)):
             observation, score, done, _, info = gym.post_step(info)
-        self._raise_for_an_outage()
         return Outcome(self._view(observation), float(score), done, "error" in info["task_info"])
 
     def close(self) -> None:
-        try:
+        with suppress(Exception):  # A dead browser cannot be closed, and stopping Playwright ends a live one.
             self._end()
-        finally:
-            self._playwright.stop()
+        self._playwright.stop()
 
     def _end(self) -> None:
         if self._gym.task and self._gym.task.config_file:

@@ -8,6 +8,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
@@ -115,7 +116,7 @@ def test_pages_that_hang_or_leave_in_the_browser(site, fetch):
 
 
 @pytest.mark.parametrize("trouble", ["killed", "driver killed", "frozen"])
-def test_a_dead_browser_fails_the_episode_and_is_replaced(site, fetch, trouble, monkeypatch):
+def test_a_dead_browser_is_replaced_and_its_page_is_shown(site, fetch, trouble, monkeypatch):
     def harm(request):
         del site.pages["/harm"]
         (process,) = browsers()
@@ -126,11 +127,37 @@ def test_a_dead_browser_fails_the_episode_and_is_replaced(site, fetch, trouble, 
         return ""
 
     harmed, site.pages = [], {"/": f'{BOX}<img src="/harm">', "/harm": harm}
-    with pytest.raises(RunError, match="The browser died"):
-        fetch("/", mode="snapshot", page_seconds=5)
-    monkeypatch.undo()
+    start = browser.Browser._start
+    monkeypatch.setattr(browser.Browser, "_start", lambda own: setattr(browser, "ANSWER_SECONDS", 20) or start(own))
     assert images(fetch("/", mode="snapshot", page_seconds=5))[0].getpixel((9, 9)) == RED
-    assert len(browsers()) == 1 and browsers() != harmed
+    assert len(browsers()) == len(harmed) == 1 and browsers() != harmed
+
+
+def test_a_page_that_kills_each_browser_is_unreadable_and_a_browser_that_dies_on_any_page_is_a_fault(
+    site, fetch, monkeypatch
+):
+    def kill(*_):
+        for process in browsers():
+            process.kill()
+        return ""
+
+    async def dying(visit, context):
+        return kill() or await attempt(visit, context)
+
+    site.pages = {"/": f'{BOX}<img src="/kill">', "/kill": kill, "/plain": BOX}
+    assert seen(fetch("/", mode="snapshot")) == "The page could not be read. It makes the browser crash."
+    attempt = browser._attempt
+    monkeypatch.setattr(browser, "_attempt", dying)
+    with pytest.raises(RunError, match="even on an empty page"):
+        fetch("/plain", mode="snapshot")
+
+
+def test_a_full_disk_under_the_cache_is_a_fault_and_no_loss(site, fetch, monkeypatch):
+    site.pages = {"/": BOX}
+    fetch("/missing")
+    monkeypatch.setattr(Path, "write_bytes", lambda _, content: os.write(full.fileno(), content))
+    with Path("/dev/full").open("wb") as full, pytest.raises(RunError, match="No space left"):
+        fetch("/")
 
 
 def test_instances_share_one_browser_within_its_bound_and_the_last_ends_it(tmp_path, site):

@@ -74,20 +74,31 @@ def test_text_that_toolbenchs_server_would_run_as_python_is_not_sent(data):
         assert look(data, own, call(WEATHER, is_id="L'Haÿ", near=['"Paris"'])).info["evidence"]
 
 
+def test_a_server_that_stays_busy_is_no_loss(data):
+    with server(*[BUSY] * TRIES) as own, pytest.raises(RunError, match="HTTP 429, 3 times"):
+        look(data, own)
+    assert len(own.requests) == TRIES
+
+
 @pytest.mark.parametrize(
-    ("replies", "words"),
+    ("reply", "words"),
     [
-        ([BUSY] * TRIES, "HTTP 429, 3 times"),
-        ([(500, {})], "HTTP 500"),
-        ([(307, {"Location": "/elsewhere"})], "HTTP 307"),
-        (["<html>"], "not JSON with"),
-        ([drip], "no whole reply in env.timeout=1 seconds"),
+        ((500, {}), "HTTP 500"),
+        ((307, {"Location": "/elsewhere"}), "HTTP 307"),
+        ("<html>", "not JSON with"),
+        (drip, "no whole reply in env.timeout=1 seconds"),
     ],
 )
-def test_faults_15_and_16_a_failure_is_no_loss_and_a_call_that_may_have_acted_is_not_sent_twice(data, replies, words):
-    with server(*replies) as own, pytest.raises(RunError, match=words):
-        look(data, own, timeout=1 if drip in replies else 15)
-    assert len(own.requests) == len(replies)
+def test_a_failed_call_is_not_sent_twice_and_is_a_fault_only_if_the_server_fails_any_call(data, reply, words):
+    timeout = 1 if reply is drip else 15
+    with server(reply, reply) as broken, pytest.raises(RunError, match=words):
+        look(data, broken, timeout=timeout)
+    with server(reply, {"error": "There is no such tool.", "response": ""}) as working:
+        step = look(data, working, timeout=timeout)
+    assert words in step.observation[0]["content"]
+    assert (step.done, step.info["evidence"]) == (False, [])
+    for own in (broken, working):
+        assert [body["tool_name"] for _, body in own.requests] == ["sky_watch", "no_such_tool"]
 
 
 @pytest.mark.parametrize(
