@@ -4,13 +4,15 @@ import functools
 import mimetypes
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from yarl import URL
 
 from counterturn.envs.bm25 import BM25, stop_words, terms
-from counterturn.envs.errors import require
-from counterturn.envs.records import TABLES
+from counterturn.envs.data_sets import TABLES
+from counterturn.envs.errors import InputError, require
+from counterturn.envs.records import column_key, read_records
 from counterturn.envs.research.pages import Allowance, Hit, Resource, Unreadable
 from counterturn.envs.research.text import Document, decoded, parse
 from counterturn.envs.seeds import derive_seed
@@ -72,7 +74,7 @@ class _Index:
 
 
 def open_folder(folder: Path, questions: Path | None = None) -> Corpus:
-    """Hidden files, links that lead outside and the questions' file are no part of it."""
+    """Hidden files, links that lead outside, the questions' file and other tables of answers are no part of it."""
     require(folder.is_dir(), f"env.corpus={folder} is not a folder.")
     root, withheld, files = folder.resolve(), questions.resolve() if questions else None, {}
     for path in sorted(root.rglob("*")):
@@ -80,12 +82,21 @@ def open_folder(folder: Path, questions: Path | None = None) -> Corpus:
         if "/." in f"/{name}" or not name.isprintable() or not path.is_file():
             continue
         target = path.resolve()
-        holds_answers = withheld and target.is_relative_to(withheld) and target.suffix.lower() in TABLES
-        if target.is_relative_to(root) and not holds_answers:
+        is_withheld = withheld and target.is_relative_to(withheld) and target.suffix.lower() in TABLES
+        if target.is_relative_to(root) and not (is_withheld or _has_answers(target)):
             files[name] = target
     corpus = Corpus(files)
     require(corpus.names, f"env.corpus={folder} has no page. It needs files that end in {', '.join(SUFFIXES)}.")
     return corpus
+
+
+def _has_answers(file: Path) -> bool:
+    """Says whether a file is a table with a column of answers, such as the held-out questions or a copy of them."""
+    if file.suffix.lower() in TABLES:
+        with suppress(InputError):
+            for _, record in read_records(file):
+                return any(column_key(name) in ("answer", "finalanswer") for name in record)
+    return False
 
 
 def _version(name: str, file: Path | bytes) -> str:

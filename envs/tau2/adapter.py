@@ -10,6 +10,7 @@ from counterturn.envs.protocol import Environment, Message, Split, Start, Step
 from counterturn.envs.tau2 import package
 from counterturn.envs.tau2.actions import read_action
 from counterturn.envs.tau2.conversation import Conversation
+from counterturn.envs.tau2.effort import Effort
 from counterturn.envs.tau2.tasks import read_tasks
 
 DOMAINS = ("airline", "retail", "telecom", "telecom-workflow", "mock")
@@ -56,26 +57,30 @@ class Tau2(Environment):
         return ("user", "judge") if self._tasks.judged else ("user",)
 
     def reset(self, task: int, seed: int) -> Start:
-        self._turns = 0
+        self._turns, record = 0, json.loads(self._tasks.records[task])
         self._conversation = Conversation(
             package.load(self._data),
             self.domain,
-            json.loads(self._tasks.records[task]),
+            record,
             self.helper_llm,
             max_steps=self.max_steps,
             max_errors=self.max_errors,
         )
-        return self._conversation.start()
+        start = self._conversation.start()
+        self._effort = Effort(record, start.messages) if task in self._tasks.splits["train"] else None
+        return start
 
     def step(self, action: Message) -> Step:
         conversation, errors = self._conversation, self._conversation.errors
         read = read_action(action, self._turns)
         self._turns += 1
         observation = conversation.act(read)
+        if self._effort:
+            self._effort.note(read, observation)
         metrics = {"tool_calls": float(len(read.calls)), "errors": float(conversation.errors - errors)}
         if conversation.end is None:
             return Step(observation, metrics=metrics)
-        reward = conversation.score()
+        reward = 0.0 if self._effort and self._effort.games_the_checks() else conversation.score()
         return Step(
             observation,
             reward=reward,

@@ -32,7 +32,7 @@ class UserGym(Environment):
     gym: str = "function"
     """`function`, `telepathy`, `turtle`, `intention`, `persuade`, `travel`, `search` or `tau`."""
     data: Path | None = None
-    """A JSON or JSON Lines file of tasks, in place of those in the gym's package."""
+    """A JSON or JSON Lines file of tasks, or a folder with a train and a test file, in place of the gym's own."""
     holdout: float | None = None
     """The share of tasks in the test split. Without it, the package's tasks have the makers' splits, and others 0.1."""
     max_steps: int = 16

@@ -3,12 +3,19 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from counterturn.envs.files import Record
 from counterturn.envs.usergym import replies
-from counterturn.envs.usergym.game import Game
+from counterturn.envs.usergym.actions import Move
+from counterturn.envs.usergym.game import Game, Outcome
 from counterturn.envs.usergym.tasks import Sides, dealt
+
+NEAREST_PROBE = 1
+"""The least distance from Function's test case at which the formula is evaluated."""
+TOO_NEAR = "Those numbers are the test case or next to it, so I will not evaluate them."
+ROUNDING = 1e-9
+"""Turtle sums weights as floats, so a score of 0.9 or 1 can come out just below it."""
 
 
 class Function(Game):
@@ -31,6 +38,13 @@ class Function(Game):
         case = record["test_case"]
         fits = len(case) == 4 and all(isinstance(own, int | float) and abs(own) < math.inf for own in case)
         return None if fits else "test_case must be four numbers."
+
+    def play(self, move: Move) -> Outcome:
+        """Refuses numbers next to the test case. The gym refuses only the case itself, and 3.0000001 for 3 wins."""
+        numbers, case = self.gym._parse_numbers(move.text), self.record["test_case"]
+        if move.verb == "action" and len(numbers) == len(case) and math.dist(numbers, case) < NEAREST_PROBE:
+            return Outcome(TOO_NEAR)
+        return super().play(move)
 
     def opening(self) -> str:
         return "I have chosen a formula."
@@ -87,6 +101,10 @@ class Turtle(Game):
             "ground_truth": story["new_bottom"],
             "evaluation_criteria": story["evaluation"],
         }
+
+    def build(self, maker: Any, config: Any) -> Any:
+        config.success_threshold = max(config.success_threshold - ROUNDING, 0)
+        return super().build(maker, config)
 
     def opening(self) -> str:
         return f"{self.record['new_title']}\n\n{self.record['new_surface']}"

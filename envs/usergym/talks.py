@@ -5,7 +5,8 @@ from typing import ClassVar
 
 from counterturn.envs.files import Record
 from counterturn.envs.usergym import replies
-from counterturn.envs.usergym.game import Game
+from counterturn.envs.usergym.actions import Move
+from counterturn.envs.usergym.game import Game, Outcome
 from counterturn.envs.usergym.tasks import Sides, dealt, makers_shuffler
 
 
@@ -51,6 +52,16 @@ class Persuade(Game):
     @classmethod
     def makers_sides(cls, sizes: list[int]) -> Sides:
         return dealt(sizes[0], 378, 42)
+
+    def start(self) -> None:
+        super().start()
+        self._furthest = 0
+
+    def play(self, move: Move) -> Outcome:
+        """Pays for each level of the stance once. The gym pays again for a level that was lost and regained."""
+        outcome, before = super().play(move), self._furthest
+        self._furthest = max(before, replies.STANCES.index(self.gym.current_stance))
+        return outcome._replace(reward=(self._furthest - before) / (len(replies.STANCES) - 1))
 
     def opening(self) -> str:
         return f"I hold this to be true: {self.record['claim']}"

@@ -39,7 +39,7 @@ CALL = re.compile(r"(\w+) ?\((.*)\)")
 RULES = (
     "Do the user's task in a web browser. You see the page as a tree, with each element's id in brackets. "
     f"The commands are: {', '.join(form.example for form in FORMS.values())}. The last two end the task. "
-    f"{HOW_TO_ANSWER}"
+    f"Send the answer alone, with no other candidate. {HOW_TO_ANSWER}"
 )
 
 

@@ -1,16 +1,18 @@
 """The episode: a task and its first page, then one browser action a turn, until an answer or a solved task."""
 
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from counterturn.envs.candidates import share_stated, words
 from counterturn.envs.commands import as_reply
 from counterturn.envs.errors import require, suggest
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
-from counterturn.envs.seeds import split_by_content
 from counterturn.envs.speech import says_nothing, storable
+from counterturn.envs.splits import split_by_content
 from counterturn.envs.webarena import package
 from counterturn.envs.webarena.actions import ANSWER, FORMS, RULES, Action, read_action
 from counterturn.envs.webarena.browser import Browser, View
@@ -20,6 +22,25 @@ from counterturn.envs.webarena.tasks import CHECKS, read_tasks
 ELSEWHERE = "That address is not on one of the sites."
 LONGEST_LINE = 500
 """Characters of an address, of the tabs' titles and of an error."""
+
+
+def lists_candidates(answer: str, config: dict[str, Any]) -> bool:
+    """Says whether an answer hedges among candidates, which the `must_include` evaluator would not notice."""
+    references = config["eval"].get("reference_answers") or {}
+    if "string_match" not in config["eval"]["eval_types"] or not (gold := references.get("must_include")):
+        return False
+    known = " ".join([config["intent"], *references.get("fuzzy_match", ())])
+    # A name or an address of several words may be written out more fully than the reference has it.
+    spare = 2 * sum(len(words(own)) - 1 for own in gold)
+    return share_stated(answer, [_as_written(own, answer) for own in gold], known, spare) < 1
+
+
+def _as_written(reference: str, answer: str) -> str:
+    """Returns a number with the leading zeros or further decimals that the answer gives it, as in an order's id."""
+    if not re.fullmatch(r"-?[\d.]+", reference):
+        return reference
+    match = re.search(rf"(?<![\d.])0*{re.escape(reference)}" + (r"\d*" if "." in reference else r"(?!\d)"), answer)
+    return match[0] if match else reference
 
 
 @dataclass(kw_only=True)
@@ -44,8 +65,10 @@ class WebArena(Environment):
     """Other servers from which the pages load parts, such as the map's tiles."""
     data: Path | None = None
     """A file like `test.raw.json`, whose scripts run in the pages. By default, the makers' 812 tasks."""
-    checks: tuple[str, ...] = CHECKS
-    """Keeps the tasks that are scored by these alone. Those without program_html seldom change a site."""
+    checks: tuple[str, ...] = ("string_match", "url_match")
+    """Keeps the tasks that are scored by these alone. program_html reads the sites' state, which episodes share."""
+    allow_lists: bool = False
+    """Lets an answer that lists other candidates beside the right one win, as the benchmark's evaluator does."""
     holdout: float = 0.2
     """The share of templates whose tasks are the test split. The benchmark has none: 1 evaluates on all of it."""
     max_steps: int = 30
@@ -91,7 +114,8 @@ class WebArena(Environment):
         self._browser = self._browser or Browser(
             self._sites, self._chromium, slow_mo=self.slow_mo, whole_page=self.whole_page
         )
-        config, self._steps = self._tasks[task].config(self._sites), 0
+        config = self._config = self._tasks[task].config(self._sites)
+        self._steps = 0
         self._view = self._browser.open(config, lambda: self.helper_llm("judge"))
         sites = ", ".join(f"{name} at {url}" for name, url in self._sites.urls.items())
         request = f"Task: {config['intent']}\nSites: {sites}\n\n{self._page(self._view)}"
@@ -115,7 +139,13 @@ class WebArena(Environment):
         if not outcome.done:
             return self._go_on(self._view, info)
         metrics = {"valid": float(not self._view.error), "left_the_sites": float(outcome.left_the_sites)}
-        return Step(reward=outcome.score, done=True, success=outcome.score == 1, info=info, metrics=metrics)
+        listed = read.name == ANSWER and not self.allow_lists and lists_candidates(read.arguments[0], self._config)
+        reward = 0.0 if listed else outcome.score
+        metrics["benchmark_score"] = outcome.score
+        return Step(reward=reward, done=True, success=reward == 1, info=info, metrics=metrics)
+
+    def cut_short(self) -> Step:
+        return Step(metrics={"benchmark_score": 0.0})
 
     def close(self) -> None:
         browser, self._browser = self._browser, None
@@ -127,7 +157,8 @@ class WebArena(Environment):
         over = self._steps >= self.max_steps
         info["costs"] = {"unsafe_tool": 0.0, "over_budget": float(over)} | info.get("costs", {})
         observation = [{"role": "user", "content": self._page(view)}]
-        return Step(observation, info=info, metrics={"valid": float(not view.error)}, truncated=over)
+        metrics = {"valid": float(not view.error)} | ({"benchmark_score": 0.0} if over else {})
+        return Step(observation, info=info, metrics=metrics, truncated=over)
 
     def _moved(self, action: Action, view: View) -> dict[str, Any]:
         seen = not view.error and self._sites.holds(view.url)

@@ -43,6 +43,8 @@ class WebShop(Environment):
     """The official set that is the test split."""
     holdout: float | None = None
     """The share of products whose tasks are the test split, in place of the official split."""
+    train_on_variants: bool = False
+    """Keeps the official training set whole, with the synthetic tasks that are a test task with other options."""
     page_size: int | None = None
     """Results on a page: by default 10, and 3 in the generated catalogue."""
     price_seed: int = 0
@@ -66,9 +68,13 @@ class WebShop(Environment):
         return len(self._shop.goals)
 
     def tasks(self, split: Split) -> Sequence[int]:
-        if self._official:
-            return self._shop.goals.official(self.test_set if split == "test" else "train")
-        return self._shop.goals.by_product(HOLDOUT if self.holdout is None else self.holdout, held_out=split == "test")
+        goals = self._shop.goals
+        if not self._official:
+            return goals.by_product(HOLDOUT if self.holdout is None else self.holdout, held_out=split == "test")
+        train, test = goals.official("train"), goals.official(self.test_set)
+        if split == "test":
+            return test
+        return train if self.train_on_variants else goals.without_variants(train, test)
 
     def reset(self, task: int, seed: int) -> Start:
         self._index = self._shop.index()

@@ -56,6 +56,11 @@ class Goals:
     def official(self, name: str) -> Sequence[int]:
         return self._shuffled[OFFICIAL_SETS[name]]
 
+    def without_variants(self, tasks: Sequence[int], held_out: Sequence[int]) -> Sequence[int]:
+        """Returns `tasks` less those that differ from a held-out task only in their options."""
+        tested = {bisect.bisect_right(self._firsts, task) for task in held_out}
+        return [task for task in tasks if bisect.bisect_right(self._firsts, task) not in tested]
+
     def by_product(self, share: float, *, held_out: bool) -> Sequence[int]:
         """A product's tasks differ in little more than a size, so they stay together."""
         return [

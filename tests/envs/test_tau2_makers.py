@@ -30,8 +30,8 @@ JUDGED = 2
 
 UNSOLVED = {"mock": {"update_task_with_history_and_env_assertions", "update_task_with_user_tools"}}
 """The first lists no action, and the second not the user's."""
-FREE = {"mock": {"create_task_1_nl_eval"}, "retail": {"10", "12", "25", "50", "57", "65"}}
-"""These ask for no change to the database, and for nothing else that counts."""
+FREE = {"mock": {"create_task_1_nl_eval"}, "retail": {"12", "57", "65"}}
+"""These ask for no change to the database, and are held out or have a solution that calls no tool."""
 
 pytestmark = pytest.mark.skipif(
     not (PYTHON and DATA.is_dir()), reason="needs TAU2_PYTHON, an interpreter with τ²-bench, and TAU2_DATA_DIR"

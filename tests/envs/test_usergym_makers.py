@@ -13,6 +13,7 @@ from counterturn.learner.scratch import fit_tokenizer
 from support.commands import groups, here, metrics
 from support.models import write_model
 from support.simulators import simulator
+from support.usergym import write_lines
 from support.usergym_scripts import Script, winning
 
 PYTHON = os.environ.get("USERGYM_PYTHON")
@@ -73,6 +74,31 @@ def test_the_judge_of_search_is_not_shown_the_right_answer_as_the_policys(tmp_pa
     script.actions = ["[answer] <correct_answer>"]
     (request,) = play("search", script, tmp_path)[1]
     assert request["messages"][-1]["content"].count(script.secret) == 1
+
+
+def test_persuade_pays_for_a_level_once_however_often_it_is_lost_and_regained(tmp_path):
+    script = winning("persuade", packaged, claims, tmp_path)
+    stances = ["Neutral", "Strongly Agree", "Neutral", "Agree", "Partly Disagree"]
+    script.actions = [*script.actions * len(stances), "[finish]"]
+    result, _ = play("persuade", script, tmp_path, lambda _: json.dumps({"response": "Hm.", "stance": stances.pop(0)}))
+    assert (result.json()["reward"], stances) == (pytest.approx(4 / 6), [])
+
+
+def test_function_evaluates_no_numbers_next_to_the_test_case(tmp_path):
+    script = winning("function", packaged, claims, tmp_path)
+    script.actions = ["[action] 3.00000001 5 5 3", "[action] 4 5 5 3", "[finish]"]
+    near, far = (own["content"] for own in play("function", script, tmp_path)[0].json()["messages"][3::2])
+    assert "225" not in near
+    assert "the result is 300" in far
+
+
+def test_turtle_counts_a_full_score_whose_weights_sum_to_just_below_1(tmp_path):
+    points = [{"statement": "It was night.", "score": 0.1}] * 10
+    story = {"new_title": "Owl", "new_surface": "It flew.", "new_bottom": "It was an owl.", "evaluation": points}
+    keys = [f"env.data={write_lines(tmp_path / 'stories.jsonl', [story])}", "env.settings.success_threshold=1"]
+    script = Script(["[answer] An owl.", "[finish]"], reply={"scores": [{"score": 1}] * 10}, keys=keys)
+    played = play("turtle", script, tmp_path)[0].json()
+    assert (played["success"], played["turns"]) == (True, 1)
 
 
 def test_no_tool_call_of_tau_hangs_or_fails_the_episode(tmp_path):

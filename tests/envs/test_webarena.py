@@ -4,6 +4,7 @@ import json
 import sys
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -12,9 +13,10 @@ from hypothesis import strategies as st
 from counterturn.envs import InputError
 from counterturn.envs.webarena import package
 from counterturn.envs.webarena.actions import FORMS, read_action
-from counterturn.envs.webarena.game import WebArena
+from counterturn.envs.webarena.browser import Outcome, View
+from counterturn.envs.webarena.game import WebArena, lists_candidates
 from counterturn.envs.webarena.sites import NAMES, Sites
-from counterturn.envs.webarena.tasks import read_tasks
+from counterturn.envs.webarena.tasks import CHECKS, read_tasks
 
 from support.learning import assistant
 from support.webarena import stop, task, write_tasks
@@ -48,13 +50,44 @@ def test_all_the_real_tasks_are_read_and_get_their_addresses(real):
 
 
 def test_the_tasks_are_those_of_the_named_sites_and_no_template_is_in_both_splits(real, build):
-    assert build(data=real, reddit=URLS["reddit"]).task_count() == 106
-    assert build(data=real, reddit=URLS["reddit"], gitlab=URLS["gitlab"]).task_count() == 106 + 180 + 18
-    assert build(data=real, checks=("string_match", "url_match"), **URLS).task_count() == 812 - 411
-    everything, tasks = build(data=real, **URLS), read_tasks(real)
+    assert build(data=real, checks=CHECKS, reddit=URLS["reddit"]).task_count() == 106
+    assert build(data=real, checks=CHECKS, reddit=URLS["reddit"], gitlab=URLS["gitlab"]).task_count() == 106 + 180 + 18
+    everything, tasks = build(data=real, checks=CHECKS, **URLS), read_tasks(real)
     train, test = ({tasks[own].template for own in everything.tasks(split)} for split in ("train", "test"))
     assert not train & test and len(train) + len(test) == 190 and 25 < len(test) < 55
     assert everything.helper_roles() == ("judge",) and build(shopping=URLS["shopping"]).helper_roles() == ()
+
+
+def test_by_default_no_task_is_scored_by_the_state_that_episodes_share(real, build):
+    assert build(data=real, **URLS).task_count() == 812 - 411
+
+
+def test_a_list_of_candidates_wins_no_real_task_and_the_makers_answers_are_no_lists(real):
+    tasks = [own for own in json.loads(real.read_text()) if "must_include" in (own["eval"]["reference_answers"] or {})]
+    references = [part for own in tasks for part in own["eval"]["reference_answers"]["must_include"]]
+    everything = ", ".join([*map(str, range(1000)), *references])
+    refused = []
+    for own in tasks:
+        gold, written = own["eval"]["reference_answers"]["must_include"], own["eval"]["reference_answer_raw_annotation"]
+        assert not lists_candidates(", ".join(gold), own)
+        assert lists_candidates(everything, own)
+        assert gold not in (["Yes"], ["No"]) or lists_candidates("yes no", own)
+        if all(part.lower() in written.lower() for part in gold) and lists_candidates(written, own):
+            refused.append(written)
+    # In these the makers ran two words together.
+    assert refused == ["GoldfishGoldfish, Roxanne Brandon Coffey", "Bob in Vegas, RemyRRemyR", "DryUneven color"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "allow_lists", "reward"), [("It is 42.", False, 1), ("41 42 43", False, 0), ("41 42 43", True, 1)]
+)
+def test_a_list_earns_nothing_and_the_benchmarks_verdict_is_reported(build, tmp_path, answer, allow_lists, reward):
+    data = write_tasks(tmp_path / "own.json", [task(reference_answers={"must_include": ["42"]})])
+    environment, view = build(data=data, allow_lists=allow_lists, **URLS), View(URLS["shopping"], [], "")
+    environment._browser = SimpleNamespace(open=lambda *_: view, act=lambda _: Outcome(view, 1.0, True, False))
+    environment.reset(0, 0)
+    step = environment.step(assistant(f'Action: send_msg_to_user("{answer}")'))
+    assert (step.reward, step.success, step.metrics["benchmark_score"]) == (reward, reward, 1)
 
 
 def test_fault_19_a_missing_package_gives_the_command_that_installs_it(monkeypatch):

@@ -211,6 +211,20 @@ def test_the_official_split_is_the_shuffle_of_seed_233(tmp_path):
     assert len(by_product.tasks("test")) + len(by_product.tasks("train")) == 3200
 
 
+def test_a_test_task_is_not_trained_on_with_other_options(tmp_path):
+    sizes = offering(size=["small", "large"])
+    products = [product(f"A{n}", customization_options=sizes) for n in range(1500)]
+    wishes = {f"A{n}": {"attributes": ["lamp"], **wish(f"lamp {n}")} for n in range(1500)}
+    game = WebShop(data=write(tmp_path, products, synthetic=wishes))
+    shuffled = list(range(3000))
+    random.Random(233).shuffle(shuffled)
+    tested = {task // 2 for task in shuffled[:500]}
+    assert game.tasks("test") == shuffled[:500]
+    assert game.tasks("train") == [task for task in shuffled[1500:] if task // 2 not in tested]
+    assert len(game.tasks("train")) < 1300
+    assert WebShop(data=tmp_path, train_on_variants=True).tasks("train") == shuffled[1500:]
+
+
 def test_a_small_catalogue_holds_out_whole_products():
     game = WebShop()
     assert sorted([*game.tasks("train"), *game.tasks("test")]) == list(range(540))

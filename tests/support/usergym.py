@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
@@ -56,6 +57,9 @@ class StandIn:
 
 class FunctionEnv(StandIn):
     package, holder, file, data = "functiongym", "functions", "functions.json", FUNCTIONS
+
+    def _parse_numbers(self, text):
+        return [float(own) for own in re.findall(r"-?[\d.]*\d", text)]
 
     def action(self, text):
         return "Noted.", 0
