@@ -40,6 +40,9 @@ if [[ -z $head_ip ]] || [[ $head_ip == 127.* && ${#nodes[@]} -gt 1 ]]; then
 fi
 port=${HEAD_PORT:-6379}
 
+# Unless this file exists, a Ray head asks three cloud metadata addresses where it runs, even with statistics off.
+[[ -e ~/ray_bootstrap_config.yaml ]] || echo '{}' >~/ray_bootstrap_config.yaml
+
 start_ray() {
     srun --nodes=1 --ntasks=1 --nodelist="$1" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
         ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" "${@:2}" &
