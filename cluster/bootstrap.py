@@ -5,6 +5,7 @@ So the resamples give the standard error alone, and Student's t says how many of
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -43,7 +44,13 @@ class Estimate:
 
 
 def mean(strata: Sequence[Sample]) -> Estimate:
-    """Strata count alike, however many seeds each has."""
+    """Estimates the mean over the strata, which count alike however many seeds each has.
+
+    Where all strata have the same seeds, a seed's runs are drawn together, since its luck may carry between them.
+    """
+    if len({own.seeds for own in strata}) == 1:
+        summed = np.sum([own.values for own in strata], axis=0)
+        return _estimate([(summed, math.hypot(*(own.grain for own in strata)))], len(strata))
     return _estimate([(own.values, own.grain) for own in strata], len(strata))
 
 
