@@ -1,5 +1,6 @@
 """The actor that hosts one rank of the learner."""
 
+import copy
 import random
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -91,6 +92,10 @@ class Rank:
             options.temperature,
             reference,
         )
+        self._whole_step: int | None = None
+        self._earlier_states: dict[str, Any] | None = None
+        """While a step is under way, the methods' states from before it."""
+        self._learner.optimizer.adam.register_step_pre_hook(lambda *_: setattr(self, "_whole_step", None))
         return [(name, tuple(own.shape)) for name, own in trained_weights(self._policy.model).items()]
 
     def join(self, rendezvous: Rendezvous, transport: Transport, pool: str = "replicas") -> None:
@@ -149,17 +154,22 @@ class Rank:
         for credit in outcome.credits.values():
             report.part_sums.update({name: float(np.nansum(part)) for name, part in credit.parts.items()})
             report.part_counts.update({name: int((~np.isnan(part)).sum()) for name, part in credit.parts.items()})
+        self._whole_step, self._earlier_states = step, None
         return report
+
+    def whole_step(self) -> int | None:
+        """Returns the step whose weights it holds, or None if an unfinished step has already updated them."""
+        return self._whole_step
 
     @users_errors()
     def save(self, folder: Path) -> dict[str, Any]:
-        """Returns each method's state, which is the same on every rank."""
+        """Saves the last whole step, and returns each method's state after it, which is the same on every rank."""
         self._policy.release()
         save_checkpoint(self._learner.optimizer, folder)
         if self._frozen:
             (folder / FROZEN).parent.mkdir()
             write_tensors(self._frozen, folder / FROZEN)
-        return {name: method.state() for name, method in self._learner.methods.methods.items()}
+        return self._earlier_states or self._states()
 
     @users_errors()
     def load(self, folder: Path, states: Mapping[str, Any]) -> None:
@@ -174,9 +184,13 @@ class Rank:
         export_model(self._policy, self._learner.chat, folder)
 
     def export_adapter(self, folder: Path) -> None:
-        export_adapter(self._policy, folder)
+        export_adapter(self._policy, self._learner.chat, folder)
+
+    def _states(self) -> dict[str, Any]:
+        return {name: method.state() for name, method in self._learner.methods.methods.items()}
 
     def _begin(self, step: int, steps: int, identities: Sequence[int]) -> list[Group]:
+        self._earlier_states = self._earlier_states or copy.deepcopy(self._states())
         groups, self._groups = [self._groups[identity] for identity in identities], {}
         # A method may draw from the global generators. Seeded by the step, they need no saving.
         for set_seed in (random.seed, np.random.seed, torch.manual_seed):

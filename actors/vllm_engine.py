@@ -3,10 +3,12 @@
 import asyncio
 import multiprocessing
 import os
+import tempfile
 import uuid
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -19,7 +21,8 @@ from counterturn.actors.vllm_images import ImagePrompts, image_arguments
 from counterturn.actors.vllm_nccl import nccl_membership, nccl_update
 from counterturn.envs.errors import InputError
 from counterturn.learner.losses import MOST_TOP
-from counterturn.learner.models import load_sight
+from counterturn.learner.model_files import adapter_base, split_revision
+from counterturn.learner.models import load_sight, write_merged
 
 ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "WARNING",
@@ -65,7 +68,12 @@ class VllmEngine:
         if current_platform.device_type != options.device:
             found = current_platform.device_type or "no device"
             raise InputError(f"The engine is to run on {options.device}, but the installed vLLM finds {found}.")
-        config = AutoConfig.from_pretrained(options.path)
+        name, revision = split_revision(options.path)
+        if adapter_base(options.path):  # vLLM starts from whole weights only.
+            self._merged = tempfile.TemporaryDirectory(prefix="counterturn-")
+            name, revision = self._merged.name, None
+            write_merged(options.path, options.dtype, Path(name))
+        config = AutoConfig.from_pretrained(name, revision=revision)
         if on_cpu:
             _import_architectures(config.architectures or ())
         sight = load_sight(options.path, options.images)
@@ -74,7 +82,9 @@ class VllmEngine:
         self._options, self._body = options, "model.language_model." if blinded else "model."
         recurrent = "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
         arguments = AsyncEngineArgs(
-            model=options.path,
+            model=name,
+            revision=revision,
+            tokenizer_revision=revision,
             dtype=str(options.dtype).removeprefix("torch."),
             max_model_len=options.max_context,
             max_num_seqs=RECURRENT_REQUESTS if recurrent else None,

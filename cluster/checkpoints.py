@@ -1,13 +1,17 @@
 """A run's checkpoints: which there are, which is the best, and which are kept."""
 
+import hashlib
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from counterturn.cluster.durable import new_folder, remove_folder
+from counterturn.cluster.durable import file_checksum, new_folder, remove_folder
+from counterturn.cluster.intervals import success_of
 from counterturn.cluster.poison import Poison
 from counterturn.envs.errors import InputError, require
 from counterturn.envs.files import open_text, parse_json
@@ -20,9 +24,7 @@ def best_step(steps: Iterable[int], lines: Iterable[Mapping[str, Any]]) -> int |
     """Of those with an evaluation: by held-out success, then held-out reward, then the latest."""
 
     def merit(line: Mapping[str, Any]) -> tuple[float, float, int]:
-        """Here a failed episode is no success, or an evaluation of which only quick wins are left would be the best."""
-        scored = 1 - line["eval_failed_episodes"] / line["eval_episodes"]
-        return line["eval_success"] * scored, line["eval_reward"], line["step"]
+        return success_of(line, "eval_"), line.get("eval_reward", -math.inf), line["step"]
 
     chosen = set(steps)
     scored = (line for line in lines if line["step"] in chosen and "eval_success" in line)
@@ -30,6 +32,8 @@ def best_step(steps: Iterable[int], lines: Iterable[Mapping[str, Any]]) -> int |
 
 
 class Checkpoints:
+    """Finds, writes, verifies and removes the checkpoints in one folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -58,27 +62,53 @@ class Checkpoints:
             Poison.restored(state.get("poison", {}))
         except (AttributeError, TypeError, ValueError) as error:
             raise InputError(f"In {folder / 'state.json'}, `poison` must hold objects whose keys are tasks.") from error
-        sizes, earlier = _sizes(folder), [own for own in self.steps() if own < step]
-        advice = f"Without that folder, the run goes on after step {earlier[-1]}." if earlier else "It is the only one."
+        sizes = _sizes(folder)
         for name, size in state.get("files", {}).items():
-            require(
-                sizes.get(name) == size,
-                f"The checkpoint {folder} is damaged: {name} has {sizes.get(name, 0)} bytes, and had {size}. {advice}",
-            )
+            if sizes.get(name) != size:
+                raise self._damaged(step, f"{name} has {sizes.get(name, 0)} bytes, and had {size}")
         return state
+
+    def verify(self, step: int) -> None:
+        """Reads a whole checkpoint, and refuses it unless its files have the checksums that were saved with them."""
+        state = self.state(step)
+        if state.get("checksum", checksum := _state_checksum(state)) != checksum:
+            raise self._damaged(step, "state.json does not match its checksum, and only its `poison` may be edited")
+        if saved := state.get("checksums"):
+            found = checksums(self.folder(step))
+            for name in saved | found:
+                if saved.get(name) != found.get(name):
+                    raise self._damaged(step, f"{name} {'does not match its checksum' if name in saved else 'is new'}")
+
+    def _damaged(self, step: int, damage: str) -> InputError:
+        earlier = [own for own in self.steps() if own < step]
+        advice = f"Without that folder, the run goes on after step {earlier[-1]}." if earlier else "It is the only one."
+        return InputError(f"The checkpoint {self.folder(step)} is damaged: {damage}. {advice}")
 
     @contextmanager
     def new(self, step: int) -> Iterator[tuple[Path, dict[str, Any]]]:
-        """A folder for the tensors, and a dictionary for the rest."""
+        """Gives a folder for the tensors, and a dictionary for the rest, which includes the folder's `checksums`."""
         state: dict[str, Any] = {"format": FORMAT, "step": step}
         with new_folder(self.folder(step)) as folder:
             yield folder, state
-            (folder / "state.json").write_text(json.dumps(state | {"files": _sizes(folder)}))
+            plain = json.loads(json.dumps(state | {"files": _sizes(folder)}))
+            (folder / "state.json").write_text(json.dumps(plain | {"checksum": _state_checksum(plain)}))
 
     def prune(self, keep: int, best: int | None) -> None:
         for step in self.steps()[:-keep]:
             if step != best:
                 remove_folder(self.folder(step))
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    """Returns the SHA-256 of each file of tensors in a checkpoint. The files are read in parallel."""
+    names = list(_sizes(folder))
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(names, threads.map(file_checksum, (folder / name for name in names)), strict=True))
+
+
+def _state_checksum(state: Mapping[str, Any]) -> str:
+    fixed = {key: value for key, value in state.items() if key not in ("poison", "checksum")}
+    return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()
 
 
 def _sizes(folder: Path) -> dict[str, int]:

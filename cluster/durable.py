@@ -1,5 +1,6 @@
 """Writes that a crash leaves whole or absent."""
 
+import hashlib
 import os
 import shutil
 import uuid
@@ -24,6 +25,12 @@ def flush(paths: Iterable[Path]) -> None:
             os.close(descriptor)
 
 
+def file_checksum(path: Path) -> str:
+    """Returns the SHA-256 of a file, as `sha256sum` prints it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def write_file(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}")
     partial.write_text(text, encoding="utf-8")
@@ -44,10 +51,11 @@ def new_folder(target: Path) -> Iterator[Path]:
     try:
         yield partial
         flush([*partial.rglob("*"), partial])
-        if target.exists():
-            remove_folder(target)
+        replaced = target.rename(_partial_beside(target)) if target.exists() else None
         partial.rename(target)
         flush([target.parent])
+        if replaced:
+            shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

@@ -11,6 +11,8 @@ from counterturn.cluster.plan import Plan, make_plan
 from counterturn.cluster.ray_session import cluster_in_use
 from counterturn.cluster.recipe import names_url, parse_recipe
 from counterturn.cluster.recipe_files import Table
+from counterturn.cluster.resuming import as_begun, with_pinned_model
+from counterturn.cluster.run_folder import RunFolder
 from counterturn.cluster.saved_model import as_model
 from counterturn.cluster.stopping import stop_if_interrupted
 from counterturn.cluster.url_evaluation import evaluate_url
@@ -18,7 +20,7 @@ from counterturn.envs.errors import require
 
 
 def train(table: Table, out: Path, address: str | None, debug: bool) -> dict[str, Any]:
-    recipe = parse_recipe(table)
+    recipe = as_begun(parse_recipe(table), RunFolder(out))
     with cluster_in_use(address, debug) as cluster:
         return trainer.train(_planned(recipe, True, cluster), out, debug)
 
@@ -37,7 +39,7 @@ def evaluate(
     if demonstrator:
         return evaluation.evaluate_demonstrator(recipe)
     with cluster_in_use(address, debug) as cluster, as_model(recipe, shared=cluster is not None) as recipe:
-        return evaluation.evaluate(_planned(recipe, False, cluster), debug)
+        return evaluation.evaluate(_planned(with_pinned_model(recipe), False, cluster), debug)
 
 
 def _planned(recipe: Recipe, training: bool, cluster: Capacity | None) -> Plan:

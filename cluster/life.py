@@ -1,12 +1,16 @@
 """One life of the learner: from a checkpoint to the run's end, a stop, or the death of a rank."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from counterturn.actors.rank import Report
+from counterturn.actors.scorer import POOLS
 from counterturn.cluster.batches import Batch, Batches
+from counterturn.cluster.checkpoints import checksums
+from counterturn.cluster.display import console, warn
 from counterturn.cluster.failures import Failures
 from counterturn.cluster.monitor import Monitor
 from counterturn.cluster.plan import Plan
@@ -17,19 +21,25 @@ from counterturn.cluster.ranks import Ranks
 from counterturn.cluster.run_folder import RunFolder
 from counterturn.cluster.runtime import Runtime
 from counterturn.cluster.scoring import LearnedScorers
-from counterturn.cluster.stopping import Stopped
+from counterturn.cluster.stopping import Stopped, uninterrupted
 from counterturn.cluster.versions import Versions
+from counterturn.envs.errors import RunError
 
 T = TypeVar("T")
 
 
 class Life:
-    stop: asyncio.Future[None]
-    """Done once the run is to save and end. The loop sets it after `start`."""
+    """Holds the state of a run for as long as one set of learner ranks lives, and does the stages of a step."""
 
     def __init__(
         self, plan: Plan, run: RunFolder, runtime: Runtime, monitor: Monitor, ranks: Ranks, pools: Pools
     ) -> None:
+        self.stop: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Done once the run is to save and end."""
+        self.lost_after = 0
+        """The step after which an earlier learner was lost. It is saved this time, since the cause may recur."""
+        self._teaching_scorers = False
+        self._loaders: set[tuple[str, str]] = set()
         self.plan, self.run, self.monitor, self.ranks = plan, run, monitor, ranks
         self._runtime, self._pools, self._scorers = runtime, pools, LearnedScorers(pools, runtime)
         self.step = self._saved = run.checkpoints.last()
@@ -43,12 +53,15 @@ class Life:
         checkpoint = self.run.checkpoints.folder(self.step) if self.step else None
         self.monitor.begin(self._poison)
         self.monitor.stage("starting")
+        if checkpoint and self.ranks.work["restarts"]:  # The first life's was verified when the run was opened.
+            await asyncio.to_thread(self.run.checkpoints.verify, self.step)
         await self._scorers.begin(checkpoint)
         # vLLM measures its GPU's free memory as it starts, and a learner on the same GPU must not change it meanwhile.
         if not self.plan.placement.shared:
             self._pools.open()
         manifest = await self.ranks.start()
         await self._pools.whole()
+        await self._require_same_model()
         if checkpoint:
             await self.ranks.call("load", checkpoint, self._state["methods"])
         self._versions = Versions(self.plan, self._runtime, self.ranks, self._pools, manifest)
@@ -83,10 +96,25 @@ class Life:
             await self.ranks.call("free_memory")
 
     async def learn(self, step: int, batch: Batch) -> list[Report]:
+        """Trains one step, and finishes it even if the run is cancelled meanwhile."""
         self.monitor.stage("learning")
+        await self._require_same_model()
+        return await uninterrupted(self._learn(step, batch))
+
+    async def _require_same_model(self) -> None:
+        """Stops the run if an actor has started since the last call, and may have loaded a model that has changed."""
+        pools = (*self._pools.policies.values(), self._pools.workers)
+        loaders = {(pool.noun, actor.name) for pool in pools for actor in pool.started()}
+        if loaders - self._loaders:
+            if change := await asyncio.to_thread(self.run.starting_model.change, self.plan.recipe.model.path):
+                raise RunError(f"{change} Put it back, and the same command goes on.")
+            self._loaders = loaders
+
+    async def _learn(self, step: int, batch: Batch) -> list[Report]:
+        self._teaching_scorers = POOLS[True] in self._pools.scorers
         async with self.computing(), self._scorers.learning(step, batch):
             reports = await self.ranks.step(step, batch, self.run.episode_file)
-        self.failures.review_updates(step, reports[0].skipped_updates)
+        self._teaching_scorers = False
         return reports
 
     async def publish(self, step: int) -> Agreement:
@@ -95,16 +123,37 @@ class Life:
         return await self._versions.advance(step, publishing=not self.stop.done())
 
     async def save(self) -> None:
-        if self._saved == self.step:
-            return
+        """Writes a checkpoint of the last recorded step, unless there is one."""
+        if self._saved != self.step:
+            await uninterrupted(self._save(self.plan.recipe.checkpoint.keep))
+
+    async def save_after_error(self) -> None:
+        """Saves the last recorded step if the learner still holds exactly that. It raises no error of its own."""
+
+        async def attempt() -> None:
+            if self._teaching_scorers or not await self.ranks.hold(self.step):
+                warn(f"The learner failed in the middle of a step, so the last checkpoint is of step {self._saved}.")
+                return
+            # The error may have come from weights that diverged, so the checkpoint before is kept too.
+            await self._save(self.plan.recipe.checkpoint.keep + 1)
+            console.print(f"Saved step {self.step}. The same command goes on from there.")
+
+        if self._saved != self.step:
+            try:
+                await uninterrupted(attempt())
+            except Exception as error:
+                warn(f"Step {self.step} could not be saved: {getattr(error, 'cause', error)}")
+
+    async def _save(self, keep: int) -> None:
         recipe = self.plan.recipe
         with self.monitor.timed("saving", "checkpoint"):
-            with self.run.new_checkpoint(self.step, recipe.checkpoint.keep) as (folder, state):
+            with self.run.new_checkpoint(self.step, keep) as (folder, state):
                 state["methods"] = await self.ranks.call("save", folder)
                 await self._scorers.save(folder)
                 # Every seed derives from these two.
                 state |= {"seed": recipe.seed, "groups": self.step * recipe.rollout.groups}
-                state["poison"] = vars(self._poison)
+                state["poison"] = copy.deepcopy(vars(self._poison))
+                state["checksums"] = await asyncio.to_thread(checksums, folder)
             self._saved, self._pools.checkpoint = self.step, self.run.checkpoints.folder(self.step)
         self.monitor.saved()
 

@@ -18,6 +18,8 @@ REPORT_SECONDS = 1.0
 CLOSING_SECONDS = 10
 RETRY_SECONDS = 3
 LATE_SECONDS = 120
+KILL_SECONDS = 30
+"""Ray asks a process to exit, and sends SIGKILL a few seconds later."""
 
 State = Literal["waiting", "starting", "serving", "draining"]
 """An actor is `waiting` for a node and a process. A replica is `starting` until it has passed its self-check."""
@@ -59,7 +61,7 @@ class Pool:
     is_spent: Callable[[Counter[str]], bool] = lambda _: False
     """Whether an actor that has done this work gives way to a fresh one."""
     longest_silence: float | None = None
-    """Seconds after which an actor that does not answer is killed."""
+    """Seconds after which an actor that does not answer is killed and replaced."""
     actors: list[Actor] = field(default_factory=list)
     work: Counter[str] = field(default_factory=Counter)
     """Tokens, turns, episodes and `restarts`, of the actors that have left too."""
@@ -139,7 +141,13 @@ class Pool:
     async def _live(self, actor: Actor) -> None:
         late = max(self.options.wait, LATE_SECONDS)
         complaint = f"{self.noun} {actor.number} has found no free node in {late:g} s, and goes on waiting."
-        timer = asyncio.get_running_loop().call_later(late, warn, complaint)
+
+        def overdue() -> None:
+            warn(complaint)
+            if actor.life:  # Ray also reports a frozen process as lost, and restarts it only once it is killed.
+                self.replace(actor)
+
+        timer = asyncio.get_running_loop().call_later(late, overdue)
         try:
             actor.node, actor.pid = await answer(self.runtime.host.locate(actor.handle))
         finally:
@@ -148,23 +156,34 @@ class Pool:
             return
         actor.state = "starting"
         await self._start(actor)
-        actor.reported = await answer(actor.handle.report.remote(0))
+        actor.reported = await self._report(actor, 0)
         actor.started = self._proven = True
         if self.serves_at_once:
             self.admit(actor)
         self.changed()
         while True:
-            try:
-                async with asyncio.timeout(self.longest_silence):
-                    self._note_work(actor, await answer(actor.handle.report.remote(REPORT_SECONDS)))
-            except TimeoutError:
-                warn(f"{self.noun} {actor.number} has not answered in {self.longest_silence:g} s.")
-                self.replace(actor)
-                await asyncio.sleep(RETRY_SECONDS)
-                raise Lost("It did not answer.") from None
+            self._note_work(actor, await self._report(actor, REPORT_SECONDS))
             if self.is_spent(actor.reported) and actor in self.serving():
                 self._dismiss(actor)
                 self.resize(self.size)
+
+    async def _report(self, actor: Actor, after: float) -> Counter[str]:
+        """Asks an actor for its counts. If it stays silent for too long, kills it and raises `Lost`."""
+        call: asyncio.Task[Counter[str]] = asyncio.create_task(answer(actor.handle.report.remote(after)))
+        try:
+            # Silence is counted in ticks, so that time in which the driver itself was suspended counts as one.
+            for seconds in itertools.count():
+                if self.longest_silence and seconds >= after + self.longest_silence:
+                    break
+                if (await asyncio.wait([call], timeout=1))[0]:
+                    return call.result()
+            warn(f"{self.noun} {actor.number} has not answered in {self.longest_silence:g} s, and is killed.")
+            self.replace(actor)
+            with suppress(Lost, TimeoutError):  # The call fails once the process is gone.
+                await asyncio.wait_for(call, KILL_SECONDS)
+            raise Lost("It did not answer.")
+        finally:
+            call.cancel()
 
     def _note_work(self, actor: Actor, work: Counter[str]) -> None:
         for total in (actor.work, self.work):

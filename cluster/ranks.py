@@ -1,5 +1,6 @@
 """The driver's side of the learner."""
 
+import asyncio
 import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -13,11 +14,15 @@ from counterturn.cluster.batches import Batch, Played
 from counterturn.cluster.plan import Plan
 from counterturn.cluster.pool import Actor
 from counterturn.cluster.pools import threads_for
-from counterturn.cluster.runtime import Runtime, Stuck
+from counterturn.cluster.runtime import DeadlineExceeded, Runtime, Stuck
 
 
 class LearnerLost(Exception):
     """A rank has died, and with it its shard of the weights."""
+
+
+class LearnerHung(LearnerLost):
+    """Raised when a rank that has started does not finish a call within `deadline`."""
 
 
 def balance(sizes: Sequence[int], ranks: int) -> list[list[int]]:
@@ -92,14 +97,14 @@ class Ranks:
     async def uninformative(self, step: int, batch: Batch) -> set[int]:
         """Of a batch that has been delivered, the ids of the groups that would teach nothing."""
         calls = (
-            actor.handle.uninformative.remote(step, self._plan.recipe.steps, _ids(share))
+            actor.handle.uninformative.remote(step, self._plan.recipe.schedule_length(step), _ids(share))
             for actor, share in self._shares(batch)
         )
         return set().union(*await self._wait(f"Scoring the groups of step {step}", calls))
 
     async def step(self, step: int, batch: Batch, episodes: Callable[[int, int], Path]) -> list[Report]:
         """Trains on a batch that has been delivered. `episodes` names the file of a step and a rank."""
-        steps, shares = self._plan.recipe.steps, self._shares(batch)
+        steps, shares = self._plan.recipe.schedule_length(step), self._shares(batch)
         calls = (
             actor.handle.step.remote(step, steps, episodes(step, actor.number), _ids(share), batch.dropped)
             for actor, share in shares
@@ -116,6 +121,14 @@ class Ranks:
         calls = (getattr(actor.handle, method).remote(*arguments) for actor in self.actors)
         return (await self._wait(f"The learner's {method}", calls))[0]
 
+    async def hold(self, step: int) -> bool:
+        """Returns whether every rank is idle and has the weights of exactly this step, so that they can be saved."""
+        calls = (answer(actor.handle.whole_step.remote()) for actor in self.actors)
+        try:  # A rank that does not answer is waiting in a collective for one that has failed.
+            return set(await asyncio.wait_for(asyncio.gather(*calls), self._runtime.patience)) == {step}
+        except TimeoutError:
+            return False
+
     def _shares(self, batch: Batch) -> list[tuple[Actor, list[Played]]]:
         sizes = [own.tally.counts["sampled_tokens"] + own.tally.counts["context_tokens"] for own in batch.groups]
         trained = [size * (own.order.id not in batch.dropped) for size, own in zip(sizes, batch.groups, strict=True)]
@@ -123,7 +136,12 @@ class Ranks:
         return [(actor, [batch.groups[i] for i in share]) for actor, share in zip(self.actors, shares, strict=True)]
 
     async def _wait(self, what: str, calls: Iterable[Awaitable[Any]]) -> list[Any]:
-        results = await self._runtime.settle(what, calls, past_deaths=False)
+        try:
+            results = await self._runtime.settle(what, calls, past_deaths=False)
+        except DeadlineExceeded as error:
+            if self.actors[0].state != "serving":
+                raise
+            raise LearnerHung(str(error)) from None
         for result in results:
             if isinstance(result, Lost):
                 raise LearnerLost(str(result))

@@ -5,7 +5,7 @@ from counterturn.cluster.life import Life
 from counterturn.cluster.monitor import Monitor
 from counterturn.cluster.plan import Plan
 from counterturn.cluster.pools import Pools
-from counterturn.cluster.ranks import LearnerLost, Ranks
+from counterturn.cluster.ranks import LearnerHung, LearnerLost, Ranks
 from counterturn.cluster.run_folder import RunFolder
 from counterturn.cluster.runtime import Runtime
 from counterturn.cluster.spending import Spending
@@ -24,6 +24,7 @@ async def run_steps(plan: Plan, run: RunFolder, runtime: Runtime, monitor: Monit
     async with monitor.watching(pools, ranks, spending), pools.running():
         while True:
             life = Life(plan, run, runtime, monitor, ranks, pools)
+            life.lost_after = reached
             try:
                 await train(life, spending)
                 restarts = {name: pool.work["restarts"] for name, pool in pools.by_name.items()}
@@ -34,6 +35,8 @@ async def run_steps(plan: Plan, run: RunFolder, runtime: Runtime, monitor: Monit
             except LearnerLost as loss:
                 cause = str(loss).strip().partition("\n")[0]
                 deaths, reached = 1 if life.step > reached else deaths + 1, max(reached, life.step)
+                if isinstance(loss, LearnerHung) and deaths > min(1, plan.recipe.cluster.max_restarts):
+                    raise RunError(str(loss)) from None  # The same step hangs each time, or needs a longer deadline.
                 if deaths > (most := plan.recipe.cluster.max_restarts):
                     raise RunError(
                         f"The learner died {deaths} times in a row, more than cluster.max_restarts={most}. "

@@ -13,10 +13,12 @@ import tomli_w
 
 from counterturn.cluster.checkpoints import Checkpoints, best_step
 from counterturn.cluster.durable import flush, locked, new_folder, sweep, write_file
+from counterturn.cluster.earlier_defaults import DEFAULTS, completed, earlier_values, with_values
 from counterturn.cluster.job_code import moved
+from counterturn.cluster.model_record import ModelRecord
 from counterturn.cluster.recipe_files import Table, read_recipe
 from counterturn.cluster.validation import differences, flatten
-from counterturn.envs.errors import require
+from counterturn.envs.errors import InputError, require
 from counterturn.envs.files import open_text, parse_json
 
 if TYPE_CHECKING:  # A recipe loads torch, which those who only read a run do without.
@@ -25,9 +27,9 @@ if TYPE_CHECKING:  # A recipe loads torch, which those who only read a run do wi
 FORMAT = 1
 PACKAGES = ("counterturn", "torch", "transformers", "ray", "vllm")
 MAY_CHANGE = (
-    *("steps", "deadline", "learner.ranks", "learner.token_budget"),
+    *("steps", "schedule_steps", "deadline", "learner.ranks", "learner.token_budget"),
     *("rollout.replicas", "rollout.workers", "rollout.sandboxes", "rollout.max_queue_bytes"),
-    *("rollout.step_deadline", "rollout.max_failed_share"),
+    *("rollout.step_deadline", "rollout.max_failed_share", "rollout.max_forfeited_share"),
     *("rollout.tensor_parallel", "rollout.share_gpu", "rollout.gpu_memory", "rollout.frozen_replicas"),
     *("rollout.scorers", "rollout.scorer_gpus"),
     *("learner.activation_checkpointing", "learner.cpu_offload", "learner.compile"),
@@ -51,14 +53,20 @@ def is_run(path: Path) -> bool:
 
 
 class RunFolder:
+    """Reads and writes the files of one run, and refuses to resume it with other settings or another model."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.model, self.curve = self.path / "model", self.path / "curve.png"
         self.spent = self.path / "llm_tokens.json"
         self._metrics, self.checkpoints = self.path / "metrics.jsonl", Checkpoints(self.path / "checkpoints")
+        self.starting_model = ModelRecord()
 
     def command(self) -> str:
         """Which command made the run."""
+        return str(self._header()["command"])
+
+    def _header(self) -> dict[str, Any]:
         with open_text(self.path / "run.json") as file:
             header = parse_json(file.read(), str(self.path / "run.json"))
         require(
@@ -68,11 +76,27 @@ class RunFolder:
         require(
             header["format"] <= FORMAT, f"{self.path} has format {header['format']}, and needs a newer Counterturn."
         )
-        return str(header["command"])
+        return dict(header)
 
     def recipe(self) -> dict[str, Any]:
-        self.command()
-        return read_recipe(str(self.path / "recipe.toml"))
+        """Returns the table of the recipe that the run has used."""
+        version = self._header().get("defaults", 1)
+        return completed(read_recipe(str(self.path / "recipe.toml")), version)
+
+    def has_begun(self) -> bool:
+        """Returns whether the folder holds a run with work to keep, which ties it to its settings."""
+        if not is_run(self.path):
+            return False
+        trained = self.command() == "train" and any(line["step"] for line in self._each_line())
+        return trained or self.checkpoints.last() > 0
+
+    def recorded_model(self) -> ModelRecord:
+        """Returns the record of the starting model's files, which is empty unless the run has begun and keeps one."""
+        return ModelRecord(self._header().get("model_files") if self.has_begun() else None)
+
+    def earlier_values(self, now: dict[str, Any]) -> dict[str, Any]:
+        """Returns the keys that the run has at an earlier release's default, of those that concern the recipe `now`."""
+        return earlier_values(self._header().get("defaults", 1), flatten(self.recipe()), now)
 
     def require_fit(self, recipe: "Recipe", command: Literal["train", "sft"], shipped: Path | None = None) -> None:
         """Refuses a folder that holds anything but an earlier part of this same run. `shipped` holds a job's files."""
@@ -92,9 +116,11 @@ class RunFolder:
             done or not self.model.exists(),
             f"{self.path} already holds a model, and no checkpoint to go on from. Choose another --out.",
         )
-        if command == "sft" or not (done or any(line["step"] for line in self.lines())):
+        if not self.has_begun():
             return
-        stored = self.recipe()
+        stored = with_values(self.recipe(), self.earlier_values(flatten(recipe_table(recipe))))
+        if recipe.model.path.startswith(f"{stored['model']['path']}@"):  # An earlier release stored no commit.
+            stored["model"]["path"] = recipe.model.path
         for name, part in recipe.environments.items():  # Reading a recipe may run its interpreter, which may have gone.
             if part.plugin.python:
                 (stored["env"].get("parts", {}).get(name, {}) if name else stored["env"])["python"] = part.plugin.python
@@ -106,8 +132,6 @@ class RunFolder:
             not changed,
             f"{self.path} holds a run with other settings: {changed}. Resume it with its own, or choose another --out.",
         )
-        if done:
-            self.checkpoints.state(done)
         require(recipe.steps >= done, f"{self.path} has already trained {done} steps, more than steps={recipe.steps}.")
 
     @contextmanager
@@ -117,9 +141,18 @@ class RunFolder:
 
         self.require_fit(recipe, command, shipped)
         with locked(self.path, f"Another process is training in {self.path}."):
+            if done := self.checkpoints.last():
+                self.checkpoints.verify(done)
+            defaults = self._header().get("defaults", 1) if self.has_begun() else DEFAULTS
+            self.starting_model = self.recorded_model()
+            if not (command == "sft" and recipe.sft.scratch) and (
+                change := self.starting_model.change(recipe.model.path)
+            ):
+                raise InputError(f"{change} Put it back, or choose another --out.")
             table = self._table(recipe, shipped)
             write_file(self.path / "recipe.toml", tomli_w.dumps(table))
             header = {"format": FORMAT, "command": command, "packages": _versions()}
+            header |= {"defaults": defaults, "model_files": self.starting_model.checksums}
             write_file(self.path / "run.json", json.dumps(header, indent=2))
             if shipped and table != recipe_table(recipe):
                 skipped = shutil.ignore_patterns("__pycache__")

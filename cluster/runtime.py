@@ -41,6 +41,10 @@ class Stuck(Exception):
     """In place of the result of a call that did not end after one beside it had failed."""
 
 
+class DeadlineExceeded(RunError):
+    """Raised when a wait takes longer than the recipe's `deadline`."""
+
+
 @dataclass(frozen=True)
 class Runtime:
     host: Host
@@ -60,7 +64,7 @@ class Runtime:
                 return await asyncio.gather(*map(answer, calls))
         except TimeoutError:
             if deadline.expired():
-                raise RunError(f"{what} took more than deadline={self.deadline} seconds.") from None
+                raise DeadlineExceeded(f"{what} took more than deadline={self.deadline} seconds.") from None
             raise
 
     async def settle(self, what: str, calls: Iterable[Awaitable[Any]], *, past_deaths: bool) -> list[Any]:

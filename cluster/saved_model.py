@@ -50,8 +50,9 @@ def as_model(recipe: Recipe, shared: bool) -> Iterator[Recipe]:
     if not (steps and is_run(run.path)):
         yield recipe
         return
-    run.checkpoints.state(steps[0])
+    run.checkpoints.verify(steps[0])
     own = parse_recipe({key: value for key, value in run.recipe().items() if key in ("model", "learner", "rollout")})
+    require(not (change := run.recorded_model().change(own.model.path)), f"{change} Its checkpoints need it as it was.")
     options = PolicyOptions(lora_rank=own.learner.lora_rank, lora_alpha=own.learner.lora_alpha)
     policy = Policy.load(own.model.path, "cpu", torch.float32, options)
     load_weights(policy, folder)

@@ -1,7 +1,6 @@
 """Trains a sweep's runs one after another. Their folders are the queue's only state."""
 
 import gc
-import signal
 import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -16,7 +15,9 @@ from counterturn.cluster.live import Live
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.plan import make_plan
 from counterturn.cluster.ray_host import joined
+from counterturn.cluster.resuming import as_begun
 from counterturn.cluster.run_folder import RunFolder, is_run
+from counterturn.cluster.stopping import stoppable
 from counterturn.envs.errors import InputError, RunError, require
 
 CLAIMS = ".claims"
@@ -33,6 +34,7 @@ def sweep(
     recipes: Mapping[str, Recipe], out: Path, address: str | None = None, debug: bool = False
 ) -> Iterator[dict[str, str]]:
     """Each run's `name`, `folder` and `state`: trained, finished (earlier), held (by another process) or failed."""
+    recipes = {name: as_begun(recipe, RunFolder(out / name)) for name, recipe in recipes.items()}
     _check(recipes, out, address, debug)
     try:
         (out / CLAIMS).mkdir(parents=True, exist_ok=True)
@@ -41,13 +43,14 @@ def sweep(
     for number, (name, recipe) in enumerate(recipes.items(), 1):
         run = RunFolder(out / name)
         try:
-            outcome = {"state": _take(run, recipe, f"Run {number} of {len(recipes)}", address, debug)}
+            with stoppable() as request:
+                outcome = {"state": _take(run, recipe, f"Run {number} of {len(recipes)}", address, debug)}
         except Exception as error:
             known = isinstance(error, InputError | RunError)
             outcome = {"state": "failed", "error": str(error) if known else f"{type(error).__name__}: {error}"}
             console.print(f"Error: {error}" if known else traceback.format_exc())
-            if signal.getsignal(signal.SIGTERM) is signal.SIG_IGN:  # The run heard one, and failed as it saved.
-                raise SystemExit(128 + signal.SIGTERM) from None
+            if request.asked.done():  # The run heard a signal, and failed as it saved.
+                raise request.exit() from None
         yield {"name": name, "folder": str(run.path)} | outcome
 
 

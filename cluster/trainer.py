@@ -1,7 +1,5 @@
 """What surrounds the training loop: the run's folder, its outputs, Ray, and the summary."""
 
-import errno
-import os
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,6 +9,7 @@ from typing import Any
 from counterturn.cluster.curve import draw_curves
 from counterturn.cluster.display import console, displaying
 from counterturn.cluster.exporter import Exporter
+from counterturn.cluster.intervals import success_of
 from counterturn.cluster.job_code import job_folder
 from counterturn.cluster.live import Live
 from counterturn.cluster.monitor import Monitor
@@ -18,13 +17,15 @@ from counterturn.cluster.options import Recipe
 from counterturn.cluster.plan import Plan
 from counterturn.cluster.recipe import parse_recipe, recipe_table
 from counterturn.cluster.recovery import run_steps
+from counterturn.cluster.resuming import explaining_ends
 from counterturn.cluster.run_folder import RunFolder, is_run
 from counterturn.cluster.runtime import start_runtime
-from counterturn.cluster.stopping import Stopped, run_interruptibly
+from counterturn.cluster.schedule import with_stored_schedule
+from counterturn.cluster.stopping import run_interruptibly
 from counterturn.cluster.wandb_log import wandb_log
-from counterturn.envs.errors import RunError, require
+from counterturn.envs.errors import require
 
-DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT)
+COUNTS = ("episodes", "failed_episodes", "forfeited_episodes")
 
 
 def require_debuggable(recipe: Recipe, debug: bool) -> None:
@@ -49,44 +50,38 @@ def train(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
     exporter, live = Exporter(run.path.name), Live(run.path)
     require(not (is_run(run.path) and live.is_held()), f"Another process is training in {run.path}.")
     run.require_fit(recipe, "train", shipped)
-    try:
-        with ExitStack() as stack:
-            stack.enter_context(exporter.serving(recipe.metrics))
-            stack.enter_context(run.opened(recipe, "train", shipped))
-            stack.enter_context(live.held())
-            if shipped:
-                plan = replace(plan, recipe=parse_recipe(run.recipe()))
-            outputs = []
-            if recipe.metrics.wandb:
-                outputs.append(stack.enter_context(wandb_log(recipe.metrics.wandb, run.path, recipe_table(recipe))))
-            done = run.checkpoints.last()
-            console.print(
-                f"{f'Resuming after step {done}' if done else 'Training'} in {out}. Metrics: {exporter.address}"
-            )
+    if resumed := run.checkpoints.last() > 0:
+        plan.data.require_as_stored(run.path, shipped)
+    recipe = with_stored_schedule(recipe, run)
+    plan = replace(plan, recipe=recipe)
+    with explaining_ends(run), ExitStack() as stack:
+        stack.enter_context(exporter.serving(recipe.metrics))
+        stack.enter_context(run.opened(recipe, "train", shipped))
+        plan.data.store(run.path, shipped, resumed)
+        stack.enter_context(live.held())
+        if shipped:
+            plan = replace(plan, recipe=parse_recipe(run.recipe()))
+        outputs = []
+        if recipe.metrics.wandb:
+            outputs.append(stack.enter_context(wandb_log(recipe.metrics.wandb, run.path, recipe_table(recipe))))
+        done = run.checkpoints.last()
+        console.print(f"{f'Resuming after step {done}' if done else 'Training'} in {out}. Metrics: {exporter.address}")
 
-            stack.callback(_draw, run)
-            monitor = Monitor(
-                plan, run, stack.enter_context(displaying(recipe.steps, done, live=not debug)), exporter, outputs
-            )
-            runtime = stack.enter_context(start_runtime(plan, debug, live.path))
-            restarts = run_interruptibly(run_steps(plan, run, runtime, monitor))
-    except Stopped:
-        console.print(f"Stopped after step {run.checkpoints.last()}. The same command goes on from there.")
-        raise SystemExit(143) from None
-    except OSError as error:
-        code = getattr(error, "cause", error).errno  # Ray's copy of an actor's error has none.
-        if code not in DISK_ERRORS:
-            raise
-        raise RunError(f"Cannot write to {run.path}: {os.strerror(code)}. The last checkpoint is whole.") from error
+        stack.callback(_draw, run)
+        monitor = Monitor(
+            plan, run, stack.enter_context(displaying(recipe.steps, done, live=not debug)), exporter, outputs
+        )
+        runtime = stack.enter_context(start_runtime(plan, debug, live.path))
+        restarts = run_interruptibly(run_steps(plan, run, runtime, monitor))
 
     lines = run.lines()
     evaluations = [line for line in lines if "eval_success" in line]
     summary = {"steps": recipe.steps, "seconds": time.perf_counter() - began}
-    summary |= {name: sum(line.get(name, 0) for line in lines) for name in ("episodes", "failed_episodes")}
+    summary |= {name: sum(line.get(name, 0) for line in lines) for name in COUNTS}
     if evaluations:
         summary |= {
-            "eval_success_before": evaluations[0]["eval_success"],
-            "eval_success": evaluations[-1]["eval_success"],
+            "eval_success_before": success_of(evaluations[0], "eval_"),
+            "eval_success": success_of(evaluations[-1], "eval_"),
         }
     kept = {"model": str(run.model), "curve": str(run.curve), "best_checkpoint": run.best()}
     return summary | kept | {"restarts": restarts, "set_aside": monitor.poison.set_aside}

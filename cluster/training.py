@@ -7,16 +7,21 @@ from counterturn.cluster.evaluation import evaluation_line, play_held_out
 from counterturn.cluster.feed import feeding
 from counterturn.cluster.life import Life
 from counterturn.cluster.metrics import step_line
+from counterturn.cluster.publisher import Agreement
 from counterturn.cluster.ranks import LearnerLost
 from counterturn.cluster.run_folder import Line
 from counterturn.cluster.spending import Spending
-from counterturn.cluster.stopping import Stopped, catching_sigterm
+from counterturn.cluster.stopping import Stopped, saving_on_stop, when_done
 
 
 async def train(life: Life, spending: Spending) -> None:
-    """From the last checkpoint to the model's export. A stop saves, and raises `Stopped`."""
+    """Trains from the last checkpoint, and exports the model.
+
+    A stop or an error first saves the last whole step. A stop then raises `Stopped`.
+    """
     agreement = await life.start()
-    with catching_sigterm() as life.stop:
+    with saving_on_stop() as request:
+        when_done(request.asked, life.halt)
         try:
             with suppress(Stopped), spending.watching(life.halt):
                 await _evaluate_start(life, {"self_check_gap": agreement.gap})
@@ -25,7 +30,11 @@ async def train(life: Life, spending: Spending) -> None:
         except LearnerLost:
             if not life.stop.done():  # A preemption may take the learner's node first.
                 raise
-        if life.stop.done():
+        except BaseException:  # A pool that cannot be kept up ends the run by cancelling this task.
+            if not request.forced.done():
+                await life.save_after_error()
+            raise
+        if life.stop.done() or request.asked.done():
             raise Stopped
 
 
@@ -38,18 +47,22 @@ async def _loop(life: Life, spending: Spending) -> None:
             delivered = time.perf_counter()
             reports = await life.learn(step, batch)
             seconds = {"wait": delivered - began, "learner": time.perf_counter() - delivered}
-            agreement = await life.publish(step)
 
-            line = step_line(step, batch, reports, agreement, seconds) | await _evaluate(life, step)
-            monitor.exporter.observe_turns(batch.total.seconds)
-            await spending.count()
-            monitor.record(line | spending.line())
-            life.step = step
+            agreement, evaluation = Agreement(None), {}
+            try:
+                life.failures.review_updates(step, reports[0].skipped_updates)
+                agreement = await life.publish(step)
+                evaluation = await _evaluate(life, step)
+                await spending.count()
+            finally:  # The step has been trained, so it is recorded and can be saved whatever fails after it.
+                life.step = step
+                monitor.exporter.observe_turns(batch.total.seconds)
+                monitor.record(step_line(step, batch, reports, agreement, seconds) | evaluation | spending.line())
 
             if step < recipe.steps and spending.excess():
                 life.halt()
-            is_best = recipe.checkpoint.every > 0 and "eval_success" in line and life.run.best(step) == step
-            if is_best or _is_due(step, recipe.checkpoint.every, recipe.steps):
+            is_best = recipe.checkpoint.every > 0 and "eval_success" in evaluation and life.run.best(step) == step
+            if is_best or step == life.lost_after or _is_due(step, recipe.checkpoint.every, recipe.steps):
                 await life.save()
 
 

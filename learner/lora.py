@@ -1,5 +1,6 @@
 """Low-rank adapters, by peft, on every linear layer of a language model's body."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from counterturn.envs.errors import InputError
 from counterturn.learner.body import TOWERS, language_model
+from counterturn.learner.model_files import split_revision
 from counterturn.learner.tensor_files import write_tensors
 
 NAME = "default"
@@ -35,7 +38,8 @@ class Lora:
     def save(self, weights: Mapping[str, Tensor], base: str, folder: Path) -> None:
         """Writes the adapter's weights, named as in the model, in the form that peft and vLLM load."""
         config = self._config(name.partition(".lora_")[0] for name in weights)
-        config.base_model_name_or_path, config.inference_mode = base, True
+        config.base_model_name_or_path, config.revision = split_revision(base)
+        config.inference_mode = True
         config.save_pretrained(str(folder))
         named = {f"base_model.model.{name.replace(f'.{NAME}.', '.')}": own.clone() for name, own in weights.items()}
         write_tensors(named, folder / "adapter_model.safetensors")
@@ -61,6 +65,19 @@ class Lora:
             exclude_modules=None if names[0].startswith("model.layers.") else rf"model\.({'|'.join(TOWERS)})\..*",
             task_type="CAUSAL_LM",
         )
+
+
+def merge_adapter(model: Any, adapter: str, revision: str | None, **_: object) -> Any:
+    """Adds a stored peft adapter to a model's own weights, and returns the plain model, ready to be trained."""
+    from peft import PeftModel
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            adapted = PeftModel.from_pretrained(model, adapter, revision=revision, torch_device="cpu")
+    except (RuntimeError, UserWarning) as error:
+        raise InputError(f"The adapter {adapter} does not fit its base model: {error!s:.300}") from None
+    return adapted.merge_and_unload().requires_grad_(True)
 
 
 def _adapted(model: Any) -> list[Any]:

@@ -20,6 +20,8 @@ class Muon(Optimizer):
     def __init__(self, module: nn.Module, options: OptimizerOptions) -> None:
         super().__init__(module, options)
         self._momenta = {own: torch.zeros_like(own) for name, own in self.parameters.items() if "_proj.weight" in name}
+        for weight, momentum in self._momenta.items():  # A checkpoint saves and fills whatever is in Adam's state.
+            self.adam.state[weight]["momentum"] = momentum
 
     @torch.no_grad()
     def _update(self, rate: float) -> None:

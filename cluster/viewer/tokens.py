@@ -42,7 +42,8 @@ class Tokens:
         model = located_model(str(self._run.recipe().get("model", {}).get("path", "")))
         paths = [self._run.model / FILE, self._run.path / model / FILE]
         with suppress(HFValidationError):  # It is a folder, and no name on the Hub.
-            if isinstance(cached := try_to_load_from_cache(model, FILE), str):
+            name, _, revision = model.partition("@")
+            if isinstance(cached := try_to_load_from_cache(name, FILE, revision=revision or None), str):
                 paths.append(Path(cached))
         for path in paths:
             try:

@@ -134,7 +134,7 @@ def test_eval_loads_any_checkpoint(kept, tmp_path, monkeypatch):
         )
 
 
-@pytest.mark.parametrize("damage", ["cut", "missing", "newer", "edited"])
+@pytest.mark.parametrize("damage", ["cut", "missing", "zeroed", "added", "newer", "edited", "state changed"])
 def test_a_checkpoint_that_cannot_be_read_is_named_and_nothing_is_dropped(kept, tmp_path, damage):
     out = shutil.copytree(kept, tmp_path / "run")
     last = out / "checkpoints" / "step-000007"
@@ -143,12 +143,19 @@ def test_a_checkpoint_that_cannot_be_read_is_named_and_nothing_is_dropped(kept, 
         os.truncate(shard, 5000)
     elif damage == "missing":
         shard.unlink()
+    elif damage == "zeroed":
+        with shard.open("r+b") as file:
+            file.seek(shard.stat().st_size // 2)
+            file.write(bytes(4096))
+    elif damage == "added":
+        shutil.copy(next((out / "checkpoints" / "step-000006").glob("*.safetensors")), last / "other.safetensors")
     else:
         state = json.loads((last / "state.json").read_text())
-        change = {"format": 2} if damage == "newer" else {"poison": {"set_aside": [3]}}
-        (last / "state.json").write_text(json.dumps(state | change))
+        changes = {"newer": {"format": 2}, "edited": {"poison": {"set_aside": [3]}}, "state changed": {"groups": 1}}
+        (last / "state.json").write_text(json.dumps(state | changes[damage]))
     before, result = contents(out), train(out, "steps=8", "eval.every=1")
     assert result.code == 2 and str(last) in result.err and contents(out) == before
+    assert str(last) in here("eval", out, "--debug").err
     shutil.rmtree(last)
     assert "Resuming after step 6" in train(out, "steps=7", "eval.every=1").err
 

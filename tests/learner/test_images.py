@@ -165,7 +165,7 @@ def test_an_adapter_leaves_the_image_encoder_alone_and_exports_a_model_that_sees
     assert all(".text_model." in name for name, _ in learner.policy.whole_weights())
     assert_equals_flat(paths["idefics3"], learner, groups, *tree_step(learner, groups))
     export_model(learner.policy, learner.chat, tmp_path)
-    export_adapter(learner.policy, tmp_path / "adapter")
+    export_adapter(learner.policy, learner.chat, tmp_path / "adapter")
     merged = PeftModel.from_pretrained(plain_model(paths["idefics3"]), tmp_path / "adapter").merge_and_unload()
     (tmp_path / "adapter" / "adapter_config.json").unlink()
     torch.testing.assert_close(plain_model(tmp_path).state_dict(), merged.state_dict())

@@ -29,7 +29,7 @@ def test_an_adapter_trains_as_flat_does_and_is_exported_merged_and_alone(tmp_pat
         torch.testing.assert_close(base.logprobs, flat_logprobs(plain_model(path), TEXT))
         assert (base.logprobs - trained.logprobs).abs().max() > 0.01
         export_model(learner.policy, learner.chat, tmp_path)
-        export_adapter(learner.policy, tmp_path / "adapter")
+        export_adapter(learner.policy, learner.chat, tmp_path / "adapter")
         for model in (plain_model(tmp_path), PeftModel.from_pretrained(plain_model(path), tmp_path / "adapter")):
             torch.testing.assert_close(flat_logprobs(model, TEXT), trained.logprobs)
 

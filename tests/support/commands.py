@@ -47,7 +47,7 @@ class Result:
 def here(*arguments):
     """For commands that start no Ray. Drawing curve.png is slow, and left to Ray's runs."""
     out, err, code = io.StringIO(), io.StringIO(), 0
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with (
         mock.patch.object(sys, "argv", ["counterturn", *map(str, arguments)]),
         mock.patch("counterturn.cluster.trainer.draw_curves"),
@@ -59,7 +59,8 @@ def here(*arguments):
         except SystemExit as exit:
             code = exit.code
         finally:
-            signal.signal(signal.SIGTERM, handler)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
     return Result(code, out.getvalue(), err.getvalue())
 
 

@@ -1,0 +1,52 @@
+"""Lets the same command resume a run: it restores what the run began with, and says where an ended run goes on."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from counterturn.cluster.display import console
+from counterturn.cluster.earlier_defaults import with_values
+from counterturn.cluster.options import Recipe
+from counterturn.cluster.recipe import parse_recipe, recipe_table
+from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.stopping import Stopped, stoppable
+from counterturn.cluster.validation import flatten
+from counterturn.envs.errors import RunError
+from counterturn.learner.model_files import pinned, split_revision
+
+
+def as_begun(recipe: Recipe, run: RunFolder) -> Recipe:
+    """Returns the recipe with the run's own defaults and Hub commit. A new run gets the model's current commit."""
+    if run.has_begun():
+        now = flatten(recipe_table(recipe))
+        if kept := {key: value for key, value in run.earlier_values(now).items() if now.get(key) != value}:
+            listed = ", ".join(f"{key}={value}" for key, value in kept.items())
+            console.print(f"{run.path.name} began under earlier defaults, and keeps them: {listed}.")
+            recipe = parse_recipe(with_values(recipe_table(recipe), kept))
+        stored = str(run.recipe()["model"]["path"])
+        if split_revision(stored)[0] == recipe.model.path:
+            recipe = replace(recipe, model=replace(recipe.model, path=stored))
+    return with_pinned_model(recipe)
+
+
+def with_pinned_model(recipe: Recipe) -> Recipe:
+    """Returns the recipe with its Hub model named by a commit, so that every actor loads the same files."""
+    return replace(recipe, model=replace(recipe.model, path=pinned(recipe.model.path)))
+
+
+@contextmanager
+def explaining_ends(run: RunFolder) -> Iterator[None]:
+    """Says where a run will resume after a stop or a full disk, and ends a stopped one with the signal's exit code."""
+    with stoppable() as request:
+        try:
+            yield
+        except Stopped:
+            console.print(f"Stopped after step {run.checkpoints.last()}. The same command goes on from there.")
+            raise request.exit() from None
+        except OSError as error:
+            code = getattr(error, "cause", error).errno  # Ray's copy of an actor's error has none.
+            if code not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise RunError(f"Cannot write to {run.path}: {os.strerror(code)}. The last checkpoint is whole.") from error
