@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Container
 from contextlib import closing, suppress
 from types import GenericAlias
@@ -14,10 +15,13 @@ from counterturn.envs.child import PLAIN
 from counterturn.envs.errors import require
 from counterturn.envs.plugins import ENVIRONMENTS, Plugin, find_class
 from counterturn.envs.protocol import Environment
+from counterturn.envs.reads import Reads, recording_reads
 from counterturn.envs.remote import Remote
 from counterturn.envs.signatures import require_protocol
 
 MIXTURE = "mixture"
+READ_AT_IMPORT: defaultdict[str, Reads] = defaultdict(Reads)
+"""The files that each environment's module read when this process imported it, which happens only once."""
 
 
 @dataclasses.dataclass
@@ -65,11 +69,19 @@ def _plugin(table: Table, prefix: str) -> Plugin:
         values = validate(dataclasses.make_dataclass("Keys", fields), keys, prefix, others)
         _require_own_keys(values, prefix)
         return Plugin(name, {key: values[key] for key in keys}, python)
-    kind = find_class(name, ENVIRONMENTS, Environment) if name else Environment
+    kind = _import(name) if name else Environment
     if name:
         require_protocol(kind, Environment)
     _require_own_keys(getattr(kind, "__dataclass_fields__", ()), prefix)
     return Plugin(name, validate(kind, keys, prefix, others), python)
+
+
+def _import(name: str) -> type:
+    with recording_reads() as reads:
+        kind = find_class(name, ENVIRONMENTS, Environment)
+    READ_AT_IMPORT[kind.__module__].add(reads)
+    READ_AT_IMPORT[name] = READ_AT_IMPORT[kind.__module__]
+    return kind
 
 
 def _require_own_keys(fields: Container[str], prefix: str) -> None:
@@ -88,7 +100,7 @@ def _hint(kind: str, items: str) -> Any:
 def _has_own_python(name: str) -> bool:
     """An environment with a key of that name keeps it."""
     with suppress(Exception):
-        return "python" in getattr(find_class(name, ENVIRONMENTS, Environment), "__dataclass_fields__", ())
+        return "python" in getattr(_import(name), "__dataclass_fields__", ())
     return False
 
 

@@ -9,6 +9,7 @@ from counterturn.credit.combine import Combination
 from counterturn.envs.errors import require
 from counterturn.envs.plugins import Plugin
 from counterturn.envs.protocol import Split
+from counterturn.envs.splits import EVAL_PART
 from counterturn.envs.window import Window
 from counterturn.learner.losses import PPO
 from counterturn.learner.models import ModelOptions
@@ -86,6 +87,8 @@ class RolloutOptions:
     """Batches are played ahead only as far as they fit in this."""
     max_failed_share: float = 0.5
     """A batch with a greater share of failed episodes stops the run. A smaller one gives a warning."""
+    max_forfeited_share: float = 0.9
+    """The run stops if a greater share of recent episodes is forfeited with the same exception. 1 never stops it."""
     step_deadline: float = 300.0
     """Seconds for one `reset` or `step`. After that the episode is `failed`."""
     recycle: int = 20_000
@@ -118,6 +121,7 @@ class RolloutOptions:
             max_context=8,
             max_queue_bytes=0,
             max_failed_share=0,
+            max_forfeited_share=0,
             step_deadline=0.001,
             recycle=0,
             resample=0,
@@ -147,6 +151,8 @@ class EvalOptions:
     """Episodes of each task, which count toward `eval.episodes`. Above 1, the result has `pass^k` and `pass@k`."""
     split: Split = "test"
     """Training refuses one that shares a task with `env.split`."""
+    data: Path | None = None
+    """A separate file or folder of held-out tasks, which the environment reads in place of `env.data`."""
     temperature: float = 1.0
     """0 takes the likeliest token."""
     top_k: int = 0
@@ -164,9 +170,11 @@ class EvalOptions:
 @dataclass(frozen=True, kw_only=True)
 class CheckpointOptions:
     every: int = 20
-    """Steps. The last step and a step at SIGTERM are always saved; 0 saves only those."""
+    """Steps. The last step, and the last before a stop or an error, are always saved; 0 saves only those."""
     keep: int = 1
     """How many of the newest are kept, beside the best."""
+    ignore_files: tuple[str, ...] = ()
+    """Patterns of files that may change during a run or before a resume, such as an environment's `cache.json`."""
 
     def __post_init__(self) -> None:
         _at_least(self, "checkpoint.", every=0, keep=1)
@@ -181,7 +189,7 @@ class ClusterOptions:
     sandbox_cpus: float | None = None
     """Cores that each sandbox reserves: by default `cluster.cpus`."""
     patience: float = 60.0
-    """Seconds that the survivors of a death get to give up on a collective, before they are restarted too."""
+    """Seconds that a replica may be silent, or a survivor of a death stay in a collective, before it is restarted."""
     max_restarts: int = 5
     """Deaths or failed starts in a row, with no progress between them, that one actor or the learner may have."""
 
@@ -205,7 +213,7 @@ class MetricsOptions:
 @dataclass(frozen=True, kw_only=True)
 class SftOptions:
     data: Path | None = None
-    """A transcript file. Without one, the environment's demonstrator plays."""
+    """Transcripts: a file, or a folder's train split. Without one, the environment's demonstrator plays."""
     scratch: ScratchOptions | None = None
     save_dtype: Literal["float32", "bfloat16"] = "float32"
     """Of the saved weights."""
@@ -219,6 +227,8 @@ class Settings:
     """Decides the order of tasks and all sampling."""
     steps: int = 100
     """Batches to train on."""
+    schedule_steps: int | None = None
+    """The steps that schedules span, such as the learning rate's. By default the `steps` that the run began with."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes GPUs where there are any."""
     deadline: float = 3600.0
@@ -235,7 +245,7 @@ class Settings:
     sft: SftOptions = field(default_factory=SftOptions)
 
     def __post_init__(self) -> None:
-        _at_least(self, "", steps=1, deadline=1)
+        _at_least(self, "", steps=1, deadline=1, schedule_steps=1)
         require(
             self.learner.minibatches <= self.rollout.groups,
             f"learner.minibatches={self.learner.minibatches} is more than rollout.groups={self.rollout.groups}.",
@@ -267,7 +277,16 @@ class Recipe(Settings):
 
     @property
     def environments(self) -> dict[str, Part]:
-        return self.parts or {"": Part(self.env)}
+        """A mixture's parts, or the one environment under an empty name, and its copy that reads `eval.data`."""
+        if self.eval.data is None:
+            return self.parts or {"": Part(self.env)}
+        data = str(self.eval.data) if isinstance(self.env.options["data"], str) else self.eval.data
+        held_out = replace(self.env, options=self.env.options | {"data": data})
+        return {"": Part(self.env), EVAL_PART: Part(held_out, weight=0)}
+
+    def schedule_length(self, step: int) -> int:
+        """Returns the `steps` that schedules are given at `step`. Past their span, every step counts as the last."""
+        return max(step, self.schedule_steps or self.steps)
 
     def for_evaluation(self) -> "Recipe":
         """Without the roles that evaluation replaces, so that none of them is started."""

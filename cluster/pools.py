@@ -25,6 +25,8 @@ from counterturn.envs.errors import require, suggest
 
 MOST_THREADS = 8
 """Models that are small enough for a CPU get slower with more."""
+LEAST_SILENCE = 5
+"""Seconds that even a busy machine's actors get to answer."""
 NOUNS = {"replicas": "Replica", "frozen": "Frozen replica", "workers": "Worker", "sandboxes": "Sandbox"}
 NOUNS |= {POOLS[False]: "Scorer", POOLS[True]: "Learned scorer"}
 
@@ -82,6 +84,10 @@ class Pools:
         self.by_name |= self.scorers | self.helpers
         if runtime.deadline:
             rollout = plan.recipe.rollout
+            for name, own in self.by_name.items():
+                # Workers and scorers run a method's code on their event loop, where engines compute beside it.
+                seconds = runtime.patience + rollout.step_deadline * (name == "workers" or name in self.scorers)
+                own.longest_silence = max(LEAST_SILENCE, min(seconds, runtime.deadline / 2))
             self.sandboxes.is_spent = lambda work: work["hung"] > 0 or 0 < rollout.recycle <= work["episodes"]
             # An async environment that never yields keeps its sandbox from noticing the deadline.
             self.sandboxes.longest_silence = rollout.step_deadline + runtime.patience

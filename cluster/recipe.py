@@ -58,6 +58,10 @@ def parse_recipe(table: Table) -> Recipe:
     split = str(env.get("split", "train"))
     require(split in ("train", "test"), f"env.split={split!r} is not valid. Choose train or test.")
     environment, parts = parse_env({key: own for key, own in env.items() if key != "split"})
+    if settings["eval"].data:
+        require(not parts, "A mixture takes no eval.data. Give each part a folder with a train and a test file.")
+        require("data" in environment.options, "eval.data takes the place of env.data, and there is no such key here.")
+        require(not environment.options.get("test_data"), "Set either eval.data or env.test_data.")
     methods = _methods(credit)
     if any(own.name == "dr_grpo" for own in methods.values()) and settings["loss"].normalizer is None:
         settings["loss"] = dataclasses.replace(settings["loss"], normalizer=settings["sampling"].max_tokens)

@@ -23,7 +23,7 @@ RECIPE = "recipe.toml"
 MAX_BYTES = 64 * 2**20
 """Ray's job server takes no request above 100 MiB."""
 MAX_FILES = 10_000
-PATH_KEYS = ("model.path", "sft.data")
+PATH_KEYS = ("model.path", "sft.data", "eval.data")
 """Counterturn's own keys that hold paths. They are listed because the module that defines them imports torch."""
 STRAYS = ("pyvenv.cfg", "metrics.jsonl")
 """A folder that holds one of these is a virtual environment or a run."""

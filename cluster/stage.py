@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import numbers
 import os
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeVar
@@ -19,6 +19,8 @@ from counterturn.cluster.orders import Share
 from counterturn.cluster.placement import choose_device
 from counterturn.envs.errors import HelperError, require
 from counterturn.envs.protocol import Split
+from counterturn.envs.reads import RECORDING
+from counterturn.envs.splits import EVAL_PART
 
 T = TypeVar("T")
 
@@ -41,7 +43,8 @@ class Stage:
         self._recipe, self._loop, self._rehearsal = recipe, loop, rehearsal
         self.instances: dict[str, Instance] = {}
         self.task_count = self.rehearsed = 0
-        self._firsts: dict[str, int] = {}
+        self.firsts: dict[str, int] = {}
+        """The run's number of each environment's task 0."""
         self._helpers: dict[str, Helper] = {}
         self._spent = dict.fromkeys(recipe.roles, 0)
         self._stack = ExitStack()
@@ -60,17 +63,24 @@ class Stage:
         """Unless they are `weighted`, a mixture's parts count alike. Those without a task or a weight are left out."""
         shares = []
         for part, own in self._recipe.environments.items():
-            tasks = self.call(part, "tasks", split)
-            numbered = hasattr(tasks, "__getitem__") and all(map(_is_number, itertools.islice(tasks, 1)))
-            require(numbered, f"tasks must return a list of the tasks' numbers, and returned {tasks!r:.80}.")
+            if part == EVAL_PART:
+                continue
+            tasks = self.tasks(part, split)
             if weighted and part and own.weight:
                 require(len(tasks), f"env.parts.{part} has no task in env.split={split}. Give it a weight of 0.")
-            shares.append(Share(tasks, part, self._firsts[part], own.weight if weighted else 1))
+            shares.append(Share(tasks, part, self.firsts[part], own.weight if weighted else 1))
         return [share for share in shares if len(share.tasks) and share.weight]
+
+    def tasks(self, part: str, split: Split) -> Sequence[int]:
+        """Returns the numbers of one environment's tasks in a split."""
+        tasks: Sequence[int] = self.call(part, "tasks", split)
+        numbered = hasattr(tasks, "__getitem__") and all(map(_is_number, itertools.islice(tasks, 1)))
+        require(numbered, f"tasks must return a list of the tasks' numbers, and returned {tasks!r:.80}.")
+        return tasks
 
     def locate(self, task: int) -> tuple[str, int]:
         """Its part, and that part's first task."""
-        return [(part, first) for part, first in self._firsts.items() if first <= task][-1]
+        return [(part, first) for part, first in self.firsts.items() if first <= task][-1]
 
     async def ask(self, call: Call) -> Answer:
         if call.method in OPENING:
@@ -83,10 +93,11 @@ class Stage:
             self.run(gateway.open())
             self._stack.callback(lambda: self.run(gateway.close()))
         for part, own in self._recipe.environments.items():
-            thread = ThreadPoolExecutor(1) if gateway and own.plugin.name and blocks(own.plugin) else None
+            apart = gateway and own.plugin.name and blocks(own.plugin)
+            thread = ThreadPoolExecutor(1, initializer=RECORDING.set, initargs=(RECORDING.get(),)) if apart else None
             self.instances[part] = Instance(own.plugin, thread, gateway)
             self._stack.callback(self._end, part)
-            self._firsts[part] = self.task_count
+            self.firsts[part] = self.task_count
             count = self.call(part, "task_count")
             require(_is_number(count), f"task_count must return a whole number, and returned {count!r:.80}.")
             self.task_count += int(count)

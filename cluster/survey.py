@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 
 from counterturn.actors.instance import Call, Setting
+from counterturn.cluster.data_record import DataRecord
+from counterturn.cluster.held_out import choose_tasks, require_own_splits
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.orders import Share
 from counterturn.cluster.stage import Stage, staged
 from counterturn.envs.errors import InputError, require
 from counterturn.envs.plugins import AGENT
 from counterturn.envs.protocol import Start, missing_role
+from counterturn.envs.reads import Reads, recording_reads
+from counterturn.envs.remote import Remote
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,19 +24,22 @@ class Survey:
     ranked: frozenset[str]
     starts: list[Start]
     warnings: list[str]
+    data: DataRecord
+    """The digests of the files that the environments have read, and of their splits."""
 
 
 def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> Survey:
-    with staged(recipe, rehearsal=True) as stage:
-        trained, held_out = (
-            stage.shares(recipe.split, weighted=training),
-            stage.shares(recipe.eval.split, weighted=False),
+    with recording_reads() as reads, staged(recipe, rehearsal=True) as stage:
+        trained, held_out = choose_tasks(recipe, stage, training)
+        require(
+            trained or not training,
+            f"The environment has no task in env.split={recipe.split}."
+            + " Neither a data set's own test split nor a task of eval.data is trained on." * bool(held_out),
         )
-        require(trained or not training, f"The environment has no task in env.split={recipe.split}.")
         require(
             held_out or not evaluating,
             f"None of the environment's {stage.task_count} tasks is in eval.split={recipe.eval.split}. "
-            "Give it more data or a larger holdout, or train without evaluation by eval.every=0.",
+            "Give it more data, a larger holdout or eval.data, or train without evaluation by eval.every=0.",
         )
         shared = len(_numbers(trained) & _numbers(held_out)) if training and evaluating else 0
         require(
@@ -52,6 +59,12 @@ def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> Survey:
                 if not for_evaluation:
                     _require_offers(recipe, stage, share.part, begun=start is not None)
         idle = [name for name in recipe.roles if name.rpartition(".")[2] not in asked]
+        for instance in stage.instances.values():
+            if isinstance(instance.environment, Remote):
+                reads.add(Reads(*map(set, instance.environment.call("reads"))))
+        data = DataRecord.of(recipe, reads, training=trained, evaluation=held_out)
+        if training:
+            require_own_splits(recipe, stage, data.files)
         return Survey(
             train_tasks=trained,
             eval_tasks=held_out,
@@ -60,6 +73,7 @@ def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> Survey:
             ranked=frozenset(part for part in starts if stage.call(part, "ranks_groups")),
             starts=[start or Start([{"role": "user", "content": "Hello."}]) for start in starts.values()],
             warnings=[f"{name} is set, but the environment does not ask for it." for name in idle],
+            data=data,
         )
 
 

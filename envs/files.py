@@ -1,13 +1,16 @@
 """Opens users' text files within limits, and says what is wrong with one that cannot be read."""
 
 import codecs
+import gzip
 import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 from counterturn.envs.errors import InputError, require
+from counterturn.envs.reads import note_data
 
 Record = dict[str, Any]
 
@@ -23,12 +26,15 @@ ONE_A_LINE = " The file must hold one whole object on each line, or a JSON list 
 
 @contextmanager
 def open_text(path: Path, most_bytes: int = MOST_BYTES) -> Iterator[TextIO]:
+    """Opens a UTF-8 file, through gzip if its name ends in `.gz`. Any failure to read it becomes an `InputError`."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        packed = path.suffix.lower() == ".gz"
+        with gzip.open(path, "rt", encoding="utf-8-sig") if packed else path.open(encoding="utf-8-sig") as file:
             _require_size(path, most_bytes)
+            note_data(path)
             yield file
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
@@ -71,6 +77,8 @@ def require_whole_characters(data: Any, where: str) -> None:
         json.dumps(data, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise InputError(f"{where} holds half a Unicode character.") from None
+    except TypeError as error:
+        raise InputError(f"{where} holds a value that is not JSON data: {error}.") from None
 
 
 def too_deep(where: str) -> InputError:
@@ -79,7 +87,7 @@ def too_deep(where: str) -> InputError:
 
 def read_json(path: Path, most_bytes: int = MOST_JSON_BYTES) -> Any:
     with open_text(path, most_bytes) as file:
-        return parse_json(file.read(), str(path))
+        return parse_json(_whole(file, path, most_bytes), str(path))
 
 
 def json_objects(path: Path) -> Iterator[tuple[str, Record]]:
@@ -92,9 +100,8 @@ def json_objects(path: Path) -> Iterator[tuple[str, Record]]:
 
 
 def _json_values(file: Any, path: Path) -> Iterator[tuple[str, Any]]:
-    if file.buffer.peek().removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
-        _require_size(path, MOST_JSON_BYTES)
-        for number, value in enumerate(parse_json(file.read(), str(path), ONE_A_LINE), 1):
+    if file.buffer.peek(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+        for number, value in enumerate(parse_json(_whole(file, path, MOST_JSON_BYTES), str(path), ONE_A_LINE), 1):
             yield f"{path}, item {number}", value
         return
     for number, line in enumerate(lines_of(file), 1):
@@ -102,6 +109,16 @@ def _json_values(file: Any, path: Path) -> Iterator[tuple[str, Any]]:
             yield (where := f"{path}, line {number}"), parse_json(line, where, ONE_A_LINE)
 
 
-def _require_size(path: Path, most: int) -> None:
+def _whole(file: TextIO, path: Path, most: int) -> str:
+    """Counts as it reads, since a compressed file's size says little."""
+    _require_size(path, most)
+    pieces, size = [], 0
+    while piece := file.read(2**20):
+        pieces.append(piece)
+        _require_size(path, most, size := size + len(piece))
+    return "".join(pieces)
+
+
+def _require_size(path: Path, most: int, read: int = 0) -> None:
     limit = f"{most >> 30} GiB" if most >> 30 else f"{most >> 20} MiB"
-    require(path.stat().st_size <= most, f"{path} is over {limit}, the limit for such a file.")
+    require((read or path.stat().st_size) <= most, f"{path} is over {limit}, the limit for such a file.")

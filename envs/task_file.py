@@ -1,5 +1,6 @@
-"""A user's own tasks, one for each record of a file, with a holdout by their content."""
+"""A user's own tasks, one for each record of a file, in the data set's own splits or with a holdout by content."""
 
+import base64
 import json
 import unicodedata
 from collections.abc import Sequence
@@ -10,11 +11,16 @@ from typing import Any
 from counterturn.envs.errors import InputError, require, suggest
 from counterturn.envs.files import Record
 from counterturn.envs.protocol import Split
-from counterturn.envs.records import NO_TITLE, SEPARATED, column_key, is_empty, read_records
-from counterturn.envs.seeds import derive_seed, split_by_content
+from counterturn.envs.records import SEPARATED, SPLIT, DataSet, column_key, is_empty
+from counterturn.envs.seeds import derive_seed
 from counterturn.envs.sharing import shared
+from counterturn.envs.sheets import NO_TITLE
 from counterturn.envs.speech import storable
+from counterturn.envs.splits import TaskList, split_by_content
 from counterturn.envs.table import one_line
+
+BYTES = "counterturn:bytes"
+"""The one key of a JSON object that stands for bytes, such as an image in Parquet."""
 
 
 class Task(dict[str, Any]):
@@ -37,19 +43,25 @@ class Task(dict[str, Any]):
 
 @dataclass(frozen=True)
 class TaskFile:
+    """The tasks of a file or folder by their numbers."""
+
     _texts: list[str]
     """As JSON, which no episode can change."""
     _identities: list[int]
+    _splits: list[str]
 
     def __len__(self) -> int:
         return len(self._texts)
 
     def __getitem__(self, task: int) -> Record:
-        return Task(json.loads(self._texts[task]))
+        return Task(json.loads(self._texts[task], object_hook=_with_bytes))
 
-    def split(self, split: Split, holdout: float = 0.1) -> list[int]:
-        """The numbers of a split's tasks. Those that agree in the needed fields, or else in all, fall on one side."""
-        return split_by_content(self._identities, split, holdout)
+    def split(self, split: Split, holdout: float = 0.1) -> TaskList:
+        """Returns the numbers of a split's tasks: the data set's own, or if it has none, by a holdout of this share.
+
+        Tasks that agree in the needed fields, or else in all, are never on both sides.
+        """
+        return split_by_content(self._identities, split, holdout, self._splits)
 
 
 def read_tasks(path: Path | str, needs: Sequence[str] = ()) -> TaskFile:
@@ -62,8 +74,8 @@ def read_tasks(path: Path | str, needs: Sequence[str] = ()) -> TaskFile:
 
 @shared
 def _read(path: Path, needs: tuple[str, ...]) -> TaskFile:
-    texts, identities = [], []
-    for where, found in read_records(path):
+    texts, data = [], DataSet(path, needs=needs)
+    for where, found in data:
         record = Task(found)
         for name in needs:
             if is_empty(record.get(name)):
@@ -75,15 +87,25 @@ def _read(path: Path, needs: tuple[str, ...]) -> TaskFile:
                 raise InputError(f"{where} has no {name}.{advice}")
         # A table's export gives each task the fields of all, with nulls.
         task = {name.strip(): value for name, value in found.items() if isinstance(value, str) or not is_empty(value)}
-        texts.append(storable(json.dumps(task, ensure_ascii=False, default=str)))
-        identities.append(_identity(texts[-1], needs))
+        texts.append(storable(json.dumps(task, ensure_ascii=False, default=_as_json)))
     require(texts, f"{path} has no tasks.")
-    return TaskFile(texts, identities)
+    has_split_column = data.has_split_column
+    return TaskFile(texts, [_identity(text, needs, has_split_column) for text in texts], data.splits)
 
 
-def _identity(text: str, needs: tuple[str, ...]) -> int:
-    """The same in each file format, whatever the order of the fields and the spelling of accents."""
+def _as_json(value: object) -> object:
+    return {BYTES: base64.b64encode(value).decode()} if isinstance(value, bytes) else str(value)
+
+
+def _with_bytes(value: Record) -> object:
+    return base64.b64decode(value[BYTES]) if BYTES in value else value
+
+
+def _identity(text: str, needs: tuple[str, ...], has_split_column: bool) -> int:
+    """Hashes a task, whatever the file's format, the order of the fields, the spelling of accents and its split."""
     task = json.loads(text, object_pairs_hook=lambda pairs: {k: own for k, own in sorted(pairs) if not is_empty(own)})
     fields, counted = {column_key(name): value for name, value in task.items()}, set(map(column_key, needs))
+    if has_split_column:
+        fields.pop(SPLIT, None)
     texts = (f"{key}={one_line(fields.get(key))}" for key in counted or fields)
     return derive_seed(*sorted(unicodedata.normalize("NFC", own) for own in texts))

@@ -1,18 +1,25 @@
 """Supervised steps on the actions of given episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from counterturn.envs.episode import Episode
+from counterturn.envs.transcripts import is_trained
 from counterturn.learner.chat import Chat
 from counterturn.learner.passes import Trunk
 from counterturn.learner.policy import Policy
 from counterturn.learner.texts import action_texts, with_pictures
-from counterturn.learner.tree import split
+from counterturn.learner.tree import Text, split
 
 
 def imitate(policy: Policy, chat: Chat, episodes: Sequence[Episode], budget: int) -> float:
-    """Adds the gradient of the mean cross-entropy of the action tokens, and returns that mean."""
-    texts = with_pictures(action_texts(map(chat.marked, episodes)), episodes, chat)
+    """Adds the gradient of the mean cross-entropy of the action tokens, and returns that mean.
+
+    A turn with the weight 0 stays in the context of later ones, and is not scored.
+    """
+    texts = with_pictures((text for own in episodes for text in _trained_texts(chat.marked(own))), episodes, chat)
     tokens = sum(len(text.scored) for text in texts)
     total = 0.0
     for subtree in split(texts, budget):
@@ -20,3 +27,12 @@ def imitate(policy: Policy, chat: Chat, episodes: Sequence[Episode], budget: int
         loss.backward()
         total += loss.item()
     return total
+
+
+def _trained_texts(episode: Episode) -> Iterator[Text]:
+    """Yields the episode's texts, each cut after its last trained token."""
+    trained = np.repeat([is_trained(turn) for turn in episode.turns], [len(turn.action) for turn in episode.turns])
+    for text in action_texts([episode]):
+        own, trained = trained[: len(text.scored)], trained[len(text.scored) :]
+        if own.any():
+            yield replace(text, ids=text.ids[: text.scored[own][-1] + 1], scored=text.scored[own])

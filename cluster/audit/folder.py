@@ -24,6 +24,8 @@ SHAPING = (
     *("rollout.group_size", "rollout.max_turns", "rollout.max_context", "rollout.history_*"),
 )
 """The keys on which the episodes depend."""
+CODE = "the code of "
+"""Begins the name of a setting that holds the digest of a user's environment file. Older audits have none."""
 
 
 def _digest(path: Path) -> str:
@@ -37,12 +39,15 @@ def _digest(path: Path) -> str:
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
-    """A local model and a data file count by their content, so they may move and may not change."""
+    """A local model, a data file and an environment's own file count by their content, and may not change."""
     table = flatten(recipe_table(recipe))
     settings = {key: value for key, value in table.items() if matches(key, SHAPING) and not matches(key, MAY_CHANGE)}
     files = {key: Path(str(own)) for key, own in settings.items() if key.endswith(".data") and Path(str(own)).is_file()}
     if recipe.model.path and Path(recipe.model.path).is_dir():
         files["model.path"] = Path(recipe.model.path)
+    for name, part in recipe.environments.items():
+        if (source := Path(part.plugin.name.rpartition(":")[0])).suffix == ".py":
+            files[f"{CODE}{name or 'env'}"] = source
     return settings | {key: _digest(path) for key, path in files.items()}
 
 
@@ -58,7 +63,7 @@ class AuditFolder:
     def _require_fit(self, stored: dict[str, Any]) -> None:
         if stored:
             before, now = stored["settings"] | {"--forks": stored["forks"]}, self._settings | {"--forks": self.forks}
-            changed = differences(before, now)
+            changed = differences(before, now, [key for key in now if key.startswith(CODE) and key not in before])
             require(
                 not changed,
                 f"{self.path} holds episodes that were played with other settings: {changed}. "

@@ -35,6 +35,7 @@ def play_missing(entries: Mapping[str, Entry], folder: AuditFolder, address: str
             warn(warning)
         with folder.held():
             for play, plan in plans.items():
+                plan.data.require_as_stored(folder.path, None)
                 with_pools(plan, "The audit", partial(_play, plan, folder, play), debug)
 
 
@@ -61,5 +62,6 @@ async def _play(plan: Plan, folder: AuditFolder, play: str, batches: Batches) ->
         report_failures(batch.total, plan)
         payloads = [own.payload if isinstance(own.payload, bytes) else await own.payload for own in batch.groups]
         await asyncio.to_thread(folder.keep, play, list(map(Group.unpack, payloads)))
+        plan.data.store(folder.path, None, resumed=True)
         done = folder.groups - len(folder.missing(play))
         console.print(f"groups {done}/{folder.groups}  {batch.seconds:.0f} s")

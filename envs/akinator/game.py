@@ -15,9 +15,10 @@ from counterturn.envs.akinator.oracle import Oracle
 from counterturn.envs.akinator.personas import personas
 from counterturn.envs.errors import require
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
-from counterturn.envs.seeds import derive_seed, is_held_out
+from counterturn.envs.seeds import derive_seed
 from counterturn.envs.sharing import shared
 from counterturn.envs.speech import spoken
+from counterturn.envs.splits import split_by_content
 from counterturn.envs.table import Row, Table, read_table
 
 SILENCE = "No information found."
@@ -31,13 +32,15 @@ class Deck:
         self.oracle = Oracle(table)
         # Rows that no question can tell apart count as one row, and so fall on the same side of the holdout.
         self.identities = [self.oracle.identity(row) for row in table.rows]
-        self.held_out = [is_held_out(identity, holdout) for identity in self.identities]
+        self.splits = {own: split_by_content(self.identities, own, holdout, table.splits) for own in ("train", "test")}
+        for tasks in self.splits.values():
+            tasks[:] = {self.identities[task]: task for task in tasks}.values()
+        self.held_out = {self.identities[task] for task in self.splits["test"]}
         self.distinct = list({identity: task for task, identity in enumerate(self.identities)}.values())
-        self.sides = {side: [task for task in self.distinct if self.held_out[task] == side] for side in (False, True)}
 
     def deal(self, task: int, size: int, rng: random.Random) -> list[Row]:
         """The task's row among others in random order. They come from its own split, if that has enough rows."""
-        side = self.sides[self.held_out[task]]
+        side = self.splits["test" if self.identities[task] in self.held_out else "train"]
         drawn = rng.sample(side if len(side) >= size else self.distinct, size)
         hand = [task, *(other for other in drawn if self.identities[other] != self.identities[task])][:size]
         return [self.table.rows[row] for row in rng.sample(hand, size)]
@@ -55,7 +58,7 @@ class Akinator(Environment):
     replay_safe: ClassVar[bool] = True
 
     data: Path | None = None
-    """A table's file, or a folder of Parquet files. Without one, personas are generated."""
+    """A table's file, or a data set's folder. Without one, personas are generated."""
     columns: tuple[str, ...] = ()
     """The columns to show: by default all. Case and spacing do not matter."""
     candidates: int = 4
@@ -67,7 +70,7 @@ class Akinator(Environment):
     lucky_guesses: bool = True
     """With false, a right answer counts only once every other row is ruled out. It needs the exact oracle."""
     holdout: float = 0.1
-    """The share of rows in the test split."""
+    """The share of rows in the test split, where the data has no splits of its own."""
     silence: float = 0.0
     """How often the oracle says "No information found.", so that a warm start can teach InfoPO's placeholder."""
     haste: float = 0.4
@@ -96,7 +99,7 @@ class Akinator(Environment):
 
     def tasks(self, split: Split) -> Sequence[int]:
         # A repeated row is one task. Were it the target more often, guessing the most typical row would beat asking.
-        return self._deck.sides[split == "test"]
+        return self._deck.splits[split]
 
     def helper_roles(self) -> Sequence[str]:
         return ["oracle"] if self.oracle == "llm" else []

@@ -10,6 +10,7 @@ from counterturn.envs.files import read_json
 from counterturn.envs.protocol import Split
 from counterturn.envs.seeds import is_held_out
 from counterturn.envs.sharing import shared
+from counterturn.envs.splits import SPLIT_NAMES
 
 GAME = "game.tw-pddl"
 PARTS = ("pddl_domain", "pddl_problem", "grammar")
@@ -25,7 +26,7 @@ DOWNLOAD = "Set env.data to the folder that `alfworld-download` fills, by defaul
 class Game:
     path: Path
     official_set: str
-    """One of `SETS`, or empty."""
+    """One of `SETS`, or `test` for a user's own folder of held-out games, or empty."""
 
     def read(self) -> dict[str, Any]:
         game: dict[str, Any] = read_json(self.path)
@@ -36,7 +37,7 @@ class Game:
         return game
 
     def is_in(self, split: Split, test_set: str) -> bool:
-        if self.official_set not in ("", "train" if split == "train" else test_set):
+        if self.official_set not in (("", "train") if split == "train" else ("", test_set, "test")):
             return False
         if any(word in name for word in UNSUPPORTED for name in self.path.parts[-3:]):
             return False
@@ -64,4 +65,6 @@ def find_split(data: Path, split: Split, test_set: str) -> tuple[int, ...]:
 def _official_set(path: Path, data: Path) -> str:
     """The layout is SET/TASK/TRIAL/game.tw-pddl, and `data` may be any of those folders or one above them."""
     depth = max(3, len(path.relative_to(data).parts))
-    return next((folder.name for folder in path.parents[:depth] if folder.name in SETS), "")
+    own = (SPLIT_NAMES.get(name.lower()) for name in path.relative_to(data).parts)
+    users = "test" if {"test", "validation"} & set(own) else ""
+    return next((folder.name for folder in path.parents[:depth] if folder.name in SETS), users)

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from counterturn.envs.errors import require
-from counterturn.envs.files import json_objects
 from counterturn.envs.protocol import Split
-from counterturn.envs.seeds import split_by_content
+from counterturn.envs.records import DataSet
 from counterturn.envs.sharing import shared
 from counterturn.envs.speech import storable
+from counterturn.envs.splits import split_by_content
 
 Track = Literal["backend", "frontend"]
 
@@ -37,33 +37,32 @@ class TaskSet:
     @classmethod
     def joined(cls, train: list[Task], test: list[Task]) -> "TaskSet":
         """A training task whose reference is also among the test tasks keeps its number, and is in neither split."""
-        held_out = {task.identity for task in test}
-        kept = [number for number, task in enumerate(train) if task.identity not in held_out]
-        return cls(train + test, {"train": kept, "test": list(range(len(train), len(train) + len(test)))})
+        return cls.divided(train + test, 0, ["train"] * len(train) + ["test"] * len(test))
 
+    @classmethod
+    def divided(cls, tasks: list[Task], holdout: float, own_splits: list[str]) -> "TaskSet":
+        identities = [task.identity for task in tasks]
+        return cls(tasks, {own: split_by_content(identities, own, holdout, own_splits) for own in get_args(Split)})
 
-def load(track: Track, data: Path, test_data: Path | None, holdout: float) -> TaskSet:
-    """A folder stands for the `train.jsonl` and `test.jsonl` in it."""
-    if data.is_dir():
-        data, test_data = data / "train.jsonl", test_data or data / "test.jsonl"
-    return _load(track, data, test_data, holdout)
+    def of_split(self, split: Split) -> list[Task]:
+        return [self.tasks[task] for task in self.splits[split]]
 
 
 @shared
-def _load(track: Track, data: Path, test_data: Path | None, holdout: float) -> TaskSet:
-    tasks = _read(data, track)
-    if test_data:
-        joined = TaskSet.joined(tasks, _read(test_data, track))
-        require(joined.splits["train"], f"Every task of {data} is also in {test_data}, so none is left to train on.")
-        return joined
-    identities = [task.identity for task in tasks]
-    return TaskSet(tasks, {split: split_by_content(identities, split, holdout) for split in get_args(Split)})
+def load(track: Track, data: Path, test_data: Path | None, holdout: float) -> TaskSet:
+    """Reads a file or a data set's folder. `test_data` takes the place of its own test split, or of the holdout."""
+    if not test_data:
+        return _read(data, track, holdout)
+    joined = TaskSet.joined(_read(data, track, 0).of_split("train"), _read(test_data, track, 1).of_split("test"))
+    require(joined.splits["train"], f"Every task of {data} is also in {test_data}, so none is left to train on.")
+    return joined
 
 
-def _read(path: Path, track: Track) -> list[Task]:
-    tasks = [_task(record, where, track) for where, record in json_objects(path)]
+def _read(path: Path, track: Track, holdout: float) -> TaskSet:
+    data = DataSet(path, default_format=".jsonl")
+    tasks = [_task(record, where, track) for where, record in data]
     require(tasks, f"{path} holds no tasks.")
-    return tasks
+    return TaskSet.divided(tasks, holdout, data.splits)
 
 
 def _task(record: dict[str, Any], where: str, track: Track) -> Task:

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from counterturn.envs.bm25 import terms
 from counterturn.envs.errors import InputError, require
-from counterturn.envs.files import Record, json_objects
+from counterturn.envs.files import Record
 from counterturn.envs.longqa import grading
 from counterturn.envs.longqa.document import SENTENCE_END, Document, cut, supports
 from counterturn.envs.longqa.question import Metric, Question, Route
+from counterturn.envs.records import DataSet
 from counterturn.envs.seeds import derive_seed
 from counterturn.envs.sharing import shared
 
@@ -37,8 +38,8 @@ class Item:
 
 
 class Benchmark:
-    def __init__(self, items: list[Item]) -> None:
-        self.items = items
+    def __init__(self, items: list[Item], splits: list[str]) -> None:
+        self.items, self.splits = items, splits
         identities = {text: derive_seed(" ".join(text.split())) for text in {item.document for item in items}}
         self.documents = [identities[item.document] for item in items]
         self.question = functools.lru_cache(256)(self._question)
@@ -73,10 +74,11 @@ def _document(text: str, passage_size: int) -> Document:
 
 @shared
 def open_benchmark(path: Path) -> Benchmark:
-    require(path.is_file(), f"env.data={path} is not a file. Give one file of RULER, LongBench or LooGLE.")
-    items = [item for where, record in json_objects(path) for item in _items(record, where)]
-    require(items, f"{path} holds no question.")
-    return Benchmark(items)
+    data = DataSet(path, default_format=".jsonl")
+    by_record = [_items(record, where) for where, record in data]
+    require(any(by_record), f"{path} holds no question.")
+    splits = [split for split, items in zip(data.splits, by_record, strict=True) for _ in items]
+    return Benchmark([item for items in by_record for item in items], splits)
 
 
 def _items(record: Record, where: str) -> list[Item]:

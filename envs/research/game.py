@@ -13,6 +13,7 @@ from counterturn.envs.research.grading import judged, matches, normalise
 from counterturn.envs.research.options import FetchOptions
 from counterturn.envs.seeds import is_held_out
 from counterturn.envs.speech import says_nothing
+from counterturn.envs.splits import split_by_content
 
 RULES = (
     "Find the answer to the question. You may think first. End each reply with one of these lines:\n"
@@ -84,12 +85,16 @@ class Research(Environment, FetchOptions):
     def tasks(self, split: Split) -> Sequence[int]:
         """A question about an attached file is in neither split, since the tools cannot open one."""
         self._set.warn_of_plain_text()
-        return [
-            task
-            for task, own in enumerate(self._set.questions)
-            for share in [(1 if own.canary else HOLDOUT) if self.holdout is None else self.holdout]
-            if not own.attachment and is_held_out(own.subject or normalise(own.text), share) == (split == "test")
-        ]
+        questions, own_splits = self._set.questions, self._set.splits
+        if self.holdout is None and any(own.canary for own in questions):
+            own_splits = [
+                "test" if own.canary or is_held_out(normalise(own.text), HOLDOUT) else named or "train"
+                for own, named in zip(questions, own_splits, strict=True)
+            ]
+        identities = (own.subject or normalise(own.text) for own in questions)
+        tasks = split_by_content(identities, split, HOLDOUT if self.holdout is None else self.holdout, own_splits)
+        tasks[:] = (task for task in tasks if not questions[task].attachment)
+        return tasks
 
     def helper_roles(self) -> Sequence[str]:
         return ("judge",) if self.grader == "judge" else ()

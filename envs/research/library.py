@@ -1,9 +1,12 @@
 """The questions and the corpus that a recipe names. All instances in a process share them."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from counterturn.envs.data_sets import TABLES
 from counterturn.envs.errors import require
-from counterturn.envs.records import TABLES, column_key, read_records
+from counterturn.envs.records import DataSet, column_key
 from counterturn.envs.research.corpus import Corpus, open_folder
 from counterturn.envs.research.generated import generate
 from counterturn.envs.research.hotpot import read_hotpot
@@ -18,15 +21,11 @@ def open_library(data: Path | None, folder: Path | None) -> tuple[QuestionSet, C
 
 
 def _find_table(data: Path) -> Path:
-    """In a folder: GAIA's metadata, whose attachments may be tables too, or the only table, or else Parquet shards."""
-    require(data.exists(), f"env.data={data} does not exist.")
-    found = sorted(path for path in data.glob("[!.]*") if path.suffix.lower() in TABLES)
-    found = [path for path in found if path.stem == "metadata"][:1] or found
-    require(
-        len(found) < 2 or all(path.suffix == ".parquet" for path in found),
-        f"{data} has several tables: {', '.join(path.name for path in found[:5])}. Name one of them in env.data.",
+    """In a folder: GAIA's metadata, whose attachments may be tables too, or else its tables."""
+    require(data.exists() or "*" in data.name, f"env.data={data} does not exist.")
+    return next(
+        (path for path in sorted(data.glob("metadata.*")) if path.name.removeprefix("metadata") in TABLES), data
     )
-    return found[0] if len(found) == 1 else data
 
 
 @shared
@@ -36,9 +35,18 @@ def _library(path: Path | None, folder: Path | None) -> tuple[QuestionSet, Corpu
 
 
 def _read(path: Path) -> QuestionSet:
-    rows = [{column_key(name): cell_text(value) for name, value in own.items()} for _, own in read_records(path)]
+    data = DataSet(path)
+    rows = [{column_key(name): _text(value) for name, value in own.items()} for _, own in data]
     require(rows, f"{path} has no rows.")
     empty = {key: "" for row in rows for key in row}
     rows = [empty | row for row in rows]
     found = read_questions(path, rows)
-    return read_hotpot(path, rows, found.questions) if {"context", "supportingfacts"} <= rows[0].keys() else found
+    found = read_hotpot(path, rows, found.questions) if {"context", "supportingfacts"} <= rows[0].keys() else found
+    return replace(found, splits=data.splits)
+
+
+def _text(value: object) -> str:
+    """A cell of bytes, such as an image, is no part of a question."""
+    with suppress(UnicodeDecodeError):
+        return cell_text(value)
+    return ""

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import itertools
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,6 +30,8 @@ class QuestionSet:
     site: dict[str, bytes] = field(default_factory=dict)
     """The pages that come with it."""
     encrypted: bool = False
+    splits: Sequence[str] = ()
+    """The split in which the data set has each question."""
     _warned: bool = False
 
     def warn_of_plain_text(self) -> None:

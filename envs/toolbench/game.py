@@ -9,8 +9,9 @@ from typing import Any, ClassVar, Literal
 from counterturn.envs.calls import Call, read_action
 from counterturn.envs.errors import require
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
-from counterturn.envs.seeds import derive_seed, split_by_content
+from counterturn.envs.seeds import derive_seed
 from counterturn.envs.speech import says_nothing
+from counterturn.envs.splits import split_by_content
 from counterturn.envs.toolbench import prompts
 from counterturn.envs.toolbench.facts import agreement, stated
 from counterturn.envs.toolbench.judge import passes
@@ -67,7 +68,8 @@ class ToolBench(Environment):
         return len(self._tasks)
 
     def tasks(self, split: Split) -> Sequence[int]:
-        return split_by_content((task.query for task in self._tasks), split, self.holdout)
+        queries = [task.query for task in self._tasks]
+        return split_by_content(queries, split, self.holdout, [self._collection.splits[own] for own in queries])
 
     def helper_roles(self) -> Sequence[str]:
         return ("judge",) if self._judged else ()

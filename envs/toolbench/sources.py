@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from counterturn.envs.data_sets import split_of
 from counterturn.envs.errors import InputError, require
 from counterturn.envs.files import read_json
 from counterturn.envs.sharing import shared
@@ -17,6 +18,7 @@ from counterturn.envs.toolbench.recordings import recorded_task
 from counterturn.envs.toolbench.tasks import Response, Task
 
 MOST_BYTES = 2 * 2**30
+UNTESTED = ("", "train")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Collection:
     tasks: list[Task]
     responses: dict[str, Response]
     """Those of all the recordings that hold evidence. Tasks share functions, so one's recording answers another."""
+    splits: dict[str, str]
+    """The split in which the data set has each query, if it has splits."""
 
     @functools.cached_property
     def with_facts(self) -> list[Task]:
@@ -45,11 +49,27 @@ class Collection:
 @shared
 def open_collection(data: Path | None, most: int | None, *, served: bool) -> Collection:
     """A server's tasks are those of query files. Without one, they are those of answer files."""
-    found = (task for path in _files(data, most, served) for task in _read(path, served)) if data else generate()
-    tasks = list(islice(found, most))
-    require(tasks, f"{data} holds no tasks.")
+    found = _read_all(data, most, served) if data else ((task, "") for task in generate())
+    labelled = list(islice(found, most))
+    require(tasks := [task for task, _ in labelled], f"{data} holds no tasks.")
+    tested = _test_queries(data) if data else set()
+    # A query that is in several splits counts as held out, so `train` is given first.
+    splits = {task.query: split or "train" for task, split in sorted(labelled, key=lambda own: own[1] not in UNTESTED)}
+    splits |= {query: "test" for query in splits if " ".join(query.split()) in tested}
     responses = {key: own for task in reversed(tasks) for key, own in task.recorded.items() if own.is_evidence}
-    return Collection(tasks, responses)
+    return Collection(tasks, responses, splits)
+
+
+def _read_all(data: Path, most: int | None, served: bool) -> Iterator[tuple[Task, str]]:
+    for path in _files(data, most, served):
+        split = split_of(path.relative_to(data)) if data.is_dir() else ""
+        yield from ((task, split) for task in _read(path, served))
+
+
+def _test_queries(data: Path) -> set[str]:
+    """Returns the queries of ToolBench's own test sets, which are also among its training files."""
+    paths = sorted((data / "test_instruction").glob("[!.]*.json"))
+    return {" ".join(task.query.split()) for path in paths for task in _read(path, served=True)}
 
 
 def _files(data: Path, most: int | None, served: bool) -> list[Path]:

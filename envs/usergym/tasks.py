@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
+from counterturn.envs.data_sets import find_data_files
 from counterturn.envs.errors import require
 from counterturn.envs.files import Record, json_objects, read_json
 from counterturn.envs.protocol import Split
-from counterturn.envs.seeds import is_held_out
 from counterturn.envs.sharing import shared
+from counterturn.envs.splits import split_by_content
 
 if TYPE_CHECKING:
     from counterturn.envs.usergym.game import Game
@@ -27,18 +28,15 @@ class Tasks:
 @shared
 def load_tasks(game: "type[Game]", paths: tuple[Path, ...], holdout: float | None) -> Tasks:
     """With no `holdout`, the makers' splits."""
-    files = [_read(game, path) for path in paths]
+    found = {file: split for path in paths for file, split in find_data_files(path).items()}
+    files = [_read(game, path) for path in found]
     records = [record for file in files for record in file]
     identities = [" ".join(str(record[game.identity]).casefold().split()) for record in records]
-    sides: Sides
     if holdout is None:
-        sides = game.makers_sides([len(file) for file in files])
+        splits = [side or "" for side in game.makers_sides([len(file) for file in files])]
     else:
-        sides = ["test" if is_held_out(identity, holdout) else "train" for identity in identities]
-    test = [task for task, side in enumerate(sides) if side == "test"]
-    tested = {identities[task] for task in test}
-    train = [task for task, side in enumerate(sides) if side == "train" and identities[task] not in tested]
-    return Tasks(records, {"train": train, "test": test})
+        splits = [split for file, split in zip(files, found.values(), strict=True) for _ in file]
+    return Tasks(records, {own: split_by_content(identities, own, holdout or 0, splits) for own in get_args(Split)})
 
 
 def makers_shuffler() -> Any:

@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import tracemalloc
@@ -179,3 +180,67 @@ def test_an_episode_cannot_change_a_task_and_a_saved_file_does(tmp_path):
     read_tasks(path)[0]["items"].append(2)
     assert read_tasks(path) is read_tasks(str(path)) and read_tasks(path)[0] == {"items": [1]}
     assert read_tasks(saved(tmp_path, "t.jsonl", '{"items": [1, 3]}'))[0] == {"items": [1, 3]}
+
+
+def test_bytes_in_parquet_stay_bytes(tmp_path):
+    row = {"question": b"What is it?", "images": [{"bytes": b"\x89PNG\r\n", "path": "a.png"}]}
+    pq.write_table(pa.Table.from_pylist([row]), path := tmp_path / "t.parquet")
+    assert read_tasks(path)[0] == row
+    assert read_table(path, ["question"]).rows == [("What is it?",)]
+    with pytest.raises(InputError, match="row 1 has bytes that are not text in images"):
+        read_table(path)
+
+
+def test_a_map_in_parquet_is_a_dict(tmp_path):
+    column = pa.array([[("bolt", 2)]], pa.map_(pa.string(), pa.int64()))
+    pq.write_table(pa.table({"stock": column}), tmp_path / "t.parquet")
+    assert read_tasks(tmp_path / "t.parquet")[0] == {"stock": {"bolt": 2}}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.csv.gz", 'city,age\n"São Paulo, SP",40\nOslo,\n'),
+        ("t.json.gz", '[{"city": "São Paulo, SP", "age": 40}, {"city": "Oslo"}]'),
+    ],
+)
+def test_a_compressed_table_is_read(tmp_path, name, content):
+    packed = gzip.compress(content.encode())
+    assert read_table(saved(tmp_path, name, packed)) == CLEAN
+    with pytest.raises(InputError, match="Cannot read"):
+        read_table(saved(tmp_path, name, packed[:-12]))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("name,age\nAnn,30\nBo,40\nTotal,70\n", "line 4 may be a row of totals: 'Total,70'"),
+        ("name;job;pay\nAnn;cook;3,5\n;TOTAL:;3,5 €\n;;\n", "line 3 may be a row of totals"),
+        ("name,age\nAnn,30\nSubtotal,30\n" + "Bo,40\n" * 30, "line 3 may be a row of totals"),
+        ("Staff list,2026\nname,age\nAnn,30\n", "line 1 may be a title.*'Staff list,2026'"),
+        ("Staff,2026-01-31\nname,job\nAnn,cook\n", "line 1 may be a title"),
+        ("Staff list,Sales\nname,age\nAnn,30\nBo,40\n", "line 1 may be a title"),
+        ("name,age\n,years\nAnn,30\nBo,40\n", "line 2 may be a row of units"),
+        ("name,age,since\n,-,\nAnn,30,2020-01-31\n", "line 2 may be a row of units"),
+        ("name,age\nAnn,30\nname,age\nBo,40\n", "line 3 repeats the header"),
+    ],
+    ids=lambda value: value[:20],
+)
+@pytest.mark.parametrize("read", [read_table, read_tasks])
+def test_a_row_that_may_be_no_data_is_named(tmp_path, read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(saved(tmp_path, "t.csv", content))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "country,2025,2026\nPeru,3,4\nChad,5,6\n",
+        "word,german\ncat,Katze\ntotal,insgesamt\n",
+        "the question,answer\nCapital of France?,Paris\n1+1?,2\n",
+        "full name,age\nAnn,unknown\nBo,40\n",
+        "0,1\nAnn,cook\nBo,pilot\n",
+    ],
+)
+def test_rows_that_only_resemble_a_title_or_totals_are_read(tmp_path, content):
+    assert len(read_tasks(saved(tmp_path, "t.csv", content))) == 2
