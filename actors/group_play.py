@@ -23,10 +23,10 @@ from counterturn.credit.combine import Combination, is_scored, without_failures
 from counterturn.credit.origins import origin_of
 from counterturn.credit.protocol import Branch
 from counterturn.envs.episode import Episode, Group
-from counterturn.envs.errors import InputError
 from counterturn.envs.seeds import derive_seed
 from counterturn.envs.tracebacks import cause_of
-from counterturn.learner.chat import Chat
+from counterturn.learner.chat import Chat, TooLong
+from counterturn.learner.sight import CANNOT_SEE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,9 +178,9 @@ class GroupPlay:
         """Runs a player's work on messages. One that the chat template cannot take ends its episode, not the run."""
         try:
             return await self._worker.aside(function, *arguments, short=short)
-        except InputError:
-            raise
         except Exception as error:
+            if isinstance(error, TooLong) or str(error) == CANNOT_SEE:  # A truncation, and a mistake in the recipe.
+                raise
             raise Forfeited(f"A message could not be rendered or read: {cause_of(error)}") from error
 
     def _leave_seat(self) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from weakref import WeakValueDictionary
 
 import psutil
 
@@ -12,6 +14,7 @@ from counterturn.actors.gateway import Gateway
 from counterturn.actors.helper import Completion, Question
 from counterturn.actors.instance import OPENING, Answer, Call, Instance, Setting, blocks
 from counterturn.actors.member import Lost, Member
+from counterturn.actors.rate_limits import extending
 from counterturn.actors.roster import Listing, Roster
 from counterturn.envs.faults import is_infrastructure
 from counterturn.envs.plugins import Plugin
@@ -43,6 +46,7 @@ class Sandbox(Member):
         self._only_thread = ThreadPoolExecutor(1) if options.pools else None
         self._idle: dict[str, list[Instance]] = {part: [] for part in options.environments}
         self._playing: dict[str, tuple[str, Instance]] = {}
+        self._deadlines: WeakValueDictionary[str, asyncio.Timeout] = WeakValueDictionary()
         self._closing: set[asyncio.Task[None]] = set()
         self._gateway = Gateway(list(options.pools), self._ask) if options.pools else None
         if self._gateway:
@@ -77,8 +81,11 @@ class Sandbox(Member):
                 process.kill()
 
     async def _ask(self, question: Question) -> Completion:
-        pool = self._options.pools[question.role]
-        completion: Completion = await self._roster.call(pool, "complete", question, question.episode)
+        call = partial(self._roster.call, self._options.pools[question.role], key=question.episode)
+        deadline = self._deadlines.get(question.episode)
+        completion: Completion = await extending(
+            deadline, call("complete", question), partial(call, "rate_limited", None)
+        )
         return completion
 
     def _discard(self, episode: str) -> None:
@@ -104,6 +111,7 @@ class Sandbox(Member):
         part, instance = self._playing[call.episode]
         try:
             async with asyncio.timeout(self._options.deadline) as deadline:
+                self._deadlines[call.episode] = deadline
                 answer = Answer() if call.method == "leave" else await instance.answer(call)
         except Exception as error:
             cause, replies = cause_of(error), instance.take_replies()

@@ -143,4 +143,5 @@ class Batches:
         if any(group.lost for group in played):
             await pools.tell("Reaching the sandboxes", abandon())
             await pools.roll_call()
+        await asyncio.to_thread(self._plan.data.require_unchanged)
         return played

@@ -145,7 +145,8 @@ def test_a_label_goes_from_the_sampler_to_the_advantage_and_never_to_the_environ
         guiding = request.max_tokens == 30
         return f"Progress: {'positive' if '/0/' in request.episode else 'neutral'}" if guiding else "0"
 
-    (group,), _ = play("Replayed", method := Plugin("self_guide", {"max_tokens": 30}), budget=0, script=script)
+    method = Plugin("self_guide", {"max_tokens": 30, "bounded": False})
+    (group,), _ = play("Replayed", method, budget=0, script=script)
     assert {turn.message["content"] for episode in group.episodes for turn in episode.turns} == {"0"}
     (methods := Combination.build({"own": method})).begin(60, 100)
     found = methods.credit(group, methods.probes(group), (), ())

@@ -38,7 +38,8 @@ def recipe(tmp_path, caller):
     """The manual's, in a folder with its files."""
     (folder := tmp_path / "mine").mkdir()
     for name, text in re.findall(r"^`(\w+\.\w+)`[^\n]*:\n\n```\w+\n(.*?)```", PAGE.read_text(), re.M | re.S):
-        (folder / name).write_text(text.replace("Qwen/Qwen3-0.6B", caller))
+        tiny = text.replace("Qwen/Qwen3-0.6B", caller).replace("enable_thinking = false", "")  # It does not reason.
+        (folder / name).write_text(tiny)
     return folder / "agent.toml"
 
 

@@ -18,6 +18,8 @@ from counterturn.cluster.causes import Forfeits
 from counterturn.cluster.checkpoints import best_step
 from counterturn.cluster.evaluation import evaluation_line, summarize
 from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.traces import read_trace
+from counterturn.cluster.viewer.listing import Filter, page
 from counterturn.envs import Episode, Group, RunError, Turn
 from counterturn.envs.plugins import Plugin
 from counterturn.envs.store import read_episodes
@@ -191,6 +193,9 @@ def test_a_run_reports_success_over_every_episode(tmp_path):
     assert (line["success"], line["eval_success"], summary["eval_success"]) == (0.5, 0.5, 0.5)
     assert line["reward"] == pytest.approx(2 / 3)
     assert (line["failed_episodes"], line["forfeited_episodes"], summary["forfeited_episodes"]) == (2, 2, 2)
+    assert read_trace(tmp_path, "eval_success").values.tolist() == [0.5, 0.5]
+    listed = page(RunFolder(tmp_path), Filter(outcome="forfeited"))["rows"]
+    assert [(row["end"], row["reward"]) for row in listed] == [("forfeited", 0)] * 2
 
 
 def test_forfeits_and_their_branches_are_trained_below_losses_and_odd_values_are_stored(tmp_path):
@@ -217,6 +222,13 @@ def test_a_bug_that_ends_every_episode_stops_the_run_with_its_traceback(tmp_path
     assert result.code == 1
     assert "12 of 12 episodes failed with the same exception" in result.err
     assert 'crashes.py", line' in result.err
+
+
+def test_an_observation_that_cannot_be_rendered_ends_its_episode_and_not_the_run(tmp_path):
+    keys = [f"env.name={CRASHES}:Unprintable", "steps=1", "eval.every=0", "rollout.groups=2", "rollout.group_size=2"]
+    result = train(tmp_path, *keys)
+    assert result.json()["forfeited_episodes"] == 2
+    assert "could not be rendered" in result.err
 
 
 def test_a_group_with_a_lone_surrogate_in_a_reply_can_be_packed():

@@ -117,6 +117,20 @@ class Moody(Environment):
         return Step(user("Go on \ud83d"), reward=-1, done=self.turn == 2, info={"id": 2**80, "gap": float("nan")})
 
 
+class Unprintable(Moody):
+    """In its odd tasks, an observation has tool calls that are no list."""
+
+    def tasks(self, split):
+        return range(2 * (split == "train"))
+
+    def reset(self, task, seed):
+        self.more = {"role": "assistant", "tool_calls": 7} if task % 2 else {}
+        return super().reset(task, seed)
+
+    def step(self, action):
+        return Step([user("Go on.")[0] | self.more])
+
+
 class Halves(Obedient):
     """Wins, raises and meets an outage in turn, whatever the replies are."""
 
