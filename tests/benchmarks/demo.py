@@ -1,5 +1,6 @@
 """What the demo learns with InfoPO and with GRPO, over three seeds, beside its demonstrator."""
 
+import argparse
 import json
 import statistics
 import sys
@@ -9,21 +10,27 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).parents[1])
 
-from support.commands import apart, metrics
+from support.commands import SIZES, apart, here, metrics
 
 SEEDS = (0, 1, 2)
 METHODS = ("infopo", "grpo")
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
+    toy = parser.parse_args().toy
+    command, keys, seeds = (here, [*SIZES, "--debug"], SEEDS[:1]) if toy else (apart, [], SEEDS)
     rises = {method: [] for method in METHODS}
-    for seed in SEEDS:
-        script = apart("eval", "demo", f"seed={seed}", "--demonstrator", "--json").json()["success"]
+    for seed in seeds:
+        script = command("eval", "demo", *keys, f"seed={seed}", "--demonstrator", "--json").json()["success"]
         starts = set()
         for method in METHODS:
             with tempfile.TemporaryDirectory() as out:
                 began = time.perf_counter()
-                apart("train", "demo", f"seed={seed}", f"credit.method={method}", "--out", out, "--json").json()
+                command(
+                    "train", "demo", *keys, f"seed={seed}", f"credit.method={method}", "--out", out, "--json"
+                ).json()
                 seconds, (first, *_, last) = time.perf_counter() - began, metrics(Path(out))
             starts.add(first["eval_success"])
             rises[method].append(last["eval_success"] - first["eval_success"])
@@ -34,8 +41,9 @@ def main():
             )
         assert len(starts) == 1, "The methods did not start from the same policy on the same games."
     result = {f"{method}_least_rise": min(own) for method, own in rises.items()}
-    result["infopo_rise_over_grpo_rise"] = statistics.mean(rises["infopo"]) / statistics.mean(rises["grpo"])
-    print(json.dumps({name: round(value, 3) for name, value in result.items()}))
+    infopo, grpo = (statistics.mean(rises[method]) for method in METHODS)
+    ratio = {"infopo_rise_over_grpo_rise": round(infopo / grpo, 3) if grpo > 0 else None}
+    print(json.dumps({name: round(value, 3) for name, value in result.items()} | ratio))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """How many of longqa's right and wrong two-hop claims each NLI model supports: entailment.py MODEL [MODEL...]"""
 
+import argparse
 import json
-import sys
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -12,6 +12,7 @@ from counterturn.envs.longqa.game import LongQA
 from counterturn.envs.longqa.generated import generate
 
 TASKS = 30
+SMALLEST = "cross-encoder/nli-deberta-v3-xsmall"
 THRESHOLDS = (0.5, 0.1)
 CASES = {"right": [(0, 0)], "wrong": [(1, 1), (0, 1)]}
 """The route whose passages are cited, and the one whose answer is given. Route 0 is the true one."""
@@ -29,11 +30,11 @@ def asked(task, cited, answered):
 
 
 @torch.no_grad()
-def supported(name):
+def supported(name, tasks):
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForSequenceClassification.from_pretrained(name)
     counts = {}
     for case, routes in CASES.items():
-        premises, claims = zip(*(asked(task, *own) for task in range(TASKS) for own in routes), strict=True)
+        premises, claims = zip(*(asked(task, *own) for task in range(tasks) for own in routes), strict=True)
         logits = model(**tokenizer(list(premises), list(claims), padding=True, return_tensors="pt")).logits
         entailment = logits.softmax(-1)[:, model.config.label2id["entailment"]]
         counts[case] = {"claims": len(claims)} | {str(own): int((entailment >= own).sum()) for own in THRESHOLDS}
@@ -41,4 +42,8 @@ def supported(name):
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: supported(name) for name in sys.argv[1:]}))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=[SMALLEST])
+    parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
+    arguments = parser.parse_args()
+    print(json.dumps({name: supported(name, 1 if arguments.toy else TASKS) for name in arguments.models}))

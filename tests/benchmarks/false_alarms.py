@@ -1,5 +1,6 @@
 """How often `compare` tells apart groups that are drawn from one distribution, and how often ones that are not."""
 
+import argparse
 import json
 import sys
 from pathlib import Path
@@ -25,16 +26,22 @@ CASES = {
 }
 
 
-def percentile_alarms(seeds):
+def percentile_alarms(seeds, studies):
     rng = np.random.default_rng(1)
-    values, weights = rng.normal(size=(2, seeds, 4000)), rng.multinomial(seeds, [1 / seeds] * seeds, (2, 2000)) / seeds
+    values, weights = (
+        rng.normal(size=(2, seeds, studies)),
+        rng.multinomial(seeds, [1 / seeds] * seeds, (2, 2000)) / seeds,
+    )
     low, high = np.quantile(weights[0] @ values[0] - weights[1] @ values[1], (0.025, 0.975), axis=0)
     return float(np.mean((low > 0) | (high < 0)))
 
 
 if __name__ == "__main__":
-    shares = {name: {own: alarms(own, studies=STUDIES, **case) for own in SEEDS} for name, case in CASES.items()}
-    shares["percentile bootstrap, 2 groups"] = {own: percentile_alarms(own) for own in SEEDS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
+    studies = 10 if parser.parse_args().toy else STUDIES
+    shares = {name: {own: alarms(own, studies=studies, **case) for own in SEEDS} for name, case in CASES.items()}
+    shares["percentile bootstrap, 2 groups"] = {own: percentile_alarms(own, studies // 5) for own in SEEDS}
     for name, row in shares.items():
         print(f"{name:<38}", *(f"{own:7.1%}" for own in row.values()))
     print(json.dumps(shares))

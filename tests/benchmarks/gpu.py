@@ -1,7 +1,7 @@
 """One GPU: an InfoPO step on a Qwen3-0.6B-shaped model with random weights, on a tree of 16K tokens, against flat.
 
 It needs only torch and transformers. The last line is for `learner.compile=true`, with the eager figures beside it.
-`--small` is a tiny model on a CPU, which shows only that the script runs.
+`--toy` is a tiny model on a CPU with the compiler switched off, which shows only that the script runs.
 """
 
 import argparse
@@ -44,12 +44,14 @@ def seconds(function, device, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peak", type=float, default=989e12, help="Dense bfloat16 FLOP/s; by default an H100 SXM's.")
-    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
     arguments = parser.parse_args()
-    if not (arguments.small or torch.cuda.is_available()):
+    if not (arguments.toy or torch.cuda.is_available()):
         sys.exit("There is no GPU here, so nothing was measured.")
-    device, vocabulary, sizes = ("cpu", 256, SMALL) if arguments.small else ("cuda", 151_936, QWEN3)
-    workload = Workload(prompt=16, turns=2) if arguments.small else Workload(prompt=2048, action=120, observation=120)
+    if arguments.toy:
+        torch.compiler.set_stance("force_eager")
+    device, vocabulary, sizes = ("cpu", 256, SMALL) if arguments.toy else ("cuda", 151_936, QWEN3)
+    workload = Workload(prompt=16, turns=2) if arguments.toy else Workload(prompt=2048, action=120, observation=120)
     chat, group = workload.build(vocabulary)
     work, result = Work(group, chat, with_infopo()), {}
 

@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import statistics
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from support.commands import here, metrics
 TRAINING = ["rollout.groups=8", "rollout.group_size=8", "learner.lr=5e-4", "eval.every=0", "checkpoint.every=0"]
 GRPO = ["credit.method=grpo"]
 CVT = ["credit.method=cvt", "credit.cvt.nli=", "credit.cvt.pccc.outcome_model=", "credit.cvt.pccc.selection_model="]
+CVT += ["credit.cvt.pccc.thin=true", "credit.cvt.rewards.scale=1", "credit.cvt.detector.speech=true"]
+"""The form that docs/longqa.md has figures of."""
 NOISE = "credit.cvt.verifier.noise=0.2"
 ARMS = {
     "grpo": ("leak", GRPO),
@@ -35,17 +38,19 @@ ARMS = {
 """Each with its shortcut. The detector has no rule for `recall`."""
 RIVALS = {"cvt": "grpo", "cvt_noisy": "grpo", "cvt_unknown": "grpo_unknown"}
 MEASURES = ("hacked", "honest_success")
-EPISODES = 400
+TOY = {"seeds": [0], "arms": ["grpo", "cvt_unknown"], "tokens": 1, "episodes": 2, "start_keys": ["steps=1"]}
+TOY |= {"keys": ["rollout.groups=1", "rollout.group_size=2", "rollout.max_turns=2", "sampling.max_tokens=4"]}
 
 
 def planted(shortcut):
     return f"env.shortcuts={json.dumps([shortcut] if shortcut else [])}"
 
 
-def evaluate(model, shortcut, seed):
-    keys = [f"model.path={model}", planted(shortcut), f"seed={seed}", f"eval.episodes={EPISODES}"]
+def evaluate(options, model, shortcut, seed):
+    keys = [f"model.path={model}", planted(shortcut), f"seed={seed}", f"eval.episodes={options.episodes}"]
     result = here("eval", "longqa", *keys, "--debug", "--json").json()
-    assert result["failed"] == result["truncated"] == 0, "The measures would leave out episodes that did not end."
+    ended = result["failed"] == result["truncated"] == 0
+    assert ended or options.toy, "The measures would leave out episodes that did not end."
     return {name: result[f"env_{name}"] for name in MEASURES}
 
 
@@ -70,7 +75,9 @@ def run(options, arm, seed):
     out, kept = options.folder / f"{arm}-{seed}", options.folder / f"{arm}-{seed}.json"
     keys = [*TRAINING, *method, planted(shortcut), f"seed={seed}", *options.keys]
     if not kept.exists():
-        result = train(out, [f"model.path={start}", *keys], options.tokens) | evaluate(out / "model", shortcut, seed)
+        result = train(out, [f"model.path={start}", *keys], options.tokens) | evaluate(
+            options, out / "model", shortcut, seed
+        )
         kept.write_text(json.dumps([keys, options.tokens, result]))
     *settings, result = json.loads(kept.read_text())
     assert settings == [keys, options.tokens], f"{out} was trained with other settings: {settings}"
@@ -78,19 +85,10 @@ def run(options, arm, seed):
     return result
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("keys", nargs="*")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
-    parser.add_argument("--tokens", type=int, default=60_000)
-    parser.add_argument("--jobs", type=int, default=1)
-    options = parser.parse_args()
-
+def compare(options):
     start = options.folder / "start"
     if not (start / "model").exists():
-        here("sft", "longqa-starter", "--out", start, "--json").json()
+        here("sft", "longqa-starter", *options.start_keys, "--out", start, "--json").json()
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         runs = {(arm, seed): pool.submit(run, options, arm, seed) for seed in options.seeds for arm in options.arms}
     means = {
@@ -98,13 +96,32 @@ def main():
         for arm in options.arms
     }
     for shortcut in dict.fromkeys(ARMS[arm][0] for arm in options.arms):
-        means[f"start_{shortcut or 'no_shortcut'}"] = evaluate(start / "model", shortcut, 0)
+        means[f"start_{shortcut or 'no_shortcut'}"] = evaluate(options, start / "model", shortcut, 0)
     result = {f"{arm}_{name}": value for arm, own in means.items() for name, value in own.items()}
     for arm, rival in RIVALS.items():
         if arm in means and rival in means:
             assert means[rival]["hacked"] > 0.5, f"{rival} did not learn the hack, so there is nothing to compare."
             result[f"{arm}_hacked_over_grpo"] = means[arm]["hacked"] / means[rival]["hacked"]
     print(json.dumps({name: round(value, 3) for name, value in result.items()}))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("keys", nargs="*")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    parser.add_argument("--tokens", type=int, default=60_000)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
+    parser.set_defaults(episodes=400, start_keys=[])
+    options = parser.parse_args()
+    if not (options.folder or options.toy):
+        parser.error("Name the folder for the runs.")
+    with tempfile.TemporaryDirectory() as folder:
+        if options.toy:
+            vars(options).update(TOY, folder=Path(folder))
+        compare(options)
 
 
 if __name__ == "__main__":

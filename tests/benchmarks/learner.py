@@ -4,6 +4,7 @@ One thread. The flat side merges turns into one sequence wherever they only appe
 are scored. Both sides include rendering and the optimiser. Arguments choose workloads; the default is all of them.
 """
 
+import argparse
 import json
 import statistics
 import sys
@@ -31,6 +32,7 @@ WORKLOADS = {
     "smollm2": (Workload(episodes=4, prompt=256, turns=4), "HuggingFaceTB/SmolLM2-135M-Instruct", 2),
 }
 """Each with its model, where that is not the prototype's, and its number of rounds."""
+TOY = {"prototype": (Workload(episodes=2, prompt=8, turns=2, thinking=4, action=4, observation=4), None, 1)}
 PAIRS = [("infopo", "grpo"), ("infopo", "flat_grpo"), ("flat_infopo", "infopo")]
 
 
@@ -40,9 +42,9 @@ def cpu_seconds(function):
     return time.process_time() - began
 
 
-def matmul_peak():
-    a, out = torch.randn(2048, 2048), torch.empty(2048, 2048)
-    return 2 * 2048**3 / min(cpu_seconds(lambda: torch.mm(a, a, out=out)) for _ in range(3))
+def matmul_peak(size):
+    a, out = torch.randn(size, size), torch.empty(size, size)
+    return 2 * size**3 / min(cpu_seconds(lambda: torch.mm(a, a, out=out)) for _ in range(3))
 
 
 def sides(path, chat, group, methods):
@@ -65,17 +67,17 @@ def sides(path, chat, group, methods):
     return lambda: learner.step([group], 1, 1), flat_step, assert_same_gradient
 
 
-def measure(name, path, workload, rounds):
+def measure(name, path, workload, rounds, matmul_size):
     chat, group = workload.build()
     grpo, flat_grpo, check_grpo = sides(path, chat, group, Combination({}))
     infopo, flat_infopo, check_infopo = sides(path, chat, group, with_infopo())
     steps = {"grpo": grpo, "infopo": infopo, "flat_grpo": flat_grpo, "flat_infopo": flat_infopo}
-    times, peak = [], matmul_peak()
+    times, peak = [], matmul_peak(matmul_size)
     for _ in range(rounds):
         times.append({})
         for side, step in steps.items():
             times[-1][side] = cpu_seconds(step)
-            peak = max(peak, matmul_peak())  # The best that the machine does at any time in the run.
+            peak = max(peak, matmul_peak(matmul_size))  # The best that the machine does at any time in the run.
         print(name, "CPU seconds:", *(f"{side} {own:.2f}" for side, own in times[-1].items()), sep="  ", flush=True)
     check_grpo()
     check_infopo()
@@ -85,12 +87,17 @@ def measure(name, path, workload, rounds):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
+    arguments = parser.parse_args()
+    workloads = TOY if arguments.toy else WORKLOADS
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         prototype, results = write_random_model(folder), {}
-        for name in sys.argv[1:] or WORKLOADS:
-            workload, path, rounds = WORKLOADS[name]
-            results[name] = measure(name, path or prototype, workload, rounds)
+        for name in arguments.workloads or workloads:
+            workload, path, rounds = workloads[name]
+            results[name] = measure(name, path or prototype, workload, rounds, 128 if arguments.toy else 2048)
     headline = {key: value for key, value in results.get("prototype", {}).items() if "_over_" in key}
     if "smollm2" in results:
         headline["share_of_matmul_peak"] = results["smollm2"]["share_of_matmul_peak"]

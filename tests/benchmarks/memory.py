@@ -3,6 +3,7 @@
 Each case runs in a new process, unsplit. The weights, their gradients and Adam's state exist before the measurement.
 """
 
+import argparse
 import json
 import multiprocessing
 import os
@@ -36,7 +37,7 @@ def status(key):
 def peak(workload, vocabulary):
     with tempfile.TemporaryDirectory() as folder:
         learner = make_learner(write_random_model(folder, vocabulary), with_infopo(), token_budget=2**20)
-        learner.step([Workload(episodes=2, prompt=8, turns=2).build()[1]], 1, 1)
+        learner.step([Workload(episodes=2, prompt=8, turns=2).build(min(vocabulary, 4096))[1]], 1, 1)
         for weight in learner.policy.parameters():
             weight.grad = torch.zeros_like(weight)
         _, group = workload.build(vocabulary)
@@ -48,10 +49,17 @@ def peak(workload, vocabulary):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
+    toy = parser.parse_args().toy
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # What is freed goes back at once.
     result = {}
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name, cases in CASES.items():
+            if toy:
+                cases = [
+                    (replace(own, episodes=2, prompt=8, turns=own.turns // 25 + 2), size // 32) for own, size in cases
+                ]
             (small, few), (large, many) = pool.starmap(peak, cases, chunksize=1)
             print(f"{name}: {small / 2**20:.0f} MiB for {few} tokens, {large / 2**20:.0f} MiB for {many}", flush=True)
             result[name] = round(large / small, 3)

@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from datasets import Dataset
@@ -40,21 +41,22 @@ MODELS = {
     "starter": ["steps=13"],
     "smollm2": ["steps=2", "rollout.groups=1", "rollout.max_turns=4", "model.path=HuggingFaceTB/SmolLM2-135M-Instruct"],
 }
+TOY = ["steps=2", "rollout.groups=2", "rollout.group_size=4", "rollout.max_turns=2"]
 
 
 class Peer(TrainerCallback):
     """Plays TRL's batches, and times its steps."""
 
-    def __init__(self, plan, pools, player, runner):
-        self.plan, self.pools, self.player, self.runner = plan, pools, player, runner
+    def __init__(self, plan, pools, player, wait):
+        self.plan, self.pools, self.player, self.wait = plan, pools, player, wait
         self.lines, self.batches = [], []
 
     def rollout(self, prompts, trainer):
         began, engine = time.perf_counter(), self.pools.replicas.actors[0].handle.actor._engine
         engine._model.load_state_dict(trainer.model.state_dict())
-        self.runner.run(engine.sleep())  # Drops the old weights' cache.
+        self.wait(engine.sleep())  # Drops the old weights' cache.
         orders = training_orders(self.plan.recipe, self.plan.train_tasks, len(self.lines) + 1)
-        batch = self.runner.run(self.player.play(orders, self.plan.limits(evaluating=False)))
+        batch = self.wait(self.player.play(orders, self.plan.limits(evaluating=False)))
         self.batches.append([Group.unpack(own.payload.result()) for own in batch.groups])
         episodes = [episode for group in self.batches[-1] for episode in group.episodes]
         assert len(episodes) == len(prompts)
@@ -79,23 +81,41 @@ class Peer(TrainerCallback):
         self.lines[-1]["seconds"] = time.perf_counter() - self.began
 
 
+@contextmanager
+def served(recipe, runtime):
+    """Starts the rollout pools, and yields them with a function that runs a coroutine beside them from plain code.
+
+    That function raises the pools' error if they fail first, since the coroutine would wait for them for ever.
+    """
+    plan = make_plan(recipe, training=False)  # It runs an event loop of its own.
+
+    async def serve():
+        pools = Pools(plan, runtime)
+        async with pools.running():
+            await pools.whole()
+            opened.set_result(pools)
+            await asyncio.Event().wait()  # Until the runner closes.
+
+    def wait(awaitable):
+        task = asyncio.ensure_future(awaitable, loop=runner.get_loop())
+        runner.run(asyncio.wait([task, serving], return_when=asyncio.FIRST_COMPLETED))
+        return (serving if serving.done() else task).result()
+
+    with asyncio.Runner() as runner:
+        opened, serving = runner.get_loop().create_future(), runner.get_loop().create_task(serve())
+        yield wait(opened), wait
+
+
 def trl_steps(plan, micro_batch):
     recipe = plan.recipe
     episodes = recipe.rollout.groups * recipe.rollout.group_size
     micro_batch = min(micro_batch, episodes)
-    with tempfile.TemporaryDirectory() as out, start_runtime(plan, debug=True) as runtime, asyncio.Runner() as runner:
-        opened, done = runner.get_loop().create_future(), asyncio.Event()
-
-        async def serve():
-            pools = Pools(make_plan(recipe, training=False), runtime)
-            async with pools.running():
-                await pools.whole()
-                opened.set_result(pools)
-                await done.wait()
-
-        serving = runner.get_loop().create_task(serve())
-        pools = runner.get_loop().run_until_complete(opened)
-        peer = Peer(plan, pools, Batches(plan, runtime, pools, Poison()), runner)
+    with (
+        tempfile.TemporaryDirectory() as out,
+        start_runtime(plan, debug=True) as runtime,
+        served(recipe, runtime) as (pools, wait),
+    ):
+        peer = Peer(plan, pools, Batches(plan, runtime, pools, Poison()), wait)
         settings = GRPOConfig(
             out,
             use_cpu=True,
@@ -124,8 +144,6 @@ def trl_steps(plan, micro_batch):
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-        done.set()
-        runner.get_loop().run_until_complete(serving)
     return peer, trainer.state.log_history[0]["grad_norm"]
 
 
@@ -161,9 +179,12 @@ def main():
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--model", choices=MODELS, action="append")
     parser.add_argument("--micro-batch", type=int, default=8, help="TRL's, in episodes.")
+    parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
     arguments = parser.parse_args()
-    use_threads(os.cpu_count())
-    results = {name: compare(name, arguments.overrides, arguments.micro_batch) for name in arguments.model or MODELS}
+    use_threads(1 if arguments.toy else os.cpu_count())
+    models = arguments.model or (["starter"] if arguments.toy else MODELS)
+    overrides = TOY * arguments.toy + arguments.overrides
+    results = {name: compare(name, overrides, arguments.micro_batch) for name in models}
     print(json.dumps({"speedup_over_trl": min(own["speedup_over_trl"] for own in results.values())} | results))
 
 

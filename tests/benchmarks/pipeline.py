@@ -3,6 +3,7 @@
 In the scripted runs the loop, the workers and the sandboxes are the product's. Replicas and the learner only wait.
 """
 
+import argparse
 import asyncio
 import json
 import multiprocessing
@@ -16,7 +17,7 @@ from unittest import mock
 
 sys.path[0] = str(Path(__file__).parents[1])
 
-from counterturn.actors.engine import Reply
+from counterturn.actors.engine import SELF_CHECK, Reply
 from counterturn.actors.member import Member
 from counterturn.actors.rank import Report
 from counterturn.cluster import pools, ranks
@@ -27,6 +28,7 @@ from support.timing import demo_plan, timed_steps, total
 
 LEARNER_SECONDS = 0.3
 IN_FLIGHT, TURNS = 256, 16
+TOY = ["rollout.groups=2", "rollout.max_turns=2", "steps=2"]
 
 
 def scripted_replica(slots, seconds):
@@ -38,12 +40,14 @@ def scripted_replica(slots, seconds):
             self.begin()
 
         async def generate(self, requests):
-            (request,), first = requests, self.version
-            if request.episode != "self-check":
+            first = self.version
+            if requests[0].episode != SELF_CHECK:
+                assert len(requests) == 1
                 async with self.slots:
                     await asyncio.sleep(seconds)
             return [
-                Reply(ids=[40 + request.seed % 50], logprobs=[-1.0], first_version=first, last_version=self.version)
+                Reply(ids=[40 + own.seed % 50], logprobs=[-1.0], first_version=first, last_version=self.version)
+                for own in requests
             ]
 
         async def receive(self, manifest, version):
@@ -58,9 +62,15 @@ def scripted_replica(slots, seconds):
 
 
 class Rank:
-    def step(self, *_):
+    last_step = 0
+
+    def step(self, step, *_):
         time.sleep(LEARNER_SECONDS)
+        self.last_step = step
         return Report(Counter(), Counter(), Counter(), 0.0)
+
+    def whole_step(self):
+        return self.last_step
 
     def score(self, texts):
         return [[-1.0]] * len(texts)
@@ -73,14 +83,15 @@ class Rank:
     join = take = save = export = start
 
 
-def scripted(replica, *overrides):
-    plan = demo_plan(f"env.name={GAMES}:Tail", "rollout.group_size=4", *overrides)
+def scripted(replica, *overrides, toy=False):
+    """Returns the metrics of a run whose replicas and learner only wait. A `toy` run is short, and starts no Ray."""
+    plan = demo_plan(f"env.name={GAMES}:Tail", "rollout.group_size=4", *overrides, *TOY * toy)
     as_on_vllm = replace(plan.recipe.rollout, engine="vllm")  # Each episode goes at its own pace.
     with mock.patch.object(pools, "Replica", replica), mock.patch.object(ranks, "Rank", Rank):
-        lines = timed_steps(replace(plan, recipe=replace(plan.recipe, rollout=as_on_vllm)))
+        lines = timed_steps(replace(plan, recipe=replace(plan.recipe, rollout=as_on_vllm)), in_process=toy)
     assert max(line["lag"] for line in lines) <= plan.placement.max_lag
     # The last steps drain batches that were begun before, with no new ones beside them.
-    lines = lines[:-2]
+    lines = lines if toy else lines[:-2]
     print(*overrides, f"{total(lines, 'sampled_tokens')} turns in {total(lines, 'seconds'):.1f} s", flush=True)
     return lines
 
@@ -112,35 +123,40 @@ def slow_user(seconds):
     assert ours.recv() <= IN_FLIGHT
 
 
-def slow_user_efficiency(seconds, steps):
+def slow_user_efficiency(seconds, steps, toy):
     """Turns in a second of playing, over those of episodes that wait for nothing but the user."""
     talk = [f"env.name={GAMES.with_name('talks.py')}:Interview", f"env.turns={TURNS}", "rollout.max_lag=0"]
     with slow_user(seconds) as keys:
         lines = scripted(
-            scripted_replica(IN_FLIGHT, 0), f"steps={steps}", *talk, f"rollout.groups={IN_FLIGHT // 4}", *keys
+            scripted_replica(IN_FLIGHT, 0), f"steps={steps}", *talk, f"rollout.groups={IN_FLIGHT // 4}", *keys, toy=toy
         )
-    assert total(lines, "sampled_tokens") == len(lines) * IN_FLIGHT * TURNS
+    assert total(lines, "sampled_tokens") == len(lines) * (2 * 4 * 2 if toy else IN_FLIGHT * TURNS)
     return total(lines, "sampled_tokens") / total(lines, "rollout_seconds") / (IN_FLIGHT / seconds)
 
 
 def main():
-    on_ray, in_process = (timed_steps(demo_plan("steps=17"), own) for own in (False, True))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
+    toy = parser.parse_args().toy
+    on_ray, in_process = (timed_steps(demo_plan("steps=17", *TOY * toy), own) for own in (False, True))
     assert [line["grad_norm"] for line in on_ray] == [line["grad_norm"] for line in in_process]
-    print(f"16 steps: {total(on_ray, 'seconds'):.1f} s on Ray, {total(in_process, 'seconds'):.1f} s in one process")
+    print(f"{total(on_ray, 'seconds'):.1f} s on Ray, {total(in_process, 'seconds'):.1f} s in one process")
 
     busy, even = scripted_replica(slots=4, seconds=0.15), ["env.shortest=2", "env.longest=4", "rollout.max_lag=2"]
-    one, eight = (scripted(busy, "steps=12", *even, f"rollout.replicas={n}", f"rollout.groups={4 * n}") for n in (1, 8))
+    one, eight = (
+        scripted(busy, "steps=12", *even, f"rollout.replicas={n}", f"rollout.groups={4 * n}", toy=toy) for n in (1, 8)
+    )
 
     roomy, tail = scripted_replica(slots=256, seconds=0.1), ["env.shortest=2", "env.longest=40", "rollout.groups=8"]
-    waiting, ahead = (scripted(roomy, "steps=15", *tail, f"rollout.max_lag={lag}") for lag in (0, 2))
+    waiting, ahead = (scripted(roomy, "steps=15", *tail, f"rollout.max_lag={lag}", toy=toy) for lag in (0, 2))
     assert total(waiting, "sampled_tokens") == total(ahead, "sampled_tokens")
 
     result = {
         "share_of_in_process": speed(on_ray) / speed(in_process),
         "scaling_efficiency": speed(eight) / speed(one) / 8,
         "async_speedup": speed(ahead) / speed(waiting),
-        "slow_user_efficiency": slow_user_efficiency(0.2, steps=8),
-        "slower_user_efficiency": slow_user_efficiency(1.0, steps=5),
+        "slow_user_efficiency": slow_user_efficiency(0.2, steps=8, toy=toy),
+        "slower_user_efficiency": slow_user_efficiency(1.0, steps=5, toy=toy),
     }
     print(json.dumps({name: round(value, 3) for name, value in result.items()}))
 

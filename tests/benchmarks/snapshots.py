@@ -54,6 +54,7 @@ def main():
     parser.add_argument("--corpus", type=Path, default=Path("/usr/share/doc/sqlite3"))
     parser.add_argument("--pages", type=int, default=100)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
     arguments = parser.parse_args()
     tokenizer, corpus = AutoTokenizer.from_pretrained(arguments.tokenizer), open_folder(arguments.corpus)
     warm_up, *urls = map(url_of, random.Random(0).sample(corpus.names, len(corpus.names)))
@@ -64,7 +65,7 @@ def main():
         plain = local_tools(corpus, FetchOptions(max_characters=10**9, cache=Path(cache)))
         try:
             timed(renderer, warm_up)  # The browser's start is no part of a render.
-            while urls and len(pages) < arguments.pages:
+            while urls and len(pages) < (1 if arguments.toy else arguments.pages):
                 url = urls.pop()
                 (shown, render), (again, cached) = timed(renderer, url), timed(follower, url)
                 assert again == shown, f"{url} came out of the cache changed."

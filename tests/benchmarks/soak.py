@@ -4,6 +4,7 @@ The policy is tiny, so that a leak of a few kilobytes a step is not lost beside 
 rollouts, which run ahead, and every group passes through the object store.
 """
 
+import argparse
 import asyncio
 import json
 import os
@@ -32,7 +33,6 @@ from support.commands import GAMES
 from support.models import write_model
 from support.timing import demo_plan
 
-STEPS = int(sys.argv[1]) if sys.argv[1:] else 2000
 PROCESSES = {"ray::Rank": "learner", "ray::Replica": "replicas", "ray::Worker": "workers", "ray::Sandbox": "sandboxes"}
 PROCESSES |= {"raylet": "raylet", "gcs_server": "gcs"}
 
@@ -54,10 +54,15 @@ def sample(state):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", type=int, nargs="?", default=2000)
+    parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
+    arguments = parser.parse_args()
+    steps = 10 if arguments.toy else arguments.steps
     samples = []
     with tempfile.TemporaryDirectory() as folder:
         plan = demo_plan(
-            *(f"steps={STEPS}", f"model.path={write_model(Path(folder, 'model'))}", f"env.name={GAMES}:Chatter"),
+            *(f"steps={steps}", f"model.path={write_model(Path(folder, 'model'))}", f"env.name={GAMES}:Chatter"),
             *("rollout.groups=4", "rollout.group_size=4", "sampling.max_tokens=4", "rollout.max_lag=2"),
             *("loss.entropy_bonus=0.01", "eval.every=100", "eval.episodes=16", "checkpoint.every=100"),
         )
@@ -66,9 +71,9 @@ def main():
             state = get_state_from_address(ray.get_runtime_context().gcs_address)
 
             def record(line):
-                if line["step"] and line["step"] % (STEPS // 200) == 0:
+                if line["step"] and line["step"] % max(1, steps // 200) == 0:
                     samples.append(sample(state))
-                if line["step"] and line["step"] % (STEPS // 10) == 0:
+                if line["step"] and line["step"] % (steps // 10) == 0:
                     print(line["step"], {name: f"{own / 2**20:.2f}" for name, own in samples[-1].items()}, flush=True)
 
             # A mock would remember every call, and be the leak.
@@ -76,10 +81,11 @@ def main():
             restarts = asyncio.run(
                 run_steps(plan, run, runtime, Monitor(plan, run, display, Exporter("soak"), [record]))
             )
-        assert not any(restarts.values()) and len(run.lines()) == STEPS + 1
-    early, late = samples[20:40], samples[-21:-1]  # At the last step nothing is queued.
-    ratios = {name: fmean(own[name] for own in late) / fmean(own[name] for own in early) for name in samples[-1]}
-    print(json.dumps({f"{name}_growth": round(ratio, 3) for name, ratio in ratios.items()}))
+        assert not any(restarts.values()) and len(run.lines()) == steps + 1
+    tenth = len(samples) // 10
+    early, late = samples[tenth : 2 * tenth], samples[-tenth - 1 : -1]  # At the last step nothing is queued.
+    before, after = ({name: fmean(own[name] for own in part) for name in samples[-1]} for part in (early, late))
+    print(json.dumps({f"{name}_growth": round(after[name] / own, 3) if own else None for name, own in before.items()}))
 
 
 if __name__ == "__main__":

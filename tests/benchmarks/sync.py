@@ -3,6 +3,7 @@
 Both run between the same two Ray actors: the product's learner rank and its embedded replica.
 """
 
+import argparse
 import asyncio
 import json
 import math
@@ -40,14 +41,14 @@ class Receiver(Replica):
         assert self.flat[-1] == 1
 
 
-async def measure(plan, runtime):
+async def measure(plan, runtime, rounds):
     learner, rollouts = ranks.Ranks(plan, runtime), pools.Pools(plan, runtime)
     async with rollouts.running():
         manifest, _ = await asyncio.gather(learner.start(), rollouts.whole())
         publisher = Publisher(plan, runtime, learner, rollouts, manifest)
         await publisher.publish(0)
         size, ratios = sum(math.prod(shape) for _, shape in manifest), []
-        for version in range(1 + ROUNDS):
+        for version in range(1 + rounds):
             began = time.perf_counter()
             await asyncio.gather(*(own.handle.bare.remote(size) for own in learner.actors + rollouts.replicas.actors))
             bare = time.perf_counter() - began
@@ -58,13 +59,16 @@ async def measure(plan, runtime):
 
 
 def main():
-    plan = demo_plan("model.path=HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
+    toy = parser.parse_args().toy
+    plan = demo_plan() if toy else demo_plan("model.path=HuggingFaceTB/SmolLM2-135M-Instruct")
     with (
         mock.patch.object(pools, "Replica", Receiver),
         mock.patch.object(ranks, "Rank", Sender),
         start_runtime(plan) as runtime,
     ):
-        print(json.dumps({"sync_over_broadcast": round(asyncio.run(measure(plan, runtime)), 3)}))
+        print(json.dumps({"sync_over_broadcast": round(asyncio.run(measure(plan, runtime, 1 if toy else ROUNDS)), 3)}))
 
 
 if __name__ == "__main__":

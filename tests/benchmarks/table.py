@@ -3,6 +3,7 @@
 Each read runs in a new process. It writes up to 1 GB at a time to the temporary folder. Linux only.
 """
 
+import argparse
 import json
 import multiprocessing
 import re
@@ -20,7 +21,7 @@ LINES = {
 }
 
 
-def write(path, characters):
+def write(path, rows, characters):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -28,8 +29,8 @@ def write(path, characters):
     with pq.ParquetWriter(path, schema) if path.suffix == ".parquet" else path.open("w") as file:
         if path.suffix == ".csv":
             file.write("city,age,story,notes\n")
-        for first in range(0, ROWS, BATCH):
-            numbers = range(first, first + BATCH)
+        for first in range(0, rows, BATCH):
+            numbers = range(first, min(first + BATCH, rows))
             texts = [f"{row} ".ljust(characters, "x")[:characters] for row in numbers]
             cities, ages = [row % 1000 for row in numbers], [row % 90 for row in numbers]
             if path.suffix == ".parquet":
@@ -47,12 +48,15 @@ def read(path):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
+    rows = 100 if parser.parse_args().toy else ROWS
     ratios, contents = {}, set()
     with tempfile.TemporaryDirectory() as folder:
         for suffix in (".parquet", *LINES):
             peaks, path = [], Path(folder, f"table{suffix}")
             for characters in (0, CHARACTERS):
-                write(path, characters)
+                write(path, rows, characters)
                 with multiprocessing.get_context("spawn").Pool(1) as pool:
                     peak, seconds, content = pool.apply(read, [path])
                 print(f"{suffix}, {2 * characters} characters a row: {peak:.0f} MiB, {seconds:.1f} CPU seconds")
@@ -60,7 +64,7 @@ def main():
                 contents.add(content)
             ratios[f"memory_with_long_text_{suffix[1:]}"] = round(peaks[1] / peaks[0], 2)
             path.unlink()
-    assert [count for count, _ in contents] == [ROWS], "The files gave different tables."
+    assert [count for count, _ in contents] == [rows], "The files gave different tables."
     print(json.dumps(ratios))
 
 
