@@ -13,6 +13,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from counterturn.credit.examiner import Pair, Scorer, ScorerLesson
 from counterturn.envs.errors import require
+from counterturn.learner.control_tokens import ControlTokens
 from counterturn.learner.models import load_config, load_pretrained
 from counterturn.learner.tensor_files import read_tensors, write_tensors
 
@@ -44,6 +45,7 @@ class CrossEncoder:
         self._scorer, self._device, self._class = scorer, device, class_of(scorer)
         self._tokenizer = load_pretrained(AutoTokenizer.from_pretrained, scorer.model)
         require(self._tokenizer.pad_token, f"The scorer {scorer.model} has no padding token. Use a text encoder.")
+        self._controls = ControlTokens(self._tokenizer)
         self._model = self._build().to(device).eval()
         self._length = min(
             scorer.max_tokens,
@@ -87,7 +89,8 @@ class CrossEncoder:
     def _logits(self, pairs: Sequence[Pair]) -> Tensor:
         """[pairs, outputs]"""
         most = self._length * LONGEST_TOKEN
-        texts = [[text[:most].encode(errors="replace").decode() for text in side] for side in zip(*pairs, strict=True)]
+        sides = ([text[:most].encode(errors="replace").decode() for text in side] for side in zip(*pairs, strict=True))
+        texts = [list(map(self._controls.spaced, side)) for side in sides]
         inputs = self._tokenizer(
             *texts,
             truncation=True,

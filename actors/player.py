@@ -15,7 +15,7 @@ from counterturn.envs.images import Images
 from counterturn.envs.protocol import Message
 from counterturn.envs.seeds import derive_seed
 from counterturn.envs.window import WHOLE, Window
-from counterturn.learner.chat import Chat, set_context
+from counterturn.learner.chat import Chat, TooLong, set_context
 from counterturn.learner.marks import images_in
 
 SHORT = 2000
@@ -70,15 +70,18 @@ class PolicyPlayer:
 
     async def __call__(self, episode: Episode) -> Turn | Stop:
         began, self._waited, limits = time.perf_counter(), 0.0, self.limits
-        episode.rerendered = self.rerender or limits.window != WHOLE
+        episode.rerendered = self.rerender or limits.window != WHOLE or not self.chat.appends(episode.tools)
         episode.cue = limits.guidance.cue if limits.guidance else ""
         if episode.turns and not self._tokens:
             self._tokens = deque(self.chat.marked(episode).contexts(), maxlen=1)[0] + episode.turns[-1].written()
         last = episode.turns[-1] if episode.turns else None
         observation = (last.history or []) + last.observation if last else episode.prompt
         short = len(self._tokens) + sum(len(message["content"]) for message in observation) < SHORT
-        render = partial(self.chat.next_context, episode, self._tokens)
-        context, hidden = await self.aside(limits.window.fit, episode.turns, render, short=short)
+        render = partial(self.chat.next_context, episode, self._tokens, limit=limits.max_context)
+        try:
+            context, hidden = await self.aside(limits.window.fit, episode.turns, render, short=short)
+        except TooLong as error:
+            return Stop(f"{error} It fills rollout.max_context={limits.max_context}.")
         self._images = images_in(context, episode.images)
         turn = self._replace(episode, *self.replaced) if self.replaced else await self._sample(episode, context, short)
         if isinstance(turn, Turn):

@@ -72,7 +72,7 @@ class Scorer:
         """Those that its probes have added to the groups' prefix trees."""
 
     def begin(self, batch: Iterable[Group], step: int = 1) -> None:
-        self._methods.begin(step, max(step, self._recipe.steps))
+        self._methods.begin(step, self._recipe.schedule_length(step))
         scored = (own for group in batch if (own := without_failures(group)).episodes)
         self._methods.on_batch([self._methods.measure(scored)])
 

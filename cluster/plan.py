@@ -8,6 +8,7 @@ from counterturn.actors.cross_encoder import class_of
 from counterturn.actors.player import Limits
 from counterturn.actors.roles import casts
 from counterturn.cluster.capacity import Capacity, this_machine
+from counterturn.cluster.data_record import DataRecord
 from counterturn.cluster.familiarity import unfamiliar_words
 from counterturn.cluster.llm_section import context_of, require_engine, require_models
 from counterturn.cluster.options import Recipe
@@ -15,13 +16,14 @@ from counterturn.cluster.orders import Share, count
 from counterturn.cluster.placement import Placement, place
 from counterturn.cluster.survey import survey
 from counterturn.envs.episode import Episode
-from counterturn.envs.errors import require
+from counterturn.envs.errors import InputError, require
 from counterturn.envs.protocol import Start
-from counterturn.learner.chat import Chat
+from counterturn.learner.chat import Chat, TooLong
 from counterturn.learner.models import load_config, require_tree
 from counterturn.learner.sight import CANNOT_SEE
 
 EVAL_EPISODES = 512
+SHORTEN = "Shorten the prompt, or raise rollout.max_context if the model allows."
 HIGHEST_RATE_BY_WIDTH = 0.1
 """Adam moves a layer's output by about its rate times its width."""
 
@@ -41,6 +43,8 @@ class Plan:
     vocabulary: int
     prompt_tokens: int
     warnings: list[str]
+    data: DataRecord = field(default_factory=DataRecord)
+    """The digests of the environments' data, which must not change during the run."""
     shown: set[str] = field(default_factory=set)
     """The tracebacks that the run has printed, which it does not print again."""
 
@@ -95,15 +99,18 @@ class Plan:
 
 
 def _prompt_tokens(start: Start, chat: Chat, max_context: int, cue: str) -> int:
-    prompt = chat.next_context(Episode(prompt=start.messages, tools=start.tools, cue=cue), [])
+    try:
+        prompt = chat.next_context(Episode(prompt=start.messages, tools=start.tools, cue=cue), [], limit=max_context)
+    except TooLong as error:
+        raise InputError(f"The first prompt has too many tokens. {error} {SHORTEN}") from error
     require(
         not start.tools or prompt != chat.next_context(Episode(prompt=start.messages, cue=cue), []),
         "The model's chat template leaves out the environment's tools. Use a model that was made to call tools.",
     )
+    chat.appends(start.tools)  # It refuses a template that would lose a message later in the episode.
     require(
         len(prompt) < max_context,
-        f"The first prompt has {len(prompt)} tokens, and the context holds {max_context}. "
-        "Shorten the prompt, or raise rollout.max_context if the model allows.",
+        f"The first prompt has {len(prompt)} tokens, and the context holds {max_context}. {SHORTEN}",
     )
     return len(prompt)
 
@@ -163,10 +170,12 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
             "To learn this task it needs `counterturn sft` on it first, or a real model in model.path."
         )
     if any(start.tools for start in found.starts) and not chat.call_syntax:
-        warnings.append(
-            "The model's chat template writes tool calls in a syntax that Counterturn does not read, "
-            "so the environment gets them as text in `content`."
+        require(
+            not chat.writes_calls,
+            "The model's chat template writes tool calls in a syntax that Counterturn does not read, so no call would "
+            "reach the environment. Use another model, or describe the tools in the prompt, not in Start.tools.",
         )
+        warnings.append("The model's chat template has no syntax for tool calls, so actions arrive as text alone.")
     if (
         placement.sizes["learner"]
         and not (recipe.sft.scratch or recipe.learner.lora)
@@ -178,7 +187,7 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
         )
     warnings += [
         f"{name}.max_context is below rollout.max_context={max_context}, so a policy that writes much can overflow it, "
-        "and its episode is then left out in place of being scored."
+        "and its episode then gets the lowest reward."
         for cast in casts(recipe.roles).values()
         for name in cast.roles
         if name.endswith(".user") and not cast.common.url and context_of(cast) < max_context
@@ -200,4 +209,5 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
         vocabulary=min(len(chat.tokenizer), config.vocab_size),
         prompt_tokens=prompt_tokens,
         warnings=warnings,
+        data=found.data,
     )

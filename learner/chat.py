@@ -1,36 +1,42 @@
 """Turns messages into token ids through the model's own chat template. Sampled ids are never encoded again."""
 
 import functools
-import json
-import re
+from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
-from transformers import GenerationConfig
 
 from counterturn.credit.protocol import Probe
+from counterturn.envs.calls import CLOSE, OPEN
 from counterturn.envs.episode import Episode, Group, Turn
 from counterturn.envs.errors import InputError, RunError, require
 from counterturn.envs.images import names_in, with_content
 from counterturn.envs.protocol import Message, Start
 from counterturn.envs.window import WHOLE, Window
-from counterturn.learner.models import ModelOptions, load_sight, load_tokenizer
+from counterturn.learner.byte_cache import byte_cached
+from counterturn.learner.control_tokens import THINK, THOUGHT
+from counterturn.learner.models import ModelOptions, load_config, load_sight, load_stops, load_tokenizer
+from counterturn.learner.replies import Replies
 from counterturn.learner.sight import CANNOT_SEE, Sight
-from counterturn.learner.tool_calls import EXAMPLE, Syntax, Tools, calling, for_template, syntax_of
+from counterturn.learner.template import ACTION, ASSISTANT, CONTENT, QUESTION, ChatTemplate
+from counterturn.learner.tool_calls import Syntax, Tools
 from counterturn.learner.tree import Text, shared_length
 
-# These stand in for content, to find where a template puts it.
-ACTION, CONTENT = "\U0010fffcaction-5e1f", "\U0010fffccontent-5e1f"
-ASSISTANT = {"role": "assistant", "content": ACTION}
-QUESTION = [{"role": "user", "content": "?"}]
-THINK, THOUGHT = "<think>", "</think>"
+CHARACTERS_PER_TOKEN = 8
+"""Few texts have more, so a text with more characters than this for each position is measured before it is encoded."""
+
+
+class TooLong(InputError):
+    """A text is so far beyond the context that it was not tokenised."""
 
 
 class Chat:
-    """The ids that it gives have marks in place of the placeholders of images."""
+    """Gives the token ids of a model's contexts and actions, and reads the actions that it samples.
+
+    Control tokens come only from the chat template and from the policy's own replies. The ids have marks in place of
+    the placeholders of images.
+    """
 
     def __init__(
         self,
@@ -38,37 +44,32 @@ class Chat:
         template: dict[str, Any] | None = None,
         stops: Sequence[int] = (),
         sight: Sight | None = None,
+        positions: int | None = None,
     ) -> None:
-        self.tokenizer, self._arguments, self.sight = tokenizer, template or {}, sight
-        # A group's episodes share their prompt, and its probes their placeholder.
-        self._rendered = functools.lru_cache(256)(self._apply_template)
-        self._encoded = functools.lru_cache(256)(self._tokenize)
-        before, found, after = self._render([*QUESTION, ASSISTANT], [], prompt=False).partition(ACTION)
-        require(found, "The model's chat template leaves out the assistant's messages.")
-        prompt = self._render(QUESTION, [])
-        lead = before.removeprefix(prompt)
-        self._lead = lead if lead.isspace() else ""
-        self._opened = prompt[prompt.rindex(THINK) :] if prompt.rstrip().endswith(THINK) else ""
-        """The start of the reasoning, where the template writes it for the policy."""
-        marks = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
-        end = re.search("|".join(map(re.escape, sorted(marks, key=len, reverse=True))), after) if marks else None
-        self._closing = after[: end.end()] if end else after
-        """What the template writes after an action's content, through its end-of-turn token."""
-        self._end = end.group() if end else ""
-        ends = [*self.encode(self._end)[-1:], tokenizer.eos_token_id, *stops]
+        self.tokenizer, self.sight, self._positions = tokenizer, sight, positions
+        self._template = ChatTemplate(tokenizer, template or {}, sight)
+        self._controls, self._replies = self._template.controls, Replies(self._template)
+        self._encoded = byte_cached(self._tokenize)
+        ends = [*self.encode(self._replies.end)[-1:], tokenizer.eos_token_id, *stops]
         self.stops = tuple(dict.fromkeys(token for token in ends if token is not None))
         """The ids that end an action."""
+        self._reply_tags = {THINK, THOUGHT, OPEN, CLOSE} | {
+            own.content
+            for own in tokenizer.added_tokens_decoder.values()
+            if not (own.special or own.content in self._template.source or own.content.startswith(("<|", "<\uff5c")))
+        }
+        """The control tokens that belong inside a reply, such as an `<answer>` that a user added to the tokenizer."""
 
     @classmethod
     def load(cls, model: ModelOptions) -> "Chat":
-        tokenizer, stops = load_tokenizer(model.path), None
-        with suppress(OSError):  # The file is optional, and nothing but its end tokens is taken from it.
-            stops = GenerationConfig.from_pretrained(model.path).eos_token_id
+        """Reads a model's tokenizer, chat template, end tokens and image processor."""
+        tokenizer = load_tokenizer(model.path)
         sight = load_sight(model.path, model.images, tokenizer)
-        return cls(tokenizer, model.template, [stops] if isinstance(stops, int) else stops or (), sight)
+        positions = getattr(load_config(model.path).get_text_config(), "max_position_embeddings", None)
+        return cls(tokenizer, model.template, load_stops(model.path), sight, positions)
 
     def marked(self, episode: Episode) -> Episode:
-        """A copy whose contexts tell its images apart."""
+        """Returns a copy of an episode whose contexts tell its images apart."""
         if not any(turn.images for turn in episode.turns):
             return episode
         if not self.sight:
@@ -81,45 +82,44 @@ class Chat:
             self.sight.unmark(turn, names_in(episode.messages()))
 
     def encode(self, text: str) -> list[int]:
-        return list(self._encoded(text))
+        """Tokenises trusted text, in which a control token counts as one unless it is escaped."""
+        return self._encoded(text).tolist()
 
     def message(self, action: list[int], tools: Tools | None = None, turn: int = 0) -> Message:
-        """A sampled action as the environment reads it. A call inside the reasoning is no call."""
-        ids = action[:-1] if action[-1] in self.stops else action
-        text = self._opened + self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        if tools and self.call_syntax:
-            reasoning, end, rest = text.rpartition(THOUGHT)
-            said, unclosed, more = rest.partition(THINK)
-            said, calls = self.call_syntax(said, tools)
-            if calls:
-                return calling(f"{reasoning}{end}{said}{unclosed}{more}".rstrip(), calls, turn)
-        return {"role": "assistant", "content": text}
+        """Returns a sampled action as the environment reads it. A call inside the reasoning is no call."""
+        return self._replies.read(self._decode(action[:-1] if action[-1] in self.stops else action), tools, turn)
 
-    @functools.cached_property
+    @property
     def call_syntax(self) -> Syntax | None:
-        """None where the template writes no tool calls, or writes them in a way that is not known here."""
-        with suppress(InputError):
-            text = self._action_text(calling("", [EXAMPLE], 0), QUESTION, [])
-            return syntax_of(text.rpartition(THOUGHT)[2].removesuffix(self._end))
-        return None
+        """How to read tool calls. It is None if the template writes none, or writes them in an unknown way."""
+        return self._replies.call_syntax
 
-    def next_context(self, episode: Episode, tokens: list[int], hidden: int = 0) -> list[int]:
-        """What the policy sees next, given the context and action of the last turn, less the first `hidden` turns."""
+    @property
+    def writes_calls(self) -> bool:
+        """Whether the template writes an assistant's tool calls at all."""
+        return self._replies.call_examples is not None
+
+    def appends(self, tools: Tools) -> bool:
+        """Says whether the template lets a context grow from the one before. Otherwise it must be rendered afresh."""
+        return self._replies.appends(bool(tools))
+
+    def next_context(self, episode: Episode, tokens: list[int], hidden: int = 0, limit: int | None = None) -> list[int]:
+        """Returns what the policy sees next, given the last turn's context and action, less the first `hidden` turns.
+
+        It raises `TooLong` if the new messages are far beyond `limit` tokens, or by default the model's positions.
+        """
         seen = _with_cue(episode.turns[-1].observation if episode.turns else episode.prompt, episode.cue)
+        self._require_room("".join(message["content"].strip() for message in seen), limit)
         return self._context(episode, len(episode.turns) - 1, hidden, tokens, seen, [])
 
-    def following(
-        self, prompt: Start, sampled: list[int], messages: list[Message], pieces: Sequence[list[int]] = ()
-    ) -> list[int]:
-        """The ids that put `messages` after a reply, and open the next one."""
-        text = self._render([*prompt.messages, ASSISTANT, *messages], prompt.tools)
-        ids = self._splice(text.split(ACTION, 1)[1], pieces)
-        # Where the reply was cut, the template's own closing stays.
-        return ids[len(self.encode(self._closing)) :] if sampled[-1] in self.stops and self._end else ids
+    def following(self, prompt: Start, sampled: list[int], messages: list[Message]) -> list[int]:
+        """Returns the ids that put `messages` after a reply, and open the next one."""
+        # A template that moves the system prompt or the tools to the last message would show them a second time.
+        return self._following(prompt if self.appends(prompt.tools) else Start(QUESTION), sampled, messages, [])
 
     def action(self, message: Message, episode: Episode) -> list[int]:
-        """The ids of a next action that no sampler wrote."""
-        return self.encode(self._action_text(message, episode.messages(), episode.tools))
+        """Returns the ids of a next action that no sampler wrote."""
+        return self.encode(self._action_text(message, episode.messages()))
 
     def probes(self, group: Group, probes: Sequence[Probe]) -> Iterator[Text]:
         """Each probe's edited history, rendered as the sampler would have seen it, then the ids to score.
@@ -136,7 +136,7 @@ class Chat:
                 )
             turn, after = episode.turns[probe.turn], episode.turns[min(probe.turn + 1, len(episode.turns) - 1)]
             seen = turn.observation if probe.turn >= 0 else episode.prompt
-            observation, pieces = probe.edited(seen), []
+            observation, pieces = self._within_reach(probe.edited(seen)), []
             if probe.same_length and (probe.contents is not None or not names_in(seen)):
                 pieces = [self._fitted(new, old) for new, old in zip(observation, seen, strict=True)]
                 observation = [with_content(message, CONTENT) for message in observation]
@@ -146,8 +146,8 @@ class Chat:
             if probe.text is None:
                 yield Text(np.array(context + after.written()), np.array(after.positions(len(context))))
             else:
-                lead = self._action_text(ASSISTANT, QUESTION, []).partition(ACTION)[0] if probe.as_reply else ""
-                yield Text.of(context + self.encode(lead), self.encode(probe.text))
+                lead, tags = (self._replies.lead, self._reply_tags) if probe.as_reply else ("", set())
+                yield Text.of(context + self.encode(lead), self.encode(self._controls.escape(probe.text, tags)))
 
     def tokenize(self, episode: Episode, limit: int | None = None, window: Window = WHOLE) -> None:
         """Gives ids to the turns of an episode that no sampler wrote, such as a transcript."""
@@ -156,8 +156,7 @@ class Chat:
         for index, turn in enumerate(episode.turns):
             context, turn.hidden = window.fit(episode.turns[:index], functools.partial(self._before, episode, index))
             history = episode.shown(index, turn.hidden).messages
-            prompt = self._render(history, episode.tools)
-            text = self._action_text(turn.message, history, episode.tools)
+            prompt, text = self._render(history, episode.tools, episode), self._action_text(turn.message, history)
             both = self.encode(prompt + text)
             # Encoded in place, an action gets no space that a tokenizer puts at the start of a text.
             turn.action = both[len(context) :] if both[: len(context)] == context else self.encode(text)
@@ -170,23 +169,21 @@ class Chat:
             )
 
     def _before(self, episode: Episode, index: int, hidden: int) -> list[int]:
-        return self.encode(self._render(episode.shown(index, hidden).messages, episode.tools))
+        return self.encode(self._render(episode.shown(index, hidden).messages, episode.tools, episode))
 
-    def _action_text(self, message: Message, history: list[Message], tools: list[dict[str, Any]]) -> str:
-        reasons = self._opened or message.get("reasoning_content")
-        if not (reasons or message.get("tool_calls")):
-            return f"{self._lead}{message['content']}{self._closing}"
-        whole = self._render([*history, message], tools, prompt=False)
-        require(
-            not message.get("tool_calls")
-            or whole != self._render([*history, ASSISTANT | {"content": message["content"]}], tools, prompt=False),
-            "The model's chat template leaves out tool calls. Use a model that was made to call tools.",
-        )
-        # The action begins where the prompt ends, less any empty reasoning that the template writes for a message.
-        from_prompt = reasons or THOUGHT in message["content"]
-        before = self._render(history if from_prompt else [*history, ASSISTANT], tools, prompt=bool(from_prompt))
-        text = ("" if from_prompt else self._lead) + whole[shared_length([*whole], [*before]) :]
-        return text[: text.rfind(self._end) + len(self._end)] if self._end in text else text
+    def _action_text(self, message: Message, history: list[Message]) -> str:
+        return self._replies.write(self._escaped(message, None), bool(history) and history[-1]["role"] == "tool")
+
+    def _following(
+        self, prompt: Start, sampled: list[int], messages: list[Message], pieces: Sequence[list[int]]
+    ) -> list[int]:
+        text = self._render([*prompt.messages, ASSISTANT, *messages], prompt.tools)
+        ids = self._splice(text.split(ACTION, 1)[1], pieces)
+        if sampled[-1] not in self.stops:  # Where the reply was cut, the template's own closing stays.
+            return ids
+        if self._replies.end:
+            return ids[len(self.encode(self._replies.closing)) :]
+        return ids[1:] if ids[:1] == sampled[-1:] else ids  # The next role's own token ended the reply.
 
     def _context(
         self, episode: Episode, index: int, hidden: int, tokens: list[int], seen: list[Message], pieces: list[list[int]]
@@ -195,14 +192,15 @@ class Chat:
         if index < 0:
             return self._splice(self._render(seen, episode.tools), pieces)
         if (turn := episode.turns[index]).history is not None:
-            return self._splice(self._render(turn.history + seen, turn.tools), pieces)
+            return self._splice(self._render(turn.history + seen, turn.tools, episode), pieces)
         if not episode.rerendered:
-            return tokens + self.following(episode.shown(index, hidden=index), turn.action, seen, pieces)
+            return tokens + self._following(episode.shown(index, hidden=index), turn.action, seen, pieces)
         before = episode.shown(index, hidden)
-        return self._splice(self._render([*before.messages, turn.message, *seen], before.tools), pieces)
+        return self._splice(self._render([*before.messages, turn.message, *seen], before.tools, episode), pieces)
 
     def _fitted(self, new: Message, old: Message) -> list[int]:
-        ids, length = self.encode(new["content"]), len(self.encode(old["content"]))
+        ids, real = (self.encode(self._controls.escape(own["content"])) for own in (new, self._within_reach([old])[0]))
+        length = len(real)
         if names_in([old]):  # With what the template puts around each.
             whole, bare = (self._render([own | QUESTION[0]], []) for own in (old, {}))
             length += len(self.encode(whole)) - len(self.encode(bare))
@@ -214,25 +212,55 @@ class Chat:
             i for piece, after in zip(pieces, rest, strict=True) for i in piece + self.encode(after)
         ]
 
-    def _render(self, messages: list[Message], tools: list[dict[str, Any]], prompt: bool = True) -> str:
-        return self._rendered(json.dumps([messages, tools, prompt]))
+    def _render(self, messages: list[Message], tools: Tools, episode: Episode | None = None) -> str:
+        self._require_room("".join(own["content"].strip() for own in messages if own["role"] != "assistant"))
+        turns = {turn.message["content"]: turn for turn in episode.turns} if episode else {}
+        escaped = [
+            self._escaped(own, turns.get(own["content"])) if own["role"] == "assistant" else own for own in messages
+        ]
+        return self._template.render(escaped, tools)
 
-    def _tokenize(self, text: str) -> tuple[int, ...]:
-        text, names = self.sight.spelled(text) if self.sight else (text, [])
-        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return tuple(self.sight.marked(ids, names) if self.sight else ids)
+    def _escaped(self, message: Message, turn: Turn | None) -> Message:
+        """Escapes an assistant's content, except for the tags of a reply and the tokens that its turn sampled."""
+        content, keep = message["content"], {THINK, THOUGHT} - self._controls.ids.keys()
+        action = turn.action[turn.guidance_tokens :] if turn else []
+        action = action[:-1] if action and action[-1] in self.stops else action
+        for name in self._controls.spelled_in(content) - keep:
+            sampled = action.count(self._controls.ids[name])
+            # Counting settles the usual case, of the reasoning's own tags, without decoding every earlier turn.
+            counted = name in (THINK, THOUGHT) and content.count(name) <= sampled + self._replies.opened.count(name)
+            if counted or ((sampled or name in self._reply_tags) and self._decode(action).count(name) <= sampled):
+                keep.add(name)
+        keep.discard(self.sight.placeholder if self.sight else "")  # Only an image stands behind that token.
+        return message | {"content": self._controls.escape(content, keep)}
 
-    def _apply_template(self, arguments: str) -> str:
-        given, tools, prompt = json.loads(self.sight.defused(arguments) if self.sight else arguments)
-        require(self.sight or not names_in(given), CANNOT_SEE)
-        messages = [for_template(self.sight.with_parts(message) if self.sight else message) for message in given]
+    def _within_reach(self, observation: list[Message]) -> list[Message]:
+        """Empties an observation that is `TooLong`. It ended its episode, and the policy never saw it."""
         try:
-            text: str = self.tokenizer.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=prompt, tokenize=False, **self._arguments
-            )
-        except (TemplateError, TypeError) as error:
-            raise InputError(f"The model's chat template refuses these messages: {error}") from error
-        return self.sight.named(text, given) if self.sight else text
+            self._require_room("".join(message["content"].strip() for message in observation))
+        except TooLong:
+            return [with_content(message, "") for message in observation]
+        return observation
+
+    def _require_room(self, text: str, limit: int | None = None) -> None:
+        """Tokenises ever longer starts of a long text, and raises `TooLong` once one fills the context twice over."""
+        if not (limit := limit or self._positions):
+            return
+        size = limit * CHARACTERS_PER_TOKEN
+        while size < len(text):
+            if len(self._controls.encode(text[:size].encode(errors="replace").decode())) > 2 * limit:
+                raise TooLong(f"A text of {len(text)} characters is far more than the context's {limit} tokens.")
+            size *= 2
+
+    def _decode(self, ids: list[int]) -> str:
+        text: str = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return text
+
+    def _tokenize(self, text: str) -> "array[int]":
+        self._require_room(text)
+        text, names = self.sight.spelled(text) if self.sight else (text, [])
+        ids = self._controls.encode(text)
+        return array("q", self.sight.marked(ids, names) if self.sight else ids)
 
 
 def _with_cue(messages: list[Message], cue: str) -> list[Message]:

@@ -2,22 +2,21 @@
 
 import io
 import re
-import shutil
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import transformers
 from torch import Tensor
-from transformers.utils.hub import cached_file
 
 from counterturn.envs.episode import Episode, Turn
 from counterturn.envs.errors import InputError, require, suggest
 from counterturn.envs.images import NAME, Images, names_in, size_of
 from counterturn.envs.protocol import Message
+from counterturn.learner.control_tokens import BREAK
 from counterturn.learner.marks import NUMBER_BITS, by_key, key_of, keys_in, marks_of
 
 PROCESSORS = {
@@ -28,8 +27,7 @@ PROCESSORS = {
 """By architecture. These resize with Pillow, and so give the same pixels on every machine."""
 SETTINGS = ("size", "do_image_splitting")
 """The others belong to the model's weights, or would part its tokens from its features."""
-FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-NAMED = "\U0010fffcimage-5e1f"
+NAMED = f"{uuid.uuid4().hex}image"
 """In a rendered text, this and an image's name stand in place of the template's placeholder."""
 AROUND = "<fake_token_around_image>"
 CANNOT_SEE = (
@@ -60,12 +58,14 @@ class Shown:
 
 
 class Sight:
+    """Lays out a vision-language model's images as tokens, and gives their pixels to its encoder."""
+
     def __init__(self, path: str, config: Any, placeholder: str, settings: Mapping[str, Any]) -> None:
         kind = getattr(transformers, PROCESSORS[config.model_type])
         known = [key for key in SETTINGS if key in kind.valid_kwargs.__annotations__]
         for key in settings.keys() - set(known):
             raise InputError(f"Unknown key model.images.{key}. {suggest(key, known)}")
-        self._path, self._config, self._placeholder = path, config, placeholder
+        self._config, self.placeholder = config, placeholder
         self.token: int = config.image_token_id
         self._shown: WeakValueDictionary[str, Shown] = WeakValueDictionary()
         try:
@@ -73,6 +73,8 @@ class Sight:
             self._processor = kind.from_pretrained(path, **{**settings, "size": size})
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"Cannot set up the image processor of {path} with model.images: {error}") from error
+        self.settings = {**settings, "size": size} if settings else {}
+        """The run's changes to the image processor, which an export keeps."""
         require(
             all(isinstance(own, int) and own > 0 for own in size.values()), "model.images.size holds whole numbers."
         )
@@ -92,17 +94,11 @@ class Sight:
     def with_parts(self, message: Message) -> Message:
         """As the chat template wants it."""
         images, text = [{"type": "image"}] * len(names_in([message])), message["content"]
-        parts = [{"type": "text", "text": text.replace(NAMED, "")}] * bool(
-            text or not (images or message.get("tool_calls"))
-        ) + images
+        parts = [{"type": "text", "text": text}] * bool(text or not (images or message.get("tool_calls"))) + images
         return {key: own for key, own in message.items() if key != "images"} | {"content": parts}
 
-    def defused(self, text: str) -> str:
-        """Text that spells the placeholder must not become one."""
-        return text.replace(self._placeholder, f"{self._placeholder[0]}\u200b{self._placeholder[1:]}")
-
     def named(self, rendered: str, messages: Iterable[Message]) -> str:
-        first, *rest = rendered.split(self._placeholder)
+        first, *rest = rendered.split(self.placeholder)
         names = names_in(messages)
         require(len(names) == len(rest), "The model's chat template leaves out the images of some of these messages.")
         return first + "".join(f"{NAMED}{name}{after}" for name, after in zip(names, rest, strict=True))
@@ -115,7 +111,8 @@ class Sight:
             names.append(found[1])
             return self._layout(found[1])[0]
 
-        return re.sub(f"{NAMED}({NAME.pattern})", spell, self.defused(text)), names
+        text = text.replace(self.placeholder, f"{self.placeholder[0]}{BREAK}{self.placeholder[1:]}")
+        return re.sub(f"{NAMED}({NAME.pattern})", spell, text), names
 
     def marked(self, ids: Sequence[int], names: Sequence[str]) -> list[int]:
         """Ids whose placeholders are those of these images, with marks in their place."""
@@ -141,11 +138,6 @@ class Sight:
         turn.images = [names[key] for key in keys_in(turn.suffix)]
         turn.suffix = [self.token if token < 0 else token for token in turn.suffix]
 
-    def save(self, folder: Path) -> None:
-        for name in FILES:
-            if found := cached_file(self._path, name, _raise_exceptions_for_missing_entries=False):
-                shutil.copyfile(found, folder / name)
-
     def _picture(self, name: str, file: bytes) -> Shown:
         return self._shown.setdefault(name, Shown(name, *self._layout(name)[1:], file, self._processor))
 
@@ -162,14 +154,14 @@ class Sight:
         side, size = self._processor.patch_size * self._processor.merge_size, self._processor.size
         height, width = smart_resize(height, width, side, size["shortest_edge"], size["longest_edge"])
         rows, columns = height // side, width // side
-        return self._placeholder * rows * columns, rows * columns, (rows, columns)
+        return self.placeholder * rows * columns, rows * columns, (rows, columns)
 
     def _tiles(self, height: int, width: int) -> tuple[str, int, None]:
         """Rows of tiles, and then the whole image as one more."""
         vision = self._config.vision_config
         each = (vision.image_size // vision.patch_size // self._config.scale_factor) ** 2
         _, rows, columns = self._processor.get_number_of_image_patches(height, width, {})
-        tile = self._placeholder * each
+        tile = self.placeholder * each
         lines = ["".join(f"{AROUND}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)) for r in range(rows)]
         text = "\n".join([*lines, *[""] * bool(lines), f"{AROUND}<global-img>{tile}{AROUND}"])
         return text, each * (rows * columns + 1), None

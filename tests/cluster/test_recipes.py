@@ -10,6 +10,7 @@ from counterturn.cluster import check
 from counterturn.cluster.capacity import Capacity
 from counterturn.cluster.recipe import load_recipe, parse_recipe, recipe_table
 from counterturn.cluster.recipe_files import BUILT_IN
+from counterturn.learner.scratch import TEMPLATE
 
 from support import alfworld
 from support.commands import GAMES, apart, contents, here, train
@@ -35,7 +36,8 @@ def assert_refused(result, *words):
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
     """For the models on the Hub."""
-    return write_model(tmp_path_factory.mktemp("stand-in"), max_position_embeddings=40_960)
+    template = TEMPLATE + "{{ '<think>' if add_generation_prompt and enable_thinking }}"
+    return write_model(tmp_path_factory.mktemp("stand-in"), template=template, max_position_embeddings=40_960)
 
 
 @pytest.mark.parametrize("name", NAMES)

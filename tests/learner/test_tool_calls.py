@@ -1,35 +1,24 @@
 """Tool calls and reasoning through the real models' chat templates, which TRL distributes."""
 
 import json
-from importlib.metadata import distribution
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from counterturn.credit import Probe
 from counterturn.envs import Episode, Group, Turn
-from counterturn.learner.chat import Chat
-from counterturn.learner.scratch import fit_tokenizer
+from counterturn.envs.speech import spoken
 from counterturn.learner.tool_calls import SYNTAXES, calling, for_template
 
 from support.learning import assistant, user
-from support.models import CORPUS
+from support.real_templates import chat_with, played, real_chat, sampled
 
-MARKS = ["<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 TEMPLATES = ["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_5_nothink"]
 TYPES = {"code": "string", "note": "string", "count": "integer", "all": "boolean", "tags": "array"}
 SCHEMA = {"type": "object", "properties": {name: {"type": kind} for name, kind in TYPES.items()}}
 TOOLS = [{"type": "function", "function": {"name": "order", "description": "Orders.", "parameters": SCHEMA}}]
 ARGUMENTS = {"code": "007", "note": '  two\n"lines" ü', "count": 7, "all": True, "tags": ["a", 1]}
-
-
-def real_chat(name, **arguments):
-    tokenizer = fit_tokenizer(CORPUS, 320)
-    tokenizer.add_special_tokens({"extra_special_tokens": MARKS, "bos_token": "<|begin_of_text|>"})
-    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
-    tokenizer.chat_template = distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
-    return Chat(tokenizer, arguments)
 
 
 def play(chat, text, observation, rerendered=False):
@@ -129,3 +118,86 @@ def test_a_text_is_scored_as_a_reply_outside_the_reasoning(name, lead):
     episode, _ = play(chat := real_chat(name), "hello", user("Yes."))
     (text,) = chat.probes(Group(episodes=[episode]), [Probe(episode=0, turn=-1, text="P1", as_reply=True)])
     assert chat.tokenizer.decode(text.ids).endswith(f"{lead}P1") and list(text.ids[text.scored]) == chat.encode("P1")
+
+
+def read_back(chat, arguments, parameters):
+    """Returns the arguments that are read from a call as the template writes it, with every tag as a token."""
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    text = chat.tokenizer.decode(sampled(chat, calling("", [("f", arguments)], 0)))
+    message = chat.message(chat.encode(text), tools)
+    assert not spoken(message["content"]).strip()
+    (call,) = message["tool_calls"]
+    return json.loads(call["function"]["arguments"])
+
+
+@pytest.mark.parametrize(("name", "word"), [("qwen3_coder", "null"), ("qwen3_5_think", "null"), ("qwen3_6", "None")])
+def test_an_optional_text_gets_null_and_the_word_that_the_template_does_not_use_for_it(name, word):
+    parameters = {"properties": {"city": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}
+    for value in (None, word):
+        assert read_back(real_chat(name), {"city": value}, parameters) == {"city": value}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "value"),
+    [
+        ({"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"type": "string"}}}, "1"),
+        ({"properties": {"a": {"allOf": [{"$ref": "#/$defs/A"}]}}, "$defs": {"A": {"type": "object"}}}, {"b": 1}),
+        ({"$ref": "#/definitions/A", "definitions": {"A": {"properties": {"a": {"type": "integer"}}}}}, 1),
+        ({"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}, {"type": "string"}]}}}, "1"),
+        ({"additionalProperties": {"type": "boolean"}}, True),
+        ({"properties": {"a": {"enum": ["1", 2]}}}, "1"),
+        ({"properties": {"a": {"enum": ["1", 2]}}}, 2),
+        ({"properties": {"a": {"type": "string", "nullable": True}}}, None),
+        ({"properties": {"a": {"type": "str"}}}, "1"),
+        ({"properties": {"a": {"type": "integer"}}}, None),
+    ],
+)
+def test_a_bare_values_type_is_found_behind_references_and_combinations(parameters, value):
+    assert read_back(real_chat("qwen3_5_think"), {"a": value}, parameters) == {"a": value}
+
+
+WORDS = ["1", "true", "True", "{}", '"', "\\", "\n", " ", "é", "<think>", "</think>", "<tool_call>", "</tool_call>"]
+WORDS += ["</parameter>", "</function>", "[TOOL_CALLS]"]
+TEXTS = st.lists(st.sampled_from(WORDS), max_size=4).map("".join)
+SCALARS = st.one_of(st.none(), st.booleans(), st.integers(), TEXTS)
+VALUES = {
+    "string": TEXTS,
+    "integer": st.integers(),
+    "number": st.floats(allow_nan=False, allow_infinity=False),
+    "boolean": st.booleans(),
+    "array": st.lists(SCALARS, max_size=2),
+    "object": st.dictionaries(TEXTS, SCALARS, max_size=2),
+}
+
+
+@st.composite
+def typed_values(draw):
+    """Draws a schema, spelled in one of several ways, and a value of it."""
+    kind = draw(st.sampled_from(list(VALUES)))
+    schema = draw(st.sampled_from([{"type": kind}, {"$ref": f"#/$defs/{kind}"}]))
+    optional = [{"anyOf": [schema, {"type": "null"}]}, {"oneOf": [{"type": "null"}, schema]}, {"type": [kind, "null"]}]
+    schema = draw(st.sampled_from([schema, {"allOf": [schema]}, *optional]))
+    return schema, draw(VALUES[kind] | st.none() if schema in optional else VALUES[kind])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_6", "qwen3_coder", "llama3_1", "mistral_medium_3_5"])
+@settings(max_examples=50)
+@given(st.dictionaries(st.sampled_from(["a", "b c", "é"]), typed_values()))
+def test_any_call_that_the_template_writes_is_read_back_equal(name, typed):
+    parameters = {"properties": {key: schema for key, (schema, _) in typed.items()}}
+    parameters["$defs"] = {kind: {"type": kind} for kind in VALUES}
+    arguments = {key: value for key, (_, value) in typed.items()}
+    assert json.dumps(read_back(real_chat(name), arguments, parameters)) == json.dumps(arguments)
+
+
+def test_a_list_of_calls_after_a_tag_is_read_and_answered_with_the_ids_that_the_template_demands():
+    chat = chat_with(
+        "{% for m in messages %}{% for id in (m.tool_calls or []) | map(attribute='id') %}"
+        "{{ raise_exception('Nine characters!') if id | length != 9 }}{% endfor %}{{ m.content }}{% if m.tool_calls %}"
+        "[TOOL_CALLS] {{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}<|end|>{% endfor %}"
+    )
+    message = calling("", [("order", ARGUMENTS), ("order", {})], 0)
+    result = {"role": "tool", "content": "Ordered.", "tool_call_id": "call_0_0"}
+    episode, context = played(chat, [user("?")], [(sampled(chat, message), [result])], TOOLS, rerender=True)
+    assert episode.turns[0].message == message
+    assert chat.tokenizer.decode(context).endswith("}]<|end|>Ordered.<|end|>")

@@ -16,3 +16,9 @@ FORGETFUL = _FRAME.replace(
 """Drops the reasoning of earlier turns."""
 CALLING = NEWLINES.replace("call>", "tool_call>")
 """Writes tool calls in a syntax that is read."""
+MOVING = (
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'assistant' %}{{ m.content }}<|end|>{% else %}[Q]"
+    "{{ messages[0].content if loop.last and m.role == 'user' and messages[0].role == 'system' }}{{ m.content }}[/Q]"
+    "{% endif %}{% endfor %}"
+)
+"""Writes the system prompt into the last message if that is the user's, as Mistral v0.3's and Nemo's templates do."""

@@ -1,0 +1,50 @@
+"""The chat templates of real models, read from TRL's package, over a tiny tokenizer that has their control tokens."""
+
+import functools
+import re
+from importlib.metadata import distribution
+
+from counterturn.envs import Episode, Turn
+from counterturn.learner.chat import Chat, set_context
+from counterturn.learner.scratch import fit_tokenizer
+
+from support.models import CORPUS
+
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+"""Qwen's tokenizers add these without flagging them as special."""
+SPECIAL = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]")
+FAMILIES = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "llama3_1", "mistral", "mistral_v2"]
+FAMILIES += ["mistral_medium_3_5", "smollm2", "deepseek_r1_distill", "gemma3", "phi3", "gptoss"]
+
+
+def chat_with(template, positions=None, **arguments):
+    """Makes a `Chat` whose tokenizer has the control tokens that the template spells."""
+    tokenizer = fit_tokenizer(CORPUS, 320)
+    tokenizer.add_special_tokens({"extra_special_tokens": sorted(set(SPECIAL.findall(template))), "bos_token": "<s>"})
+    tokenizer.add_tokens(TAGS)
+    tokenizer.chat_template = template
+    return Chat(tokenizer, arguments, positions=positions)
+
+
+@functools.cache
+def real_chat(name, **arguments):
+    """Makes a `Chat` with the template that TRL calls `name`."""
+    return chat_with(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text(), **arguments)
+
+
+def played(chat, prompt, turns, tools=(), rerender=False):
+    """Plays pairs of sampled ids and an observation as a worker does. Returns the episode and its next context."""
+    episode = Episode(prompt=prompt, tools=list(tools), rerendered=rerender or not chat.appends(list(tools)))
+    tokens = []
+    for number, (action, observation) in enumerate(turns):
+        context = chat.next_context(episode, tokens)
+        turn = Turn(message=chat.message(action, episode.tools, number), action=action, observation=observation)
+        set_context(turn, context, tokens)
+        episode.turns.append(turn)
+        tokens = context + action
+    return episode, chat.next_context(episode, tokens)
+
+
+def sampled(chat, message):
+    """Returns the ids with which a policy says a message."""
+    return chat.action(message, Episode(prompt=[]))
