@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -111,7 +112,8 @@ class EmbeddedEngine:
             self._cached_bytes += prefix.nbytes
         while self._cached_bytes > CACHE_BYTES:
             self._forget(next(iter(self._prefixes)))
-        return [reply for reply, _ in results]
+        cached = (len(prefix.ids) if prefix else 0 for prefix in known)
+        return [replace(reply, cached_tokens=count) for (reply, _), count in zip(results, cached, strict=True)]
 
     def _pictures(self, requests: list[Request]) -> Pictures:
         if not self._sight:

@@ -69,6 +69,8 @@ class Reply:
     last_version: int
     top_ids: list[list[int]] = field(default_factory=list)
     top_logprobs: list[list[float]] = field(default_factory=list)
+    cached_tokens: int = 0
+    """How many tokens of the prompt the engine took from its prefix cache."""
 
 
 def use_threads(count: int) -> None:

@@ -3,13 +3,11 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
-
 from counterturn.actors.broadcast import Manifest
-from counterturn.actors.engine import SELF_CHECK, Reply, Request
+from counterturn.actors.engine import Reply, Request
 from counterturn.actors.member import Lost
 from counterturn.cluster.display import warn
 from counterturn.cluster.plan import Plan
@@ -17,22 +15,14 @@ from counterturn.cluster.pool import Actor
 from counterturn.cluster.pools import Pools
 from counterturn.cluster.ranks import LearnerLost, Ranks
 from counterturn.cluster.runtime import Runtime, Stuck
+from counterturn.cluster.self_check import SelfCheck, require_checksum
 from counterturn.envs.errors import RunError
-from counterturn.learner.losses import token_kl
-from counterturn.learner.tree import Text
-
-# The prompt is random tokens, after which a policy is unsure, so that its log-probabilities follow its weights.
-# It is longer than a block of vLLM's prefix cache and always the same, so that a stale cache would be hit.
-PROMPT_TOKENS, REPLY_TOKENS = 160, 8
-TOLERANCES = {torch.float32: (2e-4, 1e-2), torch.bfloat16: (0.25, 1.0)}
-"""The least and the greatest tolerance. Between them, it is `NOISE_FACTOR` times the gap before the first step."""
-NOISE_FACTOR = 10
 
 
 @dataclass(frozen=True)
 class Agreement:
     gap: float | None
-    """The largest difference between a replica's and the learner's log-probabilities."""
+    """The largest of the replicas' gaps in the self-check."""
     kl_sum: float = 0
     tokens: int = 0
     sync_seconds: float = 0
@@ -61,12 +51,10 @@ class Publisher:
         self._name, self._pool = pool, pools.policies[pool]
         self.comparable = True
         """Whether the learner still computes with the weights that it sends. If not, only checksums are compared."""
-        self._least, self._tolerance = TOLERANCES[plan.recipe.model.compute_dtype(plan.placement.device)]
-        length = min(PROMPT_TOKENS, plan.max_context // 2)
-        self._prompt: list[int] = np.random.default_rng(0).integers(plan.vocabulary, size=length).tolist()
+        dtype = plan.recipe.model.compute_dtype(plan.placement.device)
+        self._check = SelfCheck(plan.vocabulary, plan.max_context, plan.recipe.sampling.temperature, dtype)
         self._group: list[str] = []
         """The names of the replicas in the broadcast's process group."""
-        self._calibrated = False
 
     def newcomers(self) -> list[Actor]:
         """Replicas that wait for their first weights."""
@@ -102,7 +90,8 @@ class Publisher:
         return Agreement(None)
 
     async def _send(self, replicas: list[Actor]) -> Agreement:
-        began, names, noun = time.perf_counter(), [actor.name for actor in replicas], self._pool.noun
+        began, names = time.perf_counter(), [actor.name for actor in replicas]
+        titles = [f"{self._pool.noun} {actor.number}" for actor in replicas]
         placement, ranks = self._plan.placement, [actor.handle for actor in self._ranks.actors]
 
         async def together(what: str, of_ranks: list[Any], of_replicas: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -111,7 +100,7 @@ class Publisher:
             for actor, name, result in zip(replicas, names, theirs, strict=True):
                 if actor.name == name and isinstance(result, Stuck):
                     self._pool.replace(actor)
-            callers = [f"{noun} {actor.number}" for actor in replicas] + [f"Rank {i}" for i in range(len(own))]
+            callers = titles + [f"Rank {i}" for i in range(len(own))]
             if cause := _cause(dict(zip(callers, theirs + own, strict=True))):
                 raise (LearnerLost if any(isinstance(result, Lost | Stuck) for result in own) else _Broken)(cause)
             return own, theirs
@@ -129,20 +118,18 @@ class Publisher:
         (sent, *_), held = await together(
             "Sending weights", [own.send.remote(self._manifest, self._name) for own in ranks], receives
         )
-        for actor, checksum in zip(replicas, held, strict=True):
-            if checksum != sent:
-                raise RunError(
-                    f"{noun} {actor.number} does not hold the weights of version {self._version}: their checksum is "
-                    f"{checksum}, and the learner's is {sent}. Its engine skipped or changed some, as happens with "
-                    "tied, renamed or fused weights."
-                )
+        for title, checksum in zip(titles, held, strict=True):
+            require_checksum(title, self._version, checksum, sent)
         synced = time.perf_counter()
+
+        async def sample(requests: list[Request]) -> list[list[Reply]]:
+            return (await together("The self-check", [], [own.handle.generate.remote(requests) for own in replicas]))[1]
 
         agreement = Agreement(None)
         if self.comparable:
-            samples = [actor.handle.generate.remote([self._request()]) for actor in replicas]
-            _, replies = await together("The self-check", [], samples)
-            agreement = await self._compare(replicas, [reply for (reply,) in replies])
+            found = await self._check.run(self._version, titles, sample, partial(self._ranks.call, "score"))
+            kl = found.kl()
+            agreement = Agreement(float(found.gaps().max()), sum(kl), len(kl))
         if new := [
             own for own, name in zip(replicas, names, strict=True) if own.name == name and own.state != "serving"
         ]:
@@ -150,32 +137,3 @@ class Publisher:
                 self._pool.admit(actor)
             await self._pools.announce()
         return replace(agreement, sync_seconds=synced - began, check_seconds=time.perf_counter() - synced)
-
-    def _request(self) -> Request:
-        return Request(
-            episode=SELF_CHECK,
-            prompt=self._prompt,
-            max_tokens=min(REPLY_TOKENS, len(self._prompt)),
-            stops=(),
-            seed=self._version,
-            temperature=self._plan.recipe.sampling.temperature,
-        )
-
-    async def _compare(self, replicas: list[Actor], replies: list[Reply]) -> Agreement:
-        """Each replica has sampled as it does for an episode, and the learner scores the same tokens."""
-        scores = await self._ranks.call("score", [Text.of(self._prompt, reply.ids) for reply in replies])
-        for actor, reply, learner in zip(replicas, replies, scores, strict=True):
-            gap = np.abs(np.subtract(learner, reply.logprobs)).max()
-            if not gap <= self._tolerance:
-                raise RunError(
-                    f"{self._pool.noun} {actor.number} and the learner disagree at version {self._version}: their "
-                    f"log-probabilities of the same tokens differ by {gap:.2g}, and the tolerance is "
-                    f"{self._tolerance:.2g}. The checksums of their weights match, so the engine is using a stale "
-                    "prefix cache, a stale or misplaced copy of a weight, or other sampling settings."
-                )
-        scored = torch.tensor([value for own in scores for value in own])
-        sampled = torch.tensor([value for reply in replies for value in reply.logprobs])
-        widest = float((scored - sampled).abs().max())
-        if not self._calibrated:
-            self._calibrated, self._tolerance = True, min(self._tolerance, max(self._least, NOISE_FACTOR * widest))
-        return Agreement(widest, float(token_kl(scored, sampled).sum()), len(scored))
