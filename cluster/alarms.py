@@ -1,13 +1,21 @@
 """Warnings about trends that come before a collapse."""
 
+import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median, stdev
+
+from scipy.special import stdtrit
 
 from counterturn.cluster.run_folder import Line
 
-WINDOW = 3
-"""Steps. Medians over windows keep one odd batch from raising an alarm."""
+RECENT_STEPS = 3
+"""All of these must pass the limit, so that one odd batch raises no alarm."""
+BASELINE_STEPS = 30
+CONFIDENCE = 0.999
+MOST_NOISE = 6
+"""A rise by this factor is not taken for noise, even before there are enough steps to measure the noise."""
 
 
 @dataclass(frozen=True)
@@ -36,29 +44,49 @@ ALARMS = (
 )
 
 
+class Rise:
+    """Follows one metric, and says when it stays above the limit that its calmest stretch of steps sets."""
+
+    def __init__(self, alarm: Alarm) -> None:
+        self._alarm = alarm
+        self._values: deque[float] = deque(maxlen=BASELINE_STEPS + RECENT_STEPS)
+        self._limit = math.inf
+        self._baseline = math.inf
+        self._sounding = False
+
+    def observe(self, value: float) -> str | None:
+        """Returns a warning when the metric passes the limit, and then none until it has fallen back."""
+        if len(self._values) == BASELINE_STEPS + RECENT_STEPS - 1:
+            self._limit = math.inf  # The first few steps may have been alike by chance.
+        self._values.append(value)
+        earlier, recent = list(self._values)[:-RECENT_STEPS], list(self._values)[-RECENT_STEPS:]
+        if earlier and (limit := self._limit_after(earlier)) < self._limit:
+            self._limit, self._baseline = limit, median(earlier)
+        if max(recent) <= self._limit:
+            self._sounding = False
+        if self._sounding or min(recent) <= self._limit:
+            return None
+        self._sounding = True
+        return f"{self._alarm.metric} has risen from {self._baseline:.3g} to {median(recent):.3g}. {self._alarm.cause}"
+
+    def _limit_after(self, values: list[float]) -> float:
+        """Returns the alarm's own threshold, or the upper prediction bound of one more such value if that is higher."""
+        margin, count = self._alarm.margin, len(values)
+        logs = [math.log(max(0, value) + margin) for value in values]
+        noise = stdtrit(count - 1, CONFIDENCE) * stdev(logs) * math.sqrt(1 + 1 / count) if count > 2 else math.inf
+        bound = math.exp(fmean(logs) + min(noise, math.log(MOST_NOISE))) - margin
+        return max(self._alarm.factor * median(values) + margin, bound)
+
+
 class Alarms:
-    """Each alarm sounds once when its metric rises well above its lowest level, and again only after it has fallen."""
+    """Watches a run's lines of metrics, including those from before a resume."""
 
     def __init__(self, earlier: Sequence[Line] = ()) -> None:
-        self._recent: dict[Alarm, list[float]] = {alarm: [] for alarm in ALARMS}
-        self._lowest = dict.fromkeys(ALARMS, float("inf"))
-        self._sounding: set[Alarm] = set()
+        self._rises = {alarm.metric: Rise(alarm) for alarm in ALARMS}
         for line in earlier:
             self.observe(line)
 
     def observe(self, line: Line) -> list[str]:
-        warnings = []
-        for alarm in ALARMS:
-            if line.get(alarm.metric) is None:
-                continue
-            recent = self._recent[alarm] = [*self._recent[alarm], line[alarm.metric]][-WINDOW:]
-            if len(recent) < WINDOW:
-                continue
-            level = median(recent)
-            lowest = self._lowest[alarm] = min(self._lowest[alarm], level)
-            if level <= alarm.factor * lowest + alarm.margin:
-                self._sounding.discard(alarm)
-            elif alarm not in self._sounding:
-                self._sounding.add(alarm)
-                warnings.append(f"{alarm.metric} has risen from {lowest:.3g} to {level:.3g}. {alarm.cause}")
-        return warnings
+        """Returns the warnings that this line sets off."""
+        found = (rise.observe(line[metric]) for metric, rise in self._rises.items() if line.get(metric) is not None)
+        return [warning for warning in found if warning]

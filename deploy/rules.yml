@@ -55,9 +55,12 @@ groups:
           summary: "{{ $labels.run }} has restarted its {{ $labels.pool }} five times or more in an hour."
 
       # The factors and margins of these two are those of the trainer's own warnings, in cluster/alarms.py.
+      # Their first condition keeps a noisy metric quiet while it stays within its usual range.
       - alert: CounterturnEntropyRising
         expr: >-
-          run:counterturn_entropy:median30m
+          min_over_time(run:counterturn_entropy:max[30m])
+          > quantile_over_time(0.95, run:counterturn_entropy:max[6h] offset 1h)
+          and run:counterturn_entropy:median30m
           > 1.5 * min_over_time(run:counterturn_entropy:median30m[7d]) + 0.05
         for: 5m
         labels: {severity: warning}
@@ -66,7 +69,9 @@ groups:
 
       - alert: CounterturnMismatchRising
         expr: >-
-          run:counterturn_mismatch_kl:median30m
+          min_over_time(run:counterturn_mismatch_kl:max[30m])
+          > quantile_over_time(0.95, run:counterturn_mismatch_kl:max[6h] offset 1h)
+          and run:counterturn_mismatch_kl:median30m
           > 3.0 * min_over_time(run:counterturn_mismatch_kl:median30m[7d]) + 0.001
         for: 5m
         labels: {severity: warning}

@@ -76,7 +76,7 @@ tests:
             exp_annotations: {summary: bad has restarted its replicas five times or more in an hour.}
       - {eval_time: 140m, alertname: CounterturnRestarts}
 
-  - name: entropy rising, beside a smaller rise, a spike, and a new run on an old run's port
+  - name: entropy rising, beside a smaller rise, a spike, a noisy run, and a new run on an old run's port
     interval: 1m
     input_series:
       - {series: 'counterturn_run_info{instance="a", run="bad"}', values: 1x100 stale}
@@ -85,6 +85,8 @@ tests:
       - {series: 'counterturn_entropy{instance="b"}', values: 1x40 1.54x59}
       - {series: 'counterturn_run_info{instance="c", run="spike"}', values: 1x100}
       - {series: 'counterturn_entropy{instance="c"}', values: 1x70 9x9 1x19}
+      - {series: 'counterturn_run_info{instance="e", run="noisy"}', values: 1x100}
+      - {series: 'counterturn_entropy{instance="e"}', values: 1x9 3x4 1x29 2x55}
       - {series: 'counterturn_run_info{instance="d", run="old"}', values: 1x40 stale}
       - {series: 'counterturn_run_info{instance="d", run="new"}', values: _x41 1x59}
       - {series: 'counterturn_entropy{instance="d"}', values: 1x40 3x59}
