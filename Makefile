@@ -1,5 +1,7 @@
 PYTHON ?= python3
-OUT ?= runs/demo
+OUT ?= runs/$@
+SEED ?= 0
+DATA ?= ../shared/data/guessing/adult_first5000.csv
 BIN := .venv/bin
 # Compiling every module would be most of an install. The few that tests use are compiled at their first import, and kept.
 INSTALL := -m pip install --quiet --no-compile
@@ -7,11 +9,18 @@ PIP := $(BIN)/python $(INSTALL) -c deploy/constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 # Whole files go to each worker, in the order that tests/conftest.py gives them.
 SIDE_BY_SIDE := --numprocesses logical --dist loadfile --no-loadscope-reorder
+WITH_WEBARENA := WEBARENA_PYTHON=$(CURDIR)/.venv/webarena/bin/python
 
-.PHONY: demo keys surface study test test-cluster test-vllm test-install test-slow vllm lint alfworld alfworld-wheels verifiers webarena
+.PHONY: demo pretrained keys surface study test test-cluster test-vllm test-install test-extras test-benchmarks test-slow vllm lint alfworld alfworld-wheels verifiers webarena
 
 demo: .venv/installed
 	$(BIN)/counterturn train demo --out $(OUT)
+
+# SmolLM2-135M-Instruct learns the interview: a warm start in OUT/sft, then RL in OUT/rl. It goes on where it stopped.
+pretrained: .venv/installed
+	@test -e '$(DATA)' || { echo 'There is no $(DATA). Give the UCI Adult table as DATA=FILE: see docs/interview.md.' >&2; exit 2; }
+	test -d '$(OUT)/sft/model' || $(BIN)/counterturn sft interview-sft 'env.data=$(DATA)' seed=$(SEED) --out '$(OUT)/sft'
+	$(BIN)/counterturn train interview 'model.path=$(OUT)/sft/model' 'env.data=$(DATA)' seed=$(SEED) --out '$(OUT)/rl'
 
 # Writes docs/keys.md from the code.
 keys: .venv/installed-dev
@@ -40,14 +49,23 @@ test-vllm: vllm
 test-install: .venv/installed-dev
 	$(BIN)/pytest -m install
 
-# The three above in one go, so that no core idles.
-test-slow: vllm
-	$(BIN)/pytest $(SIDE_BY_SIDE) --maxprocesses 2 -m 'cluster or install or vllm or hub'
+# ALFWorld's real engine and BrowserGym. Needs a C++ compiler, Chromium and root.
+test-extras: alfworld webarena
+	$(WITH_WEBARENA) $(BIN)/pytest -m extra
+
+# Every script in tests/benchmarks at a toy size. Needs Chromium, sqlite3-doc and two small public models.
+test-benchmarks: .venv/installed-dev
+	$(BIN)/pytest -m benchmark
+
+# The five above in one go, so that no core idles. vLLM comes after ALFWorld, since both install into .venv.
+test-slow: alfworld webarena
+	tests/vllm_cpu.sh $(BIN)/python
+	$(WITH_WEBARENA) $(BIN)/pytest $(SIDE_BY_SIDE) --maxprocesses 2 -m 'cluster or install or vllm or hub or extra or benchmark'
 
 vllm: .venv/installed-dev
 	tests/vllm_cpu.sh $(BIN)/python
 
-# ALFWorld's engine, whose tests skip without it. Needs make and a C++ compiler.
+# ALFWorld's engine. Needs make and a C++ compiler.
 alfworld: .venv/installed-alfworld
 
 alfworld-wheels: .venv/wheels/built
