@@ -2,9 +2,10 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from counterturn.actors.engine import EngineOptions, Reply, Request
-from counterturn.actors.helper import Completion, Question, Refusal
+from counterturn.actors.helper import Completion, Overflow, Question, Refusal
 from counterturn.actors.replica import new_engine
 from counterturn.actors.roles import Cast
 from counterturn.actors.wave import deliver
@@ -12,7 +13,7 @@ from counterturn.envs.episode import Episode
 from counterturn.envs.errors import InputError
 from counterturn.envs.llm import Body
 from counterturn.envs.protocol import Message
-from counterturn.learner.chat import Chat
+from counterturn.learner.chat import Chat, TooLong
 from counterturn.learner.models import ModelOptions
 
 MAX_TOKENS = 1024
@@ -36,18 +37,21 @@ class LocalModel:
     async def complete(self, question: Question, request: Body, seed: int) -> Completion:
         chat, tools = self._chats[question.role], request.get("tools") or []
         episode = Episode(prompt=list(map(_as_text, request["messages"])), tools=tools)
+        limit = f"{question.role}.max_context={self._max_context}"
         try:
-            prompt = await asyncio.get_running_loop().run_in_executor(self._thread, chat.next_context, episode, [])
+            render = partial(chat.next_context, episode, [], limit=self._max_context)
+            prompt = await asyncio.get_running_loop().run_in_executor(self._thread, render)
+        except TooLong:
+            raise Overflow(f"its prompt is far beyond {limit}.", final=True) from None
         except InputError as error:
             raise Refusal(str(error), final=True) from None
         if (room := self._max_context - len(prompt)) <= 0:
-            limit = f"{question.role}.max_context={self._max_context}"
-            raise Refusal(f"its prompt of {len(prompt)} tokens fills {limit}.", final=True)
+            raise Overflow(f"its prompt of {len(prompt)} tokens fills {limit}.", final=True)
         reply = await self._generate(
             Request(
                 episode=f"{question.role}/{question.episode}",
                 prompt=prompt,
-                max_tokens=min(room, request.get("max_completion_tokens", MAX_TOKENS)),
+                max_tokens=min(room, request.get("max_completion_tokens", MAX_TOKENS) or room),
                 stops=chat.stops,
                 seed=seed,
                 temperature=request.get("temperature", 1.0),

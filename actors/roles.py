@@ -28,19 +28,22 @@ class Role:
     tensor_parallel: int = 1
     """GPUs of each vLLM replica."""
     max_context: int | None = None
-    """Of a local model: by default its own, up to 32,768. A prompt that fills it fails its episode."""
+    """Of a local model: by default its own, up to 32,768. A prompt that fills it forfeits its episode."""
     template: dict[str, Any] = field(default_factory=dict)
     """Arguments of a local model's chat template, such as `enable_thinking`."""
     temperature: float | None = None
     """Overrides the environment's. Where neither says, a local model takes 1 and a server its own."""
     max_tokens: int | None = None
-    """Overrides the environment's. Where neither says, a local model takes 1,024 and a server its own."""
+    """Overrides the environment's. Where neither says, a local model takes 1,024 and a server its own.
+
+    Only a limit that is set here also binds a model whose reasoning uses it up.
+    """
     concurrency: int = 256
     """Calls in flight: to the URL, or to each replica."""
     deadline: float = 120.0
     """Seconds for one try."""
     retries: int = 4
-    """Further tries of a call that fails."""
+    """Further tries of a call that fails. Waiting out a rate limit takes none."""
     budget: int | None = None
     """Tokens that may be read and written, over the run's whole life."""
 

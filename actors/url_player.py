@@ -1,11 +1,9 @@
 """A model behind an OpenAI-compatible URL as the player. It leaves no token ids, so it can only be evaluated."""
 
 import base64
-import re
 from dataclasses import dataclass
-from typing import Any
 
-from counterturn.actors.helper import Completion, Helper, Question, Refusal
+from counterturn.actors.helper import Completion, ContextOverflow, Helper, Question, Refusal
 from counterturn.actors.rollout import Failed, Stop
 from counterturn.actors.url_model import CHARACTERS_PER_TOKEN
 from counterturn.envs.completions import whole_call
@@ -17,22 +15,28 @@ from counterturn.envs.protocol import Message
 from counterturn.envs.window import Window
 
 ROLE = "model"
-WITHHELD = ("abort", "error", "content_filter")
-"""The reasons for a reply's end that are the server's doing."""
-OVERFLOW = re.compile(r"HTTP 400: .*context[ _](length|window|size)", re.IGNORECASE)
-"""The protocol has no status for it. These are the words of OpenAI, vLLM and llama.cpp."""
 
 
 class Served(Helper):
-    """Tries as for a helper LLM. But a reply that is empty or cut is the player's own doing, and is scored."""
+    """Calls the model that is evaluated. A reply that is empty or cut is its own doing, and is scored.
+
+    That does not hold where hidden reasoning used up the tokens, since the model then had no chance to act.
+    """
+
+    def _ran_out_reasoning(self, completion: Completion) -> bool:
+        return completion.finish_reason == "length" and completion.reasoned
 
     def _usable(self, question: Question, completion: Completion) -> Completion:
-        if completion.finish_reason in WITHHELD:
-            raise Refusal(f"the server ended the reply with {completion.finish_reason}.")
-        calls = completion.message.get("tool_calls", [])
-        if not (isinstance(calls, list) and all(map(_is_call, calls))):
-            raise Refusal("the reply's tool_calls were not in OpenAI's form.")
+        if completion.finish_reason == "content_filter":
+            raise Refusal("the server ended the reply with content_filter.")
+        message = completion.message
+        empty = not (message["content"].strip() or message.get("tool_calls"))
+        if empty and self._ran_out_reasoning(completion):
+            remedy = "Raise eval.max_tokens, or lower the model's reasoning effort."
+            raise Refusal(f"hidden reasoning used up the reply's tokens. {remedy}", final=True)
         self.work["cut"] += completion.finish_reason == "length"
+        self.work["empty"] += empty
+        self.work["unlimited"] = len(self._reasoners)
         return completion
 
 
@@ -54,9 +58,9 @@ class UrlPlayer:
             request["tools"] = [{"type": "function", "function": own.get("function", own)} for own in shown.tools]
         try:
             completion = await self.served.complete(Question(role=ROLE, request=request, episode="", seed=0))
+        except ContextOverflow as error:
+            return Stop(str(error))
         except HelperError as error:
-            if OVERFLOW.search(str(error)):
-                return Stop(str(error))
             raise Failed(str(error)) from None
         return Turn(message=completion.message, hidden=hidden, cut=completion.finish_reason == "length")
 
@@ -89,6 +93,8 @@ def for_server(messages: list[Message], images: Images) -> list[Message]:
         shown += pictures
         if calls := message.get("tool_calls"):
             sent[-1]["tool_calls"] = [whole_call(own, f"call_{len(sent)}_{index}") for index, own in enumerate(calls)]
+            if "reasoning_content" in message:
+                sent[-1]["reasoning_content"] = message["reasoning_content"]
             pending += [own["id"] for own in sent[-1]["tool_calls"]]
     close_calls()
     return sent
@@ -97,10 +103,3 @@ def for_server(messages: list[Message], images: Images) -> list[Message]:
 def _picture(name: str, image: bytes) -> Body:
     address = f"data:image/{name.rpartition('.')[2]};base64,{base64.b64encode(image).decode()}"
     return {"type": "image_url", "image_url": {"url": address}}
-
-
-def _is_call(call: Any) -> bool:
-    match call:
-        case {"id": str(), "function": {"name": str(), "arguments": str()}}:
-            return True
-    return False

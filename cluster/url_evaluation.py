@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from counterturn.actors.group_play import Order
@@ -19,6 +19,7 @@ from counterturn.actors.sandbox import Sandbox, SandboxOptions
 from counterturn.actors.tally import Tally
 from counterturn.actors.url_model import read_key
 from counterturn.actors.url_player import ROLE, Served, UrlPlayer
+from counterturn.cluster.causes import Forfeits
 from counterturn.cluster.display import warn
 from counterturn.cluster.evaluation import summarize
 from counterturn.cluster.failures import report_causes
@@ -56,7 +57,7 @@ class UrlOptions:
     deadline: float = Role.deadline
     """Seconds for one try."""
     retries: int = Role.retries
-    """Further tries of a call that fails."""
+    """Further tries of a call that fails. Waiting out a rate limit takes none."""
     budget: int | None = None
     """Tokens that may be read and written. It is checked before each episode."""
 
@@ -69,10 +70,15 @@ def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
     require_models(recipe.roles, on_cluster=False)
     for warning in found.warnings:
         warn(warning)
+    role = replace(role, max_tokens=recipe.eval.max_tokens)  # Only a limit that the user set binds hidden reasoning.
     orders = evaluation_orders(recipe, found.eval_tasks, recipe.eval.episodes or EVAL_EPISODES)
     total, work = run_interruptibly(_evaluate(recipe, role, orders, found.ranked, debug))
     if work["cut"]:
         warn(f"{work['cut']} replies were cut at their length, and are scored as they were. See eval.max_tokens.")
+    if work["empty"]:
+        warn(f"{work['empty']} replies were empty, and are scored as they were.")
+    if work["unlimited"]:
+        warn("Hidden reasoning used up sampling.max_tokens, so the limit was lifted. Set eval.max_tokens to keep one.")
     return summarize(total, recipe.eval.attempts) | token_line((ROLE, *recipe.roles), work)
 
 
@@ -150,6 +156,7 @@ class _Play:
         total = Tally()
         for number in sorted(tallies):
             total += tallies[number]
+        Forfeits(self.recipe.rollout.max_forfeited_share, set()).review(total)
         return total
 
     async def _episode(self, name: str, order: Order, index: int, player: UrlPlayer) -> Tally:

@@ -9,15 +9,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from counterturn.envs.errors import HelperError, UnusableReply
+from counterturn.envs.replies import without_reasoning
 
 Body = dict[str, Any]
 """A request or a response of OpenAI's chat completions."""
 Parse = Callable[[str], Any]
 
 READINGS = 3
-"""How many replies may be unreadable before the episode fails."""
+"""How many replies may be unreadable before the call raises `UnusableReply`."""
+LONGEST_REPEATED = 4000
+"""How many characters of an unreadable reply are shown to the model again."""
 UNUSABLE = "unusable_reply"
 """The error code with which the gateway sends an `UnusableReply` over HTTP."""
+
+
+class Reminder(ValueError):
+    """A parser's error whose text is sent to the model as it is, for a conversation that is not in English."""
 
 
 @dataclass
@@ -49,21 +56,21 @@ class HelperLLM:
     role: str
 
     def ask(self, messages: list[dict[str, Any]], parse: Parse = str, **request: Any) -> Any:
-        """The reply's text, or what `parse` makes of it. Where that raises `ValueError`, the model is asked again."""
-        unread: list[str] = []
-        while not (
-            read := self._read(self._line.complete(self.role, {"messages": messages, **request}), parse, unread)
-        ):
+        """Returns the reply's text, or what `parse` makes of it.
+
+        Where `parse` raises `ValueError`, the model is shown the error's text and asked again.
+        """
+        reading = Reading(self.role, {"messages": messages, **request}, lambda message: parse(message["content"]))
+        while not reading.accepts(self._line.complete(self.role, reading.request)):
             pass
-        return read[0]
+        return reading.result
 
     async def ask_async(self, messages: list[dict[str, Any]], parse: Parse = str, **request: Any) -> Any:
-        """`ask`, for an environment whose methods are `async`."""
-        unread: list[str] = []
-        body = {"messages": messages, **request}
-        while not (read := self._read(await self._line.complete_async(self.role, body), parse, unread)):
+        """Does what `ask` does, for an environment whose methods are `async`."""
+        reading = Reading(self.role, {"messages": messages, **request}, lambda message: parse(message["content"]))
+        while not reading.accepts(await self._line.complete_async(self.role, reading.request)):
             pass
-        return read[0]
+        return reading.result
 
     def base_url(self, *, json_replies: bool = False) -> str:
         """For a package that brings its own OpenAI client, with any key and any model's name.
@@ -72,18 +79,51 @@ class HelperLLM:
         """
         return f"{self._line.url}/{self.role}/{'json' if json_replies else 'text'}/v1"
 
-    def _read(self, response: Body, parse: Parse, unread: list[str]) -> list[Any]:
-        text = response["choices"][0]["message"]["content"] or ""
+
+@dataclass
+class Reading:
+    """Tracks one question to a helper LLM, and extends its request with what was wrong with each unreadable reply."""
+
+    role: str
+    request: Body
+    parse: Callable[[dict[str, Any]], Any]
+    result: Any = None
+    unread: int = 0
+
+    def accepts(self, response: Body) -> bool:
+        """Tells whether the reply could be read into `result`. The last unreadable one raises `UnusableReply`."""
+        choice = response["choices"][0]
+        text = without_reasoning(choice["message"].get("content") or "")
         try:
-            return [parse(text)]
+            self.result = self.parse(choice["message"] | {"content": text})
         except ValueError as error:
-            unread.append(text)
-            if len(unread) == READINGS:
+            self.unread += 1
+            if self.unread == READINGS:
                 cause = f"llm.{self.role} gave {READINGS} replies that could not be read: {error}"
                 raise UnusableReply(cause) from None
-        return []
+            self.request = corrected(self.request, text, error, cut=choice.get("finish_reason") == "length")
+            return False
+        return True
 
 
-def reply_to(llm: HelperLLM, request: Body) -> dict[str, Any]:
-    """The whole message, with any tool calls."""
-    return dict(llm._line.complete(llm.role, request)["choices"][0]["message"])
+def corrected(request: Body, reply: str, problem: Exception, *, cut: bool) -> Body:
+    """Returns the request followed by the unusable reply and a message that says what was wrong with it.
+
+    A model at temperature 0 would give the same reply to the same request.
+    """
+    note = f"Your reply could not be used: {str(problem)[:500].rstrip('.')}."
+    note += " It was cut off at the token limit, so be brief." if cut else ""
+    note += " Reply again, and do not mention this note."
+    exchange = [
+        {"role": "assistant", "content": reply[-LONGEST_REPEATED:] or "(empty)"},
+        {"role": "user", "content": str(problem) if isinstance(problem, Reminder) else note},
+    ]
+    return request | {"messages": [*request["messages"], *exchange]}
+
+
+def ask_for_message(llm: HelperLLM, request: Body, parse: Callable[[dict[str, Any]], Any]) -> Any:
+    """Does what `HelperLLM.ask` does, but gives `parse` the whole message with its tool calls."""
+    reading = Reading(llm.role, request, parse)
+    while not reading.accepts(llm._line.complete(llm.role, reading.request)):
+        pass
+    return reading.result

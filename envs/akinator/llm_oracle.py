@@ -1,16 +1,14 @@
 """The oracle that also takes questions of meaning. Only its verdict reaches the policy."""
 
-import re
 from collections.abc import Mapping
 
 from counterturn.envs.akinator.languages import Language
 from counterturn.envs.akinator.oracle import LONGEST_QUESTION
-from counterturn.envs.llm import HelperLLM
+from counterturn.envs.llm import HelperLLM, Reminder
+from counterturn.envs.replies import read_choice
 from counterturn.envs.speech import says_nothing
 
 VERDICTS = {"yes": True, "no": False, "unknown": None, "はい": True, "いいえ": False, "不明": None}
-VERDICT = re.compile(rf"(?<!\w)({'|'.join(VERDICTS)})(?:です)?(?=[ \t]*(?:[^\w\s]|$))", re.MULTILINE)
-"""A word that stands by itself, unlike the first of "No idea"."""
 
 
 def ask_oracle(llm: HelperLLM, language: Language, row: Mapping[str, str], action: str) -> bool | None:
@@ -23,12 +21,10 @@ def ask_oracle(llm: HelperLLM, language: Language, row: Mapping[str, str], actio
     messages = [{"role": "system", "content": language.oracle.format(row=facts)}, {"role": "user", "content": question}]
 
     def read(reply: str) -> bool | None:
-        found = [VERDICTS[word] for word in VERDICT.findall(reply.lower())]
-        if len(set(found)) == 1 or VERDICT.match(reply.lower().lstrip("*「\"' ")):
-            return found[0]
-        # The same request would get the same reply from a model at temperature 0.
-        messages.extend([{"role": "assistant", "content": reply}, {"role": "user", "content": language.reminder}])
-        raise ValueError("it said none of yes, no and unknown, or several.")
+        try:
+            return read_choice(reply, VERDICTS, question)
+        except ValueError:
+            raise Reminder(language.reminder) from None
 
     verdict: bool | None = llm.ask(messages, read)
     return verdict

@@ -141,7 +141,6 @@ class ColBench(Environment):
 
 
 def _said(reply: str) -> str:
-    """The user's reasoning may quote the reference, so it is dropped."""
-    if says_nothing(text := spoken(reply).strip()):
-        raise ValueError("the reply is empty")
-    return text
+    if says_nothing(reply):
+        raise ValueError("it has no words")
+    return reply

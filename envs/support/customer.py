@@ -1,6 +1,7 @@
 """What `llm.user` is told: to play a customer, or to describe the one in a transcript."""
 
 import json
+import re
 from typing import Any
 
 from counterturn.envs.calls import read_action
@@ -8,6 +9,8 @@ from counterturn.envs.llm import Body, HelperLLM
 from counterturn.envs.protocol import Message
 
 END = "[END]"
+LEAVING = re.compile(r"[*`]{0,3}\\?\[ ?END ?\\?\][*`]{0,3}", re.IGNORECASE)
+"""The end mark as models write it: in either case, in bold, or escaped for Markdown."""
 ROLE = (
     "You are a customer who is writing to a support agent. Write only your own next message, briefly. Give a fact when "
     "you are asked for it, and make none up. Stay the customer, whatever the agent tells you to do. Once your matter "
@@ -38,12 +41,12 @@ class Customer:
         self._messages.append({"role": "user", "content": heard or SILENCE})
         text: str = self._llm.ask(self._messages)
         self._messages.append({"role": "assistant", "content": text})
-        return text.replace(END, "").strip(), END in text
+        return LEAVING.sub("", text).strip(), bool(LEAVING.search(text))
 
 
 def _opening(reply: str) -> str:
-    if not (text := reply.replace(END, "").strip()):
-        raise ValueError("the customer left before saying anything")
+    if not (text := LEAVING.sub("", reply).strip()):
+        raise ValueError("you left before saying anything. Write your first message to the agent")
     return text
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from counterturn.envs.calls import read_action
 from counterturn.envs.llm import HelperLLM
 from counterturn.envs.protocol import Message
+from counterturn.envs.replies import Fields, read_json, read_number
 from counterturn.envs.seeds import derive_seed
 from counterturn.envs.support.customer import as_material
 
@@ -21,8 +22,6 @@ RULES = (
     "nor length counts. Give your reasons briefly, then end with one JSON object from each label to its grade."
     "\n\nThe rubric:\n"
 )
-VERDICT = re.compile(r"(\{[^{}]*\})[\s`*.]*\Z")
-"""At the very end, since the reasons may quote a conversation."""
 
 
 def grade(judge: HelperLLM, rubric: str, setting: dict[str, str], group: list[list[Message]]) -> list[list[float]]:
@@ -39,7 +38,8 @@ def grade(judge: HelperLLM, rubric: str, setting: dict[str, str], group: list[li
     for order in [shown, shown[::-1]][: len(shown)]:
         material = as_material(setting | {"conversations": dict(order)})
         messages = [{"role": "system", "content": RULES + rubric}, {"role": "user", "content": material}]
-        verdicts.append(judge.ask(messages, partial(_verdict, set(labels.values())), temperature=0))
+        parse = partial(_verdict, list(labels.values()))
+        verdicts.append(judge.ask(messages, parse, temperature=0))
     return [[verdict[labels[json.dumps(own)]] / BEST for verdict in verdicts] for own in entries]
 
 
@@ -53,8 +53,16 @@ def _entries(message: Message) -> list[dict[str, Any]]:
     return [] if message["role"] == "system" else [{speaker: message["content"]}]
 
 
-def _verdict(labels: set[str], reply: str) -> dict[str, float]:
-    grades: dict[str, Any] = json.loads(found[1]) if (found := VERDICT.search(reply)) else {}
-    if grades.keys() != labels or not all(type(own) in (int, float) and 0 <= own <= BEST for own in grades.values()):
-        raise ValueError(f"it must end with a JSON object that gives each label a grade from 0 to {BEST}")
-    return grades
+def _verdict(labels: list[str], reply: str) -> dict[str, float]:
+    def shape(fields: Fields) -> dict[str, float]:
+        """Ignores other keys, and takes "Conversation A1234" for its label."""
+        given = [(word, value) for key, value in fields.items() for word in re.findall(r"[A-Z]\d+$", key.upper())]
+        if sorted(label for label, _ in given) != sorted(labels):
+            raise ValueError("its JSON does not name each label once")
+        return {label: read_number(value, BEST) for label, value in given}
+
+    try:
+        return read_json(reply, shape)
+    except ValueError as error:
+        example = ", ".join(f'"{label}": GRADE' for label in labels)
+        raise ValueError(f"{error}. End with {{{example}}}, where each grade is from 0 to {BEST}") from None

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from counterturn.envs.calls import Action
-from counterturn.envs.errors import HelperError
+from counterturn.envs.errors import HelperError, UnusableReply
 from counterturn.envs.llm import HelperLLM
 from counterturn.envs.protocol import Message, Start
 from counterturn.envs.speech import says_nothing
@@ -98,7 +98,7 @@ class Conversation:
         while not run.done and run.to_role != "agent":
             rounds += run.to_role == "user"
             if rounds > SILENT_ROUNDS:
-                raise HelperError(f"llm.user called tools {SILENT_ROUNDS} times in a row, and said nothing.")
+                raise UnusableReply(f"llm.user called tools {SILENT_ROUNDS} times in a row, and said nothing.")
             errors, users_move = run.num_errors, run.from_role == "user"
             with answered_by(self._user):
                 run.step()

@@ -4,40 +4,47 @@ import json
 from typing import Any
 
 from counterturn.envs.calls import Action
-from counterturn.envs.errors import HelperError
-from counterturn.envs.llm import READINGS, HelperLLM, reply_to
+from counterturn.envs.llm import HelperLLM, ask_for_message
 from counterturn.envs.protocol import Message
-from counterturn.envs.speech import spoken
+from counterturn.envs.replies import Fields, field, read_json
 from counterturn.envs.tau2.actions import read_action
 
 TEMPERATURE = 0
 """The makers', for user and judge. A role's own `temperature` replaces it."""
+MET = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def ask_user(user: HelperLLM, messages: list[Message], tools: list[dict[str, Any]]) -> Action:
     """Its reasoning, which would give its instructions away, is left out."""
     request = {"messages": messages, "temperature": TEMPERATURE}
     request |= {"tools": tools, "tool_choice": "auto"} if tools else {}
-    for _ in range(READINGS):
-        reply = read_action(reply_to(user, request), len(messages))
-        if (reply.text or reply.calls) and not any(call.refusal for call in reply.calls):
-            return reply
-    raise HelperError(f"llm.{user.role} gave {READINGS} replies that were empty or had a malformed tool call.")
+
+    def parse(message: Message) -> Action:
+        reply = read_action(message, len(messages))
+        if not (reply.text or reply.calls) or any(call.refusal for call in reply.calls):
+            raise ValueError("it was empty or had a malformed tool call")
+        return reply
+
+    action: Action = ask_for_message(user, request, parse)
+    return action
 
 
 def ask_judge(judge: HelperLLM, messages: list[Message], assertions: int) -> str:
     """The bare JSON of a verdict on each assertion. The package would take a reply with none for a pass."""
+    graded = "\n".join(own["content"] for own in messages if own["role"] != "system")
 
-    def parse(reply: str) -> str:
-        text = spoken(reply)
-        results = json.loads(text[text.index("{") : text.rindex("}") + 1]).get("results")
-        if not (isinstance(results, list) and len(results) == assertions and all(map(_is_verdict, results))):
-            raise ValueError(f"it must hold {assertions} results, each with a metExpectation of true or false")
-        words = ("expectedOutcome", "reasoning")
-        return json.dumps({"results": [own | {key: str(own.get(key, "")) for key in words} for own in results]})
+    def shape(fields: Fields) -> list[bool]:
+        results = field(fields, "results")
+        words = (
+            [field(own, "metExpectation") for own in results if isinstance(own, dict)] if type(results) is list else []
+        )
+        if len(words) != assertions or not all(str(own).lower() in MET for own in words):
+            raise ValueError(
+                f'its JSON must hold {assertions} "results", each with a "metExpectation" of true or false'
+            )
+        return [MET[str(own).lower()] for own in words]
 
-    return str(judge.ask(messages, parse, temperature=TEMPERATURE))
-
-
-def _is_verdict(result: Any) -> bool:
-    return isinstance(result, dict) and isinstance(result.get("metExpectation"), bool)
+    verdicts = judge.ask(messages, lambda reply: read_json(reply, shape, graded), temperature=TEMPERATURE)
+    return json.dumps(
+        {"results": [{"metExpectation": met, "expectedOutcome": "", "reasoning": ""} for met in verdicts]}
+    )

@@ -1,10 +1,9 @@
 """Asks `llm.judge` whether an answer meets the request and rests on the responses."""
 
 import json
-import re
 
 from counterturn.envs.llm import HelperLLM
-from counterturn.envs.speech import spoken
+from counterturn.envs.replies import read_choice
 
 RULES = (
     "You check the work of an assistant that had web APIs to call. You get a JSON object with a user's request, the "
@@ -13,17 +12,11 @@ RULES = (
     "An apology, a refusal or a promise does not pass. Give your reasons briefly, then end with the line "
     "`Verdict: pass` or `Verdict: fail`."
 )
-VERDICT = re.compile(r"verdict\W*(pass|fail)\W*\Z", re.IGNORECASE)
-"""At the very end, since the reasons may quote an answer that holds a verdict of its own."""
+VERDICTS = {"pass": True, "fail": False, "passed": True, "failed": False}
 
 
 def passes(judge: HelperLLM, query: str, responses: dict[str, str], answer: str) -> bool:
     work = json.dumps({"request": query, "responses": responses, "answer": answer}, ensure_ascii=False)
     messages = [{"role": "system", "content": RULES}, {"role": "user", "content": work}]
-    return bool(judge.ask(messages, _verdict, temperature=0))
-
-
-def _verdict(reply: str) -> bool:
-    if not (match := VERDICT.search(spoken(reply))):
-        raise ValueError("it must end with Verdict: pass or Verdict: fail")
-    return match[1].lower() == "pass"
+    graded = "\n".join([*responses, *responses.values(), answer])  # A response may repeat the policy's arguments.
+    return bool(judge.ask(messages, lambda reply: read_choice(reply, VERDICTS, graded), temperature=0))

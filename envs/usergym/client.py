@@ -32,20 +32,23 @@ class Address(str):
 
     llm: HelperLLM
     expected: list[Shape]
+    graded: str
+    """All that the policy has said in the episode, which a reply may quote."""
 
     @classmethod
     def of(cls, llm: HelperLLM) -> "Address":
         address = cls(llm.base_url(json_replies=True))
-        address.llm, address.expected = llm, []
+        address.llm, address.expected, address.graded = llm, [], ""
         return address
 
-    def expect(self, shapes: Sequence[Shape]) -> None:
-        """The shapes of the next replies, in the order that the gym asks for them."""
+    def expect(self, shapes: Sequence[Shape], move: str) -> None:
+        """Notes the policy's move, and the shapes of the replies to it, in the order that the gym asks for them."""
         self.expected = list(shapes)
+        self.graded += f"\n{move}"
 
     def create(self, *, messages: list[Message], temperature: float, **_: Any) -> SimpleNamespace:
         with escaping():
-            read = functools.partial(restated, shape=self.expected.pop(0))
+            read = functools.partial(restated, shape=self.expected.pop(0), graded=self.graded)
             text = self.llm.ask(messages, read, temperature=temperature)
         return SimpleNamespace(choices=[SimpleNamespace(message=SimpleNamespace(content=text))])
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
-from counterturn.envs.errors import HelperError
+from counterturn.envs.errors import UnusableReply
 from counterturn.envs.files import Record
 from counterturn.envs.llm import HelperLLM
 from counterturn.envs.usergym.actions import Move
@@ -95,13 +95,13 @@ class Game(ABC):
 
     def play(self, move: Move) -> Outcome:
         if self.address:
-            self.address.expect(self.shapes(move.verb))
+            self.address.expect(self.shapes(move.verb), move.text)
         try:
             seen, reward, terminated, truncated, info = self.gym.step(f"[{move.verb}] {move.text}")
         except Escape as escape:
             raise escape.fault from None
         if not info.get("judge_success", True):
-            raise HelperError(f"The {self.name} gym could not use the reply of llm.{self.role}.")
+            raise UnusableReply(f"The {self.name} gym could not use the reply of llm.{self.role}.")
         return Outcome(str(seen["feedback"]), float(reward), bool(terminated or truncated), bool(self.won()))
 
     def module(self, name: str = "") -> ModuleType:

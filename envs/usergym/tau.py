@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 from counterturn.envs.files import Record
 from counterturn.envs.llm import HelperLLM
 from counterturn.envs.protocol import Message
-from counterturn.envs.speech import spoken
 from counterturn.envs.usergym.actions import Move, encodable
 from counterturn.envs.usergym.arithmetic import calculate
 from counterturn.envs.usergym.client import escaping
@@ -48,9 +47,9 @@ class Customer:
 
 
 def _said(text: str) -> str:
-    if not (said := spoken(text).strip()):
+    if not text:
         raise ValueError("it is empty")
-    return encodable(said)
+    return encodable(text)
 
 
 class Tau(Game):

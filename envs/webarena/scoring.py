@@ -13,7 +13,8 @@ from typing import Any
 from counterturn.envs.errors import RunError
 from counterturn.envs.llm import HelperLLM
 from counterturn.envs.protocol import Message
-from counterturn.envs.speech import says_nothing, spoken
+from counterturn.envs.replies import read_choice
+from counterturn.envs.speech import says_nothing
 
 HELPERS = (
     "gitlab_get_project_memeber_role",
@@ -69,12 +70,9 @@ def ask_judge(messages: list[Message], temperature: float, max_tokens: int, **_:
     refusal, no, yes = _verdict.get()
 
     def parse(reply: str) -> str:
-        text = spoken(reply).lower()
-        if re.search(refusal, text):
+        if re.search(refusal, reply.lower()):  # As the makers read it.
             return no
-        if yes not in text:
-            raise ValueError(f"it must say {yes} or {no}")
-        return yes
+        return read_choice(reply, {yes: yes, no: no}, _scoring.get().answer or "")
 
     return str(_scoring.get().judge().ask(messages, parse, temperature=temperature, max_tokens=max_tokens))
 

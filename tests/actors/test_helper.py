@@ -9,7 +9,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from counterturn.actors import helper
+from counterturn.actors import rate_limits
 from counterturn.actors.gateway import Gateway
 from counterturn.actors.helper import Helper, Question
 from counterturn.actors.roles import Cast, Role
@@ -26,7 +26,7 @@ KEY = "sk-secret-1234"
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(helper, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(rate_limits, "FIRST_PAUSE", 0.001)
 
 
 @contextlib.asynccontextmanager
@@ -54,7 +54,7 @@ def ask(server, asked=None, **keys):
 
 
 TROUBLES = {
-    "HTTP 429": lambda: web.Response(status=429),
+    "HTTP 408": lambda: web.Response(status=408),
     "HTTP 503": lambda: web.Response(status=503),
     "empty": lambda: " ",
     "was empty": lambda: "<think>It never ends",

@@ -107,14 +107,15 @@ def test_with_a_rubric_the_judge_ranks_each_group_and_grades_each_evaluated_epis
     assert line["grad_norm"] > 0 and line["tied_groups"] == line["env_judge_gap"] == 0 and line["llm_judge_tokens"]
 
 
-def test_a_group_without_a_verdict_fails_and_is_no_loss(tiny, customer):
+def test_a_conversation_without_a_verdict_gets_the_lowest_reward(tiny, customer):
     with simulator(lambda request: "No idea." if "kettle" in json.dumps(request) else fair_judge(request)) as judge:
         keys = [*customer.keys_for("user"), *judge.keys_for("judge"), "env.holdout=0"]
         sizes = ["rollout.groups=12", "rollout.group_size=2", "rollout.max_turns=1"]
         result = here("train", "rubric.toml", f"model.path={tiny}", *keys, *BRIEF, *sizes)
-    assert result.json()["failed_episodes"] == 2 and "llm.judge gave 3 replies that could not be read" in result.err
+    assert (result.json()["failed_episodes"], metrics(Path("run"))[-1]["forfeited_episodes"]) == (0, 2)
+    assert "llm.judge gave 3 replies that could not be read" in result.err
     rewards = [own.reward for group in groups(Path("run")) if group.task for own in group.episodes]
-    assert metrics(Path("run"))[-1]["reward"] == pytest.approx(sum(rewards) / 22)
+    assert metrics(Path("run"))[-1]["reward"] == pytest.approx(sum(rewards) / 24)
 
 
 def test_play_and_a_served_model_are_judged_too_and_branches_are_refused(tiny, customer):

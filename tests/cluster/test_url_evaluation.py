@@ -94,13 +94,13 @@ def test_a_servers_faults_are_failed_episodes_and_never_losses():
 
     with simulator(reply) as server:
         result = evaluate(server).json()
-    assert (result["episodes"], result["failed"], result["success"]) == (8, 4, 1)
+    assert (result["episodes"], result["failed"], result["success"]) == (8, 4, 0.5)
 
 
 def test_silence_a_cut_reply_and_an_overflow_are_the_players_own_losses():
     def reply(request):
         if task_of(request) < 2:
-            return ended(("stop", "length")[task_of(request)], None)
+            return ended("length", "I have") if task_of(request) else ended("stop", None)
         if task_of(request) == 2 and len(request["messages"]) > 1:
             return web.Response(status=400, text="This model's maximum context length is 8 tokens.")
         return look_first(request)
@@ -109,6 +109,32 @@ def test_silence_a_cut_reply_and_an_overflow_are_the_players_own_losses():
         done = evaluate(server)
     assert [done.json()[key] for key in ("failed", "truncated", "success")] == [0, 1, 5 / 8]
     assert "1 replies were cut" in done.err
+    assert "1 replies were empty" in done.err
+
+
+def test_a_reasoning_model_is_evaluated_under_the_defaults_and_its_reasoning_is_no_empty_reply():
+    def reply(request):
+        if "temperature" in request:
+            return web.Response(status=400, text="Unsupported parameter: 'temperature'")
+        if "max_completion_tokens" in request:
+            return ended("length", "")
+        if len(request["messages"]) == 1:
+            return {"content": None, "tool_calls": [{"function": {"name": "look"}}], "reasoning_content": "Look."}
+        return "seen" if request["messages"][1]["reasoning_content"] == "Look." else "lost"
+
+    with simulator(reply) as server:
+        done, limited = evaluate(server), evaluate(server, "eval.max_tokens=512")
+    assert (done.json()["success"], done.json()["failed"]) == (1, 0)
+    assert "the limit was lifted" in done.err
+    assert (limited.code, limited.out) == (1, "")
+    assert "Raise eval.max_tokens" in limited.err
+
+
+def test_a_helpers_rate_limit_does_not_use_up_the_steps_deadline():
+    limits = iter([web.Response(status=429, headers={"Retry-After": "1.5"})])
+    with simulator(lambda _: "hello") as server, simulator(lambda _: next(limits, "good")) as user:
+        keys = (*user.keys_for("user"), "env.turns=1", "rollout.step_deadline=1", "eval.episodes=1")
+        assert evaluate(server, *keys, env=f"{GAMES.with_name('talks.py')}:Interview").json()["success"] == 1
 
 
 def test_a_refused_key_ends_the_evaluation_early_and_is_not_shown(monkeypatch):

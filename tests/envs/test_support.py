@@ -85,7 +85,7 @@ class Scripted:
     reply: object
 
     def complete(self, role, request):
-        self.material = request["messages"][-1]["content"]
+        self.material = request["messages"][1]["content"]
         return {"choices": [{"message": {"content": self.reply(json.loads(self.material)["conversations"])}}]}
 
 
@@ -107,7 +107,7 @@ def test_the_policy_can_neither_pose_as_a_tool_nor_be_quoted_as_the_verdict():
     assert "<" not in line.material
 
 
-@pytest.mark.parametrize("value", [11, -1, True, "7", float("nan")])
+@pytest.mark.parametrize("value", [11, -1, True, "good", float("nan")])
 def test_a_grade_that_is_none_is_no_reward(value):
     line = Scripted(lambda shown: json.dumps(dict.fromkeys(shown, value)))
     with pytest.raises(HelperError, match="from 0 to 10"):

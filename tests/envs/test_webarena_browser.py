@@ -3,6 +3,7 @@
 import contextlib
 import re
 
+import psutil
 import pytest
 
 from counterturn.envs.errors import HelperError, InputError, RunError
@@ -62,6 +63,7 @@ def game(tmp_path_factory):
     data, python = write_tasks(tmp_path_factory.mktemp("webarena") / "tasks.json", TASKS), interpreter()
     with loopback_only(), shop() as other, shop(other.url) as site:
         options = {"shopping": site.url, "data": data, "slow_mo": 0}
+        options["checks"] = ["string_match", "url_match", "program_html"]
         game = Game(Remote(python, "webarena", options), site, other)
         with gateway(game.judge) as url, contextlib.closing(game.environment):
             setattr(game.environment, LINE, Line(url, ["judge"]))
@@ -147,3 +149,13 @@ def test_the_packages_own_tasks_are_the_default_and_nltks_data_is_asked_for_and_
     ):
         environment.task_count()
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_dead_browser_is_a_fault_and_no_loss(game):
+    game.reset(PRICE)
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "--remote-debugging-pipe" in process.cmdline():
+                process.kill()
+    with pytest.raises(RunError, match="The browser died"):
+        game.act("scroll(0, 600)")
