@@ -155,7 +155,11 @@ class VllmEngine:
             raise RuntimeError(f"vLLM ended a reply in episode {request.episode} with {completion.finish_reason!r}.")
         last_version = first_version if self._adapters else self._version
         reply = Reply(
-            ids=list(completion.token_ids), logprobs=[], first_version=first_version, last_version=last_version
+            ids=list(completion.token_ids),
+            logprobs=[],
+            first_version=first_version,
+            last_version=last_version,
+            cached_tokens=output.num_cached_tokens,
         )
         return _forced(reply, request, output) if request.forced else _drawn(reply, request, completion.logprobs)
 

@@ -149,6 +149,36 @@ def test_a_batch_that_passes_the_deadline_ends_the_run_after_a_save(tmp_path, un
     assert_resumes(tmp_path, unbroken, 2)
 
 
+@pytest.mark.parametrize("hangs", [1, 2])
+def test_a_learner_that_hangs_starts_again_and_saves_before_the_same_step(tmp_path, unbroken, hangs):
+    left = iter(range(hangs))
+
+    async def settle(self, what, calls, real=Runtime.settle, **keywords):
+        if what == "Training step 3" and next(left, None) is not None:
+            self, calls = Runtime(self.host, 0.01, self.scratch), [asyncio.Future()]
+        return await real(self, what, calls, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Runtime, "settle", settle)
+        result = train(tmp_path, *KEYS)
+    if hangs == 1:
+        assert result.json()["restarts"]["learner"] == 1
+        torch.testing.assert_close(weights(tmp_path), weights(unbroken), atol=0, rtol=0)
+    else:
+        assert "Error: Training step 3 took more than deadline" in result.err
+        assert RunFolder(tmp_path).checkpoints.steps() == [2]
+
+
+def test_sigterm_ends_a_python_program_only_after_its_run_has_saved(tmp_path):
+    keys = [*SMALL, *KEYS, "steps=10000", "checkpoint.every=0"]
+    program = f"from counterturn.cluster import train; train('demo', {keys}, out='run', debug=True)"
+    with started(tmp_path / "log", command=warm("-c", program), cwd=tmp_path) as run:
+        until(lambda: "step 1/" in run.log.read_text(), run)
+        run.terminate()
+        assert run.wait(120) == 143
+    assert RunFolder(tmp_path / "run").checkpoints.steps() == [metrics(tmp_path / "run")[-1]["step"]]
+
+
 def test_the_checkpoint_before_an_error_is_kept_since_the_weights_may_have_diverged(tmp_path, monkeypatch):
     on_call(monkeypatch, Life, "publish", 2, fail)
     assert train(tmp_path, *KEYS, "checkpoint.every=1").code == 1

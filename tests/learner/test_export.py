@@ -83,7 +83,7 @@ def test_an_adapter_with_the_wrong_base_model_is_refused(tiny, tmp_path, sizes, 
 
 
 def test_an_export_keeps_the_image_settings_that_it_was_trained_with(tmp_path):
-    export(shutil.copytree(SEEING, tmp_path / "start"), tmp_path, images={"do_image_splitting": False})
+    export(shutil.copytree(SEEING, tmp_path / "start"), tmp_path, images={"size": {"longest_edge": 1024}})
     name = f"{'0' * 32}-900x700.png"
     paths = (tmp_path / "start", tmp_path / "model", tmp_path / "adapter")
     sights = [Chat.load(ModelOptions(path=str(path))).sight for path in paths]
