@@ -2,11 +2,15 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from counterturn.envs.calls import Action, Call
 from counterturn.envs.errors import RunError
+from counterturn.envs.jail import run
+from counterturn.envs.jail.run import Jail
+from counterturn.envs.jail.watch import Limits
 from counterturn.envs.search_service import Service
 from counterturn.envs.tau2.effort import Effort
 from counterturn.envs.usergym.puzzles import TOO_NEAR
@@ -62,6 +66,23 @@ def test_the_clock_counts_the_wait_for_a_lock_once_and_not_the_work_under_it(mon
         now[0] += 30
         assert lock.locked()
     assert (during, clock.seconds, lock.locked()) == ([5], 5, False)
+
+
+def test_the_queue_for_a_jail_is_not_the_policys_time():
+    def answer():
+        with watched(clock):
+            return Jail(at_once=1, unjailed=True).run("def main(request): print(request)", 42, Limits()).out
+
+    clock = WaitClock()
+    with ThreadPoolExecutor() as threads:
+        with run._slots.setdefault(1, threading.Semaphore(1)):
+            waiter = threads.submit(answer)
+            for _ in range(6000):
+                if clock.seconds:
+                    break
+                time.sleep(0.01)
+            assert (clock.seconds > 0, waiter.done()) == (True, False)
+        assert waiter.result() == b"42\n"
 
 
 @pytest.mark.parametrize(
