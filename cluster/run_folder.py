@@ -151,7 +151,7 @@ class RunFolder:
                 raise InputError(f"{change} Put it back, or choose another --out.")
             table = self._table(recipe, shipped)
             write_file(self.path / "recipe.toml", tomli_w.dumps(table))
-            header = {"format": FORMAT, "command": command, "packages": _versions()}
+            header: dict[str, Any] = {"format": FORMAT, "command": command, "packages": _versions()}
             header |= {"defaults": defaults, "model_files": self.starting_model.checksums}
             write_file(self.path / "run.json", json.dumps(header, indent=2))
             if shipped and table != recipe_table(recipe):

@@ -169,15 +169,15 @@ def when_done(future: Future[Any], callback: Callable[[], object]) -> None:
 def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
     """Does what `asyncio.run` does, and also cancels the work when the thread that called it is interrupted."""
 
-    def cancel_all() -> None:
-        for task in asyncio.all_tasks():
+    def cancel_saving(request: StopRequest) -> None:
+        for task in asyncio.all_tasks() if request.saves_first else ():
             task.cancel()
 
     async def watched() -> T:
         task, request = asyncio.current_task(), _REQUEST.get()
         if task and request:
             when_done(request.asked, lambda: request.saves_first or task.cancel())
-            when_done(request.forced, lambda: request.saves_first and cancel_all())
+            when_done(request.forced, lambda: cancel_saving(request))
         return await work
 
     return asyncio.run(watched())
