@@ -85,7 +85,9 @@ class ControlTokens:
             index = self._tokenizer.backend_tokenizer.token_to_id(token)
             if index in self._names and self._names[index] not in text[start:end]:
                 # SentencePiece vocabularies hold control tokens among their ordinary pieces.
-                ids += [piece.id for character in token for piece in self._literal.model.tokenize(character)]
+                ids += [
+                    piece.id for character in self._names[index] for piece in self._literal.model.tokenize(character)
+                ]
             else:
                 ids.append(index)
         return ids
