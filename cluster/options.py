@@ -90,7 +90,7 @@ class RolloutOptions:
     max_forfeited_share: float = 0.9
     """The run stops if a greater share of recent episodes is forfeited with the same exception. 1 never stops it."""
     step_deadline: float = 300.0
-    """Seconds for one `reset` or `step`. After that the episode is `failed`."""
+    """Seconds for one `reset` or `step`. After that the episode is `forfeited`, or `failed` if it was waiting."""
     recycle: int = 20_000
     """Episodes after which a sandbox gives way to a fresh process. 0 keeps it."""
     history_turns: int | None = None

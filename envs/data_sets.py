@@ -60,7 +60,7 @@ def find_data_files(path: Path) -> DataFiles:
     declared = {} if is_pattern else _declared_splits(folder, names)
     splits = declared or {name: split_of(name) for name in names}
     held_out, present = held_out_split(splits.values()), set(splits.values())
-    chosen = {}
+    chosen: dict[Path, str] = {}
     for split in filter(present.__contains__, ["train", held_out] if held_out else [max(present)]):
         own = [name for name in splits if splits[name] == split]
         best = min(map(format_of, own), key=TABLES.index)
@@ -140,7 +140,8 @@ def _declared_splits(folder: Path, names: list[Path]) -> dict[Path, str]:
 
 def _splits_in(config: dict[str, Any], names: Iterable[Path]) -> dict[Path, str]:
     """Returns the files of one configuration of a card, each with its split's name as the card spells it."""
-    entries, splits = config.get("data_files") or [], {}
+    entries = config.get("data_files") or []
+    splits: dict[Path, str] = {}
     if isinstance(entries, dict):
         entries = [{"split": split, "path": paths} for split, paths in entries.items()]
     for entry in entries if isinstance(entries, list) else [entries]:

@@ -4,10 +4,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from counterturn.envs.data_sets import TABLES
+from counterturn.envs.data_sets import TABLES, files_under
 from counterturn.envs.errors import require
+from counterturn.envs.reads import note_data
 from counterturn.envs.records import DataSet, column_key
-from counterturn.envs.research.corpus import Corpus, open_folder
+from counterturn.envs.research.corpus import SUFFIXES, Corpus, open_folder
 from counterturn.envs.research.generated import generate
 from counterturn.envs.research.hotpot import read_hotpot
 from counterturn.envs.research.questions import QuestionSet, read_questions
@@ -23,14 +24,15 @@ def open_library(data: Path | None, folder: Path | None) -> tuple[QuestionSet, C
 def _find_table(data: Path) -> Path:
     """In a folder: GAIA's metadata, whose attachments may be tables too, or else its tables."""
     require(data.exists() or "*" in data.name, f"env.data={data} does not exist.")
-    return next(
-        (path for path in sorted(data.glob("metadata.*")) if path.name.removeprefix("metadata") in TABLES), data
-    )
+    metadata = (path for path in sorted(data.glob("metadata.*")) if path.name.removeprefix("metadata") in TABLES)
+    return next(metadata, data)
 
 
 @shared
 def _library(path: Path | None, folder: Path | None) -> tuple[QuestionSet, Corpus | None]:
     questions = _read(path) if path else generate()
+    for page in files_under(folder, SUFFIXES) if folder else ():  # They are read only when an episode asks for one.
+        note_data(page)
     return questions, open_folder(folder, path) if folder else Corpus(questions.site) if questions.site else None
 
 

@@ -32,6 +32,7 @@ def load_tasks(game: "type[Game]", paths: tuple[Path, ...], holdout: float | Non
     files = [_read(game, path) for path in found]
     records = [record for file in files for record in file]
     identities = [" ".join(str(record[game.identity]).casefold().split()) for record in records]
+    splits: list[str]
     if holdout is None:
         splits = [side or "" for side in game.makers_sides([len(file) for file in files])]
     else:

@@ -128,6 +128,16 @@ def test_every_file_that_an_environment_reads_is_tied_to_the_run(folder, python)
         data.require_unchanged()
 
 
+def test_a_corpus_is_tied_to_the_run_before_any_page_is_fetched(folder):
+    (folder / "site").mkdir()
+    (folder / "site/a.html").write_text("<p>Ann</p>")
+    (folder / "q.csv").write_text("question,answer\n" + "".join(f"Who is {n}?,Ann\n" for n in range(50)))
+    data = surveyed("env.name=research", "env.data=q.csv", "env.corpus=site", "env.cache=cache").data
+    (folder / "site/a.html").write_text("<p>Bo</p>")
+    with pytest.raises(RunError, match=r"a\.html has changed"):
+        data.require_unchanged()
+
+
 def test_a_file_may_change_if_the_recipe_says_so(folder):
     surveyed("env.data=set").data.store(folder, None, resumed=False)
     (folder / "beside.txt").write_text("2")
