@@ -74,10 +74,12 @@ class Interview(Environment):
         reply, valid = "There is no such field.", False
         for column, value in zip(rows.columns, rows.fields[self._task], strict=True):
             if column_key(column) == column_key(spaced(text.removesuffix("?"))):
-                reply, valid = value or "empty", True
-                self._seen[column] = value
+                reply = self._seen[column] = value or "empty"
+                valid = True
         if self._questions == self.max_questions:
-            reply += "\nNow answer."
+            # A small model learns much sooner to use the fields when they stand together.
+            known = "".join(f"{column}: {value}\n" for column, value in sorted(self._seen.items()))
+            reply = f"{known}Now answer."
         info = {"state": f"{', '.join(sorted(self._seen))} after {self._questions}"}
         return Step([{"role": "user", "content": reply}], info=info, metrics={"valid_action": float(valid)})
 

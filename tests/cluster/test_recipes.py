@@ -13,6 +13,7 @@ from counterturn.cluster.recipe_files import BUILT_IN
 from counterturn.learner.scratch import TEMPLATE
 
 from support import alfworld
+from support.census import write_census
 from support.commands import GAMES, apart, contents, here, train
 from support.encoders import write_encoder
 from support.models import write_model
@@ -64,6 +65,8 @@ def test_a_built_in_recipe_passes_check_for_its_machine_and_is_stored_as_it_was_
     ] * name.endswith(("tau2", "usergym", "webarena"))
     overrides += ["env.columns=hair,job,city,pet,drink,hat,sport", "env.holdout=0.1"] * (name == "akinator-study")
     overrides += ["rollout.max_context=8192"] * (name == "colbench")  # SmolLM2's own.
+    if name.startswith("interview"):
+        overrides.append(f"env.data={write_census(tmp_path)}")
     if name.endswith("alfworld"):
         alfworld.require_alfworld()
         for task, split in enumerate(("train", "valid_seen")):

@@ -1,5 +1,4 @@
 import csv
-import itertools
 import random
 from collections import Counter
 
@@ -28,7 +27,8 @@ def test_the_policy_sees_only_the_fields_that_it_asks_for_and_wins_with_the_labe
     assert "relationship?" not in rules["content"]
     assert game.reset(6, 0).messages[0] == game.reset(5, 0).messages[0] == rules
     assert say(game, "Marital_Status?").observation[0]["content"] == row["marital_status"]
-    assert say(game, "<think>age?</think>sex").observation[0]["content"] == f"{row['sex']}\nNow answer."
+    known = f"marital status: {row['marital_status']}\nsex: {row['sex']}\n"
+    assert say(game, "<think>age?</think>sex").observation[0]["content"] == f"{known}Now answer."
     last = say(game, game.gold_answer())
     assert (last.reward, last.success, last.done) == (1, True, True)
     assert last.metrics == {"valid_action": 1, "questions": 2}
@@ -37,9 +37,9 @@ def test_the_policy_sees_only_the_fields_that_it_asks_for_and_wins_with_the_labe
 def test_the_label_cannot_be_asked_for_and_a_wasted_question_counts(tmp_path):
     game = interview(write_census(tmp_path), columns=("sex", "relationship"))
     game.reset(0, 0)
-    for text in ("relationship?", "sex? age?"):
+    for text, reply in (("relationship?", "There is no such field."), ("sex? age?", "Now answer.")):
         step = say(game, text)
-        assert step.observation[0]["content"].startswith("There is no such field.")
+        assert step.observation[0]["content"] == reply
         assert step.metrics == {"valid_action": 0}
     last = say(game, "sex?")
     assert (last.reward, last.done, last.metrics["valid_action"]) == (0, True, 0)
@@ -113,5 +113,5 @@ def test_on_the_real_table_the_choice_of_questions_decides_the_success(adult):
         return wins / len(tasks)
 
     assert len(tasks) >= 256
-    useless = itertools.repeat("native country?", 3)
+    useless = ["native country?"] * 3
     assert success(useless) < 0.35 < 0.75 < success(["sex?", "marital status?", "age?"])
