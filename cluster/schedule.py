@@ -13,8 +13,7 @@ def with_stored_schedule(recipe: Recipe, run: RunFolder) -> Recipe:
         return recipe
     stored = run.recipe()
     length = stored.get("schedule_steps", stored["steps"])
-    optimizer = recipe.sft if run.command() == "sft" else recipe.learner
-    if recipe.steps > length and optimizer.schedule != "constant":
+    if recipe.steps > length and recipe.learner.schedule != "constant":
         console.print(
             f"The learning rate's schedule ends at step {length}, and later steps train at a rate near 0. "
             f"Set schedule_steps={recipe.steps} to stretch the schedule, which raises the rate again."

@@ -81,6 +81,7 @@ def test_a_resumed_run_ends_as_one_that_never_stopped(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(RunFolder, "record", fail_after_step_3)
+        patch.setattr("counterturn.cluster.life.Life.save_after_error", lambda _: asyncio.sleep(0))  # As in a crash.
         assert train(stopped, *settings).code == 1
     assert "Resuming after step 2" in train(stopped, *settings).err
     assert (untimed(stopped), groups(stopped)) == (untimed(whole), groups(whole))
