@@ -11,8 +11,7 @@ from typing import Any
 
 from counterturn.envs.errors import InputError, require, suggest
 from counterturn.envs.protocol import Environment
-from counterturn.envs.user_code import call_from, current_folder, import_module
-from counterturn.envs.user_code import import_file as import_file
+from counterturn.envs.user_code import call_from, current_folder, import_file, import_module
 
 AGENT = "agent"
 ENVIRONMENTS = {

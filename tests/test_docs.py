@@ -21,8 +21,8 @@ from counterturn.cluster.url_evaluation import UrlOptions
 from counterturn.cluster.validation import validate
 from counterturn.credit import Method
 from counterturn.envs import Environment
-from counterturn.envs.plugins import import_file
 from counterturn.envs.signatures import require_protocol
+from counterturn.envs.user_code import import_file
 
 from support.commands import SIZES, here, metrics, train
 from support.examples import PAGES, ROOT, blocks

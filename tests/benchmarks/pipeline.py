@@ -45,10 +45,12 @@ def scripted_replica(slots, seconds):
                 assert len(requests) == 1
                 async with self.slots:
                     await asyncio.sleep(seconds)
-            return [
-                Reply(ids=[40 + own.seed % 50], logprobs=[-1.0], first_version=first, last_version=self.version)
-                for own in requests
-            ]
+            return [self.reply(own, first) for own in requests]
+
+        def reply(self, request, first):
+            token, count = 40 + request.seed % 50, request.likeliest
+            likeliest = {"top_ids": [[token] * count], "top_logprobs": [[-1.0] * count]} if count else {}
+            return Reply(ids=[token], logprobs=[-1.0], first_version=first, last_version=self.version, **likeliest)
 
         async def receive(self, manifest, version):
             self.version = version
