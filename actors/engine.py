@@ -32,6 +32,8 @@ class EngineOptions:
     tensor_parallel: int = 1
     gpu_memory: float = 0.85
     sleeps: bool = False
+    patience: float | None = None
+    """Seconds after which an engine's own process that does not answer is killed. None never kills it."""
     images: Mapping[str, Any] = field(default_factory=dict)
     """Settings of the image processor."""
 
