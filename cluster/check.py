@@ -4,6 +4,7 @@ from typing import Any
 
 from counterturn.cluster.conformance import conform
 from counterturn.cluster.memory import estimate_memory, require_memory
+from counterturn.cluster.new_run import require_comparison, with_fitted_rate
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.plan import make_plan
 from counterturn.cluster.projection import project
@@ -11,8 +12,9 @@ from counterturn.cluster.ray_host import joined
 
 
 def check_recipe(recipe: Recipe, address: str | None, *, live: bool, conformance: bool) -> dict[str, Any]:
+    require_comparison(recipe)
     with joined(address) as cluster:
-        plan = make_plan(recipe, training=True, cluster=cluster)
+        plan = make_plan(with_fitted_rate(recipe), training=True, cluster=cluster)
         memory = estimate_memory(plan)
         warnings = plan.warnings + require_memory(plan, memory)
         result = plan.describe() | {"memory_gib": memory}

@@ -52,6 +52,9 @@ def parse_recipe(table: Table) -> Recipe:
     others = ("env.name", "env.data", "env.split", "credit.method", "llm.user.model")
     settings = validate(Settings, rest, "", others)
     settings["model"] = dataclasses.replace(settings["model"], path=located_model(settings["model"].path))
+    if (learner := settings["learner"]).tiny_lr is not None:
+        change = {"tiny_lr": None} if "lr" in rest["learner"] else {"lr": learner.tiny_lr}
+        settings["learner"] = dataclasses.replace(learner, **change)
     roles = parse_roles(llm, (evaluation or {}).get("llm", {}))
     roles = {name: dataclasses.replace(role, model=located_model(role.model)) for name, role in roles.items()}
 
@@ -103,6 +106,7 @@ def recipe_table(recipe: Recipe) -> Table:
     """Every key with its value, in the form that `parse_recipe` reads."""
     table = {own.name: getattr(recipe, own.name) for own in dataclasses.fields(Settings)}
     table["model"] = dataclasses.replace(recipe.model, path=_portable(recipe.model.path))
+    table["learner"] = dataclasses.replace(recipe.learner, tiny_lr=None)  # `lr` holds the rate that was chosen.
     table["eval"] = dataclasses.asdict(recipe.eval)
     for name, role in recipe.roles.items():
         section = (table["eval"] if name.startswith("eval.") else table).setdefault("llm", {})

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from counterturn.cluster.display import console
 from counterturn.cluster.earlier_defaults import with_values
+from counterturn.cluster.new_run import require_comparison, with_fitted_rate
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.recipe import parse_recipe, recipe_table
 from counterturn.cluster.run_folder import RunFolder
@@ -17,17 +18,22 @@ from counterturn.envs.errors import RunError
 from counterturn.learner.model_files import pinned, split_revision
 
 
-def as_begun(recipe: Recipe, run: RunFolder) -> Recipe:
-    """Returns the recipe with the run's own defaults and Hub commit. A new run gets the model's current commit."""
-    if run.has_begun():
-        now = flatten(recipe_table(recipe))
-        if kept := {key: value for key, value in run.earlier_values(now).items() if now.get(key) != value}:
-            listed = ", ".join(f"{key}={value}" for key, value in kept.items())
-            console.print(f"{run.path.name} began under earlier defaults, and keeps them: {listed}.")
-            recipe = parse_recipe(with_values(recipe_table(recipe), kept))
-        stored = str(run.recipe()["model"]["path"])
-        if split_revision(stored)[0] == recipe.model.path:
-            recipe = replace(recipe, model=replace(recipe.model, path=stored))
+def as_begun(recipe: Recipe, run: RunFolder, supervised: bool = False) -> Recipe:
+    """Returns the recipe with the run's own defaults, rate and Hub commit. A new run gets today's."""
+    if not run.has_begun():
+        if not supervised:
+            require_comparison(recipe)
+        return with_fitted_rate(with_pinned_model(recipe), supervised)
+    stored = run.recipe()
+    if split_revision(path := str(stored["model"]["path"]))[0] == recipe.model.path:
+        recipe = replace(recipe, model=replace(recipe.model, path=path))
+    if stored["learner"]["lr"] != recipe.learner.lr:  # An earlier release gave a wide model the tiny model's rate.
+        recipe = with_fitted_rate(recipe, supervised)
+    now = flatten(recipe_table(recipe))
+    if kept := {key: value for key, value in run.earlier_values(now).items() if now.get(key) != value}:
+        listed = ", ".join(f"{key}={value}" for key, value in kept.items())
+        console.print(f"{run.path.name} began under earlier defaults, and keeps them: {listed}.")
+        recipe = parse_recipe(with_values(recipe_table(recipe), kept))
     return with_pinned_model(recipe)
 
 

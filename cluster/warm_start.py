@@ -117,7 +117,7 @@ class _Imitation:
 def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
     """Trains or resumes the supervised run in `out`, and returns its summary."""
     began, run = time.perf_counter(), RunFolder(out)
-    recipe = recipe if recipe.sft.scratch else as_begun(recipe, run)
+    recipe = recipe if recipe.sft.scratch else as_begun(recipe, run, supervised=True)
     run.require_fit(recipe, "sft")
     recipe, resumed = with_stored_schedule(recipe, run), run.checkpoints.last() > 0
     device = choose_device(recipe, "sft")

@@ -28,6 +28,8 @@ from counterturn.learner.work import Work
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerOptions(PolicyOptions, OptimizerOptions):
+    tiny_lr: float | None = field(default=None, compare=False)
+    """Where `lr` is not set: the rate for a model of width 256 or less. A wider one gets [a lower one](recipes.md)."""
     minibatches: int = 1
     """Optimiser updates in a step. Above 1, the step makes a separate scoring pass first."""
     token_budget: int = 8192
