@@ -170,12 +170,11 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
             "To learn this task it needs `counterturn sft` on it first, or a real model in model.path."
         )
     if any(start.tools for start in found.starts) and not chat.call_syntax:
-        require(
-            not chat.writes_calls,
-            "The model's chat template writes tool calls in a syntax that Counterturn does not read, so no call would "
-            "reach the environment. Use another model, or describe the tools in the prompt, not in Start.tools.",
+        calls = "tool calls in a syntax that Counterturn does not read" if chat.writes_calls else "no tool calls"
+        raise InputError(
+            f"The model's chat template writes {calls}, so no call would reach the environment. "
+            "Use another model, or describe the tools in the prompt, not in Start.tools."
         )
-        warnings.append("The model's chat template has no syntax for tool calls, so actions arrive as text alone.")
     if (
         placement.sizes["learner"]
         and not (recipe.sft.scratch or recipe.learner.lora)

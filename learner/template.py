@@ -10,6 +10,7 @@ from typing import Any
 
 from jinja2 import Environment, TemplateError, meta
 
+from counterturn.envs.calls import CLOSE, OPEN
 from counterturn.envs.errors import InputError, require, suggest
 from counterturn.envs.images import names_in
 from counterturn.envs.protocol import Message
@@ -50,8 +51,11 @@ class ChatTemplate:
         self._tools = byte_cached(lambda tools: json.dumps(self.controls.escape_data(json.loads(tools))))
         self._short_ids = False
         """Some of Mistral's templates refuse any other call id than nine letters and digits."""
+        self._calls_as_text = False
+        """SmolLM3's template asks for JSON in `<tool_call>`, and expects the calls to be part of the content."""
         call = for_template(calling("", [EXAMPLE], 0))
         self._short_ids = not self._accepts(call) and self._accepts(_with_short_ids(call))
+        self._calls_as_text = self._asks_for_calls_that_it_drops()
         self._require_arguments()
 
     def render(self, messages: list[Message], tools: Tools, prompt: bool = True) -> str:
@@ -70,6 +74,12 @@ class ChatTemplate:
     def _accepts(self, call: Message) -> bool:
         with suppress(InputError):
             return bool(self._apply([*QUESTION, call], TOOLS, prompt=False))
+        return False
+
+    def _asks_for_calls_that_it_drops(self) -> bool:
+        with suppress(InputError):
+            text = self._apply([*QUESTION, for_template(calling("", [(ACTION, {})], 0))], TOOLS, prompt=False)
+            return OPEN in text and ACTION not in text
         return False
 
     def _already_meets(self, key: str) -> bool:
@@ -146,6 +156,7 @@ class ChatTemplate:
         raise InputError(f"The model's chat template leaves out or repeats a message, of those from: {roles}.")
 
     def _apply(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
+        messages = [_with_calls_as_text(message) for message in messages] if self._calls_as_text else messages
         messages = [self._sight.with_parts(own) for own in messages] if self._sight else messages
         messages = [_with_short_ids(message) for message in messages] if self._short_ids else messages
         try:
@@ -167,6 +178,14 @@ def _stand_in(index: int, role: str, calls: int) -> Message:
     if calls:
         return for_template(calling(content, [EXAMPLE] * calls, 0))
     return (RESULT if role == "tool" else {}) | {"role": role, "content": content}
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    if not (calls := message.get("tool_calls")):
+        return message
+    functions = ({key: call["function"][key] for key in ("name", "arguments")} for call in calls)
+    texts = [f"{OPEN}\n{json.dumps(own, ensure_ascii=False)}\n{CLOSE}" for own in functions]
+    return message | {"content": "\n".join(filter(None, [message["content"], *texts]))}
 
 
 def _with_short_ids(message: Message) -> Message:

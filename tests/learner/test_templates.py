@@ -59,8 +59,9 @@ def test_a_system_prompt_that_the_template_moves_is_in_each_context_once(tmp_pat
     [
         (NEWLINES.replace("in messages", "in messages[-3:]"), "leaves out or repeats a message"),
         (NEWLINES.replace("call.function | tojson", "call.function.name"), "a syntax that Counterturn does not read"),
+        (NEWLINES.replace("m.tool_calls or []", "[]"), "writes no tool calls"),
     ],
-    ids=["message", "call"],
+    ids=["message", "call", "no calls"],
 )
 def test_start_up_refuses_a_template_that_would_lose_a_message_or_a_call(tmp_path, template, error):
     with pytest.raises(InputError, match=error):
