@@ -13,6 +13,7 @@ from counterturn.cluster.viewer.document import as_json, document
 from counterturn.cluster.viewer.groups import find_group
 from counterturn.cluster.viewer.listing import Filter, page
 from counterturn.cluster.viewer.overview import overview, stamp
+from counterturn.cluster.viewer.peers import is_another_user
 from counterturn.cluster.viewer.tokens import Tokens
 from counterturn.envs.errors import InputError, require
 from counterturn.envs.images import NAME
@@ -28,6 +29,8 @@ def application(run: RunFolder, host: str) -> web.Application:
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         if not _is_ours(request.headers.get("Host", ""), host):
             raise web.HTTPForbidden(text="Ask for this page by its address, or by the name given to --host.")
+        if request.transport is None or _is_from_another_user(request.transport):
+            raise web.HTTPForbidden(text="Another user of this machine started this viewer.")
         return await handler(request)
 
     async def confine(_: web.Request, response: web.StreamResponse) -> None:
@@ -88,6 +91,12 @@ def _number(query: Query, name: str) -> int:
     text = query.get(name, "")
     require(text.isdecimal() and len(text) < 20, f"The {name} must be a number, and is {text!r}.")
     return int(text)
+
+
+def _is_from_another_user(connection: asyncio.BaseTransport) -> bool:
+    """Says whether another user has connected on loopback. An address that `--host` opens is open to all."""
+    client, server = (connection.get_extra_info(end) for end in ("peername", "sockname"))
+    return ipaddress.ip_address(server[0]).is_loopback and is_another_user(client[1], server[1])
 
 
 def _is_ours(header: str, host: str) -> bool:

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import shutil
 import signal
@@ -140,6 +141,22 @@ def test_cvts_kept_arm_stands_at_the_turn_that_it_keeps():
     turns = [pair for own in episodes for pair in enumerate(own["turns"])]
     starts = {(branch["label"], branch["first"] - number) for number, own in turns for branch in own["branches"]}
     assert starts == {("deletion", 0), ("perturbation", 0), ("kept", 1)}
+
+
+def test_another_user_of_the_machine_is_refused(mixed, monkeypatch):
+    with viewing(mixed) as url:
+        assert get(url, "/api/overview")[0] == 200
+        if user := os.getuid():  # Only root can act as another user, so here the server passes for one.
+            monkeypatch.setattr(os, "getuid", lambda: user + 1)
+        os.seteuid(user or 65534)
+        try:
+            client = socket.socket()
+        finally:
+            os.seteuid(user)
+        with client, client.makefile("rb") as response:
+            client.connect(("127.0.0.1", urlsplit(url).port))
+            client.sendall(b"GET /api/overview HTTP/1.0\r\nHost: localhost\r\n\r\n")
+            assert response.readline().split()[1] == b"403"
 
 
 def test_the_server_answers_only_to_its_own_names_and_refuses_bad_questions(mixed):
