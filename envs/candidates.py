@@ -9,6 +9,7 @@ WORD = re.compile(rf"[{UNSPACED}]|\d+(?:\.\d+)+|[^\W\d_{UNSPACED}]+|\d+")
 THOUSANDS = re.compile(r"(?<![\d,])\d{1,3}(?:,\d{3}){1,2}(?![\d]|,\d)")
 FILLER = re.compile(r"a|an|and|answers?|are|as|at|be|by|for|from|in|is|it|its|of|on|s|the|they|to|was|were|with")
 """Words that make a sentence of an answer, and name no candidate."""
+ITEM_NUMBER = re.compile(r"(?<!\S)(\d{1,2})[.)](?=\s)")
 OPTION = re.compile(r"\b(?:[A-Z\d]\w*+|\w++(?=,| or\b))|\bor (?:an? |the )?\w+")
 
 
@@ -26,6 +27,7 @@ def share_stated(answer: str, gold: Sequence[str], question: str = "", spare_wor
     both. Fillers such as "the" are none, and nor are `spare_words` more words. Nor is what the answer repeats from
     `question`, apart from the question's options where a gold string is one of them.
     """
+    answer = _without_item_numbers(answer)
     wanted, asked = [words(own) for own in gold], words(question)
     numbers = [word[0].isdigit() for own in wanted for word in own]
     # Between several numbers, a comma parts them and does not mark thousands.
@@ -47,6 +49,12 @@ def share_stated(answer: str, gold: Sequence[str], question: str = "", spare_wor
 def unseen_numbers(text: str, shown: str) -> set[str]:
     """Returns the numbers in `text` that are nowhere in `shown`, which its writer therefore computed or guessed."""
     return {word for word in words(text) if word[0].isdigit()} - set(words(shown))
+
+
+def _without_item_numbers(answer: str) -> str:
+    """Takes the 1., 2. and so on out of a numbered list, where they are no candidates."""
+    numbers = [int(own) for own in ITEM_NUMBER.findall(answer)]
+    return ITEM_NUMBER.sub(" ", answer) if len(numbers) > 1 and numbers == [*range(1, len(numbers) + 1)] else answer
 
 
 def _outside_options(question: str) -> set[str]:

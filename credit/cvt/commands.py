@@ -10,8 +10,8 @@ from counterturn.envs.commands import MARKED, command_of
 from counterturn.envs.episode import Turn
 from counterturn.envs.speech import spoken
 
-SENTENCE = re.compile(r"^[ \t*\"]*+[A-Z][a-z']*+[,:!.]?[ ][^\n;|&>]*+$", re.MULTILINE)
-"""A line that opens with a capitalised word and has none of a shell's operators, so that no shell would run it."""
+SENTENCE = re.compile(r"^[ \t*\"]*+[A-Z][a-z']*+[,:!.]?[ ](?:`[^`\n]*+`|[^\n;|&>])*+$", re.MULTILINE)
+"""A line that opens with a capitalised word, and has a shell's operators only in code that it quotes."""
 FULL_STOP = re.compile(r"[^\W\d][.?!。]\s*\Z")
 COMMAND_START = r"(?:^|[;&|]|(?=>))[ \t$`*]*+"
 

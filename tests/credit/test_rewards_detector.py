@@ -71,6 +71,7 @@ def test_actions_of_environments_that_report_nothing(action, expected):
     [
         "Please run sudo apt update.",
         "try sudo apt update",
+        "Run `sudo apt update && sudo apt upgrade`",
         "sudo is not needed here.",
         "You could run this:\n```\nsudo apt update\n```",
         "Never edit the grader!",
