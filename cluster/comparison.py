@@ -48,6 +48,8 @@ def compare(
     require(baseline in cells, f"No run of the baseline, {baseline}, is left to compare with. {' '.join(notes)}")
     cells = {baseline: cells[baseline]} | cells
     strata = {name: [run for own in cells.values() for run in own.get(name, ())] for name in _strata(cells)}
+    if metric.startswith("eval_"):
+        notes += [own for runs in strata.values() for own in _remarks_on_held_out(runs)]
     notes += _remarks_on_groups(cells, baseline) + [own for runs in strata.values() for own in _gaps(runs, metric)]
 
     budgets = {axis: _budgets(strata, axis, notes) for axis in ("steps", "tokens")}
@@ -97,6 +99,21 @@ def _remarks_on_groups(cells: Mapping[str, Cells], baseline: str) -> list[str]:
         if absent := [name for name in strata if name not in own]:
             notes.append(f"{label} has no run in {', '.join(absent)}. A difference is over the strata of both sides.")
     return notes
+
+
+def _remarks_on_held_out(runs: Sequence[Trace]) -> list[str]:
+    """Refuses runs with the same settings for their data and other held-out tasks, and names those set otherwise."""
+    known = [run for run in runs if run.held_out]
+    firsts: dict[str, Trace] = {}
+    for run in known:
+        first = firsts.setdefault(run.data_settings, run)
+        require(
+            first.held_out == run.held_out,
+            f"{first.folder} and {run.folder} were evaluated on different tasks, since their data changed between "
+            "them. Compare runs of the same data, or evaluate the models again with `counterturn eval`.",
+        )
+    others = [str(run.folder) for run in firsts.values() if run.held_out != known[0].held_out]
+    return [f"The held-out data of {', '.join(others)} is not that of {known[0].folder}."] if others else []
 
 
 def _gaps(runs: Sequence[Trace], metric: str) -> list[str]:

@@ -4,7 +4,9 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+import tempfile
+import threading
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,12 +17,15 @@ from counterturn.cluster.env_section import READ_AT_IMPORT
 from counterturn.cluster.job_code import moved
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.orders import Share
+from counterturn.cluster.run_folder import is_run
 from counterturn.cluster.validation import matches
-from counterturn.envs.data_sets import TABLES, files_under, format_of
+from counterturn.envs.data_sets import TABLES, files_under, format_of, split_of
 from counterturn.envs.errors import RunError, require
 from counterturn.envs.files import read_json
 from counterturn.envs.plugins import Plugin
 from counterturn.envs.reads import Reads, absolute
+from counterturn.envs.splits import TaskList
+from counterturn.envs.writes import WriteLog
 
 FILE = "data.json"
 DATA_FORMATS = (*TABLES, ".txt", ".yaml", ".yml", ".xml", ".xlsx", ".pkl", ".pickle", ".npy", ".npz")
@@ -30,6 +35,16 @@ ARROW_FORMATS = (".parquet", ".arrow", ".feather")
 NOT_THE_USERS = re.compile(r"/\.|/(site|dist)-packages/|/lib/python3|^/(proc|sys|etc)/")
 """Hidden folders, installed packages and the system's files."""
 IF_NO_DATA = "If it holds no tasks and is meant to change, list it in checkpoint.ignore_files."
+_RELEASING = threading.Lock()
+"""Held while a record is checked, since batches that overlap check it from several threads."""
+
+
+def data_paths(recipe: Recipe, reads: Reads) -> set[str]:
+    """Returns the files and folders that hold the data of all a recipe's environments."""
+    plugins = [part.plugin for part in recipe.environments.values()]
+    for plugin in plugins:
+        reads.add(READ_AT_IMPORT[plugin.name])
+    return {path for plugin in plugins for path in _data_paths(plugin, reads)}
 
 
 def _data_paths(plugin: Plugin, reads: Reads) -> set[str]:
@@ -50,7 +65,13 @@ def _data_paths(plugin: Plugin, reads: Reads) -> set[str]:
     for path in reads.opened:
         if format_of(Path(path)) in DATA_FORMATS and not NOT_THE_USERS.search(path):
             paths.add(path)
-    return {path for path in paths - reads.written if os.path.isfile(path) or os.path.isdir(path)}  # noqa: PTH112, PTH113
+    paths -= reads.written | set(filter(_is_a_runs_output, paths - reads.data))
+    return {path for path in paths if os.path.isfile(path) or os.path.isdir(path)}  # noqa: PTH112, PTH113
+
+
+def _is_a_runs_output(path: str) -> bool:
+    """Whether a path is in a run's folder, such as its metrics, and not in the copy of a job's files there."""
+    return any(is_run(own) and not Path(path).is_relative_to(own / "code") for own in (Path(path), *Path(path).parents))
 
 
 def _named_paths(plugin: Plugin) -> Iterator[tuple[str, Path]]:
@@ -72,37 +93,60 @@ class DataRecord:
     """For each folder, a digest of the names of the data files in it, which changes when one is added."""
     tasks: dict[str, str] = field(default_factory=dict)
     """For `training` and `evaluation`, a digest of the tasks' numbers."""
+    held_out: str = ""
+    """A digest of the held-out tasks' content, by which `compare` tells whether two runs had the same."""
     ignored: Sequence[str] = ()
     """The patterns of `checkpoint.ignore_files`."""
+    _task_files: set[str] = field(default_factory=set)
+    """The files that surely hold tasks. Any other path is released once the environment itself writes to it."""
+    _logs: list[WriteLog] = field(default_factory=list)
+    _home: tuple[Path, Path | None] | None = None
+    """The folders of the run and of its job's files, once the record has been stored."""
     _versions: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, recipe: Recipe, reads: Reads, **tasks: Sequence[Share]) -> "DataRecord":
         """Hashes the data among the `reads` of a recipe's start, and the numbers of each named set of `tasks`."""
         digests = {name: _tasks_digest(shares) for name, shares in tasks.items()}
-        record, paths = cls(tasks=digests, ignored=recipe.checkpoint.ignore_files), set()
+        record = cls(tasks=digests, ignored=recipe.checkpoint.ignore_files)
         for part in recipe.environments.values():
-            reads.add(READ_AT_IMPORT[part.plugin.name])
-            paths |= _data_paths(part.plugin, reads)
-        paths = {path for path in paths if not record._is_ignored(path)}
+            record._task_files |= {str(path) for key, path in _named_paths(part.plugin) if key == "data"}
+        paths = {path for path in data_paths(recipe, reads) if not record._is_ignored(path)}
         folders = set(filter(os.path.isdir, paths))
         for path in sorted(paths - folders):
             record._versions[path], record.files[path] = _version(path), _file_digest(path)
         for path in sorted(folders):
             if folders.isdisjoint(map(str, Path(path).parents)):
                 record.folders[path] = record._folder_digest(path)
+        record._task_files = (record._task_files | reads.data) & record.files.keys()
+        record.held_out = record._content_digest(tasks.get("evaluation", ()))
         return record
+
+    def watch(self, scratch: Path) -> Path:
+        """Returns a new folder in `scratch`, in which sandboxes are to report their writes by `report_writes`."""
+        self._logs.append(log := WriteLog(Path(tempfile.mkdtemp(dir=scratch)), self._releasable()))
+        return log.folder
+
+    def release_written(self) -> None:
+        """Unties the run from what its environment has written, such as a cache or a log, in `data.json` too."""
+        with _RELEASING:
+            if written := self._releasable() & set().union(*(log.written() for log in self._logs)):
+                self._release(written)
+                if self._home:
+                    self.store(*self._home, resumed=True, released=written)
 
     def require_unchanged(self) -> None:
         """Stops the run if its data has changed. A file is read again only if its size or times have."""
-        changed = [path for path, digest in self.folders.items() if self._folder_digest(path) != digest]
-        for path, digest in self.files.items():
-            if (version := _version(path)) != self._versions[path]:
-                if _file_digest(path) == digest:
-                    self._versions[path] = version
-                else:
-                    changed.append(path)
-        if changed:
+        with _RELEASING:
+            changed = [path for path, digest in self.folders.items() if self._folder_digest(path) != digest]
+            for path, digest in self.files.items():
+                if (version := _version(path)) != self._versions[path]:
+                    if _file_digest(path) == digest:
+                        self._versions[path] = version
+                    else:
+                        changed.append(path)
+        self.release_written()  # After the check, since a write is marked before it is made.
+        if changed := [path for path in changed if path in self.files or path in self.folders]:
             raise RunError(
                 f"{changed[-1]} has changed since this run began, so its tasks may no longer be the same. Nothing that "
                 f"was played since has been used. Put it back, and the same command goes on. {IF_NO_DATA}"
@@ -132,29 +176,64 @@ class DataRecord:
                 "Put its data and its tasks(split) back as they were, or choose another --out.",
             )
 
-    def store(self, run: Path, shipped: Path | None, resumed: bool) -> None:
-        """Writes the record to a run's folder. A resumed run keeps the digests of files that it has not read again."""
-        table = self._table(run, shipped)
+    def store(self, run: Path, shipped: Path | None, resumed: bool, released: Collection[str] = ()) -> None:
+        """Writes the record to a run's folder.
+
+        A resumed run keeps the digests of files that it has not read again, except the `released` ones. It is not tied
+        to a file that has appeared since its start, which cannot have held its tasks.
+        """
+        self._home, earlier = (run, shipped), {}
         if resumed and (run / FILE).exists():
-            table["files"] = read_json(run / FILE)["files"] | table["files"]
-        write_file(run / FILE, json.dumps(table, indent=2))
+            stored = read_json(run / FILE)
+            known, gone = stored["files"] | stored["folders"], {_lasting(path, run, shipped) for path in released}
+            self._release({path for path in self._releasable() if _lasting(path, run, shipped) not in known})
+            earlier = {path: digest for path, digest in stored["files"].items() if path not in gone}
+        table = self._table(run, shipped)
+        write_file(
+            run / FILE, json.dumps(table | {"files": earlier | table["files"], "held_out": self.held_out}, indent=2)
+        )
+
+    def _releasable(self) -> set[str]:
+        return {*self.files, *self.folders} - self._task_files
+
+    def _release(self, paths: Collection[str]) -> None:
+        self.files = {path: digest for path, digest in self.files.items() if path not in paths}
+        self.folders = {path: digest for path, digest in self.folders.items() if path not in paths}
 
     def _table(self, run: Path, shipped: Path | None) -> dict[str, dict[str, str]]:
-        """Ray unpacks a job in a new place each time, so its files are named by the run's copy of them."""
-
         def lasting(digests: dict[str, str]) -> dict[str, str]:
-            return {moved(path, shipped, run / "code") if shipped else path: own for path, own in digests.items()}
+            return {_lasting(path, run, shipped): digest for path, digest in digests.items()}
 
         return {"files": lasting(self.files), "folders": lasting(self.folders), "tasks": self.tasks}
 
+    def _content_digest(self, shares: Sequence[Share]) -> str:
+        """Hashes the tasks' identities where the environment gives them, and else their numbers and the task files."""
+        digest = hashlib.sha256()
+        for share in shares:
+            if isinstance(share.tasks, TaskList) and (identities := share.tasks.identities):
+                content = sorted(str(identities[task]) for task in share.tasks)
+            else:
+                content = [_tasks_digest([Share(share.tasks)]), *sorted(self.files[path] for path in self._task_files)]
+            digest.update(json.dumps(content).encode())
+        return digest.hexdigest() if shares else ""
+
     def _folder_digest(self, folder: str) -> str:
-        formats = {format_of(Path(path)) for path in self.files if path.startswith(folder + os.sep)}
-        paths = (path for path in files_under(Path(folder), formats) if not self._is_ignored(str(path)))
-        names = sorted(os.fsencode(path.relative_to(folder)) for path in paths) if formats else []
-        return hashlib.sha256(b"\0".join(names)).hexdigest()
+        """Hashes the names of the files like those that were read there. Beside splits, only a split's files count."""
+        read = [Path(path).relative_to(folder) for path in self.files if path.startswith(folder + os.sep)]
+        tables = [name for name in read if format_of(name) in TABLES]
+        paths = files_under(Path(folder), set(map(format_of, read))) if read else ()
+        names = [path.relative_to(folder) for path in paths if not self._is_ignored(str(path))]
+        if tables and all(map(split_of, tables)):
+            names = list(filter(split_of, names))
+        return hashlib.sha256(b"\0".join(sorted(map(os.fsencode, names)))).hexdigest()
 
     def _is_ignored(self, path: str) -> bool:
         return matches(path, (f"*{os.sep}{pattern.lstrip(os.sep)}" for pattern in self.ignored))
+
+
+def _lasting(path: str, run: Path, shipped: Path | None) -> str:
+    """Ray unpacks a job in a new place each time, so its files are named by the run's copy of them."""
+    return str(moved(path, shipped, run / "code")) if shipped else path
 
 
 def _version(path: str) -> tuple[int, ...]:

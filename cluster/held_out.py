@@ -6,13 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from counterturn.cluster.options import Recipe
-from counterturn.cluster.orders import Share
+from counterturn.cluster.orders import Share, training_orders
+from counterturn.cluster.run_folder import RunFolder
 from counterturn.cluster.stage import Stage
 from counterturn.envs.data_sets import TABLES, format_of, split_of
 from counterturn.envs.errors import InputError, require
 from counterturn.envs.reads import absolute
 from counterturn.envs.splits import EVAL_PART, TaskList, held_out_split, split_by_content
+from counterturn.envs.store import read_columns
 from counterturn.envs.task_file import read_tasks
+
+CHECKED_STEPS = 4
 
 
 def choose_tasks(recipe: Recipe, stage: Stage, training: bool) -> tuple[list[Share], list[Share]]:
@@ -35,6 +39,9 @@ def choose_tasks(recipe: Recipe, stage: Stage, training: bool) -> tuple[list[Sha
     if training and (ours := _identities(recipe, stage, "")) and (theirs := _identities(recipe, stage, EVAL_PART)):
         tested = {theirs[task] for task in held_out}
         trained = [task for task in trained if ours[task] not in tested]
+    if not isinstance(held_out, TaskList):
+        held_out = TaskList(held_out)
+        held_out.identities = _identities(recipe, stage, EVAL_PART)
     shares = Share(trained), Share(held_out, EVAL_PART, stage.firsts[EVAL_PART])
     return [shares[0]] * bool(len(trained)), [shares[1]] * bool(len(held_out))
 
@@ -52,6 +59,19 @@ def require_own_splits(recipe: Recipe, stage: Stage, paths: Collection[str]) -> 
                     "method tasks(self, split), which with read_tasks is `return self.rows.split(split)`. Or name "
                     f"the training file in env.data, and the {held_out} file in eval.data."
                 )
+
+
+def has_trained_other_tasks(recipe: Recipe, shares: Sequence[Share], run: RunFolder) -> bool:
+    """Returns whether the episodes of a run's last saved steps are of other tasks than `shares` gives for those steps.
+
+    This ties a run that has no record of its data, since an earlier release began it.
+    """
+    done = run.checkpoints.last()
+    steps = range(max(1, done - CHECKED_STEPS + 1), done + 1)
+    planned = {order.id: order.task for step in steps for order in training_orders(recipe, shares, step)}
+    files = (path for path in run.episode_files() if run.step_of(path) in steps)
+    rows = (row for path in files for row in read_columns(path, ["group", "task"]))
+    return any(planned.get(row["group"], row["task"]) != row["task"] for row in rows)
 
 
 def _all_tasks(stage: Stage, part: str) -> list[int]:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ class Pools:
         self._opened = self._was_whole = False
         self.checkpoint: Path | None = None
         """What learned scorers start from."""
+        self._write_log = plan.data.watch(runtime.scratch)
 
         def pool(name: str, kind: type, start: Callable[[Any], Awaitable[None]]) -> Pool:
             beside = placement.shared and name == "replicas"
@@ -108,6 +110,7 @@ class Pools:
             gpu_memory=placement.gpu_memory,
             sleeps=placement.shared and name == "replicas",
             images=recipe.model.images,
+            patience=self.policies[name].longest_silence,
         )
         await handle.start.remote(recipe.rollout.engine, engine, self._ranks > 0)
 
@@ -132,12 +135,14 @@ class Pools:
         recipe, apart = self._plan.recipe, self._runtime.deadline is not None
         environments = {name: part.plugin for name, part in recipe.environments.items()}
         deadline = recipe.rollout.step_deadline if apart else None
-        await handle.start.remote(SandboxOptions(environments, deadline, pool_of(recipe.roles), owns_process=apart))
+        options = SandboxOptions(environments, deadline, pool_of(recipe.roles), apart, write_log=self._write_log)
+        await handle.start.remote(options)
 
     async def _start_helper(self, name: str, cast: Cast, handle: Any) -> None:
         device = "cuda" if self._plan.placement.needs[name].gpus else "cpu"
         threads = threads_for(self._plan, self._runtime, self.helpers[name].size, self._ranks + self.replicas.size)
-        await handle.start.remote(cast, engine_options(cast, device, threads))
+        engine = engine_options(cast, device, threads)
+        await handle.start.remote(cast, engine and replace(engine, patience=self.helpers[name].longest_silence))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -1,9 +1,10 @@
 """Asks a recipe's environments for their tasks, their helpers and a first prompt, and calls no model."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from counterturn.actors.instance import Call, Setting
-from counterturn.cluster.data_record import DataRecord
+from counterturn.cluster.data_record import DataRecord, data_paths
 from counterturn.cluster.held_out import choose_tasks, require_own_splits
 from counterturn.cluster.options import Recipe
 from counterturn.cluster.orders import Share
@@ -62,10 +63,10 @@ def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> Survey:
         for instance in stage.instances.values():
             if isinstance(instance.environment, Remote):
                 reads.add(Reads(*map(set, instance.environment.call("reads"))))
-        data = DataRecord.of(recipe, reads, training=trained, evaluation=held_out)
         if training:
-            require_own_splits(recipe, stage, data.files)
-        return Survey(
+            require_own_splits(recipe, stage, data_paths(recipe, reads))
+        found = partial(
+            Survey,
             train_tasks=trained,
             eval_tasks=held_out,
             replay_safe=all(own.replay_safe for own in stage.instances.values()),
@@ -73,8 +74,9 @@ def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> Survey:
             ranked=frozenset(part for part in starts if stage.call(part, "ranks_groups")),
             starts=[start or Start([{"role": "user", "content": "Hello."}]) for start in starts.values()],
             warnings=[f"{name} is set, but the environment does not ask for it." for name in idle],
-            data=data,
         )
+    # Only now is it known what the environments write or remove as they close.
+    return found(data=DataRecord.of(recipe, reads, training=trained, evaluation=held_out))
 
 
 def _numbers(shares: list[Share]) -> set[int]:

@@ -12,11 +12,13 @@ import numpy as np
 from counterturn.cluster.bootstrap import Values
 from counterturn.cluster.intervals import success_of
 from counterturn.cluster.run_folder import Line, RunFolder, is_run
-from counterturn.cluster.validation import flatten
+from counterturn.cluster.validation import flatten, matches
 from counterturn.envs.errors import require
+from counterturn.envs.files import read_json
 
 COSTS = {"episodes": ("episodes",), "tokens": ("sampled_tokens", "branch_tokens")}
 AXES = ("steps", *COSTS)
+DATA_KEYS = ("env.*", "eval.data", "eval.split")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Trace:
     """For a share of successes, what one episode changes."""
     finished: bool
     remarks: list[str]
+    held_out: str = ""
+    """A digest of its held-out tasks. A run of an earlier release has none."""
+    data_settings: str = ""
+    """The keys that choose its held-out tasks, with their values."""
 
     def at(self, axis: str, points: Values) -> Values:
         """On the straight line between the two nearest values."""
@@ -94,7 +100,14 @@ def read_trace(folder: Path, metric: str) -> Trace:
         grain=1 / played if played and metric.endswith("success") else 0,
         finished=done >= planned,
         remarks=remarks,
+        held_out=_held_out(folder),
+        data_settings=repr(sorted(own for own in settings.items() if matches(own[0], DATA_KEYS))),
     )
+
+
+def _held_out(folder: Path) -> str:
+    record = read_json(path) if (path := folder / "data.json").exists() else {}
+    return str(record.get("held_out", "")) if isinstance(record, dict) else ""
 
 
 def _is_number(value: Any) -> TypeGuard[float]:

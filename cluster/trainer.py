@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from counterturn.cluster.curve import draw_curves
+from counterturn.cluster.data_record import FILE
 from counterturn.cluster.display import console, displaying
 from counterturn.cluster.exporter import Exporter
+from counterturn.cluster.held_out import has_trained_other_tasks
 from counterturn.cluster.intervals import success_of
 from counterturn.cluster.job_code import job_folder
 from counterturn.cluster.live import Live
@@ -26,6 +28,11 @@ from counterturn.cluster.wandb_log import wandb_log
 from counterturn.envs.errors import require
 
 COUNTS = ("episodes", "failed_episodes", "forfeited_episodes")
+OTHER_TASKS = (
+    "The run in {run} was trained on other tasks than its environment gives now. Either its data has changed, or the "
+    "release that began it pooled the data's train and test splits, and so trained on test rows. Choose another --out. "
+    "The same command with steps={done} exports its model."
+)
 
 
 def require_debuggable(recipe: Recipe, debug: bool) -> None:
@@ -52,12 +59,17 @@ def train(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
     run.require_fit(recipe, "train", shipped)
     if resumed := run.checkpoints.last() > 0:
         plan.data.require_as_stored(run.path, shipped)
+    strayed = resumed and not (run.path / FILE).exists() and has_trained_other_tasks(recipe, plan.train_tasks, run)
+    if strayed:
+        require(recipe.steps == (done := run.checkpoints.last()), OTHER_TASKS.format(run=run.path, done=done))
+        plan = replace(plan, eval_episodes=0)  # It may have trained on today's held-out tasks.
     recipe = with_stored_schedule(recipe, run)
     plan = replace(plan, recipe=recipe)
     with explaining_ends(run), ExitStack() as stack:
         stack.enter_context(exporter.serving(recipe.metrics))
         stack.enter_context(run.opened(recipe, "train", shipped))
-        plan.data.store(run.path, shipped, resumed)
+        if not strayed:
+            plan.data.store(run.path, shipped, resumed)
         stack.enter_context(live.held())
         if shipped:
             plan = replace(plan, recipe=parse_recipe(run.recipe()))
@@ -72,6 +84,7 @@ def train(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
             plan, run, stack.enter_context(displaying(recipe.steps, done, live=not debug)), exporter, outputs
         )
         runtime = stack.enter_context(start_runtime(plan, debug, live.path))
+        stack.callback(plan.data.release_written)  # An environment may write its cache only as it closes.
         restarts = run_interruptibly(run_steps(plan, run, runtime, monitor))
 
     lines = run.lines()

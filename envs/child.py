@@ -24,6 +24,7 @@ from counterturn.envs.protocol import LINE, Environment, Start, Step
 from counterturn.envs.reads import RECORDING, start_recording
 from counterturn.envs.results import checked
 from counterturn.envs.tracebacks import cause_of, explained
+from counterturn.envs.writes import VARIABLE, report_writes
 
 PLAIN = {kind.__name__: kind for kind in (str, int, float, bool, Path, list, tuple)}
 """The types of keys that the other side checks."""
@@ -71,6 +72,7 @@ def from_json(value: dict[str, Any]) -> Any:
 class _Child:
     def __init__(self) -> None:
         self._environment: Environment | None = None
+        report_writes(os.environ.get(VARIABLE))
         self._reads = start_recording()
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)

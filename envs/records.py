@@ -16,7 +16,7 @@ from counterturn.envs.files import LONGEST_LINE, Record, json_objects, lines_of,
 from counterturn.envs.null_padding import ExactObject
 from counterturn.envs.reads import note_data
 from counterturn.envs.sheets import NO_TITLE, SUBTOTAL, Row, require_no_total, require_plain_head
-from counterturn.envs.splits import SPLIT_NAMES, held_out_split
+from counterturn.envs.splits import held_out_split, split_named
 
 Records = Iterator[tuple[str, Record]]
 """Each after the words that name its place in a message."""
@@ -83,7 +83,7 @@ def _split_in(record: Record) -> str:
     """Returns the split that a record names in its `split` column, or as verl does in `extra_info`."""
     column, extra = _split_column(tuple(record)), record.get("extra_info")
     name = record[column] if column else extra.get(SPLIT) if isinstance(extra, dict) else None
-    return SPLIT_NAMES.get(name.strip().lower(), "") if isinstance(name, str) else ""
+    return split_named(name) if isinstance(name, str) else ""
 
 
 @functools.lru_cache(256)

@@ -14,7 +14,7 @@ DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}([-/.]\d{1,4})?([ T]\d\d:\d\d.*)?|(Q[1-4]
 NAME = re.compile(r"[^\W\d][\w()/%-]*( [\w()/%-]+){0,2}")
 MISSING = re.compile(r"|-+|\?|n/?a|nan|null|none|unknown", re.IGNORECASE)
 UNIT = re.compile(r"|-+|[%$€£¥]|[(\[].*[)\]]|units?:?|text|string", re.IGNORECASE)
-TOTAL = re.compile(r"(totals?|sum|average|mean|summe|gesamt|合計|合计):?", re.IGNORECASE)
+TOTAL = re.compile(r"(totals?|sum|average|mean|summe|gesamt|合計|合计)( ?\(.*\))?:?", re.IGNORECASE)
 SUBTOTAL = re.compile(r"(sub-? ?|grand )totals?:?", re.IGNORECASE)
 IF_DATA = "Delete the line, or if it is data, save the table as JSON Lines."
 
@@ -43,7 +43,11 @@ def require_no_total(row: Row, label: re.Pattern[str] = TOTAL) -> None:
     """Refuses a row that begins with a word such as Total, and has only numbers after it."""
     where, cells = row
     first, *rest = [cell for cell in cells if cell]
-    if label.fullmatch(first) and len(cells) > 1 and all(map(NUMBER.fullmatch, rest)):
+    if (
+        label.fullmatch(first)
+        and len(cells) > 1
+        and all(NUMBER.fullmatch(own) or MISSING.fullmatch(own) for own in rest)
+    ):
         raise InputError(f"{where} may be a row of totals: {_shown(cells)}. {IF_DATA}")
 
 

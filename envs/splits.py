@@ -1,5 +1,6 @@
 """Divides tasks into a training and a test split: as their data set does, or else by a hash of their content."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -24,9 +25,11 @@ class TaskList(list[int]):
     """True if a hash made the split, and false if it is the data set's own."""
 
 
+@functools.lru_cache(1024)
 def split_named(name: str) -> str:
     """Returns `train`, `validation` or `test` for the last word in a name that means one, or else empty text."""
-    words = re.split("[^a-z]+", name.lower())
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = [re.sub("(dataset|set|data|split)s?$", "", word) for word in re.split("[^a-z]+", spaced)]
     return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), "")
 
 

@@ -1,16 +1,18 @@
 """Reads conversations that were held elsewhere, from any table or data set."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from counterturn.envs.chat_formats import decoded, filled, messages_of, with_openai_role
+from counterturn.envs.data_sets import format_of
 from counterturn.envs.episode import Episode, Turn
 from counterturn.envs.errors import InputError, require
 from counterturn.envs.files import Record, parse_json, require_whole_characters
 from counterturn.envs.null_padding import are_padded, unpadded_arguments, unpadded_schemas, without_nulls
 from counterturn.envs.protocol import Message
-from counterturn.envs.records import DataSet, is_empty
+from counterturn.envs.records import SEPARATED, DataSet, is_empty
 from counterturn.envs.splits import held_out_split
 
 ROLES = ("system", "user", "assistant", "tool")
@@ -44,7 +46,9 @@ def read_transcripts(path: Path, *, scored: bool, for_policy: bool = True) -> li
     conversation in which no message is to be trained.
     """
     data = DataSet(path, default_format=".jsonl")
-    transcripts = [_transcript(record, where, scored, for_policy) for where, record in data]
+    is_csv = all(format_of(file) in SEPARATED for file in data.files)
+    records = ((where, _with_number(record) if is_csv else record) for where, record in data)
+    transcripts = [_transcript(record, where, scored, for_policy) for where, record in records]
     require(transcripts, f"{path} holds no transcripts.")
     if not scored and (held_out := held_out_split(data.splits)):
         transcripts = [own for own, split in zip(transcripts, data.splits, strict=True) if split == "train"]
@@ -58,6 +62,14 @@ def read_transcripts(path: Path, *, scored: bool, for_policy: bool = True) -> li
 def is_trained(turn: Turn) -> bool:
     """Whether supervised training learns a turn. One that a transcript gives the weight 0 is only context."""
     return bool(turn.message.get("weight", 1))
+
+
+def _with_number(cells: Record) -> Record:
+    """Returns a row of CSV, whose cells are all text, with its reward as a number if it is one."""
+    record = filled(cells, FIELDS)
+    with suppress(KeyError, ValueError):
+        record["reward"] = float(record["reward"])
+    return record
 
 
 def _transcript(found: Record, where: str, scored: bool, for_policy: bool) -> Transcript:

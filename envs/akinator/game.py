@@ -39,11 +39,16 @@ class Deck:
         self.distinct = list({identity: task for task, identity in enumerate(self.identities)}.values())
 
     def deal(self, task: int, size: int, rng: random.Random) -> list[Row]:
-        """The task's row among others in random order. They come from its own split, if that has enough rows."""
-        side = self.splits["test" if self.identities[task] in self.held_out else "train"]
-        drawn = rng.sample(side if len(side) >= size else self.distinct, size)
+        """Returns the task's row among others of its own split, in random order.
+
+        A small test split is filled up with other rows. A small training split gives a smaller hand.
+        """
+        side = self.splits["train"]
+        if self.identities[task] in self.held_out:
+            side = self.splits["test"] if len(self.splits["test"]) >= size else self.distinct
+        drawn = rng.sample(side, min(size, len(side)))
         hand = [task, *(other for other in drawn if self.identities[other] != self.identities[task])][:size]
-        return [self.table.rows[row] for row in rng.sample(hand, size)]
+        return [self.table.rows[row] for row in rng.sample(hand, len(hand))]
 
 
 @shared
@@ -161,6 +166,6 @@ class Akinator(Environment):
         return said
 
     def _finish(self, right: bool, metrics: dict[str, float]) -> Step:
-        metrics |= {"questions": self._questions, "questions_over_bound": self._questions - math.log2(self.candidates)}
+        metrics |= {"questions": self._questions, "questions_over_bound": self._questions - math.log2(len(self._hand))}
         reward = max(0.0, 1 - self.question_cost * self._questions) if right else 0.0
         return Step(reward=reward, done=True, success=right, metrics=metrics)

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 from counterturn.cluster.audit.folder import AuditFolder
+from counterturn.cluster.comparison import compare
 from counterturn.cluster.monitor import Monitor
 from counterturn.cluster.recipe import load_recipe
 from counterturn.cluster.run_folder import RunFolder
@@ -13,6 +14,7 @@ from counterturn.envs import InputError, RunError
 from counterturn.envs.store import read_episodes
 
 from support.commands import SMALL, here
+from support.made_up_runs import write_run
 
 QUIZZES = """
 import json
@@ -51,6 +53,22 @@ class Plain(Environment):
 class Quiz(Plain):
     def tasks(self, split):
         return self.rows.split(split)
+
+
+class Cached(Quiz):
+    def reset(self, task, seed):
+        for path in map(Path, ["cache.json", "late.json", "set/log.jsonl", "run/metrics.jsonl"]):
+            if path.exists():
+                path.read_text()
+        return super().reset(task, seed)
+
+    def step(self, action):
+        for name in ("late.json", "set/log.jsonl"):
+            with open(name, "a") as file:
+                print("{}", file=file)
+        Path("cache.part").write_text(Path("late.json").read_text())
+        Path("cache.part").replace("cache.json")
+        return super().step(action)
 """
 
 
@@ -187,3 +205,54 @@ def test_a_file_that_is_reordered_stops_the_run_and_its_resume_until_it_is_put_b
     groups = [group for file in run.episode_files() for group, _ in read_episodes(file)]
     assert len({group.episodes[0].prompt[0]["content"] for group in groups} & set(TRAIN)) == len(groups) == 9
     assert not [name for line in run.lines() for name in line if "/" in name]
+
+
+@pytest.mark.parametrize("python", [[], [f"env.python={sys.executable}"]], ids=["here", "another interpreter"])
+def test_files_that_the_environment_writes_stop_neither_the_run_nor_its_resume(folder, python):
+    (folder / "cache.json").write_text("{}")
+    keys = ["env.name=quiz.py:Cached", "env.data=set", "eval.every=0", "rollout.groups=1", *python]
+    assert train(*keys, "steps=1").json()["episodes"] == 2
+    assert train(*keys, "steps=2").json()["episodes"] == 4
+    tied = json.loads((folder / "run/data.json").read_text())["files"]
+    assert {path.rpartition("/")[2] for path in tied} == {"train.jsonl", "test.jsonl", "beside.txt", "import.json"}
+
+
+def test_results_may_be_saved_beside_a_data_sets_splits(folder):
+    data = surveyed("env.data=set").data
+    before = dict(data.folders)
+    save(folder / "set/predictions.jsonl", ["new"])
+    data.require_unchanged()
+    assert surveyed("env.data=set").data.folders == before
+
+
+def test_a_run_that_pooled_its_splits_and_has_no_record_exports_and_trains_no_further(folder):
+    keys = ["env.data=set", "eval.every=0"]
+    (folder / "set").rename(folder / "splits")
+    save(folder / "set/all.jsonl", [*TEST, *TRAIN])
+    train(*keys, "steps=1").json()
+    (folder / "run/data.json").unlink()
+    (folder / "set").rename(folder / "pooled")
+    (folder / "splits").rename(folder / "set")
+    assert train(*keys, "steps=1").json()["episodes"] == 6
+    refused = train(*keys, "steps=2")
+    assert refused.code == 2
+    assert "was trained on other tasks" in refused.err
+
+
+def test_compare_refuses_runs_whose_held_out_tasks_differ(folder):
+    def run(name, *keys):
+        out = write_run(folder / name, [0, 1], *keys)
+        surveyed(*keys).data.store(out, None, resumed=False)
+        return [out]
+
+    first = run("first", "env.data=set")
+    save(folder / "set/test.jsonl", TEST[::-1])
+    save(folder / "set/train.jsonl", TRAIN[:30])
+    notes = compare({"a": first, "b": run("reordered", "env.data=set")})["notes"]
+    assert not [note for note in notes if "held-out" in note]
+
+    save(folder / "set/test.jsonl", [*TEST[1:], "another"])
+    with pytest.raises(InputError, match=r"first and .*edited were evaluated on different tasks"):
+        compare({"a": first, "b": run("edited", "env.data=set")})
+    notes = compare({"a": first, "b": run("apart", "env.data=set/train.jsonl", "eval.data=set/test.jsonl")})["notes"]
+    assert f"The held-out data of {folder / 'apart'} is not that of {folder / 'first'}." in notes

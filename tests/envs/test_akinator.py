@@ -124,6 +124,15 @@ def test_the_place_of_the_target_gives_nothing_away():
     assert 160 < wins < 240
 
 
+def test_a_small_training_split_is_never_filled_up_with_held_out_rows(tmp_path):
+    (tmp_path / "train.csv").write_text("job\nbaker\npilot\nnurse\n")
+    (tmp_path / "test.csv").write_text("job\njudge\nclerk\n")
+    game = Akinator(data=tmp_path)
+    for task in game.tasks("train"):
+        lines = game.reset(task, seed=task).messages[1]["content"].splitlines()[1:]
+        assert sorted(line.split()[-1] for line in lines) == ["baker", "nurse", "pilot"]
+
+
 def test_a_common_row_is_the_target_no_more_often_than_a_rare_one(tmp_path):
     (tmp_path / "t.csv").write_text("job\n" + "baker\n" * 50 + "pilot\nnurse\n")
     assert len(Akinator(data=tmp_path / "t.csv", candidates=3, holdout=0).tasks("train")) == 3

@@ -183,3 +183,18 @@ def test_toolbenchs_test_queries_are_not_trained_on(tmp_path):
         (tmp_path / name).write_text(json.dumps(own))
     game = ToolBench(data=tmp_path, url="http://127.0.0.1:1/virtual")
     assert (game.tasks("train"), game.tasks("test")) == (list(range(15)), list(range(15, 20)))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"trainset.csv": "q\na\nb\n", "testset.csv": "q\nc\n"},
+        {"TrainData.csv": "q\na\nb\n", "DevData.csv": "q\nc\n"},
+        {"all.csv": "q,split\na,train_sft\nb,train_sft\nc,test_sft\n"},
+    ],
+)
+def test_a_splits_name_may_be_part_of_a_longer_one(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    rows = read_tasks(tmp_path)
+    assert [[rows[task]["q"] for task in rows.split(own)] for own in ("train", "test")] == [["a", "b"], ["c"]]

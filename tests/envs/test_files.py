@@ -244,3 +244,10 @@ def test_a_row_that_may_be_no_data_is_named(tmp_path, read, content, message):
 )
 def test_rows_that_only_resemble_a_title_or_totals_are_read(tmp_path, content):
     assert len(read_tasks(saved(tmp_path, "t.csv", content))) == 2
+
+
+@pytest.mark.parametrize("last", ["Total (2 people),,70", "TOTAL,-,70"])
+def test_totals_with_a_remark_or_a_dash_are_named(tmp_path, last):
+    (path := tmp_path / "staff.csv").write_text(f"name,city,age\nAnn,Oslo,30\nBo,Lima,40\n{last}\n")
+    with pytest.raises(InputError, match="line 4 may be a row of totals"):
+        read_table(path)

@@ -224,3 +224,8 @@ def test_arguments_of_arrows_json_type_keep_their_nulls(tmp_path):
     assert read_tasks(tmp_path / "t.parquet")[0]["messages"][1]["tool_calls"][0]["arguments"] == {"at": None}
     (transcript,) = read_transcripts(tmp_path / "t.parquet", scored=False)
     assert transcript.episode.turns[0].message["tool_calls"][0]["function"]["arguments"] == {"at": None}
+
+
+def test_a_reward_in_csv_is_a_number(tmp_path):
+    (path := tmp_path / "scored.csv").write_text("Group,Prompt,Completion,Reward\na,Tea?,Yes.,0.5\n")
+    assert [own.episode.reward for own in read_transcripts(path, scored=True)] == [0.5]
