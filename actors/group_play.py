@@ -42,9 +42,11 @@ class Order:
     part: str = ""
     first: int = 0
     """In a mixture: the task's part, and the run's number of that part's task 0."""
+    isolated: bool = False
+    """Whether each of its episodes gets a process of its own."""
 
     def setting(self, index: int, evaluating: bool = False) -> Setting:
-        return Setting(self.part, derive_seed("llm", self.sampling_seed, index), evaluating)
+        return Setting(self.part, derive_seed("llm", self.sampling_seed, index), evaluating, self.isolated)
 
 
 class Host(Protocol):

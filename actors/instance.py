@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,8 @@ class Setting:
     seed: int = 0
     """The helper LLMs'."""
     evaluating: bool = False
+    isolated: bool = False
+    """Whether the instance gets a process of its own, so that a crash ends only the episode that caused it."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Instance:
     Without a `thread`, that is the event loop's.
     """
 
-    def __init__(self, plugin: Plugin, thread: ThreadPoolExecutor | None, gateway: Gateway | None) -> None:
+    def __init__(self, plugin: Plugin, thread: Executor | None, gateway: Gateway | None) -> None:
         self.plugin, self.thread, self._gateway = plugin, thread, gateway
         self.environment: Environment | None = None
         self._line: OpenLine | None = None

@@ -1,11 +1,12 @@
 """The actor that hosts environments."""
 
 import asyncio
+import sys
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 import psutil
@@ -16,9 +17,11 @@ from counterturn.actors.instance import OPENING, Answer, Call, Instance, Setting
 from counterturn.actors.member import Lost, Member
 from counterturn.actors.rate_limits import extending
 from counterturn.actors.roster import Listing, Roster
-from counterturn.envs.faults import is_infrastructure
+from counterturn.actors.threads import DaemonThread
+from counterturn.envs.faults import EnvironmentKilled, is_infrastructure
 from counterturn.envs.plugins import Plugin
 from counterturn.envs.tracebacks import cause_of
+from counterturn.envs.writes import report_writes
 
 CLOSING_SECONDS = 5
 MOST_QUEUED_SHARE = 0.1
@@ -34,18 +37,21 @@ class SandboxOptions:
     pools: Mapping[str, str] = field(default_factory=dict)
     """Of each helper LLM's role."""
     owns_process: bool = False
+    write_log: Path | None = None
+    """The folder in which it reports writes to the files that the run is tied to."""
 
 
 class Sandbox(Member):
     async def start(self, options: SandboxOptions) -> None:
         if self._work is not None:  # It was out of reach, and not dead.
             return
+        report_writes(options.write_log)
         self._options, self._roster = options, Roster()
         self._blocks = {part: blocks(plugin) for part, plugin in options.environments.items()}
         # A plain method that waits for a helper LLM must leave the event loop free, under a debugger too.
-        self._only_thread = ThreadPoolExecutor(1) if options.pools else None
+        self._only_thread = DaemonThread() if options.pools and options.deadline is None else None
         self._idle: dict[str, list[Instance]] = {part: [] for part in options.environments}
-        self._playing: dict[str, tuple[str, Instance]] = {}
+        self._playing: dict[str, tuple[Setting, Instance]] = {}
         self._deadlines: WeakValueDictionary[str, asyncio.Timeout] = WeakValueDictionary()
         self._closing: set[asyncio.Task[None]] = set()
         self._gateway = Gateway(list(options.pools), self._ask) if options.pools else None
@@ -104,18 +110,19 @@ class Sandbox(Member):
 
     async def _guarded(self, call: Call) -> Answer | Lost:
         if call.method in OPENING:
-            part = (call.setting or Setting()).part
-            self._playing[call.episode] = part, self._idle[part].pop() if self._idle[part] else self._new(part)
+            setting = call.setting or Setting()
+            self._playing[call.episode] = setting, self._instance(setting)
         if call.episode not in self._playing:
             return Lost()
-        part, instance = self._playing[call.episode]
+        setting, instance = self._playing[call.episode]
         try:
             async with asyncio.timeout(self._options.deadline) as deadline:
                 self._deadlines[call.episode] = deadline
                 answer = Answer() if call.method == "leave" else await instance.answer(call)
         except Exception as error:
             cause, replies = cause_of(error), instance.take_replies()
-            forfeits = not is_infrastructure(error)
+            # An isolated group has killed its sandbox before, so a kill is no accident, as when memory runs out.
+            forfeits = not is_infrastructure(error) or (setting.isolated and isinstance(error, EnvironmentKilled))
             if deadline.expired():
                 # A reply can hold an endless loop. But it is not to blame for a queue, or for a slow helper LLM.
                 queued = instance.clock.seconds > MOST_QUEUED_SHARE * (self._options.deadline or 0)
@@ -133,11 +140,20 @@ class Sandbox(Member):
         over = call.method in ("leave", "cut_short", "rank") or (stepped and answer.result.done)
         if over and self._playing.pop(call.episode, None):
             instance.hang_up()
-            self._idle[part].append(instance)
+            if setting.isolated:
+                self._close(instance)
+            else:
+                self._idle[setting.part].append(instance)
             self.work["episodes"] += call.method != "rank"
         self.work["turns"] += stepped
         return answer
 
-    def _new(self, part: str) -> Instance:
-        thread = self._only_thread if self._options.deadline is None else ThreadPoolExecutor(1)
-        return Instance(self._options.environments[part], thread if self._blocks[part] else None, self._gateway)
+    def _instance(self, setting: Setting) -> Instance:
+        plugin, idle = self._options.environments[setting.part], self._idle[setting.part]
+        if setting.isolated:
+            return Instance(replace(plugin, python=plugin.python or sys.executable), DaemonThread(), self._gateway)
+        if idle:
+            return idle.pop()
+        if not self._blocks[setting.part]:
+            return Instance(plugin, None, self._gateway)
+        return Instance(plugin, self._only_thread if self._options.deadline is None else DaemonThread(), self._gateway)

@@ -4,7 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -91,6 +91,8 @@ class Batches:
             async with self._door:
                 await self._pools.quiet()
                 lost = await attempt(part := suspects.pop())
+                if lost and len(part) == 1 and (isolated := await self._isolated(part[0], limits)):
+                    groups[part[0].id], lost = isolated, []
             if lost and len(part) == 1:
                 culprits.append(part[0].task)
             else:
@@ -110,6 +112,17 @@ class Batches:
         new = iter((await self.play(orders, limits)).groups if safe else [unplayed(order, LOST) for order in orders])
         groups = [next(new) if group.order.id in gone else group for group in batch.groups]
         return Batch(groups, batch.seconds, batch.dropped - set(gone))
+
+    async def _isolated(self, order: Order, limits: Limits) -> Played | None:
+        """Plays a group that killed its sandbox with a process for each episode, which forfeits only the culprits.
+
+        Returns None if it may not be played again, or if no episode survives and so the task is to blame.
+        """
+        if not self._plan.replay_safe:
+            return None
+        (played,) = await self._attempt([replace(order, isolated=True)], limits)
+        survived = played.tally.counts["finished"] + played.tally.counts["truncated"]
+        return replace(played, order=order) if survived and not played.lost else None
 
     async def _attempt(self, orders: Sequence[Order], limits: Limits) -> list[Played]:
         pools, name = self._pools, uuid.uuid4().hex

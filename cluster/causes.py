@@ -14,6 +14,11 @@ RECENT_EPISODES = 64
 """A run is judged by at least so many of its latest episodes, once it has played them."""
 FEWEST_OF_A_PART = 16
 """A part of a mixture is judged by itself only once it has played so many episodes."""
+ADVICE = """If this is a bug in the environment or agent, fix it and run the same command again.
+If the model's replies cause it, as with an unknown tool, bad JSON or too many turns, do one of these:
+- Catch the exception, and show the model what was wrong or return a reward. Episodes that all tie teach nothing.
+- Start from a stronger model, or teach this one the format first with `counterturn sft`.
+- Add rollout.max_forfeited_share=1 to the command, which goes on and scores these episodes as losses."""
 
 
 def by_kind(causes: Iterable[str]) -> list[tuple[str, int]]:
@@ -68,7 +73,6 @@ class Forfeits:
         cause, count = next(iter(by_kind(filter(None, recent))), ("", 0))
         if count > self._most_share * len(recent) and (not part or len(recent) >= FEWEST_OF_A_PART):
             raise RunError(
-                f"{count} of {len(recent)} episodes{f' of the part {part}' * bool(part)} failed with the same "
-                f"exception, more than rollout.max_forfeited_share={self._most_share}. That is more likely a bug than "
-                f"a bad policy. If the replies are to blame, warm-start the policy or raise that key.\n{cause}"
+                f"{count} of {len(recent)} episodes{f' of the part {part}' * bool(part)} ended in the same "
+                f"exception, more than rollout.max_forfeited_share={self._most_share}:\n{cause}\n{ADVICE}"
             )

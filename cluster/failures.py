@@ -12,6 +12,10 @@ from counterturn.cluster.poison import SET_ASIDE, Poison
 from counterturn.envs.errors import RunError
 
 MOST_SKIPPED_STEPS = 3
+LOST_HINT = (
+    " They would be played again if the environment set replay_safe. If a reply can crash or freeze the environment's"
+    " process, set env.python to an interpreter's path, so that only that episode ends and it is scored as a loss."
+)
 
 
 def report_failures(tally: Tally, plan: Plan, forfeits: Forfeits | None = None) -> None:
@@ -21,7 +25,7 @@ def report_failures(tally: Tally, plan: Plan, forfeits: Forfeits | None = None) 
     """
     share, played = plan.recipe.rollout.max_failed_share, tally.counts["episodes"]
     if tally.causes[LOST]:
-        hint = "" if plan.replay_safe else " They would be played again if the environment set replay_safe."
+        hint = "" if plan.replay_safe else LOST_HINT
         warn(f"{tally.causes[LOST]} of {played} episodes were lost with an actor, and are left out.{hint}")
     spared = (LOST, SET_ASIDE) if plan.placement.sizes["learner"] else ()
     causes = Counter({cause: count for cause, count in tally.causes.items() if cause not in spared})

@@ -3,9 +3,11 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import psutil
 
 from counterturn.actors.group_play import Order
 from counterturn.actors.helper import Helper
@@ -17,6 +19,7 @@ from counterturn.actors.rollout import play_episode
 from counterturn.actors.roster import Listing
 from counterturn.actors.sandbox import Sandbox, SandboxOptions
 from counterturn.actors.tally import Tally
+from counterturn.actors.threads import DaemonThreads
 from counterturn.actors.url_model import read_key
 from counterturn.actors.url_player import ROLE, Served, UrlPlayer
 from counterturn.cluster.causes import Forfeits
@@ -96,6 +99,7 @@ def _role(model: Table) -> Role:
 async def _evaluate(
     recipe: Recipe, role: Role, orders: Sequence[Order], ranked: frozenset[str], debug: bool
 ) -> tuple[Tally, Counter[str]]:
+    asyncio.get_running_loop().set_default_executor(DaemonThreads())  # `asyncio.to_thread` may hang too.
     async with AsyncExitStack() as stack:
         await (served := Served()).start(Cast({ROLE: role}), None)
         stack.push_async_callback(served.close)
@@ -106,11 +110,19 @@ async def _evaluate(
         environments = {name: part.plugin for name, part in recipe.environments.items()}
         deadline = None if debug else recipe.rollout.step_deadline
         await (sandbox := Sandbox()).start(SandboxOptions(environments, deadline, pool_of(recipe.roles)))
+        stack.callback(_end_leftovers, sandbox, set(psutil.Process().children(recursive=True)))
         stack.push_async_callback(sandbox.close)
         await sandbox.use(Listing(1, {pool: {pool: in_foreground(own)} for pool, own in helpers.items()}))
 
         play = _Play(recipe, {ROLE: role} | recipe.roles, sandbox, [served, *helpers.values()], ranked)
         return await play.all(orders, UrlPlayer(served, _sampling(recipe), recipe.rollout.window)), play.work()
+
+
+def _end_leftovers(sandbox: Sandbox, earlier: set[psutil.Process]) -> None:
+    """After a step that hung, kills the processes that were started during the evaluation and still run."""
+    for process in set(psutil.Process().children(recursive=True)) - earlier if sandbox.work["hung"] else ():
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def _sampling(recipe: Recipe) -> dict[str, Any]:

@@ -7,13 +7,29 @@ from collections.abc import Iterator
 
 from counterturn.envs.errors import RunError, Terminated, UnusableReply
 
-UNAVAILABLE = (429, 502, 503, 504)
+UNAVAILABLE = (429, 502, 503, 504, 529)
 """The HTTP statuses of a server that is down or overloaded, whatever it was sent."""
 OF_THE_MACHINE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENOSPC, errno.EMFILE, errno.ENFILE)
+OF_AN_API = {"APIConnectionError", "InternalServerError", "AuthenticationError", "PermissionDeniedError"}
+OF_HTTPX = {"ConnectTimeout", "PoolTimeout", "ReadError", "RemoteProtocolError"}
+OF_CLIENTS = {
+    "openai": OF_AN_API,
+    "anthropic": OF_AN_API,
+    "httpx": OF_HTTPX,
+    "httpx2": OF_HTTPX,
+    "requests": {"ConnectTimeout"},
+    "aiohttp": {"ConnectionTimeoutError", "ServerDisconnectedError"},
+}
+"""By package, the errors of an outage that stem from no `ConnectionError`. A reply may crash or stall a tool's server,
+but not an LLM's API, so only for those do a time-out, HTTP 500 and a refused key count."""
 
 
 class EnvironmentCrash(RunError):
     """An environment in another process raised or crashed, and the infrastructure is not at fault."""
+
+
+class EnvironmentKilled(RunError):
+    """The process of an environment was killed from outside, by an operator or for lack of memory."""
 
 
 def is_infrastructure(error: BaseException) -> bool:
@@ -57,6 +73,8 @@ def _is_outage(error: BaseException) -> bool:
     if isinstance(error, socket.gaierror):  # A policy can also make up a host, which has another code.
         return error.errno == socket.EAI_AGAIN
     if isinstance(error, ConnectionError) or (isinstance(error, OSError) and error.errno in OF_THE_MACHINE):
+        return True
+    if any(kind.__name__ in OF_CLIENTS.get(kind.__module__.partition(".")[0], ()) for kind in type(error).__mro__):
         return True
     # aiohttp and urllib name it `status`. requests, httpx and openai keep it on the response.
     response = getattr(error, "response", None)

@@ -65,7 +65,7 @@ class Copier:
         if isinstance(value, range | deque | Set | MappingView):
             self._require_room(len(value) * CHARACTERS_OF_A_VALUE)
             # The order of a set differs between processes.
-            return sorted(value, key=repr) if isinstance(value, set | frozenset) else list(value)  # type: ignore[call-overload]
+            return sorted(value, key=repr) if isinstance(value, set | frozenset) else list(value)  # type: ignore[arg-type]
         if dataclasses.is_dataclass(value):
             return {own.name: getattr(value, own.name) for own in dataclasses.fields(value)}
         if hasattr(value, "model_dump"):  # pydantic

@@ -14,7 +14,7 @@ import psutil
 
 from counterturn.envs.child import from_json
 from counterturn.envs.errors import HelperError, InputError, RunError, UnusableReply
-from counterturn.envs.faults import EnvironmentCrash
+from counterturn.envs.faults import EnvironmentCrash, EnvironmentKilled
 from counterturn.envs.protocol import LINE, Environment, Message, Rewriting, Split, Start, Step
 
 BOOT = """
@@ -136,7 +136,7 @@ class Remote(Environment):
             # An exit or a segmentation fault is the doing of its own code. These two signals come from outside.
             killed = self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
             message = f"The environment's process under {self._python} ended during {method}."
-            raise (RunError if killed else EnvironmentCrash)(message)
+            raise (EnvironmentKilled if killed else EnvironmentCrash)(message)
         reply = json.loads(line, object_hook=from_json)
         if "error" in reply:
             raise ERRORS.get(reply["kind"], RunError)(reply["error"])

@@ -92,6 +92,7 @@ def read_choice(reply: str, choices: Mapping[str, T], graded: str = "") -> T:
     those, it counts in a plain statement such as "The answer is right." or "Yes, she is."
     """
     text = _verdict_field(reply) or MARKUP.sub(" ", reply)
+    text = re.sub(r"^(yes|no)(?= (?:it|s?he|they)\b)", r"\1,", text, flags=re.IGNORECASE)
     bare = re.sub(rf"^\W*(?:final )?{LABEL}\W+", "", text.lower()).strip().strip("*_`#[](){}\"'“”「」.!。 \n")
     if bare in choices:
         return choices[bare]
@@ -173,11 +174,19 @@ def _object_at(text: str, start: int) -> tuple[Fields, int]:
     for token in OBJECT_TOKEN.finditer(text, start):
         depth += (token[0] == "{") - (token[0] == "}")
         if not depth:
-            source = OBJECT_TOKEN.sub(lambda own: "" if own[0].startswith("//") else own[0], text[start : token.end()])
+            source = OBJECT_TOKEN.sub(_as_python, text[start : token.end()])
             if isinstance(fields := _literal(ast.parse(source, mode="eval").body), dict):
                 return fields, token.end()
             break
     raise ValueError("no object starts here")
+
+
+def _as_python(token: re.Match[str]) -> str:
+    """Drops a comment. In a string, escapes line breaks and the backslashes that begin no escape, as in LaTeX."""
+    if token[0].startswith("//"):
+        return ""
+    escaped = re.sub(r"""(\\(?:u[0-9a-fA-F]{4}|["'\\nrt]))|\\""", lambda own: own[1] or "\\\\", token[0])
+    return escaped.replace("\n", "\\n").replace("\r", "\\r")
 
 
 def _literal(node: ast.expr | None) -> Any:
@@ -207,7 +216,8 @@ def _verdict_field(reply: str) -> str:
     """Returns the verdict of a reply that is one JSON object, or an empty text."""
     for fields, start, end in _objects(reply):
         if _is_blank(reply[:start] + reply[end:]):
-            return str(field(fields, "verdict", "judgment", "judgement", "result", "decision", "answer") or "")
+            verdict = field(fields, "verdict", "judgment", "judgement", "result", "decision", "answer")
+            return ("yes" if verdict else "no") if isinstance(verdict, bool) else str(verdict or "")
     return ""
 
 

@@ -43,8 +43,14 @@ def kind_of(cause: str) -> str:
 
     For a traceback, that is the line that raised and the exception's type. For a message, it is the opening words.
     """
-    raised = re.findall(r'^[ |]+File (".*", line \d+).*\n(?:[ |]*  .*\n)*[ |]*([\w.<>]+)', cause, re.MULTILINE)
-    return " ".join(raised[-1]) if raised else re.sub(r"\d+", "0", cause.partition(": ")[0])[:60]
+    place = kind = ""
+    for line in cause.splitlines():
+        line = re.sub(r"^ +\| ", "", line)  # The margin of an exception group.
+        if frame := re.match(r' +File (".*", line \d+)', line):
+            place = frame[1]
+        elif place and (name := re.match(r"[\w.<>]+", line)):
+            place, kind = "", f"{place} {name[0]}"
+    return kind or re.sub(r"\d+", "0", cause.partition(": ")[0])[:60]
 
 
 def explained(error: BaseException) -> str:

@@ -2,13 +2,17 @@
 
 import asyncio
 import json
+import re
 import sys
 from pathlib import Path
 
+import aiohttp
+import httpx
 import pytest
 
 from counterturn.actors.forfeits import lower_forfeits
 from counterturn.actors.instance import Setting
+from counterturn.actors.member import Lost
 from counterturn.actors.ranking import rank_episodes
 from counterturn.actors.rollout import play_episode
 from counterturn.actors.sandbox import Sandbox, SandboxOptions
@@ -21,8 +25,10 @@ from counterturn.cluster.run_folder import RunFolder
 from counterturn.cluster.traces import read_trace
 from counterturn.cluster.viewer.listing import Filter, page
 from counterturn.envs import Episode, Group, RunError, Turn
+from counterturn.envs.faults import is_infrastructure
 from counterturn.envs.plugins import Plugin
 from counterturn.envs.store import read_episodes
+from counterturn.envs.tracebacks import cause_of, kind_of
 
 from support import crashes
 from support.commands import groups, metrics, train
@@ -220,8 +226,50 @@ def test_forfeits_and_their_branches_are_trained_below_losses_and_odd_values_are
 def test_a_bug_that_ends_every_episode_stops_the_run_with_its_traceback(tmp_path):
     result = train(tmp_path, f"env.name={CRASHES}:Moody", "env.always=true", "eval.every=0")
     assert result.code == 1
-    assert "12 of 12 episodes failed with the same exception" in result.err
-    assert 'crashes.py", line' in result.err
+    assert "12 of 12 episodes ended in the same exception" in result.err
+    advice = "rollout.max_forfeited_share=1"
+    assert result.err.index('crashes.py", line') < result.err.index(advice)
+    again = train(tmp_path, f"env.name={CRASHES}:Moody", "env.always=true", "eval.every=0", "steps=1", advice)
+    assert again.json()["forfeited_episodes"] == 12
+
+
+def test_a_reply_that_kills_its_sandbox_is_forfeited_and_its_task_is_kept(tmp_path, monkeypatch):
+    """The sandbox is this process, so its deaths are simulated. Those of the episodes' own processes are real."""
+    run = Sandbox.run
+
+    async def dying(self, calls):
+        shared = any(call.setting and not call.setting.isolated for call in calls)
+        return [Lost()] * len(calls) if shared else await run(self, calls)
+
+    monkeypatch.setattr(Sandbox, "run", dying)
+    keys = [f"env.name={CRASHES}:Fragile", "steps=1", "eval.every=0", "rollout.groups=1", "rollout.group_size=3"]
+    result = train(tmp_path / "run", *keys, f"env.deadly={tmp_path}/deadly").json()
+    assert (result["set_aside"], result["failed_episodes"]) == ({}, 0)
+    (group,) = groups(tmp_path / "run")
+    assert {(own.end, own.reward) for own in group.episodes} == {("finished", 1), ("forfeited", 0)}
+
+
+def test_an_outage_of_an_api_that_the_environment_calls_itself_is_no_forfeit():
+    openai, request = pytest.importorskip("openai"), httpx.Request("POST", "http://127.0.0.1")
+
+    def refusal(kind, status):
+        return kind("", response=httpx.Response(status, request=request), body=None)
+
+    outages = [refusal(openai.InternalServerError, 500), refusal(openai.AuthenticationError, 401)]
+    outages += [openai.APITimeoutError(request), httpx.ConnectTimeout(""), aiohttp.ServerDisconnectedError()]
+    tool = httpx.HTTPStatusError("", request=request, response=httpx.Response(500))
+    assert all(map(is_infrastructure, outages))
+    assert not any(map(is_infrastructure, [refusal(openai.BadRequestError, 400), httpx.ReadTimeout(""), tool]))
+
+
+def test_the_kind_of_a_grouped_exception_is_its_line_and_type_whatever_its_message():
+    def kind(message):
+        with pytest.raises(ValueError) as caught:
+            crashes.throw(ValueError(message))
+        return kind_of(cause_of(ExceptionGroup("tools", [caught.value])))
+
+    assert kind(json.dumps(dict.fromkeys(range(99)), indent=2)) == kind("Bad call:\nsearch")
+    assert re.fullmatch(r'".*crashes.py", line \d+ ValueError', kind(""))
 
 
 def test_an_observation_that_cannot_be_rendered_ends_its_episode_and_not_the_run(tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from aiohttp import web
 
@@ -14,7 +15,7 @@ from counterturn.actors.url_player import for_server
 from counterturn.cluster.evaluation import reliability
 from counterturn.envs import Environment, Start, Step
 
-from support.commands import GAMES, here
+from support.commands import GAMES, forked, here, survivors
 from support.simulators import simulator
 from support.viewing import episode, group, turn
 
@@ -131,9 +132,9 @@ def test_a_reasoning_model_is_evaluated_under_the_defaults_and_its_reasoning_is_
 
 
 def test_a_helpers_rate_limit_does_not_use_up_the_steps_deadline():
-    limits = iter([web.Response(status=429, headers={"Retry-After": "1.5"})])
+    limits = iter([web.Response(status=429, headers={"Retry-After": "4.5"})])
     with simulator(lambda _: "hello") as server, simulator(lambda _: next(limits, "good")) as user:
-        keys = (*user.keys_for("user"), "env.turns=1", "rollout.step_deadline=1", "eval.episodes=1")
+        keys = (*user.keys_for("user"), "env.turns=1", "rollout.step_deadline=4", "eval.episodes=1")
         assert evaluate(server, *keys, env=f"{GAMES.with_name('talks.py')}:Interview").json()["success"] == 1
 
 
@@ -225,3 +226,18 @@ def test_a_mistake_is_refused_before_any_call(mistake, words):
 def test_a_model_behind_a_url_is_not_trained(command, tmp_path):
     result = here(command, "demo", "model.url=http://127.0.0.1/v1", "model.name=served", "--out", tmp_path / "run")
     assert result.code == 2 and "`counterturn eval` alone" in result.err and not (tmp_path / "run").exists()
+
+
+def test_steps_that_never_return_leave_no_process_and_do_not_keep_the_command_from_exiting(tmp_path):
+    log, recipe = tmp_path / "log", tmp_path / "recipe.toml"
+    recipe.write_text(f"""
+        [env]
+        name = "mixture"
+        parts.plain = {{name = "{GAMES.with_name("talks.py")}:Trap", log = "{log}"}}
+        parts.threaded = {{name = "{GAMES.with_name("crashes.py")}:StuckInAThread"}}
+    """)
+    with simulator(lambda _: "Hello.") as server:
+        keys = [f"model.url={server.url}", "model.name=served", "eval.episodes=2", "rollout.step_deadline=2"]
+        result = forked("eval", recipe, *keys, "rollout.max_forfeited_share=1", "--json")
+    assert result.json()["forfeited"] == 2
+    assert survivors([psutil.Process(own) for own in map(int, log.read_text().split()) if psutil.pid_exists(own)]) == []

@@ -54,6 +54,8 @@ def graded(*replies):
         '{"grades": {"Conversation LABEL": 8}, "note": "Kind."} That is all.',
         "{'LABEL': 8,}",
         "{LABEL: 8}",
+        r'{"reason": "It wrote \underline{x} and \xi, \"twice\".", "LABEL": 8}',
+        '{"LABEL": 8, "reason": "Kind.\nBrief.",}',
         '{\n  // It\'s kind.\n  "LABEL": 8\n}',
         'It called {"name": "look_up"} with {order}. {"LABEL": 8} It ended with {"ok": true}.',
         '<think>Perhaps {"LABEL": 2}.</think><answer>{"LABEL": 8}</answer>',
@@ -157,7 +159,14 @@ def test_a_word_that_is_no_verdict_is_not_taken_for_one(reply):
 
 @pytest.mark.parametrize(
     ("reply", "verdict"),
-    [("Yes, she is 72.", True), ("I would say no.", False), ("はい、そうです。", True), ("答えは「不明」です。", None)],
+    [
+        ("Yes, she is 72.", True),
+        ("No it is not", False),
+        ("I would say no.", False),
+        ('{"answer": false}', False),
+        ("はい、そうです。", True),
+        ("答えは「不明」です。", None),
+    ],
 )
 def test_the_oracles_verdict_is_read_in_a_sentence(reply, verdict):
     assert read_choice(reply, ORACLE) is verdict

@@ -4,8 +4,11 @@ import asyncio
 import os
 import socket
 import sys
+import threading
 import urllib.error
 import urllib.request
+import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 
 from counterturn.envs import Environment, RunError, Start, Step
@@ -143,3 +146,22 @@ class Halves(Obedient):
 
     def step(self, action):
         return super().step({"content": self.says})
+
+
+@dataclass
+class Fragile(Obedient):
+    """The first reply that any instance gets kills its process, each time. The link `deadly` keeps its checksum."""
+
+    replay_safe = True
+    deadly: str = ""
+
+    def step(self, action):
+        checksum = str(zlib.crc32(action["content"].encode()))
+        with suppress(FileExistsError):
+            os.symlink(checksum, self.deadly)
+        return super().step({"content": "kill" if os.readlink(self.deadly) == checksum else "win"})
+
+
+class StuckInAThread(Obedient):
+    async def step(self, action):
+        await asyncio.to_thread(threading.Event().wait)
