@@ -19,6 +19,7 @@ from counterturn.actors.engine import EngineOptions, Reply, Request
 from counterturn.actors.vllm_adapters import Adapters, lora_arguments
 from counterturn.actors.vllm_images import ImagePrompts, image_arguments
 from counterturn.actors.vllm_nccl import nccl_membership, nccl_update
+from counterturn.actors.watchdog import Watchdog
 from counterturn.envs.errors import InputError
 from counterturn.learner.losses import MOST_TOP
 from counterturn.learner.model_files import adapter_base, split_revision
@@ -113,6 +114,9 @@ class VllmEngine:
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         self._children = set(multiprocessing.active_children()) - others
         self._workers = [own for child in self._children for own in psutil.Process(child.pid).children(recursive=True)]
+        # The engine's core answers `is_paused` between two of its steps, also while it is paused or asleep.
+        processes = [*(psutil.Process(child.pid) for child in self._children), *self._workers]
+        self._watchdog = Watchdog(self._llm.is_paused, processes, options.patience)
         self._adapters = Adapters(self._llm, options.lora, options.path) if options.lora else None
         self._images = ImagePrompts(self._llm, sight, options.dtype) if sight else None
         self._version = 0
@@ -192,7 +196,8 @@ class VllmEngine:
             membership = await asyncio.to_thread(nccl_membership, rendezvous, rank)
         else:
             membership = {"rendezvous": asdict(rendezvous), "rank": rank}
-        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(membership))
+        with self._watchdog.excused():
+            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(membership))
 
     async def receive(self, manifest: Manifest, version: int) -> int:
         manifest = [(name.replace("model.", self._body, 1), shape) for name, shape in manifest]
@@ -216,7 +221,8 @@ class VllmEngine:
         # Clearing the cache would make every request in flight compute its context again.
         await self._llm.pause_generation(mode="keep", clear_cache=False)
         await self._llm.start_weight_update()
-        await self._llm.update_weights(WeightTransferUpdateRequest(update))
+        with self._watchdog.excused():
+            await self._llm.update_weights(WeightTransferUpdateRequest(update))
         await self._llm.finish_weight_update()
         return int(sum(await self._llm.collective_rpc("held_checksum"))) % CHECKSUMS
 
@@ -228,6 +234,7 @@ class VllmEngine:
         await self._llm.wake_up()
 
     async def close(self) -> None:
+        self._watchdog.close()
         await asyncio.to_thread(self._llm.shutdown)
         # vLLM kills a child that is slow to stop, and that child's workers, but does not wait for their end.
         for child in self._children:

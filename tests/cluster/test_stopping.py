@@ -20,7 +20,7 @@ from counterturn.cluster.runtime import Runtime
 from counterturn.envs import RunError
 from counterturn.learner.losses import PPO
 
-from support.commands import SMALL, TERSE, groups, here, metrics, started, survivors, train, until, weights
+from support.commands import SMALL, TERSE, forked, groups, here, metrics, started, survivors, train, until, weights
 from support.history import COUNTED, assert_each_group_was_trained_once
 from support.warm import CLI, ray_run, warm
 
@@ -244,3 +244,34 @@ def test_a_stopped_replica_is_killed_and_replaced_and_ctrl_c_to_the_whole_group_
         os.killpg(ray_run()[0].pid, signal.SIGINT)
         assert run.wait(120) == 130
     assert_each_group_was_trained_once(out, metrics(out)[-1]["step"], 2)
+
+
+FAILING_LOSS = """
+from dataclasses import dataclass
+
+from counterturn.envs import RunError
+from counterturn.learner.losses import PPO
+from support.games import TurnCounter
+
+
+def fail(*_):
+    raise RunError("Planted.")
+
+
+@dataclass
+class Failing(TurnCounter):
+    def credit(self, scored):
+        if self.seen:
+            PPO.__call__ = fail
+        return super().credit(scored)
+"""
+
+
+def test_two_ranks_save_the_last_whole_step_after_an_error_in_the_next_forward_pass(tmp_path):
+    (tmp_path / "failing.py").write_text(FAILING_LOSS)
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    keys = ["train", "demo", *SMALL, *KEYS, f"credit.method=grpo,{tmp_path}/failing.py:Failing", "learner.ranks=2"]
+    keys += ["learner.minibatches=1", "--out", tmp_path / "run"]
+    result = forked(*keys, env=env)
+    assert (result.code, result.err.splitlines()[-1]) == (1, "Error: Planted.")
+    assert RunFolder(tmp_path / "run").checkpoints.steps() == [1]
