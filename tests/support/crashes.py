@@ -10,6 +10,7 @@ import urllib.request
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from counterturn.envs import Environment, RunError, Start, Step
 from counterturn.envs.errors import HelperError, UnusableReply
@@ -158,8 +159,8 @@ class Fragile(Obedient):
     def step(self, action):
         checksum = str(zlib.crc32(action["content"].encode()))
         with suppress(FileExistsError):
-            os.symlink(checksum, self.deadly)
-        return super().step({"content": "kill" if os.readlink(self.deadly) == checksum else "win"})
+            Path(self.deadly).symlink_to(checksum)
+        return super().step({"content": "kill" if Path(self.deadly).readlink().name == checksum else "win"})
 
 
 class StuckInAThread(Obedient):
