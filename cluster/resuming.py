@@ -29,6 +29,10 @@ def as_begun(recipe: Recipe, run: RunFolder, supervised: bool = False) -> Recipe
         recipe = replace(recipe, model=replace(recipe.model, path=path))
     if stored["learner"]["lr"] != recipe.learner.lr:  # An earlier release gave a wide model the tiny model's rate.
         recipe = with_fitted_rate(recipe, supervised)
+    if (usable := run.usable(table := recipe_table(recipe))) != table:
+        ignored = ", ".join(sorted(flatten(table).keys() - flatten(usable).keys()))
+        console.print(f"The chat template never reads {ignored}, so {run.path.name} goes on without.")
+        recipe = parse_recipe(usable)
     now = flatten(recipe_table(recipe))
     if kept := {key: value for key, value in run.earlier_values(now).items() if now.get(key) != value}:
         listed = ", ".join(f"{key}={value}" for key, value in kept.items())

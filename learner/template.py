@@ -83,11 +83,11 @@ class ChatTemplate:
         return False
 
     def _already_meets(self, key: str) -> bool:
-        """Says whether it turns thinking off in a model that never thinks, or on in one that always does."""
+        """Says whether it turns thinking on where the generation prompt always opens it, or off where it never does."""
         if key != "enable_thinking":
             return False
         always = self._apply(QUESTION, [], prompt=True).rstrip().endswith(THINK)
-        return self._arguments[key] is always and (always or not self.reasoning_field)
+        return self._arguments[key] is always
 
     def _require_arguments(self) -> None:
         if given := sorted(self._arguments.keys() - {"chat_template"}):
