@@ -138,6 +138,7 @@ def _of_run(run: RunFolder, overrides: Sequence[str]) -> Iterator[dict[str, Any]
     require(files, f"{run.path} holds no episodes.")
     scorer = None
     if overrides:
+        stored = run.usable(stored)
         del stored["env"]  # Credit does not need it, and a user's class may be gone.
         recipe = parse_recipe(with_overrides(stored, overrides))
         own = str(run.model) if run.model.exists() else parse_recipe(stored).model.path

@@ -83,6 +83,14 @@ class RunFolder:
         version = self._header().get("defaults", 1)
         return completed(read_recipe(str(self.path / "recipe.toml")), version)
 
+    def usable(self, table: Table) -> Table:
+        """Returns a recipe's table for this run, less the template arguments that its earlier release had ignored."""
+        from counterturn.cluster.template_keys import without_unread_arguments
+
+        if self._header().get("defaults", 1) > 1:
+            return table
+        return without_unread_arguments(table, str(self.model) if self.model.exists() else None)
+
     def has_begun(self) -> bool:
         """Returns whether the folder holds a run with work to keep, which ties it to its settings."""
         if not is_run(self.path):
@@ -118,7 +126,7 @@ class RunFolder:
         )
         if not self.has_begun():
             return
-        stored = with_values(self.recipe(), self.earlier_values(flatten(recipe_table(recipe))))
+        stored = with_values(self.usable(self.recipe()), self.earlier_values(flatten(recipe_table(recipe))))
         if recipe.model.path.startswith(f"{stored['model']['path']}@"):  # An earlier release stored no commit.
             stored["model"]["path"] = recipe.model.path
         for name, part in recipe.environments.items():  # Reading a recipe may run its interpreter, which may have gone.

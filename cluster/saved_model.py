@@ -26,7 +26,7 @@ def evaluated_table(name: str, overrides: Sequence[str], choice: str | None) -> 
         require(choice is None, f"--checkpoint needs a run's folder in place of the recipe, and {name} is none.")
         return with_overrides(read_recipe(name), overrides)
     run = RunFolder(Path(name))
-    table = run.recipe()
+    table = run.usable(run.recipe())
     table["model"]["path"] = str(_chosen(run, choice or "last") if run.command() == "train" else run.model)
     return with_overrides(table, overrides)
 
@@ -51,7 +51,8 @@ def as_model(recipe: Recipe, shared: bool) -> Iterator[Recipe]:
         yield recipe
         return
     run.checkpoints.verify(steps[0])
-    own = parse_recipe({key: value for key, value in run.recipe().items() if key in ("model", "learner", "rollout")})
+    table = run.usable({key: value for key, value in run.recipe().items() if key in ("model", "learner", "rollout")})
+    own = parse_recipe(table)
     require(not (change := run.recorded_model().change(own.model.path)), f"{change} Its checkpoints need it as it was.")
     options = PolicyOptions(lora_rank=own.learner.lora_rank, lora_alpha=own.learner.lora_alpha)
     policy = Policy.load(own.model.path, "cpu", torch.float32, options)
