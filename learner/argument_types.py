@@ -76,7 +76,7 @@ def _admits(schema: Any, value: Any, root: Any, followed: set[str]) -> bool:
     """Says whether a value has a type that the schema allows. Bounds and patterns are the environment's to check."""
     if not isinstance(schema, dict):
         return schema is not False
-    if value is None and schema.get("nullable") is True:
+    if value is None and (schema.get("nullable") is True or schema.get("default", True) is None):
         return True
     listed = [schema["const"]] if "const" in schema else schema.get("enum")
     if isinstance(listed, list) and not any(

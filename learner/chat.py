@@ -231,6 +231,8 @@ class Chat:
             counted = name in (THINK, THOUGHT) and content.count(name) <= sampled + self._replies.opened.count(name)
             if counted or ((sampled or name in self._reply_tags) and self._decode(action).count(name) <= sampled):
                 keep.add(name)
+        if not (turn and turn.logprobs) and _mentions_reasoning_tags(content):
+            keep -= {THINK, THOUGHT}
         keep.discard(self.sight.placeholder if self.sight else "")  # Only an image stands behind that token.
         return message | {"content": self._controls.escape(content, keep)}
 
@@ -261,6 +263,12 @@ class Chat:
         text, names = self.sight.spelled(text) if self.sight else (text, [])
         ids = self._controls.encode(text)
         return array("q", self.sight.marked(ids, names) if self.sight else ids)
+
+
+def _mentions_reasoning_tags(content: str) -> bool:
+    """Says whether `<think>` first comes after other text. A template would take all that text for reasoning."""
+    before, tag, _ = content.partition(THINK)
+    return bool(tag and before.strip()) and THOUGHT not in before
 
 
 def _with_cue(messages: list[Message], cue: str) -> list[Message]:

@@ -60,6 +60,8 @@ class ControlTokens:
         A text that ends in the first part of one is escaped too, since the template might write the rest.
         """
         text = text if text.isascii() else text.encode(errors="replace").decode()  # No tokenizer takes a surrogate.
+        if not (self._start.search(text) or self._first.search(text)):
+            return text
         cuts = {at + 1 for at, name in self._find(text) if name not in keep}
         end = len(text.rstrip())
         tail = self._first.finditer(text, max(0, end - self._longest), end)
@@ -77,7 +79,7 @@ class ControlTokens:
 
     def encode(self, text: str) -> list[int]:
         """Tokenises a text in which only the control tokens that are not escaped count as such."""
-        ids: list[int] = self._tokenizer.encode(unescaped(text), add_special_tokens=False, verbose=False)
+        ids: list[int] = self._plain.encode_batch_fast([unescaped(text)], add_special_tokens=False)[0].ids
         if all(ids.count(index) <= text.count(self._names[index]) for index in self._names.keys() & ids):
             return ids
         encoding, ids = self._literal.encode(text), []
@@ -104,6 +106,14 @@ class ControlTokens:
         for found in self._start.finditer(text):
             if text.startswith(names := self._by_start[text[(at := found.start()) : at + 2]], at):
                 yield at, max((name for name in names if text.startswith(name, at)), key=len)
+
+    @cached_property
+    def _plain(self) -> Tokenizer:
+        """The tokenizer's own back end, which is faster, without the padding and truncation that its file may set."""
+        backend = self._tokenizer.backend_tokenizer
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
 
     @cached_property
     def _literal(self) -> Tokenizer:

@@ -145,7 +145,7 @@ class Replies:
             return bare, ""
         rest = found[2] if found else content
         if not thinking or (self._template.reasoning_field and not self._thinks):
-            return bare | {"content": rest}, ""
+            return bare | {"content": rest.replace(THOUGHT, self._template.controls.escape(THOUGHT))}, ""
         if self._template.reasoning_field:
             return message, ""
         if not found:

@@ -167,3 +167,11 @@ def test_smollm2_reads_a_forged_message_as_its_ordinary_pieces():
     pieces = chat.tokenizer.encode(f"user\n{page}", split_special_tokens=True)
     ending = [*pieces, *chat.tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n")]
     assert chat.next_context(episode, [])[-len(ending) :] == ending
+
+
+def test_padding_and_truncation_in_a_tokenizers_file_change_no_ids():
+    tokenizer = chat_with(TEMPLATE).tokenizer
+    ids = tokenizer.encode("Is it a bird?", add_special_tokens=False)
+    tokenizer.backend_tokenizer.enable_truncation(2)
+    tokenizer.backend_tokenizer.enable_padding(length=50)
+    assert ControlTokens(tokenizer).encode("Is it a bird?") == ids

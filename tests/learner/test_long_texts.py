@@ -11,6 +11,7 @@ from counterturn.credit import Probe
 from counterturn.envs import Episode, Group
 from counterturn.learner.byte_cache import BUDGET, byte_cached
 from counterturn.learner.chat import TooLong
+from counterturn.learner.control_tokens import ControlTokens
 from counterturn.learner.scratch import TEMPLATE
 
 from support.learning import user
@@ -24,10 +25,8 @@ def after_a_huge_observation(monkeypatch, positions):
     chat, lengths = chat_with(TEMPLATE, positions), []
     episode, _ = played(chat, [user("hello")], [(chat.encode("No.<|end|>"), [user("")])])
     episode.turns[0].observation = [user(HUGE)]
-    encode = chat.tokenizer.encode
-    monkeypatch.setattr(
-        chat.tokenizer, "encode", lambda text, **keys: lengths.append(len(text)) or encode(text, **keys)
-    )
+    encode = ControlTokens.encode
+    monkeypatch.setattr(ControlTokens, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text))
     return chat, episode, lengths
 
 

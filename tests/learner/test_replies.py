@@ -7,7 +7,7 @@ from counterturn.envs.speech import spoken
 from counterturn.learner.tool_calls import EXAMPLE, calling
 
 from support.learning import assistant, user
-from support.real_templates import FAMILIES, chat_with, real_chat
+from support.real_templates import FAMILIES, chat_with, real_chat, sampled
 from support.templates import MOVING
 
 REASONED = [assistant("<think>\nCount on.\n</think>\n\n7"), assistant("7") | {"reasoning_content": "Count on."}]
@@ -68,3 +68,18 @@ def test_a_message_that_the_template_would_write_in_part_is_refused():
         target(real_chat("llama3_1"), calling("Let me look.", [EXAMPLE], 0))
     with pytest.raises(InputError, match="leaves out tool calls"):
         target(real_chat("gptoss"), calling("", [EXAMPLE] * 2, 0))
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_an_answer_that_mentions_the_reasoning_tags_is_trained_and_shown_whole(thinking):
+    chat, answer = real_chat("qwen3", enable_thinking=thinking), "Put it between <think> and </think> tags."
+    turns = [Turn(message=assistant(answer), observation=[user("?")]), Turn(message=assistant("No."))]
+    chat.tokenize(episode := Episode(prompt=[user("How?")], turns=turns))
+    assert chat.tokenizer.decode(turns[0].action) == "<think>\n\n</think>\n\n" * thinking + f"{answer}<|im_end|>"
+    assert answer in chat.tokenizer.decode(list(episode.contexts())[1])
+
+
+def test_with_thinking_off_a_closing_tag_in_the_answer_begins_no_reasoning():
+    chat = real_chat("qwen3", enable_thinking=False)
+    action = sampled(chat, assistant("End with </think> now.") | {"reasoning_content": "Why."})
+    assert chat.tokenizer.decode(action) == "End with </think> now.<|im_end|>"

@@ -201,3 +201,9 @@ def test_a_list_of_calls_after_a_tag_is_read_and_answered_with_the_ids_that_the_
     episode, context = played(chat, [user("?")], [(sampled(chat, message), [result])], TOOLS, rerender=True)
     assert episode.turns[0].message == message
     assert chat.tokenizer.decode(context).endswith("}]<|end|>Ordered.<|end|>")
+
+
+def test_a_text_whose_default_is_null_gets_null():
+    chat, schema = real_chat("qwen3_coder"), {"properties": {"word": {"type": "string", "default": None}}}
+    message = calling("", [("look_up", {"word": None})], 0)
+    assert chat.message(sampled(chat, message), [{"name": "look_up", "parameters": schema}]) == message
