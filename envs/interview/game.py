@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from counterturn.envs.errors import require
+from counterturn.envs.errors import InputError, require
 from counterturn.envs.interview.rows import read_rows, spaced
 from counterturn.envs.protocol import Environment, Message, Split, Start, Step
 from counterturn.envs.records import column_key
@@ -26,8 +26,8 @@ class Interview(Environment):
 
     replay_safe: ClassVar[bool] = True
 
-    data: Path
-    """A table's file, or a folder of Parquet files."""
+    data: Path | None = None
+    """A table's file, or a data set's folder. It must be given."""
     target: str
     """The column that holds the label."""
     columns: tuple[str, ...] = ()
@@ -40,6 +40,8 @@ class Interview(Environment):
     """The share of rows in the test split, where the data has no splits of its own."""
 
     def __post_init__(self) -> None:
+        if self.data is None:
+            raise InputError("The interview needs a table in env.data. For the built-in recipe, that is UCI Adult.")
         require(self.max_questions >= 1, "env.max_questions must be at least 1.")
         require(0 <= self.holdout <= 1, "env.holdout must be between 0 and 1.")
         self._rows = read_rows(self.data, self.target, self.columns, self.labels, self.holdout)

@@ -18,6 +18,7 @@ from counterturn.envs.scienceworld.game import ScienceWorld
 from counterturn.learner.scratch import fit_tokenizer
 
 from support import alfworld
+from support.census import write_census
 from support.commands import forked, groups, here, metrics
 from support.models import CORPUS, write_model
 from support.simulators import simulator
@@ -29,7 +30,7 @@ ELSEWHERE = ("webarena", "agent", "gymnasium", "openenv", "verifiers")
 """These need sites or a user's code, and have tests of their own."""
 WITHOUT_SITES = [name for name in ENVIRONMENTS if name not in ELSEWHERE]
 OFFERS = {
-    "igpo": ("needs a gold_answer, and {} gives none", ("akinator", "longqa", "research")),
+    "igpo": ("needs a gold_answer, and {} gives none", ("akinator", "interview", "longqa", "research")),
     "ica": ("reports evidence, and {} does not", ("longqa", "research", "toolbench")),
 }
 """What a method says of an environment that lacks what it needs, and those that have it."""
@@ -70,6 +71,8 @@ def recipe(name, model, user, tmp_path):
     """The arguments that name it."""
     keys = [name, f"model.path={model}", *user * (name in ("colbench", "tau2"))]
     keys += [f"env.cache={tmp_path / 'cache'}"] * (name == "research")
+    if name == "interview":
+        keys.append(f"env.data={write_census(tmp_path)}")
     if name == "alfworld":
         alfworld.require_alfworld()
         keys.append(f"env.data={alfworld.write_game(tmp_path / 'games' / 'train' / 'one').parents[1]}")

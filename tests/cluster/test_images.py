@@ -151,7 +151,7 @@ def test_gigpo_takes_two_pictures_for_two_states():
         first = Turn(message={}, observation=named([user("The page:") | {"images": [picture(number)]}], {}))
         return Episode(prompt=[], turns=[first, Turn(message={}, reward=reward)], reward=reward)
 
-    methods = Combination({"gigpo": GiGPO()})
+    methods = Combination({"gigpo": GiGPO(standardize="outcome")})
     for other, expected in ((0, 0.5), (2, 0)):
         group = Group(episodes=[seeing(0, 1), seeing(other, 0)])
         assert methods.credit(group, methods.probes(group), (), ()).parts["turn"][1] == expected

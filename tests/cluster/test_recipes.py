@@ -66,7 +66,8 @@ def test_a_built_in_recipe_passes_check_for_its_machine_and_is_stored_as_it_was_
     overrides += ["env.columns=hair,job,city,pet,drink,hat,sport", "env.holdout=0.1"] * (name == "akinator-study")
     overrides += ["rollout.max_context=8192"] * (name == "colbench")  # SmolLM2's own.
     if name.startswith("interview"):
-        overrides.append(f"env.data={write_census(tmp_path)}")
+        # `check` plans an RL run, which needs larger groups than the warm start has.
+        overrides += [f"env.data={write_census(tmp_path)}", "rollout.group_size=4"]
     if name.endswith("alfworld"):
         alfworld.require_alfworld()
         for task, split in enumerate(("train", "valid_seen")):

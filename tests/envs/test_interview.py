@@ -88,6 +88,7 @@ def test_the_demonstrator_learns_from_the_training_split_alone(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
+        ({"data": None}, "needs a table in env.data"),
         ({"target": "relation"}, "Did you mean relationship"),
         ({"labels": ("Husband", "Wive")}, "Did you mean Wife"),
         ({"target": "age"}, "2 to 20 labels"),
