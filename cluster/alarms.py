@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 
 from counterturn.cluster.run_folder import Line
 
-RECENT_STEPS = 3
+RECENT_STEPS = 4
 """All of these must pass the limit, so that one odd batch raises no alarm."""
 BASELINE_STEPS = 30
 CONFIDENCE = 0.999
@@ -45,37 +45,37 @@ ALARMS = (
 
 
 class Rise:
-    """Follows one metric, and says when it stays above the limit that its calmest stretch of steps sets."""
+    """Follows one metric, and says when it stays above both its alarm's threshold and its own noise."""
 
     def __init__(self, alarm: Alarm) -> None:
         self._alarm = alarm
-        self._values: deque[float] = deque(maxlen=BASELINE_STEPS + RECENT_STEPS)
-        self._limit = math.inf
+        self._values: deque[float] = deque(maxlen=BASELINE_STEPS)
         self._baseline = math.inf
+        self._limit = math.inf
         self._sounding = False
 
     def observe(self, value: float) -> str | None:
         """Returns a warning when the metric passes the limit, and then none until it has fallen back."""
-        if len(self._values) == BASELINE_STEPS + RECENT_STEPS - 1:
-            self._limit = math.inf  # The first few steps may have been alike by chance.
+        if len(self._values) == BASELINE_STEPS - 1:
+            self._baseline = math.inf  # The first few steps may have been low by chance.
         self._values.append(value)
-        earlier, recent = list(self._values)[:-RECENT_STEPS], list(self._values)[-RECENT_STEPS:]
-        if earlier and (limit := self._limit_after(earlier)) < self._limit:
-            self._limit, self._baseline = limit, median(earlier)
-        if max(recent) <= self._limit:
+        self._baseline = min(self._baseline, median(self._values))
+        threshold = self._alarm.factor * self._baseline + self._alarm.margin
+        if value <= threshold:  # Any rise before this step has passed, so it was noise.
+            self._limit = max(threshold, self._noise_bound(list(self._values)[:-1] or [value]))
             self._sounding = False
+        recent = list(self._values)[-RECENT_STEPS:]
         if self._sounding or min(recent) <= self._limit:
             return None
         self._sounding = True
         return f"{self._alarm.metric} has risen from {self._baseline:.3g} to {median(recent):.3g}. {self._alarm.cause}"
 
-    def _limit_after(self, values: list[float]) -> float:
-        """Returns the alarm's own threshold, or the upper prediction bound of one more such value if that is higher."""
+    def _noise_bound(self, values: list[float]) -> float:
+        """Returns the upper prediction bound of one more value like these, on a logarithmic scale."""
         margin, count = self._alarm.margin, len(values)
         logs = [math.log(max(0, value) + margin) for value in values]
         noise = stdtrit(count - 1, CONFIDENCE) * stdev(logs) * math.sqrt(1 + 1 / count) if count > 2 else math.inf
-        bound = math.exp(fmean(logs) + min(noise, math.log(MOST_NOISE))) - margin
-        return max(self._alarm.factor * median(values) + margin, bound)
+        return math.exp(fmean(logs) + min(noise, math.log(MOST_NOISE))) - margin
 
 
 class Alarms:

@@ -101,3 +101,10 @@ def test_noisy_entropy_sounds_no_alarm_until_it_really_rises(spread):
         alarms = Alarms()
         assert not any(alarms.observe({"entropy": value}) for value in rng.lognormal(-1, spread, 49))
         assert any(alarms.observe({"entropy": value}) for value in rng.lognormal(-1 + 6 * spread, spread, 9))
+
+
+def test_entropy_that_jumps_between_two_levels_sounds_no_alarm():
+    """A small batch has such jumps, as one of its replies does or does not ramble."""
+    rng, alarms = np.random.default_rng(0), Alarms()
+    levels = [0.6] * 5 + [2.4, 2.4, 0.6] + [2.4] * 6 + list(rng.choice([0.6, 2.4], 200))
+    assert not any(alarms.observe({"entropy": level * rng.lognormal(0, 0.05)}) for level in levels)
