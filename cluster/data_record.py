@@ -65,7 +65,7 @@ def _data_paths(plugin: Plugin, reads: Reads) -> set[str]:
     for path in reads.opened:
         if format_of(Path(path)) in DATA_FORMATS and not NOT_THE_USERS.search(path):
             paths.add(path)
-    paths -= reads.written | set(filter(_is_a_runs_output, paths - reads.data))
+    paths -= reads.written | {path for path in paths - reads.data if _is_a_runs_output(path)}
     return {path for path in paths if os.path.isfile(path) or os.path.isdir(path)}  # noqa: PTH112, PTH113
 
 

@@ -110,7 +110,7 @@ class ControlTokens:
     @cached_property
     def _plain(self) -> Tokenizer:
         """The tokenizer's own back end, which is faster, without the padding and truncation that its file may set."""
-        backend = self._tokenizer.backend_tokenizer
+        backend: Tokenizer = self._tokenizer.backend_tokenizer
         backend.no_padding()
         backend.no_truncation()
         return backend

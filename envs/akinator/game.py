@@ -43,7 +43,7 @@ class Deck:
 
         A small test split is filled up with other rows. A small training split gives a smaller hand.
         """
-        side = self.splits["train"]
+        side: list[int] = self.splits["train"]
         if self.identities[task] in self.held_out:
             side = self.splits["test"] if len(self.splits["test"]) >= size else self.distinct
         drawn = rng.sample(side, min(size, len(side)))
