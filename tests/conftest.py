@@ -2,6 +2,7 @@ import atexit
 import gc
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from counterturn.actors.process import collect_rarely
 os.environ.update(OMP_NUM_THREADS="1", RAY_OVERRIDE_RESOURCES='{"CPU": 1}', RAY_worker_niceness="0")
 # Java's second compiler takes more time than it saves in runs this short.
 os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1"
+# A shell's background job ignores Ctrl-C, and so would every run that the tests start and interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 collect_rarely()
 gc.set_threshold(20_000)
 
