@@ -11,7 +11,9 @@ import json
 import random
 import sys
 import tempfile
+import warnings
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -44,6 +46,24 @@ TEMPERATURES = (1.0, 1.0, 1.0, 0.6)
 WRONG_TEMPERATURES = (0.6, 0.8, 1.25, 1.5)
 """The sampler's, where the learner has 1."""
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
+
+
+@contextmanager
+def fast_products():
+    """Multiplies bfloat16 matrices with the float32 kernel, on a CPU that has no bfloat16 instructions.
+
+    torch's fallback there is ten times slower. Like it, this takes bfloat16 inputs, sums in float32 and rounds once.
+    """
+
+    def mm(left, right):
+        kind = torch.float32 if left.dtype == DTYPE else left.dtype
+        return torch.mm(left.to(kind), right.to(kind), out=left.new_empty(0, dtype=kind)).to(left.dtype)
+
+    library = torch.library.Library("aten", "IMPL")
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        with warnings.catch_warnings(action="ignore"):  # torch warns when one of its kernels is replaced.
+            library.impl("mm", mm, "CPU")
+    yield
 
 
 class Pair:
@@ -188,7 +208,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
     sizes = (str(MODELS / "starter"), 1, 2, 1) if parser.parse_args().toy else (MODEL, 10, 50, 8)
-    with environment(loopback_only()):
+    with environment(loopback_only()), fast_products():
         print(json.dumps(asyncio.run(measure(*sizes))))
 
 
