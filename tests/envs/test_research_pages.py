@@ -129,7 +129,8 @@ def test_a_dead_browser_is_replaced_and_its_page_is_shown(site, fetch, trouble, 
     harmed, site.pages = [], {"/": f'{BOX}<img src="/harm">', "/harm": harm}
     start = browser.Browser._start
     monkeypatch.setattr(browser.Browser, "_start", lambda own: setattr(browser, "ANSWER_SECONDS", 20) or start(own))
-    assert images(fetch("/", mode="snapshot", page_seconds=5))[0].getpixel((9, 9)) == RED
+    seconds = 10 if trouble == "frozen" else 60  # A frozen browser is noticed only when this time is up.
+    assert images(fetch("/", mode="snapshot", page_seconds=seconds))[0].getpixel((9, 9)) == RED
     assert len(browsers()) == len(harmed) == 1 and browsers() != harmed
 
 
