@@ -111,7 +111,7 @@ def test_a_model_behind_a_url_is_sent_the_history_as_the_agent_rewrote_it(recipe
 def test_a_run_whose_agent_raises_ends_with_the_users_traceback(recipe):
     keys = [*of_function("parses", recipe), *SMALL, "credit.method=grpo"]
     result = here("train", *keys, "--out", recipe.with_name("run"), "--debug")
-    assert result.code == 1 and "8 of 8 episodes failed" in result.err
+    assert result.code == 1 and "8 of 8 episodes ended in the same exception" in result.err
     assert "in parses" in result.err and "JSONDecodeError" in result.err and "game.py" not in result.err
 
 

@@ -161,7 +161,8 @@ def test_only_an_outage_is_no_reward_of_zero_and_too_many_faults_stop_the_run(tm
     assert line[f"{end}_episodes"] == broken > 0
     assert line["reward"] == (0.75 if end == "failed" else 0.75 * (1 - broken / 32))
     result = train(tmp_path / "all", *settings)
-    assert result.code == 1 and "episodes failed" in result.err and cause in result.err
+    words = "episodes failed" if end == "failed" else "episodes ended in the same exception"
+    assert result.code == 1 and words in result.err and cause in result.err
 
 
 def test_every_wait_has_a_deadline():

@@ -39,7 +39,8 @@ def personas(tmp_path_factory):
 
 
 def game(personas, *replies, **keys):
-    own, script = Akinator(data=personas, columns=COLUMNS, candidates=16, **keys), Script("", ["oracle"], [*replies])
+    own = Akinator(data=personas, columns=COLUMNS, candidates=16, holdout=0, **keys)  # All rows are dealt.
+    script = Script("", ["oracle"], [*replies])
     setattr(own, LINE, script)
     table = own.reset(0, 0).messages[1]["content"]
     target = next(line for line in table.splitlines() if line.endswith("女 | 72 | 介護福祉業 中堅 | 東京都")).split()[0]

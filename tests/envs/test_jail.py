@@ -113,10 +113,10 @@ def test_data_and_our_own_package_are_hidden_even_among_the_libraries(monkeypatc
 def test_only_the_scratch_folder_can_be_written_and_it_is_small_and_private():
     folders = ["/", "/dev", "/usr/lib", str(view.PACKAGES[0]), "/tmp"]
     assert run(f"import os\nprint([own for own in {folders} if os.access(own, os.W_OK)])").out == b"['/tmp']\n"
-    fill = "import pathlib\nfor name in 'abcd': pathlib.Path(name).write_bytes(bytes(2**20))"
+    fill = "import pathlib\nfor n in range(4): pathlib.Path(f'filler{n}').write_bytes(bytes(2**20))"
     assert b"No space left" in run(fill, scratch=2**21).err
     assert run(fill, scratch=2**23).err == b""
-    assert run("import os\nprint(os.path.exists('a'))").out == b"False\n"
+    assert run("import os\nprint(os.path.exists('filler0'))").out == b"False\n"
 
 
 @pytest.mark.parametrize(
