@@ -60,7 +60,8 @@ def queries(run):
     panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
     shown = [target["expr"] for panel in panels for target in panel["targets"]]
     found = [query.replace("$run", run).replace("$window", "10m") for query in shown]
-    found += [rule["expr"].replace(" > ", " > bool ") for rule in RULES]  # 0 or 1, where it would filter.
+    # A comparison gives 0 or 1 where it would filter, and the run is too young to look an hour back.
+    found += [rule["expr"].replace(" > ", " > bool ").replace("offset 1h", "offset 1s") for rule in RULES]
     return found + sorted(set(re.findall(r"[\w:]*counterturn_[\w:]+", " ".join(found))))
 
 
