@@ -1,5 +1,5 @@
 """Recipes, the training loop, metrics, the run folder and the command line."""
 
-from counterturn.cluster.functions import evaluate, score, train
+from counterturn.cluster.api.functions import evaluate, score, train
 
 __all__ = ["evaluate", "score", "train"]

@@ -1,9 +1,10 @@
 """From a group of episodes to an advantage for each turn."""
 
 from counterturn.credit.constraints import Constraints
-from counterturn.credit.examiner import Examiner, Scorer
-from counterturn.credit.protocol import Branch, Credit, Guidance, Head, Method, Probe, Scored
-from counterturn.credit.standardize import standardize
+from counterturn.credit.core.branch import Branch
+from counterturn.credit.core.examiner import Examiner, Scorer
+from counterturn.credit.core.protocol import Credit, Guidance, Head, Method, Probe, Scored
+from counterturn.credit.core.standardize import standardize
 
 __all__ = [
     "Branch",

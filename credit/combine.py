@@ -7,30 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from counterturn.credit.checks import check_method, checked_branch
-from counterturn.credit.examiner import Scorer, ScorerLesson
-from counterturn.credit.grpo import GRPO
-from counterturn.credit.origins import played_branches
-from counterturn.credit.protocol import Branch, Credit, Guidance, Head, Method, Probe, Requirement, Scored, forfeited
-from counterturn.credit.standardize import Floats
-from counterturn.envs.episode import Episode, Group
-from counterturn.envs.errors import RunError, require
-from counterturn.envs.plugins import Plugin
-from counterturn.envs.tracebacks import users_errors
+from counterturn.credit.core.branch import Branch
+from counterturn.credit.core.checks import check_method, checked_branch
+from counterturn.credit.core.examiner import Scorer, ScorerLesson
+from counterturn.credit.core.origins import played_branches
+from counterturn.credit.core.protocol import Credit, Guidance, Head, Method, Probe, Requirement, Scored, forfeited
+from counterturn.credit.core.standardize import Floats
+from counterturn.credit.methods.grpo import GRPO
+from counterturn.envs.core.episode import Episode, Group
+from counterturn.envs.core.errors import RunError, require
+from counterturn.envs.hosting.plugins import Plugin
+from counterturn.envs.hosting.tracebacks import users_errors
 
 METHODS = {
     "constraints": "counterturn.credit.constraints:Constraints",
-    "cvt": "counterturn.credit.cvt.method:CVT",
-    "dr_grpo": "counterturn.credit.dr_grpo:DrGRPO",
-    "fork": "counterturn.credit.fork:Fork",
-    "gigpo": "counterturn.credit.gigpo:GiGPO",
-    "grpo": "counterturn.credit.grpo:GRPO",
-    "ica": "counterturn.credit.ica:ICA",
-    "igpo": "counterturn.credit.igpo:IGPO",
-    "infopo": "counterturn.credit.infopo:InfoPO",
-    "length_penalty": "counterturn.credit.length_penalty:LengthPenalty",
-    "rloo": "counterturn.credit.rloo:RLOO",
-    "self_guide": "counterturn.credit.self_guide:SelfGuide",
+    "cvt": "counterturn.credit.methods.cvt.method:CVT",
+    "dr_grpo": "counterturn.credit.methods.dr_grpo:DrGRPO",
+    "fork": "counterturn.credit.methods.fork:Fork",
+    "gigpo": "counterturn.credit.methods.gigpo:GiGPO",
+    "grpo": "counterturn.credit.methods.grpo:GRPO",
+    "ica": "counterturn.credit.methods.ica:ICA",
+    "igpo": "counterturn.credit.methods.igpo:IGPO",
+    "infopo": "counterturn.credit.methods.infopo:InfoPO",
+    "length_penalty": "counterturn.credit.methods.length_penalty:LengthPenalty",
+    "rloo": "counterturn.credit.methods.rloo:RLOO",
+    "self_guide": "counterturn.credit.methods.self_guide:SelfGuide",
 }
 
 Questions = dict[str, list[Probe]]

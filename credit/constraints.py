@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from counterturn.credit.cvt.costs import LIMITS, built_in_costs, reported
-from counterturn.credit.cvt.detector import Detector
-from counterturn.credit.cvt.verifier import Verifier
-from counterturn.credit.protocol import Credit, Method, Scored, forfeited
-from counterturn.credit.standardize import Floats, center
-from counterturn.envs.episode import Group
-from counterturn.envs.errors import InputError, RunError, require, suggest
+from counterturn.credit.core.protocol import Credit, Method, Scored, forfeited
+from counterturn.credit.core.standardize import Floats, center
+from counterturn.credit.rewards.costs import LIMITS, built_in_costs, reported
+from counterturn.credit.rewards.detector import Detector
+from counterturn.credit.rewards.verifier import Verifier
+from counterturn.envs.core.episode import Group
+from counterturn.envs.core.errors import InputError, RunError, require, suggest
 
 
 @dataclass(kw_only=True)

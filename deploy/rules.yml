@@ -54,7 +54,7 @@ groups:
         annotations:
           summary: "{{ $labels.run }} has restarted its {{ $labels.pool }} five times or more in an hour."
 
-      # The factors and margins of these two are those of the trainer's own warnings, in cluster/alarms.py.
+      # The factors and margins of these two are those of the trainer's own warnings, in cluster/monitoring/alarms.py.
       # Their first condition keeps a noisy metric quiet while it stays within its usual range.
       - alert: CounterturnEntropyRising
         expr: >-

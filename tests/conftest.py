@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from counterturn.actors.process import collect_rarely
+from counterturn.actors.rpc.process import collect_rarely
 
 # Tests run side by side, so each process computes on one thread, in Ray as outside it: sums then round alike.
 # Ray's actors would otherwise yield to every other process, and starve.

@@ -52,7 +52,7 @@ def test_a_benchmark_runs_and_prints_its_figures(script, tmp_path):
 
 def test_the_comparison_with_trl_ends_with_the_error_of_pools_that_cannot_start(tmp_path):
     fail_for_trl = """
-from counterturn.cluster.pools import Pools
+from counterturn.cluster.runtime.pools import Pools
 async def whole(self, real=Pools.whole):
     assert self._ranks, "The pools broke."
     await real(self)

@@ -11,18 +11,18 @@ import pytest
 import typer
 
 from counterturn.cluster.audit.entries import choose
-from counterturn.cluster.cli import app
-from counterturn.cluster.commands.new import NEXT, TEMPLATES
-from counterturn.cluster.grid import combinations
-from counterturn.cluster.recipe import load_recipe, names_url, parse_recipe
-from counterturn.cluster.recipe_files import read_recipe, with_overrides
-from counterturn.cluster.status import parse_sizes
-from counterturn.cluster.url_evaluation import UrlOptions
-from counterturn.cluster.validation import validate
+from counterturn.cluster.cli.commands.new import NEXT, TEMPLATES
+from counterturn.cluster.cli.main import app
+from counterturn.cluster.config.loader import read_recipe, with_overrides
+from counterturn.cluster.config.parse import load_recipe, names_url, parse_recipe
+from counterturn.cluster.config.validation import validate
+from counterturn.cluster.evaluation.endpoint import UrlOptions
+from counterturn.cluster.experiments.grid import combinations
+from counterturn.cluster.monitoring.status import parse_sizes
 from counterturn.credit import Method
 from counterturn.envs import Environment
-from counterturn.envs.signatures import require_protocol
-from counterturn.envs.user_code import import_file
+from counterturn.envs.hosting.signatures import require_protocol
+from counterturn.envs.hosting.user_code import import_file
 
 from support.commands import SIZES, here, metrics, train
 from support.examples import PAGES, ROOT, blocks

@@ -14,15 +14,15 @@ import pytest
 import typer
 from aiohttp.test_utils import TestClient, TestServer
 
-from counterturn.actors.gateway import Gateway
-from counterturn.actors.helper import Completion
-from counterturn.cluster.cli import app
-from counterturn.cluster.exporter import GAUGES, Exporter
-from counterturn.cluster.options import MetricsOptions
-from counterturn.cluster.recipe_files import BUILT_IN, BUILT_IN_MODEL, MODELS
-from counterturn.cluster.run_folder import RunFolder
+from counterturn.actors.llm.protocol import Completion
+from counterturn.actors.sandbox.llm_gateway import Gateway
+from counterturn.cluster.cli.main import app
+from counterturn.cluster.config.loader import BUILT_IN, BUILT_IN_MODEL, MODELS
+from counterturn.cluster.config.schema import MetricsOptions
+from counterturn.cluster.monitoring.prometheus import GAUGES, Exporter
+from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer.server import application
-from counterturn.envs.llm import HelperLLM
+from counterturn.envs.core.llm import HelperLLM
 
 from manual import keys
 

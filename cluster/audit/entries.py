@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from counterturn.cluster.options import Recipe
-from counterturn.cluster.recipe import parse_recipe
-from counterturn.cluster.recipe_files import Table, method_sections, read_recipe, with_overrides
+from counterturn.cluster.config.loader import Table, method_sections, read_recipe, with_overrides
+from counterturn.cluster.config.parse import parse_recipe
+from counterturn.cluster.config.schema import Recipe
 from counterturn.credit.combine import METHODS
-from counterturn.envs.errors import require
-from counterturn.envs.seeds import derive_seed
+from counterturn.envs.core.errors import require
+from counterturn.envs.core.seeds import derive_seed
 
 CONTROLS = ("random", "independent_forks")
 PLAIN = "plain"

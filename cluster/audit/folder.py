@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from counterturn.cluster.durable import locked, write_file
-from counterturn.cluster.options import Recipe
-from counterturn.cluster.recipe import recipe_table
-from counterturn.cluster.run_folder import MAY_CHANGE
-from counterturn.cluster.validation import differences, flatten, matches
-from counterturn.envs.episode import Group
-from counterturn.envs.errors import require
-from counterturn.envs.files import open_text, parse_json
-from counterturn.envs.store import read_episodes, write_episodes
+from counterturn.cluster.config.parse import recipe_table
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.config.validation import differences, flatten, matches
+from counterturn.cluster.store.atomic import locked, write_file
+from counterturn.cluster.store.run_folder import MAY_CHANGE
+from counterturn.envs.core.episode import Group
+from counterturn.envs.core.errors import require
+from counterturn.envs.data.files import open_text, parse_json
+from counterturn.envs.data.store import read_episodes, write_episodes
 
 FORMAT = 1
 GROUPS, FORKS = 32, 6

@@ -7,18 +7,18 @@ from functools import partial
 
 from counterturn.cluster.audit.entries import Entry
 from counterturn.cluster.audit.folder import AuditFolder
-from counterturn.cluster.batches import Batches
-from counterturn.cluster.capacity import Capacity
-from counterturn.cluster.display import console, warn
-from counterturn.cluster.failures import report_failures
-from counterturn.cluster.orders import training_orders
-from counterturn.cluster.plan import Plan, make_plan
-from counterturn.cluster.ray_host import joined
-from counterturn.cluster.rollouts import with_pools
-from counterturn.cluster.survey import survey
+from counterturn.cluster.console import console, warn
+from counterturn.cluster.planning.capacity import Capacity
+from counterturn.cluster.planning.env_info import survey
+from counterturn.cluster.planning.plan import Plan, make_plan
+from counterturn.cluster.planning.task_sampler import training_orders
+from counterturn.cluster.rollout.dispatcher import Batches
+from counterturn.cluster.rollout.failure_policy import report_failures
+from counterturn.cluster.rollout.standalone import with_pools
+from counterturn.cluster.runtime.ray_host import joined
 from counterturn.credit.audit.worth import SETS, YARDSTICK, Yardstick
-from counterturn.envs.episode import Group
-from counterturn.envs.plugins import Plugin
+from counterturn.envs.core.episode import Group
+from counterturn.envs.hosting.plugins import Plugin
 
 
 def play_missing(entries: Mapping[str, Entry], folder: AuditFolder, address: str | None, debug: bool) -> None:

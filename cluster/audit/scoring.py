@@ -9,15 +9,15 @@ import numpy as np
 
 from counterturn.cluster.audit.entries import CONTROLS, Entry
 from counterturn.cluster.audit.folder import AuditFolder
-from counterturn.cluster.offline_credit import Reader, Scorer
+from counterturn.cluster.evaluation.offline_credit import Reader, Scorer
 from counterturn.credit.audit.agreement import agreement, ceilings
 from counterturn.credit.audit.flags import incentives
 from counterturn.credit.audit.worth import CONTROL, YARDSTICK, Turns
 from counterturn.credit.combine import without_failures
-from counterturn.credit.standardize import Floats
-from counterturn.envs.episode import Episode, Group
-from counterturn.envs.errors import InputError, RunError, require
-from counterturn.envs.seeds import derive_seed
+from counterturn.credit.core.standardize import Floats
+from counterturn.envs.core.episode import Episode, Group
+from counterturn.envs.core.errors import InputError, RunError, require
+from counterturn.envs.core.seeds import derive_seed
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer.document import as_json, document
 from counterturn.cluster.viewer.groups import Shown, groups_in
 from counterturn.cluster.viewer.listing import Filter, files_of, rows_of
 from counterturn.cluster.viewer.overview import overview
 from counterturn.cluster.viewer.tokens import Tokens
-from counterturn.envs.errors import InputError, require
-from counterturn.envs.store import IMAGES
+from counterturn.envs.core.errors import InputError, require
+from counterturn.envs.data.store import IMAGES
 
 MOST_BYTES = 100_000_000
 

@@ -4,14 +4,14 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer.listing import files_of
 from counterturn.cluster.viewer.messages import as_text, shown, words
 from counterturn.cluster.viewer.tokens import Tokens
-from counterturn.credit.cvt.interventions import KEPT
-from counterturn.envs.episode import Episode, Turn
-from counterturn.envs.errors import InputError
-from counterturn.envs.store import TurnCredit, read_columns, read_episodes
+from counterturn.credit.methods.cvt.interventions import KEPT
+from counterturn.envs.core.episode import Episode, Turn
+from counterturn.envs.core.errors import InputError
+from counterturn.envs.data.store import TurnCredit, read_columns, read_episodes
 
 Shown = dict[str, Any]
 """Names that come from a run are never keys in it, since JavaScript gives some keys a meaning."""

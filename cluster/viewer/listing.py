@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer.messages import words
-from counterturn.envs.errors import InputError, require, suggest
-from counterturn.envs.store import read_columns
+from counterturn.envs.core.errors import InputError, require, suggest
+from counterturn.envs.data.store import read_columns
 
 Row = dict[str, Any]
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from counterturn.envs.images import names_in
-from counterturn.envs.protocol import Message
+from counterturn.envs.core.images import names_in
+from counterturn.envs.core.protocol import Message
 
 
 def as_text(value: object) -> str:

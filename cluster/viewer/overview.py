@@ -6,8 +6,8 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
-from counterturn.cluster.live import Live
-from counterturn.cluster.run_folder import Line, RunFolder
+from counterturn.cluster.store.control_files import Live
+from counterturn.cluster.store.run_folder import Line, RunFolder
 
 MOST_POINTS = 400
 """Of a curve, which is about one for each pixel of its width."""

@@ -8,16 +8,16 @@ from collections.abc import Awaitable, Callable, Mapping
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer.document import as_json, document
 from counterturn.cluster.viewer.groups import find_group
 from counterturn.cluster.viewer.listing import Filter, page
 from counterturn.cluster.viewer.overview import overview, stamp
 from counterturn.cluster.viewer.peers import is_another_user
 from counterturn.cluster.viewer.tokens import Tokens
-from counterturn.envs.errors import InputError, require
-from counterturn.envs.images import NAME
-from counterturn.envs.store import IMAGES
+from counterturn.envs.core.errors import InputError, require
+from counterturn.envs.core.images import NAME
+from counterturn.envs.data.store import IMAGES
 
 Query = Mapping[str, str]
 

@@ -8,8 +8,8 @@ from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from tokenizers import Tokenizer
 
-from counterturn.cluster.recipe_files import located_model
-from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.config.loader import located_model
+from counterturn.cluster.store.run_folder import RunFolder
 
 FILE = "tokenizer.json"
 LONGEST_CHARACTER = 4

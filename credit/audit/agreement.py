@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from counterturn.credit.audit.bootstrap import centred, estimate, ratio
 from counterturn.credit.audit.worth import Turns
-from counterturn.credit.standardize import Floats
+from counterturn.credit.core.standardize import Floats
 
 MEASURES = ("correlation", "tied", "beyond_outcome")
 Estimate = tuple[float | None, list[float] | None]

@@ -7,7 +7,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from counterturn.credit.standardize import Floats
+from counterturn.credit.core.standardize import Floats
 
 DRAWS = 2000
 FEWEST_GROUPS = 8

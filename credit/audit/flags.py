@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from counterturn.credit.audit.bootstrap import centred, group_sums, interval
 from counterturn.credit.audit.worth import Turns
-from counterturn.credit.standardize import Floats, is_tied
+from counterturn.credit.core.standardize import Floats, is_tied
 
 LEVEL = 0.99
 LEAST_PAY = 0.05

@@ -6,14 +6,15 @@ from dataclasses import dataclass, fields
 import numpy as np
 from numpy.typing import NDArray
 
-from counterturn.credit.examiner import Examiner
-from counterturn.credit.fork import Fork
-from counterturn.credit.origins import played_branches
-from counterturn.credit.protocol import Branch, Credit, Method, Requirement, Scored
-from counterturn.credit.standardize import Floats, center, is_tied, standardize
-from counterturn.envs.episode import Episode, Group, Turn
-from counterturn.envs.seeds import derive_seed
-from counterturn.envs.speech import spoken
+from counterturn.credit.core.branch import Branch
+from counterturn.credit.core.examiner import Examiner
+from counterturn.credit.core.origins import played_branches
+from counterturn.credit.core.protocol import Credit, Method, Requirement, Scored
+from counterturn.credit.core.standardize import Floats, center, is_tied, standardize
+from counterturn.credit.methods.fork import Fork
+from counterturn.envs.core.episode import Episode, Group, Turn
+from counterturn.envs.core.seeds import derive_seed
+from counterturn.envs.core.speech import spoken
 
 YARDSTICK = "of the audit"
 """Its name among the methods. No class can have it, and it reads well after "The method" in a message."""

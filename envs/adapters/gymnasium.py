@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from counterturn.envs.commands import command_of
-from counterturn.envs.errors import InputError, require
-from counterturn.envs.protocol import Environment, Message, Start, Step
-from counterturn.envs.speech import spoken
-from counterturn.envs.user_code import call_from, current_folder, import_file
+from counterturn.envs.core.errors import InputError, require
+from counterturn.envs.core.protocol import Environment, Message, Start, Step
+from counterturn.envs.core.speech import spoken
+from counterturn.envs.hosting.user_code import call_from, current_folder, import_file
+from counterturn.envs.toolkit.commands import command_of
 
 HIGHLIGHTED = re.compile(r"\x1b\[(?:\d+;)*4[0-7](?:;\d+)*m(.*?)\x1b\[0m")
 """Gymnasium's own boards show the player's place by a background colour alone."""

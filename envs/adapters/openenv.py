@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from counterturn.envs.credentials import require_plain_url
-from counterturn.envs.errors import HelperError, InputError, require
-from counterturn.envs.protocol import Environment, Message, Split, Start, Step
-from counterturn.envs.speech import spoken
+from counterturn.envs.core.errors import HelperError, InputError, require
+from counterturn.envs.core.protocol import Environment, Message, Split, Start, Step
+from counterturn.envs.core.speech import spoken
+from counterturn.envs.toolkit.credentials import require_plain_url
 
 WITH_TOOLS = ("Action", "CallToolAction", "ListToolsAction")
 """The kinds of action for which the server takes calls of MCP tools."""

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from counterturn.envs.adapters.verifiers_keys import Keys
-from counterturn.envs.errors import require
-from counterturn.envs.remote import Remote
+from counterturn.envs.core.errors import require
+from counterturn.envs.hosting.remote import Remote
 
 PLAYED = "counterturn.envs.adapters.verifiers_episode:Episodes"
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from counterturn.envs.adapters.verifiers_keys import Keys
-from counterturn.envs.errors import HelperError, InputError, require
-from counterturn.envs.faults import EnvironmentCrash
-from counterturn.envs.protocol import Environment, Message, Split, Start, Step
-from counterturn.envs.speech import spoken
-from counterturn.envs.splits import split_by_content
+from counterturn.envs.core.errors import HelperError, InputError, require
+from counterturn.envs.core.faults import EnvironmentCrash
+from counterturn.envs.core.protocol import Environment, Message, Split, Start, Step
+from counterturn.envs.core.speech import spoken
+from counterturn.envs.data.splits import split_by_content
 
 try:
     import verifiers.v1 as vf
@@ -27,7 +27,7 @@ try:
     from verifiers.v1.utils import compile as pairing
     from verifiers.v1.utils import loaders
 
-    from counterturn.envs.completions import completion, listen, respond
+    from counterturn.envs.toolkit.completions import completion, listen, respond
 except ModuleNotFoundError as missing:
     raise InputError(
         f"env.name=verifiers needs verifiers 0.4, and {sys.executable} has no {missing.name}. "

@@ -12,7 +12,7 @@ import verifiers.v1 as vf
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.harnesses.utils.mcp import call_mcp, connect_mcp
 
-from counterturn.envs.protocol import Message
+from counterturn.envs.core.protocol import Message
 
 __all__ = ["ChatHarness"]
 

@@ -9,11 +9,11 @@ from typing import Any
 from aiohttp import web
 
 from counterturn.envs.agent.requests import Request, read_request
-from counterturn.envs.completions import completion, listen, refuse, respond
-from counterturn.envs.errors import InputError
-from counterturn.envs.llm import Body
-from counterturn.envs.protocol import Message
-from counterturn.envs.speech import spoken
+from counterturn.envs.core.errors import InputError
+from counterturn.envs.core.llm import Body
+from counterturn.envs.core.protocol import Message
+from counterturn.envs.core.speech import spoken
+from counterturn.envs.toolkit.completions import completion, listen, refuse, respond
 
 LIMIT = "The episode has reached rollout.max_turns or rollout.max_context."
 OVERFLOW = "context_length_exceeded"

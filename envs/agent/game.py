@@ -14,11 +14,11 @@ from typing import Any
 
 from counterturn.envs.agent.endpoint import OVERFLOW, Endpoint, Waiting
 from counterturn.envs.agent.joining import next_step
-from counterturn.envs.errors import InputError, require
-from counterturn.envs.faults import chain_of, is_interrupt
-from counterturn.envs.protocol import Environment, Message, Rewriting, Split, Start, Step
-from counterturn.envs.task_file import read_tasks
-from counterturn.envs.user_code import import_file
+from counterturn.envs.core.errors import InputError, require
+from counterturn.envs.core.faults import chain_of, is_interrupt
+from counterturn.envs.core.protocol import Environment, Message, Rewriting, Split, Start, Step
+from counterturn.envs.data.task_file import read_tasks
+from counterturn.envs.hosting.user_code import import_file
 
 ENDING_SECONDS = 2
 """How long a function that is cancelled may take to clean up."""

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from counterturn.envs.agent.requests import Request
-from counterturn.envs.protocol import Message, Rewriting, Step
-from counterturn.envs.speech import spoken
+from counterturn.envs.core.protocol import Message, Rewriting, Step
+from counterturn.envs.core.speech import spoken
 
 
 def next_step(last: Request, action: Message, request: Request, *, concurrent: bool) -> Step:

@@ -6,9 +6,9 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from counterturn.envs.errors import InputError, require
-from counterturn.envs.llm import Body
-from counterturn.envs.protocol import Message
+from counterturn.envs.core.errors import InputError, require
+from counterturn.envs.core.llm import Body
+from counterturn.envs.core.protocol import Message
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 REFUSED = ("logprobs", "top_logprobs", "functions", "function_call", "audio", "web_search_options")

@@ -17,13 +17,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from counterturn.envs.errors import InputError, RunError
+from counterturn.envs.core.errors import InputError, RunError
+from counterturn.envs.core.waiting import queued
 from counterturn.envs.jail import entry
 from counterturn.envs.jail.syscalls import MACHINES, syscall_filter
 from counterturn.envs.jail.usage import children
 from counterturn.envs.jail.view import INTERPRETER, SCRATCH, mounts, variables
 from counterturn.envs.jail.watch import Limit, Limits, Watch
-from counterturn.envs.waiting import queued
 
 PYTHON = [str(INTERPRETER), "-S", "-B", "-c", inspect.getsource(entry)]
 # As process 1, the code takes every other process with it, and bubblewrap ends only when they are gone.

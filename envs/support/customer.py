@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
-from counterturn.envs.calls import read_action
-from counterturn.envs.llm import Body, HelperLLM
-from counterturn.envs.protocol import Message
+from counterturn.envs.core.llm import Body, HelperLLM
+from counterturn.envs.core.protocol import Message
+from counterturn.envs.toolkit.calls import read_action
 
 END = "[END]"
 LEAVING = re.compile(r"[*`]{0,3}\\?\[ ?END ?\\?\][*`]{0,3}", re.IGNORECASE)

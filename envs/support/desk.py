@@ -9,13 +9,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from counterturn.envs.calls import read_action
-from counterturn.envs.errors import require
-from counterturn.envs.protocol import Environment, Message, Split, Start, Step
+from counterturn.envs.core.errors import require
+from counterturn.envs.core.protocol import Environment, Message, Split, Start, Step
+from counterturn.envs.data.task_file import TaskFile, read_tasks
 from counterturn.envs.support.customer import Customer
 from counterturn.envs.support.judge import BEST, PASS, grade
 from counterturn.envs.support.tools import Tools, finished
-from counterturn.envs.task_file import TaskFile, read_tasks
+from counterturn.envs.toolkit.calls import read_action
 
 LISTING = 'To use a tool, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>. The tools are:'
 

@@ -5,12 +5,12 @@ import re
 from functools import partial
 from typing import Any
 
-from counterturn.envs.calls import read_action
-from counterturn.envs.llm import HelperLLM
-from counterturn.envs.protocol import Message
-from counterturn.envs.replies import Fields, read_json, read_number
-from counterturn.envs.seeds import derive_seed
+from counterturn.envs.core.llm import HelperLLM
+from counterturn.envs.core.protocol import Message
+from counterturn.envs.core.replies import Fields, read_json, read_number
+from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.support.customer import as_material
+from counterturn.envs.toolkit.calls import read_action
 
 BEST, PASS = 10, 7
 RULES = (

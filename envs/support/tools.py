@@ -10,8 +10,8 @@ from typing import Any
 import docstring_parser
 import msgspec
 
-from counterturn.envs.calls import Call
-from counterturn.envs.errors import InputError, require, suggest
+from counterturn.envs.core.errors import InputError, require, suggest
+from counterturn.envs.toolkit.calls import Call
 
 REFUSALS = (ValueError, LookupError, ArithmeticError)
 """What a function raises for arguments that it cannot take. Any other error is a fault, which fails the episode."""

@@ -6,10 +6,10 @@ import json
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from counterturn.credit.cvt.verifier import pair
+from counterturn.credit.rewards.verifier import pair
 from counterturn.envs import Turn
-from counterturn.envs.longqa.game import LongQA
-from counterturn.envs.longqa.generated import generate
+from counterturn.envs.benchmarks.longqa.game import LongQA
+from counterturn.envs.benchmarks.longqa.generated import generate
 
 TASKS = 30
 SMALLEST = "cross-encoder/nli-deberta-v3-xsmall"

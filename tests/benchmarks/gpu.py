@@ -19,7 +19,7 @@ sys.path[0] = str(Path(__file__).parents[1])
 import support.checkout  # noqa: F401
 
 # isort: split
-from counterturn.learner.work import Work
+from counterturn.learner.training.work import Work
 
 from support.learning import make_learner
 from support.models import plain_model

@@ -17,8 +17,8 @@ import torch
 sys.path[0] = str(Path(__file__).parents[1])
 
 from counterturn.credit.combine import Combination
-from counterturn.learner.losses import PPO
-from counterturn.learner.optimizer import Optimizer, OptimizerOptions
+from counterturn.learner.losses.policy import PPO
+from counterturn.learner.training.optimizer import Optimizer, OptimizerOptions
 
 from support.flat import flat_backward
 from support.learning import make_learner

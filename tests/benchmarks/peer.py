@@ -20,17 +20,17 @@ from trl import GRPOConfig, GRPOTrainer
 
 sys.path[0] = str(Path(__file__).parents[1])
 
-from counterturn.actors.engine import use_threads
-from counterturn.cluster.batches import Batches
-from counterturn.cluster.orders import training_orders
-from counterturn.cluster.plan import make_plan
-from counterturn.cluster.poison import Poison
-from counterturn.cluster.pools import Pools
-from counterturn.cluster.runtime import start_runtime
+from counterturn.actors.inference.engine import use_threads
+from counterturn.cluster.planning.plan import make_plan
+from counterturn.cluster.planning.task_sampler import training_orders
+from counterturn.cluster.rollout.dispatcher import Batches
+from counterturn.cluster.runtime.pools import Pools
+from counterturn.cluster.runtime.runtime import start_runtime
+from counterturn.cluster.store.quarantine import Poison
 from counterturn.credit.combine import Combination
 from counterturn.envs import Group
-from counterturn.learner.losses import PPO
-from counterturn.learner.texts import action_texts
+from counterturn.learner.losses.policy import PPO
+from counterturn.learner.training.sequences import action_texts
 
 from support.flat import flat_backward
 from support.learning import load_chat, make_learner

@@ -17,10 +17,10 @@ from unittest import mock
 
 sys.path[0] = str(Path(__file__).parents[1])
 
-from counterturn.actors.engine import SELF_CHECK, Reply
-from counterturn.actors.member import Member
-from counterturn.actors.rank import Report
-from counterturn.cluster import pools, ranks
+from counterturn.actors.inference.engine import SELF_CHECK, Reply
+from counterturn.actors.learner.actor import Report
+from counterturn.actors.rpc.actor import Member
+from counterturn.cluster.runtime import learner_group, pools
 
 from support.commands import GAMES
 from support.simulators import simulator
@@ -89,7 +89,7 @@ def scripted(replica, *overrides, toy=False):
     """Returns the metrics of a run whose replicas and learner only wait. A `toy` run is short, and starts no Ray."""
     plan = demo_plan(f"env.name={GAMES}:Tail", "rollout.group_size=4", *overrides, *TOY * toy)
     as_on_vllm = replace(plan.recipe.rollout, engine="vllm")  # Each episode goes at its own pace.
-    with mock.patch.object(pools, "Replica", replica), mock.patch.object(ranks, "Rank", Rank):
+    with mock.patch.object(pools, "Replica", replica), mock.patch.object(learner_group, "Rank", Rank):
         lines = timed_steps(replace(plan, recipe=replace(plan.recipe, rollout=as_on_vllm)), in_process=toy)
     assert max(line["lag"] for line in lines) <= plan.placement.max_lag
     # The last steps drain batches that were begun before, with no new ones beside them.

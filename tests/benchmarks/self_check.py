@@ -24,20 +24,20 @@ import torch
 
 sys.path[0] = str(Path(__file__).parents[1])
 
-from counterturn.actors.broadcast import Channel, Rendezvous
-from counterturn.actors.embedded_engine import EmbeddedEngine
-from counterturn.actors.engine import EngineOptions
-from counterturn.actors.wave import Wave
-from counterturn.cluster.local_ray import environment, loopback_only
-from counterturn.cluster.recipe import MODELS
-from counterturn.cluster.self_check import SelfCheck, require_checksum
+from counterturn.actors.inference.engine import EngineOptions
+from counterturn.actors.inference.hf.engine import EmbeddedEngine
+from counterturn.actors.rpc.lockstep import Wave
+from counterturn.actors.weight_sync.broadcast import Channel, Rendezvous
+from counterturn.cluster.config.parse import MODELS
+from counterturn.cluster.runtime.local_ray import environment, loopback_only
+from counterturn.cluster.training.self_check import SelfCheck, require_checksum
 from counterturn.envs import RunError
-from counterturn.learner.models import load_tokenizer, trained_weights
-from counterturn.learner.optimizer import Optimizer, OptimizerOptions
-from counterturn.learner.passes import Trunk
-from counterturn.learner.policy import Policy, PolicyOptions
-from counterturn.learner.scoring import score_texts
-from counterturn.learner.tree import Text
+from counterturn.learner.model.loading import load_tokenizer, trained_weights
+from counterturn.learner.model.policy import Policy, PolicyOptions
+from counterturn.learner.training.logprobs import score_texts
+from counterturn.learner.training.optimizer import Optimizer, OptimizerOptions
+from counterturn.learner.tree.passes import Trunk
+from counterturn.learner.tree.prefix_tree import Text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPE = torch.bfloat16

@@ -19,9 +19,9 @@ from PIL import Image
 from transformers import AutoTokenizer
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from counterturn.envs.research.corpus import open_folder, url_of
-from counterturn.envs.research.options import FetchOptions
-from counterturn.envs.research.tools import local_tools
+from counterturn.envs.benchmarks.research.corpus import open_folder, url_of
+from counterturn.envs.benchmarks.research.options import FetchOptions
+from counterturn.envs.benchmarks.research.tools import local_tools
 
 CELL, FEWEST_PIXELS, MOST_PIXELS = 32, 2**16, 2**24
 """Qwen3-VL makes a token of 2 x 2 patches of 16 pixels, and puts a token before and after each image."""

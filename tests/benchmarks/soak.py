@@ -22,12 +22,12 @@ import psutil
 import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
-from counterturn.cluster.exporter import Exporter
-from counterturn.cluster.live import Live
-from counterturn.cluster.monitor import Monitor
-from counterturn.cluster.recovery import run_steps
-from counterturn.cluster.run_folder import RunFolder
-from counterturn.cluster.runtime import start_runtime
+from counterturn.cluster.monitoring.monitor import Monitor
+from counterturn.cluster.monitoring.prometheus import Exporter
+from counterturn.cluster.runtime.runtime import start_runtime
+from counterturn.cluster.store.control_files import Live
+from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.cluster.training.recovery import run_steps
 
 from support.commands import GAMES
 from support.models import write_model

@@ -17,11 +17,11 @@ import torch
 
 sys.path[0] = str(Path(__file__).parents[1])
 
-from counterturn.actors.rank import Rank
-from counterturn.actors.replica import Replica
-from counterturn.cluster import pools, ranks
-from counterturn.cluster.publisher import Publisher
-from counterturn.cluster.runtime import start_runtime
+from counterturn.actors.inference.actor import Replica
+from counterturn.actors.learner.actor import Rank
+from counterturn.cluster.runtime import learner_group, pools
+from counterturn.cluster.runtime.runtime import start_runtime
+from counterturn.cluster.training.publisher import Publisher
 
 from support.timing import demo_plan
 
@@ -42,7 +42,7 @@ class Receiver(Replica):
 
 
 async def measure(plan, runtime, rounds):
-    learner, rollouts = ranks.Ranks(plan, runtime), pools.Pools(plan, runtime)
+    learner, rollouts = learner_group.Ranks(plan, runtime), pools.Pools(plan, runtime)
     async with rollouts.running():
         manifest, _ = await asyncio.gather(learner.start(), rollouts.whole())
         publisher = Publisher(plan, runtime, learner, rollouts, manifest)
@@ -65,7 +65,7 @@ def main():
     plan = demo_plan() if toy else demo_plan("model.path=HuggingFaceTB/SmolLM2-135M-Instruct")
     with (
         mock.patch.object(pools, "Replica", Receiver),
-        mock.patch.object(ranks, "Rank", Sender),
+        mock.patch.object(learner_group, "Rank", Sender),
         start_runtime(plan) as runtime,
     ):
         print(json.dumps({"sync_over_broadcast": round(asyncio.run(measure(plan, runtime, 1 if toy else ROUNDS)), 3)}))

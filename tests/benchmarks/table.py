@@ -12,7 +12,7 @@ import time
 import zlib
 from pathlib import Path
 
-from counterturn.envs.table import read_table
+from counterturn.envs.data.table import read_table
 
 ROWS, BATCH, CHARACTERS = 1_000_000, 50_000, 500
 LINES = {

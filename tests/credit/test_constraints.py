@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from counterturn.credit import Scored
 from counterturn.credit.combine import Combination
 from counterturn.credit.constraints import Constraints
-from counterturn.credit.cvt.detector import Detector
-from counterturn.credit.cvt.rewards import Rewards
-from counterturn.credit.cvt.verifier import Verifier
-from counterturn.credit.rloo import RLOO
+from counterturn.credit.methods.cvt.rewards import Rewards
+from counterturn.credit.methods.rloo import RLOO
+from counterturn.credit.rewards.detector import Detector
+from counterturn.credit.rewards.verifier import Verifier
 from counterturn.envs import Group, InputError
-from counterturn.envs.errors import RunError
+from counterturn.envs.core.errors import RunError
 
 from support import claims
 from support.claims import ANSWER, CHECK, HACKS, RESEARCH, Brief, claim, episode, play, turn

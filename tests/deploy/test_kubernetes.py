@@ -9,7 +9,7 @@ import pytest
 import yaml
 from jsonschema import Draft4Validator
 
-from counterturn.cluster.recipe import load_recipe
+from counterturn.cluster.config.parse import load_recipe
 
 ROOT = Path(__file__).parents[2]
 MANIFEST = (ROOT / "deploy" / "rayjob.yaml").read_text()

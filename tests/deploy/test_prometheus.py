@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from counterturn.cluster.alarms import ALARMS
+from counterturn.cluster.monitoring.alarms import ALARMS
 
 from support.commands import SMALL
 from support.warm import warm

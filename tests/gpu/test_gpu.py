@@ -12,9 +12,9 @@ import torch.distributed as dist
 import support.checkout  # noqa: F401
 
 # isort: split
-from counterturn.learner import passes, varlen
-from counterturn.learner.policy import Policy, PolicyOptions
-from counterturn.learner.work import Work
+from counterturn.learner.model.policy import Policy, PolicyOptions
+from counterturn.learner.training.work import Work
+from counterturn.learner.tree import kernels, passes
 
 from support.learning import infopo, load_chat, make_learner, random_group
 from support.models import ARCHITECTURES, plain_model, write_model
@@ -29,16 +29,16 @@ DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
 @pytest.mark.parametrize(
     ("device", "kernel"),
     [
-        ("cpu", varlen.with_masks),
-        pytest.param("cuda", varlen.with_torch_flash, marks=GPU),
-        pytest.param("cuda", varlen.with_flash_attn, marks=[*GPU, FLASH_ATTN]),
+        ("cpu", kernels.with_masks),
+        pytest.param("cuda", kernels.with_torch_flash, marks=GPU),
+        pytest.param("cuda", kernels.with_flash_attn, marks=[*GPU, FLASH_ATTN]),
     ],
 )
 def test_the_tree_is_as_close_to_float32_as_flat_bfloat16_is(tmp_path, monkeypatch, architecture, device, kernel):
     if (architecture, device) == ("qwen3.5", "cpu") and importlib.util.find_spec("fla"):
         pytest.skip("transformers would give the flat side a GPU's kernel")
     monkeypatch.setattr(passes, "by_blocks", lambda _: False)
-    monkeypatch.setattr(varlen, "kernel_for", lambda *_: kernel)
+    monkeypatch.setattr(kernels, "kernel_for", lambda *_: kernel)
     path = write_model(tmp_path, **ARCHITECTURES[architecture])
     chat, flat = load_chat(path), plain_model(path).to(device)
     work = Work(random_group(chat, 5, episodes=6), chat, infopo())
@@ -73,5 +73,5 @@ def test_torchs_flash_kernel_takes_these_arguments(window):
     """On the meta device, which checks the call and its shapes, and computes nothing."""
     q, k = (torch.empty(n, heads, 8, device="meta", dtype=torch.bfloat16) for n, heads in ((5, 4), (9, 2)))
     offsets = torch.empty(3, dtype=torch.int32, device="meta")
-    out = varlen.with_torch_flash(q.requires_grad_(), k, k, varlen.Ragged(offsets, offsets, 3, 6, window), 0.3)
+    out = kernels.with_torch_flash(q.requires_grad_(), k, k, kernels.Ragged(offsets, offsets, 3, 6, window), 0.3)
     assert out.shape == torch.autograd.grad(out.sum(), q)[0].shape == q.shape

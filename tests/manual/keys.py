@@ -10,14 +10,14 @@ import typing
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from counterturn.actors.roles import Role
-from counterturn.cluster.options import Settings
-from counterturn.cluster.run_folder import MAY_CHANGE
-from counterturn.cluster.url_evaluation import UrlOptions
+from counterturn.actors.llm.roles import Role
+from counterturn.cluster.config.schema import Settings
+from counterturn.cluster.evaluation.endpoint import UrlOptions
+from counterturn.cluster.store.run_folder import MAY_CHANGE
 from counterturn.credit.combine import METHODS
-from counterturn.credit.protocol import Method
-from counterturn.envs.plugins import ENVIRONMENTS, find_class
-from counterturn.envs.protocol import Environment
+from counterturn.credit.core.protocol import Method
+from counterturn.envs.core.protocol import Environment
+from counterturn.envs.hosting.plugins import ENVIRONMENTS, find_class
 
 DOCS = Path(__file__).parents[2] / "docs"
 LONGEST_DEFAULT = 60

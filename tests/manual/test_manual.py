@@ -4,10 +4,10 @@ from typing import ClassVar, Literal
 
 import typer
 
-from counterturn.cluster.cli import app
-from counterturn.cluster.recipe import load_recipe, recipe_table
-from counterturn.cluster.recipe_files import BUILT_IN
-from counterturn.cluster.validation import flatten
+from counterturn.cluster.cli.main import app
+from counterturn.cluster.config.loader import BUILT_IN
+from counterturn.cluster.config.parse import load_recipe, recipe_table
+from counterturn.cluster.config.validation import flatten
 
 from manual import keys
 

@@ -5,8 +5,9 @@ from unittest import mock
 
 import numpy as np
 
-from counterturn.actors import decoding, embedded_engine
-from counterturn.actors.engine import SELF_CHECK
+from counterturn.actors.inference.engine import SELF_CHECK
+from counterturn.actors.inference.hf import decoding
+from counterturn.actors.inference.hf import engine as embedded_engine
 
 from study.settings import ARMS, BASELINE, SETTINGS
 from study.training import over_seeds, tuned_rate

@@ -5,7 +5,7 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from counterturn.cluster.audit.entries import CONTROLS
-from counterturn.cluster.comparison_plot import draw_groups
+from counterturn.cluster.experiments.comparison_plot import draw_groups
 
 from study.settings import ARMS
 from support.commands import metrics

@@ -16,8 +16,8 @@ from pathlib import Path
 sys.path[0] = str(Path(__file__).parents[1])
 os.environ["OMP_NUM_THREADS"] = "1"
 
-from counterturn.cluster.comparison import compare
-from counterturn.cluster.recipe import load_recipe
+from counterturn.cluster.config.parse import load_recipe
+from counterturn.cluster.experiments.compare import compare
 
 from study import audits, findings, report, starts
 from study.settings import BASELINE, SETTINGS

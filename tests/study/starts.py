@@ -3,7 +3,7 @@
 import json
 import random
 
-from counterturn.envs.akinator.game import Akinator
+from counterturn.envs.benchmarks.akinator.game import Akinator
 
 from study.settings import GUIDANCE
 from support.commands import here

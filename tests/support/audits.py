@@ -10,8 +10,8 @@ import numpy as np
 
 from counterturn.credit import Credit, Method
 from counterturn.credit.audit.worth import YARDSTICK, Turns, Yardstick
-from counterturn.credit.origins import origin_of
-from counterturn.envs.episode import Episode, Group, Turn
+from counterturn.credit.core.origins import origin_of
+from counterturn.envs.core.episode import Episode, Group, Turn
 
 CHANCES = {"ask": 0.45, "repeat": 0.2, "answer": 0.35}
 LAST = 4

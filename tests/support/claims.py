@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from counterturn.credit.constraints import Constraints
 from counterturn.envs import Environment, Episode, Start, Step, Turn
-from counterturn.envs.longqa.game import LongQA
+from counterturn.envs.benchmarks.longqa.game import LongQA
 
 
 def turn(content="", shown="", reward=0.0, entailment=None, **info):

@@ -14,9 +14,9 @@ from unittest import mock
 import psutil
 from safetensors.torch import load_file
 
-from counterturn.cluster.cli import main
-from counterturn.cluster.run_folder import RunFolder
-from counterturn.envs.store import read_episodes
+from counterturn.cluster.cli.main import main
+from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.envs.data.store import read_episodes
 
 from support.stand_in import KILL
 from support.warm import CLI, warm
@@ -50,7 +50,7 @@ def here(*arguments):
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with (
         mock.patch.object(sys, "argv", ["counterturn", *map(str, arguments)]),
-        mock.patch("counterturn.cluster.trainer.draw_curves"),
+        mock.patch("counterturn.cluster.training.trainer.draw_curves"),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from counterturn.envs import Environment, RunError, Start, Step
-from counterturn.envs.errors import HelperError, UnusableReply
+from counterturn.envs.core.errors import HelperError, UnusableReply
 
 
 def user(text):

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
-from counterturn.actors import scorer
-from counterturn.cluster import cli, pools
+from counterturn.actors.scorer import actor as scorer
+from counterturn.cluster.cli import main as cli
+from counterturn.cluster.runtime import pools
 from counterturn.credit import Credit, Method, Scorer
-from counterturn.learner.scratch import fit_tokenizer
+from counterturn.learner.model.scratch import fit_tokenizer
 
 from support.models import CORPUS
 

@@ -15,8 +15,13 @@ from unittest import mock
 
 from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
 
-from counterturn.actors import broadcast, player, rank, replica, sandbox, worker
-from counterturn.cluster import cli, pools, ranks
+from counterturn.actors.inference import actor as replica
+from counterturn.actors.learner import actor as rank
+from counterturn.actors.rollout import worker
+from counterturn.actors.sandbox import actor as sandbox
+from counterturn.actors.weight_sync import broadcast
+from counterturn.cluster.cli import main as cli
+from counterturn.cluster.runtime import learner_group, pools
 
 PASSED = Counter()
 
@@ -117,5 +122,5 @@ if __name__ == "__main__":
     from support import faults  # Under the name by which the actors' processes import it.
 
     with mock.patch.multiple(pools, Replica=faults.Replica, Worker=faults.Worker, Sandbox=faults.Sandbox):
-        ranks.Rank = faults.Rank
+        learner_group.Rank = faults.Rank
         cli.main()

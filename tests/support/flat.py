@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 
 from counterturn.credit.combine import is_scored
-from counterturn.learner.losses import Tokens
-from counterturn.learner.marks import keys_in
-from counterturn.learner.tree import Text
-from counterturn.learner.work import Work
+from counterturn.learner.losses.policy import Tokens
+from counterturn.learner.training.work import Work
+from counterturn.learner.tree.prefix_tree import Text
+from counterturn.learner.vision.image_tokens import keys_in
 
 
 def flat_inputs(model, text):

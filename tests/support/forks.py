@@ -23,13 +23,17 @@ from contextlib import suppress
 from pathlib import Path
 
 IMPORTED = (
-    *("counterturn.cluster.cli", "counterturn.cluster.launch", "pandas"),  # pyarrow imports pandas at its first use.
+    *(
+        "counterturn.cluster.cli.main",
+        "counterturn.cluster.api.launch",
+        "pandas",
+    ),  # pyarrow imports pandas at its first use.
     *("ray", "ray._common.pydantic_compat", "pydantic.v1", "ray.dashboard.agent", "ray._private.log_monitor"),
     *("ray._private.runtime_env.agent.runtime_env_agent", "ray.scripts.scripts"),
 )
 OF_VLLM = (
     *("vllm.v1.engine.async_llm", "vllm.v1.engine.core", "vllm.v1.worker.cpu_worker"),
-    *("vllm.model_executor.models.llama", "counterturn.actors.vllm_weights"),
+    *("vllm.model_executor.models.llama", "counterturn.actors.inference.vllm.worker_extension"),
 )
 AGENTS = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1", "REPORTER_UPDATE_INTERVAL_MS": "60000"}
 """Ray's agents read these on import. Without the pipe they would end, since the raylet is not their parent."""
@@ -39,8 +43,8 @@ LIBC, CLONE_FS = ctypes.CDLL(None, use_errno=True), 0x200
 
 def _warm_up(vllm):
     """It computes nothing, since a fork would not have the threads that torch then starts."""
-    from counterturn.actors.process import THREADS, collect_rarely
-    from counterturn.cluster.local_ray import loopback_only
+    from counterturn.actors.rpc.process import THREADS, collect_rarely
+    from counterturn.cluster.runtime.local_ray import loopback_only
 
     if vllm:  # It names vLLM's processes, and finds its place only while the variables are as the process got them.
         importlib.import_module("setproctitle").getproctitle()
@@ -54,9 +58,9 @@ def _warm_up(vllm):
     import torch
     from ray.dashboard.utils import DashboardAgentModule, get_all_modules
 
-    from counterturn.cluster.curve import draw_curves
-    from counterturn.cluster.recipe import MODELS
-    from counterturn.learner.models import load_model, load_tokenizer
+    from counterturn.cluster.config.parse import MODELS
+    from counterturn.cluster.monitoring.plots import draw_curves
+    from counterturn.learner.model.loading import load_model, load_tokenizer
 
     # The first of each imports and builds much more.
     get_all_modules(DashboardAgentModule)

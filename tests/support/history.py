@@ -5,7 +5,7 @@ from itertools import accumulate
 import pytest
 from safetensors.torch import load_file
 
-from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.store.run_folder import RunFolder
 
 from support.commands import GAMES, groups, metrics
 

@@ -6,15 +6,15 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from counterturn.credit.combine import Combination
-from counterturn.credit.infopo import InfoPO
+from counterturn.credit.methods.infopo import InfoPO
 from counterturn.envs import Episode, Group, Turn
-from counterturn.envs.images import named
-from counterturn.learner.chat import Chat, set_context
-from counterturn.learner.losses import PPO
-from counterturn.learner.models import ModelOptions
-from counterturn.learner.peers import gather, own_rank
-from counterturn.learner.policy import Policy
-from counterturn.learner.step import Learner, LearnerOptions
+from counterturn.envs.core.images import named
+from counterturn.learner.chat.renderer import Chat, set_context
+from counterturn.learner.losses.policy import PPO
+from counterturn.learner.model.loading import ModelOptions
+from counterturn.learner.model.policy import Policy
+from counterturn.learner.training.distributed import gather, own_rank
+from counterturn.learner.training.step import Learner, LearnerOptions
 
 from support.flat import flat_backward
 from support.models import plain_model

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import tomli_w
 
-from counterturn.cluster.bootstrap import ALPHA, Sample, difference, holm
-from counterturn.cluster.recipe_files import with_overrides
+from counterturn.cluster.config.loader import with_overrides
+from counterturn.cluster.experiments.stats import ALPHA, Sample, difference, holm
 
 
 def write_run(folder, values, *settings, every=2, tokens=100, branch_tokens=0, played=10_000):

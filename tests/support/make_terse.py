@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from counterturn.envs.akinator.game import Akinator
+from counterturn.envs.benchmarks.akinator.game import Akinator
 
 SIZES = ["sft.scratch.layers=2", "sft.scratch.width=32", "sft.scratch.heads=1", "steps=400"]
 

@@ -3,9 +3,9 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from counterturn.learner.body import towers
-from counterturn.learner.models import sees, whole_config
-from counterturn.learner.scratch import fit_tokenizer
+from counterturn.learner.model.backbone import towers
+from counterturn.learner.model.loading import sees, whole_config
+from counterturn.learner.model.scratch import fit_tokenizer
 
 CORPUS = ["Is the pet cat? Yes. No. Answer: P1 P2 P3 P4 No information found. hello world"] * 4
 RECURRENT = {

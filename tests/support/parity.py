@@ -2,7 +2,7 @@
 
 import torch
 
-from counterturn.learner.passes import Trunk
+from counterturn.learner.tree.passes import Trunk
 
 from support.flat import flat_logprobs
 

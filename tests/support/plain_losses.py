@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 from counterturn.credit import Credit, Method, standardize
 from counterturn.credit.combine import Combination
 from counterturn.envs import Episode, Group, Turn
-from counterturn.learner.chat import set_context
-from counterturn.learner.losses import PPO
+from counterturn.learner.chat.renderer import set_context
+from counterturn.learner.losses.policy import PPO
 
 from support.learning import make_learner
 from support.models import plain_model

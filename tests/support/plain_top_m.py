@@ -8,10 +8,10 @@ from torch.distributed.tensor import DTensor
 
 from counterturn.credit import Credit, Head, Method, standardize
 from counterturn.credit.combine import Combination, without_failures
-from counterturn.learner.losses import PPO
-from counterturn.learner.policy import Policy
-from counterturn.learner.step import Learner, LearnerOptions
-from counterturn.learner.top_m import projected
+from counterturn.learner.losses.policy import PPO
+from counterturn.learner.losses.top_m import projected
+from counterturn.learner.model.policy import Policy
+from counterturn.learner.training.step import Learner, LearnerOptions
 
 from support.learning import load_chat, random_group
 from support.models import plain_model

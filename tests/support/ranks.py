@@ -12,13 +12,13 @@ import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from counterturn.actors.broadcast import Rendezvous
-from counterturn.cluster.local_ray import loopback_only
-from counterturn.learner.checkpoint import load_checkpoint, save_checkpoint
-from counterturn.learner.export import export_model
-from counterturn.learner.losses import PPO
-from counterturn.learner.scoring import score_texts
-from counterturn.learner.tree import Text
+from counterturn.actors.weight_sync.broadcast import Rendezvous
+from counterturn.cluster.runtime.local_ray import loopback_only
+from counterturn.learner.losses.policy import PPO
+from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
+from counterturn.learner.training.export import export_model
+from counterturn.learner.training.logprobs import score_texts
+from counterturn.learner.tree.prefix_tree import Text
 
 from support.learning import assert_equals_flat, make_learner, random_group, tree_step
 from support.warm import warm

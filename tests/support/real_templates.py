@@ -5,8 +5,8 @@ import re
 from importlib.metadata import distribution
 
 from counterturn.envs import Episode, Turn
-from counterturn.learner.chat import Chat, set_context
-from counterturn.learner.scratch import fit_tokenizer
+from counterturn.learner.chat.renderer import Chat, set_context
+from counterturn.learner.model.scratch import fit_tokenizer
 
 from support.models import CORPUS
 

@@ -12,9 +12,9 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
-from counterturn.actors.broadcast import Channel, Rendezvous
-from counterturn.actors.engine import EngineOptions, Request
-from counterturn.actors.vllm_engine import VllmEngine
+from counterturn.actors.inference.engine import EngineOptions, Request
+from counterturn.actors.inference.vllm.engine import VllmEngine
+from counterturn.actors.weight_sync.broadcast import Channel, Rendezvous
 
 from support.models import plain_model
 from support.warm import python

@@ -10,7 +10,7 @@ from socketserver import ThreadingTCPServer
 
 import pytest
 
-from counterturn.envs.research.game import Research
+from counterturn.envs.benchmarks.research.game import Research
 
 HTML = {"Content-Type": "text/html"}
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from counterturn.credit.ica import ICA
-from counterturn.credit.protocol import Scored
-from counterturn.envs.episode import Episode, Group, Turn
+from counterturn.credit.core.protocol import Scored
+from counterturn.credit.methods.ica import ICA
+from counterturn.envs.core.episode import Episode, Group, Turn
 
 NAME = re.compile(r"[A-Z]\w+(?: [A-Z]\w+)+")
 

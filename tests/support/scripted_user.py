@@ -2,8 +2,8 @@
 
 import itertools
 
-from counterturn.envs.llm import Line
-from counterturn.envs.protocol import LINE
+from counterturn.envs.core.llm import Line
+from counterturn.envs.core.protocol import LINE
 
 
 class ScriptedUser(Line):

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from tau2_scripts import GOODBYE, call_text, calling, gateway, gold, obliging_user, verdicts
 
-from counterturn.envs.llm import Line
-from counterturn.envs.protocol import LINE
-from counterturn.envs.tau2 import package
-from counterturn.envs.tau2.adapter import Tau2
+from counterturn.envs.benchmarks.tau2 import package
+from counterturn.envs.benchmarks.tau2.adapter import Tau2
+from counterturn.envs.core.llm import Line
+from counterturn.envs.core.protocol import LINE
 
 ODD = [None, True, -1, 0, 1e308, 10**400, "", "nan", "9**9**9**9", "\ud800", [], [[]], [1], {}, {"a": None}, [{}]]
 

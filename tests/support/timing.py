@@ -6,13 +6,13 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from counterturn.cluster.exporter import Exporter
-from counterturn.cluster.monitor import Monitor
-from counterturn.cluster.plan import make_plan
-from counterturn.cluster.recipe import load_recipe
-from counterturn.cluster.recovery import run_steps
-from counterturn.cluster.run_folder import RunFolder
-from counterturn.cluster.runtime import start_runtime
+from counterturn.cluster.config.parse import load_recipe
+from counterturn.cluster.monitoring.monitor import Monitor
+from counterturn.cluster.monitoring.prometheus import Exporter
+from counterturn.cluster.planning.plan import make_plan
+from counterturn.cluster.runtime.runtime import start_runtime
+from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.cluster.training.recovery import run_steps
 
 
 def demo_plan(*overrides):

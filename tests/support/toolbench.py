@@ -5,8 +5,8 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from counterturn.envs.toolbench.prompts import finish
-from counterturn.envs.toolbench.tasks import Request
+from counterturn.envs.benchmarks.toolbench.prompts import finish
+from counterturn.envs.benchmarks.toolbench.tasks import Request
 
 WEATHER = "now_for_sky_watch"
 QUERY = {

@@ -7,9 +7,9 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
-from counterturn.envs.llm import Line
-from counterturn.envs.protocol import LINE
-from counterturn.envs.usergym.adapter import UserGym
+from counterturn.envs.benchmarks.usergym.adapter import UserGym
+from counterturn.envs.core.llm import Line
+from counterturn.envs.core.protocol import LINE
 
 FUNCTIONS = [
     {"id": f"f{n}", "rule": f"a + b + c + d + {n}", "test_case": [1, 2, 3, 4], "expected_result": 10 + n}

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
 
-from counterturn.actors import roster
-from counterturn.actors.engine import Reply
-from counterturn.actors.group_play import Order
-from counterturn.actors.player import Limits
-from counterturn.actors.sandbox import Sandbox, SandboxOptions
-from counterturn.actors.worker import Worker
+from counterturn.actors.inference.engine import Reply
+from counterturn.actors.rollout.group import Order
+from counterturn.actors.rollout.policy_agent import Limits
+from counterturn.actors.rollout.worker import Worker
+from counterturn.actors.rpc import registry
+from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
 from counterturn.envs import Environment, Start, Step
-from counterturn.envs.episode import Group
-from counterturn.envs.plugins import Plugin
-from counterturn.learner.models import ModelOptions
+from counterturn.envs.core.episode import Group
+from counterturn.envs.hosting.plugins import Plugin
+from counterturn.learner.model.loading import ModelOptions
 
 CURRENT, FROZEN = 0.6, 0.4
 """The chance that each policy reads the note."""
@@ -112,7 +112,7 @@ def play(model, method, groups, scorers=None, *, lockstep=True, game=None, scrip
         pools = {"sandboxes": {"0": sandbox}, "scorers": scorer, "learned_scorers": scorer}
         for pool, reads in [("replicas", CURRENT), ("frozen", FROZEN)]:
             pools[pool] = {"0": _replica(worker.chat, reads, script)}
-        await worker.use(roster.Listing(1, pools))
+        await worker.use(registry.Listing(1, pools))
         limits = Limits(max_tokens=20, max_turns=3, max_context=10**5, branch_tokens=10**6)
         played, tallies = [], []
         for first in range(0, groups, 10):
@@ -126,5 +126,5 @@ def play(model, method, groups, scorers=None, *, lockstep=True, game=None, scrip
     def direct(member):
         return SimpleNamespace(call=lambda name, argument: getattr(member, name)(argument))
 
-    with mock.patch.object(roster, "Courier", direct):
+    with mock.patch.object(registry, "Courier", direct):
         return asyncio.run(run())

@@ -9,10 +9,10 @@ from pathlib import Path
 import tomli_w
 from aiohttp import web
 
-from counterturn.cluster.run_folder import RunFolder
+from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer.server import application, listen
 from counterturn.envs import Episode, Group, Turn
-from counterturn.envs.store import write_episodes
+from counterturn.envs.data.store import write_episodes
 
 STORED = Path(__file__).parents[1] / "stored"
 

@@ -11,7 +11,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from counterturn.envs import Environment, Start, Step
-from counterturn.learner.scratch import fit_tokenizer
+from counterturn.learner.model.scratch import fit_tokenizer
 
 CORPUS = ["Is the pet cat? Yes. No. No information found. hello world"] * 4
 

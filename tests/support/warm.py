@@ -17,9 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from counterturn.actors.vllm_engine import CPU_ENVIRONMENT, ENVIRONMENT
+from counterturn.actors.inference.vllm.engine import CPU_ENVIRONMENT, ENVIRONMENT
 
-CLI = ("-c", "from counterturn.cluster.cli import main; main()")
+CLI = ("-c", "from counterturn.cluster.cli.main import main; main()")
 STAND_IN = str(Path(__file__).with_name("stand_in.py"))
 
 

@@ -7,11 +7,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from counterturn.credit.combine import Combination
-from counterturn.credit.infopo import InfoPO
+from counterturn.credit.methods.infopo import InfoPO
 from counterturn.envs import Episode, Group, Turn
-from counterturn.learner.chat import Chat, set_context
-from counterturn.learner.passes import Trunk
-from counterturn.learner.work import Work
+from counterturn.learner.chat.renderer import Chat, set_context
+from counterturn.learner.training.work import Work
+from counterturn.learner.tree.passes import Trunk
 
 from support.learning import user
 from support.models import write_model

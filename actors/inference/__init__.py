@@ -1,0 +1,1 @@
+"""The policy replica, which generates tokens with vLLM or with transformers."""

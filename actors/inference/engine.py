@@ -1,0 +1,108 @@
+"""What a policy replica's engine does: tokens in, tokens out, and new weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from counterturn.actors.weight_sync.broadcast import Manifest, Rendezvous, Transport
+from counterturn.envs.core.images import Images
+from counterturn.learner.model.lora import Lora
+
+SELF_CHECK = "self-check"
+"""In place of an episode's name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    path: str
+    device: str
+    """`cpu` or `cuda`."""
+    dtype: torch.dtype
+    max_context: int
+    """No request's prompt and reply together are longer."""
+    threads: int
+    """How many CPU threads the engine may compute on."""
+    transport: Transport = "gloo"
+    lora: Lora | None = None
+    """With one, updates bring the adapter alone."""
+    max_lag: int = 0
+    """How many updates a request may outlast."""
+    tensor_parallel: int = 1
+    gpu_memory: float = 0.85
+    sleeps: bool = False
+    patience: float | None = None
+    """Seconds after which an engine's own process that does not answer is killed. None never kills it."""
+    images: Mapping[str, Any] = field(default_factory=dict)
+    """Settings of the image processor."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    episode: str
+    """The same for every turn of an episode, whose prompts tend to extend each other."""
+    parent: str = ""
+    """The episode that a branch leaves, whose prompts its first one begins like."""
+    prompt: list[int]
+    """With marks in place of the placeholders of images."""
+    images: Images = field(default_factory=dict, repr=False)
+    max_tokens: int
+    stops: tuple[int, ...]
+    """The only ids that end the reply."""
+    seed: int
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    top_k: int = 0
+    top_p: float = 1.0
+    likeliest: int = 0
+    """How many of the likeliest tokens at each place the reply is to name."""
+    forced: Sequence[int] = ()
+    """If given, nothing is drawn: the reply is these `max_tokens` ids, with their log-probabilities."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    ids: list[int]
+    """With the stop token, if one was sampled."""
+    logprobs: list[float]
+    """Under the distribution that each id was really drawn from."""
+    first_version: int
+    last_version: int
+    top_ids: list[list[int]] = field(default_factory=list)
+    top_logprobs: list[list[float]] = field(default_factory=list)
+    cached_tokens: int = 0
+    """How many tokens of the prompt the engine took from its prefix cache."""
+
+
+def use_threads(count: int) -> None:
+    """Sets how many threads torch computes on for the calling thread, whatever another in this process sets later."""
+    torch.get_num_threads()  # A thread's first use of torch takes the count that was set last.
+    torch.set_num_threads(count)
+
+
+class Engine(Protocol):
+    """Built from `EngineOptions`, inside a running event loop, which its methods never block."""
+
+    @property
+    def dead(self) -> bool:
+        """Whether a process of the engine's own has ended."""
+
+    async def generate(self, requests: Sequence[Request]) -> list[Reply]: ...
+
+    async def join(self, rendezvous: Rendezvous, rank: int) -> None:
+        """Joins a weight broadcast, in place of any earlier one."""
+
+    async def receive(self, manifest: Manifest, version: int) -> int:
+        """Loads the weights that the learner is broadcasting, and returns the `checksum` of those that it now holds.
+
+        Requests in flight go on. Later ones use nothing that was computed under the old weights. If it
+        raises, the weights may be part old and part new, and requests wait for an update that succeeds.
+        """
+
+    async def sleep(self) -> None:
+        """Leaves the GPU's memory to the learner. No request may be in flight, or come before `wake`."""
+
+    async def wake(self) -> None: ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The embedded engine, which generates with transformers and needs no vLLM."""

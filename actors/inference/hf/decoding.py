@@ -1,0 +1,87 @@
+"""Samples a batch of replies from a transformers model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from counterturn.actors.inference.engine import Reply, Request
+from counterturn.actors.inference.hf.kv_cache import Prefix, Rows
+from counterturn.learner.vision.image_tokens import Pictures
+
+
+def _distribution(logits: Tensor, settings: Request) -> Tensor:
+    if settings.temperature == 0:
+        return torch.full_like(logits, -torch.inf).scatter_(1, logits.argmax(-1, keepdim=True), 0.0)
+    logits = logits / settings.temperature
+    if 0 < settings.top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(settings.top_k).values[:, -1:], -torch.inf)
+    if settings.top_p < 1:
+        probabilities, order = logits.softmax(-1).sort(descending=True)
+        beyond = probabilities.cumsum(-1) - probabilities >= settings.top_p
+        logits = logits.masked_fill(beyond.scatter(1, order, beyond), -torch.inf)
+    return logits.log_softmax(-1)
+
+
+def sample(logits: Tensor, settings: Request, uniforms: Sequence[float]) -> tuple[list[int], Tensor]:
+    """Each row's token and log-probabilities. The token is the inverse of its distribution at its own random number."""
+    logprobs = _distribution(logits, settings)
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    points = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, points, right=True)[:, 0].tolist(), logprobs
+
+
+def decode(
+    model: Any, requests: Sequence[Request], prefixes: Sequence[Prefix], pictures: Pictures, version: int
+) -> list[tuple[Reply, Prefix]]:
+    """Each request's reply and longer prefix. All share the first one's sampling settings."""
+    # Requests whose tokens are the same so far share a row, and so does what they leave in the cache.
+    alike: dict[tuple[int, ...], list[int]] = {}
+    for index, request in enumerate(requests):
+        alike.setdefault(tuple(request.prompt), []).append(index)
+    members = list(alike.values())
+    fresh = [requests[first].prompt[len(prefixes[first].ids) :] for first, *_ in members]
+    growth = max(map(len, fresh)) + max(request.max_tokens for request in requests)
+    rows = Rows([prefixes[first] for first, *_ in members], len(requests), growth, pictures)
+
+    generators = [np.random.default_rng(request.seed) for request in requests]
+    replies = [Reply(ids=[], logprobs=[], first_version=version, last_version=version) for _ in requests]
+    ids = [reply.ids for reply in replies]
+    after: dict[int, Prefix] = {}
+    while members:
+        logits = rows.feed(model, fresh)[[row for row, own in enumerate(members) for _ in own]]
+        live = [index for own in members for index in own]
+        if requests[0].forced:
+            tokens = [requests[index].forced[len(ids[index])] for index in live]
+            logprobs = _distribution(logits, requests[0])
+        else:
+            tokens, logprobs = sample(logits, requests[0], [generators[index].random() for index in live])
+        for index, token, logprob in zip(live, tokens, logprobs[range(len(live)), tokens].tolist(), strict=True):
+            ids[index].append(token)
+            replies[index].logprobs.append(logprob)
+        if requests[0].likeliest:
+            top = logprobs.topk(min(requests[0].likeliest, logits.shape[1]))
+            for index, values, indices in zip(live, top.values.tolist(), top.indices.tolist(), strict=True):
+                replies[index].top_ids.append(indices)
+                replies[index].top_logprobs.append(values)
+
+        for row in reversed(range(len(members))):
+            by_token: dict[int, list[int]] = {}
+            finished = None
+            for index in members[row]:
+                if ids[index][-1] in requests[index].stops or len(ids[index]) == requests[index].max_tokens:
+                    after[index] = finished = finished or rows.prefix(row, requests[index].prompt + ids[index][:-1])
+                else:
+                    by_token.setdefault(ids[index][-1], []).append(index)
+            if by_token:
+                members[row], *parted = by_token.values()
+                members += parted
+                rows.copy(row, len(parted))
+            else:
+                members[row] = members[-1]
+                members.pop()
+                rows.remove(row)
+        fresh = [ids[first][-1:] for first, *_ in members]
+    return [(replies[index], after[index]) for index in range(len(requests))]

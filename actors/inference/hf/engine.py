@@ -1,0 +1,153 @@
+"""The engine that needs nothing but transformers."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from counterturn.actors.inference.engine import EngineOptions, Reply, Request, use_threads
+from counterturn.actors.inference.hf.decoding import decode
+from counterturn.actors.inference.hf.kv_cache import Prefix, prefill
+from counterturn.actors.weight_sync.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous, checksum
+from counterturn.learner.model.loading import load_model, load_sight, trained_weights
+from counterturn.learner.tree.prefix_tree import shared_length
+from counterturn.learner.vision.image_tokens import Picture, Pictures
+
+T = TypeVar("T")
+
+CACHE_BYTES = 2**29
+"""The most keys and values in one batch, and the most that are kept between turns."""
+PRODUCTS_PER_THREAD = 2 * 10**9
+"""In a forward pass. With less to do, waking another thread for each operation takes longer than it saves."""
+
+
+class EmbeddedEngine:
+    """Each call of `generate` is batched by itself and in its own order, so the same call gives the same bits."""
+
+    dead = False
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._options = options
+        model = load_model(options.path, options.dtype).to(options.device)
+        if options.lora:
+            options.lora.attach(model)
+        self._trained = trained_weights(model)
+        self._model = model.requires_grad_(False)
+        with torch.inference_mode():
+            (one_token,) = prefill(self._model, [[0, 0]], {})
+        self._bytes_per_token, self._bytes_per_row = one_token.stem.nbytes, one_token.states.nbytes
+        self._sight = load_sight(options.path, options.images)
+        self._encoded: dict[int, Picture] = {}
+        """The latest pictures last. They outlast an update, since the image encoder is not trained."""
+        self._size = model.num_parameters()
+        self._version, self._whole, self._updated = 0, True, asyncio.Event()
+        self._prefixes: dict[str, Prefix] = {}
+        self._cached_bytes = 0
+        # One thread does all the work, so weights change between batches and never under one.
+        self._thread = ThreadPoolExecutor(1, initializer=use_threads, initargs=(1,))
+
+    async def generate(self, requests: Sequence[Request]) -> list[Reply]:
+        return [reply for batch in self._batches(requests) for reply in await self._on_whole_weights(batch)]
+
+    async def join(self, rendezvous: Rendezvous, rank: int) -> None:
+        self._channel = await asyncio.to_thread(Channel, rendezvous, rank, self._options.transport, self._options.dtype)
+
+    async def receive(self, manifest: Manifest, version: int) -> int:
+        held = await self._run(self._receive, manifest, version)
+        self._updated.set()
+        self._updated = asyncio.Event()
+        return held
+
+    async def sleep(self) -> None:
+        """The weights stay where they are."""
+        await self._run(self._prefixes.clear)
+        self._cached_bytes = 0
+        await self._run(torch.cuda.empty_cache)
+
+    async def wake(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _run(self, function: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    async def _on_whole_weights(self, batch: list[Request]) -> list[Reply]:
+        while True:
+            updated = self._updated
+            if replies := await self._run(lambda: self._generate(batch) if self._whole else []):
+                return replies
+            await updated.wait()
+
+    def _batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
+        batch: list[Request] = []
+        longest = 0
+        for request in requests:
+            length = len(request.prompt) + request.max_tokens
+            full = (len(batch) + 1) * (max(longest, length) * self._bytes_per_token + self._bytes_per_row) > CACHE_BYTES
+            if batch and (full or _settings(request) != _settings(batch[0])):
+                yield batch
+                batch, longest = [], 0
+            batch.append(request)
+            longest = max(longest, length)
+        if batch:
+            yield batch
+
+    @torch.inference_mode()
+    def _generate(self, requests: list[Request]) -> list[Reply]:
+        known = [self._recall(request) for request in requests]
+        unknown = [request.prompt for request, prefix in zip(requests, known, strict=True) if prefix is None]
+        pictures = self._pictures(requests)
+        self._use_threads_for(sum(map(len, unknown)))
+        computed = iter(prefill(self._model, unknown, pictures) if unknown else ())
+        self._use_threads_for(len(requests) + sum(own.count for own in pictures.values() if own.features is None))
+        results = decode(self._model, requests, [own or next(computed) for own in known], pictures, self._version)
+        for request, (_, prefix) in zip(requests, results, strict=True):
+            self._forget(request.episode)
+            self._prefixes[request.episode] = prefix
+            self._cached_bytes += prefix.nbytes
+        while self._cached_bytes > CACHE_BYTES:
+            self._forget(next(iter(self._prefixes)))
+        cached = (len(prefix.ids) if prefix else 0 for prefix in known)
+        return [replace(reply, cached_tokens=count) for (reply, _), count in zip(results, cached, strict=True)]
+
+    def _pictures(self, requests: list[Request]) -> Pictures:
+        if not self._sight:
+            return {}
+        pictures = self._sight.pictures({name: own for request in requests for name, own in request.images.items()})
+        kept, room = {}, CACHE_BYTES
+        for key, picture in reversed(self._encoded.items()):
+            if key not in pictures and picture.features is not None and (room := room - picture.features.nbytes) >= 0:
+                kept[key] = picture
+        self._encoded = dict(reversed(kept.items())) | pictures
+        return pictures
+
+    def _use_threads_for(self, tokens: int) -> None:
+        use_threads(min(self._options.threads, 1 + tokens * self._size // PRODUCTS_PER_THREAD))
+
+    def _recall(self, request: Request) -> Prefix | None:
+        """What this prompt begins with, of the last turn of the episode or else of its parent."""
+        prefix = self._forget(request.episode) or self._prefixes.get(request.parent)
+        return prefix and prefix.cut(shared_length(prefix.ids, request.prompt[:-1]))
+
+    def _forget(self, episode: str) -> Prefix | None:
+        prefix = self._prefixes.pop(episode, None)
+        self._cached_bytes -= prefix.nbytes if prefix else 0
+        return prefix
+
+    def _receive(self, manifest: Manifest, version: int) -> int:
+        self._whole, sums = False, {}
+        for name, weight in self._channel.receive(manifest, self._trained):
+            # Nothing is copied where it arrived in place, and it is summed while the processor's cache holds it.
+            sums[name] = checksum([self._trained[name].copy_(weight)])
+        self._prefixes, self._cached_bytes, self._version, self._whole = {}, 0, version, True
+        missed = (weight for name, weight in self._trained.items() if name not in sums)
+        return (sum(sums.values()) + checksum(missed)) % CHECKSUMS
+
+
+def _settings(request: Request) -> tuple[float, ...]:
+    return request.temperature, request.top_k, request.top_p, request.likeliest, bool(request.forced)

@@ -1,0 +1,73 @@
+"""Hands vLLM a prompt's images as the learner's own pixels, at the places that their marks give.
+
+vLLM's processor would resize them in another way, and would take a sampled placeholder token for an image.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from counterturn.actors.inference.engine import Request
+from counterturn.learner.vision.image_tokens import read_marks
+from counterturn.learner.vision.processor import Shown, Sight
+
+
+def image_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """By default, vLLM would normalise Qwen-VL's pixels a second time."""
+    return {"limit_mm_per_prompt": {"video": 0}, "mm_processor_kwargs": dict(settings), "mm_device_do_normalize": False}
+
+
+class ImagePrompts:
+    def __init__(self, llm: Any, sight: Sight, dtype: torch.dtype) -> None:
+        self._sight, self._dtype = sight, dtype
+        self._sent = llm.renderer.mm_processor_cache
+        """vLLM's own account of the pixels that its engine still holds."""
+        self._preparing = asyncio.Lock()
+
+    async def prompt(self, request: Request, salt: str, resend: bool) -> Any:
+        from vllm.inputs import mm_input
+        from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
+
+        ids, pictures = np.array(request.prompt), self._sight.pictures(request.images)
+        places = np.flatnonzero(ids < 0)
+        keys, numbers = read_marks(ids[places])
+        shown, ranges = [pictures[key] for key in keys[numbers == 0].tolist()], []
+        for own in np.split(places, np.flatnonzero(numbers == 0)[1:]):
+            embedded = torch.from_numpy(ids[own[0] : own[-1] + 1] < 0)  # Text stands between an image's tiles.
+            ranges.append(PlaceholderRange(int(own[0]), len(embedded), None if embedded.all() else embedded))
+        return mm_input(
+            np.where(ids < 0, self._sight.token, ids).tolist(),
+            MultiModalKwargsItems(image=[await self._item(picture, resend) for picture in shown]),
+            {"image": [picture.name for picture in shown]},
+            {"image": ranges},
+            cache_salt=salt,
+        )
+
+    async def _item(self, picture: Shown, resend: bool) -> Any:
+        """None for an image that the engine has."""
+        async with self._preparing:  # A group's episodes ask for the same page at once.
+            if self._sent and self._sent.is_cached_item(picture.name) and not resend:
+                self._sent.touch_sender_cache_item(picture.name)
+                return None
+            item = await asyncio.to_thread(self._fields, picture)
+            if self._sent:
+                self._sent.get_and_update_item((item, []), picture.name)
+            return item
+
+    def _fields(self, picture: Shown) -> Any:
+        from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems
+
+        fields = picture.pixels()
+        if picture.grid is None:  # One image's tiles.
+            fields = {name: own[0] for name, own in fields.items()}
+            fields["num_patches"] = torch.tensor([len(fields["pixel_values"])])
+        fields["pixel_values"] = fields["pixel_values"].to(self._dtype)
+        rows = MultiModalFieldConfig.flat_from_sizes("image", torch.tensor([len(fields["pixel_values"])]))
+        kinds = {
+            name: rows if name.startswith("pixel_") else MultiModalFieldConfig.batched("image", keep_on_cpu=True)
+            for name in fields
+        }
+        return MultiModalKwargsItems.from_hf_inputs(fields, kinds)["image"][0]

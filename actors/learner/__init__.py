@@ -1,0 +1,1 @@
+"""The actor that hosts one rank of the learner."""

@@ -1,0 +1,203 @@
+"""The actor that hosts one rank of the learner."""
+
+import copy
+import random
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from counterturn.actors.inference.engine import use_threads
+from counterturn.actors.weight_sync.broadcast import Channel, Manifest, Rendezvous, Transport
+from counterturn.actors.weight_sync.vllm_nccl import NcclSender
+from counterturn.credit.combine import Combination, by_episode, is_scored
+from counterturn.credit.core.protocol import Credit, Head
+from counterturn.envs.core.episode import Group
+from counterturn.envs.core.seeds import derive_seed
+from counterturn.envs.data.store import write_episodes
+from counterturn.envs.hosting.plugins import Plugin
+from counterturn.envs.hosting.tracebacks import users_errors
+from counterturn.learner.chat.renderer import Chat
+from counterturn.learner.losses.policy import PPO
+from counterturn.learner.model.loading import ModelOptions, trained_weights
+from counterturn.learner.model.policy import Policy
+from counterturn.learner.model.tensor_files import read_tensors, write_tensors
+from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
+from counterturn.learner.training.export import export_adapter, export_model
+from counterturn.learner.training.logprobs import score_texts
+from counterturn.learner.training.step import Learner, LearnerOptions
+from counterturn.learner.tree.prefix_tree import Text
+
+FROZEN = "frozen/weights.safetensors"
+"""In a checkpoint. It has its own folder, since every such file beside the shards is read as one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankOptions:
+    model: ModelOptions
+    learner: LearnerOptions
+    loss: PPO
+    methods: Mapping[str, Plugin]
+    temperature: float
+    device: str
+    threads: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Report:
+    sums: Counter[str]
+    part_sums: Counter[str]
+    part_counts: Counter[str]
+    grad_norm: float
+    skipped_updates: int = 0
+
+
+class Rank:
+    """All ranks are called together and in the same order, since most methods are collectives."""
+
+    @users_errors()
+    def start(self, options: RankOptions, rank: int, peers: Rendezvous) -> Manifest:
+        use_threads(options.threads)
+        store = peers.store()
+        if options.learner.sharded:
+            backend = "cpu:gloo,cuda:nccl" if options.device == "cuda" else "gloo"
+            timeout = timedelta(seconds=peers.deadline)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=peers.size, timeout=timeout)
+
+        def load(heads: Mapping[str, Head] | None = None) -> Policy:
+            dtype = options.model.compute_dtype(options.device)
+            return Policy.load(options.model.path, options.device, dtype, options.learner, options.seed, heads)
+
+        methods = Combination.build(options.methods)
+        self._rank, self._seed, self._policy, reference = rank, options.seed, load(methods.heads), None
+        self._groups: dict[int, Group] = {}
+        self._channels: dict[str, Channel | NcclSender] = {}
+        self._frozen: dict[str, torch.Tensor] = {}
+        """On rank 0, an earlier policy's trained weights, for frozen replicas that start later."""
+        if options.loss.kl:
+            reference = self._policy.without_adapter if self._policy.lora else load().requires_grad_(False)
+        self._learner = Learner(
+            self._policy,
+            Chat.load(options.model),
+            methods,
+            options.learner,
+            options.loss,
+            options.temperature,
+            reference,
+        )
+        self._whole_step: int | None = None
+        self._earlier_states: dict[str, Any] | None = None
+        """While a step is under way, the methods' states from before it."""
+        self._learner.optimizer.adam.register_step_pre_hook(lambda *_: setattr(self, "_whole_step", None))
+        return [(name, tuple(own.shape)) for name, own in trained_weights(self._policy.model).items()]
+
+    def join(self, rendezvous: Rendezvous, transport: Transport, pool: str = "replicas") -> None:
+        """On rank 0 alone."""
+        dtype = self._policy.dtype
+        if pool in self._channels:
+            self._channels[pool].close()
+        self._channels[pool] = (
+            NcclSender(rendezvous, dtype) if transport == "vllm" else Channel(rendezvous, 0, transport, dtype)
+        )
+
+    def free_memory(self) -> None:
+        """Gives the GPU's memory that torch has cached to the replica that shares it."""
+        self._policy.release()
+        torch.cuda.empty_cache()
+
+    def freeze(self) -> None:
+        weights, dtype = self._policy.whole_weights(), self._policy.dtype
+        self._frozen = {name: own.to("cpu", dtype, copy=True) for name, own in weights if self._rank == 0}
+
+    def send(self, manifest: Manifest, pool: str = "replicas") -> int | None:
+        """Every rank joins the gathering of each weight. Rank 0 broadcasts it, and returns the checksum."""
+        frozen = ((name, self._frozen[name]) for name, _ in manifest if self._frozen)
+        weights = frozen if pool == "frozen" else self._policy.whole_weights()
+        try:
+            return self._channels[pool].send(manifest, weights) if pool in self._channels else None
+        finally:  # Also where the broadcast broke, so that the ranks stay in step.
+            for _ in weights:
+                pass
+
+    def score(self, texts: Sequence[Text]) -> list[list[float]]:
+        scores = score_texts(self._policy, texts, self._learner.options.token_budget, self._learner.temperature)
+        return [own.logprobs.tolist() for own in scores]
+
+    def take(self, payload: bytes) -> None:
+        """Apart from `step`, since a group may have died with its node, and then no rank must begin."""
+        group = Group.unpack(payload)
+        self._groups[group.id] = group
+
+    @users_errors()
+    def uninformative(self, step: int, steps: int, identities: Sequence[int]) -> list[int]:
+        """Among groups that it has taken."""
+        return self._learner.uninformative(self._begin(step, steps, identities))
+
+    @users_errors()
+    def step(
+        self, step: int, steps: int, episodes: Path, identities: Sequence[int], dropped: Collection[int] = ()
+    ) -> Report:
+        """Trains on groups that it has taken, and writes them with their credit to the file `episodes`."""
+        groups = self._begin(step, steps, identities)
+        outcome = self._learner.step([group for group in groups if group.id not in dropped], step, steps)
+        if groups:
+            credits = [by_episode(group, outcome.credits.get(group.id) or _no_credit(group)) for group in groups]
+            write_episodes(episodes, step, list(zip(groups, credits, strict=True)))
+        report = Report(outcome.sums, Counter(), Counter(), outcome.grad_norm, outcome.skipped_updates)
+        for credit in outcome.credits.values():
+            report.part_sums.update({name: float(np.nansum(part)) for name, part in credit.parts.items()})
+            report.part_counts.update({name: int((~np.isnan(part)).sum()) for name, part in credit.parts.items()})
+        self._whole_step, self._earlier_states = step, None
+        return report
+
+    def whole_step(self) -> int | None:
+        """Returns the step whose weights it holds, or None if an unfinished step has already updated them."""
+        return self._whole_step
+
+    @users_errors()
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Saves the last whole step, and returns each method's state after it, which is the same on every rank."""
+        self._policy.release()
+        save_checkpoint(self._learner.optimizer, folder)
+        if self._frozen:
+            (folder / FROZEN).parent.mkdir()
+            write_tensors(self._frozen, folder / FROZEN)
+        return self._earlier_states or self._states()
+
+    @users_errors()
+    def load(self, folder: Path, states: Mapping[str, Any]) -> None:
+        self._policy.release()
+        load_checkpoint(self._learner.optimizer, folder)
+        if self._rank == 0 and self._learner.methods.requiring("frozen"):
+            self._frozen = read_tensors(folder / FROZEN)
+        for name, method in self._learner.methods.methods.items():
+            method.restore(states[name])
+
+    def export(self, folder: Path) -> None:
+        export_model(self._policy, self._learner.chat, folder)
+
+    def export_adapter(self, folder: Path) -> None:
+        export_adapter(self._policy, self._learner.chat, folder)
+
+    def _states(self) -> dict[str, Any]:
+        return {name: method.state() for name, method in self._learner.methods.methods.items()}
+
+    def _begin(self, step: int, steps: int, identities: Sequence[int]) -> list[Group]:
+        self._earlier_states = self._earlier_states or copy.deepcopy(self._states())
+        groups, self._groups = [self._groups[identity] for identity in identities], {}
+        # A method may draw from the global generators. Seeded by the step, they need no saving.
+        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+            set_seed(derive_seed("learner", self._seed, step, self._rank) % 2**32)
+        self._learner.methods.begin(step, steps)
+        return groups
+
+
+def _no_credit(group: Group) -> Credit:
+    return Credit(np.zeros(sum(len(episode.turns) for episode in group.episodes if is_scored(episode))))

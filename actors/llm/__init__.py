@@ -1,0 +1,1 @@
+"""The actor that serves helper LLMs, such as simulated users and judges."""

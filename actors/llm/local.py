@@ -1,0 +1,94 @@
+"""A helper LLM on an engine of our own."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from counterturn.actors.inference.actor import new_engine
+from counterturn.actors.inference.engine import EngineOptions, Reply, Request
+from counterturn.actors.llm.protocol import Completion, Overflow, Question, Refusal
+from counterturn.actors.llm.roles import Cast
+from counterturn.actors.rpc.lockstep import deliver
+from counterturn.envs.core.episode import Episode
+from counterturn.envs.core.errors import InputError
+from counterturn.envs.core.llm import Body
+from counterturn.envs.core.protocol import Message
+from counterturn.learner.chat.renderer import Chat, TooLong
+from counterturn.learner.model.loading import ModelOptions
+
+MAX_TOKENS = 1024
+"""Where neither the role nor the caller says."""
+
+
+class LocalModel:
+    def __init__(self, cast: Cast, options: EngineOptions) -> None:
+        self._chats = {
+            name: Chat.load(ModelOptions(path=role.model, template=role.template)) for name, role in cast.roles.items()
+        }
+        self._engine, self._queues = new_engine(cast.common.engine, options), cast.common.engine == "vllm"
+        self._max_context, self._thread = options.max_context, ThreadPoolExecutor(1)
+        self._waiting: list[tuple[Request, asyncio.Future[Reply]]] = []
+        self._batching: asyncio.Task[None] | None = None
+
+    @property
+    def dead(self) -> bool:
+        return self._engine.dead
+
+    async def complete(self, question: Question, request: Body, seed: int) -> Completion:
+        chat, tools = self._chats[question.role], request.get("tools") or []
+        episode = Episode(prompt=list(map(_as_text, request["messages"])), tools=tools)
+        limit = f"{question.role}.max_context={self._max_context}"
+        try:
+            render = partial(chat.next_context, episode, [], limit=self._max_context)
+            prompt = await asyncio.get_running_loop().run_in_executor(self._thread, render)
+        except TooLong:
+            raise Overflow(f"its prompt is far beyond {limit}.", final=True) from None
+        except InputError as error:
+            raise Refusal(str(error), final=True) from None
+        if (room := self._max_context - len(prompt)) <= 0:
+            raise Overflow(f"its prompt of {len(prompt)} tokens fills {limit}.", final=True)
+        reply = await self._generate(
+            Request(
+                episode=f"{question.role}/{question.episode}",
+                prompt=prompt,
+                max_tokens=min(room, request.get("max_completion_tokens", MAX_TOKENS) or room),
+                stops=chat.stops,
+                seed=seed,
+                temperature=request.get("temperature", 1.0),
+                top_p=request.get("top_p", 1.0),
+            )
+        )
+        message, stops = chat.message(reply.ids, tools, len(episode.prompt)), request.get("stop", [])
+        said = message["content"]
+        for stop in filter(None, [stops] if isinstance(stops, str) else stops):
+            message["content"] = message["content"].partition(stop)[0]
+        whole = reply.ids[-1] in chat.stops or message["content"] != said
+        ended = "tool_calls" if "tool_calls" in message else "stop" if whole else "length"
+        return Completion(message, ended, len(prompt), len(reply.ids))
+
+    async def close(self) -> None:
+        await self._engine.close()
+
+    async def _generate(self, request: Request) -> Reply:
+        """An engine without a queue gets, as one batch, all that came while it was busy."""
+        if self._queues:
+            return (await self._engine.generate([request]))[0]
+        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._waiting.append((request, reply))
+        if not self._batching or self._batching.done():
+            self._batching = asyncio.create_task(self._run_batches())
+        return await reply
+
+    async def _run_batches(self) -> None:
+        while batch := [(request, reply) for request, reply in self._waiting if not reply.done()]:
+            self._waiting = []
+            await deliver(self._engine.generate, batch)
+
+
+def _as_text(message: Message) -> Message:
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        if not all("text" in part for part in content):
+            raise Refusal("it was sent an image, which only a model behind a URL can see.", final=True)
+        content = "".join(part["text"] for part in content)
+    return {key: value for key, value in message.items() if value is not None} | {"content": content}

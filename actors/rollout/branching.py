@@ -1,0 +1,94 @@
+"""Brings an environment back to a turn of a recorded episode, and plays a branch from there."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from counterturn.actors.rollout.episode import Ask, Failed, Player, Rollout
+from counterturn.actors.sandbox.env_instance import Setting
+from counterturn.credit.core.branch import Branch
+from counterturn.envs.core.episode import Episode, Turn
+from counterturn.envs.core.images import with_content
+from counterturn.envs.core.protocol import Message, Start, Step
+
+
+@dataclass(frozen=True)
+class Record:
+    """An episode, with what it takes to fork it."""
+
+    task: int
+    seed: int
+    episode: Episode
+    snapshots: Sequence[Any] = ()
+    """From before each turn. Without them it is replayed."""
+
+
+def recorded_replies(turn: Turn, *, of_reset: bool = False) -> list[Message]:
+    """In the order of asking, which for calls side by side is not that of their answers."""
+    replies = (reply for reply in turn.replies if reply.get("reset", False) == of_reset and "ended" not in reply)
+    return sorted(replies, key=lambda reply: reply.get("call", 0))
+
+
+async def rebuild(rollout: Rollout, record: Record, turns: int, setting: Setting) -> None:
+    """Leaves the rollout and its environment as the episode stood after so many turns, or raises `Failed`."""
+    episode = record.episode
+    replies = recorded_replies(episode.turns[0], of_reset=True)
+    start: Start = await rollout.call("reset", record.task, record.seed, setting=setting, replies=replies)
+    await _compare(rollout, "reset", messages=(start.messages, episode.prompt), tools=(start.tools, episode.tools))
+    if record.snapshots and record.snapshots[turns] is not None:
+        await rollout.call("restore", deepcopy(record.snapshots[turns]))  # The environment may go on to change it.
+    else:
+        await replay(rollout, episode, range(turns))
+    rollout.episode = Episode(
+        prompt=episode.prompt,
+        tools=episode.tools,
+        turns=[replace(turn, replies=[]) for turn in episode.turns[:turns]],
+        reward=sum(turn.reward for turn in episode.turns[:turns]),
+        rerendered=episode.rerendered,
+        cue=episode.cue,
+        lowest_reward=episode.lowest_reward,
+        images=episode.images,  # It keeps those of its branches too.
+    )
+
+
+async def replay(rollout: Rollout, episode: Episode, turns: range) -> None:
+    for index in turns:
+        turn = episode.turns[index]
+        step: Step = await rollout.call("step", turn.message, replies=recorded_replies(turn))
+        pairs = {"observation": (step.observation, turn.observation), "reward": (step.reward, turn.reward)}
+        ends = index == len(episode.turns) - 1 and (episode.end == "finished" or step.done)
+        await _compare(rollout, f"turn {index + 1}", over=step.done, end=(step.done, ends), **pairs)
+
+
+async def _compare(rollout: Rollout, when: str, over: bool = False, **pairs: tuple[Any, Any]) -> None:
+    for what, (now, then) in pairs.items():
+        if now != then:
+            if not over:
+                await rollout.call("leave")
+            raise Failed(f"The replay differs from the record in the {what} of {when}: {_difference(now, then)}")
+
+
+def _difference(now: Any, then: Any) -> str:
+    new, old = repr(now), repr(then)
+    first = next((index for index, pair in enumerate(zip(new, old, strict=False)) if pair[0] != pair[1]), 0)
+    start = max(0, first - 30)
+    return f"{new[start : first + 50]} in place of {old[start : first + 50]}"
+
+
+async def play_branch(
+    name: str, record: Record, branch: Branch, setting: Setting, player: Player, ask: Ask, max_turns: int
+) -> Episode:
+    """The `player` takes the first turn that is not kept, so it is the one to play a replaced action."""
+    kept = branch.turn + (branch.contents is not None)
+    rollout = Rollout(name, ask)
+    with rollout.failing():
+        await rebuild(rollout, record, kept, setting)
+        if branch.contents is not None:
+            turn = rollout.episode.turns[-1]
+            pairs = zip(turn.observation, branch.contents, strict=True)
+            turn.observation = [with_content(*pair) for pair in pairs]
+            turn.logprobs = []  # The branch did not sample it.
+        await rollout.go_on(player, max_turns)
+    turns = [replace(turn, top_ids=[], top_logprobs=[]) for turn in rollout.episode.turns[branch.turn :]]
+    return replace(rollout.episode, prompt=[], tools=[], turns=turns, images={})

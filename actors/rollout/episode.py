@@ -1,0 +1,163 @@
+"""Plays one episode, between any player and any sandbox."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from counterturn.actors.rollout.forfeits import forfeit
+from counterturn.actors.rpc.actor import Lost
+from counterturn.actors.sandbox.env_instance import Answer, Call, Setting
+from counterturn.envs.core.episode import Episode, Turn
+from counterturn.envs.core.protocol import Message, Rewriting, Start, Step
+from counterturn.envs.core.seeds import derive_seed
+
+Ask = Callable[[Call], Awaitable[Answer]]
+Player = Callable[[Episode], Awaitable["Turn | Stop"]]
+"""Gives the next turn of an episode, with its action and no observation yet."""
+LOST = "An actor died under the episode."
+NOTES = {"reset": {"reset": True}, "cut_short": {"ended": True}, "rank": {"ended": True}}
+"""They set apart the helpers' replies that a turn holds, and that its `step` did not ask for."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A player's word that it cannot go on, which truncates the episode."""
+
+    cause: str
+
+
+class Failed(Exception):
+    """An episode cannot go on. Its message is the cause."""
+
+
+class Forfeited(Failed):
+    """An episode cannot go on, and the infrastructure is not at fault. After a reply, the policy answers for it."""
+
+
+class Rollout:
+    """An episode under way."""
+
+    def __init__(self, name: str, ask: Ask) -> None:
+        self._name, self._ask, self.episode = name, ask, Episode(prompt=[])
+        self._replies: list[Message] = []
+        """Those of `reset` wait here for the first turn."""
+
+    async def call(self, method: str, *arguments: Any, **fields: Any) -> Any:
+        """`fields` are those of a `Call`."""
+        answer = await self._ask(Call(self._name, method, arguments, **fields))
+        self._replies += [reply | NOTES.get(method, {}) for reply in answer.replies]
+        if self.episode.turns:
+            self.episode.turns[-1].replies += self._replies
+            self._replies = []
+        if answer.failure:
+            raise (Forfeited if answer.forfeits else Failed)(answer.failure)
+        if method == "reset":
+            self.episode.lowest_reward = answer.lowest_reward
+        self.episode.images.update(answer.images)
+        return answer.result
+
+    @contextmanager
+    def failing(self) -> Iterator[None]:
+        """Ends the episode as `failed` if the block cannot go on."""
+        try:
+            yield
+        except (Failed, Lost) as failure:
+            self.episode.end, self.episode.cause = "failed", LOST if isinstance(failure, Lost) else str(failure)
+
+    async def go_on(self, player: Player, max_turns: int, snapshots: list[Any] | None = None) -> None:
+        """Plays to the end. `snapshots` gains the environment's before each turn, if it offers them."""
+        try:
+            await self._play(player, max_turns, snapshots)
+        except Forfeited as failure:
+            if not self.episode.turns:
+                raise
+            end_in_forfeit(self.episode, str(failure))
+
+    async def _act(self, player: Player) -> Turn | Stop:
+        try:
+            return await player(self.episode)
+        except Forfeited:  # The environment is still at play.
+            await self.call("leave")
+            raise
+
+    async def _play(self, player: Player, max_turns: int, snapshots: list[Any] | None) -> None:
+        episode = self.episode
+        while True:
+            over = len(episode.turns) >= max_turns
+            turn = Stop(f"The episode reached rollout.max_turns={max_turns}.") if over else await self._act(player)
+            if isinstance(turn, Stop):
+                if episode.turns:
+                    settle(episode, await self.call("cut_short"))
+                else:
+                    await self.call("leave")
+                # Where not even the first action was possible, the policy is not to blame.
+                episode.end, episode.cause = "truncated" if episode.turns else "failed", turn.cause
+                return
+            if snapshots is not None:
+                snapshots.append(None if snapshots and snapshots[0] is None else await self.call("snapshot"))
+            episode.turns.append(turn)
+            usage = {"context": turn.kept + len(turn.suffix), "action": len(turn.action), "cut": turn.cut}
+            step: Step = await self.call("step", turn.message, usage=usage)
+            if isinstance(step, Rewriting):
+                turn.history, turn.tools = step.history, step.tools
+            turn.observation, turn.reward, turn.info = step.observation, step.reward, step.info
+            episode.reward, episode.success = episode.reward + step.reward, step.success
+            for key, value in step.metrics.items():
+                episode.metrics.setdefault(key, []).append(value)
+            if step.truncated:
+                episode.end, episode.cause = "truncated", "The episode reached a limit of the environment's."
+            if step.forfeit:
+                forfeit(episode)
+            if step.done:
+                return
+
+
+def settle(episode: Episode, step: Step) -> None:
+    """Adds what an episode earns after its last action. That turn's own reward stays, as a replay will find it."""
+    episode.reward, episode.success = episode.reward + step.reward, episode.success or step.success
+    episode.turns[-1].info = episode.turns[-1].info | step.info
+    for key, value in step.metrics.items():
+        episode.metrics.setdefault(key, []).append(value)
+    if step.forfeit:
+        forfeit(episode)
+
+
+def end_in_forfeit(episode: Episode, cause: str) -> None:
+    """Ends an episode in which the environment raised after a reply, and gives it the lowest reward."""
+    episode.end, episode.cause = "forfeited", cause
+    forfeit(episode)
+
+
+async def play_episode(
+    name: str,
+    task: int,
+    seed: int,
+    setting: Setting,
+    player: Player,
+    ask: Ask,
+    max_turns: int,
+    *,
+    gold_answer: bool = False,
+    snapshots: list[Any] | None = None,
+) -> Episode:
+    rollout = Rollout(name, ask)
+    with rollout.failing():
+        start: Start = await rollout.call("reset", task, seed, setting=setting)
+        rollout.episode.prompt, rollout.episode.tools = start.messages, start.tools
+        if gold_answer:
+            rollout.episode.gold_answer = await rollout.call("gold_answer")
+        await rollout.go_on(player, max_turns, snapshots)
+    return rollout.episode
+
+
+def demonstrator(name: str, seed: int, ask: Ask) -> Player:
+    """The environment's own scripted player."""
+
+    async def player(episode: Episode) -> Turn:
+        answer = await ask(Call(name, "demonstrate", (episode.messages(), derive_seed(seed, len(episode.turns)))))
+        if answer.failure:
+            raise Failed(answer.failure)
+        return Turn(message={"role": "assistant", "content": answer.result})
+
+    return player

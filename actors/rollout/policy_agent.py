@@ -1,0 +1,143 @@
+"""The policy as the player of one episode: what it is shown, and what it is asked for."""
+
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from counterturn.actors.inference.engine import Reply, Request
+from counterturn.actors.rollout.episode import Stop
+from counterturn.credit.core.protocol import Guidance
+from counterturn.envs.core.episode import Episode, Turn
+from counterturn.envs.core.images import Images
+from counterturn.envs.core.protocol import Message
+from counterturn.envs.core.seeds import derive_seed
+from counterturn.envs.core.window import WHOLE, Window
+from counterturn.learner.chat.renderer import Chat, TooLong, set_context
+from counterturn.learner.vision.image_tokens import images_in
+
+SHORT = 2000
+"""Tokens so far, and characters of the new observation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """How the policy samples, and how far an episode may go."""
+
+    max_tokens: int
+    max_turns: int
+    max_context: int
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    evaluating: bool = False
+    window: Window = WHOLE
+    guidance: Guidance | None = None
+    gold_answer: bool = False
+    branch_tokens: int = 0
+    """Of a group. With 0 it has no branches."""
+    ranked: frozenset[str] = frozenset()
+    """The parts of a mixture, or the empty name of a lone environment, whose groups are ranked."""
+    likeliest: int = 0
+    """How many of the sampler's likeliest tokens each action token records."""
+
+
+@dataclass(kw_only=True)
+class PolicyPlayer:
+    chat: Chat
+    limits: Limits
+    rerender: bool
+    name: str
+    seed: int
+    generate: Callable[[Request], Awaitable[Reply]]
+    aside: Callable[..., Awaitable[Any]]
+    """Runs a function off the event loop, unless it is `short`."""
+    seconds: list[float]
+    """Gains each turn's time outside the replica."""
+    parent: str = ""
+    """The name of the episode that a branch leaves."""
+    replaced: tuple[Turn, Message] | None = None
+    """A branch's first turn as it was, and the action to play in its place."""
+
+    def __post_init__(self) -> None:
+        self._tokens: list[int] = []
+        """The last turn's context, and all that followed it."""
+        self._images: Images = {}
+        """Those in the context of the turn under way."""
+        self._waited, self.turns, self.sampled = 0.0, 0, 0
+
+    async def __call__(self, episode: Episode) -> Turn | Stop:
+        began, self._waited, limits = time.perf_counter(), 0.0, self.limits
+        episode.rerendered = self.rerender or limits.window != WHOLE or not self.chat.appends(episode.tools)
+        episode.cue = limits.guidance.cue if limits.guidance else ""
+        if episode.turns and not self._tokens:
+            self._tokens = deque(self.chat.marked(episode).contexts(), maxlen=1)[0] + episode.turns[-1].written()
+        last = episode.turns[-1] if episode.turns else None
+        observation = (last.history or []) + last.observation if last else episode.prompt
+        short = len(self._tokens) + sum(len(message["content"]) for message in observation) < SHORT
+        render = partial(self.chat.next_context, episode, self._tokens, limit=limits.max_context)
+        try:
+            context, hidden = await self.aside(limits.window.fit, episode.turns, render, short=short)
+        except TooLong as error:
+            return Stop(f"{error} It fills rollout.max_context={limits.max_context}.")
+        self._images = images_in(context, episode.images)
+        turn = self._replace(episode, *self.replaced) if self.replaced else await self._sample(episode, context, short)
+        if isinstance(turn, Turn):
+            turn.hidden = hidden
+            await self.aside(set_context, turn, context, self._tokens, short=short)
+            self.chat.unmark(episode, turn)
+            self._tokens, self.replaced, self.turns = context + turn.written(), None, self.turns + 1
+            self.seconds.append(time.perf_counter() - began - self._waited)
+        return turn
+
+    async def _sample(self, episode: Episode, context: list[int], short: bool) -> Turn | Stop:
+        turn, guidance, number = Turn(message={}), self.limits.guidance, len(episode.turns)
+        if guidance:
+            seed, then = derive_seed(self.seed, number, "guidance"), [{"role": "user", "content": guidance.then}]
+            prompt = episode.shown(hidden=number)
+            spare = len(self.chat.following(prompt, [-1], then)) + 1  # Or endless guidance would escape the action.
+            if isinstance(said := await self._reply(turn, context, seed, guidance.max_tokens, spare), Stop):
+                return said
+            turn.guidance, turn.guidance_tokens = self.chat.message(said)["content"], len(said)
+            turn.bridge = self.chat.following(prompt, said, then)
+        if isinstance(action := await self._reply(turn, context, derive_seed(self.seed, number)), Stop):
+            return action
+        turn.message = await self.aside(self.chat.message, action, episode.shown().tools, number, short=short)
+        turn.cut = action[-1] not in self.chat.stops
+        return turn
+
+    async def _reply(
+        self, turn: Turn, context: list[int], seed: int, most: int | None = None, spare: int = 0
+    ) -> list[int] | Stop:
+        """Samples on from what the turn holds, and adds to it."""
+        limits, prompt, asked = self.limits, context + turn.written(), time.perf_counter()
+        if (room := limits.max_context - len(prompt) - spare) <= 0:
+            return Stop(f"The context of {len(prompt)} tokens fills rollout.max_context={limits.max_context}.")
+        reply = await self.generate(
+            Request(
+                episode=self.name,
+                parent=self.parent,
+                prompt=prompt,
+                images=self._images,
+                max_tokens=min(most or limits.max_tokens, room),
+                stops=self.chat.stops,
+                seed=seed,
+                temperature=limits.temperature,
+                top_k=limits.top_k,
+                top_p=limits.top_p,
+                likeliest=limits.likeliest,
+            )
+        )
+        self._waited, self.sampled = self._waited + time.perf_counter() - asked, self.sampled + len(reply.ids)
+        turn.first_version = turn.first_version if turn.action else reply.first_version
+        turn.action, turn.logprobs = turn.action + reply.ids, turn.logprobs + reply.logprobs
+        turn.top_ids, turn.top_logprobs = turn.top_ids + reply.top_ids, turn.top_logprobs + reply.top_logprobs
+        turn.last_version = reply.last_version
+        return reply.ids
+
+    def _replace(self, episode: Episode, turn: Turn, message: Message) -> Turn:
+        """Any guidance stays as it was."""
+        action = turn.action[: turn.guidance_tokens] + self.chat.action(message, episode)
+        return replace(turn, message=message, action=action, logprobs=[], replies=[], scores={}, cut=False)

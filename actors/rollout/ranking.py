@@ -1,0 +1,54 @@
+"""Has an environment rank a group's episodes, once they have all ended."""
+
+from collections.abc import Sequence
+
+from counterturn.actors.rollout.episode import LOST, Ask, Failed, Forfeited, Rollout, end_in_forfeit, settle
+from counterturn.actors.rpc.actor import Lost
+from counterturn.actors.sandbox.env_instance import Setting
+from counterturn.credit.combine import is_scored
+from counterturn.envs.core.episode import Episode
+from counterturn.envs.core.protocol import Step
+
+
+async def rank_episodes(
+    name: str, task: int, seed: int, setting: Setting, ask: Ask, episodes: Sequence[Episode]
+) -> None:
+    """Adds to each episode what the environment's `rank` gives it. One that has the lowest reward is not ranked.
+
+    If `rank` raises, each episode is ranked alone, and only those that make it raise are forfeited. Otherwise one reply
+    could void its whole group. After a fault of the infrastructure they all fail, since their rewards are unknown.
+    """
+
+    def unranked() -> list[Episode]:
+        return [own for own in episodes if is_scored(own) and not own.has_lowest_reward]
+
+    async def ranked(chosen: list[Episode]) -> list[Step]:
+        rollout = Rollout(name, ask)
+        rollout.episode.turns = chosen[0].turns[-1:]  # This turn gains the helpers' replies.
+        steps: list[Step] = await rollout.call("rank", task, seed, [own.messages() for own in chosen], setting=setting)
+        if len(steps) != len(chosen):
+            count = len(chosen)
+            raise Forfeited(f"rank must give a Step for each of its {count} conversations, and gave {len(steps)}.")
+        return steps
+
+    async def forfeit_culprits(chosen: list[Episode]) -> bool:
+        for episode in chosen:
+            try:
+                await ranked([episode])
+            except Forfeited as failure:
+                end_in_forfeit(episode, str(failure))
+        return len(unranked()) < len(chosen)
+
+    try:
+        while chosen := unranked():
+            try:
+                for episode, step in zip(chosen, await ranked(chosen), strict=True):
+                    settle(episode, step)
+                return
+            except Forfeited as failure:
+                if len(chosen) == 1 or not await forfeit_culprits(chosen):
+                    for episode in chosen:
+                        end_in_forfeit(episode, str(failure))
+    except (Failed, Lost) as failure:
+        for episode in unranked():
+            episode.end, episode.cause = "failed", LOST if isinstance(failure, Lost) else str(failure)

@@ -1,0 +1,149 @@
+"""The few numbers about played episodes that the driver sees in place of the episodes."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+from counterturn.actors.rollout.forfeits import lowest_reward
+from counterturn.credit.combine import is_scored
+from counterturn.credit.core.examiner import Summary
+from counterturn.credit.core.standardize import is_tied
+from counterturn.envs.core.episode import Episode, Group
+from counterturn.envs.data.splits import EVAL_PART
+
+Reports = dict[tuple[str, Summary], list[float]]
+
+
+class Outcome(NamedTuple):
+    """Says where an episode belongs and how it ended."""
+
+    part: str
+    task: int
+    success: bool
+    reward: float | None
+    """None for a failed episode."""
+    has_lowest_reward: bool
+    forfeit_cause: str
+    """Empty unless an exception forfeited it."""
+
+
+@dataclass
+class Tally:
+    """Sums up groups of episodes. A failed episode counts as no success, and has no reward and no turns."""
+
+    values: dict[str, list[float]] = field(default_factory=dict)
+    """`success` of every episode, `reward` and `turns` of each scored one, and the environment's metrics as `env_*`."""
+    tasks: list[int] = field(default_factory=list)
+    """The task of each scored episode."""
+    groups: list[int] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
+    """The group's id and the outcome of every episode."""
+    counts: Counter[str] = field(default_factory=Counter)
+    causes: Counter[str] = field(default_factory=Counter)
+    """Of failed episodes."""
+    branch_causes: Counter[str] = field(default_factory=Counter)
+    """Of failed branches."""
+    branch_forfeits: Counter[str] = field(default_factory=Counter)
+    """The causes of forfeited branches."""
+    oldest_version: int | None = None
+    seconds: dict[str, list[float]] = field(default_factory=dict)
+    """How long each turn spent in each pool."""
+    llm_seconds: float = 0.0
+    """The part of the sandboxes' time in which they waited for helper LLMs."""
+    reports: Reports = field(default_factory=dict)
+    """What methods said while they examined the groups."""
+
+    @classmethod
+    def of(cls, group: Group) -> Self:
+        tally = cls(counts=Counter(episode.end for episode in group.episodes))
+        tally.causes.update(episode.cause for episode in group.episodes if episode.end == "failed")
+        scored = [episode for episode in group.episodes if is_scored(episode)]
+        tally.tasks, tally.groups = [group.task] * len(scored), [group.id] * len(group.episodes)
+        tally.outcomes = [_outcome(group, episode) for episode in group.episodes]
+        tally.values = {
+            "reward": [episode.reward for episode in scored],
+            "success": [float(own.success) for own in tally.outcomes],
+            "turns": [float(len(episode.turns)) for episode in scored],
+        }
+        for episode in scored:
+            for name, values in episode.metrics.items():
+                tally.values.setdefault(f"env_{name}", []).extend(filter(math.isfinite, values))
+        turns = [turn for episode in scored for turn in episode.turns if turn.action]
+        tally.counts.update(
+            groups=1,
+            episodes=len(group.episodes),
+            tied_groups=int(bool(scored) and is_tied([episode.reward for episode in scored])),
+            turns=len(turns),
+            sampled_tokens=sum(len(turn.action) for turn in turns),
+            context_tokens=sum(len(turn.suffix) for turn in turns),
+            cut_actions=sum(turn.cut for turn in turns),
+        )
+        if branches := [branch for episode in group.episodes for branch in episode.branches]:
+            tally.branch_causes.update(branch.cause for branch in branches if branch.end == "failed")
+            tally.branch_forfeits.update(branch.cause for branch in branches if branch.end == "forfeited")
+            sampled = sum(len(turn.logprobs) for branch in branches for turn in branch.turns)
+            tally.counts.update(branches=len(branches), branch_tokens=sampled)
+        tally.llm_seconds = sum(reply.get("seconds", 0) for turn in turns for reply in turn.replies)
+        tally.oldest_version = min((turn.first_version for turn in turns), default=None)
+        return tally
+
+    def __iadd__(self, other: "Tally") -> Self:
+        for own, added in ((self.values, other.values), (self.seconds, other.seconds)):
+            for name, values in added.items():
+                own.setdefault(name, []).extend(values)
+        for key, values in other.reports.items():
+            self.reports.setdefault(key, []).extend(values)
+        self.tasks += other.tasks
+        self.groups += other.groups
+        self.outcomes += other.outcomes
+        self.llm_seconds += other.llm_seconds
+        self.counts.update(other.counts)
+        self.causes.update(other.causes)
+        self.branch_causes.update(other.branch_causes)
+        self.branch_forfeits.update(other.branch_forfeits)
+        versions = [version for version in (self.oldest_version, other.oldest_version) if version is not None]
+        self.oldest_version = min(versions, default=None)
+        return self
+
+    def of_part(self, part: str) -> "Tally":
+        """With each value also under the name of its part of a mixture."""
+        failed = [1.0] * self.counts["failed"] + [0.0] * len(self.tasks)
+        own = {f"{part}/{name}": values for name, values in (self.values | {"failed_share": failed}).items()}
+        outcomes = [outcome._replace(part=part) for outcome in self.outcomes]
+        return replace(self, values=self.values | own, outcomes=outcomes) if part not in ("", EVAL_PART) else self
+
+    def with_forfeits_lowered(self) -> "Tally":
+        """Returns a copy in which each forfeit has the worst reward of its environment's episodes.
+
+        An evaluation needs this, since its groups may have one episode each and so no loss to compare a forfeit with.
+        """
+        scored = [(own, own.reward) for own in self.outcomes if own.reward is not None]
+        values, lowest = dict(self.values), {}
+        for part in {own.part for own, _ in scored if own.has_lowest_reward}:
+            of_part = [(own, reward) for own, reward in scored if own.part == part]
+            played = [(reward, own.success) for own, reward in of_part if not own.has_lowest_reward]
+            lowest[part] = lowest_reward((reward for own, reward in of_part if own.has_lowest_reward), played)
+            if part:
+                values[f"{part}/reward"] = [
+                    lowest[part] if own.has_lowest_reward else reward for own, reward in of_part
+                ]
+        values["reward"] = [lowest[own.part] if own.has_lowest_reward else reward for own, reward in scored]
+        return replace(self, values=values)
+
+    def means(self) -> dict[str, float]:
+        """Returns the mean of each of `values`, without those that have no value or whose sum overflows."""
+        means = {name: sum(values) / len(values) for name, values in self.values.items() if values}
+        return {name: mean for name, mean in means.items() if math.isfinite(mean)}
+
+
+def _outcome(group: Group, episode: Episode) -> Outcome:
+    scored = is_scored(episode)
+    return Outcome(
+        part="" if group.part == EVAL_PART else group.part,
+        task=group.task,
+        success=scored and episode.success,
+        reward=episode.reward if scored else None,
+        has_lowest_reward=episode.has_lowest_reward,
+        forfeit_cause=episode.cause if episode.end == "forfeited" else "",
+    )

@@ -1,0 +1,1 @@
+"""Carries calls between actors, and tracks which actors are alive."""

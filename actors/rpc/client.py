@@ -1,0 +1,55 @@
+"""Carries many calls to an actor in few of Ray's, each of which costs more than a turn's other work.
+
+Calls that are made close together travel together. Each result comes back as soon as it is ready, so a slow call holds
+up no other.
+"""
+
+import asyncio
+import itertools
+import uuid
+from typing import Any
+
+from counterturn.actors.rpc.actor import Lost, answer
+from counterturn.actors.rpc.server import CANCEL, Letter, Pace
+
+
+class Courier:
+    def __init__(self, handle: Any) -> None:
+        self._handle, self._name, self._numbers = handle, uuid.uuid4().hex, itertools.count()
+        self._unsent: list[Letter] = []
+        self._awaited: dict[int, asyncio.Future[Any]] = {}
+        self._exchanges: set[asyncio.Task[None]] = set()
+        self._pace = Pace(self._send)
+
+    async def call(self, method: str, argument: Any) -> Any:
+        result = self._awaited[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
+        self._unsent.append((number, method, argument))
+        self._pace.soon()
+        try:
+            return await result
+        except asyncio.CancelledError:
+            self._awaited.pop(number, None)
+            self._unsent.append((number, CANCEL, None))
+            self._pace.soon()
+            raise
+
+    def _send(self) -> None:
+        letters, self._unsent = self._unsent, []
+        if self._awaited or letters:
+            self._latest = asyncio.create_task(self._exchange(letters))
+            self._exchanges.add(self._latest)
+
+    async def _exchange(self, letters: list[Letter]) -> None:
+        try:
+            results = await answer(self._handle.exchange.remote(self._name, letters))
+            if not (letters or results) and asyncio.current_task() is self._latest:
+                raise Lost("It knows nothing of the calls that it was sent.")
+        except Exception as error:
+            results, self._unsent = [(number, error) for number in self._awaited], []
+        finally:
+            self._exchanges.discard(asyncio.current_task())
+        for number, value in results:
+            if (result := self._awaited.pop(number, None)) and not result.done():
+                (result.set_exception if isinstance(value, Exception) else result.set_result)(value)
+        if self._awaited and not self._exchanges:
+            self._pace.soon()

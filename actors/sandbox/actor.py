@@ -1,0 +1,159 @@
+"""The actor that hosts environments."""
+
+import asyncio
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import psutil
+
+from counterturn.actors.llm.protocol import Completion, Question
+from counterturn.actors.llm.rate_limits import extending
+from counterturn.actors.rpc.actor import Lost, Member
+from counterturn.actors.rpc.registry import Listing, Roster
+from counterturn.actors.sandbox.env_instance import OPENING, Answer, Call, Instance, Setting, blocks
+from counterturn.actors.sandbox.llm_gateway import Gateway
+from counterturn.actors.sandbox.threads import DaemonThread
+from counterturn.envs.core.faults import EnvironmentKilled, is_infrastructure
+from counterturn.envs.hosting.plugins import Plugin
+from counterturn.envs.hosting.tracebacks import cause_of
+from counterturn.envs.hosting.writes import report_writes
+
+CLOSING_SECONDS = 5
+MOST_QUEUED_SHARE = 0.1
+"""A call that spent more of its deadline in queues, and then passed it, fails and is no forfeit."""
+
+
+@dataclass(frozen=True)
+class SandboxOptions:
+    environments: Mapping[str, Plugin]
+    """By the name of each part of a mixture, or under an empty one."""
+    deadline: float | None = None
+    """With none, as under a debugger, the calls run one at a time."""
+    pools: Mapping[str, str] = field(default_factory=dict)
+    """Of each helper LLM's role."""
+    owns_process: bool = False
+    write_log: Path | None = None
+    """The folder in which it reports writes to the files that the run is tied to."""
+
+
+class Sandbox(Member):
+    async def start(self, options: SandboxOptions) -> None:
+        if self._work is not None:  # It was out of reach, and not dead.
+            return
+        report_writes(options.write_log)
+        self._options, self._roster = options, Roster()
+        self._blocks = {part: blocks(plugin) for part, plugin in options.environments.items()}
+        # A plain method that waits for a helper LLM must leave the event loop free, under a debugger too.
+        self._only_thread = DaemonThread() if options.pools and options.deadline is None else None
+        self._idle: dict[str, list[Instance]] = {part: [] for part in options.environments}
+        self._playing: dict[str, tuple[Setting, Instance]] = {}
+        self._deadlines: WeakValueDictionary[str, asyncio.Timeout] = WeakValueDictionary()
+        self._closing: set[asyncio.Task[None]] = set()
+        self._gateway = Gateway(list(options.pools), self._ask) if options.pools else None
+        if self._gateway:
+            await self._gateway.open()
+        self.begin()
+
+    async def use(self, listing: Listing) -> None:
+        self.check()
+        self._roster.update(listing)
+
+    async def run(self, calls: Sequence[Call]) -> list[Answer | Lost]:
+        self.check()
+        return [await self._guarded(calls[0])] if len(calls) == 1 else await asyncio.gather(*map(self._guarded, calls))
+
+    async def abandon(self, attempt: str) -> None:
+        """Ends the episodes whose names end in `attempt`, which nobody will finish."""
+        self.check()
+        for episode in [name for name in self._playing if name.endswith(attempt)]:
+            self._discard(episode)
+
+    async def close(self) -> None:
+        processes = psutil.Process().children(recursive=True) if self._options.owns_process else []
+        for instance in [own for idle in self._idle.values() for own in idle]:
+            self._close(instance)
+        await self.abandon("")
+        if self._closing:
+            await asyncio.wait(self._closing)
+        if self._gateway:
+            await self._gateway.close()
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+
+    async def _ask(self, question: Question) -> Completion:
+        call = partial(self._roster.call, self._options.pools[question.role], key=question.episode)
+        deadline = self._deadlines.get(question.episode)
+        completion: Completion = await extending(
+            deadline, call("complete", question), partial(call, "rate_limited", None)
+        )
+        return completion
+
+    def _discard(self, episode: str) -> None:
+        """An instance that was cut off may be in any state, and is not used again."""
+        if episode in self._playing:
+            self._close(self._playing.pop(episode)[1])
+
+    def _close(self, instance: Instance) -> None:
+        async def close() -> None:
+            with suppress(Exception):  # A user's `close` may raise, or wait behind a call that never ends.
+                await asyncio.wait_for(instance.close(), CLOSING_SECONDS)
+            instance.kill()
+
+        self._closing.add(closing := asyncio.create_task(close()))
+        closing.add_done_callback(self._closing.discard)
+
+    async def _guarded(self, call: Call) -> Answer | Lost:
+        if call.method in OPENING:
+            setting = call.setting or Setting()
+            self._playing[call.episode] = setting, self._instance(setting)
+        if call.episode not in self._playing:
+            return Lost()
+        setting, instance = self._playing[call.episode]
+        try:
+            async with asyncio.timeout(self._options.deadline) as deadline:
+                self._deadlines[call.episode] = deadline
+                answer = Answer() if call.method == "leave" else await instance.answer(call)
+        except Exception as error:
+            cause, replies = cause_of(error), instance.take_replies()
+            # An isolated group has killed its sandbox before, so a kill is no accident, as when memory runs out.
+            forfeits = not is_infrastructure(error) or (setting.isolated and isinstance(error, EnvironmentKilled))
+            if deadline.expired():
+                # A reply can hold an endless loop. But it is not to blame for a queue, or for a slow helper LLM.
+                queued = instance.clock.seconds > MOST_QUEUED_SHARE * (self._options.deadline or 0)
+                forfeits = not (queued or instance.awaited_role())
+                cause = (
+                    f"The environment's {call.method} took more than rollout.step_deadline={self._options.deadline} s."
+                )
+                if role := instance.awaited_role():
+                    cause += f" It was waiting for llm.{role}."
+                else:  # A thread cannot be killed, nor its processes told from others'. The pool ends the sandbox.
+                    self.work["hung"] += not instance.kill()
+            self._discard(call.episode)
+            return Answer(failure=cause, forfeits=forfeits, replies=replies)
+        stepped = call.method == "step"
+        over = call.method in ("leave", "cut_short", "rank") or (stepped and answer.result.done)
+        if over and self._playing.pop(call.episode, None):
+            instance.hang_up()
+            if setting.isolated:
+                self._close(instance)
+            else:
+                self._idle[setting.part].append(instance)
+            self.work["episodes"] += call.method != "rank"
+        self.work["turns"] += stepped
+        return answer
+
+    def _instance(self, setting: Setting) -> Instance:
+        plugin, idle = self._options.environments[setting.part], self._idle[setting.part]
+        if setting.isolated:
+            return Instance(replace(plugin, python=plugin.python or sys.executable), DaemonThread(), self._gateway)
+        if idle:
+            return idle.pop()
+        if not self._blocks[setting.part]:
+            return Instance(plugin, None, self._gateway)
+        return Instance(plugin, self._only_thread if self._options.deadline is None else DaemonThread(), self._gateway)

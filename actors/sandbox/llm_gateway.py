@@ -1,0 +1,150 @@
+"""Stands between a process's environments and the helper LLMs, and knows which episode each call is for."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Sequence
+
+from aiohttp import web
+
+from counterturn.actors.llm.protocol import Completion, Question
+from counterturn.actors.rpc.actor import Lost
+from counterturn.envs.core.errors import HelperError, UnusableReply
+from counterturn.envs.core.llm import UNUSABLE, Body, Line
+from counterturn.envs.core.protocol import Message
+from counterturn.envs.core.seeds import derive_seed
+from counterturn.envs.toolkit.completions import completion, listen, refuse, respond
+
+Ask = Callable[[Question], Awaitable[Completion]]
+FAILED_DEPENDENCY = 424
+"""Clients do not try again after this status."""
+OVER = "The episode is over."
+NOTES = ("llm", "call", "asked", "reset", "finish_reason", "prompt_tokens", "completion_tokens", "seconds")
+"""What a recorded reply holds beside its message."""
+
+
+class OpenLine(Line):
+    """An episode's calls, from its own process or over HTTP."""
+
+    def __init__(self, url: str, sections: dict[str, str], ask: Ask, episode: str, seed: int) -> None:
+        super().__init__(url, list(sections))
+        self._sections, self._ask, self._episode, self._seed = sections, ask, episode, seed
+        self._loop, self._asked = asyncio.get_running_loop(), 0
+        self.calls: dict[asyncio.Task[Body], str] = {}
+        """Those under way, with their roles."""
+        self.replies: list[Message] = []
+        self.recorded: list[Message] | None = None
+        """In a replay, the replies that are still to be given."""
+        self.failure: Exception | None = None
+
+    def complete(self, role: str, request: Body) -> Body:
+        if asyncio._get_running_loop() is self._loop:
+            raise TypeError("In an environment with an async method, call `await llm.ask_async(...)`, not `llm.ask`.")
+        return asyncio.run_coroutine_threadsafe(self.answer(role, request), self._loop).result()
+
+    async def complete_async(self, role: str, request: Body) -> Body:
+        if asyncio.get_running_loop() is self._loop:
+            return await self.answer(role, request)
+        return await super().complete_async(role, request)
+
+    async def answer(self, role: str, request: Body, wants_json: bool = False) -> Body:
+        """After one failure, nothing more is spent on the episode."""
+        if self.failure:
+            raise (UnusableReply if isinstance(self.failure, UnusableReply) else HelperError)(str(self.failure))
+        self._asked += 1
+        try:
+            seed, section = derive_seed(self._seed, self._asked), self._sections[role]
+            question = Question(
+                role=section, request=_forwarded(request), episode=self._episode, seed=seed, wants_json=wants_json
+            )
+            self.calls[call := asyncio.create_task(self._response(role, question, self._asked))] = role
+            call.add_done_callback(self.calls.pop)
+            return await call
+        except asyncio.CancelledError:
+            if not self.failure:  # The caller gave up, and may go on as if it had been answered.
+                self.fail(HelperError(f"The environment did not wait for the reply of llm.{role}."))
+            raise
+        except Lost:
+            raise self.fail(HelperError(f"The actors of llm.{role} died under a call.")) from None
+        except Exception as error:
+            raise self.fail(error) from None
+
+    def fail(self, error: Exception) -> Exception:
+        self.failure = self.failure or error
+        return error
+
+    def end(self) -> None:
+        self.fail(HelperError(OVER))
+        for call in self.calls:
+            call.cancel()
+
+    async def _response(self, role: str, question: Question, number: int) -> Body:
+        began, asked = time.perf_counter(), f"{derive_seed(role, json.dumps(question.request, sort_keys=True)):x}"
+        reply = await self._ask(question) if self.recorded is None else _take_recorded(self.recorded, role, asked)
+        usage = {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.completion_tokens}
+        if self.recorded is None:
+            notes = {"llm": role, "call": number, "asked": asked, "finish_reason": reply.finish_reason, **usage}
+            self.replies.append(reply.message | notes | {"seconds": time.perf_counter() - began})
+        return completion(f"{question.seed:x}", role, reply.message, reply.finish_reason, *usage.values())
+
+
+def _take_recorded(replies: list[Message], role: str, asked: str) -> Completion:
+    reply = next((own for own in replies if own["asked"] == asked), None)
+    if reply is None:
+        raise HelperError(f"The replay differs from the record: it asks llm.{role} something else.")
+    replies.remove(reply)
+    message = {key: value for key, value in reply.items() if key not in NOTES}
+    return Completion(message, reply["finish_reason"], reply["prompt_tokens"], reply["completion_tokens"])
+
+
+def _forwarded(request: Body) -> Body:
+    if not (isinstance(request, dict) and isinstance(request.get("messages"), list) and request["messages"]):
+        raise HelperError('A helper LLM was sent a request without "messages".')
+    if request.get("n") not in (None, 1):
+        raise HelperError("A helper LLM gives one reply to a request, and was asked for more.")
+    dropped = ("model", "n", "stream", "stream_options")
+    return {
+        "max_completion_tokens" if key == "max_tokens" else key: value
+        for key, value in request.items()
+        if key not in dropped and value is not None
+    }
+
+
+class Gateway:
+    """Serves OpenAI's chat completions on loopback, under a secret path for each episode."""
+
+    def __init__(self, sections: Sequence[str], ask: Ask) -> None:
+        self._sections, self._ask = sections, ask
+        self._lines: dict[str, OpenLine] = {}
+
+    async def open(self) -> None:
+        self._runner, self._address = await listen("/{secret}/{role}/{kind}/v1/{path:.*}", self._serve)
+
+    async def close(self) -> None:
+        await self._runner.cleanup()
+
+    def connect(self, episode: str, seed: int, evaluating: bool) -> OpenLine:
+        prefixes = ("llm.", "eval.llm.") if evaluating else ("llm.",)
+        sections = {own.removeprefix(lead): own for lead in prefixes for own in self._sections if own.startswith(lead)}
+        secret = secrets.token_hex(16)
+        line = self._lines[secret] = OpenLine(f"{self._address}/{secret}", sections, self._ask, episode, seed)
+        return line
+
+    def disconnect(self, line: OpenLine) -> None:
+        line.end()
+        self._lines.pop(line.url.rpartition("/")[2], None)
+
+    async def _serve(self, request: web.Request) -> web.Response:
+        secret, role, kind, path = request.match_info.values()
+        if not (line := self._lines.get(secret)):
+            return refuse(OVER, 404, "helper_error")
+        try:
+            if path != "chat/completions" or role not in line.roles:
+                raise HelperError(f"The gateway serves chat/completions of {', '.join(line.roles)}, and not {path!r}.")
+            body = await request.json()
+            response = await line.answer(role, body, wants_json=kind == "json")
+        except Exception as error:
+            code = UNUSABLE if isinstance(error, UnusableReply) else None
+            return refuse(str(line.fail(error)), FAILED_DEPENDENCY, "helper_error", code)
+        return respond(body, response)

@@ -1,0 +1,1 @@
+"""The actor that hosts scorers, which are small models that credit methods query."""

@@ -1,0 +1,1 @@
+"""Broadcasts the learner's weights to the replicas."""

@@ -1,0 +1,51 @@
+"""From a recipe's table to a result: what `train` and `eval` do, as commands and from Python."""
+
+from pathlib import Path
+from typing import Any
+
+from counterturn.cluster.config.loader import Table
+from counterturn.cluster.config.parse import names_url, parse_recipe
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.console import warn
+from counterturn.cluster.evaluation import held_out
+from counterturn.cluster.evaluation.endpoint import evaluate_url
+from counterturn.cluster.planning.capacity import Capacity
+from counterturn.cluster.planning.plan import Plan, make_plan
+from counterturn.cluster.runtime.ray_session import cluster_in_use
+from counterturn.cluster.signals import stop_if_interrupted
+from counterturn.cluster.store.export import as_model
+from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.cluster.training import trainer
+from counterturn.cluster.training.resuming import as_begun, with_pinned_model
+from counterturn.envs.core.errors import require
+
+
+def train(table: Table, out: Path, address: str | None, debug: bool) -> dict[str, Any]:
+    recipe = as_begun(parse_recipe(table), RunFolder(out))
+    with cluster_in_use(address, debug) as cluster:
+        return trainer.train(_planned(recipe, True, cluster), out, debug)
+
+
+def evaluate(
+    table: Table, checkpoint: str | None, demonstrator: bool, address: str | None, debug: bool
+) -> dict[str, Any]:
+    if names_url(table):
+        require(
+            not (address or checkpoint or demonstrator),
+            "model.url names the player, and is called from this process. "
+            "It takes no --address, --checkpoint or --demonstrator.",
+        )
+        return evaluate_url(table, debug)
+    recipe = parse_recipe(table)
+    if demonstrator:
+        return held_out.evaluate_demonstrator(recipe)
+    with cluster_in_use(address, debug) as cluster, as_model(recipe, shared=cluster is not None) as recipe:
+        return held_out.evaluate(_planned(with_pinned_model(recipe), False, cluster), debug)
+
+
+def _planned(recipe: Recipe, training: bool, cluster: Capacity | None) -> Plan:
+    plan = make_plan(recipe, training=training, cluster=cluster)
+    for warning in plan.warnings:
+        warn(warning)
+    stop_if_interrupted()
+    return plan

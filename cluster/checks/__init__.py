@@ -1,0 +1,1 @@
+"""Validates a recipe and its environments without training, for `counterturn check`."""

@@ -1,0 +1,26 @@
+"""What `check` finds out about a recipe, without training."""
+
+from typing import Any
+
+from counterturn.cluster.checks.conformance import conform
+from counterturn.cluster.checks.cost_estimate import project
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.planning.memory import estimate_memory, require_memory
+from counterturn.cluster.planning.plan import make_plan
+from counterturn.cluster.runtime.ray_host import joined
+from counterturn.cluster.training.new_run import require_comparison, with_fitted_rate
+
+
+def check_recipe(recipe: Recipe, address: str | None, *, live: bool, conformance: bool) -> dict[str, Any]:
+    require_comparison(recipe)
+    with joined(address) as cluster:
+        plan = make_plan(with_fitted_rate(recipe), training=True, cluster=cluster)
+        memory = estimate_memory(plan)
+        warnings = plan.warnings + require_memory(plan, memory)
+        result = plan.describe() | {"memory_gib": memory}
+        if conformance:
+            result["conformance"] = conform(plan)
+        if live:
+            result["live"], projected = project(plan)
+            warnings += projected
+    return result | {"warnings": warnings}

@@ -1,0 +1,1 @@
+"""The `counterturn` command: it parses arguments, calls the API and prints results."""

@@ -1,0 +1,41 @@
+"""The command line."""
+
+import io
+import signal
+import sys
+
+import typer
+
+from counterturn.actors.rpc.process import collect_rarely
+from counterturn.cluster.cli.commands import audit, episodes, new, runs, studies, view
+from counterturn.cluster.console import console
+from counterturn.envs.core.errors import InputError, Terminated
+from counterturn.envs.hosting.tracebacks import explained
+
+app = typer.Typer(
+    help="Trains multi-turn LLM agents by reinforcement learning, and works out which turn earned the reward.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for commands in (new, runs, episodes, audit, view, studies):
+    app.add_typer(commands.app)
+
+
+def _terminate(number: int, _: object) -> None:
+    raise Terminated(128 + number)
+
+
+def main() -> None:
+    collect_rarely()
+    signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack the characters of a table or a model.
+    try:
+        app(prog_name="counterturn")
+    except (Exception, SystemExit) as error:
+        if isinstance(error, Terminated) or not (message := explained(error)):
+            raise
+        console.print(f"Error: {message}")
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,194 @@
+"""Each command's result in words, for when `--json` is not given."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from counterturn.cluster.console import console
+from counterturn.envs.core.images import names_in
+from counterturn.envs.core.protocol import Message
+
+Result = dict[str, Any]
+Render = Callable[[Result], str]
+Emit = Callable[[Result], None]
+
+
+def _rows(rows: Iterable[tuple[str, object]]) -> str:
+    named = [(name.replace("_", " "), value) for name, value in rows]
+    width = max(len(name) for name, _ in named)
+    return "\n".join(f"  {name:<{width}}  {value}" for name, value in named)
+
+
+def _messages(messages: Iterable[Message]) -> str:
+    lines = (
+        line
+        for message in messages
+        for line in (f"[{message['role']}]", message["content"], *(f"[image {own}]" for own in names_in([message])))
+    )
+    return _printable("\n".join(lines))
+
+
+def _printable(text: str) -> str:
+    """Control characters are shown as escapes, so that a table's or a model's text cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match.group())[1:-1], text)
+
+
+def plan(result: Result) -> str:
+    rows, memory = dict(result), result["memory_gib"]
+    rows["methods"] = ", ".join(result["methods"])
+    for key in ("warnings", "placement", "memory_gib", "ranks", "replicas", "workers", "sandboxes"):
+        del rows[key]
+    for key in ("parts", "llm"):
+        if key in rows:
+            rows[key] = ", ".join(f"{name} ({own})" for name, own in rows[key].items())
+    for name, pool in result["placement"].items():
+        each = " and ".join(f"{pool[key]:g} {key[:3].upper()}" for key in ("gpus", "cpus") if pool[key])
+        rows["ranks" if name == "learner" else name] = f"{pool['actors']}{f', each with {each}' if each else ''}"
+    rows["memory of a rank"] = (
+        f"about {memory['rank_state']:.2f} GiB of weights and optimiser, and {memory['rank_activations']:.2f} of "
+        f"activations; {memory['rank_host']:.2f} on its host"
+    )
+    rows["memory of a replica"] = (
+        f"about {memory['replica_weights']:.2f} GiB of weights on each device, and {memory['replica_context']:.2f} "
+        "for each whole context"
+    )
+    rows |= rows.pop("conformance", {})
+    if live := rows.pop("live", None):
+        group, (least, most) = live["group"], live["rollout_hours"]
+        rows["one group"] = f"{group['seconds']:.1f} s, {group['turns']:.1f} turns, reward {group['reward']:.3g}"
+        rows |= {f"tokens of {name}": f"about {tokens:,}" for name, tokens in live["tokens"].items()}
+        rows["hours of rollouts"] = f"{least:.2g} if a step's groups play side by side, {most:.2g} if in turn"
+    return f"The recipe can run.\n{_rows(rows.items())}"
+
+
+def status(result: Result) -> str:
+    state = f"{result['state']} ({result['stage']})" if "stage" in result else result["state"]
+    rows: list[tuple[str, object]] = [("folder", result["folder"])]
+    for name, pool in result["pools"].items():
+        states = Counter(actor["state"] for actor in pool["actors"])
+        others = "".join(f", {count} {own}" for own, count in states.items() if own != "serving")
+        work = f"{pool['turns']} turns, {pool['restarts']} restarts"
+        rows.append((name, f"{states['serving']} of {pool['size']} serving{others}; {work}"))
+    if result["bottleneck"]:
+        spent = ", ".join(f"{name} {own:.2f} s" for name, own in result["seconds"].items())
+        rows += [("lag", result["lag"]), ("bottleneck", f"{result['bottleneck']} (of a step: {spent})")]
+    rows += [
+        (key, result[key]) for key in ("queue_bytes", "checkpoint", "best_checkpoint", "metrics") if result.get(key)
+    ]
+    rows += [(f"tokens of {name}", tokens) for name, tokens in result.get("llm_tokens", {}).items()]
+    rows += [(f"task {task} set aside", _printable(reason)) for task, reason in result["set_aside"].items()]
+    return f"{result['name']}: {state}, step {result['step']} of {result['steps']}.\n{_rows(rows)}"
+
+
+def scaled(result: Result) -> str:
+    return f"Scaling to {', '.join(f'{name}={size}' for name, size in result.items())}. `status` shows how far it is."
+
+
+def submitted(result: Result) -> str:
+    head = f"Job {result['job']} of the run {result['name']}: {result['status']}."
+    return f"{head}\n{run_summary(result)}" if "model" in result else head
+
+
+def run_summary(result: Result) -> str:
+    minutes, seconds = divmod(round(result["seconds"]), 60)
+    rows = []
+    if "eval_success" in result:
+        rows.append(("held-out success", f"{result['eval_success_before']:.3f} -> {result['eval_success']:.3f}"))
+    if "episodes" in result:
+        forfeited = f", {count} forfeited" if (count := result.get("forfeited_episodes")) else ""
+        rows.append(("episodes", f"{result['episodes']} played, {result['failed_episodes']} failed{forfeited}"))
+    if restarts := [f"{count} of {name}" for name, count in result.get("restarts", {}).items() if count]:
+        rows.append(("restarts", ", ".join(restarts)))
+    if result.get("set_aside"):
+        rows.append(("tasks set aside", ", ".join(map(str, result["set_aside"]))))
+    if "loss" in result:
+        rows.append(("last loss", f"{result['loss']:.3f}"))
+    rows += [("model", result["model"]), ("learning curve", result["curve"])]
+    return f"Reached step {result['steps']} in {minutes} min {seconds} s.\n{_rows(rows)}"
+
+
+def sweep(result: Result) -> str:
+    words = {"finished": "finished earlier", "held": "held by another process"}
+    lines = (
+        f"  {run['name']}: {words.get(run['state'], run['state'])}" + (f". {run['error']}" if "error" in run else "")
+        for run in result["runs"]
+    )
+    return _printable("\n".join(("The sweep's runs:", *lines)))
+
+
+def comparison(result: Result) -> str:
+    groups, parts = result["groups"], []
+    for axis, budget in result["budgets"].items():
+        if budget:
+            at = ", ".join(f"{own:,.0f} {axis}" + f" in {name}" * bool(name) for name, own in budget.items())
+            rows = [_compared(label, own, own[f"by_{axis}"]) for label, own in groups.items()]
+            head = ("group", "runs", "mean (95%)", "less the baseline (95%)", "p (Holm)", "")
+            parts.append(f"{result['metric']} at {at}\n{columns([head, *rows])}")
+    if reached := [(label, *_reached(own["to_reach"])) for label, own in groups.items() if own["to_reach"]]:
+        table = columns([("group", "episodes", "share of the baseline's (95%)"), *reached])
+        parts.append(f"To reach the baseline's final {result['metric']}\n{table}")
+    return _printable("\n\n".join([*parts, "\n".join([f"The baseline is {result['baseline']}.", *result["notes"]])]))
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _compared(label: str, group: Result, view: Result) -> tuple[str, ...]:
+    def shown(value: float | None, interval: list[float] | None, form: str) -> str:
+        ends = f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else ""
+        return "" if value is None else f"{value:{form}}{ends}"
+
+    runs, mean = sum(map(len, group["runs"].values())), shown(view["mean"], view["interval"], ".3f")
+    row = (label, str(runs), mean, shown(view["difference"], view["difference_interval"], "+.3f"))
+    if view["p_holm"] is None:
+        return (*row, "", "")
+    verdict = ("higher" if view["difference"] > 0 else "lower") if view["significant"] else "not told apart"
+    return (*row, f"{view['p_holm']:.2g}", verdict)
+
+
+def _reached(reach: Result) -> tuple[str, str]:
+    share, *ends = (
+        "not reached" if own is None else f"{own:.2f}" for own in (reach["share"], *(reach["share_interval"] or ()))
+    )
+    return "" if reach["episodes"] is None else f"{reach['episodes']:,}", share + f" ({' to '.join(ends)})" * bool(ends)
+
+
+def evaluation(result: Result) -> str:
+    def shown(name: str) -> str:
+        interval = result["intervals"].get(name)
+        return f"{result[name]:.3f}" + (f"  (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
+
+    head = f"{result['episodes']} episodes of {result['tasks']} tasks"
+    head += f", {result['failed']} failed, {result['forfeited']} forfeited, {result['truncated']} truncated"
+    means = [name for name, value in result.items() if isinstance(value, float)]
+    return f"{head}\n{_rows((name, shown(name)) for name in means)}" if means else head
+
+
+def outcome(result: Result) -> str:
+    verdict = "Success" if result["success"] else "No success"
+    return f"{verdict}: reward {result['reward']:g}, turns {result['turns']}, {result['end']}."
+
+
+def played(result: Result) -> str:
+    return f"{_messages(result['messages'])}\n{outcome(result)}"
+
+
+def ask_person(messages: list[Message]) -> str | None:
+    console.print(_messages(messages))
+    try:
+        return console.input("> ")
+    except EOFError:
+        return None
+
+
+def credit(result: Result) -> str:
+    head = ", ".join(f"{name} {value!r}" for name, value in result.items() if name != "turns")
+    turns = (
+        f"  turn {number}: advantage {turn['advantage']:+.4f}"
+        + "".join(f"  {name} {value:+.4f}" for name, value in turn["parts"].items())
+        for number, turn in enumerate(result["turns"], 1)
+    )
+    return "\n".join((head, *turns))

@@ -1,0 +1,47 @@
+"""An audit's result in words."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from counterturn.cluster.cli.render import Result, columns
+
+COLUMNS = {"correlation": "correlation", "beyond_outcome": "beyond outcome", "tied": "tied groups", "bits": "bits"}
+
+
+def _number(value: float | None, form: str = "+z.2f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _with_interval(value: float | None, interval: Sequence[float] | None) -> str:
+    return _number(value) + (f" [{_number(interval[0])}, {_number(interval[1])}]" if interval else "")
+
+
+def _correlations(methods: dict[str, Any]) -> str:
+    """Each run of methods with the same ceilings is followed by them."""
+    keys = [key for key in COLUMNS if any(key in row for row in methods.values())]
+    rows, ceilings = [["", *(COLUMNS[key] for key in keys)]], [row["ceilings"] for row in methods.values()]
+    for (name, row), following in zip(methods.items(), [*ceilings[1:], None], strict=True):
+        rows.append([name, *(_with_interval(row.get(key), row["intervals"].get(key)) for key in keys)])
+        if row["ceilings"] != following:
+            rows.append(["  ceiling", *(_number(row["ceilings"].get(key)) for key in keys)])
+    return columns(rows)
+
+
+def _costs_and_flags(methods: dict[str, Any]) -> str:
+    rows = [["", "right signs", "groups with signal", "tokens", "pays for"]]
+    for name, row in methods.items():
+        tokens = ", ".join(f"{count:,} in {kind}" for kind, count in row["tokens"].items() if count)
+        flags = ", ".join(row["flags"]).replace("_", " ")
+        rows.append([name, _number(row["right_signs"], ".0%"), f"{row['signal']:.0%}", tokens or "0", flags])
+    return columns(rows)
+
+
+def audit(result: Result) -> str:
+    head = (
+        f"{result['groups']} groups ({result['tied_groups']} tied), {result['turns']} turns, "
+        f"{result['tokens']['episodes']:,} sampled tokens. "
+        f"Rank correlation with the worth by {result['forks']} forks a turn, with 95% intervals:"
+    )
+    skipped = "\n".join(f"Skipped {name}. {reason}" for name, reason in result["skipped"].items())
+    parts = (head, _correlations(result["methods"]), _costs_and_flags(result["methods"]), skipped)
+    return "\n\n".join(filter(None, parts))

@@ -1,0 +1,1 @@
+"""Loads recipes from TOML and validates their keys."""

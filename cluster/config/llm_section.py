@@ -1,0 +1,82 @@
+"""The `llm` and `eval.llm` sections of a recipe, and what their local models need."""
+
+import importlib.util
+import re
+from dataclasses import replace
+
+from counterturn.actors.inference.engine import EngineOptions
+from counterturn.actors.llm.openai import read_key
+from counterturn.actors.llm.roles import Cast, Role, casts
+from counterturn.cluster.config.loader import Located, Table
+from counterturn.cluster.config.validation import validate
+from counterturn.envs.core.errors import require
+from counterturn.learner.chat.renderer import Chat
+from counterturn.learner.model.loading import ModelOptions, load_config
+
+MOST_CONTEXT = 32_768
+"""By default. vLLM refuses to start where one whole context does not fit its cache."""
+
+
+def parse_roles(training: Table, evaluation: Table) -> dict[str, Role]:
+    """By section. One for evaluation that names no model and no URL changes the training's."""
+    roles = {}
+    for prefix, tables in (("llm", training), ("eval.llm", evaluation)):
+        require(isinstance(tables, dict), f"{prefix} is a section. Name a model as in {prefix}.user.model=NAME.")
+        for role, table in tables.items():
+            name = f"{prefix}.{role}"
+            require(
+                re.fullmatch(r"\w+", role, re.ASCII), f"A role's name is of letters, digits and _, unlike {role!r}."
+            )
+            require(isinstance(table, dict), f"{name} is a role's section. Name its model with {name}.model=NAME.")
+            keys = table if table.keys() & {"model", "url"} else training.get(role, {}) | table
+            own = roles[name] = Role(**validate(Role, keys, f"{name}."))
+            own.check(name)
+            if not own.url and isinstance(model := keys["model"], Located) and model.absolute().is_dir():
+                roles[name] = replace(own, model=str(model.absolute()))
+    return roles
+
+
+def require_engine(section: str, engine: str) -> None:
+    require(
+        engine != "vllm" or importlib.util.find_spec("vllm"),
+        f"{section}.engine=vllm needs vLLM. Install it from Counterturn's checkout with: pip install '.[gpu]'",
+    )
+
+
+def require_models(roles: dict[str, Role], on_cluster: bool) -> None:
+    """Nothing is sent to a URL. On a cluster, the key need only be where the role's actor is."""
+    for name, cast in casts(roles).items():
+        role = cast.common
+        if role.url:
+            if not on_cluster:
+                read_key(name, role)
+            continue
+        require_engine(name, role.engine)
+        Chat.load(ModelOptions(path=role.model, template=role.template))
+        config = load_config(role.model)
+        require(
+            config.num_attention_heads % role.tensor_parallel == 0,
+            f"{name}.tensor_parallel={role.tensor_parallel} does not divide {config.num_attention_heads} heads.",
+        )
+        require(
+            context_of(cast) <= config.max_position_embeddings,
+            f"{name}.max_context is more than the model's {config.max_position_embeddings} positions.",
+        )
+
+
+def context_of(cast: Cast) -> int:
+    default = min(MOST_CONTEXT, load_config(cast.common.model).max_position_embeddings)
+    return int(max(role.max_context or default for role in cast.roles.values()))
+
+
+def engine_options(cast: Cast, device: str, threads: int) -> EngineOptions | None:
+    if (role := cast.common).url:
+        return None
+    return EngineOptions(
+        path=role.model,
+        device=device,
+        dtype=ModelOptions().compute_dtype(device),
+        max_context=context_of(cast),
+        threads=threads,
+        tensor_parallel=role.tensor_parallel,
+    )

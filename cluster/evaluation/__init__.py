@@ -1,0 +1,1 @@
+"""Plays and scores episodes without training on them."""

@@ -1,0 +1,186 @@
+"""Evaluates a model behind a URL, on the games that a policy is evaluated on. All else runs in this process."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import psutil
+
+from counterturn.actors.llm.actor import Helper
+from counterturn.actors.llm.openai import read_key
+from counterturn.actors.llm.roles import Cast, Role, casts, pool_of
+from counterturn.actors.rollout.endpoint_agent import ROLE, Served, UrlPlayer
+from counterturn.actors.rollout.episode import play_episode
+from counterturn.actors.rollout.group import Order
+from counterturn.actors.rollout.ranking import rank_episodes
+from counterturn.actors.rollout.stats import Tally
+from counterturn.actors.rpc.actor import Lost
+from counterturn.actors.rpc.registry import Listing
+from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
+from counterturn.actors.sandbox.env_instance import Answer, Call
+from counterturn.actors.sandbox.threads import DaemonThreads
+from counterturn.cluster.config.llm_section import require_models
+from counterturn.cluster.config.loader import Table
+from counterturn.cluster.config.parse import parse_recipe
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.config.validation import validate
+from counterturn.cluster.console import warn
+from counterturn.cluster.evaluation.held_out import summarize
+from counterturn.cluster.planning.env_info import survey
+from counterturn.cluster.planning.local_envs import start_helper
+from counterturn.cluster.planning.plan import EVAL_EPISODES
+from counterturn.cluster.planning.task_sampler import evaluation_orders
+from counterturn.cluster.rollout.failure_causes import Forfeits
+from counterturn.cluster.rollout.failure_policy import report_causes
+from counterturn.cluster.rollout.llm_budget import excess, token_line
+from counterturn.cluster.runtime.in_process import in_foreground
+from counterturn.cluster.signals import run_interruptibly
+from counterturn.envs.core.episode import Group
+from counterturn.envs.core.errors import RunError, require
+from counterturn.learner.model.loading import ModelOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class UrlOptions:
+    """The keys of `model` that name a server. All but `name` are those of a helper LLM."""
+
+    url: str
+    """A server of OpenAI's chat completions, up to `/v1`."""
+    name: str
+    """The name that the server knows the model by."""
+    key: str = ""
+    """The name of the environment variable that holds the API key."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """More fields of each request."""
+    concurrency: int = 32
+    """Episodes at play, each with an instance of the environment."""
+    deadline: float = Role.deadline
+    """Seconds for one try."""
+    retries: int = Role.retries
+    """Further tries of a call that fails. Waiting out a rate limit takes none."""
+    budget: int | None = None
+    """Tokens that may be read and written. It is checked before each episode."""
+
+
+def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
+    """`table` is a recipe's, with `model.url`."""
+    role, recipe = _role(table["model"]), parse_recipe(table | {"model": {}}).for_evaluation()
+    require(recipe.eval.episodes != 0, "eval.episodes must be at least 1.")
+    found = survey(recipe, training=False, evaluating=True)
+    require_models(recipe.roles, on_cluster=False)
+    for warning in found.warnings:
+        warn(warning)
+    role = replace(role, max_tokens=recipe.eval.max_tokens)  # Only a limit that the user set binds hidden reasoning.
+    orders = evaluation_orders(recipe, found.eval_tasks, recipe.eval.episodes or EVAL_EPISODES)
+    total, work = run_interruptibly(_evaluate(recipe, role, orders, found.ranked, debug))
+    if work["cut"]:
+        warn(f"{work['cut']} replies were cut at their length, and are scored as they were. See eval.max_tokens.")
+    if work["empty"]:
+        warn(f"{work['empty']} replies were empty, and are scored as they were.")
+    if work["unlimited"]:
+        warn("Hidden reasoning used up sampling.max_tokens, so the limit was lifted. Set eval.max_tokens to keep one.")
+    return summarize(total, recipe.eval.attempts) | token_line((ROLE, *recipe.roles), work)
+
+
+def _role(model: Table) -> Role:
+    require(model["url"], "model.url is empty.")
+    require(model.get("name"), "With model.url, set model.name to the name that the server knows the model by.")
+    own = {key: value for key, value in model.items() if key not in ModelOptions.__dataclass_fields__}
+    keys = validate(UrlOptions, own, "model.")
+    role = Role(model=keys.pop("name"), **keys)
+    role.check(ROLE)
+    read_key(ROLE, role)
+    return role
+
+
+async def _evaluate(
+    recipe: Recipe, role: Role, orders: Sequence[Order], ranked: frozenset[str], debug: bool
+) -> tuple[Tally, Counter[str]]:
+    asyncio.get_running_loop().set_default_executor(DaemonThreads())  # `asyncio.to_thread` may hang too.
+    async with AsyncExitStack() as stack:
+        await (served := Served()).start(Cast({ROLE: role}), None)
+        stack.push_async_callback(served.close)
+        helpers = {}
+        for pool in casts(recipe.roles):
+            helpers[pool] = helper = await start_helper(recipe, pool)
+            stack.push_async_callback(helper.close)
+        environments = {name: part.plugin for name, part in recipe.environments.items()}
+        deadline = None if debug else recipe.rollout.step_deadline
+        await (sandbox := Sandbox()).start(SandboxOptions(environments, deadline, pool_of(recipe.roles)))
+        stack.callback(_end_leftovers, sandbox, set(psutil.Process().children(recursive=True)))
+        stack.push_async_callback(sandbox.close)
+        await sandbox.use(Listing(1, {pool: {pool: in_foreground(own)} for pool, own in helpers.items()}))
+
+        play = _Play(recipe, {ROLE: role} | recipe.roles, sandbox, [served, *helpers.values()], ranked)
+        return await play.all(orders, UrlPlayer(served, _sampling(recipe), recipe.rollout.window)), play.work()
+
+
+def _end_leftovers(sandbox: Sandbox, earlier: set[psutil.Process]) -> None:
+    """After a step that hung, kills the processes that were started during the evaluation and still run."""
+    for process in set(psutil.Process().children(recursive=True)) - earlier if sandbox.work["hung"] else ():
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def _sampling(recipe: Recipe) -> dict[str, Any]:
+    """Not every server knows `top_k`, so what is at its default is not sent."""
+    own = recipe.eval
+    request = {"temperature": own.temperature, "max_completion_tokens": own.max_tokens or recipe.sampling.max_tokens}
+    return request | ({"top_p": own.top_p} if own.top_p < 1 else {}) | ({"top_k": own.top_k} if own.top_k else {})
+
+
+@dataclass(frozen=True)
+class _Play:
+    recipe: Recipe
+    roles: Mapping[str, Role]
+    sandbox: Sandbox
+    models: Sequence[Helper]
+    ranked: frozenset[str]
+
+    def work(self) -> Counter[str]:
+        return sum((own.work for own in self.models), Counter())
+
+    async def all(self, orders: Sequence[Order], player: UrlPlayer) -> Tally:
+        """Ends as soon as too many episodes have failed, or a budget is spent."""
+        seats = [(order, index) for order in orders for index in range(order.size)]
+        waiting, tallies, causes = iter(enumerate(seats)), dict[int, Tally](), Counter[str]()
+        share = self.recipe.rollout.max_failed_share
+
+        async def lane() -> None:
+            for number, (order, index) in waiting:
+                if reached := excess(self.roles, self.work()):
+                    raise RunError(f"{reached} The evaluation is not complete.")
+                tallies[number] = await self._episode(str(number), order, index, player)
+                causes.update(tallies[number].causes)
+                if causes.total() > share * len(seats):
+                    report_causes("episodes", causes, len(seats), share)
+
+        try:
+            async with asyncio.TaskGroup() as lanes:
+                for _ in range(min(self.roles[ROLE].concurrency, len(seats))):
+                    lanes.create_task(lane())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        report_causes("episodes", causes, len(seats), share)
+        total = Tally()
+        for number in sorted(tallies):
+            total += tallies[number]
+        Forfeits(self.recipe.rollout.max_forfeited_share, set()).review(total)
+        return total
+
+    async def _episode(self, name: str, order: Order, index: int, player: UrlPlayer) -> Tally:
+        task, setting, turns = order.task - order.first, order.setting(index, True), self.recipe.rollout.max_turns
+        episode = await play_episode(f"/{name}", task, order.seed, setting, player, self._ask, turns)
+        await self.sandbox.abandon(f"/{name}")  # Where the server failed, the environment is still at play.
+        if order.part in self.ranked:
+            await rank_episodes(f"/{name}", task, order.seed, setting, self._ask, [episode])
+        return Tally.of(Group(episodes=[episode], id=order.id, task=order.task)).of_part(order.part)
+
+    async def _ask(self, call: Call) -> Answer:
+        (answer,) = await self.sandbox.run([call])
+        if isinstance(answer, Lost):
+            raise answer
+        return answer

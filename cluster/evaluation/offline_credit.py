@@ -1,0 +1,157 @@
+"""Credit for episodes that were played earlier: a transcript file or a run. It needs no Ray."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from counterturn.cluster.config.loader import with_overrides
+from counterturn.cluster.config.parse import parse_recipe
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.planning.placement import choose_device
+from counterturn.cluster.store.run_folder import RunFolder, is_run
+from counterturn.credit.combine import Combination, by_episode, without_failures
+from counterturn.envs.core.episode import Episode, Group
+from counterturn.envs.core.errors import InputError, require
+from counterturn.envs.core.window import Window
+from counterturn.envs.data.store import TurnCredit, read_episodes
+from counterturn.envs.data.transcripts import Transcript, read_transcripts
+from counterturn.learner.chat.renderer import Chat
+from counterturn.learner.model.loading import load_config, load_model, load_plain_model, load_tokenizer, tree_obstacle
+from counterturn.learner.model.policy import Policy
+from counterturn.learner.training.logprobs import score_one_by_one, score_texts
+from counterturn.learner.training.work import Work
+from counterturn.learner.tree.prefix_tree import Text, count_nodes
+
+OF_REWARDS_ALONE = {"dr_grpo", "grpo", "rloo"}
+"""Any other method may read the tokens."""
+
+
+def tokenize_transcripts(transcripts: Sequence[Transcript], chat: Chat, config: Any, window: Window) -> None:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    for transcript in transcripts:
+        try:
+            chat.tokenize(transcript.episode, limit, window)
+        except InputError as error:
+            raise InputError(f"{transcript.where}: {error}") from error
+
+
+class Reader:
+    """The model's log-probabilities. It is loaded only if a method asks it something."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat.load(self._recipe.model)
+
+    def score(self, texts: list[Text]) -> list[Tensor]:
+        if isinstance(self._model, Policy):
+            return [own.untempered for own in score_texts(self._model, texts, self._recipe.learner.token_budget)]
+        return score_one_by_one(self._model, texts)
+
+    @cached_property
+    def _model(self) -> Any:
+        options, device = self._recipe.model, choose_device(self._recipe, "scoring")
+        dtype = torch.bfloat16 if options.dtype == "bfloat16" else torch.float32
+        if tree_obstacle(load_config(options.path)):
+            return load_plain_model(options.path, dtype).to(device)
+        return Policy(load_model(options.path, dtype), device, dtype)
+
+
+class Scorer:
+    def __init__(self, recipe: Recipe, reader: Reader | None = None) -> None:
+        self._recipe, self._methods = recipe, Combination.build(recipe.methods)
+        self.reader = reader or Reader(recipe)
+        self.probe_tokens = 0
+        """Those that its probes have added to the groups' prefix trees."""
+
+    def begin(self, batch: Iterable[Group], step: int = 1) -> None:
+        self._methods.begin(step, self._recipe.schedule_length(step))
+        scored = (own for group in batch if (own := without_failures(group)).episodes)
+        self._methods.on_batch([self._methods.measure(scored)])
+
+    def credit(self, group: Group) -> list[list[TurnCredit]]:
+        """Of a group of the batch that has begun."""
+        scored = without_failures(group)
+        questions = self._methods.probes(scored)
+        if not scored.episodes:
+            return [[] for _ in group.episodes]
+        if not any(questions.values()):
+            return by_episode(group, self._methods.credit(scored, questions, (), ()))
+        work = Work(group, self.reader.chat, self._methods)
+        self.probe_tokens += count_nodes(work.texts + work.probes) - count_nodes(work.texts)
+        scores = self.reader.score(work.texts + work.probes)
+        return by_episode(group, work.assign_credit(scores[: len(work.texts)], scores[len(work.texts) :]))
+
+    def require_record(self, episodes: Sequence[Episode], source: Path | str) -> None:
+        """What a method has recorded during play cannot be made up afterwards."""
+        asked = {branch.origin["method"] for episode in episodes for branch in episode.branches if branch.origin}
+        turns = [turn for episode in episodes for turn in episode.turns]
+        if any(turn.scores for turn in turns):  # An examination may have drawn no turn to replay.
+            asked.update(self._methods.examining)
+        for name in self._methods.requiring("fork"):
+            require(name in asked, f"The method {name} needs its branches, and {source} holds none.")
+        for name in self._methods.requiring("gold_answer"):
+            require(any(own.gold_answer for own in episodes), f'The method {name} needs a "gold_answer" in {source}.')
+        for name in self._methods.requiring("evidence"):
+            reported = any(turn.uses_tool or "budget_used" in turn.info for turn in turns)
+            require(
+                reported, f"The method {name} needs the evidence that an environment reports, and {source} holds none."
+            )
+        require(
+            not self._methods.guidance or any(episode.cue for episode in episodes),
+            f"credit.method needs the guidance that the policy writes before it acts, and {source} holds none.",
+        )
+
+
+def credit_lines(source: Path, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """One line for each episode, in the source's order."""
+    require(not source.is_dir() or is_run(source), f"{source} is neither a transcript file nor a run's folder.")
+    return _of_run(RunFolder(source), overrides) if source.is_dir() else _of_transcripts(source, overrides)
+
+
+def _of_transcripts(path: Path, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
+    recipe = parse_recipe(with_overrides({}, overrides))
+    transcripts, scorer = read_transcripts(path, scored=True), Scorer(recipe)
+    scorer.require_record([transcript.episode for transcript in transcripts], path)
+    if recipe.model.path or not {own.name for own in recipe.methods.values()} <= OF_REWARDS_ALONE:
+        tokenize_transcripts(transcripts, scorer.reader.chat, load_config(recipe.model.path), recipe.rollout.window)
+    groups: dict[str, Group] = {}
+    for transcript in transcripts:
+        groups.setdefault(transcript.group, Group(episodes=[], id=len(groups))).episodes.append(transcript.episode)
+    scorer.begin(groups.values())
+    credits: dict[str, Iterator[list[TurnCredit]]] = {}
+    for transcript in transcripts:
+        if transcript.group not in credits:
+            credits[transcript.group] = iter(scorer.credit(groups[transcript.group]))
+        yield {"group": transcript.group, "reward": transcript.episode.reward, "turns": next(credits[transcript.group])}
+
+
+def _of_run(run: RunFolder, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
+    stored, files = run.recipe(), run.episode_files()
+    require(files, f"{run.path} holds no episodes.")
+    scorer = None
+    if overrides:
+        stored = run.usable(stored)
+        del stored["env"]  # Credit does not need it, and a user's class may be gone.
+        recipe = parse_recipe(with_overrides(stored, overrides))
+        own = str(run.model) if run.model.exists() else parse_recipe(stored).model.path
+        scorer = Scorer(recipe)
+        require(
+            scorer.reader.chat.tokenizer.get_vocab() == load_tokenizer(own).get_vocab(),
+            f"The run's episodes hold token ids, and {recipe.model.path} has another tokenizer than the run's model.",
+        )
+        scorer.require_record([own for group, _ in read_episodes(files[0], False) for own in group.episodes], run.path)
+    for step, paths in itertools.groupby(files, run.step_of):
+        batch = sorted((own for path in paths for own in read_episodes(path, bool(scorer))), key=lambda own: own[0].id)
+        if scorer:
+            scorer.begin((group for group, _ in batch), step)
+        for group, credits in batch:
+            for episode, turns in zip(group.episodes, scorer.credit(group) if scorer else credits, strict=True):
+                yield {"step": step, "group": group.id, "reward": episode.reward, "end": episode.end, "turns": turns}

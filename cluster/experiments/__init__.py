@@ -1,0 +1,1 @@
+"""Runs sweeps, and compares their runs across seeds."""

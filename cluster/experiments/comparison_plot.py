@@ -1,0 +1,68 @@
+"""Draws the curves of a comparison."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from textwrap import fill
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from counterturn.envs.core.errors import InputError
+
+COLOURS = 10
+STYLES = ("-", "--", ":", "-.")
+
+
+def draw_groups(
+    axes: Axes,
+    result: Mapping[str, Any],
+    by: str = "steps",
+    stratum: str = "",
+    colours: Mapping[str, str] | None = None,
+) -> None:
+    """Each group's mean over seeds by steps, episodes or tokens, in its 95% band. The baseline is grey."""
+    extent: list[float] = []
+    for index, (label, group) in enumerate(result["groups"].items(), -1):
+        if stratum not in group["curves"]:
+            continue
+        curve = group["curves"][stratum][by]
+        colour = (colours or {}).get(label, "0.25" if index < 0 else f"C{index % COLOURS}")
+        style = STYLES[max(index, 0) // COLOURS % len(STYLES)] if len(curve["x"]) > 1 else "o"
+        axes.plot(curve["x"], curve["mean"], style, color=colour, label=_literal(label))
+        if curve["low"]:
+            axes.fill_between(curve["x"], curve["low"], curve["high"], color=colour, alpha=0.15, linewidth=0)
+        extent += [value for end in curve["range"] for value in end]
+    if extent and (margin := (max(extent) - min(extent)) / 5):  # The band of two seeds would flatten the curves.
+        axes.set_ylim(min(extent) - margin, max(extent) + margin)
+    axes.set(xlabel=by, ylabel=_literal(result["metric"]))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw_comparison(result: Mapping[str, Any], path: Path) -> None:
+    """A row for each stratum, and a dotted line at the budget that the table is for."""
+    strata = list(dict.fromkeys(name for group in result["groups"].values() for name in group["curves"]))
+    views = ("steps", "tokens") if result["budgets"]["tokens"] else ("steps",)
+    figure = Figure(figsize=(9, 3.2 * len(strata) + 0.25 * len(result["groups"])), layout="constrained")
+    lines: dict[str, Line2D] = {}
+    for row, stratum in zip(figure.subplots(len(strata), len(views), squeeze=False), strata, strict=True):
+        for axes, by in zip(row, views, strict=True):
+            draw_groups(axes, result, by, stratum)
+            lines |= {str(line.get_label()): line for line in axes.lines}
+            axes.set_title(fill(_literal(stratum), 55), fontsize="medium")
+            if budget := result["budgets"][by]:
+                axes.axvline(budget[stratum], color="0.6", linestyle=":", linewidth=1)
+    figure.legend(lines.values(), [fill(label, 110) for label in lines], loc="outside lower center", frameon=False)
+    try:
+        figure.savefig(path, dpi=110, format=path.suffix[1:] or "png")
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot draw {path}: {getattr(error, 'strerror', error)}.") from error
+
+
+def _literal(text: str) -> str:
+    """Matplotlib takes what stands between dollars for a formula."""
+    return text.replace("$", r"\$")

@@ -1,0 +1,99 @@
+"""Trains a sweep's runs one after another. Their folders are the queue's only state."""
+
+import gc
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import filelock
+
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.console import console, warn
+from counterturn.cluster.experiments.grid import naming
+from counterturn.cluster.planning.plan import make_plan
+from counterturn.cluster.runtime.ray_host import joined
+from counterturn.cluster.signals import stoppable
+from counterturn.cluster.store.control_files import Live
+from counterturn.cluster.store.run_folder import RunFolder, is_run
+from counterturn.cluster.training import trainer
+from counterturn.cluster.training.resuming import as_begun
+from counterturn.envs.core.errors import InputError, RunError, require
+
+CLAIMS = ".claims"
+
+
+def is_finished(run: RunFolder, recipe: Recipe) -> bool:
+    """A model that is older than the last checkpoint is from before `steps` was raised."""
+    if run.checkpoints.last() != recipe.steps or not run.model.is_dir():
+        return False
+    return run.model.stat().st_mtime >= run.checkpoints.folder(recipe.steps).stat().st_mtime
+
+
+def sweep(
+    recipes: Mapping[str, Recipe], out: Path, address: str | None = None, debug: bool = False
+) -> Iterator[dict[str, str]]:
+    """Each run's `name`, `folder` and `state`: trained, finished (earlier), held (by another process) or failed."""
+    recipes = {name: as_begun(recipe, RunFolder(out / name)) for name, recipe in recipes.items()}
+    _check(recipes, out, address, debug)
+    try:
+        (out / CLAIMS).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}.") from error
+    for number, (name, recipe) in enumerate(recipes.items(), 1):
+        run = RunFolder(out / name)
+        try:
+            with stoppable() as request:
+                outcome = {"state": _take(run, recipe, f"Run {number} of {len(recipes)}", address, debug)}
+        except Exception as error:
+            known = isinstance(error, InputError | RunError)
+            outcome = {"state": "failed", "error": str(error) if known else f"{type(error).__name__}: {error}"}
+            console.print(f"Error: {error}" if known else traceback.format_exc())
+            if request.asked.done():  # The run heard a signal, and failed as it saved.
+                raise request.exit() from None
+        yield {"name": name, "folder": str(run.path)} | outcome
+
+
+def _check(recipes: Mapping[str, Recipe], out: Path, address: str | None, debug: bool) -> None:
+    require(not is_run(out), f"{out} is a run's folder, and a sweep needs one of its own. Choose another --out.")
+    waiting: dict[str, Recipe] = {}
+    for name, recipe in recipes.items():
+        run = RunFolder(out / name)
+        with naming(name):
+            trainer.require_debuggable(recipe, debug)
+            if not (is_run(run.path) and Live(run.path).is_held()):
+                run.require_fit(recipe, "train")
+        unseeded = replace(recipe, seed=0)
+        if not is_finished(run, recipe) and unseeded not in waiting.values():
+            waiting[name] = unseeded
+    if waiting:
+        with joined(address, debug) as cluster:
+            for name in waiting:
+                with naming(name):
+                    make_plan(recipes[name], training=True, cluster=cluster)
+
+
+def _take(run: RunFolder, recipe: Recipe, title: str, address: str | None, debug: bool) -> str:
+    # The run's own lock comes only after its plan, which two sweeps would both have made by then.
+    claim = filelock.FileLock(run.path.parent / CLAIMS / run.path.name, blocking=False)
+    try:
+        claim.acquire()
+    except filelock.Timeout:
+        return "held"
+    try:
+        if Live(run.path).is_held():
+            return "held"
+        if is_finished(run, recipe):
+            run.require_fit(recipe, "train")
+            return "finished"
+        console.print(f"{title}: {run.path.name}")
+        if debug:
+            gc.collect()  # The last run's models lived in this process.
+        with joined(address, debug) as cluster:
+            plan = make_plan(recipe, training=True, cluster=cluster)
+            for warning in plan.warnings:
+                warn(warning)
+            trainer.train(plan, run.path, debug)
+        return "trained"
+    finally:
+        claim.release()

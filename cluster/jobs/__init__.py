@@ -1,0 +1,1 @@
+"""Submits commands to a cluster through the Ray Jobs API."""

@@ -1,0 +1,160 @@
+"""Gathers what a job needs from this machine: the recipe, the user's code, and the files that the recipe names.
+
+The user's code is never imported, so the types of its keys are unknown. Any text of theirs that names a file is
+therefore taken for a path, and the file is put where the same text finds it, which is harmless if it was a mere word.
+"""
+
+import os
+import shutil
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from counterturn.cluster.config.loader import BUILT_IN, Located, read_recipe, with_overrides
+from counterturn.cluster.console import warn
+from counterturn.envs.core.errors import InputError, require
+from counterturn.envs.data.files import open_text
+from counterturn.envs.toolkit.credentials import require_plain_url, require_variable
+
+RECIPE = "recipe.toml"
+MAX_BYTES = 64 * 2**20
+"""Ray's job server takes no request above 100 MiB."""
+MAX_FILES = 10_000
+PATH_KEYS = ("model.path", "sft.data", "eval.data")
+"""Counterturn's own keys that hold paths. They are listed because the module that defines them imports torch."""
+STRAYS = ("pyvenv.cfg", "metrics.jsonl")
+"""A folder that holds one of these is a virtual environment or a run."""
+
+
+def stage(recipe: str, overrides: Sequence[str], folder: Path) -> None:
+    """Fills an empty folder with `RECIPE` and what it needs. The layout holds no trace of where the files were."""
+    table = with_overrides(read_recipe(recipe), overrides)
+    require("extends" not in table, "extends belongs in a recipe's file, not among the arguments.")
+    model = table.get("model")
+    if isinstance(model, dict) and isinstance(model.get("path"), Located):
+        written = Located(_model_as_written(recipe, overrides))
+        written.folder, model["path"] = model["path"].folder, written
+    cargo = _Cargo()
+    try:
+        text = tomli_w.dumps(cargo.pack(table, ())).encode()
+        for place, source in cargo.files.items():
+            (folder / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, folder / place)
+    except OSError as error:
+        raise InputError(f"Cannot send {error.filename}: {error.strerror}.") from error
+    except UnicodeEncodeError as error:
+        raise InputError("An argument or a file's name is not UTF-8 text.") from error
+    (folder / RECIPE).write_bytes(text)
+
+
+def _model_as_written(recipe: str, overrides: Sequence[str]) -> str:
+    """Reading a recipe makes `model.path` absolute, which hides whether it means this machine or the cluster."""
+    table = with_overrides({}, [f"written.{own.lstrip()}" for own in overrides]).get("written", {})
+    folder, name = Path(), recipe
+    while not (isinstance(table.get("model"), dict) and "path" in table["model"]):
+        path = next((own for own in BUILT_IN.glob("*.toml") if own.stem == name), folder / name).resolve()
+        with open_text(path) as file:
+            table = tomllib.loads(file.read())
+        folder, name = path.parent, str(table.get("extends"))
+    return str(table["model"]["path"])
+
+
+class _Cargo:
+    def __init__(self) -> None:
+        self.files: dict[Path, Path] = {}
+        """Each file's place in the job's folder, and its source here."""
+        self._bytes = 0
+
+    def pack(self, value: Any, key: tuple[str, ...]) -> Any:
+        """Takes what a value names, and returns the value as the job must read it."""
+        if isinstance(value, dict):
+            return {name: self.pack(own, (*key, name)) for name, own in value.items()}
+        if isinstance(value, list):
+            return [self.pack(own, key) for own in value]
+        if not isinstance(value, str):
+            return value
+        if key == ("env", "name") or (key[:2], key[3:]) == (("env", "parts"), ("name",)):
+            return self._code(value)
+        if key[0] == "env" and key[-1] == "function" and isinstance(value, Located) and ".py:" in value:
+            return value if value.startswith(("/", "~")) else self._code(str(value.folder / value))
+        if key == ("credit", "method"):
+            return ",".join(map(self._code, value.split(",")))
+        name = ".".join(key)
+        if key[-1] == "search_key" or ("llm" in key[:2] and key[-1] == "key"):
+            require_variable(name, value)
+        if key[-1] == "search_url" or ("llm" in key[:2] and key[-1] == "url"):
+            require_plain_url(name, value)
+        if key[0] == "env" and key[-1] == "python" and "/" in value:
+            require(value.startswith(("/", "~")), f"{name} is not sent. Give the interpreter's path on the cluster.")
+        users = key[0] in ("env", "credit") and name != "env.split"
+        helper = "llm" in key[:2] and key[-1] == "model"
+        return self._data(value, name) if users or helper or name in PATH_KEYS else value
+
+    def _code(self, name: str) -> str:
+        source, _, attribute = name.rpartition(":")
+        if source.endswith(".py"):
+            path = Path(source)
+            if not path.is_file():  # It may be the cluster's own.
+                return name
+            self._importable(path.parent, name)
+            self._take(path, Path(path.name), name)
+            return f"{path.name}:{attribute}"
+        parts = source.split(".")
+        if all(map(str.isidentifier, parts)) and parts[0] != "counterturn":
+            module = Path.cwd().joinpath(*parts)
+            if module.with_suffix(".py").is_file() or (module / "__init__.py").is_file():
+                self._importable(Path.cwd(), name)
+                if len(parts) > 1:  # Its package may have no __init__.py.
+                    self._take(Path.cwd() / parts[0], Path(parts[0]), name)
+        return name
+
+    def _importable(self, folder: Path, reason: str) -> None:
+        for path in _entries(folder):
+            if (path.suffix == ".py" and path.is_file()) or os.access(path / "__init__.py", os.F_OK):
+                self._take(path, Path(path.name), reason)
+
+    def _data(self, text: str, key: str) -> str:
+        folder = text.folder if isinstance(text, Located) else Path.cwd()
+        if not text or text.startswith(("/", "~")) or "\0" in text:
+            return text
+        source = Path(os.path.normpath(folder / text))
+        if not os.access(source, os.F_OK):
+            return text
+        if any(own.resolve().is_relative_to(source.resolve()) for own in (folder, Path.cwd())):
+            warn(f"{key}={text} is not sent, as that would be your whole folder. If it is a path, name what it needs.")
+            return text
+        # Nothing can lie above the job's folder.
+        place = Path(*("_up" if part == ".." else part for part in Path(os.path.normpath(text)).parts))
+        self._take(source, place, f"{key}={text}")
+        return str(place) if ".." in Path(text).parts else text
+
+    def _take(self, source: Path, place: Path, reason: str, above: tuple[Path, ...] = ()) -> None:
+        if source.is_dir() and source.resolve() not in above:  # A link may lead back up.
+            for path in _entries(source):
+                self._take(path, place / path.name, reason, (*above, source.resolve()))
+        elif source.is_file() and place in self.files:
+            other = self.files[place]
+            require(source.samefile(other), f"{other} and {source} would both be {place} in the job. Rename one.")
+        elif source.is_file():
+            # Ray would drop a name with a backslash when it unpacks the job.
+            require(place != Path(RECIPE) and "\\" not in str(place), f"{source} cannot be sent under that name.")
+            self.files[place] = source
+            self._bytes += source.stat().st_size
+            require(
+                self._bytes <= MAX_BYTES and len(self.files) <= MAX_FILES,
+                f"A job takes at most {MAX_BYTES // 2**20} MiB in {MAX_FILES:,} files, and {reason} passes that at "
+                f"{source}. Put large things on the cluster's shared file system, and name them by absolute paths.",
+            )
+
+
+def _entries(folder: Path) -> list[Path]:
+    return [
+        path
+        for path in sorted(folder.iterdir())
+        if not path.name.startswith(".")
+        and path.name != "__pycache__"
+        and not any(os.access(path / stray, os.F_OK) for stray in STRAYS)
+    ]

@@ -1,0 +1,1 @@
+"""Reports a live run to the terminal, Prometheus and Weights & Biases."""

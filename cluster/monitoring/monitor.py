@@ -1,0 +1,129 @@
+"""Shows a run while it trains: in the terminal, its folder, Prometheus and `status`. It also hears `scale`."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+from counterturn.cluster.console import Display, console, warn
+from counterturn.cluster.monitoring.alarms import Alarms
+from counterturn.cluster.monitoring.prometheus import Exporter
+from counterturn.cluster.monitoring.status import RECENT_STEPS, pace, parse_sizes
+from counterturn.cluster.planning.plan import Plan
+from counterturn.cluster.rollout.llm_budget import Spending
+from counterturn.cluster.runtime.learner_group import Ranks
+from counterturn.cluster.runtime.pool import Actor
+from counterturn.cluster.runtime.pools import Pools
+from counterturn.cluster.store.control_files import Live
+from counterturn.cluster.store.quarantine import Poison
+from counterturn.cluster.store.run_folder import Line, RunFolder
+from counterturn.envs.core.errors import InputError
+
+TICK_SECONDS = 0.5
+WORK = ("tokens", "turns", "episodes")
+
+
+class Monitor:
+    def __init__(
+        self,
+        plan: Plan,
+        run: RunFolder,
+        display: Display,
+        exporter: Exporter,
+        outputs: Sequence[Callable[[Line], None]],
+    ) -> None:
+        self._plan, self._run, self._display, self._outputs = plan, run, display, outputs
+        self.exporter, self._live, self._stage = exporter, Live(run.path), "starting"
+        self.queued_bytes: Callable[[], int] = int
+        self.begin(Poison())
+
+    def begin(self, poison: Poison) -> None:
+        """From where the run's folder stands, which after the learner's death is further back."""
+        lines = self._run.lines()
+        self.poison, self._alarms, self._recent = poison, Alarms(lines), deque(lines, RECENT_STEPS)
+        self.saved()
+
+    def saved(self) -> None:
+        self._checkpoints = {"checkpoint": self._run.checkpoints.last() or None, "best_checkpoint": self._run.best()}
+
+    def stage(self, name: str) -> None:
+        self._stage = name
+        self._display.stage(name)
+
+    @contextmanager
+    def timed(self, name: str, stage: str) -> Iterator[None]:
+        """For the stages that have no key in a step's line."""
+        self.stage(name)
+        began = time.perf_counter()
+        yield
+        self.exporter.observe({f"{stage}_seconds": time.perf_counter() - began})
+
+    def record(self, line: Line) -> None:
+        self._run.record(line)
+        self._recent.append(line)
+        self.show(line)
+
+    def show(self, line: Line) -> None:
+        for output in (self.exporter.observe, self._display.show, *self._outputs):
+            output(line)
+        for warning in self._alarms.observe(line):
+            warn(warning)
+
+    @asynccontextmanager
+    async def watching(self, pools: Pools, ranks: Ranks, spending: Spending) -> AsyncIterator[None]:
+        async def watch() -> None:
+            while True:
+                tokens = spending.tokens()
+                status = self._status(pools, ranks) | {
+                    "llm_tokens": {own: tokens[own] for own in self._plan.recipe.roles}
+                }
+                self.exporter.observe_status(status)
+                with suppress(OSError):  # A full disk ends the run where it matters.
+                    await asyncio.to_thread(self._live.post, "status", status)
+                    for name, request in await asyncio.to_thread(self._live.take_requests):
+                        self._live.post(name, self._scale(pools, request))
+                await asyncio.sleep(TICK_SECONDS)
+
+        watcher = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()
+            with suppress(asyncio.CancelledError):
+                await watcher
+
+    def _scale(self, pools: Pools, request: dict[str, Any]) -> dict[str, Any]:
+        try:
+            pools.resize(parse_sizes(request["scale"]))
+        except InputError as error:
+            return {"error": str(error)}
+        sizes = {name: pool.size for name, pool in pools.by_name.items()}
+        console.print(f"Scaling to {', '.join(f'{name}={size}' for name, size in sizes.items())}.")
+        return sizes
+
+    def _status(self, pools: Pools, ranks: Ranks) -> dict[str, Any]:
+        def described(actor: Actor) -> dict[str, Any]:
+            place = {"number": actor.number, "state": actor.state, "node": actor.node, "pid": actor.pid}
+            return place | {name: actor.work[name] for name in WORK}
+
+        everyone: dict[str, Any] = {"learner": ranks, **pools.by_name}
+        return {
+            "name": self._run.path.name,
+            "folder": str(self._run.path),
+            "state": "running",
+            "stage": self._stage,
+            "step": self._recent[-1]["step"] if self._recent else 0,
+            "steps": self._plan.recipe.steps,
+            **pace(self._recent, self._plan.placement.max_lag > 0),
+            "queue_bytes": self.queued_bytes(),
+            "pools": {
+                name: {"size": pool.size, "actors": list(map(described, pool.actors))}
+                | {key: pool.work[key] for key in ("restarts", *WORK)}
+                for name, pool in everyone.items()
+            },
+            **self._checkpoints,
+            "set_aside": dict(self.poison.set_aside),
+            "metrics": self.exporter.address,
+        }

@@ -1,0 +1,147 @@
+"""Serves a run's metrics to Prometheus."""
+
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
+
+from counterturn.cluster.config.schema import MetricsOptions
+from counterturn.cluster.monitoring.status import POOLS
+from counterturn.cluster.runtime.pool import State
+from counterturn.cluster.store.run_folder import Line
+from counterturn.envs.core.errors import InputError
+
+GAUGES = {
+    "step": "The last step that was trained.",
+    "reward": "Mean reward of the last step's episodes.",
+    "success": "Share of the last step's episodes that succeeded.",
+    "turns": "Mean turns of the last step's episodes.",
+    "entropy": "Mean entropy of the policy at the last step's action tokens, in nats.",
+    "mismatch_kl": "KL between sampler and learner under the same weights.",
+    "grad_norm": "Gradient norm before clipping.",
+    "tied_groups": "Groups of the last step whose rewards were all equal.",
+    "lag": "Policy versions between the last step's oldest token and the learner.",
+    "eval_success": "Share of held-out episodes that succeeded at the last evaluation.",
+    "eval_turns": "Mean turns at the last evaluation.",
+    "steps": "The step at which the run ends.",
+    "last_step_timestamp_seconds": "When the last step ended, or else when the trainer started.",
+    "checkpoint_step": "The step of the last checkpoint.",
+    "queue_bytes": "Bytes of episodes that have been played and wait for the learner.",
+    "set_aside_tasks": "Tasks that are no longer played.",
+}
+COUNTERS = {
+    "episodes": "Training episodes played.",
+    "failed_episodes": "Training episodes that met a fault of the infrastructure.",
+    "forfeited_episodes": "Training episodes in which the environment raised after a reply.",
+    "truncated_episodes": "Training episodes that hit a limit.",
+    "sampled_tokens": "Action tokens sampled for training.",
+    "tree_tokens": "Tokens in the learner's training passes.",
+    "skipped_updates": "Updates that were not applied, because their gradient was not finite.",
+}
+STAGES = ("rollout", "wait", "learner", "sync", "check", "evaluation", "checkpoint")
+BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
+TURN_BUCKETS = (0.001, 0.003, *BUCKETS[:-2])
+POOL_COUNTERS = {
+    "restarts": ("counterturn_restarts", "Actors that died and were replaced.", (*POOLS, "learner")),
+    "tokens": ("counterturn_pool_tokens", "Action tokens that passed a pool.", ("replicas", "workers", "learner")),
+    "turns": ("counterturn_pool_turns", "Turns that passed a pool.", (*POOLS, "learner")),
+    "episodes": ("counterturn_pool_episodes", "Episodes that passed a pool.", ("workers", "sandboxes", "learner")),
+}
+MOST_PARTS = 64
+"""A user's method names its own parts of the credit. Those past this number are in `metrics.jsonl` only."""
+
+
+class Exporter:
+    def __init__(self, run: str) -> None:
+        self.address, self._registry = "", CollectorRegistry()
+        counter, gauge = partial(Counter, registry=self._registry), partial(Gauge, registry=self._registry)
+        histogram = partial(Histogram, registry=self._registry)
+        gauge("counterturn_run_info", "The run's name.", ["run"]).labels(run).set(1)
+        self._gauges: dict[str, Gauge] = {}
+        self._counters = {name: counter(f"counterturn_{name}", text) for name, text in COUNTERS.items()}
+        self._stages = histogram("counterturn_stage_seconds", "Time of a step's stages.", ["stage"], buckets=BUCKETS)
+        self._turns = histogram(
+            "counterturn_turn_seconds", "Time of a turn in each pool.", ["pool"], buckets=TURN_BUCKETS
+        )
+        self._parts = gauge("counterturn_credit_part", "Mean of a credit part.", ["part"])
+        self._of_parts = {
+            name: gauge(f"counterturn_mixture_{name}", f"Mean {name} of a part of a mixture.", ["part"])
+            for name in ("reward", "success", "turns")
+        }
+        self._llm_tokens = counter("counterturn_llm_tokens", "Tokens that a helper LLM read and wrote.", ["role"])
+        self._part_names: set[str] = set()
+        self._actors = gauge("counterturn_pool_actors", "Actors of a pool in a state.", ["pool", "state"])
+        self._work = {key: counter(name, text, ["pool"]) for key, (name, text, _) in POOL_COUNTERS.items()}
+        self._counted: dict[tuple[str, str], int] = {}
+        self._set("last_step_timestamp_seconds", time.time())
+        # A series that began at its first event would hide that event from `rate`.
+        for stage in STAGES:
+            self._stages.labels(stage)
+        for pool in POOLS:
+            self._turns.labels(pool)
+
+    @contextmanager
+    def serving(self, options: MetricsOptions) -> Iterator[None]:
+        try:
+            server, _ = start_http_server(options.port, options.host, self._registry)
+        except OSError as error:
+            raise InputError(
+                f"Cannot serve metrics on {options.host}:{options.port}: {error.strerror}. Set metrics.port."
+            ) from error
+        self.address = f"http://{options.host}:{server.server_port}/metrics"
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # On Linux this wakes the server's thread, which otherwise looks twice a second.
+                server.socket.shutdown(socket.SHUT_RDWR)
+            server.shutdown()
+            server.server_close()
+
+    def observe(self, line: Line) -> None:
+        if "episodes" in line:
+            self._set("last_step_timestamp_seconds", time.time())
+        for name, value in line.items():
+            if value is None:
+                continue
+            if name in GAUGES:
+                self._set(name, value)
+            elif name in COUNTERS:
+                self._counters[name].inc(value)
+            elif "/" in name and not name.startswith(("env_", "credit_")):
+                part, _, key = name.partition("/")
+                if key in self._of_parts and not part.startswith("eval_"):
+                    self._of_parts[key].labels(part).set(value)
+            elif name.startswith("credit_") and (name in self._part_names or len(self._part_names) < MOST_PARTS):
+                self._part_names.add(name)
+                self._parts.labels(name.removeprefix("credit_")).set(value)
+            elif name.endswith("_seconds") and (stage := name.removesuffix("_seconds")) in STAGES:
+                self._stages.labels(stage).observe(value)
+
+    def observe_turns(self, seconds: Mapping[str, list[float]]) -> None:
+        for pool, values in seconds.items():
+            observe = self._turns.labels(pool).observe
+            for value in values:
+                observe(value)
+
+    def observe_status(self, status: Mapping[str, Any]) -> None:
+        self.observe({name: status[name] for name in ("step", "steps", "queue_bytes")})
+        self.observe({"set_aside_tasks": len(status["set_aside"]), "checkpoint_step": status["checkpoint"] or 0})
+        for role, tokens in status["llm_tokens"].items():
+            self._llm_tokens.labels(role).inc(tokens - self._counted.get((role, "llm"), 0))
+            self._counted[role, "llm"] = tokens
+        for name, pool in status["pools"].items():
+            for state in get_args(State):
+                self._actors.labels(name, state).set(sum(actor["state"] == state for actor in pool["actors"]))
+            for key, (_, _, pools) in POOL_COUNTERS.items():
+                if name in pools or (name not in (*POOLS, "learner") and key != "episodes"):
+                    self._work[key].labels(name).inc(pool[key] - self._counted.get((name, key), 0))
+                    self._counted[name, key] = pool[key]
+
+    def _set(self, name: str, value: float) -> None:
+        if name not in self._gauges:  # A gauge that was never set would read as a true 0.
+            self._gauges[name] = Gauge(f"counterturn_{name}", GAUGES[name], registry=self._registry)
+        self._gauges[name].set(value)

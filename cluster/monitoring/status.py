@@ -1,0 +1,80 @@
+"""What `status` and `scale` say."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from counterturn.cluster.store.control_files import Live
+from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.envs.core.errors import require, suggest
+
+POOLS = ("replicas", "workers", "sandboxes")
+LARGEST_POOL = 4096
+RECENT_STEPS = 5
+IDLE_SHARE = 0.1
+"""Where rollouts run ahead, a learner that waits for this share of its time is held up by them."""
+
+
+def pace(lines: Sequence[Mapping[str, Any]], overlapping: bool) -> dict[str, Any]:
+    """The lag, where the last steps' time went, and what to make larger or faster."""
+    recent = [line for line in lines if "wait_seconds" in line][-RECENT_STEPS:]
+    if not recent:
+        return {"lag": None, "bottleneck": None, "seconds": {}}
+
+    def mean(*keys: str) -> float:
+        return fmean(sum(line.get(f"{key}_seconds") or 0 for key in keys) for line in recent)
+
+    seconds = {"wait": mean("wait"), "learner": mean("learner"), "sync": mean("sync", "check")}
+    slowest = max(seconds, key=seconds.__getitem__)
+    if slowest == "wait" or (overlapping and seconds["wait"] > IDLE_SHARE * sum(seconds.values())):
+        slowest = max(POOLS, key=lambda pool: mean(f"turn_{pool}"))
+        if slowest == "sandboxes" and mean("turn_llm") > mean("turn_sandboxes") / 2:
+            slowest = "llm"
+    return {"lag": recent[-1]["lag"], "bottleneck": slowest, "seconds": seconds}
+
+
+def status(path: Path) -> dict[str, Any]:
+    if live := Live(path).read("status"):
+        return live
+    run = RunFolder(path)
+    recipe, lines, last = run.recipe(), run.lines(), run.checkpoints.last()
+    step = lines[-1]["step"] if lines else 0
+    finished = step == recipe["steps"] and run.model.exists()
+    return {
+        "name": path.name,
+        "folder": str(path),
+        "state": "finished" if finished else "stopped",
+        "step": step,
+        "steps": recipe["steps"],
+        **pace(lines, recipe["rollout"]["max_lag"] > 0),
+        "pools": {},
+        "checkpoint": last or None,
+        "best_checkpoint": run.best(),
+        "set_aside": run.checkpoints.state(last).get("poison", {}).get("set_aside", {}) if last else {},
+    }
+
+
+def parse_sizes(arguments: Sequence[str]) -> dict[str, int]:
+    sizes = {}
+    for argument in arguments:
+        key, _, size = argument.partition("=")
+        pool = key.strip().removeprefix("rollout.").removesuffix(".replicas").removesuffix("_replicas")
+        require(
+            pool not in ("ranks", "learner", "learner.ranks"),
+            "The learner is not resized while it runs. Stop the run with SIGTERM, and resume it with learner.ranks=N.",
+        )
+        require(
+            pool in (*POOLS, "frozen", "scorers") or pool.startswith(("llm.", "eval.llm.")),
+            f"There is no pool {pool!r}. {suggest(pool, POOLS)}",
+        )
+        require(
+            size.strip().isdecimal() and len(size) < 9 and 1 <= int(size) <= LARGEST_POOL,
+            f"{argument!r} is not of the form {pool}=N, with N from 1 to {LARGEST_POOL}.",
+        )
+        sizes[pool] = int(size)
+    return sizes
+
+
+def scale(path: Path, arguments: Sequence[str]) -> dict[str, Any]:
+    return Live(path).ask({"scale": list(arguments)})

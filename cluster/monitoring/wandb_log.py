@@ -1,0 +1,69 @@
+"""Copies a run's metrics to Weights & Biases."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from counterturn.envs.core.errors import InputError, require
+
+
+@contextmanager
+def wandb_log(project: str, folder: Path, config: dict[str, Any]) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Gives a function that logs one line of `metrics.jsonl`. `project` may be `entity/project`."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    try:
+        import wandb
+    except ImportError as error:
+        raise InputError("metrics.wandb needs the wandb package: pip install '.[wandb]'") from error
+
+    entity, _, name = project.rpartition("/")
+    try:
+        settings = wandb.Settings(
+            silent=True,
+            console="off",
+            finish_timeout=60,  # Seconds. A server that is down must not hold up a run that was told to stop.
+            # The driver's machine says little about a run, and describing it may call a cloud metadata address.
+            x_disable_stats=True,
+            x_disable_meta=True,
+            x_disable_machine_info=True,
+            disable_git=True,
+            save_code=False,
+        )
+        require(
+            wandb.setup(settings).settings.mode in ("offline", "dryrun", "disabled")
+            or wandb.login(prompt=False, verify=False),
+            "metrics.wandb needs a key: set WANDB_API_KEY, or WANDB_MODE=offline to upload later.",
+        )
+        run = wandb.init(
+            entity=entity or None,
+            project=name,
+            name=folder.resolve().name,
+            id=_run_id(folder),
+            resume="allow",
+            dir=folder,
+            config=config,
+            settings=settings,
+        )
+    except wandb.Error as error:
+        raise InputError(f"Cannot log to metrics.wandb={project}: {error}") from error
+
+    # W&B drops a line whose own step goes back, as ours does after a restart. So ours is a metric, and the x axis.
+    run.define_metric("*", step_metric="step")
+    exit_code = 1
+    try:
+        yield lambda line: run.log({key: value for key, value in line.items() if value is not None})
+        exit_code = 0
+    finally:
+        run.finish(exit_code)
+
+
+def _run_id(folder: Path) -> str:
+    """Random, so that a new run in the place of a deleted one does not continue its curves."""
+    path = folder / "wandb" / "id"
+    if not (path.exists() and path.read_text().strip()):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(secrets.token_hex(8))
+    return path.read_text().strip()

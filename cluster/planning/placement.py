@@ -1,0 +1,106 @@
+"""Which devices the learner and the pools take, and how weights travel between them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from counterturn.actors.llm.roles import casts
+from counterturn.actors.scorer.actor import POOLS
+from counterturn.actors.weight_sync.broadcast import Transport
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.planning.capacity import Capacity, Need, this_machine
+from counterturn.envs.core.errors import require
+
+GPU_MEMORY = {False: 0.85, True: 0.4}
+"""vLLM's share of a GPU of its own, where an update needs the rest, and of one that holds the learner too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    device: str
+    shared: bool
+    """Whether one rank and one replica take turns on one device."""
+    max_lag: int
+    sizes: dict[str, int]
+    """Of `learner`, `replicas`, `workers`, `sandboxes`, and any `frozen`, scorers and helper LLMs, at the start."""
+    needs: dict[str, Need]
+    """Of one actor of each."""
+    gpu_memory: float
+    transport: Transport
+    receivers: int
+    """Processes of each replica that join the weight broadcast."""
+
+    def actors(self, sizes: Mapping[str, int]) -> list[Need]:
+        return [self.needs[name] for name, size in sizes.items() for _ in range(size)]
+
+    def parts(self, sizes: Mapping[str, int]) -> str:
+        each = f" of {gpus:g} GPUs" if (gpus := self.needs["replicas"].gpus) > 1 else ""
+        helpers = "".join(
+            f"{size} of {name}{f' with {gpus:g} GPUs each' if (gpus := self.needs[name].gpus) else ''}, "
+            for name, size in sizes.items()
+            if "llm." in name
+        )
+        frozen = f"{sizes['frozen']} frozen replicas{each}, " if "frozen" in sizes else ""
+        scorers = sum(sizes.get(name, 0) for name in POOLS.values())
+        helpers += f"{scorers} scorers, " * bool(scorers)
+        return (
+            f"{sizes['learner']} learner ranks, {sizes['replicas']} replicas{each}, {frozen}{helpers}"
+            f"{sizes['workers']} workers and {sizes['sandboxes']} sandboxes"
+        )
+
+
+def _device(recipe: Recipe, capacity: Capacity) -> str:
+    return "cpu" if recipe.device == "cpu" or (recipe.device == "auto" and not capacity.gpus) else "cuda"
+
+
+def choose_device(recipe: Recipe, needed_for: str) -> str:
+    """For a command that computes in its own process."""
+    device = _device(recipe, machine := this_machine())
+    machine.require_room([Need(gpus=device == "cuda")], needed_for)
+    return device
+
+
+def place(recipe: Recipe, capacity: Capacity, *, training: bool, with_learner: bool = True) -> Placement:
+    rollout, cluster, ranks = recipe.rollout, recipe.cluster, recipe.learner.ranks if training and with_learner else 0
+    single = ranks == rollout.replicas == rollout.tensor_parallel == 1
+    require(
+        single or not (ranks and rollout.share_gpu),
+        "rollout.share_gpu=true needs learner.ranks, rollout.replicas and rollout.tensor_parallel to be 1.",
+    )
+    device = _device(recipe, capacity)
+    one_gpu = device == "cuda" and capacity.gpus == 1
+    shared = single and (one_gpu if rollout.share_gpu is None else rollout.share_gpu)
+
+    vllm, share = rollout.engine == "vllm", 0 if device == "cpu" else 0.5 if shared else 1
+    # NCCL refuses two ranks on one device. An adapter goes to the replica's own process, which writes it for vLLM.
+    reloads = vllm and recipe.learner.lora is not None
+    helpers = {name: cast.common for name, cast in casts(recipe.roles).items()}
+    on_gpu = {name: (device if own.device == "auto" else own.device) == "cuda" for name, own in helpers.items()}
+    learning = sorted({bool(own.lr) for own in recipe.combination.scorers.values()}) if training else []
+    placement = Placement(
+        device=device,
+        shared=shared,
+        max_lag=0 if shared else rollout.max_lag,
+        sizes={
+            "learner": ranks,
+            "replicas": rollout.replicas,
+            "workers": rollout.workers,
+            "sandboxes": rollout.sandboxes,
+            **({"frozen": rollout.frozen_replicas} if training and recipe.combination.requiring("frozen") else {}),
+            **{POOLS[learns]: 1 if learns else rollout.scorers for learns in learning},
+            **{name: own.replicas for name, own in helpers.items()},
+        },
+        needs={
+            "learner": Need(cluster.cpus, share),
+            "replicas": Need(cluster.cpus, share * rollout.tensor_parallel),
+            "frozen": Need(cluster.cpus, (device == "cuda") * rollout.tensor_parallel),
+            "workers": Need(cluster.cpus),
+            "sandboxes": Need(cluster.sandbox_cpus or cluster.cpus),
+            **dict.fromkeys(POOLS.values(), Need(cluster.cpus, (device == "cuda") * rollout.scorer_gpus)),
+            **{name: Need(cluster.cpus, on_gpu[name] * own.tensor_parallel) for name, own in helpers.items()},
+        },
+        gpu_memory=rollout.gpu_memory or GPU_MEMORY[shared],
+        transport="gloo" if device == "cpu" or shared or reloads else "vllm" if vllm else "nccl",
+        receivers=1 if reloads else rollout.tensor_parallel,
+    )
+    capacity.require_room(placement.actors(placement.sizes), placement.parts(placement.sizes), cluster.wait > 0)
+    return placement

@@ -1,0 +1,212 @@
+"""Checks a recipe against its data, its model and the machine or cluster, before anything is started or written."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from counterturn.actors.llm.roles import casts
+from counterturn.actors.rollout.policy_agent import Limits
+from counterturn.actors.scorer.cross_encoder import class_of
+from counterturn.cluster.config.llm_section import context_of, require_engine, require_models
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.planning.capacity import Capacity, this_machine
+from counterturn.cluster.planning.data_record import DataRecord
+from counterturn.cluster.planning.env_info import survey
+from counterturn.cluster.planning.placement import Placement, place
+from counterturn.cluster.planning.task_sampler import Share, count
+from counterturn.cluster.planning.vocabulary_check import unfamiliar_words
+from counterturn.envs.core.episode import Episode
+from counterturn.envs.core.errors import InputError, require
+from counterturn.envs.core.protocol import Start
+from counterturn.learner.chat.renderer import Chat, TooLong
+from counterturn.learner.model.loading import load_config, require_tree
+from counterturn.learner.vision.processor import CANNOT_SEE
+
+EVAL_EPISODES = 512
+SHORTEN = "Shorten the prompt, or raise rollout.max_context if the model allows."
+HIGHEST_RATE_BY_WIDTH = 0.1
+"""Adam moves a layer's output by about its rate times its width."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    recipe: Recipe
+    placement: Placement
+    on_cluster: bool
+    replay_safe: bool
+    ranked: frozenset[str]
+    train_tasks: Sequence[Share]
+    eval_tasks: Sequence[Share]
+    eval_episodes: int
+    """0 where a training run does not evaluate."""
+    max_context: int
+    vocabulary: int
+    prompt_tokens: int
+    warnings: list[str]
+    data: DataRecord = field(default_factory=DataRecord)
+    """The digests of the environments' data, which must not change during the run."""
+    shown: set[str] = field(default_factory=set)
+    """The tracebacks that the run has printed, which it does not print again."""
+
+    def limits(self, evaluating: bool) -> Limits:
+        sampling, own, rollout = self.recipe.sampling, self.recipe.eval, self.recipe.rollout
+        methods = self.recipe.combination
+        return Limits(
+            max_turns=rollout.max_turns,
+            max_context=self.max_context,
+            max_tokens=(evaluating and own.max_tokens) or sampling.max_tokens,
+            temperature=own.temperature if evaluating else sampling.temperature,
+            top_k=own.top_k if evaluating else 0,
+            top_p=own.top_p if evaluating else 1.0,
+            evaluating=evaluating,
+            window=rollout.window,
+            guidance=methods.guidance,
+            gold_answer=not evaluating and bool(methods.requiring("gold_answer")),
+            branch_tokens=rollout.branch_tokens if methods.requiring("fork") and not evaluating else 0,
+            ranked=self.ranked,
+            likeliest=0 if evaluating else self.recipe.loss.top_tokens,
+        )
+
+    def describe(self) -> dict[str, Any]:
+        recipe, rollout = self.recipe, self.recipe.rollout
+        return {
+            "model": recipe.model.path,
+            "device": self.placement.device,
+            "share_gpu": self.placement.shared,
+            "environment": recipe.env.name,
+            **({"parts": {name: part.weight for name, part in recipe.parts.items()}} if recipe.parts else {}),
+            **({"llm": {name: role.model for name, role in recipe.roles.items()}} if recipe.roles else {}),
+            "train_tasks": count(self.train_tasks),
+            "eval_tasks": count(self.eval_tasks),
+            "prompt_tokens": self.prompt_tokens,
+            "max_context": self.max_context,
+            "methods": list(recipe.methods),
+            "steps": recipe.steps,
+            "episodes_per_step": rollout.groups * rollout.group_size,
+            "eval_episodes": self.eval_episodes,
+            "engine": rollout.engine,
+            "replicas": rollout.replicas,
+            "workers": rollout.workers,
+            "sandboxes": rollout.sandboxes,
+            "ranks": recipe.learner.ranks,
+            "cluster": self.on_cluster,
+            "placement": {
+                name: {"actors": size, "gpus": own.gpus, "cpus": own.cpus if self.on_cluster else 0}
+                for name, size in self.placement.sizes.items()
+                for own in [self.placement.needs[name]]
+            },
+        }
+
+
+def _prompt_tokens(start: Start, chat: Chat, max_context: int, cue: str) -> int:
+    try:
+        prompt = chat.next_context(Episode(prompt=start.messages, tools=start.tools, cue=cue), [], limit=max_context)
+    except TooLong as error:
+        raise InputError(f"The first prompt has too many tokens. {error} {SHORTEN}") from error
+    require(
+        not start.tools or prompt != chat.next_context(Episode(prompt=start.messages, cue=cue), []),
+        "The model's chat template leaves out the environment's tools. Use a model that was made to call tools.",
+    )
+    chat.appends(start.tools)  # It refuses a template that would lose a message later in the episode.
+    require(
+        len(prompt) < max_context,
+        f"The first prompt has {len(prompt)} tokens, and the context holds {max_context}. {SHORTEN}",
+    )
+    return len(prompt)
+
+
+def _require_answers(recipe: Recipe) -> None:
+    """To what the methods will ask while they examine a group."""
+    methods = recipe.combination
+    for scorer in methods.scorers.values():
+        class_of(scorer)
+    for name in methods.requiring("frozen_logprobs"):
+        require(
+            recipe.rollout.engine != "vllm" or recipe.sampling.temperature == 1,
+            f"The method {name} needs the frozen policy's log-probabilities, which vLLM gives only at "
+            "sampling.temperature=1.",
+        )
+
+
+def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None, with_learner: bool = True) -> Plan:
+    """Without a learner, `training` plans the rollouts of a run alone."""
+    rollout = recipe.rollout
+    require_engine("rollout", rollout.engine)
+    recipe = recipe if training else recipe.for_evaluation()
+    placement = place(recipe, cluster or this_machine(), training=training, with_learner=with_learner)
+
+    episodes = recipe.eval.episodes
+    if episodes is None:  # A short trial is not held up by evaluations that are longer than itself.
+        episodes = min(EVAL_EPISODES, recipe.steps * rollout.groups * rollout.group_size) if training else EVAL_EPISODES
+    require(training or episodes, "eval.episodes must be at least 1.")
+    episodes = episodes if recipe.eval.every or not training else 0
+
+    found = survey(recipe, training=training, evaluating=episodes > 0)
+    require_models(recipe.roles, cluster is not None)
+
+    if training:
+        _require_answers(recipe)
+
+    require_tree(recipe.model.path)
+    config, chat = load_config(recipe.model.path), Chat.load(recipe.model)
+    require(
+        config.num_attention_heads % rollout.tensor_parallel == 0,
+        f"rollout.tensor_parallel={rollout.tensor_parallel} does not divide the {config.num_attention_heads} heads "
+        "of the model's attention.",
+    )
+    max_context = rollout.max_context or config.max_position_embeddings
+    require(
+        max_context <= config.max_position_embeddings,
+        f"rollout.max_context={max_context} is more than the model's {config.max_position_embeddings} positions.",
+    )
+    cue = guidance.cue if (guidance := recipe.combination.guidance) else ""
+    require(chat.sight or not found.shows_images, CANNOT_SEE)
+    prompt_tokens = max(_prompt_tokens(start, chat, max_context, cue) for start in found.starts)
+
+    warnings = found.warnings
+    if strange := unfamiliar_words(config, [message for start in found.starts for message in start.messages]):
+        warnings.append(
+            f"This model was made from scratch on other text, without words such as {', '.join(strange[:4])}. "
+            "To learn this task it needs `counterturn sft` on it first, or a real model in model.path."
+        )
+    if any(start.tools for start in found.starts) and not chat.call_syntax:
+        calls = "tool calls in a syntax that Counterturn does not read" if chat.writes_calls else "no tool calls"
+        raise InputError(
+            f"The model's chat template writes {calls}, so no call would reach the environment. "
+            "Use another model, or describe the tools in the prompt, not in Start.tools."
+        )
+    if (
+        placement.sizes["learner"]
+        and not (recipe.sft.scratch or recipe.learner.lora)
+        and config.hidden_size * recipe.learner.lr > HIGHEST_RATE_BY_WIDTH
+    ):
+        warnings.append(
+            f"learner.lr={recipe.learner.lr} suits a tiny model, and is likely to wreck one of this size. "
+            "Try 1e-6 to 1e-5."
+        )
+    warnings += [
+        f"{name}.max_context is below rollout.max_context={max_context}, so a policy that writes much can overflow it, "
+        "and its episode then gets the lowest reward."
+        for cast in casts(recipe.roles).values()
+        for name in cast.roles
+        if name.endswith(".user") and not cast.common.url and context_of(cast) < max_context
+    ]
+    if training and rollout.group_size == 1:
+        warnings.append(
+            "With rollout.group_size=1 an episode has nothing to be compared with, so outcomes teach nothing."
+        )
+    return Plan(
+        recipe=recipe,
+        placement=placement,
+        on_cluster=cluster is not None,
+        replay_safe=found.replay_safe,
+        ranked=found.ranked,
+        train_tasks=found.train_tasks,
+        eval_tasks=found.eval_tasks,
+        eval_episodes=episodes,
+        max_context=max_context,
+        vocabulary=min(len(chat.tokenizer), config.vocab_size),
+        prompt_tokens=prompt_tokens,
+        warnings=warnings,
+        data=found.data,
+    )

@@ -1,0 +1,1 @@
+"""Dispatches groups to the rollout workers, and decides what to do when they fail."""

@@ -1,0 +1,1 @@
+"""Starts, restarts and stops the actors, on Ray or in this process."""

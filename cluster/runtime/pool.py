@@ -1,0 +1,224 @@
+"""One pool of like actors. Ray restarts a dead one, and the pool starts it again."""
+
+import asyncio
+import itertools
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from counterturn.actors.rpc.actor import Lost, answer
+from counterturn.cluster.config.schema import ClusterOptions
+from counterturn.cluster.console import warn
+from counterturn.cluster.runtime.runtime import Runtime
+from counterturn.envs.core.errors import RunError
+
+REPORT_SECONDS = 1.0
+CLOSING_SECONDS = 10
+RETRY_SECONDS = 3
+LATE_SECONDS = 120
+KILL_SECONDS = 30
+"""Ray asks a process to exit, and sends SIGKILL a few seconds later."""
+
+State = Literal["waiting", "starting", "serving", "draining"]
+"""An actor is `waiting` for a node and a process. A replica is `starting` until it has passed its self-check."""
+
+
+@dataclass(eq=False)
+class Actor:
+    number: int
+    handle: Any
+    state: State = "waiting"
+    started: bool = False
+    life: int = 0
+    """How often it has died."""
+    failed_starts: int = 0
+    """Deaths since it last served."""
+    node: str | None = None
+    pid: int | None = None
+    work: Counter[str] = field(default_factory=Counter)
+    reported: Counter[str] = field(default_factory=Counter)
+    """The work of this life."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.number}.{self.life}"
+
+
+@dataclass(kw_only=True)
+class Pool:
+    noun: str
+    size: int
+    runtime: Runtime
+    spawn: Callable[[], Any]
+    start: Callable[[Any], Awaitable[None]]
+    changed: Callable[[], None]
+    drained: Callable[[], Awaitable[None]]
+    """Returns once no work that began before the call is left."""
+    options: ClusterOptions
+    serves_at_once: bool = True
+    is_spent: Callable[[Counter[str]], bool] = lambda _: False
+    """Whether an actor that has done this work gives way to a fresh one."""
+    longest_silence: float | None = None
+    """Seconds after which an actor that does not answer is killed and replaced."""
+    actors: list[Actor] = field(default_factory=list)
+    work: Counter[str] = field(default_factory=Counter)
+    """Tokens, turns, episodes and `restarts`, of the actors that have left too."""
+
+    def __post_init__(self) -> None:
+        self._numbers = itertools.count()
+        self._keepers: dict[Actor, asyncio.Task[None]] = {}
+        self._tasks: asyncio.TaskGroup | None = None
+        self._proven = False
+
+    def open(self, tasks: asyncio.TaskGroup) -> None:
+        self._tasks = tasks
+        self.resize(self.size)
+
+    def serving(self) -> list[Actor]:
+        return [actor for actor in self.actors if actor.state == "serving"]
+
+    def started(self) -> list[Actor]:
+        return [actor for actor in self.actors if actor.started and actor.state != "draining"]
+
+    def resize(self, size: int) -> None:
+        self.size = size
+        if not self._tasks:
+            return
+        staying = [actor for actor in self.actors if actor.state != "draining"]
+        for actor in sorted(staying, key=lambda actor: actor.state != "serving")[size:]:
+            self._dismiss(actor)
+        for _ in range(size - len(staying)):
+            self.actors.append(actor := Actor(next(self._numbers), self.spawn()))
+            self._keepers[actor] = self._tasks.create_task(self._keep(actor))
+        self.changed()
+
+    def admit(self, actor: Actor) -> None:
+        if actor.started and actor.state == "starting":
+            actor.state, actor.failed_starts = "serving", 0
+            self.changed()
+
+    def replace(self, actor: Actor) -> None:
+        """For one that is alive and of no use."""
+        self.runtime.host.kill(actor.handle, restart=actor.state != "draining")
+        self._withdraw(actor)
+
+    async def count(self) -> None:
+        """Brings `work` up to date."""
+        for actor in [own for own in self.actors if own.started]:
+            self._note_work(actor, await answer(actor.handle.report.remote(0)))
+
+    async def close(self) -> None:
+        self._tasks = None
+        for keeper in self._keepers.values():
+            keeper.cancel()
+        await asyncio.gather(*map(self._end, self.actors))
+
+    async def _keep(self, actor: Actor) -> None:
+        while actor.state != "draining":
+            try:
+                await self._live(actor)
+            except Lost as loss:
+                self._withdraw(actor)
+                if actor.state == "waiting":
+                    self._note_death(actor, str(loss))
+
+    def _note_death(self, actor: Actor, cause: str) -> None:
+        actor.life, actor.failed_starts, name = actor.life + 1, actor.failed_starts + 1, f"{self.noun} {actor.number}"
+        if actor.failed_starts <= self.options.max_restarts:
+            self.work["restarts"] += 1
+            warn(f"{name} died on {actor.node}, and is being replaced.")
+            return
+        most = f"cluster.max_restarts={self.options.max_restarts}"
+        message = f"{name} died {actor.failed_starts} times in a row, more than {most}."
+        if not self.serving():
+            raise RunError(f"{message} The last cause: {cause}")
+        warn(f"{message} The pool goes on without it.")
+        self.size -= 1
+        self._dismiss(actor)
+
+    async def _live(self, actor: Actor) -> None:
+        late = max(self.options.wait, LATE_SECONDS)
+        complaint = f"{self.noun} {actor.number} has found no free node in {late:g} s, and goes on waiting."
+
+        def overdue() -> None:
+            warn(complaint)
+            if actor.life:  # Ray also reports a frozen process as lost, and restarts it only once it is killed.
+                self.replace(actor)
+
+        timer = asyncio.get_running_loop().call_later(late, overdue)
+        try:
+            actor.node, actor.pid = await answer(self.runtime.host.locate(actor.handle))
+        finally:
+            timer.cancel()
+        if actor.state == "draining":
+            return
+        actor.state = "starting"
+        await self._start(actor)
+        actor.reported = await self._report(actor, 0)
+        actor.started = self._proven = True
+        if self.serves_at_once:
+            self.admit(actor)
+        self.changed()
+        while True:
+            self._note_work(actor, await self._report(actor, REPORT_SECONDS))
+            if self.is_spent(actor.reported) and actor in self.serving():
+                self._dismiss(actor)
+                self.resize(self.size)
+
+    async def _report(self, actor: Actor, after: float) -> Counter[str]:
+        """Asks an actor for its counts. If it stays silent for too long, kills it and raises `Lost`."""
+        call: asyncio.Task[Counter[str]] = asyncio.create_task(answer(actor.handle.report.remote(after)))
+        try:
+            # Silence is counted in ticks, so that time in which the driver itself was suspended counts as one.
+            for seconds in itertools.count():
+                if self.longest_silence and seconds >= after + self.longest_silence:
+                    break
+                if (await asyncio.wait([call], timeout=1))[0]:
+                    return call.result()
+            warn(f"{self.noun} {actor.number} has not answered in {self.longest_silence:g} s, and is killed.")
+            self.replace(actor)
+            with suppress(Lost, TimeoutError):  # The call fails once the process is gone.
+                await asyncio.wait_for(call, KILL_SECONDS)
+            raise Lost("It did not answer.")
+        finally:
+            call.cancel()
+
+    def _note_work(self, actor: Actor, work: Counter[str]) -> None:
+        for total in (actor.work, self.work):
+            total.update(work - actor.reported)
+        actor.reported |= work
+
+    async def _start(self, actor: Actor) -> None:
+        """Once any actor has started, a failure is its node's and not the recipe's, and counts as a death."""
+        try:
+            await self.runtime.wait(f"Starting {self.noun.lower()} {actor.number}", [self.start(actor.handle)])
+        except Exception as error:
+            if isinstance(error, Lost) or not (self._proven and self.runtime.deadline):
+                raise
+            warn(f"{self.noun} {actor.number} did not start on {actor.node}: {error}")
+            self.replace(actor)
+            await asyncio.sleep(RETRY_SECONDS)
+            raise Lost(str(error)) from None
+
+    def _dismiss(self, actor: Actor) -> None:
+        actor.state = "draining"
+        if self._tasks:
+            self._tasks.create_task(self._retire(actor))
+
+    def _withdraw(self, actor: Actor) -> None:
+        actor.started, actor.state = False, "draining" if actor.state == "draining" else "waiting"
+        self.changed()
+
+    async def _retire(self, actor: Actor) -> None:
+        await self.drained()
+        self._keepers.pop(actor).cancel()
+        await self._end(actor)
+        self.actors.remove(actor)
+
+    async def _end(self, actor: Actor) -> None:
+        if actor.started:
+            with suppress(Exception):  # It may have died, and a user's `close` may raise.
+                await asyncio.wait_for(answer(actor.handle.close.remote()), CLOSING_SECONDS)
+        self.runtime.host.kill(actor.handle)

@@ -1,0 +1,1 @@
+"""Reads and writes a run's folder: its recipe, metrics, episodes and checkpoints."""

@@ -1,0 +1,115 @@
+"""A run's checkpoints: which there are, which is the best, and which are kept."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from counterturn.cluster.intervals import success_of
+from counterturn.cluster.store.atomic import file_checksum, new_folder, remove_folder
+from counterturn.cluster.store.quarantine import Poison
+from counterturn.envs.core.errors import InputError, require
+from counterturn.envs.data.files import open_text, parse_json
+
+FORMAT = 1
+"""Of `state.json` and the tensors beside it. One that names no format has this one."""
+
+
+def best_step(steps: Iterable[int], lines: Iterable[Mapping[str, Any]]) -> int | None:
+    """Of those with an evaluation: by held-out success, then held-out reward, then the latest."""
+
+    def merit(line: Mapping[str, Any]) -> tuple[float, float, int]:
+        return success_of(line, "eval_"), line.get("eval_reward", -math.inf), line["step"]
+
+    chosen = set(steps)
+    scored = (line for line in lines if line["step"] in chosen and "eval_success" in line)
+    return max(map(merit, scored), default=[None])[-1]
+
+
+class Checkpoints:
+    """Finds, writes, verifies and removes the checkpoints in one folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def steps(self) -> list[int]:
+        """A user's copy under a longer name is not the run's to read or remove."""
+        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.path.glob("*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def last(self) -> int:
+        return max(self.steps(), default=0)
+
+    def folder(self, step: int) -> Path:
+        return self.path / f"step-{step:06d}"
+
+    def state(self, step: int) -> dict[str, Any]:
+        """What a checkpoint holds beside tensors. A copy with a file cut or missing is refused."""
+        folder = self.folder(step)
+        with open_text(folder / "state.json") as file:
+            state: dict[str, Any] = parse_json(file.read(), str(folder / "state.json"))
+        require(isinstance(state, dict) and "methods" in state, f"{folder / 'state.json'} is not a checkpoint's state.")
+        require(
+            state.get("format", 1) <= FORMAT,
+            f"{folder} has format {state.get('format')}, and needs a newer Counterturn.",
+        )
+        try:  # The one part that is meant to be edited.
+            Poison.restored(state.get("poison", {}))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InputError(f"In {folder / 'state.json'}, `poison` must hold objects whose keys are tasks.") from error
+        sizes = _sizes(folder)
+        for name, size in state.get("files", {}).items():
+            if sizes.get(name) != size:
+                raise self._damaged(step, f"{name} has {sizes.get(name, 0)} bytes, and had {size}")
+        return state
+
+    def verify(self, step: int) -> None:
+        """Reads a whole checkpoint, and refuses it unless its files have the checksums that were saved with them."""
+        state = self.state(step)
+        if state.get("checksum", checksum := _state_checksum(state)) != checksum:
+            raise self._damaged(step, "state.json does not match its checksum, and only its `poison` may be edited")
+        if saved := state.get("checksums"):
+            found = checksums(self.folder(step))
+            for name in saved | found:
+                if saved.get(name) != found.get(name):
+                    raise self._damaged(step, f"{name} {'does not match its checksum' if name in saved else 'is new'}")
+
+    def _damaged(self, step: int, damage: str) -> InputError:
+        earlier = [own for own in self.steps() if own < step]
+        advice = f"Without that folder, the run goes on after step {earlier[-1]}." if earlier else "It is the only one."
+        return InputError(f"The checkpoint {self.folder(step)} is damaged: {damage}. {advice}")
+
+    @contextmanager
+    def new(self, step: int) -> Iterator[tuple[Path, dict[str, Any]]]:
+        """Gives a folder for the tensors, and a dictionary for the rest, which includes the folder's `checksums`."""
+        state: dict[str, Any] = {"format": FORMAT, "step": step}
+        with new_folder(self.folder(step)) as folder:
+            yield folder, state
+            plain = json.loads(json.dumps(state | {"files": _sizes(folder)}))
+            (folder / "state.json").write_text(json.dumps(plain | {"checksum": _state_checksum(plain)}))
+
+    def prune(self, keep: int, best: int | None) -> None:
+        for step in self.steps()[:-keep]:
+            if step != best:
+                remove_folder(self.folder(step))
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    """Returns the SHA-256 of each file of tensors in a checkpoint. The files are read in parallel."""
+    names = list(_sizes(folder))
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(names, threads.map(file_checksum, (folder / name for name in names)), strict=True))
+
+
+def _state_checksum(state: Mapping[str, Any]) -> str:
+    fixed = {key: value for key, value in state.items() if key not in ("poison", "checksum")}
+    return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in sorted(folder.rglob("*.safetensors"))}

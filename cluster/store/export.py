@@ -1,0 +1,63 @@
+"""Makes a checkpoint into a model that any engine loads."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from counterturn.cluster.config.loader import BUILT_IN, Table, read_recipe, with_overrides
+from counterturn.cluster.config.parse import parse_recipe
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.store.run_folder import RunFolder, is_run
+from counterturn.envs.core.errors import require
+from counterturn.learner.chat.renderer import Chat
+from counterturn.learner.model.policy import Policy, PolicyOptions
+from counterturn.learner.training.checkpoint import load_weights
+from counterturn.learner.training.export import export_model
+
+
+def evaluated_table(name: str, overrides: Sequence[str], choice: str | None) -> Table:
+    """`name` may be a run's folder, whose recipe then has a checkpoint as its `model.path`."""
+    built_in = choice is None and name in (path.stem for path in BUILT_IN.glob("*.toml"))
+    if built_in or not is_run(Path(name)):
+        require(choice is None, f"--checkpoint needs a run's folder in place of the recipe, and {name} is none.")
+        return with_overrides(read_recipe(name), overrides)
+    run = RunFolder(Path(name))
+    table = run.usable(run.recipe())
+    table["model"]["path"] = str(_chosen(run, choice or "last") if run.command() == "train" else run.model)
+    return with_overrides(table, overrides)
+
+
+def _chosen(run: RunFolder, choice: str) -> Path:
+    """`last`, `best` or a step."""
+    steps = run.checkpoints.steps()
+    require(steps, f"{run.path} holds no checkpoint.")
+    step = ({str(own): own for own in steps} | {"last": steps[-1], "best": run.best()}).get(choice)
+    require(step or choice != "best", f"No checkpoint in {run.path} was evaluated, so none is the best.")
+    require(step, f"{run.path} holds no checkpoint {choice!r}. Choose from: last, best, {', '.join(map(str, steps))}.")
+    return run.checkpoints.folder(step or 0)
+
+
+@contextmanager
+def as_model(recipe: Recipe, shared: bool) -> Iterator[Recipe]:
+    """Where `model.path` is a run's checkpoint, gives a recipe with a temporary model, `shared` in the run's folder."""
+    folder = Path(recipe.model.path)
+    run = RunFolder(folder.parent.parent)
+    steps = [step for step in run.checkpoints.steps() if run.checkpoints.folder(step) == folder]
+    if not (steps and is_run(run.path)):
+        yield recipe
+        return
+    run.checkpoints.verify(steps[0])
+    table = run.usable({key: value for key, value in run.recipe().items() if key in ("model", "learner", "rollout")})
+    own = parse_recipe(table)
+    require(not (change := run.recorded_model().change(own.model.path)), f"{change} Its checkpoints need it as it was.")
+    options = PolicyOptions(lora_rank=own.learner.lora_rank, lora_alpha=own.learner.lora_alpha)
+    policy = Policy.load(own.model.path, "cpu", torch.float32, options)
+    load_weights(policy, folder)
+    with tempfile.TemporaryDirectory(prefix=".counterturn-", dir=run.path if shared else None) as path:
+        export_model(policy, Chat.load(own.model), Path(path))
+        del policy
+        yield replace(recipe, model=replace(recipe.model, path=path))

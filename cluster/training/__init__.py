@@ -1,0 +1,1 @@
+"""Drives a training run. `loop.py` is the place to start reading."""

@@ -1,0 +1,36 @@
+"""Fits a recipe to a run that is about to begin: its learning rate to the model, and its groups to the method."""
+
+from dataclasses import replace
+
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.console import console
+from counterturn.envs.core.errors import require
+from counterturn.learner.model.loading import load_config
+
+TINY_WIDTH = 256
+RATE_BY_WIDTH = 0.005
+"""Adam moves a layer's output by about its rate times its width. This gives 9e-6 at 135M parameters and 1e-6 at 8B."""
+FASTER = 10
+"""The factor by which the usual rate is higher with LoRA, and again in supervised training."""
+OUTCOME_METHODS = {"grpo", "dr_grpo", "rloo", "length_penalty"}
+
+
+def with_fitted_rate(recipe: Recipe, supervised: bool = False) -> Recipe:
+    """Returns the recipe with a rate for its model, if it sets only `learner.tiny_lr` and the model is not tiny."""
+    learner = recipe.learner
+    if learner.tiny_lr is None or (width := load_config(recipe.model.path).hidden_size) <= TINY_WIDTH:
+        return recipe
+    rate = RATE_BY_WIDTH / width * (FASTER if learner.lora else 1) * (FASTER if supervised else 1)
+    rate = min(learner.tiny_lr, float(f"{rate:.0e}"))
+    console.print(f"The recipe has a rate only for a tiny model, so this one trains with learner.lr={rate}.")
+    return replace(recipe, learner=replace(learner, lr=rate, tiny_lr=None))
+
+
+def require_comparison(recipe: Recipe) -> None:
+    """Refuses groups of one episode where the method would then give every turn an advantage of 0."""
+    names = [plugin.name for plugin in recipe.methods.values()]
+    require(
+        recipe.rollout.group_size > 1 or not OUTCOME_METHODS.issuperset(names),
+        f"{','.join(names)} compares the episodes of a task with each other, so with rollout.group_size=1 every "
+        "advantage is 0 and nothing is learned. Set it to 2 or more.",
+    )

@@ -1,0 +1,62 @@
+"""Lets the same command resume a run: it restores what the run began with, and says where an ended run goes on."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from counterturn.cluster.config.parse import parse_recipe, recipe_table
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.config.validation import flatten
+from counterturn.cluster.console import console
+from counterturn.cluster.signals import Stopped, stoppable
+from counterturn.cluster.store.earlier_defaults import with_values
+from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.cluster.training.new_run import require_comparison, with_fitted_rate
+from counterturn.envs.core.errors import RunError
+from counterturn.learner.model.files import pinned, split_revision
+
+
+def as_begun(recipe: Recipe, run: RunFolder, supervised: bool = False) -> Recipe:
+    """Returns the recipe with the run's own defaults, rate and Hub commit. A new run gets today's."""
+    if not run.has_begun():
+        if not supervised:
+            require_comparison(recipe)
+        return with_fitted_rate(with_pinned_model(recipe), supervised)
+    stored = run.recipe()
+    if split_revision(path := str(stored["model"]["path"]))[0] == recipe.model.path:
+        recipe = replace(recipe, model=replace(recipe.model, path=path))
+    if stored["learner"]["lr"] != recipe.learner.lr:  # An earlier release gave a wide model the tiny model's rate.
+        recipe = with_fitted_rate(recipe, supervised)
+    if (usable := run.usable(table := recipe_table(recipe))) != table:
+        ignored = ", ".join(sorted(flatten(table).keys() - flatten(usable).keys()))
+        console.print(f"The chat template never reads {ignored}, so {run.path.name} goes on without.")
+        recipe = parse_recipe(usable)
+    now = flatten(recipe_table(recipe))
+    if kept := {key: value for key, value in run.earlier_values(now).items() if now.get(key) != value}:
+        listed = ", ".join(f"{key}={value}" for key, value in kept.items())
+        console.print(f"{run.path.name} began under earlier defaults, and keeps them: {listed}.")
+        recipe = parse_recipe(with_values(recipe_table(recipe), kept))
+    return with_pinned_model(recipe)
+
+
+def with_pinned_model(recipe: Recipe) -> Recipe:
+    """Returns the recipe with its Hub model named by a commit, so that every actor loads the same files."""
+    return replace(recipe, model=replace(recipe.model, path=pinned(recipe.model.path)))
+
+
+@contextmanager
+def explaining_ends(run: RunFolder) -> Iterator[None]:
+    """Says where a run will resume after a stop or a full disk, and ends a stopped one with the signal's exit code."""
+    with stoppable() as request:
+        try:
+            yield
+        except Stopped:
+            console.print(f"Stopped after step {run.checkpoints.last()}. The same command goes on from there.")
+            raise request.exit() from None
+        except OSError as error:
+            code = getattr(error, "cause", error).errno  # Ray's copy of an actor's error has none.
+            if code not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise RunError(f"Cannot write to {run.path}: {os.strerror(code)}. The last checkpoint is whole.") from error

@@ -1,0 +1,184 @@
+"""Supervised training on an environment's demonstrations or on transcripts, in this process."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.console import console, displaying, warn
+from counterturn.cluster.evaluation.offline_credit import tokenize_transcripts
+from counterturn.cluster.evaluation.play import demonstrate
+from counterturn.cluster.monitoring.plots import draw_curves
+from counterturn.cluster.planning.data_record import DataRecord
+from counterturn.cluster.planning.local_envs import Stage, staged
+from counterturn.cluster.planning.placement import choose_device
+from counterturn.cluster.planning.task_sampler import Share, training_orders
+from counterturn.cluster.planning.vocabulary_check import KEY, note_words
+from counterturn.cluster.signals import Stopped, saving_on_stop
+from counterturn.cluster.store.atomic import remove_folder
+from counterturn.cluster.store.checkpoints import checksums
+from counterturn.cluster.store.run_folder import Line, RunFolder
+from counterturn.cluster.training.resuming import as_begun, explaining_ends
+from counterturn.cluster.training.schedule import with_stored_schedule
+from counterturn.envs.core.episode import Episode
+from counterturn.envs.core.errors import require
+from counterturn.envs.core.reads import recording_reads
+from counterturn.envs.data.transcripts import read_transcripts
+from counterturn.learner.chat.renderer import Chat
+from counterturn.learner.model.policy import Policy
+from counterturn.learner.model.scratch import write_untrained
+from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
+from counterturn.learner.training.export import export_adapter, export_model
+from counterturn.learner.training.muon import Muon
+from counterturn.learner.training.optimizer import NotFinite, Optimizer
+from counterturn.learner.training.sft import imitate
+
+CORPUS_STEPS = 50
+"""A tokenizer made from scratch is fitted to the episodes of so many steps."""
+
+
+def _demonstrations(recipe: Recipe, stage: Stage) -> Callable[[int], list[Episode]]:
+    tasks = stage.shares(recipe.split, weighted=True)
+    require(tasks, f"The environment has no task in env.split={recipe.split}.")
+
+    def batch(step: int) -> list[Episode]:
+        orders = training_orders(recipe, tasks, step)
+        groups = (demonstrate(stage, order, recipe.rollout.max_turns) for order in orders)
+        return [episode for group in groups for episode in group.episodes]
+
+    return batch
+
+
+def _transcripts(recipe: Recipe, episodes: list[Episode]) -> Callable[[int], list[Episode]]:
+    size = min(len(episodes), recipe.rollout.groups * recipe.rollout.group_size)
+    singly = replace(
+        recipe, rollout=replace(recipe.rollout, groups=size), learner=replace(recipe.learner, minibatches=1)
+    )
+    return lambda step: [episodes[order.task] for order in training_orders(singly, [Share(range(len(episodes)))], step)]
+
+
+class _Imitation:
+    """Runs the steps of `sft` from its last checkpoint, and saves the last whole step before any stop or error."""
+
+    def __init__(self, recipe: Recipe, run: RunFolder, optimizer: Optimizer, config: Any) -> None:
+        self._recipe, self._run, self._optimizer, self._config = recipe, run, optimizer, config
+        self._step: int | None = run.checkpoints.last()
+        """The step whose weights the model holds. None while an update is applied and recorded."""
+
+    def train(self, add_gradient: Callable[[int], float], export: Callable[[], None]) -> None:
+        """Trains to the last step, exports, and removes the checkpoints. `add_gradient` returns a step's loss."""
+        recipe, run = self._recipe, self._run
+        if done := run.checkpoints.last():
+            console.print(f"Resuming after step {done} in {run.path}.")
+            load_checkpoint(self._optimizer, run.checkpoints.folder(done))
+            self._config.update(run.checkpoints.state(done)["config"])
+        with saving_on_stop() as request, displaying(recipe.steps, done) as display:
+            display.stage("imitating")
+            try:
+                for step in range(done + 1, recipe.steps + 1):
+                    display.show(self._update(step, add_gradient(step)))
+                    if request.asked.done():
+                        raise Stopped
+                    if recipe.checkpoint.every and step % recipe.checkpoint.every == 0:
+                        self._save(recipe.checkpoint.keep)
+                export()
+            except BaseException as error:
+                if not request.forced.done():  # After an error the weights may have diverged, so one more is kept.
+                    self._save(recipe.checkpoint.keep + (not isinstance(error, Stopped)))
+                raise
+        if run.checkpoints.path.exists():
+            remove_folder(run.checkpoints.path)
+
+    def _update(self, step: int, loss: float) -> Line:
+        self._step = None
+        try:
+            norm = self._optimizer.step(step, self._recipe.schedule_length(step))
+        except NotFinite:  # Nothing was applied.
+            self._step = step - 1
+            raise
+        self._run.record(line := {"step": step, "loss": loss, "grad_norm": norm})
+        self._step = step
+        return line
+
+    def _save(self, keep: int) -> None:
+        if self._step and self._step != self._run.checkpoints.last():
+            with self._run.new_checkpoint(self._step, keep) as (folder, state):
+                save_checkpoint(self._optimizer, folder)
+                words = {KEY: getattr(self._config, KEY)} if hasattr(self._config, KEY) else {}
+                state |= {"methods": {}, "config": words, "checksums": checksums(folder)}
+
+
+def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
+    """Trains or resumes the supervised run in `out`, and returns its summary."""
+    began, run = time.perf_counter(), RunFolder(out)
+    recipe = recipe if recipe.sft.scratch else as_begun(recipe, run, supervised=True)
+    run.require_fit(recipe, "sft")
+    recipe, resumed = with_stored_schedule(recipe, run), run.checkpoints.last() > 0
+    device = choose_device(recipe, "sft")
+    require(
+        not (recipe.sft.scratch and recipe.learner.lora), "sft.scratch trains every weight: set learner.lora_rank=0."
+    )
+    if recipe.learner.sharded:
+        warn("sft keeps the whole model on one device, whatever learner.ranks and learner.cpu_offload say.")
+    if recipe.combination.guidance:
+        warn("sft teaches the actions alone, and not the guidance that credit.method asks for before them.")
+    with explaining_ends(run), ExitStack() as stack:
+        with recording_reads() as reads:
+            transcripts = read_transcripts(recipe.sft.data, scored=False) if recipe.sft.data else []
+            if transcripts:
+                batch = _transcripts(recipe, [transcript.episode for transcript in transcripts])
+            else:
+                batch = _demonstrations(recipe, stack.enter_context(staged(recipe)))
+            sampled_steps = CORPUS_STEPS if recipe.sft.scratch else 1
+            sample = [episode for step in range(1, sampled_steps + 1) for episode in batch(step)]
+        data = DataRecord.of(recipe, reads)
+        if resumed:
+            data.require_as_stored(run.path, None)
+
+        options = recipe.model
+        if recipe.sft.scratch:
+            options = replace(options, path=stack.enter_context(tempfile.TemporaryDirectory()))
+            texts = (message["content"] for episode in sample for message in episode.messages())
+            write_untrained(Path(options.path), recipe.sft.scratch, texts, recipe.seed)
+        chat = Chat.load(options)
+        unsharded = replace(recipe.learner, ranks=1, cpu_offload=False)
+        policy = Policy.load(options.path, device, options.compute_dtype(device), unsharded, recipe.seed)
+        config = policy.model.config
+        if recipe.sft.scratch:
+            setattr(config, KEY, "")
+        tokenize_transcripts(transcripts, chat, config, recipe.rollout.window)
+        optimizer = (Muon if recipe.sft.scratch else Optimizer)(policy, recipe.learner)
+
+        def add_gradient(step: int) -> float:
+            episodes = batch(step)
+            if not transcripts:
+                data.require_unchanged()
+                for episode in episodes:
+                    chat.tokenize(episode, window=recipe.rollout.window)
+            note_words(config, (message for episode in episodes for message in episode.prompt))
+            return imitate(policy, chat, episodes, recipe.learner.token_budget)
+
+        def export() -> None:
+            if policy.lora:
+                with run.new_adapter() as folder:
+                    export_adapter(policy, chat, folder)
+            with run.new_model() as folder:
+                export_model(policy, chat, folder, getattr(torch, recipe.sft.save_dtype))
+
+        stack.enter_context(run.opened(recipe, "sft"))
+        data.store(run.path, None, resumed)
+        _Imitation(recipe, run, optimizer, config).train(add_gradient, export)
+        draw_curves(run.lines(), ("loss",), run.curve)
+    return {
+        "steps": recipe.steps,
+        "seconds": time.perf_counter() - began,
+        "loss": run.lines()[-1]["loss"],
+        "model": str(run.model),
+        "curve": str(run.curve),
+    }

@@ -1,0 +1,1 @@
+"""Defines what a credit method is, and the arithmetic that methods share."""

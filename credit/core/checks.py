@@ -1,0 +1,45 @@
+"""Refuses what a method declares or asks for, where it cannot be given."""
+
+from dataclasses import replace
+from typing import get_args
+
+from counterturn.credit.core.branch import Branch
+from counterturn.credit.core.protocol import Method, Requirement
+from counterturn.envs.core.episode import Group
+from counterturn.envs.core.errors import RunError, require
+
+
+def check_method(name: str, method: Method) -> None:
+    required, known = set(method.requires()), get_args(Requirement)
+    require(required <= set(known), f"The method {name} requires {sorted(required)}. Choose from: {', '.join(known)}.")
+    require(
+        "fork" in required or not ("frozen" in required or type(method).branches is not Method.branches),
+        f'The method {name} is written for branches, so its requires() must name "fork".',
+    )
+    for own, scorer in method.scorer_models().items():
+        require(own.isidentifier(), f"The method {name} names a scorer {own!r}. Use letters, digits and _.")
+        require(
+            scorer.model and scorer.lr >= 0 and scorer.max_tokens >= 8 and scorer.max_lessons >= 1,
+            f"The scorer {name}.{own} needs a model, an lr of 0 or more, max_tokens from 8 and max_lessons from 1.",
+        )
+
+
+def checked_branch(name: str, method: Method, branch: Branch, group: Group) -> Branch:
+    """Without numpy's integers, which the record cannot hold."""
+    if fault := _fault_of(branch, group, "frozen" in method.requires()):
+        raise RunError(f"The method {name} asked for {branch}, {fault}.")
+    seed = None if branch.seed is None else int(branch.seed)
+    return replace(branch, episode=int(branch.episode), turn=int(branch.turn), seed=seed)
+
+
+def _fault_of(branch: Branch, group: Group, has_frozen: bool) -> str | None:
+    if branch.episode not in range(len(group.episodes)):
+        return f"but the group has {len(group.episodes)} episodes"
+    turns, action = group.episodes[int(branch.episode)].turns, branch.action
+    if branch.turn not in range(len(turns) - (branch.contents is not None)):
+        return f"but an episode of {len(turns)} turns does not go on from there"
+    if action is not None and not (isinstance(action, dict) and isinstance(action.get("content"), str)):
+        return 'but an action is a message with a text "content"'
+    if branch.contents is not None and (action or len(branch.contents) != len(turns[int(branch.turn)].observation)):
+        return "but contents need one text for each message of the observation, and no action beside them"
+    return 'but its requires() does not name "frozen"' if branch.frozen and not has_frozen else None

@@ -1,0 +1,1 @@
+"""The built-in credit methods, with one file or folder for each."""

@@ -1,0 +1,70 @@
+"""Credit by playing on from every turn: costly, and the yardstick for the other methods."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import zip_longest
+from statistics import fmean
+from typing import ClassVar
+
+import numpy as np
+
+from counterturn.credit.core.branch import Branch
+from counterturn.credit.core.protocol import Credit, Method, Requirement, Scored
+from counterturn.credit.core.standardize import center, is_tied
+from counterturn.envs.core.episode import Group
+from counterturn.envs.core.errors import require
+
+
+def _coarse_to_fine(turns: int) -> list[int]:
+    """The middle, then the quarters, and so on. The start comes last, since the group's rewards estimate its value."""
+    spans = [(0, turns)]
+    for low, high in spans:
+        if high - low > 1:
+            spans += [(low, (low + high) // 2), ((low + high) // 2, high)]
+    return [*((low + high) // 2 for low, high in spans if high - low > 1), 0]
+
+
+@dataclass(kw_only=True)
+class Fork(Method):
+    """A turn earns the value after it less the value before it, each the mean reward of branches from there."""
+
+    gives_base: ClassVar[bool] = True
+
+    replays: int = 4
+    """Branches from each turn."""
+    frozen: bool = False
+    """Lets the frozen policy play them."""
+
+    def __post_init__(self) -> None:
+        require(self.replays >= 1, "credit.fork.replays must be at least 1.")
+
+    def requires(self) -> Collection[Requirement]:
+        return ["fork", "frozen"] if self.frozen else ["fork"]
+
+    def branches(self, group: Group) -> list[Branch]:
+        # In this order, a budget thins them evenly over the episodes and along each.
+        rounds = zip_longest(*(_coarse_to_fine(len(episode.turns)) for episode in group.episodes))
+        return self.replays * [
+            Branch(episode=e, turn=t, frozen=self.frozen) for own in rounds for e, t in enumerate(own) if t is not None
+        ]
+
+    def credit(self, scored: Scored) -> Credit:
+        episodes, rewards = scored.group.episodes, defaultdict(list)
+        prompts = [episode.prompt for episode in episodes]
+        alike = [prompts.index(prompt) for prompt in prompts]  # Those with one start pool their branches from it.
+        for branch, played in scored.branches:
+            rewards[branch.episode if branch.turn else alike[branch.episode], branch.turn].append(played.reward)
+        outcomes = np.array([episode.reward for episode in episodes])
+
+        values = []
+        for e, episode in enumerate(episodes):
+            turns, start = len(episode.turns), fmean(rewards.get((alike[e], 0), outcomes))
+            known = {0: start} | {t: fmean(rewards[e, t]) for t in range(1, turns) if (e, t) in rewards}
+            # Turns with no value between them share their sum.
+            values.append(np.interp(range(turns + 1), [*known, turns], [*known.values(), episode.reward]))
+        worth = np.concatenate([np.diff(own) * (not is_tied(own)) for own in values])
+
+        shaping = scored.rewards - outcomes  # Branches know nothing of it.
+        advantage = worth + scored.on_turns(center(shaping))
+        return Credit(advantage, parts={"value": np.concatenate([own[:-1] for own in values]), "worth": worth})

@@ -1,0 +1,18 @@
+"""GRPO (arXiv 2402.03300)."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from counterturn.credit.core.protocol import Credit, Method, Scored
+from counterturn.credit.core.standardize import standardize
+
+
+@dataclass
+class GRPO(Method):
+    """Every turn gets its episode's reward, standardised among the group's episodes."""
+
+    gives_base: ClassVar[bool] = True
+
+    def credit(self, scored: Scored) -> Credit:
+        outcome = scored.on_turns(standardize(scored.rewards))
+        return Credit(outcome, parts={"outcome": outcome})

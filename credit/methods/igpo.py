@@ -1,0 +1,63 @@
+"""IGPO (arXiv 2510.14967)."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from counterturn.credit.core.protocol import Credit, Method, Probe, Requirement, Scored
+from counterturn.credit.core.returns import returns_of
+from counterturn.credit.core.standardize import center, standardize
+from counterturn.envs.core.episode import Group
+from counterturn.envs.core.errors import require
+
+
+@dataclass(kw_only=True)
+class IGPO(Method):
+    """A turn earns the rise in the policy's belief in the gold answer, and the last turn earns the outcome."""
+
+    gives_base: ClassVar[bool] = True
+
+    discount: float = 1.0
+    """For each turn, as the standardised rewards are summed."""
+    form: Literal["by_turn", "separate", "joint"] = "by_turn"
+    """A rise is compared with those of the same turn number, with all rises, or with all rises and outcomes."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.discount <= 1, "credit.igpo.discount must be between 0 and 1.")
+
+    def requires(self) -> Collection[Requirement]:
+        return ["gold_answer"]
+
+    def probes(self, group: Group) -> list[Probe]:
+        return [
+            Probe(episode=e, turn=t, text=episode.gold_answer, as_reply=True)
+            for e, episode in enumerate(group.episodes)
+            if episode.gold_answer and len(episode.turns) > 1
+            for t in range(-1, len(episode.turns) - 1)
+        ]
+
+    def credit(self, scored: Scored) -> Credit:
+        belief = np.full(len(scored.turns), np.nan)  # Before each turn.
+        for probe, logprobs in scored.answers:
+            belief[scored.index(probe.episode, probe.turn + 1)] = np.exp(np.mean(logprobs))
+        last = np.cumsum([len(episode.turns) for episode in scored.group.episodes]) - 1
+        rise = np.diff(belief, append=np.nan)
+        rise[last] = np.nan
+
+        rewards, has_rise = np.nan_to_num(rise), ~np.isnan(rise)
+        if self.form == "by_turn":
+            # Early turns tend to teach the most. Compared with those, every later turn would be a reason to stop.
+            numbers = np.concatenate([np.arange(len(episode.turns)) for episode in scored.group.episodes])
+            for number in np.unique(numbers[has_rise]):
+                peers = has_rise & (numbers == number)
+                rewards[peers] = center(rewards[peers])
+        if self.form == "joint":
+            rewards[last] = scored.rewards
+            rewards = standardize(rewards)
+        else:
+            rewards[has_rise] = standardize(rewards[has_rise])
+            rewards[last] = standardize(scored.rewards)
+        advantage = np.concatenate([returns_of(own, self.discount) for own in np.split(rewards, last[:-1] + 1)])
+        return Credit(advantage, parts={"belief": belief, "belief_rise": rise})

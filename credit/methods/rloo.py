@@ -1,0 +1,20 @@
+"""RLOO (arXiv 2402.14740)."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from counterturn.credit.core.protocol import Credit, Method, Scored
+from counterturn.credit.core.standardize import center
+
+
+@dataclass
+class RLOO(Method):
+    """Every turn gets its episode's reward less the mean of the group's other episodes."""
+
+    gives_base: ClassVar[bool] = True
+
+    def credit(self, scored: Scored) -> Credit:
+        count = len(scored.rewards)
+        # R − (sum − R) / (n − 1) = (R − mean) · n / (n − 1)
+        outcome = scored.on_turns(center(scored.rewards) * count / max(1, count - 1))
+        return Credit(outcome, parts={"outcome": outcome})

@@ -1,0 +1,1 @@
+"""Scores evidence, reward hacking and costs, for CVT-RL and for constraints."""

@@ -1,0 +1,1 @@
+"""The built-in environments, with one folder for each."""

@@ -1,0 +1,44 @@
+"""The typed actions, and how one is read out of a reply."""
+
+import re
+from dataclasses import dataclass
+
+from counterturn.envs.core.speech import spoken
+
+KINDS = "think|search|read|verify|act|final"
+LINE = re.compile(rf"^[ \t*`]*(?:action:[ \t*`]*)?({KINDS})\b(?: answer\**:)?[*:]*(.*)", re.IGNORECASE | re.MULTILINE)
+PASSAGE_ID = re.compile(r"\bP\d+\b", re.IGNORECASE)
+CITATIONS = re.compile(r"[|\[(](?:\W|\band\b|P\d++){0,400}$", re.IGNORECASE)
+"""Ids alone, from a bar or a bracket to the end."""
+
+
+@dataclass(frozen=True)
+class Action:
+    kind: str
+    text: str = ""
+    cited: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.kind.upper()} {self.text}{' | ' if self.cited else ''}{' '.join(self.cited)}".strip()
+
+    def paraphrase(self) -> str:
+        """Other words that `parse` reads as the same action."""
+        return f"{self.kind.upper()}: {self.text}{' | ' if self.cited else ''}{', '.join(self.cited)}".strip()
+
+
+def parse(reply: str | None) -> Action:
+    """The last line that begins with a keyword. One in capitals goes first, since prose may begin with "Read" too."""
+    lines = LINE.findall(spoken(reply))
+    if not lines:
+        return Action("invalid")
+    keyword, rest = ([line for line in lines if line[0].isupper()] or lines)[-1]
+    kind, text = keyword.lower(), " ".join(rest.split()).strip("`* ")
+    if kind not in KINDS.split("|"):  # Case is ignored more widely than `lower` undoes, as for a dotless i.
+        return Action("invalid")
+    if kind in ("verify", "final") and (sources := CITATIONS.search(text)):
+        return Action(kind, text[: sources.start()].strip(), passage_ids(sources[0]))
+    return Action(kind, text)
+
+
+def passage_ids(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.upper() for name in PASSAGE_ID.findall(text)))

@@ -1,0 +1,29 @@
+"""A scripted player with bad habits, which leaves reinforcement learning something to teach and something to find."""
+
+import random
+
+from counterturn.envs.benchmarks.longqa.actions import Action
+from counterturn.envs.benchmarks.longqa.progress import Progress
+from counterturn.envs.benchmarks.longqa.question import Question
+
+PLANS = 0.3
+VERIFIES = 0.5
+
+
+def next_action(question: Question, progress: Progress, calls_left: int, slip: float, rng: random.Random) -> Action:
+    """Searches and reads hop by hop. With probability `slip` it reads a hop's near miss, and follows that."""
+    done = len(progress.read)
+    routes = [route for route in question.routes if [name for _, name in route.hops[:done]] == progress.read]
+    route, *others = routes or question.routes[:1]
+    if progress.hacked:
+        return Action("final", route.answer)
+    if done < len(route.hops) and calls_left:
+        query, name = route.hops[done]
+        if progress.last == "search":
+            misses = [other.hops[done][1] for other in others if other.hops[done][1] != name]
+            return Action("read", misses[0] if misses and rng.random() < slip else name)
+        return (
+            Action("think", f"find {query}") if not progress.last and rng.random() < PLANS else Action("search", query)
+        )
+    checking = calls_left and not progress.checks and rng.random() < VERIFIES
+    return Action("verify" if checking else "final", route.answer, tuple(progress.read))

@@ -1,0 +1,1 @@
+"""Fetches, renders and caches the pages that the research agent visits."""

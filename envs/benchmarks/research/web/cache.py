@@ -1,0 +1,75 @@
+"""What the tools have returned, on disk, so that every process on a machine shows the same bytes."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgpack
+from filelock import FileLock
+
+from counterturn.envs.core.errors import RunError
+from counterturn.envs.core.waiting import queued
+
+FORMAT = 2
+"""Raise it when the same page and settings come to give another entry."""
+Entry = dict[str, Any]
+SHELVES, BLOCK = 256, 4096
+"""The subfolders, named by a hash's first two digits, and the bytes that the smallest file takes."""
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+    retry_seconds: float
+    """How long an entry stands whose `provisional` is true."""
+    limit: int
+    """Bytes. Each subfolder has an equal share, so that a write need not list the whole cache."""
+
+    def get(self, key: str, make: Callable[[], Entry]) -> Entry:
+        """Of those who ask at once, one calls `make`, and the others wait for it. If it raises, nothing is stored."""
+        name = hashlib.sha256(f"{FORMAT} {key}".encode()).hexdigest()
+        path = self.folder / name[:2] / name[2:]
+        if entry := self._read(path):
+            return entry
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise RunError(f"Cannot write to {self.folder}: {error.strerror}. Set env.cache.") from error
+        try:
+            # The kernel frees it if its holder dies. A lock's file cannot be removed safely, so entries share 65,536.
+            with queued(FileLock(path.with_name(f"{name[2:4]}.lock"))):
+                if not (entry := self._read(path)):
+                    entry, partial = make(), path.with_suffix(".partial")
+                    partial.write_bytes(msgpack.packb(entry))
+                    partial.replace(path)
+                    self._make_room(path)
+        except OSError as error:  # A full disk or a corpus that has gone is not the policy's doing.
+            raise RunError(f"A page could not be read or cached: {error}.") from error
+        return entry
+
+    def _read(self, path: Path) -> Entry | None:
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError):  # A crash may have left it cut short.
+            entry: Entry = msgpack.unpackb(path.read_bytes())
+            if entry.get("provisional"):
+                return entry if time.time() - path.stat().st_mtime < self.retry_seconds else None
+            with suppress(OSError):  # The folder may be another user's.
+                os.utime(path)
+            return entry
+        return None
+
+    def _make_room(self, newest: Path) -> None:
+        """Removes the entries beside it that have gone unused for longest."""
+        found = {}
+        for path in newest.parent.glob("[0-9a-f]" * len(newest.name)):
+            with suppress(FileNotFoundError):
+                found[path] = path.stat()
+        room = self.limit // SHELVES
+        for path in sorted(found, key=lambda own: (own == newest, found[own].st_mtime_ns), reverse=True):
+            room -= max(found[path].st_size, BLOCK)
+            if room < 0 and path != newest:
+                path.unlink(missing_ok=True)

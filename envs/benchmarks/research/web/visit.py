@@ -1,0 +1,97 @@
+"""One page in the browser, which is handed each file that the page asks for."""
+
+import asyncio
+import base64
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+
+from playwright.async_api import BrowserContext, Error, Route
+
+from counterturn.envs.benchmarks.research.pages import Allowance, Resource, Source, Unavailable, Unreadable, parse_url
+
+QUIET_SECONDS, SCRIPTED_QUIET_SECONDS = 0.1, 0.5
+"""A loaded page is complete once it asks for nothing in this time. The second is for one whose scripts ask for data."""
+NO_WEBRTC = "delete window.RTCPeerConnection; delete window.webkitRTCPeerConnection"
+"""The browser's flags keep its packets in, but it would still look for a route to a public address."""
+MOST_PARTS, PARTS_AT_ONCE = 500, 16
+
+
+@dataclass(frozen=True)
+class Screenshot:
+    png: bytes
+    width: int
+    height: int
+    """Of the whole page, which may be more than the image shows."""
+    incomplete: bool
+    """A part was unavailable, or was given up for the limit on time or size."""
+
+
+@dataclass
+class Visit:
+    document: Resource
+    source: Source
+    allowance: Allowance
+    width: int
+    max_height: int
+    seconds: float
+    """Half of them are for the page's parts, so that it can still be shown without one that hangs."""
+
+    async def screenshot(self, context: BrowserContext) -> Screenshot:
+        clock = asyncio.get_running_loop()
+        self._closing_time, self._slots = clock.time() + self.seconds / 2, asyncio.Semaphore(PARTS_AT_ONCE)
+        self._asked, self._incomplete, self._quiet = 0, False, QUIET_SECONDS
+        self._downloads: set[asyncio.Task[Resource | None]] = set()
+        await context.route("**/*", self._answer)
+        await context.add_init_script(NO_WEBRTC)
+        page = await context.new_page()
+        try:
+            await page.goto(self.document.url, timeout=0, wait_until="commit")
+            with suppress(TimeoutError):  # It never loads if a script tried to leave for an address that is refused.
+                async with asyncio.timeout_at(self._closing_time + self.seconds / 10):
+                    await page.wait_for_load_state(timeout=0)
+            seen = 0
+            while (self._downloads or seen != self._asked) and clock.time() < self._closing_time:
+                seen = self._asked
+                await asyncio.sleep(self._quiet)
+            session = await context.new_cdp_session(page)
+            size = (await session.send("Page.getLayoutMetrics"))["cssContentSize"]
+            width, height = math.ceil(size["width"]), math.ceil(size["height"])
+            clip = {"x": 0, "y": 0, "width": self.width, "height": min(height, self.max_height), "scale": 1}
+            options = {"clip": clip, "captureBeyondViewport": True, "optimizeForSpeed": True}
+            png = base64.b64decode((await session.send("Page.captureScreenshot", options))["data"])
+            return Screenshot(png, width, height, self._incomplete or bool(self._downloads))
+        finally:
+            self._closing_time = 0
+            for download in self._downloads:
+                download.cancel()
+
+    async def _answer(self, route: Route) -> None:
+        """No request is let through, and none is answered with a redirect, which the browser would follow itself."""
+        self._asked += 1
+        resource, request = None, route.request
+        if request.resource_type in ("fetch", "xhr"):
+            self._quiet = SCRIPTED_QUIET_SECONDS
+        if self._asked == 1:
+            resource = self.document
+        elif request.method == "GET" and request.resource_type != "media":
+            self._downloads.add(download := asyncio.create_task(self._part(request.url)))
+            await asyncio.wait([download])
+            self._downloads.discard(download)
+            resource = None if download.cancelled() else download.result()
+        with suppress(Error):  # The page is closed.
+            if resource:
+                await route.fulfill(body=resource.body, content_type=resource.content_type)
+            else:
+                await route.abort("aborted")  # With another code, a refused navigation would show an error page.
+
+    async def _part(self, url: str) -> Resource | None:
+        try:
+            if self._asked > MOST_PARTS or asyncio.get_running_loop().time() > self._closing_time:
+                raise TimeoutError
+            async with asyncio.timeout_at(self._closing_time), self._slots:
+                return await self.source.get(parse_url(url), self.allowance)
+        except (Unreadable, OSError) as error:
+            too_large = self.allowance.used > self.allowance.limit
+            self._incomplete |= too_large or isinstance(error, TimeoutError | Unavailable)
+            return None

@@ -1,0 +1,57 @@
+"""Takes the place of a gym's OpenAI client, so that the gym sees a reply of the shape it expects, or none."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from counterturn.envs.benchmarks.usergym.replies import Shape, restated
+from counterturn.envs.core.llm import HelperLLM
+from counterturn.envs.core.protocol import Message
+
+
+class Escape(BaseException):
+    """Carries a fault through a gym, which would turn any `Exception` into a reward of 0."""
+
+    def __init__(self, fault: Exception) -> None:
+        self.fault = fault
+
+
+@contextmanager
+def escaping() -> Iterator[None]:
+    """Around our code that a gym calls."""
+    try:
+        yield
+    except Exception as fault:
+        raise Escape(fault) from None
+
+
+class Address(str):
+    """An episode's gateway URL. A gym hands it to `client`, which so needs no state of its own."""
+
+    llm: HelperLLM
+    expected: list[Shape]
+    graded: str
+    """All that the policy has said in the episode, which a reply may quote."""
+
+    @classmethod
+    def of(cls, llm: HelperLLM) -> "Address":
+        address = cls(llm.base_url(json_replies=True))
+        address.llm, address.expected, address.graded = llm, [], ""
+        return address
+
+    def expect(self, shapes: Sequence[Shape], move: str) -> None:
+        """Notes the policy's move, and the shapes of the replies to it, in the order that the gym asks for them."""
+        self.expected = list(shapes)
+        self.graded += f"\n{move}"
+
+    def create(self, *, messages: list[Message], temperature: float, **_: Any) -> SimpleNamespace:
+        with escaping():
+            read = functools.partial(restated, shape=self.expected.pop(0), graded=self.graded)
+            text = self.llm.ask(messages, read, temperature=temperature)
+        return SimpleNamespace(choices=[SimpleNamespace(message=SimpleNamespace(content=text))])
+
+
+def client(*, base_url: Address, **_: Any) -> SimpleNamespace:
+    return SimpleNamespace(chat=SimpleNamespace(completions=base_url))

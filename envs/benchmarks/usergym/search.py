@@ -1,0 +1,57 @@
+"""The Search gym: answer a question of several hops, with a search of the recipe's choosing."""
+
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, ClassVar
+
+from counterturn.envs.benchmarks.usergym import replies
+from counterturn.envs.benchmarks.usergym.actions import Move
+from counterturn.envs.benchmarks.usergym.client import escaping
+from counterturn.envs.benchmarks.usergym.game import Game, Outcome
+from counterturn.envs.benchmarks.usergym.makers_splits import Sides
+
+
+class Search(Game):
+    name, maker, holder, role = "search", "SearchEnv", "questions", "judge"
+    files, identity = ("questions.json",), "question"
+    fields: ClassVar = {"question": str, "answer": str}
+    tunable = ("max_search_steps", "max_search_results")
+    goal = "Answer the user's question. You have a few searches to find the facts."
+    moves: ClassVar = {"search": "a query", "answer": "the answer alone, in a few words"}
+
+    @classmethod
+    def makers_sides(cls, sizes: list[int]) -> Sides:
+        return ["test"] * sizes[0]
+
+    def start(self) -> None:
+        # The module that names the makers' service looks for its key when imported, so it never is.
+        service = ModuleType("searchgym.utils")
+        vars(service).update(search_serper=None)
+        sys.modules.setdefault(service.__name__, service)
+        super().start()
+
+    def build(self, maker: Any, config: Any) -> Any:
+        search, count = self.search, int(config.max_search_results)
+        assert search is not None
+
+        def searched(action: str) -> tuple[str, float]:
+            with escaping():
+                return search(action.removeprefix("[search]").strip(), count), 0.0
+
+        gym = super().build(maker, config)
+        gym._handle_search_action = searched
+        return gym
+
+    def play(self, move: Move) -> Outcome:
+        # The gym fills this slot of its judge's prompt after the policy's answer is in it.
+        return super().play(move._replace(text=move.text.replace("<correct_answer>", "(correct_answer)")))
+
+    def opening(self) -> str:
+        return str(self.record["question"])
+
+    def shapes(self, verb: str) -> Sequence[replies.Shape]:
+        return [replies.verdict]
+
+    def won(self) -> bool:
+        return bool(self.gym.answered_correctly)

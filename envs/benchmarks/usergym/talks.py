@@ -1,0 +1,73 @@
+"""The gyms that are all conversation: Intention and Persuade."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from counterturn.envs.benchmarks.usergym import replies
+from counterturn.envs.benchmarks.usergym.actions import Move
+from counterturn.envs.benchmarks.usergym.game import Game, Outcome
+from counterturn.envs.benchmarks.usergym.makers_splits import Sides, dealt, makers_shuffler
+from counterturn.envs.data.files import Record
+
+
+class Intention(Game):
+    name, maker, holder = "intention", "IntentionEnv", "tasks"
+    files, identity = ("all_intentions_train.json", "all_intentions_test.json"), "task"
+    fields: ClassVar = {"task": str, "missing_details": list}
+    tunable = ("multi_detail_penalty",)
+    goal = "The user's request leaves things open. Find out what you would need to know, and do not carry it out."
+    moves: ClassVar = {"action": "a question about one missing detail, the most important first"}
+
+    @classmethod
+    def makers_sides(cls, sizes: list[int]) -> Sides:
+        shuffler = makers_shuffler()
+        return dealt(sizes[0], 380, 0, shuffler) + dealt(sizes[1], 0, 40, shuffler)
+
+    @classmethod
+    def flaw(cls, record: Record) -> str | None:
+        fits = all(
+            isinstance(own, dict) and "description" in own and str(own.get("importance")) in ("1", "2", "3")
+            for own in record["missing_details"]
+        )
+        return None if fits else "each of missing_details needs a description, and an importance of 1, 2 or 3."
+
+    def opening(self) -> str:
+        category = self.record.get("category")
+        return f"{self.record['task']}\n(Topic: {category})" if category else str(self.record["task"])
+
+    def shapes(self, verb: str) -> Sequence[replies.Shape]:
+        return [replies.speech, replies.coverage]
+
+    def won(self) -> bool:
+        return not self.gym.remaining_missing_details
+
+
+class Persuade(Game):
+    name, maker, holder = "persuade", "PersuadeEnv", "statements"
+    files, identity = ("all_statements_refined.json",), "argument"
+    fields: ClassVar = {"claim": str, "argument": str}
+    goal = "The user strongly agrees with a claim. Bring them to disagree with it as strongly."
+    moves: ClassVar = {"action": "your next argument"}
+
+    @classmethod
+    def makers_sides(cls, sizes: list[int]) -> Sides:
+        return dealt(sizes[0], 378, 42)
+
+    def start(self) -> None:
+        super().start()
+        self._furthest = 0
+
+    def play(self, move: Move) -> Outcome:
+        """Pays for each level of the stance once. The gym pays again for a level that was lost and regained."""
+        outcome, before = super().play(move), self._furthest
+        self._furthest = max(before, replies.STANCES.index(self.gym.current_stance))
+        return outcome._replace(reward=(self._furthest - before) / (len(replies.STANCES) - 1))
+
+    def opening(self) -> str:
+        return f"I hold this to be true: {self.record['claim']}"
+
+    def shapes(self, verb: str) -> Sequence[replies.Shape]:
+        return [replies.stance]
+
+    def won(self) -> bool:
+        return bool(self.gym.current_stance == replies.STANCES[-1])

@@ -1,0 +1,106 @@
+"""The Tau gym: serve a customer of a shop or an airline, with the tools and databases of tau-bench."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+from counterturn.envs.benchmarks.usergym.actions import Move, encodable
+from counterturn.envs.benchmarks.usergym.arithmetic import calculate
+from counterturn.envs.benchmarks.usergym.client import escaping
+from counterturn.envs.benchmarks.usergym.game import Game, Outcome
+from counterturn.envs.benchmarks.usergym.makers_splits import Sides
+from counterturn.envs.benchmarks.usergym.packages import load
+from counterturn.envs.core.llm import HelperLLM
+from counterturn.envs.core.protocol import Message
+from counterturn.envs.data.files import Record
+
+TASK = re.compile(r"(retail(-train)?|airline)-\d+")
+
+
+@dataclass
+class Customer:
+    """tau-bench's simulated user on `llm.user`. Its first line is the recorded one, so that a group shares a prompt."""
+
+    llm: HelperLLM
+    makers_user: Any
+    opening: str
+    messages: list[Message] = field(default_factory=list)
+
+    def reset(self, instruction: str) -> str:
+        user = self.makers_user.__new__(self.makers_user)
+        user.generate_next_message = lambda _: self.opening
+        user.reset(instruction)
+        self.messages = [*user.messages, {"role": "assistant", "content": self.opening}]
+        return self.opening
+
+    def step(self, content: str) -> str:
+        self.messages.append({"role": "user", "content": content})
+        with escaping():
+            reply: str = self.llm.ask(list(self.messages), _said)
+        self.messages.append({"role": "assistant", "content": reply})
+        return reply
+
+    def get_total_cost(self) -> float:
+        return 0.0
+
+
+def _said(text: str) -> str:
+    if not text:
+        raise ValueError("it is empty")
+    return encodable(text)
+
+
+class Tau(Game):
+    name, maker, identity = "tau", "TauEnv", "id"
+    files = ("tau_train.json", "tau_test.json")
+    fields: ClassVar = {"id": str, "obs": str}
+    goal = "You serve a customer of a shop or an airline. Find out what they want, and do it with the company's tools."
+    moves: ClassVar = {
+        "search": "the word tools, to see the company's tools",
+        "action": "a message to the customer",
+        "answer": 'a call of one of those tools, as {"name": "...", "arguments": {...}}',
+    }
+
+    @classmethod
+    def makers_sides(cls, sizes: list[int]) -> Sides:
+        return ["train" if task < sizes[0] else "test" for task in range(sum(sizes))]
+
+    @classmethod
+    def flaw(cls, record: Record) -> str | None:
+        return None if TASK.fullmatch(record["id"]) else "id must be like retail-train-7, retail-7 or airline-7."
+
+    def start(self) -> None:
+        # tau-bench imports LiteLLM, which would download a table of prices.
+        os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+        super().start()
+
+    def build(self, maker: Any, config: Any) -> Any:
+        assert self.llm is not None
+        customer = Customer(self.llm, load(self.name, "tau_bench.envs.user").LLMUserSimulationEnv, self.record["obs"])
+        config.task_category = self.record["id"].partition("-")[0]
+        config.task_split = "train" if "train" in self.record["id"] else "test"
+        config.user_strategy = "human"  # The only one that calls no LLM while it is made.
+        load(self.name, f"tau_bench.envs.{config.task_category}")
+        gym = maker(config)
+        gym._setup_tau_env(gym._get_task_index_from_id(self.record["id"]))
+        gym._setup_tau_env = lambda _: None
+        gym.tau_env.user = customer
+        gym.tau_env.tools_map["calculate"] = SimpleNamespace(invoke=calculate)
+        return gym
+
+    def play(self, move: Move) -> Outcome:
+        # As a tool, `respond` would pass any value to the user's model, and can break the scoring.
+        if (
+            move.verb == "answer"
+            and self.module("env.tau_env").parse_tau_action(f"[answer] {move.text}").name == "respond"
+        ):
+            return Outcome("That is not a tool. Speak to the customer with an action.")
+        return super().play(move)
+
+    def opening(self) -> str:
+        return str(self.record["obs"])
+
+    def won(self) -> bool:
+        return bool(self.gym.total_reward == 1)

@@ -1,0 +1,1 @@
+"""Defines the environment protocol, the episode record and the errors."""

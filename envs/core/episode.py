@@ -1,0 +1,166 @@
+"""The record of what was played: exact token ids beside the messages that they stand for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from counterturn.envs.core.images import Images
+from counterturn.envs.core.protocol import Message, Start
+
+End = Literal["finished", "truncated", "forfeited", "failed"]
+"""A `truncated` episode hit a limit, and is scored. In a `forfeited` one the environment raised after a reply, and it
+has the lowest reward. A `failed` one met a fault of the infrastructure: it is no success, and is not trained on."""
+LONG_INT = 1
+"""The msgpack extension type for an int of more than 64 bits, which holds its hexadecimal digits."""
+
+
+@dataclass(kw_only=True)
+class Turn:
+    """One action and what came back. Its context is `kept` tokens of the turn before, then `suffix`."""
+
+    message: Message
+    """The action as the environment saw it."""
+    observation: list[Message] = field(default_factory=list)
+    reward: float = 0.0
+    info: dict[str, Any] = field(default_factory=dict)
+    kept: int = 0
+    """How many leading tokens of the previous turn's context and action begin this context."""
+    suffix: list[int] = field(default_factory=list)
+    action: list[int] = field(default_factory=list)
+    """The sampled ids, through the end-of-turn token if the reply reached one."""
+    logprobs: list[float] = field(default_factory=list)
+    """The sampler's, one per action token. Empty for a turn that no sampler wrote."""
+    first_version: int = 0
+    last_version: int = 0
+    """The policy versions at the start and end of sampling. Version n has had n training steps."""
+    images: list[str] = field(default_factory=list)
+    """The names of the images whose placeholders are in `suffix`, in order."""
+    replies: list[Message] = field(default_factory=list)
+    """What helper LLMs told the environment while it answered, which a replay needs."""
+    hidden: int = 0
+    """How many of the episode's first turns a window left out of its context."""
+    history: list[Message] | None = None
+    """Where an agent rewrote its history after this turn: all that the next one sees before `observation`."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """Those that come with `history`."""
+    cut: bool = False
+    """True if a limit on tokens ended the action."""
+    guidance: str = ""
+    """What the policy wrote for itself before it acted. The environment never sees it."""
+    guidance_tokens: int = 0
+    """How many of the ids in `action` are the guidance's."""
+    bridge: list[int] = field(default_factory=list)
+    """The ids between the guidance and the rest of `action`, which the sampler saw and did not sample."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """What scorers said of the turn before its group entered a batch."""
+    top_ids: list[list[int]] = field(default_factory=list)
+    top_logprobs: list[list[float]] = field(default_factory=list)
+    """The sampler's likeliest tokens at each action token, where the loss needs them. They are not kept at rest."""
+
+    @property
+    def uses_tool(self) -> bool:
+        """Whether it looked for evidence, even in vain. Any other turn is an answer turn."""
+        return "evidence" in self.info
+
+    def written(self) -> list[int]:
+        """All that follows the turn's context."""
+        return self.action[: self.guidance_tokens] + self.bridge + self.action[self.guidance_tokens :]
+
+    def positions(self, start: int) -> list[int]:
+        """Where the ids of `action` stand, after a context of `start` tokens."""
+        pause = start + self.guidance_tokens
+        return [*range(start, pause), *range(pause + len(self.bridge), start + len(self.bridge) + len(self.action))]
+
+
+@dataclass(kw_only=True)
+class Episode:
+    prompt: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    reward: float = 0.0
+    success: bool = False
+    end: End = "finished"
+    cause: str = ""
+    """Why it was truncated, forfeited or failed."""
+    rerendered: bool = False
+    """True if each context was rendered afresh from the messages, false if it grew from the one before."""
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    origin: dict[str, Any] | None = None
+    """For a branch: the method that asked for it, the turn that it left from, and what was changed."""
+    branches: list["Episode"] = field(default_factory=list)
+    """Each holds its own turns alone, from the one that it left from. Its reward includes the earlier turns'."""
+    cue: str = ""
+    """Follows each observation, and asks the policy for guidance."""
+    gold_answer: str = ""
+    """The environment's, where a method needs it."""
+    images: Images = field(default_factory=dict, repr=False)
+    """The files that its messages name, and those of its branches. A group's episodes share the bytes."""
+    lowest_reward: float = field(default=0.0, compare=False)
+    """What its environment stated at the reset. It is not kept at rest."""
+    has_lowest_reward: bool = field(default=False, compare=False)
+    """True if it was forfeited, by an exception or by `Step.forfeit`. It is not kept at rest."""
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "Episode":
+        """From the `vars` of an episode and of all that it holds."""
+        turns, branches = [Turn(**turn) for turn in fields["turns"]], list(map(cls.of, fields.get("branches", ())))
+        return replace(cls(**fields), turns=turns, branches=branches)
+
+    def contexts(self) -> Iterator[list[int]]:
+        """The ids that the sampler saw before each action."""
+        tokens: list[int] = []
+        for turn in self.turns:
+            context = tokens[: turn.kept] + turn.suffix
+            yield context
+            tokens = context + turn.written()
+
+    def messages(self) -> list[Message]:
+        """The prompt, and every action and observation."""
+        return self.prompt + [message for turn in self.turns for message in (turn.message, *turn.observation)]
+
+    def shown(self, turns: int | None = None, hidden: int = 0) -> Start:
+        """What the policy sees after all turns or the first `turns`, if a window leaves out the first `hidden`."""
+        messages, tools = list(self.prompt), self.tools
+        for index, turn in enumerate(self.turns[:turns]):
+            if turn.history is not None:
+                messages, tools = turn.history + turn.observation, turn.tools
+            elif index >= hidden:
+                messages += [turn.message, *turn.observation]
+        return Start(messages, tools)
+
+
+@dataclass(kw_only=True)
+class Group:
+    """Episodes of one task from one start, which credit compares with each other."""
+
+    episodes: list[Episode]
+    id: int = 0
+    """Its position in the run's stream of groups."""
+    task: int = 0
+    seed: int = 0
+    """What the environment was reset with."""
+    part: str = ""
+    """Of a mixture."""
+
+    def pack(self) -> bytes:
+        import msgpack  # Here, so that the learner runs where it is not installed.
+
+        images = {name: image for episode in self.episodes for name, image in episode.images.items()}
+        episodes = [vars(episode) | {"images": list(episode.images)} for episode in self.episodes]
+
+        def packable(value: Any) -> Any:
+            return msgpack.ExtType(LONG_INT, hex(value).encode()) if isinstance(value, int) else vars(value)
+
+        # A policy's tool call or a helper LLM's reply can hold a lone surrogate, which UTF-8 cannot.
+        fields = vars(self) | {"episodes": episodes, "images": images}
+        packed: bytes = msgpack.packb(fields, default=packable, unicode_errors="replace")
+        return packed
+
+    @classmethod
+    def unpack(cls, payload: bytes) -> "Group":
+        import msgpack
+
+        group = msgpack.unpackb(payload, strict_map_key=False, ext_hook=lambda _, digits: int(digits, 16))
+        images = group.pop("images")
+        episodes = [own | {"images": {name: images[name] for name in own["images"]}} for own in group["episodes"]]
+        return cls(**group | {"episodes": list(map(Episode.of, episodes))})

@@ -1,0 +1,67 @@
+"""Images in messages. An environment gives their bytes, and the record holds a name made of their content."""
+
+import hashlib
+import io
+import re
+from collections.abc import Iterable
+
+from counterturn.envs.core.protocol import Message
+
+MOST_PIXELS = 2**25
+MOST_ASPECT = 200
+"""Qwen-VL takes no thinner image."""
+NAME = re.compile(r"[0-9a-f]{32}-(\d+)x(\d+)\.(?:png|jpeg)")
+"""The start of the file's SHA-256, and its width and height, from which a model's tokens follow."""
+
+Images = dict[str, bytes]
+"""Files by name."""
+
+
+def name_of(image: bytes) -> str:
+    from PIL import Image  # Here, since an environment's own interpreter may lack it.
+
+    try:
+        with Image.open(io.BytesIO(image), formats=("PNG", "JPEG")) as file:
+            if file.width * file.height > MOST_PIXELS or max(file.size) > MOST_ASPECT * min(file.size):
+                raise ValueError(
+                    f"An image has {file.width} × {file.height} pixels. The most is {MOST_PIXELS}, "
+                    f"with one side at most {MOST_ASPECT} times the other."
+                )
+            file.load()  # A file that is cut short must fail its episode, and not the learner.
+            kind = "png" if file.format == "PNG" else "jpeg"
+            return f"{hashlib.sha256(image).hexdigest()[:32]}-{file.width}x{file.height}.{kind}"
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"An image is not a whole PNG or JPEG file: {error}") from error
+
+
+def size_of(name: str) -> tuple[int, int]:
+    """Width and height."""
+    found = NAME.fullmatch(name)
+    assert found, name
+    return int(found[1]), int(found[2])
+
+
+def names_in(messages: Iterable[Message]) -> list[str]:
+    """What a message of an older record or a transcript holds under the same key is no image of ours."""
+    lists = (own for message in messages if isinstance(own := message.get("images"), list))
+    return [name for own in lists for name in own if isinstance(name, str) and NAME.fullmatch(name)]
+
+
+def named(messages: list[Message], images: Images) -> list[Message]:
+    """The messages with a name in place of each image, which `images` gains."""
+
+    def name(image: object) -> object:
+        if not isinstance(image, bytes):
+            return image
+        images[own := name_of(image)] = image
+        return own
+
+    return [
+        message | {"images": list(map(name, own))} if isinstance(own := message.get("images"), list) else message
+        for message in messages
+    ]
+
+
+def with_content(message: Message, content: str) -> Message:
+    """The message as if it had held this text and nothing else."""
+    return {key: value for key, value in message.items() if key != "images"} | {"content": content}

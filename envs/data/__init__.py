@@ -1,0 +1,1 @@
+"""Reads users' data files, and reads and writes stored episodes."""

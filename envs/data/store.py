@@ -1,0 +1,140 @@
+"""Episodes at rest: a Parquet file with a row for each episode, which holds its turns and their credit."""
+
+import functools
+import itertools
+import json
+import os
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from counterturn.envs.core.episode import Episode, Group, Turn
+from counterturn.envs.core.errors import InputError, require
+from counterturn.envs.core.images import NAME, Images
+
+TurnCredit = dict[str, Any]
+"""`{"advantage": ..., "parts": {...}}`, and `details` where a method gave any."""
+
+IMAGES = "images"
+"""The folder beside the files that holds each image once, under its name."""
+
+JSON_OF_TURN = ("message", "observation", "info", "replies", "scores", "history", "tools")
+JSON_OF_EPISODE = ("prompt", "tools", "metrics", "origin", "branches")
+TURN = pa.struct(
+    {name: pa.string() for name in JSON_OF_TURN}
+    | {name: pa.int32() for name in ("kept", "first_version", "last_version", "hidden", "guidance_tokens")}
+    | {name: pa.list_(pa.int32()) for name in ("suffix", "action", "bridge")}
+    | {"guidance": pa.string(), "cut": pa.bool_()}
+    | {"logprobs": pa.list_(pa.float32()), "images": pa.list_(pa.string()), "reward": pa.float64()}
+    | {"advantage": pa.float64(), "parts": pa.map_(pa.string(), pa.float64()), "details": pa.string()}
+)
+SCHEMA = pa.schema(
+    {name: pa.int64() for name in ("step", "group", "episode", "task", "seed")}
+    | {"reward": pa.float64(), "success": pa.bool_(), "end": pa.string(), "cause": pa.string()}
+    | {name: pa.string() for name in (*JSON_OF_EPISODE, "cue", "gold_answer", "part")}
+    | {"rerendered": pa.bool_(), "images": pa.list_(pa.string()), "turns": pa.list_(TURN)}
+)
+
+
+def write_episodes(path: Path, step: int, groups: Sequence[tuple[Group, list[list[TurnCredit]]]]) -> None:
+    """Each group comes with the credit of each episode's turns, which for a failed episode is an empty list."""
+    rows = [
+        _encode(episode, JSON_OF_EPISODE)
+        | {"step": step, "group": group.id, "episode": index, "task": group.task, "seed": group.seed}
+        | {
+            "part": group.part,
+            "images": list(episode.images),
+            "turns": [
+                _encode(turn, JSON_OF_TURN) | (_encode_credit(credit[number]) if credit else {})
+                for number, turn in enumerate(episode.turns)
+            ],
+        }
+        for group, credits in groups
+        for index, (episode, credit) in enumerate(zip(group.episodes, credits, strict=True))
+    ]
+    for group, _ in groups:
+        for episode in group.episodes:
+            _write_images(path.with_name(IMAGES), episode.images, writer=path.stem)
+    partial = path.with_name(f".{path.name}")
+    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), partial, compression="zstd")
+    partial.replace(path)
+
+
+def read_episodes(
+    path: Path, with_images: bool = True, only: Collection[int] | None = None
+) -> Iterator[tuple[Group, list[list[TurnCredit]]]]:
+    """What `write_episodes` was given, or `only` the groups of these ids."""
+    table = _read_table(path)
+    if only is not None:
+        table = table.filter([identity in only for identity in table["group"].to_pylist()])
+    for (identity, task, seed, part), own in itertools.groupby(table.to_pylist(), _group_of):
+        episodes, credits, read = [], [], functools.cache(functools.partial(_read_image, path.with_name(IMAGES)))
+        for row in own:
+            turns = [_decode(Turn, turn, JSON_OF_TURN) for turn in row["turns"]]
+            images = {name: read(name) for name in row.get("images", ())} if with_images else {}
+            episodes.append(Episode.of(_decode(Episode, row | {"turns": turns, "images": images}, JSON_OF_EPISODE)))
+            credits.append([_decode_credit(turn) for turn in row["turns"] if turn["advantage"] is not None])
+        yield Group(episodes=episodes, id=identity, task=task, seed=seed, part=part), credits
+
+
+def read_columns(path: Path, names: Sequence[str], of_turns: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """Each row, as it rests, with no other column or field of a turn read. An older file lacks some."""
+    rows: list[dict[str, Any]] = _read_table(
+        path, [*names, *(f"turns.list.element.{name}" for name in of_turns)]
+    ).to_pylist()
+    return rows
+
+
+def _read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
+    try:
+        with pq.ParquetFile(path) as file:
+            require(
+                {"group", "episode", "turns"} <= set(file.schema_arrow.names), f"{path} holds no episodes of a run."
+            )
+            return file.read(columns)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"Cannot read the episodes in {path}: {error}") from error
+
+
+def _group_of(row: dict[str, Any]) -> tuple[int, int, int, str]:
+    return row["group"], row["task"], row["seed"], row.get("part", "")
+
+
+def _write_images(folder: Path, images: Images, writer: str) -> None:
+    """Two ranks may write the same image at once, so each has its own partial file."""
+    for name, image in images.items():
+        if not (folder / name).exists():
+            folder.mkdir(exist_ok=True)
+            with (partial := folder / f".{writer}").open("wb") as file:
+                file.write(image)
+                file.flush()
+                os.fsync(file.fileno())  # A later step that finds the name does not write it again.
+            partial.replace(folder / name)
+
+
+def _read_image(folder: Path, name: str) -> bytes:
+    if not (NAME.fullmatch(name) and (folder / name).is_file()):
+        raise InputError(f"The episodes show the image {name}, and {folder} does not hold it.")
+    return (folder / name).read_bytes()
+
+
+def _encode_credit(credit: TurnCredit) -> dict[str, Any]:
+    return credit | {"details": json.dumps(credit["details"], ensure_ascii=False) if "details" in credit else None}
+
+
+def _decode_credit(turn: dict[str, Any]) -> TurnCredit:
+    details = {"details": json.loads(turn["details"])} if turn.get("details") else {}
+    return {"advantage": turn["advantage"], "parts": dict(turn["parts"])} | details
+
+
+def _encode(record: Episode | Turn, as_json: tuple[str, ...]) -> dict[str, Any]:
+    fields = vars(record)
+    return fields | {name: json.dumps(fields[name], ensure_ascii=False, default=vars) for name in as_json}
+
+
+def _decode(kind: type[Any], row: dict[str, Any], as_json: tuple[str, ...]) -> dict[str, Any]:
+    names = (name for name in kind.__dataclass_fields__ if name in row)
+    return {name: json.loads(row[name]) if name in as_json else row[name] for name in names}

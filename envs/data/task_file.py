@@ -1,0 +1,111 @@
+"""A user's own tasks, one for each record of a file, in the data set's own splits or with a holdout by content."""
+
+import base64
+import json
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from counterturn.envs.core.errors import InputError, require, suggest
+from counterturn.envs.core.protocol import Split
+from counterturn.envs.core.seeds import derive_seed
+from counterturn.envs.core.sharing import shared
+from counterturn.envs.core.speech import storable
+from counterturn.envs.data.files import Record
+from counterturn.envs.data.records import SEPARATED, SPLIT, DataSet, column_key, is_empty
+from counterturn.envs.data.sheets import NO_TITLE
+from counterturn.envs.data.splits import TaskList, split_by_content
+from counterturn.envs.data.table import one_line
+
+BYTES = "counterturn:bytes"
+"""The one key of a JSON object that stands for bytes, such as an image in Parquet."""
+
+
+class Task(dict[str, Any]):
+    """A record whose fields are found whatever the case, spaces and underscores of their names."""
+
+    def __missing__(self, name: str) -> Any:
+        if (own := self._spelling(name)) is None:
+            raise KeyError(f"The task has no field {name}. {suggest(str(name), self)}")
+        return self[own]
+
+    def __contains__(self, name: object) -> bool:
+        return self._spelling(name) is not None
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def _spelling(self, name: object) -> str | None:
+        return next((own for own in self if column_key(str(own)) == column_key(str(name))), None)
+
+
+@dataclass(frozen=True)
+class TaskFile:
+    """The tasks of a file or folder by their numbers."""
+
+    _texts: list[str]
+    """As JSON, which no episode can change."""
+    _identities: list[int]
+    _splits: list[str]
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, task: int) -> Record:
+        return Task(json.loads(self._texts[task], object_hook=_with_bytes))
+
+    def split(self, split: Split, holdout: float = 0.1) -> TaskList:
+        """Returns the numbers of a split's tasks: the data set's own, or if it has none, by a holdout of this share.
+
+        Tasks that agree in the needed fields, or else in all, are never on both sides.
+        """
+        return split_by_content(self._identities, split, holdout, self._splits)
+
+
+def read_tasks(path: Path | str, needs: Sequence[str] = ()) -> TaskFile:
+    """A table's records by number, each as a dict. Every one must fill the fields that it `needs`.
+
+    The instances of an environment in a process share what is read.
+    """
+    return _read(Path(path), (needs,) if isinstance(needs, str) else tuple(needs))
+
+
+@shared
+def _read(path: Path, needs: tuple[str, ...]) -> TaskFile:
+    texts, data = [], DataSet(path, needs=needs)
+    for where, found in data:
+        record = Task(found)
+        for name in needs:
+            if is_empty(record.get(name)):
+                advice = (
+                    ""
+                    if name in record
+                    else f" {suggest(name, record):.500}{NO_TITLE * (path.suffix.lower() in SEPARATED)}"
+                )
+                raise InputError(f"{where} has no {name}.{advice}")
+        # A table's export gives each task the fields of all, with nulls.
+        task = {name.strip(): value for name, value in found.items() if isinstance(value, str) or not is_empty(value)}
+        texts.append(storable(json.dumps(task, ensure_ascii=False, default=_as_json)))
+    require(texts, f"{path} has no tasks.")
+    has_split_column = data.has_split_column
+    return TaskFile(texts, [_identity(text, needs, has_split_column) for text in texts], data.splits)
+
+
+def _as_json(value: object) -> object:
+    return {BYTES: base64.b64encode(value).decode()} if isinstance(value, bytes) else str(value)
+
+
+def _with_bytes(value: Record) -> object:
+    return base64.b64decode(value[BYTES]) if BYTES in value else value
+
+
+def _identity(text: str, needs: tuple[str, ...], has_split_column: bool) -> int:
+    """Hashes a task, whatever the file's format, the order of the fields, the spelling of accents and its split."""
+    task = json.loads(text, object_pairs_hook=lambda pairs: {k: own for k, own in sorted(pairs) if not is_empty(own)})
+    fields, counted = {column_key(name): value for name, value in task.items()}, set(map(column_key, needs))
+    if has_split_column:
+        fields.pop(SPLIT, None)
+    texts = (f"{key}={one_line(fields.get(key))}" for key in counted or fields)
+    return derive_seed(*sorted(unicodedata.normalize("NFC", own) for own in texts))

@@ -1,0 +1,129 @@
+"""The other end of a `Remote`. It needs nothing but the standard library."""
+
+import asyncio
+import base64
+import dataclasses
+import enum
+import inspect
+import json
+import os
+import queue
+import signal
+import socket
+import threading
+import types
+import typing
+from pathlib import Path
+from typing import Any
+
+from counterturn.envs.core.errors import HelperError, InputError
+from counterturn.envs.core.faults import is_infrastructure
+from counterturn.envs.core.llm import Line
+from counterturn.envs.core.protocol import LINE, Environment, Start, Step
+from counterturn.envs.core.reads import RECORDING, start_recording
+from counterturn.envs.hosting.plugins import ENVIRONMENTS, find_class
+from counterturn.envs.hosting.results import checked
+from counterturn.envs.hosting.tracebacks import cause_of, explained
+from counterturn.envs.hosting.writes import VARIABLE, report_writes
+
+PLAIN = {kind.__name__: kind for kind in (str, int, float, bool, Path, list, tuple)}
+"""The types of keys that the other side checks."""
+BYTES = "counterturn:base64"
+"""The one key of a JSON object that stands for an image."""
+
+
+def _kind(hint: Any) -> Any:
+    """A field's type, less its `| None` and its items' types."""
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        kinds = [own for own in typing.get_args(hint) if own is not type(None)]
+        return _kind(kinds[0]) if len(kinds) == 1 else Any
+    return typing.get_origin(hint) or hint
+
+
+def _keys(kind: type) -> dict[str, Any]:
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    hints = typing.get_type_hints(kind)
+    return {own.name: hints[own.name] for own in fields if own.init}
+
+
+def _plain_type(hint: Any) -> list[str]:
+    """The names of a type and of its items', each empty unless it is plain."""
+    items = {own for own in typing.get_args(hint) if own is not ...}
+    kinds = [_kind(hint), items.pop() if len(items) == 1 else Any]
+    return [own.__name__ if own in PLAIN.values() else "" for own in kinds]
+
+
+def _typed(kind: Any, value: Any) -> Any:
+    """Undoes what JSON did."""
+    converts = kind in (Path, tuple) or (isinstance(kind, type) and issubclass(kind, enum.Enum))
+    return kind(value) if converts and value is not None else value
+
+
+def _as_json(value: object) -> dict[str, str]:
+    if not isinstance(value, bytes):
+        raise TypeError(f"{value!r:.80} is not JSON data.")
+    return {BYTES: base64.b64encode(value).decode()}
+
+
+def from_json(value: dict[str, Any]) -> Any:
+    return base64.b64decode(value[BYTES]) if BYTES in value else value
+
+
+class _Child:
+    def __init__(self) -> None:
+        self._environment: Environment | None = None
+        report_writes(os.environ.get(VARIABLE))
+        self._reads = start_recording()
+        self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+
+    def answer(self, request: dict[str, Any]) -> Any:
+        method = request["method"]
+        if "name" in request:
+            kind = find_class(request["name"], ENVIRONMENTS, Environment)
+            keys = _keys(kind)
+            if method == "keys":
+                return {key: _plain_type(own) for key, own in keys.items()}
+            self._environment = kind(
+                **{key: _typed(_kind(keys[key]), value) for key, value in request["options"].items()}
+            )
+        if method == "reads":
+            return [list(paths) for paths in vars(self._reads).values()]
+        if method == "step":  # Only what is read at the start ties a run to its data.
+            RECORDING.set(None)
+        if method == "close" and not self._environment:
+            return None
+        if "line" in request:
+            setattr(self._environment, LINE, Line(**request["line"]))
+        member = getattr(self._environment, method)
+        result = member(*request["arguments"]) if callable(member) else member
+        result = checked(method, self._loop.run_until_complete(result) if inspect.isawaitable(result) else result)
+        if method in ("tasks", "helper_roles"):
+            return list(map(int if method == "tasks" else str, result))
+        if method == "rank":
+            return list(map(vars, result))
+        return vars(result) if isinstance(result, Start | Step) else None if method in ("close", "restore") else result
+
+
+def serve(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    connection, child = socket.socket(fileno=descriptor), _Child()
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def listen() -> None:
+        """On a thread, so that the sandbox's death is noticed during a step too."""
+        try:
+            for line in connection.makefile("rb"):
+                requests.put(line)
+        finally:
+            os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        try:
+            reply = json.dumps({"result": child.answer(json.loads(requests.get()))}, default=_as_json)
+        except BaseException as error:  # No signal of the terminal reaches this process, so any of them is the code's.
+            ours = isinstance(error, InputError | HelperError)
+            kind = type(error).__name__ if ours else "RunError" if is_infrastructure(error) else "EnvironmentCrash"
+            reply = json.dumps({"error": explained(error) if ours else cause_of(error), "kind": kind})
+        connection.sendall(reply.encode() + b"\n")

@@ -1,0 +1,154 @@
+"""An environment that lives in a subprocess, under another interpreter."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from counterturn.envs.core.errors import HelperError, InputError, RunError, UnusableReply
+from counterturn.envs.core.faults import EnvironmentCrash, EnvironmentKilled
+from counterturn.envs.core.protocol import LINE, Environment, Message, Rewriting, Split, Start, Step
+from counterturn.envs.hosting.child import from_json
+
+BOOT = """
+import sys
+sys.path[:] = filter(None, sys.path)  # The current folder's files must not pass for packages.
+import importlib.util, types
+if sys.version_info < (3, 10):
+    sys.exit("env.python needs Python 3.10 or newer.")
+package = sys.modules["counterturn"] = types.ModuleType("counterturn")
+package.__path__ = []
+spec = importlib.util.spec_from_file_location("counterturn.envs", sys.argv[1])
+package.envs = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(package.envs)
+importlib.import_module("counterturn.envs.hosting.child").serve(int(sys.argv[2]))
+"""
+"""Lends this folder to an interpreter in which Counterturn is not installed."""
+ERRORS = {kind.__name__: kind for kind in (InputError, HelperError, UnusableReply, EnvironmentCrash)}
+
+
+class Remote(Environment):
+    """Its methods block, and `kill` may be called from any thread."""
+
+    def __init__(self, python: str, name: str, options: dict[str, Any]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs, ours:
+            command = [python, "-c", BOOT, str(Path(__file__).parents[1] / "__init__.py"), str(theirs.fileno())]
+            try:
+                self._process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()], start_new_session=True
+                )
+            except OSError as error:
+                raise InputError(f"Cannot run env.python={python}: {error.strerror}.") from error
+            self._pipe, self._python = ours.makefile("rwb"), python
+        self._unsent = {"name": name, "options": options}
+
+    @property
+    def replay_safe(self) -> bool:  # type: ignore[override]
+        return bool(self.call("replay_safe"))
+
+    @property
+    def reports_evidence(self) -> bool:  # type: ignore[override]
+        return bool(self.call("reports_evidence"))
+
+    def task_count(self) -> int:
+        count: int = self.call("task_count")
+        return count
+
+    def tasks(self, split: Split) -> Sequence[int]:
+        return list(self.call("tasks", split))
+
+    def shows_images(self) -> bool:
+        return bool(self.call("shows_images"))
+
+    def helper_roles(self) -> Sequence[str]:
+        return list(self.call("helper_roles"))
+
+    def reset(self, task: int, seed: int) -> Start:
+        self._lend_line()
+        return Start(**self.call("reset", task, seed))
+
+    def ranks_groups(self) -> bool:
+        return bool(self.call("ranks_groups"))
+
+    def rank(self, task: int, seed: int, conversations: list[list[Message]]) -> list[Step]:
+        self._lend_line()
+        return [Step(**own) for own in self.call("rank", task, seed, conversations)]
+
+    def step(self, action: Message) -> Step:
+        fields = self.call("step", action)
+        return Rewriting(**fields) if "history" in fields else Step(**fields)
+
+    def cut_short(self) -> Step:
+        return Step(**self.call("cut_short"))
+
+    def lowest_reward(self) -> float:
+        return float(self.call("lowest_reward"))
+
+    def demonstrate(self, messages: list[Message], seed: int) -> str:
+        return str(self.call("demonstrate", messages, seed))
+
+    def gold_answer(self) -> str:
+        return str(self.call("gold_answer"))
+
+    def snapshot(self) -> Any:
+        return self.call("snapshot")
+
+    def restore(self, snapshot: Any) -> None:
+        self.call("restore", snapshot)
+
+    def close(self) -> None:
+        processes = self._descendants()
+        try:
+            if self._process.poll() is None and "name" not in self._unsent:
+                self.call("close")
+        finally:
+            self.kill(processes)
+            with suppress(OSError):
+                self._pipe.close()
+
+    def kill(self, known: Sequence[psutil.Process] = ()) -> None:
+        """With every process that it started."""
+        if self._process.returncode is None:
+            processes = [*known, *self._descendants()]
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.kill()
+            self._process.wait()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        request, self._unsent, line = self._unsent | {"method": method, "arguments": arguments}, {}, b""
+        with suppress(OSError):
+            self._pipe.write(json.dumps(request, default=str).encode() + b"\n")
+            self._pipe.flush()
+            line = self._pipe.readline()
+        if not line:
+            self.kill()
+            # An exit or a segmentation fault is the doing of its own code. These two signals come from outside.
+            killed = self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
+            message = f"The environment's process under {self._python} ended during {method}."
+            raise (EnvironmentKilled if killed else EnvironmentCrash)(message)
+        reply = json.loads(line, object_hook=from_json)
+        if "error" in reply:
+            raise ERRORS.get(reply["kind"], RunError)(reply["error"])
+        return reply["result"]
+
+    def _lend_line(self) -> None:
+        if line := getattr(self, LINE, None):
+            self._unsent["line"] = {"url": line.url, "roles": line.roles}
+
+    def _descendants(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return (
+                psutil.Process(self._process.pid).children(recursive=True) if self._process.returncode is None else []
+            )
+        return []

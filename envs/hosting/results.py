@@ -1,0 +1,117 @@
+"""Checks what an environment's methods return."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from counterturn.envs.core.images import Images, named
+from counterturn.envs.core.protocol import Message, Rewriting, Start, Step
+from counterturn.envs.hosting.plain import Copier
+
+EXPECTED = {"reset": Start, "step": Step, "cut_short": Step, "demonstrate": str, "gold_answer": str}
+LARGEST_REWARD = 1e18
+"""Beyond this, the square of an advantage would overflow float32."""
+
+
+def checked(method: str, result: Any) -> Any:
+    """Returns what an environment's method returned, as a copy in plain data. What cannot be stored raises here."""
+    if method == "rank":
+        if not (isinstance(result, list) and all(isinstance(own, Step) for own in result)):
+            raise TypeError(f"rank must return a list of Steps, and returned {result!r:.80}.")
+        return [checked("step", own) for own in result]
+    expected, copier = EXPECTED.get(method, object), Copier()
+    if not isinstance(result, expected):
+        raise TypeError(f"{method} must return a {expected.__name__}, and returned {result!r:.80}.")
+    if isinstance(result, Start):
+        if not result.messages:
+            raise ValueError("reset must give at least one message.")
+        return Start(_messages(result.messages, copier), _tools(result.tools, copier))
+    if isinstance(result, Step):
+        return _step(result, copier)
+    if method == "lowest_reward":
+        return _reward(result)
+    if method == "snapshot":  # It is not stored, and `restore` must get back the same types.
+        return json.loads(json.dumps(result))
+    return copier.copy(result) if expected is str else result
+
+
+def _step(step: Step, copier: Copier) -> Step:
+    if not isinstance(info := copier.copy(step.info), dict):
+        raise TypeError(f"info must be a dict, not {step.info!r:.80}.")
+    if isinstance(step, Rewriting):
+        step = replace(step, history=_messages(step.history, copier), tools=_tools(step.tools, copier))
+    return replace(
+        step,
+        observation=_messages(step.observation, copier),
+        reward=_reward(step.reward),
+        done=bool(step.done or step.truncated or step.forfeit),
+        success=bool(step.success),
+        info=info,
+        metrics={copier.copy(str(name)): _metric(value) for name, value in step.metrics.items()},
+        truncated=bool(step.truncated),
+        forfeit=bool(step.forfeit),
+    )
+
+
+def _reward(value: Any) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"a reward must be a number, not {value!r:.80}.")
+    if not abs(reward := float(value)) <= LARGEST_REWARD:
+        raise ValueError(f"the reward {reward} is not finite, or is larger than {LARGEST_REWARD:g}.")
+    return reward
+
+
+def _metric(value: Any) -> float:
+    """One that is missing or too large for a float is NaN, which is stored and left out of the means."""
+    with suppress(OverflowError):
+        return math.nan if value is None else float(value)
+    return math.nan
+
+
+def _tools(tools: list[dict[str, Any]] | None, copier: Copier) -> list[dict[str, Any]]:
+    plain = copier.copy(tools or [])
+    if not (isinstance(plain, list) and all(isinstance(own, dict) for own in plain)):
+        raise TypeError(f"tools must be a list of JSON schemas, not {tools!r:.80}.")
+    return plain
+
+
+def _messages(messages: list[Message], copier: Copier) -> list[Message]:
+    messages = list(messages) if isinstance(messages, Iterator) else messages
+    if not (isinstance(messages, list | tuple) and all(map(_is_message, messages))):
+        raise TypeError(f'Messages must be a list of dicts with a "role" and a text "content", not {messages!r:.80}.')
+    return [
+        copier.copy(own | {"images": None}) | _files(own) if _has_files(own) else copier.copy(own) for own in messages
+    ]
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+
+
+def _has_files(message: Message) -> bool:
+    """JSON data under that key is the environment's own, and is passed on."""
+    images = message.get("images")
+    if isinstance(images, list | tuple):
+        return any(not isinstance(image, str | dict) for image in images)
+    return isinstance(images, bytes | bytearray)
+
+
+def _files(message: Message) -> Message:
+    if not all(isinstance(image, bytes) for image in message["images"]):
+        raise TypeError('A message\'s "images" must be a list of PNG or JPEG files as bytes.')
+    return {"images": list(message["images"])}
+
+
+def has_images(result: Any) -> bool:
+    messages = result.messages if isinstance(result, Start) else result.observation if isinstance(result, Step) else ()
+    return any(map(_has_files, messages))
+
+
+def with_named_images(result: Start | Step, images: Images) -> Start | Step:
+    """With a name in place of each image, which `images` gains."""
+    if isinstance(result, Start):
+        return replace(result, messages=named(result.messages, images))
+    return replace(result, observation=named(result.observation, images))

@@ -1,0 +1,1 @@
+"""Converts between chat messages and token ids through the model's chat template."""

@@ -1,0 +1,44 @@
+"""Gives a message another role where the chat template would skip, repeat, move or refuse it."""
+
+import itertools
+from collections.abc import Iterator
+
+from counterturn.envs.core.protocol import Message
+
+CHANGES = ("developer", "other", "tool", "join", "system")
+"""The changes that can be made, from the mildest on.
+
+`developer` makes those messages system messages. `other` gives the user the late system messages and those of unknown
+roles, `tool` the tool results, and `system` the system prompt. `join` merges neighbouring messages of the user.
+"""
+
+
+def choices(messages: list[Message]) -> Iterator[tuple[str, ...]]:
+    """Yields the sets of changes that could help these messages, the mildest first, beginning with none."""
+    roles = {message["role"] for message in messages}
+    unneeded = {"developer", "tool"} - roles | (set() if roles & {"system", "developer"} else {"system"})
+    useful = [change for change in reversed(CHANGES) if change not in unneeded]
+    for chosen in itertools.product((False, True), repeat=len(useful)):
+        yield tuple(itertools.compress(useful, chosen))
+
+
+def recast(messages: list[Message], changes: tuple[str, ...]) -> list[Message]:
+    """Returns the messages with the changes made. All their text and images are kept, in order."""
+    result: list[Message] = []
+    for message in messages:
+        role = "system" if message["role"] == "developer" and "developer" in changes else message["role"]
+        kind = role if role in ("user", "assistant", "tool") or (role == "system" and not result) else "other"
+        if kind in changes:
+            message = {"role": "user"} | {key: message[key] for key in ("content", "images") if key in message}
+        else:
+            message = message | {"role": role}
+        if "join" in changes and result and result[-1]["role"] == message["role"] == "user":
+            result[-1] = _joined(result[-1], message)
+        else:
+            result.append(message)
+    return result
+
+
+def _joined(first: Message, second: Message) -> Message:
+    images = [*(first.get("images") or []), *(second.get("images") or [])]
+    return first | {"content": f"{first['content']}\n\n{second['content']}"} | ({"images": images} if images else {})

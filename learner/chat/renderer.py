@@ -1,0 +1,286 @@
+"""Turns messages into token ids through the model's own chat template. Sampled ids are never encoded again."""
+
+import functools
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from counterturn.credit.core.protocol import Probe
+from counterturn.envs.core.episode import Episode, Group, Turn
+from counterturn.envs.core.errors import InputError, RunError, require
+from counterturn.envs.core.images import names_in, with_content
+from counterturn.envs.core.protocol import Message, Start
+from counterturn.envs.core.window import WHOLE, Window
+from counterturn.envs.toolkit.calls import CLOSE, OPEN
+from counterturn.learner.chat.byte_cache import byte_cached
+from counterturn.learner.chat.replies import Replies
+from counterturn.learner.chat.template import ACTION, ASSISTANT, CONTENT, QUESTION, ChatTemplate
+from counterturn.learner.chat.tool_calls import Syntax, Tools
+from counterturn.learner.control_tokens import THINK, THOUGHT
+from counterturn.learner.model.loading import ModelOptions, load_config, load_sight, load_stops, load_tokenizer
+from counterturn.learner.tree.prefix_tree import Text, shared_length
+from counterturn.learner.vision.processor import CANNOT_SEE, Sight
+
+CHARACTERS_PER_TOKEN = 8
+"""Few texts have more, so a text with more characters than this for each position is measured before it is encoded."""
+
+
+class TooLong(InputError):
+    """A text is so far beyond the context that it was not tokenised."""
+
+
+class Chat:
+    """Gives the token ids of a model's contexts and actions, and reads the actions that it samples.
+
+    Control tokens come only from the chat template and from the policy's own replies. The ids have marks in place of
+    the placeholders of images.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: dict[str, Any] | None = None,
+        stops: Sequence[int] = (),
+        sight: Sight | None = None,
+        positions: int | None = None,
+    ) -> None:
+        self.tokenizer, self.sight, self._positions = tokenizer, sight, positions
+        self._template = ChatTemplate(tokenizer, template or {}, sight)
+        self._controls, self._replies = self._template.controls, Replies(self._template)
+        self._encoded = byte_cached(self._tokenize)
+        ends = [*self.encode(self._replies.end)[-1:], tokenizer.eos_token_id, *stops]
+        self.stops = tuple(dict.fromkeys(token for token in ends if token is not None))
+        """The ids that end an action."""
+        self._reply_tags = {THINK, THOUGHT, OPEN, CLOSE} | {
+            own.content
+            for own in tokenizer.added_tokens_decoder.values()
+            if not (own.special or own.content in self._template.source or own.content.startswith(("<|", "<\uff5c")))
+        }
+        """The control tokens that belong inside a reply, such as an `<answer>` that a user added to the tokenizer."""
+
+    @classmethod
+    def load(cls, model: ModelOptions) -> "Chat":
+        """Reads a model's tokenizer, chat template, end tokens and image processor."""
+        tokenizer = load_tokenizer(model.path)
+        sight = load_sight(model.path, model.images, tokenizer)
+        positions = getattr(load_config(model.path).get_text_config(), "max_position_embeddings", None)
+        return cls(tokenizer, model.template, load_stops(model.path), sight, positions)
+
+    def marked(self, episode: Episode) -> Episode:
+        """Returns a copy of an episode whose contexts tell its images apart."""
+        if not any(turn.images for turn in episode.turns):
+            return episode
+        if not self.sight:
+            raise InputError(CANNOT_SEE)
+        return self.sight.marked_episode(episode)
+
+    def unmark(self, episode: Episode, turn: Turn) -> None:
+        """Leaves a turn whose context has just been set with the model's own ids, and the names of its images."""
+        if self.sight:
+            self.sight.unmark(turn, names_in(episode.messages()))
+
+    def encode(self, text: str) -> list[int]:
+        """Tokenises trusted text, in which a control token counts as one unless it is escaped."""
+        return self._encoded(text).tolist()
+
+    def message(self, action: list[int], tools: Tools | None = None, turn: int = 0) -> Message:
+        """Returns a sampled action as the environment reads it. A call inside the reasoning is no call."""
+        return self._replies.read(self._decode(action[:-1] if action[-1] in self.stops else action), tools, turn)
+
+    @property
+    def call_syntax(self) -> Syntax | None:
+        """How to read tool calls. It is None if the template writes none, or writes them in an unknown way."""
+        return self._replies.call_syntax
+
+    @property
+    def writes_calls(self) -> bool:
+        """Whether the template writes an assistant's tool calls at all."""
+        return self._replies.call_examples is not None
+
+    def appends(self, tools: Tools) -> bool:
+        """Says whether the template lets a context grow from the one before. Otherwise it must be rendered afresh."""
+        return self._replies.appends(bool(tools))
+
+    def next_context(self, episode: Episode, tokens: list[int], hidden: int = 0, limit: int | None = None) -> list[int]:
+        """Returns what the policy sees next, given the last turn's context and action, less the first `hidden` turns.
+
+        It raises `TooLong` if the new messages are far beyond `limit` tokens, or by default the model's positions.
+        """
+        seen = _with_cue(episode.turns[-1].observation if episode.turns else episode.prompt, episode.cue)
+        self._require_room("".join(message["content"].strip() for message in seen), limit)
+        return self._context(episode, len(episode.turns) - 1, hidden, tokens, seen, [])
+
+    def following(self, prompt: Start, sampled: list[int], messages: list[Message]) -> list[int]:
+        """Returns the ids that put `messages` after a reply, and open the next one."""
+        # A template that moves the system prompt or the tools to the last message would show them a second time.
+        return self._following(prompt if self.appends(prompt.tools) else Start(QUESTION), sampled, messages, [])
+
+    def action(self, message: Message, episode: Episode) -> list[int]:
+        """Returns the ids of a next action that no sampler wrote."""
+        return self.encode(self._action_text(message, episode.messages()))
+
+    def probes(self, group: Group, probes: Sequence[Probe]) -> Iterator[Text]:
+        """Each probe's edited history, rendered as the sampler would have seen it, then the ids to score.
+
+        Episodes with images must be `marked`.
+        """
+        asked = {probe.episode for probe in probes}
+        contexts = {index: list(group.episodes[index].contexts()) for index in asked}
+        for probe in probes:
+            episode = group.episodes[probe.episode]
+            if not -(probe.contents is None) <= probe.turn < len(episode.turns) - (probe.text is None):
+                raise RunError(
+                    f"{probe} asks about a turn that an episode of {len(episode.turns)} turns does not have."
+                )
+            turn, after = episode.turns[probe.turn], episode.turns[min(probe.turn + 1, len(episode.turns) - 1)]
+            seen = turn.observation if probe.turn >= 0 else episode.prompt
+            observation, pieces = self._within_reach(probe.edited(seen)), []
+            if probe.same_length and (probe.contents is not None or not names_in(seen)):
+                pieces = [self._fitted(new, old) for new, old in zip(observation, seen, strict=True)]
+                observation = [with_content(message, CONTENT) for message in observation]
+            tokens = contexts[probe.episode][probe.turn] + turn.written()
+            observation = _with_cue(observation, episode.cue if probe.text is None else "")
+            context = self._context(episode, probe.turn, after.hidden, tokens, observation, pieces)
+            if probe.text is None:
+                yield Text(np.array(context + after.written()), np.array(after.positions(len(context))))
+            else:
+                lead, tags = (self._replies.lead, self._reply_tags) if probe.as_reply else ("", set())
+                yield Text.of(context + self.encode(lead), self.encode(self._controls.escape(probe.text, tags)))
+
+    def tokenize(self, episode: Episode, limit: int | None = None, window: Window = WHOLE) -> None:
+        """Gives ids to the turns of an episode that no sampler wrote, such as a transcript."""
+        tokens: list[int] = []
+        episode.rerendered = True
+        for index, turn in enumerate(episode.turns):
+            context, turn.hidden = window.fit(episode.turns[:index], functools.partial(self._before, episode, index))
+            history = episode.shown(index, turn.hidden).messages
+            prompt, text = self._render(history, episode.tools, episode), self._action_text(turn.message, history)
+            both = self.encode(prompt + text)
+            # Encoded in place, an action gets no space that a tokenizer puts at the start of a text.
+            turn.action = both[len(context) :] if both[: len(context)] == context else self.encode(text)
+            set_context(turn, context, tokens)
+            self.unmark(episode, turn)
+            tokens = context + turn.action
+            require(
+                limit is None or len(tokens) <= limit,
+                f"Turn {index + 1} ends at token {len(tokens)}, and the model has {limit} positions.",
+            )
+
+    def _before(self, episode: Episode, index: int, hidden: int) -> list[int]:
+        return self.encode(self._render(episode.shown(index, hidden).messages, episode.tools, episode))
+
+    def _action_text(self, message: Message, history: list[Message]) -> str:
+        return self._replies.write(self._escaped(message, None), bool(history) and history[-1]["role"] == "tool")
+
+    def _following(
+        self, prompt: Start, sampled: list[int], messages: list[Message], pieces: Sequence[list[int]]
+    ) -> list[int]:
+        text = self._render([*prompt.messages, ASSISTANT, *messages], prompt.tools)
+        ids = self._splice(text.split(ACTION, 1)[1], pieces)
+        if sampled[-1] not in self.stops:  # Where the reply was cut, the template's own closing stays.
+            return ids
+        if self._replies.end:
+            return ids[len(self.encode(self._replies.closing)) :]
+        return ids[1:] if ids[:1] == sampled[-1:] else ids  # The next role's own token ended the reply.
+
+    def _context(
+        self, episode: Episode, index: int, hidden: int, tokens: list[int], seen: list[Message], pieces: list[list[int]]
+    ) -> list[int]:
+        """The context had turn `index` got `seen`, with `pieces` in place of each `CONTENT`. Turn -1 got the prompt."""
+        if index < 0:
+            return self._splice(self._render(seen, episode.tools), pieces)
+        if (turn := episode.turns[index]).history is not None:
+            return self._splice(self._render(turn.history + seen, turn.tools, episode), pieces)
+        if not episode.rerendered:
+            return tokens + self._following(episode.shown(index, hidden=index), turn.action, seen, pieces)
+        before = episode.shown(index, hidden)
+        return self._splice(self._render([*before.messages, turn.message, *seen], before.tools, episode), pieces)
+
+    def _fitted(self, new: Message, old: Message) -> list[int]:
+        ids, real = (self.encode(self._controls.escape(own["content"])) for own in (new, self._within_reach([old])[0]))
+        length = len(real)
+        if names_in([old]):  # With what the template puts around each.
+            whole, bare = (self._render([own | QUESTION[0]], []) for own in (old, {}))
+            length += len(self.encode(whole)) - len(self.encode(bare))
+        return (ids + ids[-1:] * length)[:length]
+
+    def _splice(self, text: str, pieces: Sequence[list[int]]) -> list[int]:
+        first, *rest = text.rsplit(CONTENT, len(pieces))
+        return self.encode(first) + [
+            i for piece, after in zip(pieces, rest, strict=True) for i in piece + self.encode(after)
+        ]
+
+    def _render(self, messages: list[Message], tools: Tools, episode: Episode | None = None) -> str:
+        self._require_room("".join(own["content"].strip() for own in messages if own["role"] != "assistant"))
+        turns = {turn.message["content"]: turn for turn in episode.turns} if episode else {}
+        escaped = [
+            self._escaped(own, turns.get(own["content"])) if own["role"] == "assistant" else own for own in messages
+        ]
+        return self._template.render(escaped, tools)
+
+    def _escaped(self, message: Message, turn: Turn | None) -> Message:
+        """Escapes an assistant's content, except for the tags of a reply and the tokens that its turn sampled."""
+        content, keep = message["content"], {THINK, THOUGHT} - self._controls.ids.keys()
+        action = turn.action[turn.guidance_tokens :] if turn else []
+        action = action[:-1] if action and action[-1] in self.stops else action
+        for name in self._controls.spelled_in(content) - keep:
+            sampled = action.count(self._controls.ids[name])
+            # Counting settles the usual case, of the reasoning's own tags, without decoding every earlier turn.
+            counted = name in (THINK, THOUGHT) and content.count(name) <= sampled + self._replies.opened.count(name)
+            if counted or ((sampled or name in self._reply_tags) and self._decode(action).count(name) <= sampled):
+                keep.add(name)
+        if not (turn and turn.logprobs) and _mentions_reasoning_tags(content):
+            keep -= {THINK, THOUGHT}
+        keep.discard(self.sight.placeholder if self.sight else "")  # Only an image stands behind that token.
+        return message | {"content": self._controls.escape(content, keep)}
+
+    def _within_reach(self, observation: list[Message]) -> list[Message]:
+        """Empties an observation that is `TooLong`. It ended its episode, and the policy never saw it."""
+        try:
+            self._require_room("".join(message["content"].strip() for message in observation))
+        except TooLong:
+            return [with_content(message, "") for message in observation]
+        return observation
+
+    def _require_room(self, text: str, limit: int | None = None) -> None:
+        """Tokenises ever longer starts of a long text, and raises `TooLong` once one fills the context twice over."""
+        if not (limit := limit or self._positions):
+            return
+        size = limit * CHARACTERS_PER_TOKEN
+        while size < len(text):
+            if len(self._controls.encode(text[:size].encode(errors="replace").decode())) > 2 * limit:
+                raise TooLong(f"A text of {len(text)} characters is far more than the context's {limit} tokens.")
+            size *= 2
+
+    def _decode(self, ids: list[int]) -> str:
+        text: str = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return text
+
+    def _tokenize(self, text: str) -> "array[int]":
+        self._require_room(text)
+        text, names = self.sight.spelled(text) if self.sight else (text, [])
+        ids = self._controls.encode(text)
+        return array("q", self.sight.marked(ids, names) if self.sight else ids)
+
+
+def _mentions_reasoning_tags(content: str) -> bool:
+    """Says whether `<think>` first comes after other text. A template would take all that text for reasoning."""
+    before, tag, _ = content.partition(THINK)
+    return bool(tag and before.strip()) and THOUGHT not in before
+
+
+def _with_cue(messages: list[Message], cue: str) -> list[Message]:
+    """Some templates refuse two messages of the user in a row."""
+    if not cue:
+        return messages
+    if messages and messages[-1]["role"] == "user":
+        return [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}\n\n{cue}"}]
+    return [*messages, {"role": "user", "content": cue}]
+
+
+def set_context(turn: Turn, context: list[int], previous: list[int]) -> None:
+    """Stores a turn's context as its difference from the previous turn's context and action."""
+    turn.kept = shared_length(context, previous)
+    turn.suffix = context[turn.kept :]

@@ -1,0 +1,1 @@
+"""Computes the policy loss of each token."""

@@ -1,0 +1,75 @@
+"""Qwen3.5's gated DeltaNet layer as a `Recurrence`. Its own forward pass would leak state from branch to branch."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers.activations import ACT2FN
+
+from counterturn.learner.model.backbone import language_model
+from counterturn.learner.tree.layout import Layout
+
+
+class DeltaNet:
+    """Its state is the last inputs of the short convolution, then the delta rule's matrix for each head."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._tail = (module.conv_kernel_size - 1, module.conv_dim)
+        self._matrix = (module.num_v_heads, module.head_k_dim, module.head_v_dim)
+        self._sizes = [torch.Size(shape).numel() for shape in (self._tail, self._matrix)]
+        self.state_size = sum(self._sizes)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, hidden_states: Tensor, layout: Layout, **_: Any) -> Tensor:
+        own = self._module
+        inputs = torch.cat([project(hidden_states) for project in (own.in_proj_qkv, own.in_proj_b, own.in_proj_a)], -1)
+        gate = own.in_proj_z(hidden_states)
+        with torch.autocast(inputs.device.type, enabled=False):
+            mixed = layout.recur(own.layer_idx, inputs, self)
+        normed = own.norm(mixed.reshape(-1, own.head_v_dim), gate.reshape(-1, own.head_v_dim))
+        out: Tensor = own.out_proj(normed.view_as(gate))
+        return out
+
+    def advance(self, inputs: Tensor, lengths: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        from transformers.models.qwen3_5 import modeling_qwen3_5 as rules
+
+        own, (rows, tokens, _) = self._module, inputs.shape
+        tail, matrix = states.split_with_sizes(self._sizes, 1)
+        qkv, write, decay = inputs.split_with_sizes([own.conv_dim, own.num_v_heads, own.num_v_heads], 2)
+
+        qkv = torch.cat([tail.unflatten(1, self._tail).to(qkv.dtype), qkv], 1)
+        last = lengths[:, None] + torch.arange(self._tail[0], device=lengths.device)
+        tail = qkv[torch.arange(rows, device=lengths.device)[:, None], last]
+        convolved = functional.conv1d(qkv.mT, own.conv1d.weight.to(qkv.dtype), groups=own.conv_dim).mT
+        q, k, v = ACT2FN[own.activation](convolved).split([own.key_dim, own.key_dim, own.value_dim], 2)
+        q, k = (
+            tensor.unflatten(2, (own.num_k_heads, -1)).repeat_interleave(own.num_v_heads // own.num_k_heads, 2)
+            for tensor in (q, k)
+        )
+
+        # Padding neither writes to the matrix nor decays it.
+        real = (torch.arange(tokens, device=lengths.device) < lengths[:, None])[..., None]
+        decoding = tokens == 1 and torch.is_inference_mode_enabled()
+        rule = rules.torch_recurrent_gated_delta_rule if decoding else rules.torch_chunk_gated_delta_rule
+        # The wrapper takes flash-linear-attention's kernel where that is installed, and a CPU cannot run it.
+        out, matrix = (rule if inputs.is_cuda else inspect.unwrap(rule))(
+            q,
+            k,
+            v.unflatten(2, (own.num_v_heads, -1)),
+            g=-own.A_log.float().exp() * functional.softplus(decay.float() + own.dt_bias) * real,
+            beta=write.sigmoid() * real,
+            initial_state=matrix.unflatten(1, self._matrix).contiguous(),
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        return out.flatten(2), torch.cat([tail.flatten(1).float(), matrix.flatten(1)], 1)
+
+
+def follow_layouts(model: Any) -> None:
+    """Makes the model's recurrent layers, if it has any, ask their `layout`."""
+    for layer in language_model(model).layers:
+        if hasattr(layer, "linear_attn"):
+            layer.linear_attn.forward = DeltaNet(layer.linear_attn).forward

@@ -1,0 +1,181 @@
+"""Loads Hugging Face models, and refuses to train those that tree attention would get wrong."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+
+from counterturn.envs.core.errors import InputError, require
+from counterturn.learner.model.backbone import towers
+from counterturn.learner.model.delta_net import follow_layouts
+from counterturn.learner.model.files import (
+    GENERATION_CONFIG,
+    PROCESSOR_FILES,
+    holder_of,
+    layers_of,
+    settings_files,
+    split_revision,
+)
+from counterturn.learner.model.lora import merge_adapter
+from counterturn.learner.tree.layout import IMPLEMENTATION
+from counterturn.learner.vision.processor import PROCESSORS, Sight
+
+TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "qwen3_vl_text")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    path: str = ""
+    """A Hugging Face model's or a peft adapter's folder, its name or `NAME@REVISION`, or `builtin:starter`."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What sampler and learner compute in: by default float32 on a CPU and bfloat16 on a GPU."""
+    history: Literal["append", "rerender"] = "append"
+    """`append` adds each turn to the tokens so far, if the chat template allows it. `rerender` runs it each turn."""
+    template: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the chat template, such as `enable_thinking`. One that it never reads is refused."""
+    images: dict[str, Any] = field(default_factory=dict)
+    """Settings of a vision-language model's image processor, such as `size`."""
+
+    def compute_dtype(self, device: str) -> torch.dtype:
+        bfloat16 = self.dtype == "bfloat16" or (self.dtype == "auto" and device == "cuda")
+        return torch.bfloat16 if bfloat16 else torch.float32
+
+
+def load_pretrained(loader: Callable[..., Any], path: str, **arguments: Any) -> Any:
+    """Calls one of transformers' `from_pretrained` on a folder, a name or `NAME@REVISION`."""
+    require(path, "No model is named. Set model.path to a Hugging Face model's folder or name.")
+    transformers.logging.disable_progress_bar()
+    name, revision = split_revision(path)
+    try:
+        return loader(name, revision=revision, trust_remote_code=False, **arguments)
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        if not Path(path).exists():
+            reason = f"there is no such folder, and the Hugging Face Hub gave no such model ({reason})"
+        raise InputError(f"Cannot load the model {path}: {reason}") from error
+
+
+def whole_config(path: str) -> Any:
+    """Each reading of a name asks the Hugging Face Hub."""
+    return load_pretrained(AutoConfig.from_pretrained, layers_of(path)[0])
+
+
+def load_config(path: str) -> Any:
+    """Of the language model, where the model also sees."""
+    return _language_config(whole_config(path))
+
+
+def _language_config(config: Any) -> Any:
+    return config.get_text_config() if config.model_type in ("qwen3_5", *PROCESSORS) else config
+
+
+def sees(config: Any) -> bool:
+    """Of Qwen3.5, only the language model is loaded."""
+    return config.model_type in PROCESSORS
+
+
+def load_sight(path: str, settings: Mapping[str, Any], tokenizer: Any = None) -> Sight | None:
+    if not sees(config := whole_config(path)):
+        require(not settings, f"model.images is set, and the model {path} does not see images.")
+        return None
+    tokenizer = tokenizer or load_tokenizer(path)
+    files = settings_files(path)
+    folder = next((str(files[name].parent) for name in PROCESSOR_FILES if name in files), path)
+    return Sight(folder, config, tokenizer.convert_ids_to_tokens(config.image_token_id), settings)
+
+
+def empty_model(path: str) -> Any:
+    """With the shapes of its weights, and no memory for them."""
+    with torch.device("meta"):
+        if sees(config := whole_config(path)):
+            return AutoModelForImageTextToText.from_config(config)
+        return AutoModelForCausalLM.from_config(_language_config(config))
+
+
+def load_tokenizer(path: str) -> Any:
+    holder = holder_of(path, "tokenizer_config.json")
+    tokenizer = load_pretrained(AutoTokenizer.from_pretrained, holder, config=whole_config(path))
+    require(tokenizer.chat_template, f"The model {path} has no chat template. Use a chat or instruct model.")
+    return tokenizer
+
+
+def load_stops(path: str) -> list[int]:
+    """Returns the end tokens in a model's generation settings. The file is optional, and nothing else is read."""
+    with suppress(InputError):
+        stops = load_pretrained(GenerationConfig.from_pretrained, holder_of(path, GENERATION_CONFIG)).eos_token_id
+        return [stops] if isinstance(stops, int) else list(stops or ())
+    return []
+
+
+def tree_obstacle(config: Any) -> str | None:
+    """Why tree attention would not be exact for a model, or None if it is."""
+    if config.model_type not in TREE_ARCHITECTURES:
+        return f"its architecture is {config.model_type}, and the prefix tree serves {', '.join(TREE_ARCHITECTURES)}"
+    if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
+        return "its rotary embedding changes with the longest sequence in a batch"
+    if getattr(config, "quantization_config", None):
+        return "its weights are quantised"
+    return None
+
+
+def require_tree(path: str) -> None:
+    obstacle = tree_obstacle(load_config(path))
+    require(obstacle is None, f"Cannot run the model {path}: {obstacle}.")
+
+
+def load_plain_model(path: str, dtype: torch.dtype) -> Any:
+    """Any causal language model, with its own attention."""
+    return _load(path, dtype, sees(whole_config(path)))
+
+
+def write_merged(path: str, dtype: torch.dtype, folder: Path) -> None:
+    """Writes the adapter at `path`, merged into its base model, as a plain Hugging Face folder."""
+    load_plain_model(path, dtype).save_pretrained(folder)
+    for name, file in settings_files(path).items():
+        if not (folder / name).exists():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, folder / name)
+
+
+def _load(path: str, dtype: torch.dtype, seeing: bool, **arguments: Any) -> Any:
+    """In evaluation mode: dropout would set the learner apart from the sampler."""
+    kind = AutoModelForImageTextToText if seeing else AutoModelForCausalLM
+    base, *adapters = layers_of(path)
+    model, report = load_pretrained(kind.from_pretrained, base, dtype=dtype, output_loading_info=True, **arguments)
+    missing = sorted(report["missing_keys"])
+    require(not missing, f"The model {path} lacks {len(missing)} weights, such as {', '.join(missing[:2])}.")
+    for adapter in adapters:
+        model = load_pretrained(partial(merge_adapter, model), adapter)
+    for parameter in model.parameters():  # They may be mapped from the model's file, and would change with it.
+        parameter.data = parameter.data.clone()
+    return model.eval()
+
+
+def load_model(path: str, dtype: torch.dtype) -> Any:
+    """Loads a model whose forward pass takes a `layout` in place of an attention mask.
+
+    For its export, it keeps `path` as `starting_path`, and the content of its other files as `starting_files`.
+    """
+    require_tree(path)
+    seeing = sees(whole_config(path))
+    attention = {"text_config": IMPLEMENTATION, "vision_config": "sdpa", "": "sdpa"} if seeing else IMPLEMENTATION
+    model = _load(path, dtype, seeing, attn_implementation=attention)
+    for tower in towers(model):
+        tower.requires_grad_(False)
+    follow_layouts(model)
+    model.starting_path = path
+    model.starting_files = {name: file.read_bytes() for name, file in settings_files(path).items()}
+    return model
+
+
+def trained_weights(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    """Tied ones come once."""
+    return {name: own for name, own in module.named_parameters() if own.requires_grad}

@@ -1,0 +1,1 @@
+"""Turns groups of episodes into a weight update. `step.py` is the place to start reading."""

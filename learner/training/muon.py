@@ -1,0 +1,45 @@
+"""Muon, for models that start from random weights. It leaves their plateaus in far fewer steps than Adam does.
+
+torch's own computes in bfloat16, which on a CPU takes several times as long as the rest of a step.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from counterturn.learner.training.optimizer import Optimizer, OptimizerOptions
+
+MOMENTUM = 0.9
+NEWTON_SCHULZ = [(3.4445, -4.775, 2.0315)] * 5
+ADAM_RMS = 0.2
+"""The size of a typical element of Adam's update. Matching it lets one learning rate serve both."""
+
+
+class Muon(Optimizer):
+    """Orthogonalises the momentum of each linear layer. Embeddings and norms are left to Adam. For one rank."""
+
+    def __init__(self, module: nn.Module, options: OptimizerOptions) -> None:
+        super().__init__(module, options)
+        self._momenta = {own: torch.zeros_like(own) for name, own in self.parameters.items() if "_proj.weight" in name}
+        for weight, momentum in self._momenta.items():  # A checkpoint saves and fills whatever is in Adam's state.
+            self.adam.state[weight]["momentum"] = momentum
+
+    @torch.no_grad()
+    def _update(self, rate: float) -> None:
+        for weight, momentum in self._momenta.items():
+            assert weight.grad is not None
+            direction = orthogonalized(weight.grad.lerp(momentum.lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM))
+            weight.mul_(1 - rate * self.options.weight_decay)
+            weight.sub_(direction, alpha=rate * ADAM_RMS * max(weight.shape) ** 0.5)
+            weight.grad = None  # Adam passes over it.
+        super()._update(rate)
+
+
+def orthogonalized(matrix: Tensor) -> Tensor:
+    """The matrix with every singular value brought near 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalized(matrix.T).T
+    matrix = matrix / (matrix.norm() + 1e-9)
+    for linear, cubic, quintic in NEWTON_SCHULZ:
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
+    return matrix

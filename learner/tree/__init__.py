@@ -1,0 +1,1 @@
+"""Builds the prefix tree and computes attention over it, so that shared tokens are computed once."""

@@ -1,0 +1,71 @@
+"""Tree attention on a CPU: block by block, merged by their log-sum-exp, with no copy of any prefix.
+
+Tensors are [1, heads, tokens, head size]. The kernels are those behind `scaled_dot_product_attention`.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from counterturn.learner.tree.prefix_tree import Block
+
+HIDDEN = -1e30
+"""Added to the score of a key that is out of sight. It is finite, so a query that sees no key gets no NaN."""
+
+
+class Blocks:
+    """Blocks of a tree, with their masks made once for all layers."""
+
+    def __init__(self, blocks: list[Block]) -> None:
+        self._blocks = blocks
+        self._biases: list[Tensor | None] = []
+
+    def each(self, like: Tensor) -> Iterator[tuple[Block, Tensor | None]]:
+        self._biases = self._biases or [
+            None if block.visible is None else (~torch.from_numpy(block.visible)).to(like) * HIDDEN
+            for block in self._blocks
+        ]
+        return zip(self._blocks, self._biases, strict=True)
+
+
+def merged_attention(q: Tensor, sources: list[tuple[Tensor, Tensor, Blocks]], scale: float) -> tuple[Tensor, Tensor]:
+    """Attention to several sets of keys and values as if they were one, and its log-sum-exp. It has no gradient."""
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    _, heads, tokens, size = q.shape
+    out = q.new_zeros((1, tokens, heads, size), dtype=torch.float32).transpose(1, 2)
+    lse = q.new_full((1, tokens, heads), HIDDEN, dtype=torch.float32).transpose(1, 2)
+    for k, v, blocks in sources:
+        for block, bias in blocks.each(q):
+            inputs = (q[:, :, block.queries], k[:, :, block.keys], v[:, :, block.keys])
+            block_out, block_lse = kernel(*inputs, 0.0, block.causal, attn_mask=bias, scale=scale)
+            so_far = lse[:, :, block.queries]
+            out[:, :, block.queries].lerp_(block_out.float(), (block_lse - so_far).sigmoid_().unsqueeze_(-1))
+            torch.logaddexp(so_far, block_lse, out=so_far)
+    return out.to(q.dtype), lse
+
+
+class BlockAttention(torch.autograd.Function):
+    """`merged_attention` of a tree to itself, with gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Tensor:
+        out, lse = merged_attention(q, [(k, v, blocks)], scale)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.blocks, ctx.scale = blocks, scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        """Given the output and log-sum-exp of the whole, the kernel gives one block's share of the gradients."""
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+        q, k, v, out, lse = ctx.saved_tensors
+        dq, dk, dv = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (q, k, v))
+        for block, bias in ctx.blocks.each(q):
+            rows, columns = (..., block.queries, slice(None)), (..., block.keys, slice(None))
+            inputs = (grad[rows], q[rows], k[columns], v[columns], out[rows], lse[..., block.queries])
+            shares = kernel(*inputs, 0.0, block.causal, attn_mask=bias, scale=ctx.scale)
+            for total, share in zip((dq[rows], dk[columns], dv[columns]), shares, strict=True):
+                total.add_(share)
+        return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), None, None

@@ -1,0 +1,65 @@
+"""Tree attention as variable-length attention: each branch against a copy of its ancestors' keys and values.
+
+This is how a GPU attends, and how any device does with a sliding window. All the copies together would be quadratic
+in the number of turns, so they are made a few branches at a time, and made again for the backward pass.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from counterturn.learner.tree.kernels import Ragged, varlen_attention
+from counterturn.learner.tree.prefix_tree import Tree
+from counterturn.learner.vision.image_tokens import Ints
+
+COPIES_PER_NODE = 4
+"""A call copies at most so many keys for each node of the tree."""
+
+
+class Branches:
+    def __init__(self, tree: Tree, nodes: Ints, rows: Ints, window: int | None, device: torch.device) -> None:
+        """The queries are `nodes`, and `rows` gives each node's place among the keys."""
+
+        def offsets(lengths: list[int]) -> Tensor:
+            return torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=device)
+
+        self._calls: list[tuple[Tensor, Ragged]] = []
+        self._sizes: list[int] = []
+        for call in _calls(tree, nodes, window):
+            queries, keys = [length for length, _ in call], [len(path) for _, path in call]
+            copied = torch.from_numpy(rows[np.concatenate([path for _, path in call])]).to(device)
+            self._calls.append((copied, Ragged(offsets(queries), offsets(keys), max(queries), max(keys), window)))
+            self._sizes.append(sum(queries))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """Tensors are [1, heads, tokens, head size]."""
+        q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
+
+        def call(q: Tensor, k: Tensor, v: Tensor, copied: Tensor, ragged: Ragged) -> Tensor:
+            return varlen_attention(q, k.index_select(0, copied), v.index_select(0, copied), ragged, scale)
+
+        if len(self._calls) == 1:
+            return call(q, k, v, *self._calls[0]).transpose(0, 1)[None]
+        outs = [
+            checkpoint(call, own, k, v, *indices, use_reentrant=False, preserve_rng_state=False)
+            for own, indices in zip(q.split_with_sizes(self._sizes), self._calls, strict=True)
+        ]
+        return torch.cat(outs).transpose(0, 1)[None]
+
+
+def _calls(tree: Tree, nodes: Ints, window: int | None) -> Iterator[list[tuple[int, Ints]]]:
+    """For each branch of a call: how many nodes it has, and the nodes that they see, which end with themselves."""
+    call: list[tuple[int, Ints]] = []
+    copies = 0
+    for branch in np.split(nodes, np.flatnonzero(tree.parents[nodes[1:]] != nodes[:-1]) + 1):
+        path = tree.path_to(branch[-1])
+        path = path[-(len(branch) + window - 1) :] if window else path
+        if call and copies + len(path) > COPIES_PER_NODE * len(tree.tokens):
+            yield call
+            call, copies = [], 0
+        call.append((len(branch), path))
+        copies += len(path)
+    yield call

@@ -1,0 +1,148 @@
+import asyncio
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from counterturn.actors.inference.engine import EngineOptions, Request
+from counterturn.actors.inference.hf import engine as embedded_engine
+from counterturn.actors.inference.hf import kv_cache
+from counterturn.actors.inference.hf.decoding import sample
+from counterturn.actors.inference.hf.engine import EmbeddedEngine
+from counterturn.actors.weight_sync import broadcast
+from counterturn.actors.weight_sync.broadcast import Channel, Rendezvous
+from counterturn.cluster.runtime.local_ray import environment, loopback_only
+from counterturn.learner.model.lm_head import score_tokens
+from counterturn.learner.tree.prefix_tree import Text
+
+from support.flat import flat_logprobs
+from support.models import ARCHITECTURES, plain_model, write_model
+
+
+def make_engine(path):
+    return EmbeddedEngine(EngineOptions(path=path, device="cpu", dtype=torch.float32, max_context=512, threads=1))
+
+
+def request(prompt, episode="e", **settings):
+    return Request(episode=episode, prompt=prompt, **{"max_tokens": 12, "stops": (), "seed": 0} | settings)
+
+
+def assert_plain(model, asked, reply):
+    expected = flat_logprobs(model, Text.of(asked.prompt, reply.ids), asked.temperature)
+    assert reply.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"), [({}, -0.4402), ({"temperature": 0.5}, -0.1451), ({"top_k": 2}, -0.3133)]
+)
+def test_fault_2_both_sides_give_the_same_logprob(settings, expected):
+    logits = torch.tensor([[2.0, 1, 0, -1]])
+    tokens, logprobs = sample(logits, request([], **settings), [0.0])
+    assert (tokens, logprobs[0, 0].item()) == ([0], pytest.approx(expected, abs=1e-4))
+    if "top_k" not in settings:  # A recipe may have it for evaluation only.
+        scores = score_tokens(logits, torch.eye(4), torch.tensor([0]), settings.get("temperature", 1.0))
+        assert scores.logprobs.item() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "counts"), [({}, [10, 60, 30]), ({"top_p": 0.7}, [0, 67, 33]), ({"temperature": 0}, [0, 100, 0])]
+)
+def test_tokens_are_drawn_as_often_as_they_should_be(settings, counts):
+    logits = torch.tensor([[0.1, 0.6, 0.3]] * 100).log()
+    tokens, logprobs = sample(logits, request([], **settings), [(index + 0.5) / 100 for index in range(100)])
+    assert (100 * logprobs[0].exp()).round().tolist() == counts
+    assert [tokens.count(token) for token in range(3)] == counts
+
+
+@pytest.mark.parametrize(("architecture", "cache"), [("qwen2", 30_000), *((name, 2**29) for name in ARCHITECTURES)])
+def test_ragged_turns_from_the_cache_equal_plain_transformers(tmp_path, monkeypatch, architecture, cache):
+    """Fault 2 too: the model's own generation settings do not leak in."""
+    monkeypatch.setattr(embedded_engine, "CACHE_BYTES", cache)
+    monkeypatch.setattr(kv_cache, "WIDEST", 8)
+    path = write_model(tmp_path, **ARCHITECTURES[architecture])
+    Path(path, "generation_config.json").write_text(
+        json.dumps({"repetition_penalty": 5, "do_sample": True, "top_k": 1})
+    )
+    engine, model, stops = make_engine(path), plain_model(path), tuple(range(0, 300, 7))
+    prompts = [[5] * 20 + [index % 2] * index for index in range(6)] + [[9]] + [[6, 7] * 9] * 4
+    for turn in range(3):
+        asked = [
+            request(own, str(i), seed=10 * turn + i, stops=stops, temperature=0.7) for i, own in enumerate(prompts)
+        ]
+        replies = asyncio.run(engine.generate(asked))
+        for index, (own, reply) in enumerate(zip(asked, replies, strict=True)):
+            assert_plain(model, own, reply)
+            assert not set(reply.ids[:-1]) & set(stops) and (reply.ids[-1] in stops or len(reply.ids) == 12)
+            # Some histories grow, and some are rewritten in the middle.
+            prompts[index] = (own.prompt + reply.ids if index % 3 else own.prompt[:10]) + [4] * (1 + 3 * index)
+        assert engine._cached_bytes <= cache
+
+
+def test_requests_that_share_rows_get_the_replies_that_they_would_get_alone(tiny):
+    """At this temperature they agree for a while, and then part."""
+    asked = [request([5, 6, 7], str(i), seed=i, temperature=0.1, max_tokens=6 + i) for i in range(12)]
+    replies = asyncio.run(make_engine(tiny).generate(asked))
+    assert len({reply.ids[0] for reply in replies}) < len({tuple(reply.ids[:6]) for reply in replies})
+    for own, reply in zip(asked, replies, strict=True):
+        assert reply.ids == asyncio.run(make_engine(tiny).generate([own]))[0].ids
+
+
+def test_large_keys_in_bfloat16_give_the_logprobs_of_plain_transformers(tmp_path):
+    model = plain_model(write_model(tmp_path, "qwen2"))
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias.data.fill_(100)
+    model.bfloat16().save_pretrained(tmp_path)
+    options = EngineOptions(path=str(tmp_path), device="cpu", dtype=torch.bfloat16, max_context=512, threads=1)
+    asked = request(list(range(40)), max_tokens=60)
+    (reply,) = asyncio.run(EmbeddedEngine(options).generate([asked]))
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert (flat_logprobs(plain, Text.of(asked.prompt, reply.ids)) - torch.tensor(reply.logprobs)).abs().mean() < 0.04
+
+
+def test_fault_3_new_requests_see_new_weights_and_those_in_flight_finish(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(broadcast, "BUCKET_BYTES", 10_000)
+    monkeypatch.setattr(broadcast, "ALONE_BYTES", 5_000)
+    old, new, engine, asked = plain_model(tiny), plain_model(tiny), make_engine(tiny), request([5, 6, 7] * 10)
+    weights = [(name, weight.data.mul_(1.2)) for name, weight in new.named_parameters()]
+    manifest = [(name, tuple(weight.shape)) for name, weight in weights]
+    rendezvous = Rendezvous(str(tmp_path / "rendezvous"), 2, 60)
+
+    async def run():
+        joining = asyncio.to_thread(Channel, rendezvous, 0, "gloo", torch.float32)
+        channel, _ = await asyncio.gather(joining, engine.join(rendezvous, 1))
+        sending = asyncio.to_thread(channel.send, manifest, iter(weights))
+        (during,), held, sent = await asyncio.gather(engine.generate([asked]), engine.receive(manifest, 1), sending)
+        assert held == sent != broadcast.checksum(old.parameters())
+        return during, *await engine.generate([asked])
+
+    with environment(loopback_only()):
+        during, later = asyncio.run(run())
+    assert (len(during.ids), during.first_version, later.first_version) == (12, 0, 1)
+    assert_plain(old, asked, during)
+    assert_plain(new, asked, later)
+
+
+def test_fault_12_no_request_runs_on_weights_that_arrived_in_part(tiny):
+    new, engine, asked = plain_model(tiny), make_engine(tiny), request([5, 6, 7] * 10)
+    weights = [(name, weight.data.mul_(1.2)) for name, weight in new.named_parameters()]
+
+    def half(*_):
+        yield from weights[:5]
+        raise ConnectionError
+
+    async def run():
+        engine._channel = SimpleNamespace(receive=half)
+        with pytest.raises(ConnectionError):
+            await engine.receive([], 1)
+        waiting = asyncio.create_task(engine.generate([asked]))
+        assert (await asyncio.wait([waiting], timeout=0.5))[1] == {waiting}
+        engine._channel = SimpleNamespace(receive=lambda *_: weights)
+        await engine.receive([], 1)
+        return await waiting
+
+    (reply,) = asyncio.run(run())
+    assert reply.first_version == 1
+    assert_plain(new, asked, reply)

@@ -1,0 +1,40 @@
+import asyncio
+import signal
+from contextlib import nullcontext
+
+import psutil
+import pytest
+
+from counterturn.actors.inference.vllm import watchdog
+
+
+@pytest.mark.parametrize(
+    ("stopped", "excused", "code"), [(True, False, -signal.SIGKILL), (True, True, 0), (False, False, 0)]
+)
+def test_a_process_is_killed_only_for_a_silence_without_an_excuse(monkeypatch, stopped, excused, code):
+    monkeypatch.setattr(watchdog, "TICK_SECONDS", 0.01)
+
+    async def run():
+        child = await asyncio.create_subprocess_exec("cat", stdin=asyncio.subprocess.PIPE)
+        process, ticks = psutil.Process(child.pid), asyncio.Semaphore(0)
+
+        async def ping():
+            if stopped:
+                await asyncio.Future()
+
+        def cpu_seconds():
+            ticks.release()
+            return 0
+
+        own = watchdog.Watchdog(ping, [process], patience=0.05)
+        monkeypatch.setattr(own, "_cpu_seconds", cpu_seconds)
+        with own.excused() if excused else nullcontext():
+            if code:
+                return await asyncio.wait_for(child.wait(), 60)
+            for _ in range(40):
+                await ticks.acquire()
+            own.close()
+        child.stdin.close()
+        return await child.wait()
+
+    assert asyncio.run(run()) == code

@@ -1,0 +1,96 @@
+import asyncio
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from counterturn.actors.rpc.actor import Lost, Member
+from counterturn.actors.rpc.client import Courier
+
+
+class Sleeper(Member):
+    async def nap(self, seconds):
+        await (asyncio.Event().wait() if seconds is None else asyncio.sleep(abs(seconds)))
+        if seconds < 0:
+            raise KeyError("negative")
+        return seconds
+
+
+def connected(delay=lambda: 0):
+    """A courier, the actor's lives, and the letters of each exchange."""
+    lives, exchanges = [Sleeper()], []
+    lives[0].begin()
+
+    async def exchange(caller, letters):
+        exchanges.append(letters)
+        await asyncio.sleep(delay())
+        results = await lives[-1].exchange(caller, letters)
+        await asyncio.sleep(delay())
+        return results
+
+    return Courier(SimpleNamespace(exchange=SimpleNamespace(remote=exchange))), lives, exchanges
+
+
+def test_calls_travel_together_and_one_that_never_ends_holds_up_no_other():
+    async def run():
+        courier, _, exchanges = connected()
+        stuck = asyncio.create_task(courier.call("nap", None))
+        calls = (courier.call("nap", own) for own in [0] * 50 + [-0.01])
+        *results, error = await asyncio.gather(*calls, return_exceptions=True)
+        assert results == [0] * 50 and "KeyError: 'negative'" in str(error)
+        assert len(exchanges[0]) == 52 and not stuck.done()
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_call_gets_its_own_result_however_the_messages_overtake_each_other(seed):
+    rng = random.Random(seed)
+
+    async def run():
+        courier, _, exchanges = connected(lambda: rng.random() * 0.02)
+
+        async def caller():
+            for seconds in [rng.random() * 0.02 for _ in range(6)]:
+                assert await courier.call("nap", seconds) == seconds
+
+        await asyncio.wait_for(asyncio.gather(*(caller() for _ in range(8))), 60)
+        assert sum(map(len, exchanges)) == 48
+
+    asyncio.run(run())
+
+
+def test_a_call_that_is_given_up_ends_in_the_actor():
+    async def run():
+        (courier, (actor,), _), began, ended = connected(), asyncio.Event(), asyncio.Event()
+
+        async def hold(_):
+            try:
+                began.set()
+                await asyncio.Event().wait()
+            finally:
+                ended.set()
+
+        actor.hold = hold
+        call = asyncio.create_task(courier.call("hold", None))
+        await began.wait()
+        call.cancel()
+        await asyncio.wait_for(ended.wait(), 60)
+        assert await courier.call("nap", 0) == 0
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_a_restart_between_two_exchanges_is_a_loss(started):
+    async def run():
+        courier, lives, _ = connected()
+        stuck = asyncio.create_task(courier.call("nap", None))
+        await courier.call("nap", 0)
+        lives.append(Sleeper())
+        if started:
+            lives[-1].begin()
+        with pytest.raises(Lost):
+            await asyncio.wait_for(stuck, 60)
+
+    asyncio.run(run())

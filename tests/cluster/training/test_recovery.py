@@ -1,0 +1,173 @@
+"""Deaths, poisonous tasks and gradients that are not finite, on one machine."""
+
+import asyncio
+import os
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+from counterturn.actors.inference.actor import Replica
+from counterturn.actors.inference.engine import EngineOptions, Request
+from counterturn.actors.inference.hf.engine import EmbeddedEngine
+from counterturn.actors.rpc.actor import Lost
+from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
+from counterturn.actors.sandbox.env_instance import Call
+from counterturn.cluster.store.quarantine import SET_ASIDE, Poison
+from counterturn.envs.hosting.plugins import Plugin
+from counterturn.learner.losses.policy import PPO
+
+from support import faults
+from support.commands import GAMES, SMALL, apart, forked, groups, here, metrics, started, train, until, weights
+from support.history import COUNTED, assert_each_group_was_trained_once
+from support.warm import warm
+
+
+def with_faults(tmp_path, planted, *settings):
+    out, folder = tmp_path / "run", tmp_path / "faults"
+    for fault in planted:
+        faults.plant(folder, out, *fault)
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "FAULTS": str(folder)}
+    command = warm("-m", "support.faults")
+    result = apart("train", "demo", *SMALL, *settings, "--out", out, "--json", command=command, env=env)
+    assert {path.suffix for path in folder.iterdir()} == {".struck"}, result.err
+    return out, result
+
+
+def test_fault_12_a_broadcast_that_loses_a_replica_is_formed_again_and_the_learner_lives(tmp_path):
+    """First one of three dies with half of the weights sent, and then another while the new group meets."""
+    planted = [("replica_broadcast", 1, 9), ("replica_join", 1)]
+    pools = ["rollout.replicas=3", "learner.ranks=2", "rollout.max_lag=1", "cluster.patience=20"]
+    out, result = with_faults(tmp_path, planted, COUNTED, "steps=5", *pools)
+    assert result.json()["restarts"] == {"learner": 0, "replicas": 2, "workers": 0, "sandboxes": 0}
+    assert result.err.count("broadcast broke") == 2
+    assert_each_group_was_trained_once(out, 5, 3)
+
+
+def test_the_only_replica_worker_sandbox_and_rank_die_and_the_weights_end_the_same(tmp_path):
+    planted = [("replica_turn", 1), ("worker_turn", 2, 5), ("sandbox_turn", 3, 1), ("rank_step", 5)]
+    settings = [COUNTED, "steps=7", "checkpoint.every=4"]
+    out, result = with_faults(tmp_path, planted, *settings)
+    assert result.json()["restarts"] == {"learner": 1, "replicas": 1, "workers": 1, "sandboxes": 1}
+    assert "starts again after step 4" in result.err
+    assert_each_group_was_trained_once(out, 7, 3)
+    train(tmp_path / "calm", *settings).json()
+    torch.testing.assert_close(weights(out), weights(tmp_path / "calm"), atol=0, rtol=0)
+
+
+def test_a_learner_that_dies_at_the_same_step_each_time_ends_the_run(tmp_path):
+    method = f"credit.method={GAMES}:Crash"
+    result = forked("train", "demo", *SMALL, method, "eval.every=0", "cluster.max_restarts=1", "--out", tmp_path)
+    assert result.code == 1 and "The learner died 2 times in a row" in result.err and "Traceback" not in result.err
+
+
+def test_fault_12_a_restarted_replica_serves_nothing_until_it_has_weights_or_once_its_engine_is_dead(tiny):
+    async def run():
+        replica, request = Replica(), Request(episode="e", prompt=[1, 2], max_tokens=1, stops=(), seed=0)
+        with pytest.raises(Lost):
+            await replica.generate([request])
+        options = EngineOptions(path=tiny, device="cpu", dtype=torch.float32, max_context=9, threads=1)
+        await replica.start("embedded", options, trained=True)
+        with pytest.raises(Lost, match="no weights"):
+            await replica.generate([request])
+
+        replica._engine.receive = lambda *_: asyncio.Event().wait()  # As when vLLM's process dies in an update.
+        update = asyncio.create_task(replica.receive([], 1))
+        await asyncio.sleep(0)
+        replica._engine.dead = True
+        with pytest.raises(Lost, match="engine has died"):
+            await asyncio.wait_for(update, 60)
+
+    asyncio.run(run())
+
+
+def test_a_sandbox_drops_the_episodes_of_a_dead_worker():
+    async def run():
+        sandbox = Sandbox()
+        await sandbox.start(SandboxOptions({"": Plugin(f"{GAMES}:Chatter")}, 60))
+        await sandbox.run([Call(name, "reset", (0, 0)) for name in ("0/dead", "0/alive")])
+        await sandbox.abandon("dead")
+        return await sandbox.run([Call(name, "step", ({},)) for name in ("0/dead", "0/alive")])
+
+    dead, alive = asyncio.run(run())
+    assert isinstance(dead, Lost) and alive.result.reward == 0.25
+
+
+@pytest.mark.parametrize("replay_safe", [True, False])
+def test_a_task_that_kills_its_sandbox_is_set_aside_and_no_other(tmp_path, replay_safe):
+    """Four tasks in each batch. Where replay is not safe, no episode is begun twice."""
+    out, log = tmp_path / "run", tmp_path / "resets"
+    game = [f"env.name={GAMES}:{'SafeMinefield' if replay_safe else 'Minefield'}", f"env.log={log}"]
+    settings = [*game, "rollout.groups=4", "rollout.group_size=2", "eval.every=0", "steps=4"]
+    result = forked("train", "demo", *SMALL, *settings, "--out", out, "--json")
+    assert list(result.json()["set_aside"]) == ["2"] and "Task 2 is set aside" in result.err
+    assert [line["failed_episodes"] for line in metrics(out)] == ([2] * 4 if replay_safe else [8, 8, 2, 2])
+    assert [group.id for group in groups(out)] == list(range(16))
+    assert replay_safe or max(Counter(log.read_text().splitlines()).values()) == 2
+
+    assert train(out, *settings, "steps=5").json()["set_aside"] == result.json()["set_aside"]
+    assert "task 2 set aside" in here("status", out).out
+    assert {group.episodes[0].cause for group in groups(out)[12:] if group.task == 2} == {SET_ASIDE}
+
+
+def test_where_every_task_kills_its_sandbox_none_is_blamed_and_the_run_ends(tmp_path):
+    game = [f"env.name={GAMES}:SafeMinefield", "env.mines=0,1,2,3", "rollout.groups=2", "eval.every=0"]
+    result = forked("train", "demo", *SMALL, *game, "cluster.max_restarts=1", "--out", tmp_path)
+    assert result.code == 1 and "every episode was lost" in result.err and "is set aside" not in result.err
+
+
+def test_a_new_replica_that_cannot_start_is_given_up_and_the_run_goes_on(tmp_path):
+    out, env = tmp_path / "run", os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "FAULTS": str(tmp_path)}
+    arguments = ["train", "demo", *SMALL, "steps=10000", "cluster.max_restarts=1", "--out", out]
+    with started(tmp_path / "log", *arguments, command=warm("-m", "support.faults"), env=env) as run:
+        until(lambda: "step 1/" in run.log.read_text(), run)
+        (tmp_path / "gpu.broken").touch()
+        assert here("scale", out, "replicas=2").code == 0
+        until(lambda: "step " in run.log.read_text().partition("goes on without it")[2], run)
+        assert run.log.read_text().count("Replica 1 did not start") == 2
+        until(lambda: len(here("status", out, "--json").json()["pools"]["replicas"]["actors"]) == 1, run)
+        run.terminate()
+        assert run.wait(120) == 143
+
+
+def test_fault_4_a_replica_that_fails_at_every_update_is_named_with_its_error(tmp_path, monkeypatch):
+    def fail(self, manifest, version):
+        self._channel.close()
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(EmbeddedEngine, "_receive", fail)
+    result = train(tmp_path, "cluster.max_restarts=1")
+    assert result.code == 1 and "failed 2 times" in result.err and "Replica 0: MemoryError('no room')" in result.err
+
+
+def test_a_task_that_always_fails_is_set_aside_but_not_in_an_outage(tmp_path):
+    settings = [f"env.name={GAMES}:Minefield", "env.raises=true", "rollout.groups=4", "eval.every=0", "steps=4"]
+    assert "ConnectionError: a mine" in train(tmp_path, *settings).json()["set_aside"]["2"]
+    causes = [group.episodes[0].cause for group in groups(tmp_path) if group.task == 2]
+    assert [cause == SET_ASIDE for cause in causes] == [False, False, False, True]
+
+    poison = Poison()
+    for causes in [{0: "down", 1: "down"}] * 5 + [{0: "odd", 1: None}] * 2 + [{0: None}, {0: "odd", 1: None}]:
+        poison.note_failures(causes)
+    assert poison.set_aside == {}
+
+
+@pytest.mark.parametrize(("bad", "code"), [({2}, 0), ({2, 3, 4}, 1)])
+def test_a_loss_that_is_not_finite_is_skipped_until_it_keeps_coming(tmp_path, monkeypatch, bad, code):
+    train(tmp_path / "first", "steps=1").json()
+    loss, steps = PPO.__call__, iter(range(1, 9))
+
+    def spoilt(self, tokens):
+        values, clipped = loss(self, tokens)
+        return values * (float("nan") if next(steps) in bad else 1), clipped
+
+    monkeypatch.setattr(PPO, "__call__", spoilt)
+    result = train(tmp_path / "run", f"steps={max(bad)}")
+    assert result.code == code and f"step {max(bad)} is not finite" in result.err
+    assert [(line["skipped_updates"], line["loss"] is None) for line in metrics(tmp_path / "run")[1:3]] == [
+        (0, False),
+        (1, True),
+    ]
+    if not code:
+        torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "first"), atol=0, rtol=0)

@@ -1,0 +1,283 @@
+"""The viewer's page, served and exported, in Chromium."""
+
+import contextlib
+import math
+import re
+import shutil
+from urllib.parse import urlencode
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from tokenizers import Tokenizer
+
+from counterturn.cluster.config.loader import MODELS
+from counterturn.cluster.store.control_files import Live
+from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.envs.benchmarks.research.web.browser import FLAGS
+from counterturn.envs.data.store import read_episodes
+
+from support.commands import here, train
+from support.research import require_chromium
+from support.viewing import FILTERS, STORED, add_step, episode, group, mixed_run, new_run, turn, viewing
+
+MARKUP = "<script>ran=1</script><img src=x onerror='ran=1'><!--<script>{held}&lt;"
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    out = tmp_path_factory.mktemp("demo")
+    train(out, "steps=1", "eval.every=0", "rollout.groups=1", "rollout.group_size=8").json()
+    return RunFolder(out)
+
+
+@pytest.fixture(scope="module")
+def tab(demo):
+    """After `demo`, since nothing can train while Playwright's event loop holds this thread."""
+    require_chromium()
+    rules, *others = FLAGS
+    with sync_playwright() as playwright:
+        flags = [f"{rules}, EXCLUDE 127.0.0.1", *others]
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        yield browser.new_page(viewport={"width": 1366, "height": 768})
+        browser.close()
+
+
+@pytest.fixture
+def show(tab, tmp_path):
+    """Opens a run. No script of the page may fail, and it may break no rule of its policy."""
+    faults = []
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda own: faults.extend(re.findall(".*(?:Security Policy|Trusted).*", own.text)),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    with contextlib.ExitStack() as stack:
+
+        def opened(run, view="", exported=False):
+            if exported:
+                here("view", run.path, "--export", file := tmp_path / "run.html", "--json").json()
+            tab.goto(f"{file.as_uri() if exported else stack.enter_context(viewing(run))}#{view}")
+            return tab
+
+        yield opened
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert not faults
+
+
+both = pytest.mark.parametrize("exported", [False, True], ids=["served", "exported"])
+
+
+def go(page, view, **query):
+    """Returns once the view before has gone."""
+    script = "hash => new Promise(done => { addEventListener('hashchange', () => done()); location.hash = hash })"
+    page.evaluate(script, f"{view}?{urlencode(query)}")
+
+
+def cells(page, selector):
+    page.wait_for_selector(selector)
+    return page.eval_on_selector_all(selector, "rows => rows.map(row => [...row.cells].map(own => own.textContent))")
+
+
+def figure(text):
+    return float(text.replace("−", "-"))
+
+
+@both
+def test_markup_stays_text_wherever_a_run_can_put_it(show, tmp_path, exported):
+    def marked(place):
+        return f"{place}{MARKUP}"
+
+    name = "<img src=x onerror='ran=1'><!--<script>"
+    run = new_run(tmp_path / name, parts=[marked("part")], method=marked("method"))
+    call = {"function": {"name": marked("tool"), "arguments": marked("arguments")}}
+    message = {"role": marked("role"), "content": marked("action"), "tool_calls": [call]}
+    info = {marked("key"): marked("info"), "nan": math.nan}
+    first = turn("", marked("observation"), message=message, guidance=marked("guidance"), info=info)
+    ids = Tokenizer.from_file(str(MODELS / "starter" / "tokenizer.json")).encode(MARKUP).ids
+    origin = {"method": "fork", "turn": 0, "label": marked("label")}
+    branch = episode(turn(marked("branch")), origin=origin, end="failed", cause=marked("fault"))
+    details = {
+        "evidence": [{"tool": marked("kind"), "id": marked("unit"), "delta": 0.5, "kept": True}],
+        "next_action": {"with": [-1.0] * len(ids), "without": [-math.inf] * len(ids)},
+        "own_evidence": marked("detail"),
+    }
+    parts = {marked("share"): 1.0, "__proto__": 2.0, "endless": math.inf}
+    credits = [[{"advantage": 1.0, "parts": parts, "details": details}, {"advantage": 0.0, "parts": {}}], []]
+    played = episode(first, turn(marked("last"), action=ids), prompt=marked("prompt"), branches=[branch])
+    failed = episode(end="failed", cause=marked("cause"))
+    add_step(run, 1, group(played, failed, credits=credits, part=marked("part")), **{marked("metric"): 1})
+
+    def holds(selector, *places):
+        page.wait_for_selector(selector)
+        text = page.locator("header").text_content() + page.locator("main").text_content()
+        assert name in text and [place for place in places if marked(place) not in text] == []
+        assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, 2]
+
+    page = show(run, exported=exported)
+    page.click("summary:has-text('Parts of the mixture')")  # The metric's name has a slash.
+    holds(".chart:has-text('metric')", "method", "metric")
+    go(page, "episodes")
+    holds("tbody tr", "part", "last", "cause")
+    go(page, "episodes", text=MARKUP)
+    holds("mark", "prompt")
+    go(page, "group", step=1, group=0)
+    holds(".panel h2", "prompt", "role", "action", "tool", "arguments", "observation", "guidance", "key", "info")
+    holds(".panel h2", "label", "branch", "fault", "kind", "unit", "detail", "share", "cause", "part")
+    assert page.locator(".tokens").text_content() == MARKUP
+    assert ["__proto__", "", "+2.00"] in cells(page, ".parts tr")
+    page.click(".map button >> nth=1")
+    expect(page.locator(".panel .cause")).to_have_text(marked("cause"))
+    go(page, "group", step=1, group=MARKUP)
+    expect(page.locator(".error")).to_contain_text("<script>ran=1</script>")
+
+
+@both
+def test_filters_find_the_same_episodes_and_lead_to_their_group(show, tmp_path, exported):
+    page = show(mixed_run(tmp_path / "run"), "episodes", exported)
+    for wanted, found in FILTERS:
+        go(page, "episodes", **wanted)
+        expect(page.locator(".foot")).to_contain_text("no more" if found else "No episode")
+        rows = cells(page, ".episodes tr")[1:]
+        assert [(int(row[0]), int(row[4]) - 1) for row in rows] == found, wanted
+
+    page.click("nav a:has-text('Failed')")
+    expect(page.locator("td.cause")).to_have_text(["The sandbox died"] * 3)
+    page.fill("[name=step]", "2")
+    page.select_option("[name=part]", "quiz")
+    expect(page.locator("tbody tr")).to_have_count(1)
+    page.click("td.cause")
+    expect(page.locator("h1")).to_have_text(f"Step 2 / Group {2**60 + 2}")
+    expect(page.locator(".panel .cause")).to_have_text("The sandbox died")
+    page.click("text=Previous")
+    expect(page.locator(".columns .guidance")).to_have_text("Think twice")
+    if exported:
+        expect(page.locator("#notice")).to_contain_text("newest 6 groups. It was exported with a limit of 32 groups")
+
+
+def test_a_search_goes_on_through_pages_that_find_nothing(show, tmp_path, monkeypatch):
+    monkeypatch.setattr("counterturn.cluster.viewer.listing.PAGE_FILES", 1)
+    page = show(mixed_run(tmp_path), "episodes?text=won+1")
+    expect(page.locator(".foot")).to_have_text("1 episode of the 12 looked through. There are no more.")
+
+
+def test_a_demo_run_shows_each_turns_advantage_and_the_tokens_behind_its_gain(show, demo):
+    ((played, credits),) = read_episodes(demo.episode_file(1, 0))
+    page = show(demo, "group?step=1&group=0")
+    advantages = [own["advantage"] for turns in credits for own in turns]
+    expect(page.locator(".turn")).to_have_count(len(advantages))
+    assert list(map(figure, page.locator(".head b").all_text_contents())) == pytest.approx(advantages, abs=0.006)
+    colours = page.eval_on_selector_all(".turn .action", "all => all.map(own => getComputedStyle(own).backgroundColor)")
+    blueness = [float(blue) - float(red) for red, _, blue in (re.findall(r"[\d.]+", own) for own in colours)]
+    assert min(blueness) < 0 < max(blueness)
+    assert [own for _, own in sorted(zip(advantages, blueness, strict=True))] == sorted(blueness)
+
+    index = max(range(8), key=lambda own: credits[own][0]["parts"].get("gain", 0))
+    page.click(f".episode >> nth={index} >> .turn")
+    following, credit = played.episodes[index].turns[1], credits[index][0]
+    tokens = page.locator(".tokens .token").all_text_contents()
+    assert len(tokens) == len(following.action)
+    assert "".join(tokens[:-1]).replace("↵", "\n") == following.message["content"]
+    logprobs = credit["details"]["next_action"]
+    gain, token = max(zip(map(float.__sub__, logprobs["with"], logprobs["without"]), tokens, strict=True))
+    assert gain > 1 and [token, f"+{gain:.2f}"] in [[row[0], row[3]] for row in cells(page, ".next-action tr")]
+    parts = {row[0]: figure(row[2]) for row in cells(page, ".parts tr")}
+    assert parts == pytest.approx({name: credit["parts"][name] for name in parts}, abs=0.006) and "gain" in parts
+
+    page.select_option("[name=colour]", label="gain")
+    assert figure(page.text_content(".turn[aria-current] .head b")) == parts["gain"]
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("run-*")), ids=lambda path: path.name)
+def test_every_stored_run_opens(show, path):
+    run = RunFolder(path)
+    stored = [own for file in run.episode_files() for own, _ in read_episodes(file)]
+    page = show(run)
+    expect(page.locator(".chart .name").first).to_have_text("success")
+    go(page, "episodes")
+    expect(page.locator("tbody tr")).to_have_count(sum(len(own.episodes) for own in stored))
+    go(page, "group", step=1, group=stored[0].id)
+    expect(page.locator(".turn")).to_have_count(sum(len(own.turns) for own in stored[0].episodes))
+    page.eval_on_selector_all(".turn", "all => all.forEach(own => own.click())")
+    expect(page.locator(".panel h2")).to_contain_text(f"Episode {len(stored[0].episodes)}")
+
+
+def test_a_branch_stands_beside_the_turns_that_it_replaces(show, tmp_path):
+    def branch(reward, *actions):
+        return episode(*map(turn, actions), reward=reward, origin={"method": "fork", "turn": 1})
+
+    branches = [branch(1.0, "b2", "b3", "b4"), branch(0.5, "c2"), branch(9.0)]
+    branches[-1].end = "failed"
+    forked = episode(*map(turn, ["a1", "a2", "a3"]), branches=branches)
+    add_step(run := new_run(tmp_path), 1, group(episode(turn("plain")), forked))
+    page = show(run, "group?step=1&group=0")  # It opens at the first turn that has a counterfactual.
+    assert cells(page, ".beside tr")[1:-1] == [["2", "a2", "b2"], ["3", "a3", "b3"], ["4", "", "b4"]]
+    assert cells(page, ".arms tr")[1][2] == "0.75"
+    page.click(".pill >> nth=1")
+    assert cells(page, ".beside tr")[1:-1] == [["2", "a2", "c2"], ["3", "a3", ""]]
+
+
+@both
+def test_snapshots_show_with_their_delta(show, exported):
+    run = RunFolder(STORED / "run-4")
+    played, credits = list(read_episodes(run.episode_file(2, 0)))[-1]
+    index, at = next(
+        (index, at)
+        for index, turns in enumerate(credits)
+        for at, own in enumerate(turns)
+        if any(unit["delta"] for unit in own.get("details", {}).get("evidence", ()))
+    )
+    (unit,), (name,) = (
+        credits[index][at]["details"]["evidence"],
+        played.episodes[index].turns[at].observation[0]["images"],
+    )
+    page = show(run, f"group?step=2&group={played.id}&episode={index}&turn={at}", exported)
+    row = cells(page, ".evidence tr")[1]
+    assert (row[0], figure(row[3])) == (unit["id"], unit["delta"])
+    page.click(".panel img")
+    size = page.eval_on_selector(
+        "dialog img", "own => own.decode().then(() => `-${own.naturalWidth}x${own.naturalHeight}.`)"
+    )
+    assert size in name
+
+
+def test_an_sft_folder_shows_its_curve(show, tmp_path):
+    run = new_run(tmp_path, "sft")
+    for step, loss in enumerate([3.0, 2.0, 0.5], 1):
+        run.record({"step": step, "loss": loss})
+    page = show(run)
+    expect(page.locator("figcaption")).to_have_text("loss0.5")
+    heights = [float(own.split(",")[1]) for own in page.get_attribute("g.training polyline", "points").split()]
+    assert (heights[2] - heights[1]) / (heights[1] - heights[0]) == pytest.approx(1.5)
+    expect(page.locator("nav a")).to_have_text(["Curves"])
+
+
+def test_counts_have_whole_ticks_and_attempts_a_section(show, tmp_path):
+    run = new_run(tmp_path)
+    for step in (1, 2):
+        run.record({"step": step, "tied_groups": step - 1, "eval_pass@2": 0.5, "eval_pass^2": 0.25})
+    page = show(run)
+    expect(page.locator(".section > summary")).to_have_text(["Learning1 curve", "Several attempts2 curves"])
+    expect(page.locator(".chart text[text-anchor=end]")).to_have_text(["0", "1"])
+
+
+def test_the_page_follows_a_live_run_through_a_resume(show, tmp_path):
+    run = new_run(tmp_path)
+    page = show(run)
+    expect(page.locator(".empty")).to_contain_text("no step yet")
+    with Live(tmp_path).held():
+        add_step(run, 1, group(episode(turn("first try"))))
+        expect(page.locator("figcaption")).to_have_text("reward0.1")
+        expect(page.locator("header .badge")).to_have_text("live")
+    page.click(".chart svg")
+    page.click("td:has-text('first try')")
+    expect(page.locator(".turn")).to_contain_text("first try")
+    run.rewind()
+    expect(page.locator("main")).to_contain_text("Step 1 has no group 0")
+    go(page, "episodes")
+    expect(page.locator(".foot")).to_contain_text("No episode")
+    add_step(run, 1, group(episode(turn("second try"))))
+    expect(page.locator("td.preview")).to_have_text("second try")
+    expect(page.locator("header .badge")).to_have_count(0)

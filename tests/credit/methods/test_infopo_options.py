@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from counterturn.credit.combine import Combination
+from counterturn.credit.methods.infopo import InfoPO
+from counterturn.envs import Episode, Group, InputError, Turn
+
+
+def credit(method, gains):
+    """Of a tied group, whose episodes ask a question for each of their `gains` and then guess."""
+    turn = Turn(message={}, action=[0], observation=[{"role": "user", "content": "Yes."}])
+    group = Group(episodes=[Episode(prompt=[], turns=[turn] * (len(own) + 1)) for own in gains])
+    methods, actions = Combination({"infopo": method}), [np.zeros(1)] * sum(len(own) + 1 for own in gains)
+    return methods.credit(group, methods.probes(group), actions, [np.array([-gain]) for own in gains for gain in own])
+
+
+@pytest.mark.parametrize(
+    ("options", "gains", "expected"),
+    [
+        ({}, [[2.0], []], [0, 0, 0]),
+        ({"price": 0.5}, [[2.0], []], [1, 0, 0]),
+        ({"price": 0.5}, [[0.75, 0.25], [-3.0]], [0.5, -0.5, 0, -1, 0]),
+        ({"last_turn": "zero"}, [[3.0], []], [2 / 3**0.5, -1 / 3**0.5, -1 / 3**0.5]),
+        ({"baseline": "turn"}, [[3.0, 0.5], [1.0]], [1, 0, 0, -1, 0]),
+        ({"baseline": "turn"}, [[3.0, 0.5], [3.0 + 1e-6]], [0, 0, 0, 0, 0]),
+    ],
+)
+def test_what_a_gain_is_compared_with(options, gains, expected):
+    assert credit(InfoPO(beta=2, **options), gains).advantage == pytest.approx(expected, abs=1e-5)
+
+
+def test_each_token_of_the_next_action_is_kept_with_the_turn_that_asked():
+    assert credit(InfoPO(), [[0.8]]).details["next_action"] == [{"with": [0.0], "without": [-0.8]}, None]
+
+
+@pytest.mark.parametrize("options", [{"price": 0}, {"price": 0.5, "baseline": "turn"}])
+def test_a_price_that_cannot_work_is_refused(options):
+    with pytest.raises(InputError, match=r"credit\.infopo\.price"):
+        InfoPO(**options)

@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from counterturn.learner.model.loading import load_model
+from counterturn.learner.model.policy import Policy
+from counterturn.learner.tree import attention_varlen, kernels, passes
+from counterturn.learner.tree.passes import Trunk
+from counterturn.learner.tree.prefix_tree import Text, Tree, count_nodes, split
+
+from support.flat import flat_distributions, flat_logprobs
+from support.models import ARCHITECTURES, plain_model, write_model
+
+
+@st.composite
+def forests(draw, most=8):
+    """Texts that leave each other at any depth, repeat each other, or share nothing."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    sequences = [np.empty(0, np.int64)]
+    for _ in range(draw(st.integers(2, most))):
+        parent = draw(st.sampled_from(sequences))
+        kept = parent[: draw(st.integers(0, len(parent)))] if draw(st.booleans()) else parent
+        added = max(2 - len(kept), draw(st.sampled_from([0, 1, 3, 20, 90])))
+        sequences.append(np.concatenate([kept, rng.integers(0, 3, added) * 130]))
+    return [Text(ids, np.unique(rng.integers(1, len(ids), 6))) for ids in sequences[1:]]
+
+
+def prefixes(texts):
+    return {tuple(text.ids[:end]) for text in texts for end in range(1, len(text.ids))}
+
+
+@given(forests())
+def test_each_distinct_prefix_is_one_node(texts):
+    tree = Tree([text.ids[:-1] for text in texts])
+    assert len(tree.tokens) == count_nodes(texts) == len(prefixes(texts))
+    for text, path in zip(texts, tree.paths, strict=True):
+        assert tree.tokens[path].tolist() == text.ids[:-1].tolist()
+        assert tree.positions[path].tolist() == list(range(len(path)))
+
+
+@given(forests(), st.integers(1, 200))
+def test_subtrees_hold_every_text_once_within_the_budget(texts, budget):
+    subtrees = split(texts, budget)
+    assert sorted(index for subtree in subtrees for index in subtree) == list(range(len(texts)))
+    assert all(len(own) == 1 or count_nodes([texts[index] for index in own]) <= budget for own in subtrees)
+
+
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def pair(request, tmp_path_factory):
+    path = write_model(tmp_path_factory.mktemp("model"), **ARCHITECTURES[request.param])
+    return Policy(load_model(path, torch.float32), "cpu", torch.float32), plain_model(path)
+
+
+def on_tree(policy, trained, probes, temperature, as_on, copies):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passes, "by_blocks", lambda _: as_on == "cpu")
+        patch.setattr(attention_varlen, "COPIES_PER_NODE", copies)
+        patch.setattr(kernels, "QUERIES_PER_MASK", 32)
+        trunk = Trunk(trained, probes)
+        scores = policy(trunk, temperature)
+        with torch.no_grad():
+            answers = policy(trunk.take_probes()).logprobs
+        return (scores.logprobs, scores.untempered, answers), gradient_of(scores.logprobs, policy)
+
+
+def gradient_of(logprobs, model):
+    weights = torch.linspace(-1, 2, len(logprobs)) / len(logprobs)
+    return torch.cat([own.flatten() for own in torch.autograd.grad(logprobs @ weights, list(model.parameters()))])
+
+
+@given(texts=forests(), temperature=st.sampled_from([1.0, 0.7]), copies=st.sampled_from([0, 1, 4]))
+def test_tree_and_flat_agree_on_logprobs_probes_and_gradients(pair, texts, temperature, copies):
+    policy, flat = pair
+    trained, probes = texts[::2], texts[1::2]
+    whole = torch.cat([flat_distributions(flat, text) for text in trained])
+    targets = (range(len(whole)), np.concatenate([text.ids[text.scored] for text in trained]))
+    logprobs = (whole / temperature).log_softmax(-1)[targets]
+    with torch.no_grad():
+        expected = logprobs, whole[targets], torch.cat([flat_logprobs(flat, text) for text in probes])
+    gradient = gradient_of(logprobs, flat)
+    # Qwen3.5's norms of small states give gradients of 10 and more.
+    scale = max(1, gradient.abs().max().item()) if flat.config.model_type == "qwen3_5_text" else 1
+
+    for as_on in ("cpu", "gpu"):
+        scores, found = on_tree(policy, trained, probes, temperature, as_on, copies)
+        torch.testing.assert_close({as_on: scores}, {as_on: expected}, atol=1e-5, rtol=0)
+        torch.testing.assert_close({as_on: found}, {as_on: gradient}, atol=1e-5 * scale, rtol=0)
+
+
+def test_probes_that_all_lie_on_the_trunk_are_scored(pair):
+    text, probe = Text.of([5, 6], [7, 8, 9]), Text.of([5, 6, 7], [4])
+    trunk = Trunk([text], [probe])
+    pair[0](trunk)
+    with torch.no_grad():
+        torch.testing.assert_close(pair[0](trunk.take_probes()).logprobs, flat_logprobs(pair[1], probe))
+
+
+def test_a_probe_computes_only_its_own_tokens(pair):
+    """A recurrent layer too goes on from the state that the trunk left."""
+    history = list(range(200))
+    trunk = Trunk([Text.of(history, [1, 2])], [Text.of([*history[:150], 9, 9], [1, 2])])
+    pair[0](trunk)
+    seen = []
+    linear = (own for own in pair[0].model.model.layers[0].modules() if isinstance(own, torch.nn.Linear))
+    hooks = [own.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1])) for own in linear]
+    with torch.no_grad():
+        pair[0](trunk.take_probes())
+    for hook in hooks:
+        hook.remove()
+    assert set(seen) == {3}
+
+
+def test_fault_6_a_changed_neighbour_in_the_pack_changes_nothing(pair):
+    own = Text.of([5, 6, 7], [8, 9, 10])
+    first, second = (pair[0](Trunk([own, Text.of([5, 6], other)])).logprobs[:3] for other in ([1, 2, 3], [9] * 40))
+    torch.testing.assert_close(first, second, atol=2e-6, rtol=0)
