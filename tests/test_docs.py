@@ -143,7 +143,7 @@ class Empty(Environment):
 def test_the_tutorial_runs_from_an_empty_folder_up_to_the_cluster():
     """With few steps, and no Ray. The tests of the install submit its environment and its method as a job."""
     Path("actions.json").write_text(json.dumps(["Answer: P1"]))
-    for block in blocks(ROOT / "docs" / "tutorial.md"):
+    for block in blocks(ROOT / "docs" / "start" / "tutorial.md"):
         if block.file:
             Path(block.file).write_text(block.text, encoding="utf-8")
         for command, *arguments in block.commands():

@@ -1,4 +1,4 @@
-"""Writes docs/keys.md from the options' dataclasses and the docstrings of their fields. Run it with `make keys`."""
+"""Writes docs/reference/keys.md from the options' dataclasses and their docstrings. `make keys` runs it."""
 
 import ast
 import dataclasses

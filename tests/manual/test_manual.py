@@ -12,7 +12,7 @@ from counterturn.cluster.config.validation import flatten
 from manual import keys
 
 ROOT = keys.DOCS.parent
-PAGES = [ROOT / "README.md", *sorted(keys.DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(keys.DOCS.rglob("*.md"))]
 KEYS = [key for _, _, own in keys.sections() for key in own]
 
 
@@ -75,7 +75,7 @@ def test_every_key_has_a_description():
 
 
 def test_the_page_of_keys_is_current():
-    assert text_of("keys.md") == keys.page(), "Run `make keys`."
+    assert text_of("reference/keys.md") == keys.page(), "Run `make keys`."
 
 
 def test_the_page_of_keys_has_all_that_a_recipe_stores():
@@ -122,10 +122,12 @@ def test_every_page_can_be_reached_from_the_readme():
 def test_every_command_and_option_is_in_the_manual():
     manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     commands = typer.main.get_command(app).commands
-    assert set(re.findall(r"(?m)^\| `counterturn (\w+)", text_of("commands.md"))) == set(commands)
+    assert set(re.findall(r"(?m)^\| `counterturn (\w+)", text_of("reference/commands.md"))) == set(commands)
     options = [(*own.opts, *own.secondary_opts) for command in commands.values() for own in command.params]
     assert [names for names in options if names[0].startswith("--") and not any(n in manual for n in names)] == []
 
 
 def test_every_built_in_recipe_is_listed():
-    assert [path.stem for path in BUILT_IN.glob("*.toml") if f"`{path.stem}`" not in text_of("recipes.md")] == []
+    assert [
+        path.stem for path in BUILT_IN.glob("*.toml") if f"`{path.stem}`" not in text_of("reference/recipes.md")
+    ] == []
