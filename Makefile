@@ -18,11 +18,11 @@ demo: .venv/installed
 
 # SmolLM2-135M-Instruct learns the interview: a warm start in OUT/sft, then RL in OUT/rl. It goes on where it stopped.
 pretrained: .venv/installed
-	@test -e '$(DATA)' || { echo 'There is no $(DATA). Give the UCI Adult table as DATA=FILE: see docs/interview.md.' >&2; exit 2; }
+	@test -e '$(DATA)' || { echo 'There is no $(DATA). Give the UCI Adult table as DATA=FILE: see docs/benchmarks/interview.md.' >&2; exit 2; }
 	test -d '$(OUT)/sft/model' || $(BIN)/counterturn sft interview-sft 'env.data=$(DATA)' seed=$(SEED) --out '$(OUT)/sft'
 	$(BIN)/counterturn train interview 'model.path=$(OUT)/sft/model' 'env.data=$(DATA)' seed=$(SEED) --out '$(OUT)/rl'
 
-# Writes docs/keys.md from the code.
+# Writes docs/reference/keys.md from the code.
 keys: .venv/installed-dev
 	$(BIN)/python tests/manual/keys.py
 

@@ -1,7 +1,9 @@
 """What a person sees in the terminal. It goes to standard error, which leaves standard output to results."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -9,13 +11,42 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.table import Column
 from rich.text import Text
 
+logger = logging.getLogger(__name__)
+
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 SHOWN = ("reward", "success", "turns", "entropy")
 
 
-def warn(message: str) -> None:
-    console.print(Text.assemble(("Warning: ", "bold yellow"), message))
+class _ConsoleHandler(logging.Handler):
+    """Prints log records above the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        console.print(Text.assemble((label, "bold yellow"), record.getMessage()))
+
+
+def log_to_console() -> None:
+    """Shows the `counterturn` logger's records on standard error, unless the caller has given it a handler."""
+    package = logging.getLogger("counterturn")
+    if not package.handlers:
+        package.addHandler(_ConsoleHandler())
+        package.setLevel(package.level or logging.INFO)
+        package.propagate = False
+
+
+@contextmanager
+def log_to_file(path: Path) -> Iterator[None]:
+    """Also appends the `counterturn` logger's records to a file, with their times and levels."""
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    package = logging.getLogger("counterturn")
+    package.addHandler(handler)
+    try:
+        yield
+    finally:
+        package.removeHandler(handler)
+        handler.close()
 
 
 class Display:
@@ -33,13 +64,13 @@ class Display:
         numbers = "  ".join(f"{name} {line[name]:.3f}" for name in names if line.get(name) is not None)
         self._progress.update(self._task, completed=step, numbers=numbers)
         if numbers and self._progress.disable:
-            console.print(f"step {step}/{self._steps}  {numbers}")
+            logger.info(f"step {step}/{self._steps}  {numbers}")
         if "eval_success" in line:
             turns = (
                 f"  turns {line['eval_turns']:.2f}" if "eval_turns" in line else ""
             )  # Every episode may have failed.
             held_out = f"success {line['eval_success']:.3f}{turns}"
-            console.print(f"step {step}/{self._steps}  held out, {line['eval_episodes']} episodes: {held_out}")
+            logger.info(f"step {step}/{self._steps}  held out, {line['eval_episodes']} episodes: {held_out}")
 
 
 @contextmanager

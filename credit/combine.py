@@ -47,7 +47,7 @@ def without_failures(group: Group) -> Group:
     return replace(group, episodes=[episode for episode in group.episodes if is_scored(episode)])
 
 
-class Combination:
+class CreditPipeline:
     """Rewards are reshaped first. One method gives the base advantage, GRPO by default, and the others add to it."""
 
     def __init__(self, methods: Mapping[str, Method]) -> None:
@@ -73,7 +73,7 @@ class Combination:
 
     @classmethod
     @users_errors()
-    def build(cls, plugins: Mapping[str, Plugin]) -> "Combination":
+    def build(cls, plugins: Mapping[str, Plugin]) -> "CreditPipeline":
         return cls({name: plugin.build(METHODS, Method) for name, plugin in plugins.items()})
 
     def requiring(self, requirement: Requirement) -> list[str]:

@@ -18,7 +18,7 @@ from counterturn.envs.core.errors import InputError, RunError, require, suggest
 
 
 @dataclass(kw_only=True)
-class Limits:
+class CostLimits:
     rate: float = 0.1
     """How far a multiplier moves for each unit of mean cost over its limit. At 0, costs are still measured."""
     cap: float = 10.0
@@ -45,7 +45,7 @@ class Limits:
 
 
 @dataclass(kw_only=True)
-class Constraints(Limits, Method):
+class Constraints(CostLimits, Method):
     """Each step, λ ← clip(λ + rate × (the batch's mean cost − limit), 0, cap), and the new λ prices that cost."""
 
     verifier: Verifier = field(default_factory=Verifier)

@@ -1,4 +1,4 @@
-# Qwen3-8B on two nodes of 8 GPUs, with CPU nodes that come and go. See docs/deploy.md.
+# Qwen3-8B on two nodes of 8 GPUs, with CPU nodes that come and go. See docs/operations/deploy.md.
 # Set the image and the run's name. It needs volumes.yaml, and a Secret named counterturn-keys.
 apiVersion: ray.io/v1
 kind: RayJob

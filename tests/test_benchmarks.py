@@ -52,11 +52,11 @@ def test_a_benchmark_runs_and_prints_its_figures(script, tmp_path):
 
 def test_the_comparison_with_trl_ends_with_the_error_of_pools_that_cannot_start(tmp_path):
     fail_for_trl = """
-from counterturn.cluster.runtime.pools import Pools
-async def whole(self, real=Pools.whole):
+from counterturn.cluster.runtime.pools import ActorPools
+async def whole(self, real=ActorPools.whole):
     assert self._ranks, "The pools broke."
     await real(self)
-Pools.whole = whole
+ActorPools.whole = whole
 """
     result = run_toy(FOLDER / "peer.py", tmp_path, fail_for_trl)
     assert result.code == 1

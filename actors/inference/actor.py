@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from counterturn.actors.inference.engine import SELF_CHECK, Engine, EngineOptions, Reply, Request
+from counterturn.actors.inference.engine import SELF_CHECK, Engine, EngineOptions, GenerationOutput, GenerationRequest
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
-from counterturn.actors.rpc.actor import Lost, Member
+from counterturn.actors.rpc.actor import ActorDied, PoolActor
 from counterturn.actors.weight_sync.broadcast import Manifest, Rendezvous
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ def new_engine(kind: str, options: EngineOptions) -> Engine:
     return EmbeddedEngine(options)
 
 
-class Replica(Member):
+class Replica(PoolActor):
     _engine: Engine
     _has_weights = False
 
@@ -38,11 +38,11 @@ class Replica(Member):
     def check(self) -> None:
         super().check()
         if self._engine.dead:
-            raise Lost(DEAD)
+            raise ActorDied(DEAD)
 
-    async def generate(self, requests: Sequence[Request]) -> list[Reply]:
+    async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationOutput]:
         if not self._has_weights:
-            raise Lost("It has no weights yet.")
+            raise ActorDied("It has no weights yet.")
         replies = await self._ask(lambda engine: engine.generate(requests))
         if requests[0].episode != SELF_CHECK:
             self.work.update(turns=len(replies), tokens=sum(len(reply.ids) for reply in replies))
@@ -73,7 +73,7 @@ class Replica(Member):
             while not (task.done() or engine.dead):
                 await asyncio.wait([task], timeout=1)
             if engine.dead:
-                raise Lost(DEAD)
+                raise ActorDied(DEAD)
             return task.result()
         finally:
             task.cancel()

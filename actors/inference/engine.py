@@ -39,7 +39,7 @@ class EngineOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class GenerationRequest:
     episode: str
     """The same for every turn of an episode, whose prompts tend to extend each other."""
     parent: str = ""
@@ -55,14 +55,14 @@ class Request:
     """0 takes the likeliest token."""
     top_k: int = 0
     top_p: float = 1.0
-    likeliest: int = 0
+    top_logprobs: int = 0
     """How many of the likeliest tokens at each place the reply is to name."""
     forced: Sequence[int] = ()
     """If given, nothing is drawn: the reply is these `max_tokens` ids, with their log-probabilities."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class GenerationOutput:
     ids: list[int]
     """With the stop token, if one was sampled."""
     logprobs: list[float]
@@ -88,7 +88,7 @@ class Engine(Protocol):
     def dead(self) -> bool:
         """Whether a process of the engine's own has ended."""
 
-    async def generate(self, requests: Sequence[Request]) -> list[Reply]: ...
+    async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationOutput]: ...
 
     async def join(self, rendezvous: Rendezvous, rank: int) -> None:
         """Joins a weight broadcast, in place of any earlier one."""

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from counterturn.actors.inference.engine import use_threads
 from counterturn.actors.weight_sync.broadcast import Channel, Manifest, Rendezvous, Transport
 from counterturn.actors.weight_sync.vllm_nccl import NcclSender
-from counterturn.credit.combine import Combination, by_episode, is_scored
+from counterturn.credit.combine import CreditPipeline, by_episode, is_scored
 from counterturn.credit.core.protocol import Credit, Head
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.seeds import derive_seed
@@ -24,7 +24,7 @@ from counterturn.envs.data.store import write_episodes
 from counterturn.envs.hosting.plugins import Plugin
 from counterturn.envs.hosting.tracebacks import users_errors
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.losses.policy import PPO
+from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.loading import ModelOptions, trained_weights
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.tensor_files import read_tensors, write_tensors
@@ -32,17 +32,17 @@ from counterturn.learner.training.checkpoint import load_checkpoint, save_checkp
 from counterturn.learner.training.export import export_adapter, export_model
 from counterturn.learner.training.logprobs import score_texts
 from counterturn.learner.training.step import Learner, LearnerOptions
-from counterturn.learner.tree.prefix_tree import Text
+from counterturn.learner.tree.prefix_tree import TokenSequence
 
 FROZEN = "frozen/weights.safetensors"
 """In a checkpoint. It has its own folder, since every such file beside the shards is read as one."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class RankOptions:
+class LearnerActorOptions:
     model: ModelOptions
     learner: LearnerOptions
-    loss: PPO
+    loss: LossOptions
     methods: Mapping[str, Plugin]
     temperature: float
     device: str
@@ -51,7 +51,7 @@ class RankOptions:
 
 
 @dataclass(frozen=True)
-class Report:
+class StepStats:
     sums: Counter[str]
     part_sums: Counter[str]
     part_counts: Counter[str]
@@ -59,11 +59,11 @@ class Report:
     skipped_updates: int = 0
 
 
-class Rank:
+class LearnerActor:
     """All ranks are called together and in the same order, since most methods are collectives."""
 
     @users_errors()
-    def start(self, options: RankOptions, rank: int, peers: Rendezvous) -> Manifest:
+    def start(self, options: LearnerActorOptions, rank: int, peers: Rendezvous) -> Manifest:
         use_threads(options.threads)
         store = peers.store()
         if options.learner.sharded:
@@ -75,7 +75,7 @@ class Rank:
             dtype = options.model.compute_dtype(options.device)
             return Policy.load(options.model.path, options.device, dtype, options.learner, options.seed, heads)
 
-        methods = Combination.build(options.methods)
+        methods = CreditPipeline.build(options.methods)
         self._rank, self._seed, self._policy, reference = rank, options.seed, load(methods.heads), None
         self._groups: dict[int, Group] = {}
         self._channels: dict[str, Channel | NcclSender] = {}
@@ -126,7 +126,7 @@ class Rank:
             for _ in weights:
                 pass
 
-    def score(self, texts: Sequence[Text]) -> list[list[float]]:
+    def score(self, texts: Sequence[TokenSequence]) -> list[list[float]]:
         scores = score_texts(self._policy, texts, self._learner.options.token_budget, self._learner.temperature)
         return [own.logprobs.tolist() for own in scores]
 
@@ -136,21 +136,21 @@ class Rank:
         self._groups[group.id] = group
 
     @users_errors()
-    def uninformative(self, step: int, steps: int, identities: Sequence[int]) -> list[int]:
+    def zero_advantage_groups(self, step: int, steps: int, identities: Sequence[int]) -> list[int]:
         """Among groups that it has taken."""
-        return self._learner.uninformative(self._begin(step, steps, identities))
+        return self._learner.zero_advantage_groups(self._begin(step, steps, identities))
 
     @users_errors()
     def step(
         self, step: int, steps: int, episodes: Path, identities: Sequence[int], dropped: Collection[int] = ()
-    ) -> Report:
+    ) -> StepStats:
         """Trains on groups that it has taken, and writes them with their credit to the file `episodes`."""
         groups = self._begin(step, steps, identities)
         outcome = self._learner.step([group for group in groups if group.id not in dropped], step, steps)
         if groups:
             credits = [by_episode(group, outcome.credits.get(group.id) or _no_credit(group)) for group in groups]
             write_episodes(episodes, step, list(zip(groups, credits, strict=True)))
-        report = Report(outcome.sums, Counter(), Counter(), outcome.grad_norm, outcome.skipped_updates)
+        report = StepStats(outcome.sums, Counter(), Counter(), outcome.grad_norm, outcome.skipped_updates)
         for credit in outcome.credits.values():
             report.part_sums.update({name: float(np.nansum(part)) for name, part in credit.parts.items()})
             report.part_counts.update({name: int((~np.isnan(part)).sum()) for name, part in credit.parts.items()})

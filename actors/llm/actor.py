@@ -6,19 +6,19 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from counterturn.actors.llm.protocol import (
+    ChatRequest,
     Completion,
     ContextOverflow,
+    LLMError,
     Misread,
     Model,
     Overflow,
-    Question,
     RateLimit,
-    Refusal,
     Unusable,
 )
-from counterturn.actors.llm.rate_limits import LONGEST_RETRY_AFTER, Throttle, backoff
-from counterturn.actors.llm.roles import Cast
-from counterturn.actors.rpc.actor import Lost, Member
+from counterturn.actors.llm.rate_limits import LONGEST_RETRY_AFTER, RateLimiter, backoff
+from counterturn.actors.llm.roles import RoleGroup
+from counterturn.actors.rpc.actor import ActorDied, PoolActor
 from counterturn.envs.core.errors import HelperError, UnusableReply
 from counterturn.envs.core.llm import Body, corrected
 from counterturn.envs.core.replies import MOST_OBJECTS, without_reasoning
@@ -31,12 +31,12 @@ BROKEN_OFF = ("abort", "error", "insufficient_system_resource")
 """The reasons for a reply's end that are a fault of the server."""
 
 
-class Helper(Member):
+class LLMServer(PoolActor):
     """Answers the questions to the roles that share one model, and tries again where that can help."""
 
     _model: Model
 
-    async def start(self, cast: Cast, engine: "EngineOptions | None") -> None:
+    async def start(self, cast: RoleGroup, engine: "EngineOptions | None") -> None:
         if self._work is not None:
             if not self._model.dead:  # It was only out of reach.
                 return
@@ -49,7 +49,7 @@ class Helper(Member):
             from counterturn.actors.llm.openai import UrlModel
 
             self._model = UrlModel(cast)
-        self._roles, self._throttle = cast.roles, Throttle()
+        self._roles, self._throttle = cast.roles, RateLimiter()
         self._reasoners: set[str] = set()
         """The roles whose reasoning has used up a default token limit, and which are now asked without one."""
         self._slots = {name: asyncio.Semaphore(role.concurrency) for name, role in cast.roles.items()}
@@ -58,16 +58,16 @@ class Helper(Member):
     def check(self) -> None:
         super().check()
         if self._model.dead:
-            raise Lost("Its engine has died.")
+            raise ActorDied("Its engine has died.")
 
-    async def complete(self, question: Question) -> Completion:
+    async def complete(self, question: ChatRequest) -> Completion:
         """Returns a usable reply. It raises `UnusableReply` if the model gave none, or `HelperError` if it failed."""
         role, request = self._roles[question.role], question.request
         async with self._slots[question.role]:
             for tries in range(1, role.retries + 2):
                 try:
                     return await self._try(question, request, derive_seed(question.seed, tries))
-                except Refusal as refusal:
+                except LLMError as refusal:
                     last = refusal
                 if last.final or last.after > LONGEST_RETRY_AFTER:
                     break
@@ -90,7 +90,7 @@ class Helper(Member):
     async def close(self) -> None:
         await self._model.close()
 
-    async def _try(self, question: Question, request: Body, seed: int) -> Completion:
+    async def _try(self, question: ChatRequest, request: Body, seed: int) -> Completion:
         """Makes one try. Where reasoning uses up a token limit that the user did not set, the limit is lifted."""
         role = self._roles[question.role]
         ours = {"temperature": role.temperature, "max_completion_tokens": role.max_tokens}
@@ -102,10 +102,10 @@ class Helper(Member):
             self._reasoners.add(question.role)
             completion = await self._send(question, unlimited, seed)
         if completion.finish_reason in BROKEN_OFF:
-            raise Refusal(f"the server ended the reply with {completion.finish_reason}.")
+            raise LLMError(f"the server ended the reply with {completion.finish_reason}.")
         return self._usable(question, completion)
 
-    async def _send(self, question: Question, request: Body, seed: int) -> Completion:
+    async def _send(self, question: ChatRequest, request: Body, seed: int) -> Completion:
         """Sends a request until the server's rate limit lets it through, and counts the reply's tokens."""
         role, began = self._roles[question.role], asyncio.get_running_loop().time()
         limited = 0
@@ -117,11 +117,11 @@ class Helper(Member):
                 break
             except RateLimit as limit:
                 if limit.after > LONGEST_RETRY_AFTER or not self._throttle.note_limit(began):
-                    raise Refusal(f"its rate limit lasts too long to wait for. {limit}", final=True) from None
+                    raise LLMError(f"its rate limit lasts too long to wait for. {limit}", final=True) from None
                 self._throttle.pause(limit.after)
                 limited += 1
             except TimeoutError:
-                raise Refusal(f"it took more than {question.role}.deadline={role.deadline:g} s.") from None
+                raise LLMError(f"it took more than {question.role}.deadline={role.deadline:g} s.") from None
             finally:
                 self.check()
         self._throttle.note_success()
@@ -134,7 +134,7 @@ class Helper(Member):
         text = completion.message["content"]
         return completion.finish_reason == "length" and (completion.reasoned or without_reasoning(text) != text.strip())
 
-    def _usable(self, question: Question, completion: Completion) -> Completion:
+    def _usable(self, question: ChatRequest, completion: Completion) -> Completion:
         """Returns the reply without its reasoning, which would give away what the policy is to find out."""
         if completion.finish_reason == "content_filter":
             raise Unusable("the server ended the reply with content_filter.", final=True)

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from counterturn.actors.inference.actor import new_engine
-from counterturn.actors.inference.engine import EngineOptions, Reply, Request
-from counterturn.actors.llm.protocol import Completion, Overflow, Question, Refusal
-from counterturn.actors.llm.roles import Cast
+from counterturn.actors.inference.engine import EngineOptions, GenerationOutput, GenerationRequest
+from counterturn.actors.llm.protocol import ChatRequest, Completion, LLMError, Overflow
+from counterturn.actors.llm.roles import RoleGroup
 from counterturn.actors.rpc.lockstep import deliver
 from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.errors import InputError
@@ -21,20 +21,20 @@ MAX_TOKENS = 1024
 
 
 class LocalModel:
-    def __init__(self, cast: Cast, options: EngineOptions) -> None:
+    def __init__(self, cast: RoleGroup, options: EngineOptions) -> None:
         self._chats = {
             name: Chat.load(ModelOptions(path=role.model, template=role.template)) for name, role in cast.roles.items()
         }
         self._engine, self._queues = new_engine(cast.common.engine, options), cast.common.engine == "vllm"
         self._max_context, self._thread = options.max_context, ThreadPoolExecutor(1)
-        self._waiting: list[tuple[Request, asyncio.Future[Reply]]] = []
+        self._waiting: list[tuple[GenerationRequest, asyncio.Future[GenerationOutput]]] = []
         self._batching: asyncio.Task[None] | None = None
 
     @property
     def dead(self) -> bool:
         return self._engine.dead
 
-    async def complete(self, question: Question, request: Body, seed: int) -> Completion:
+    async def complete(self, question: ChatRequest, request: Body, seed: int) -> Completion:
         chat, tools = self._chats[question.role], request.get("tools") or []
         episode = Episode(prompt=list(map(_as_text, request["messages"])), tools=tools)
         limit = f"{question.role}.max_context={self._max_context}"
@@ -44,11 +44,11 @@ class LocalModel:
         except TooLong:
             raise Overflow(f"its prompt is far beyond {limit}.", final=True) from None
         except InputError as error:
-            raise Refusal(str(error), final=True) from None
+            raise LLMError(str(error), final=True) from None
         if (room := self._max_context - len(prompt)) <= 0:
             raise Overflow(f"its prompt of {len(prompt)} tokens fills {limit}.", final=True)
         reply = await self._generate(
-            Request(
+            GenerationRequest(
                 episode=f"{question.role}/{question.episode}",
                 prompt=prompt,
                 max_tokens=min(room, request.get("max_completion_tokens", MAX_TOKENS) or room),
@@ -69,11 +69,11 @@ class LocalModel:
     async def close(self) -> None:
         await self._engine.close()
 
-    async def _generate(self, request: Request) -> Reply:
+    async def _generate(self, request: GenerationRequest) -> GenerationOutput:
         """An engine without a queue gets, as one batch, all that came while it was busy."""
         if self._queues:
             return (await self._engine.generate([request]))[0]
-        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[GenerationOutput] = asyncio.get_running_loop().create_future()
         self._waiting.append((request, reply))
         if not self._batching or self._batching.done():
             self._batching = asyncio.create_task(self._run_batches())
@@ -89,6 +89,6 @@ def _as_text(message: Message) -> Message:
     content = message.get("content") or ""
     if isinstance(content, list):
         if not all("text" in part for part in content):
-            raise Refusal("it was sent an image, which only a model behind a URL can see.", final=True)
+            raise LLMError("it was sent an image, which only a model behind a URL can see.", final=True)
         content = "".join(part["text"] for part in content)
     return {key: value for key, value in message.items() if value is not None} | {"content": content}

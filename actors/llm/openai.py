@@ -13,8 +13,8 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 
 from counterturn.actors.llm.openai_errors import LIMIT, OLD_LIMIT, OPTIONAL, adapted, refusal, refused_part
-from counterturn.actors.llm.protocol import Completion, Question, Refusal
-from counterturn.actors.llm.roles import Cast, Role
+from counterturn.actors.llm.protocol import ChatRequest, Completion, LLMError
+from counterturn.actors.llm.roles import Role, RoleGroup
 from counterturn.envs.core.errors import require
 from counterturn.envs.core.llm import Body
 from counterturn.envs.core.speech import storable
@@ -36,7 +36,7 @@ class UrlModel:
 
     dead = False
 
-    def __init__(self, cast: Cast) -> None:
+    def __init__(self, cast: RoleGroup) -> None:
         name, role = next(iter(cast.roles.items()))
         self._roles, self._key = cast.roles, read_key(name, role)
         self._url = f"{role.url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
@@ -51,7 +51,7 @@ class UrlModel:
         self._headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         self._refused: set[str] = set()
 
-    async def complete(self, question: Question, request: Body, seed: int) -> Completion:
+    async def complete(self, question: ChatRequest, request: Body, seed: int) -> Completion:
         """Returns the server's reply. A field that it calls unsupported is left out, unless `extra` sets it."""
         role, refused = self._roles[question.role], set(self._refused)
         overridden = {*role.extra, *[LIMIT] * (OLD_LIMIT in role.extra)}
@@ -71,7 +71,7 @@ class UrlModel:
         try:
             return _completion(json.loads(text), request, f"call_{seed:x}_{len(request['messages'])}")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise Refusal(f"the answer was no chat completion: {self._without_key(text)[:100]!r}") from None
+            raise LLMError(f"the answer was no chat completion: {self._without_key(text)[:100]!r}") from None
 
     async def _post(self, body: Body) -> tuple[int, Mapping[str, str], str]:
         """Returns the response's status, headers and text. A proxy may send 200, with the real status in the body."""
@@ -79,7 +79,7 @@ class UrlModel:
             async with self._session.post(self._url, json=body, headers=self._headers, allow_redirects=False) as reply:
                 status, text = reply.status, await reply.text("utf-8-sig", "replace")
         except aiohttp.ClientError as error:
-            raise Refusal(self._without_key(f"{type(error).__name__}: {error}")) from None
+            raise LLMError(self._without_key(f"{type(error).__name__}: {error}")) from None
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             if status == 200 and 400 <= (code := int(json.loads(text)["error"]["code"])) < 600:
                 status = code

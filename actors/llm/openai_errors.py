@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-from counterturn.actors.llm.protocol import Overflow, RateLimit, Refusal, Unusable
+from counterturn.actors.llm.protocol import LLMError, Overflow, RateLimit, Unusable
 from counterturn.envs.core.llm import Body
 
 PASSING = (408, 409, 425)
@@ -34,20 +34,20 @@ OPTIONAL = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_pena
 LIMIT, OLD_LIMIT, SYSTEM = "max_completion_tokens", "max_tokens", "system"
 
 
-def refusal(status: int, headers: Mapping[str, str], text: str) -> Refusal:
+def refusal(status: int, headers: Mapping[str, str], text: str) -> LLMError:
     """Returns the error for a response that is no completion. Its class says whether and how to try again."""
     after = _retry_after(headers) or max(map(float, DELAY.findall(text)), default=0)
     asked = f" (Retry-After {after:.0f} s)" if after else ""
     cause = f"HTTP {status}{asked}: {' '.join(text.split())[:300]}"
     if status == 429 and (SPENT.search(text) or (DAILY.search(text) and not _retry_after(headers))):
-        return Refusal(cause, final=True)
+        return LLMError(cause, final=True)
     if status in (429, 529) or (status == 503 and (after or BUSY.search(text))):
         return RateLimit(cause, after=after)
     if status in (400, 413, 422) and OVERFLOW.search(text):
         return Overflow(cause, final=True)
     if status == 400 and FILTERED.search(text):
         return Unusable(cause, final=True)
-    return Refusal(cause, final=status < 500 and status not in PASSING, after=after)
+    return LLMError(cause, final=status < 500 and status not in PASSING, after=after)
 
 
 def refused_part(text: str, request: Body) -> str | None:

@@ -9,7 +9,7 @@ from counterturn.envs.core.protocol import Message
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question:
+class ChatRequest:
     role: str
     request: Body
     episode: str
@@ -27,7 +27,7 @@ class Completion:
     """Whether some of its tokens went to reasoning that the message's content does not show."""
 
 
-class Refusal(Exception):
+class LLMError(Exception):
     """One try has failed. If it is `final` no other will succeed, and `after` is the pause that the server asks for."""
 
     def __init__(self, cause: str, *, final: bool = False, after: float = 0) -> None:
@@ -35,11 +35,11 @@ class Refusal(Exception):
         self.final, self.after = final, after
 
 
-class RateLimit(Refusal):
+class RateLimit(LLMError):
     """The server is up but asks for fewer calls. It is waited out, and does not count as a try."""
 
 
-class Unusable(Refusal):
+class Unusable(LLMError):
     """The model works, but gave no usable reply to this conversation. The policy's text may be the cause."""
 
 
@@ -63,6 +63,6 @@ class Model(Protocol):
     @property
     def dead(self) -> bool: ...
 
-    async def complete(self, question: Question, request: Body, seed: int) -> Completion: ...
+    async def complete(self, question: ChatRequest, request: Body, seed: int) -> Completion: ...
 
     async def close(self) -> None: ...

@@ -21,7 +21,7 @@ def backoff(tries: int) -> float:
     return min(LONGEST_PAUSE, FIRST_PAUSE * 2.0 ** min(tries, 20)) * random.uniform(0.5, 1)
 
 
-class Throttle:
+class RateLimiter:
     """Holds back the calls to one server while it limits their rate, and knows when to give up."""
 
     def __init__(self) -> None:

@@ -63,7 +63,7 @@ class Role:
 
 
 @dataclass(frozen=True)
-class Cast:
+class RoleGroup:
     """The roles that one pool plays, by their section: `llm.user` or `eval.llm.user`."""
 
     roles: dict[str, Role]
@@ -83,13 +83,13 @@ class Cast:
         )
 
 
-def casts(roles: Mapping[str, Role]) -> dict[str, Cast]:
+def role_groups(roles: Mapping[str, Role]) -> dict[str, RoleGroup]:
     """By the pool's name, which is that of its first role."""
     pools: dict[tuple[str, ...], dict[str, Role]] = {}
     for name, role in roles.items():
         pools.setdefault((role.model, role.url, role.key if role.url else ""), {})[name] = role
-    return {next(iter(own)): Cast(own) for own in pools.values()}
+    return {next(iter(own)): RoleGroup(own) for own in pools.values()}
 
 
 def pool_of(roles: Mapping[str, Role]) -> dict[str, str]:
-    return {name: pool for pool, cast in casts(roles).items() for name in cast.roles}
+    return {name: pool for pool, cast in role_groups(roles).items() for name in cast.roles}

@@ -5,8 +5,8 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from counterturn.actors.rollout.episode import Ask, Failed, Player, Rollout
-from counterturn.actors.sandbox.env_instance import Setting
+from counterturn.actors.rollout.episode import Agent, Ask, Failed, Rollout
+from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.credit.core.branch import Branch
 from counterturn.envs.core.episode import Episode, Turn
 from counterturn.envs.core.images import with_content
@@ -14,7 +14,7 @@ from counterturn.envs.core.protocol import Message, Start, Step
 
 
 @dataclass(frozen=True)
-class Record:
+class RecordedEpisode:
     """An episode, with what it takes to fork it."""
 
     task: int
@@ -30,11 +30,11 @@ def recorded_replies(turn: Turn, *, of_reset: bool = False) -> list[Message]:
     return sorted(replies, key=lambda reply: reply.get("call", 0))
 
 
-async def rebuild(rollout: Rollout, record: Record, turns: int, setting: Setting) -> None:
+async def rebuild(rollout: Rollout, record: RecordedEpisode, turns: int, context: EpisodeContext) -> None:
     """Leaves the rollout and its environment as the episode stood after so many turns, or raises `Failed`."""
     episode = record.episode
     replies = recorded_replies(episode.turns[0], of_reset=True)
-    start: Start = await rollout.call("reset", record.task, record.seed, setting=setting, replies=replies)
+    start: Start = await rollout.call("reset", record.task, record.seed, context=context, replies=replies)
     await _compare(rollout, "reset", messages=(start.messages, episode.prompt), tools=(start.tools, episode.tools))
     if record.snapshots and record.snapshots[turns] is not None:
         await rollout.call("restore", deepcopy(record.snapshots[turns]))  # The environment may go on to change it.
@@ -77,18 +77,18 @@ def _difference(now: Any, then: Any) -> str:
 
 
 async def play_branch(
-    name: str, record: Record, branch: Branch, setting: Setting, player: Player, ask: Ask, max_turns: int
+    name: str, record: RecordedEpisode, branch: Branch, context: EpisodeContext, agent: Agent, ask: Ask, max_turns: int
 ) -> Episode:
-    """The `player` takes the first turn that is not kept, so it is the one to play a replaced action."""
+    """The `agent` takes the first turn that is not kept, so it is the one to play a replaced action."""
     kept = branch.turn + (branch.contents is not None)
     rollout = Rollout(name, ask)
     with rollout.failing():
-        await rebuild(rollout, record, kept, setting)
+        await rebuild(rollout, record, kept, context)
         if branch.contents is not None:
             turn = rollout.episode.turns[-1]
             pairs = zip(turn.observation, branch.contents, strict=True)
             turn.observation = [with_content(*pair) for pair in pairs]
             turn.logprobs = []  # The branch did not sample it.
-        await rollout.go_on(player, max_turns)
+        await rollout.run(agent, max_turns)
     turns = [replace(turn, top_ids=[], top_logprobs=[]) for turn in rollout.episode.turns[branch.turn :]]
     return replace(rollout.episode, prompt=[], tools=[], turns=turns, images={})

@@ -3,9 +3,9 @@
 import base64
 from dataclasses import dataclass
 
-from counterturn.actors.llm.actor import Helper
+from counterturn.actors.llm.actor import LLMServer
 from counterturn.actors.llm.openai import CHARACTERS_PER_TOKEN
-from counterturn.actors.llm.protocol import Completion, ContextOverflow, Question, Refusal
+from counterturn.actors.llm.protocol import ChatRequest, Completion, ContextOverflow, LLMError
 from counterturn.actors.rollout.episode import Failed, Stop
 from counterturn.envs.core.episode import Episode, Turn
 from counterturn.envs.core.errors import HelperError
@@ -18,7 +18,7 @@ from counterturn.envs.toolkit.completions import whole_call
 ROLE = "model"
 
 
-class Served(Helper):
+class Served(LLMServer):
     """Calls the model that is evaluated. A reply that is empty or cut is its own doing, and is scored.
 
     That does not hold where hidden reasoning used up the tokens, since the model then had no chance to act.
@@ -27,14 +27,14 @@ class Served(Helper):
     def _ran_out_reasoning(self, completion: Completion) -> bool:
         return completion.finish_reason == "length" and completion.reasoned
 
-    def _usable(self, question: Question, completion: Completion) -> Completion:
+    def _usable(self, question: ChatRequest, completion: Completion) -> Completion:
         if completion.finish_reason == "content_filter":
-            raise Refusal("the server ended the reply with content_filter.")
+            raise LLMError("the server ended the reply with content_filter.")
         message = completion.message
         empty = not (message["content"].strip() or message.get("tool_calls"))
         if empty and self._ran_out_reasoning(completion):
             remedy = "Raise eval.max_tokens, or lower the model's reasoning effort."
-            raise Refusal(f"hidden reasoning used up the reply's tokens. {remedy}", final=True)
+            raise LLMError(f"hidden reasoning used up the reply's tokens. {remedy}", final=True)
         self.work["cut"] += completion.finish_reason == "length"
         self.work["empty"] += empty
         self.work["unlimited"] = len(self._reasoners)
@@ -42,7 +42,7 @@ class Served(Helper):
 
 
 @dataclass(frozen=True)
-class UrlPlayer:
+class EndpointAgent:
     served: Served
     sampling: Body
     window: Window
@@ -58,7 +58,7 @@ class UrlPlayer:
         if shown.tools:
             request["tools"] = [{"type": "function", "function": own.get("function", own)} for own in shown.tools]
         try:
-            completion = await self.served.complete(Question(role=ROLE, request=request, episode="", seed=0))
+            completion = await self.served.complete(ChatRequest(role=ROLE, request=request, episode="", seed=0))
         except ContextOverflow as error:
             return Stop(str(error))
         except HelperError as error:

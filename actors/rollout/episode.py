@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from counterturn.actors.rollout.forfeits import forfeit
-from counterturn.actors.rpc.actor import Lost
-from counterturn.actors.sandbox.env_instance import Answer, Call, Setting
+from counterturn.actors.rpc.actor import ActorDied
+from counterturn.actors.sandbox.env_instance import EnvCall, EnvResult, EpisodeContext
 from counterturn.envs.core.episode import Episode, Turn
 from counterturn.envs.core.protocol import Message, Rewriting, Start, Step
 from counterturn.envs.core.seeds import derive_seed
 
-Ask = Callable[[Call], Awaitable[Answer]]
-Player = Callable[[Episode], Awaitable["Turn | Stop"]]
+Ask = Callable[[EnvCall], Awaitable[EnvResult]]
+Agent = Callable[[Episode], Awaitable["Turn | Stop"]]
 """Gives the next turn of an episode, with its action and no observation yet."""
 LOST = "An actor died under the episode."
 NOTES = {"reset": {"reset": True}, "cut_short": {"ended": True}, "rank": {"ended": True}}
@@ -44,8 +44,8 @@ class Rollout:
         """Those of `reset` wait here for the first turn."""
 
     async def call(self, method: str, *arguments: Any, **fields: Any) -> Any:
-        """`fields` are those of a `Call`."""
-        answer = await self._ask(Call(self._name, method, arguments, **fields))
+        """`fields` are those of a `EnvCall`."""
+        answer = await self._ask(EnvCall(self._name, method, arguments, **fields))
         self._replies += [reply | NOTES.get(method, {}) for reply in answer.replies]
         if self.episode.turns:
             self.episode.turns[-1].replies += self._replies
@@ -62,33 +62,33 @@ class Rollout:
         """Ends the episode as `failed` if the block cannot go on."""
         try:
             yield
-        except (Failed, Lost) as failure:
-            self.episode.end, self.episode.cause = "failed", LOST if isinstance(failure, Lost) else str(failure)
+        except (Failed, ActorDied) as failure:
+            self.episode.end, self.episode.cause = "failed", LOST if isinstance(failure, ActorDied) else str(failure)
 
-    async def go_on(self, player: Player, max_turns: int, snapshots: list[Any] | None = None) -> None:
+    async def run(self, agent: Agent, max_turns: int, snapshots: list[Any] | None = None) -> None:
         """Plays to the end. `snapshots` gains the environment's before each turn, if it offers them."""
         try:
-            await self._play(player, max_turns, snapshots)
+            await self._play(agent, max_turns, snapshots)
         except Forfeited as failure:
             if not self.episode.turns:
                 raise
             end_in_forfeit(self.episode, str(failure))
 
-    async def _act(self, player: Player) -> Turn | Stop:
+    async def _act(self, agent: Agent) -> Turn | Stop:
         try:
-            return await player(self.episode)
+            return await agent(self.episode)
         except Forfeited:  # The environment is still at play.
             await self.call("leave")
             raise
 
-    async def _play(self, player: Player, max_turns: int, snapshots: list[Any] | None) -> None:
+    async def _play(self, agent: Agent, max_turns: int, snapshots: list[Any] | None) -> None:
         episode = self.episode
         while True:
             over = len(episode.turns) >= max_turns
-            turn = Stop(f"The episode reached rollout.max_turns={max_turns}.") if over else await self._act(player)
+            turn = Stop(f"The episode reached rollout.max_turns={max_turns}.") if over else await self._act(agent)
             if isinstance(turn, Stop):
                 if episode.turns:
-                    settle(episode, await self.call("cut_short"))
+                    add_final_reward(episode, await self.call("cut_short"))
                 else:
                     await self.call("leave")
                 # Where not even the first action was possible, the policy is not to blame.
@@ -113,7 +113,7 @@ class Rollout:
                 return
 
 
-def settle(episode: Episode, step: Step) -> None:
+def add_final_reward(episode: Episode, step: Step) -> None:
     """Adds what an episode earns after its last action. That turn's own reward stays, as a replay will find it."""
     episode.reward, episode.success = episode.reward + step.reward, episode.success or step.success
     episode.turns[-1].info = episode.turns[-1].info | step.info
@@ -133,8 +133,8 @@ async def play_episode(
     name: str,
     task: int,
     seed: int,
-    setting: Setting,
-    player: Player,
+    context: EpisodeContext,
+    agent: Agent,
     ask: Ask,
     max_turns: int,
     *,
@@ -143,21 +143,21 @@ async def play_episode(
 ) -> Episode:
     rollout = Rollout(name, ask)
     with rollout.failing():
-        start: Start = await rollout.call("reset", task, seed, setting=setting)
+        start: Start = await rollout.call("reset", task, seed, context=context)
         rollout.episode.prompt, rollout.episode.tools = start.messages, start.tools
         if gold_answer:
             rollout.episode.gold_answer = await rollout.call("gold_answer")
-        await rollout.go_on(player, max_turns, snapshots)
+        await rollout.run(agent, max_turns, snapshots)
     return rollout.episode
 
 
-def demonstrator(name: str, seed: int, ask: Ask) -> Player:
+def demonstrator(name: str, seed: int, ask: Ask) -> Agent:
     """The environment's own scripted player."""
 
-    async def player(episode: Episode) -> Turn:
-        answer = await ask(Call(name, "demonstrate", (episode.messages(), derive_seed(seed, len(episode.turns)))))
+    async def agent(episode: Episode) -> Turn:
+        answer = await ask(EnvCall(name, "demonstrate", (episode.messages(), derive_seed(seed, len(episode.turns)))))
         if answer.failure:
             raise Failed(answer.failure)
         return Turn(message={"role": "assistant", "content": answer.result})
 
-    return player
+    return agent

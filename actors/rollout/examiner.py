@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from counterturn.actors.inference.engine import Reply, Request
+from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
 from counterturn.actors.rollout.stats import Reports
 from counterturn.actors.scorer.actor import POOLS
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.examiner import Pair, Summary
 from counterturn.credit.core.protocol import Requirement
@@ -22,7 +22,7 @@ from counterturn.learner.vision.image_tokens import images_in
 @dataclass(kw_only=True)
 class GroupExaminer:
     method: str
-    methods: Combination
+    methods: CreditPipeline
     group: Group
     chat: Chat
     seed: int
@@ -32,7 +32,7 @@ class GroupExaminer:
     """Of the episodes."""
     ask: Callable[[str, Any], Awaitable[Any]]
     """Sends a query to a pool of scorers."""
-    force: Callable[[list[Request]], Awaitable[list[Reply]]]
+    force: Callable[[list[GenerationRequest]], Awaitable[list[GenerationOutput]]]
     """Sends requests to a frozen replica."""
     branch: Callable[[list[tuple[str, Branch]]], Awaitable[list[Episode]]]
     reports: Reports
@@ -70,8 +70,8 @@ class GroupExaminer:
     def report(self, name: str, values: Sequence[float], summary: Summary = "mean") -> None:
         self.reports.setdefault((name, summary), []).extend(map(float, values))
 
-    def _request(self, episode: int, prompt: list[int], forced: list[int]) -> Request:
-        return Request(
+    def _request(self, episode: int, prompt: list[int], forced: list[int]) -> GenerationRequest:
+        return GenerationRequest(
             episode=self.names[episode],
             images=images_in(prompt, self.group.episodes[episode].images),
             prompt=prompt,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from counterturn.actors.inference.engine import Reply, Request
+from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
 from counterturn.actors.rollout.episode import Stop
 from counterturn.credit.core.protocol import Guidance
 from counterturn.envs.core.episode import Episode, Turn
@@ -23,7 +23,7 @@ SHORT = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class RolloutParams:
     """How the policy samples, and how far an episode may go."""
 
     max_tokens: int
@@ -40,19 +40,19 @@ class Limits:
     """Of a group. With 0 it has no branches."""
     ranked: frozenset[str] = frozenset()
     """The parts of a mixture, or the empty name of a lone environment, whose groups are ranked."""
-    likeliest: int = 0
+    top_logprobs: int = 0
     """How many of the sampler's likeliest tokens each action token records."""
 
 
 @dataclass(kw_only=True)
-class PolicyPlayer:
+class PolicyAgent:
     chat: Chat
-    limits: Limits
+    params: RolloutParams
     rerender: bool
     name: str
     seed: int
-    generate: Callable[[Request], Awaitable[Reply]]
-    aside: Callable[..., Awaitable[Any]]
+    generate: Callable[[GenerationRequest], Awaitable[GenerationOutput]]
+    run_in_thread: Callable[..., Awaitable[Any]]
     """Runs a function off the event loop, unless it is `short`."""
     seconds: list[float]
     """Gains each turn's time outside the replica."""
@@ -69,31 +69,31 @@ class PolicyPlayer:
         self._waited, self.turns, self.sampled = 0.0, 0, 0
 
     async def __call__(self, episode: Episode) -> Turn | Stop:
-        began, self._waited, limits = time.perf_counter(), 0.0, self.limits
-        episode.rerendered = self.rerender or limits.window != WHOLE or not self.chat.appends(episode.tools)
-        episode.cue = limits.guidance.cue if limits.guidance else ""
+        began, self._waited, params = time.perf_counter(), 0.0, self.params
+        episode.rerendered = self.rerender or params.window != WHOLE or not self.chat.appends(episode.tools)
+        episode.cue = params.guidance.cue if params.guidance else ""
         if episode.turns and not self._tokens:
             self._tokens = deque(self.chat.marked(episode).contexts(), maxlen=1)[0] + episode.turns[-1].written()
         last = episode.turns[-1] if episode.turns else None
         observation = (last.history or []) + last.observation if last else episode.prompt
         short = len(self._tokens) + sum(len(message["content"]) for message in observation) < SHORT
-        render = partial(self.chat.next_context, episode, self._tokens, limit=limits.max_context)
+        render = partial(self.chat.next_context, episode, self._tokens, limit=params.max_context)
         try:
-            context, hidden = await self.aside(limits.window.fit, episode.turns, render, short=short)
+            context, hidden = await self.run_in_thread(params.window.fit, episode.turns, render, short=short)
         except TooLong as error:
-            return Stop(f"{error} It fills rollout.max_context={limits.max_context}.")
+            return Stop(f"{error} It fills rollout.max_context={params.max_context}.")
         self._images = images_in(context, episode.images)
         turn = self._replace(episode, *self.replaced) if self.replaced else await self._sample(episode, context, short)
         if isinstance(turn, Turn):
             turn.hidden = hidden
-            await self.aside(set_context, turn, context, self._tokens, short=short)
+            await self.run_in_thread(set_context, turn, context, self._tokens, short=short)
             self.chat.unmark(episode, turn)
             self._tokens, self.replaced, self.turns = context + turn.written(), None, self.turns + 1
             self.seconds.append(time.perf_counter() - began - self._waited)
         return turn
 
     async def _sample(self, episode: Episode, context: list[int], short: bool) -> Turn | Stop:
-        turn, guidance, number = Turn(message={}), self.limits.guidance, len(episode.turns)
+        turn, guidance, number = Turn(message={}), self.params.guidance, len(episode.turns)
         if guidance:
             seed, then = derive_seed(self.seed, number, "guidance"), [{"role": "user", "content": guidance.then}]
             prompt = episode.shown(hidden=number)
@@ -104,7 +104,7 @@ class PolicyPlayer:
             turn.bridge = self.chat.following(prompt, said, then)
         if isinstance(action := await self._reply(turn, context, derive_seed(self.seed, number)), Stop):
             return action
-        turn.message = await self.aside(self.chat.message, action, episode.shown().tools, number, short=short)
+        turn.message = await self.run_in_thread(self.chat.message, action, episode.shown().tools, number, short=short)
         turn.cut = action[-1] not in self.chat.stops
         return turn
 
@@ -112,22 +112,22 @@ class PolicyPlayer:
         self, turn: Turn, context: list[int], seed: int, most: int | None = None, spare: int = 0
     ) -> list[int] | Stop:
         """Samples on from what the turn holds, and adds to it."""
-        limits, prompt, asked = self.limits, context + turn.written(), time.perf_counter()
-        if (room := limits.max_context - len(prompt) - spare) <= 0:
-            return Stop(f"The context of {len(prompt)} tokens fills rollout.max_context={limits.max_context}.")
+        params, prompt, asked = self.params, context + turn.written(), time.perf_counter()
+        if (room := params.max_context - len(prompt) - spare) <= 0:
+            return Stop(f"The context of {len(prompt)} tokens fills rollout.max_context={params.max_context}.")
         reply = await self.generate(
-            Request(
+            GenerationRequest(
                 episode=self.name,
                 parent=self.parent,
                 prompt=prompt,
                 images=self._images,
-                max_tokens=min(most or limits.max_tokens, room),
+                max_tokens=min(most or params.max_tokens, room),
                 stops=self.chat.stops,
                 seed=seed,
-                temperature=limits.temperature,
-                top_k=limits.top_k,
-                top_p=limits.top_p,
-                likeliest=limits.likeliest,
+                temperature=params.temperature,
+                top_k=params.top_k,
+                top_p=params.top_p,
+                top_logprobs=params.top_logprobs,
             )
         )
         self._waited, self.sampled = self._waited + time.perf_counter() - asked, self.sampled + len(reply.ids)

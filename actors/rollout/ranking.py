@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from counterturn.actors.rollout.episode import LOST, Ask, Failed, Forfeited, Rollout, end_in_forfeit, settle
-from counterturn.actors.rpc.actor import Lost
-from counterturn.actors.sandbox.env_instance import Setting
+from counterturn.actors.rollout.episode import LOST, Ask, Failed, Forfeited, Rollout, add_final_reward, end_in_forfeit
+from counterturn.actors.rpc.actor import ActorDied
+from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.credit.combine import is_scored
 from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.protocol import Step
 
 
 async def rank_episodes(
-    name: str, task: int, seed: int, setting: Setting, ask: Ask, episodes: Sequence[Episode]
+    name: str, task: int, seed: int, context: EpisodeContext, ask: Ask, episodes: Sequence[Episode]
 ) -> None:
     """Adds to each episode what the environment's `rank` gives it. One that has the lowest reward is not ranked.
 
@@ -25,7 +25,7 @@ async def rank_episodes(
     async def ranked(chosen: list[Episode]) -> list[Step]:
         rollout = Rollout(name, ask)
         rollout.episode.turns = chosen[0].turns[-1:]  # This turn gains the helpers' replies.
-        steps: list[Step] = await rollout.call("rank", task, seed, [own.messages() for own in chosen], setting=setting)
+        steps: list[Step] = await rollout.call("rank", task, seed, [own.messages() for own in chosen], context=context)
         if len(steps) != len(chosen):
             count = len(chosen)
             raise Forfeited(f"rank must give a Step for each of its {count} conversations, and gave {len(steps)}.")
@@ -43,12 +43,12 @@ async def rank_episodes(
         while chosen := unranked():
             try:
                 for episode, step in zip(chosen, await ranked(chosen), strict=True):
-                    settle(episode, step)
+                    add_final_reward(episode, step)
                 return
             except Forfeited as failure:
                 if len(chosen) == 1 or not await forfeit_culprits(chosen):
                     for episode in chosen:
                         end_in_forfeit(episode, str(failure))
-    except (Failed, Lost) as failure:
+    except (Failed, ActorDied) as failure:
         for episode in unranked():
-            episode.end, episode.cause = "failed", LOST if isinstance(failure, Lost) else str(failure)
+            episode.end, episode.cause = "failed", LOST if isinstance(failure, ActorDied) else str(failure)

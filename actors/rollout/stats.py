@@ -15,7 +15,7 @@ from counterturn.envs.data.splits import EVAL_PART
 Reports = dict[tuple[str, Summary], list[float]]
 
 
-class Outcome(NamedTuple):
+class EpisodeOutcome(NamedTuple):
     """Says where an episode belongs and how it ended."""
 
     part: str
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass
-class Tally:
+class RolloutStats:
     """Sums up groups of episodes. A failed episode counts as no success, and has no reward and no turns."""
 
     values: dict[str, list[float]] = field(default_factory=dict)
@@ -37,7 +37,7 @@ class Tally:
     tasks: list[int] = field(default_factory=list)
     """The task of each scored episode."""
     groups: list[int] = field(default_factory=list)
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[EpisodeOutcome] = field(default_factory=list)
     """The group's id and the outcome of every episode."""
     counts: Counter[str] = field(default_factory=Counter)
     causes: Counter[str] = field(default_factory=Counter)
@@ -56,21 +56,21 @@ class Tally:
 
     @classmethod
     def of(cls, group: Group) -> Self:
-        tally = cls(counts=Counter(episode.end for episode in group.episodes))
-        tally.causes.update(episode.cause for episode in group.episodes if episode.end == "failed")
+        stats = cls(counts=Counter(episode.end for episode in group.episodes))
+        stats.causes.update(episode.cause for episode in group.episodes if episode.end == "failed")
         scored = [episode for episode in group.episodes if is_scored(episode)]
-        tally.tasks, tally.groups = [group.task] * len(scored), [group.id] * len(group.episodes)
-        tally.outcomes = [_outcome(group, episode) for episode in group.episodes]
-        tally.values = {
+        stats.tasks, stats.groups = [group.task] * len(scored), [group.id] * len(group.episodes)
+        stats.outcomes = [_outcome(group, episode) for episode in group.episodes]
+        stats.values = {
             "reward": [episode.reward for episode in scored],
-            "success": [float(own.success) for own in tally.outcomes],
+            "success": [float(own.success) for own in stats.outcomes],
             "turns": [float(len(episode.turns)) for episode in scored],
         }
         for episode in scored:
             for name, values in episode.metrics.items():
-                tally.values.setdefault(f"env_{name}", []).extend(filter(math.isfinite, values))
+                stats.values.setdefault(f"env_{name}", []).extend(filter(math.isfinite, values))
         turns = [turn for episode in scored for turn in episode.turns if turn.action]
-        tally.counts.update(
+        stats.counts.update(
             groups=1,
             episodes=len(group.episodes),
             tied_groups=int(bool(scored) and is_tied([episode.reward for episode in scored])),
@@ -80,15 +80,15 @@ class Tally:
             cut_actions=sum(turn.cut for turn in turns),
         )
         if branches := [branch for episode in group.episodes for branch in episode.branches]:
-            tally.branch_causes.update(branch.cause for branch in branches if branch.end == "failed")
-            tally.branch_forfeits.update(branch.cause for branch in branches if branch.end == "forfeited")
+            stats.branch_causes.update(branch.cause for branch in branches if branch.end == "failed")
+            stats.branch_forfeits.update(branch.cause for branch in branches if branch.end == "forfeited")
             sampled = sum(len(turn.logprobs) for branch in branches for turn in branch.turns)
-            tally.counts.update(branches=len(branches), branch_tokens=sampled)
-        tally.llm_seconds = sum(reply.get("seconds", 0) for turn in turns for reply in turn.replies)
-        tally.oldest_version = min((turn.first_version for turn in turns), default=None)
-        return tally
+            stats.counts.update(branches=len(branches), branch_tokens=sampled)
+        stats.llm_seconds = sum(reply.get("seconds", 0) for turn in turns for reply in turn.replies)
+        stats.oldest_version = min((turn.first_version for turn in turns), default=None)
+        return stats
 
-    def __iadd__(self, other: "Tally") -> Self:
+    def __iadd__(self, other: "RolloutStats") -> Self:
         for own, added in ((self.values, other.values), (self.seconds, other.seconds)):
             for name, values in added.items():
                 own.setdefault(name, []).extend(values)
@@ -106,14 +106,14 @@ class Tally:
         self.oldest_version = min(versions, default=None)
         return self
 
-    def of_part(self, part: str) -> "Tally":
+    def of_part(self, part: str) -> "RolloutStats":
         """With each value also under the name of its part of a mixture."""
         failed = [1.0] * self.counts["failed"] + [0.0] * len(self.tasks)
         own = {f"{part}/{name}": values for name, values in (self.values | {"failed_share": failed}).items()}
         outcomes = [outcome._replace(part=part) for outcome in self.outcomes]
         return replace(self, values=self.values | own, outcomes=outcomes) if part not in ("", EVAL_PART) else self
 
-    def with_forfeits_lowered(self) -> "Tally":
+    def with_forfeits_lowered(self) -> "RolloutStats":
         """Returns a copy in which each forfeit has the worst reward of its environment's episodes.
 
         An evaluation needs this, since its groups may have one episode each and so no loss to compare a forfeit with.
@@ -137,9 +137,9 @@ class Tally:
         return {name: mean for name, mean in means.items() if math.isfinite(mean)}
 
 
-def _outcome(group: Group, episode: Episode) -> Outcome:
+def _outcome(group: Group, episode: Episode) -> EpisodeOutcome:
     scored = is_scored(episode)
-    return Outcome(
+    return EpisodeOutcome(
         part="" if group.part == EVAL_PART else group.part,
         task=group.task,
         success=scored and episode.success,

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from counterturn.actors.rollout.attempt import Attempt
-from counterturn.actors.rollout.group import GroupPlay, Order
-from counterturn.actors.rollout.policy_agent import Limits
-from counterturn.actors.rollout.stats import Tally
-from counterturn.actors.rpc.actor import Member
-from counterturn.actors.rpc.registry import Listing, Roster
-from counterturn.credit.combine import Combination
+from counterturn.actors.rollout.group import GroupRequest, GroupRollout
+from counterturn.actors.rollout.policy_agent import RolloutParams
+from counterturn.actors.rollout.stats import RolloutStats
+from counterturn.actors.rpc.actor import PoolActor
+from counterturn.actors.rpc.registry import ActorRegistry, Endpoints
+from counterturn.credit.combine import CreditPipeline
 from counterturn.envs.hosting.plugins import Plugin
 from counterturn.envs.hosting.tracebacks import users_errors
 from counterturn.learner.chat.renderer import Chat
@@ -21,7 +21,7 @@ from counterturn.learner.model.loading import ModelOptions
 T = TypeVar("T")
 
 
-class Worker(Member):
+class Worker(PoolActor):
     async def start(self, model: ModelOptions, lockstep: bool, forking: Mapping[str, Plugin] | None = None) -> None:
         """With `lockstep`, the episodes of one `play` take their turns together, as an engine without a queue needs.
 
@@ -30,57 +30,57 @@ class Worker(Member):
         if self._work is not None:  # It was out of reach, and not dead.
             return
         self.chat, self.rerender, self.lockstep = Chat.load(model), model.history == "rerender", lockstep
-        self.methods = Combination.build(forking or {})
-        self._roster, self._thread = Roster(), ThreadPoolExecutor(1)
+        self.methods = CreditPipeline.build(forking or {})
+        self._registry, self._thread = ActorRegistry(), ThreadPoolExecutor(1)
         self.playing: Counter[str] = Counter()
         """This worker's unfinished episodes on each replica."""
         self.begin()
 
-    async def use(self, listing: Listing) -> None:
+    async def use(self, listing: Endpoints) -> None:
         self.check()
-        self._roster.update(listing)
+        self._registry.update(listing)
 
-    async def play(self, orders: Sequence[Order], limits: Limits, name: str) -> tuple[Any, ...]:
+    async def play(self, requests: Sequence[GroupRequest], params: RolloutParams, name: str) -> tuple[Any, ...]:
         """A list with each group's tally, then each packed group as a result of its own.
 
         `name` ends the names of the episodes, and sets them apart from those of another attempt at the same orders.
         """
         self.check()
-        serving, sandboxes = await self._roster.serving("replicas"), await self._roster.serving("sandboxes")
-        attempt = Attempt(name, self._roster, sandboxes.values(), sum(order.size for order in orders))
+        serving, sandboxes = await self._registry.serving("replicas"), await self._registry.serving("sandboxes")
+        attempt = Attempt(name, self._registry, sandboxes.values(), sum(request.size for request in requests))
         replicas = {own: attempt.sampler("replicas", own) for own in serving}
 
-        async def play_group(order: Order) -> GroupPlay:
-            replica = self._choose_replica(order, list(replicas))
+        async def play_group(request: GroupRequest) -> GroupRollout:
+            replica = self._choose_replica(request, list(replicas))
             with users_errors():
-                await (play := GroupPlay(self, attempt, order, limits, replica, replicas[replica])).play()
+                await (play := GroupRollout(self, attempt, request, params, replica, replicas[replica])).play()
             return play
 
-        tallies, *packed = await self.aside(self._pack, await asyncio.gather(*map(play_group, orders)))
-        tallies[0].seconds = attempt.seconds
-        return tallies, *packed
+        group_stats, *packed = await self.run_in_thread(self._pack, await asyncio.gather(*map(play_group, requests)))
+        group_stats[0].seconds = attempt.seconds
+        return group_stats, *packed
 
     async def close(self) -> None:
         pass
 
-    async def aside(self, function: Callable[..., T], *arguments: object, short: bool = False) -> T:
+    async def run_in_thread(self, function: Callable[..., T], *arguments: object, short: bool = False) -> T:
         """Work that grows with an episode's length leaves the event loop, once that is worth a change of thread."""
         if short:
             return function(*arguments)
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
-    def _choose_replica(self, order: Order, names: list[str]) -> str:
+    def _choose_replica(self, request: GroupRequest, names: list[str]) -> str:
         """A group stays with one replica, whose prefix cache then holds its prompt and its earlier turns.
 
         It takes the least busy one, except in lockstep, where nothing may depend on timing.
         """
-        in_turn = [names[(order.id + step) % len(names)] for step in range(len(names))]
+        in_turn = [names[(request.id + step) % len(names)] for step in range(len(names))]
         return in_turn[0] if self.lockstep else min(in_turn, key=self.playing.__getitem__)
 
-    def _pack(self, played: Sequence[GroupPlay]) -> tuple[Any, ...]:
+    def _pack(self, played: Sequence[GroupRollout]) -> tuple[Any, ...]:
         packed = [own.group.pack() for own in played]
-        tallies = [Tally.of(own.group) for own in played]
-        for tally, payload, own in zip(tallies, packed, played, strict=True):
-            tally.counts.update(bytes=len(payload), asked_branches=own.asked)
-            tally.reports = own.reports
-        return (tallies, *packed)
+        group_stats = [RolloutStats.of(own.group) for own in played]
+        for stats, payload, own in zip(group_stats, packed, played, strict=True):
+            stats.counts.update(bytes=len(payload), asked_branches=own.asked)
+            stats.reports = own.reports
+        return (group_stats, *packed)

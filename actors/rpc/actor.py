@@ -6,21 +6,21 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Sequence
 from typing import Any, TypeVar
 
-from counterturn.actors.rpc.server import CANCEL, Letter, Mailbox
+from counterturn.actors.rpc.server import CANCEL, BatchedRpcServer, RpcCall
 from counterturn.envs.core.errors import InputError, RunError
 
 T = TypeVar("T")
 
 
-class Lost(Exception):
+class ActorDied(Exception):
     """The actor died, or has been restarted and knows nothing of what it was asked."""
 
 
-class LostObject(Exception):
+class ObjectLost(Exception):
     """An argument of the call was in the object store of a node that died."""
 
 
-class Member:
+class PoolActor:
     """Ray restarts a dead actor as a new instance, which refuses all work until it is started again."""
 
     _work: Counter[str] | None = None
@@ -28,16 +28,16 @@ class Member:
     @property
     def work(self) -> Counter[str]:
         if self._work is None:
-            raise Lost("It has been restarted.")
+            raise ActorDied("It has been restarted.")
         return self._work
 
     def begin(self) -> None:
         if self._work is None:
             self._work = Counter()
-            self._mailboxes: dict[str, Mailbox] = defaultdict(Mailbox)
+            self._mailboxes: dict[str, BatchedRpcServer] = defaultdict(BatchedRpcServer)
 
     def check(self) -> None:
-        """Raises `Lost` unless the actor can work."""
+        """Raises `ActorDied` unless the actor can work."""
         _ = self.work
 
     async def report(self, after: float) -> Counter[str]:
@@ -46,7 +46,7 @@ class Member:
         self.check()
         return self.work.copy()
 
-    async def exchange(self, caller: str, letters: Sequence[Letter]) -> list[tuple[int, Any]]:
+    async def exchange(self, caller: str, letters: Sequence[RpcCall]) -> list[tuple[int, Any]]:
         """Begins a `Courier`'s calls, and gives the results that are ready."""
         self.check()
         mailbox = self._mailboxes[caller]
@@ -60,13 +60,13 @@ class Member:
     async def _result(self, method: str, argument: Any) -> Any:
         try:
             return await getattr(self, method)(argument)
-        except (InputError, RunError, Lost) as error:
+        except (InputError, RunError, ActorDied) as error:
             return error
         except Exception:
             return RuntimeError(traceback.format_exc())
 
 
-async def answer(call: Awaitable[T]) -> T:
+async def remote_result(call: Awaitable[T]) -> T:
     """The result of an actor's call, with our own errors taken out of Ray's, whose text is a traceback."""
     try:
         return await call
@@ -76,10 +76,10 @@ async def answer(call: Awaitable[T]) -> T:
         cause: Any = error
         while isinstance(cause, exceptions.RayTaskError):
             cause = cause.cause
-        if isinstance(cause, InputError | RunError | Lost):
+        if isinstance(cause, InputError | RunError | ActorDied):
             raise cause from None
         if isinstance(cause, exceptions.RayActorError | exceptions.OutOfMemoryError | exceptions.NodeDiedError):
-            raise Lost(str(cause)) from None
+            raise ActorDied(str(cause)) from None
         if isinstance(cause, exceptions.ObjectLostError):
-            raise LostObject from None
+            raise ObjectLost from None
         raise

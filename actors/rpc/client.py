@@ -9,17 +9,17 @@ import itertools
 import uuid
 from typing import Any
 
-from counterturn.actors.rpc.actor import Lost, answer
-from counterturn.actors.rpc.server import CANCEL, Letter, Pace
+from counterturn.actors.rpc.actor import ActorDied, remote_result
+from counterturn.actors.rpc.server import CANCEL, RpcCall, Throttle
 
 
-class Courier:
+class BatchedRpcClient:
     def __init__(self, handle: Any) -> None:
         self._handle, self._name, self._numbers = handle, uuid.uuid4().hex, itertools.count()
-        self._unsent: list[Letter] = []
+        self._unsent: list[RpcCall] = []
         self._awaited: dict[int, asyncio.Future[Any]] = {}
         self._exchanges: set[asyncio.Task[None]] = set()
-        self._pace = Pace(self._send)
+        self._pace = Throttle(self._send)
 
     async def call(self, method: str, argument: Any) -> Any:
         result = self._awaited[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
@@ -39,11 +39,11 @@ class Courier:
             self._latest = asyncio.create_task(self._exchange(letters))
             self._exchanges.add(self._latest)
 
-    async def _exchange(self, letters: list[Letter]) -> None:
+    async def _exchange(self, letters: list[RpcCall]) -> None:
         try:
-            results = await answer(self._handle.exchange.remote(self._name, letters))
+            results = await remote_result(self._handle.exchange.remote(self._name, letters))
             if not (letters or results) and asyncio.current_task() is self._latest:
-                raise Lost("It knows nothing of the calls that it was sent.")
+                raise ActorDied("It knows nothing of the calls that it was sent.")
         except Exception as error:
             results, self._unsent = [(number, error) for number in self._awaited], []
         finally:

@@ -7,7 +7,7 @@ from typing import Any
 Target = Callable[[list[Any]], Awaitable[list[Any]]]
 
 
-async def alone(target: Target, item: Any) -> Any:
+async def call_directly(target: Target, item: Any) -> Any:
     """The call of an episode that goes at its own pace."""
     (result,) = await target([item])
     if isinstance(result, Exception):
@@ -15,7 +15,7 @@ async def alone(target: Target, item: Any) -> Any:
     return result
 
 
-class Wave:
+class LockstepBatcher:
     """Episodes in lockstep. Once each has made a call or left, every target gets its calls as one list.
 
     The lists are in the members' order, so what shares a batch never depends on timing.

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from counterturn.actors.rpc.actor import Lost
-from counterturn.actors.rpc.client import Courier
+from counterturn.actors.rpc.actor import ActorDied
+from counterturn.actors.rpc.client import BatchedRpcClient
 from counterturn.envs.core.seeds import derive_seed
 
 FATAL_LOSSES = 3
@@ -16,22 +16,24 @@ NEWS_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Listing:
+class Endpoints:
     """Each pool's handles, by a name that changes with each restart."""
 
     revision: int = 0
     pools: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-class Roster:
+class ActorRegistry:
     def __init__(self) -> None:
         self._revision, self._news = 0, asyncio.Event()
-        self._pools: dict[str, dict[str, Courier]] = {}
+        self._pools: dict[str, dict[str, BatchedRpcClient]] = {}
 
-    def update(self, listing: Listing) -> None:
+    def update(self, listing: Endpoints) -> None:
         if listing.revision > self._revision:
             self._pools = {
-                pool: {name: self._pools.get(pool, {}).get(name) or Courier(own) for name, own in handles.items()}
+                pool: {
+                    name: self._pools.get(pool, {}).get(name) or BatchedRpcClient(own) for name, own in handles.items()
+                }
                 for pool, handles in listing.pools.items()
             }
             self._news.set()
@@ -40,7 +42,7 @@ class Roster:
     def names(self, pool: str) -> list[str]:
         return list(self._pools.get(pool, ()))
 
-    async def serving(self, pool: str) -> dict[str, Courier]:
+    async def serving(self, pool: str) -> dict[str, BatchedRpcClient]:
         """Waits until there is one."""
         while not self._pools.get(pool):
             await self._news.wait()
@@ -50,12 +52,12 @@ class Roster:
         """For a call that any actor can take. Where the named one has gone, calls with one `key` go to the same."""
         lost: set[str] = set()
         while True:
-            couriers, news = await self.serving(pool), self._news
-            if name not in couriers:
-                name = list(couriers)[derive_seed(key) % len(couriers)]
+            clients, news = await self.serving(pool), self._news
+            if name not in clients:
+                name = list(clients)[derive_seed(key) % len(clients)]
             try:
-                return await couriers[name].call(method, argument)
-            except Lost:
+                return await clients[name].call(method, argument)
+            except ActorDied:
                 lost.add(name)
                 if len(lost) == FATAL_LOSSES:
                     raise

@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-Letter = tuple[int, str, Any]
+RpcCall = tuple[int, str, Any]
 """A call's number, method and argument."""
 CANCEL = ""
 """In place of a method: the call with this number is no longer wanted."""
 GATHER_SECONDS = 0.01
 
 
-class Pace:
+class Throttle:
     """Does something at once, unless it has just been done."""
 
     def __init__(self, action: Callable[[], None]) -> None:
@@ -28,12 +28,12 @@ class Pace:
         self._action()
 
 
-class Mailbox:
+class BatchedRpcServer:
     def __init__(self) -> None:
         self._running: dict[int, asyncio.Task[Any]] = {}
         self._ready: list[tuple[int, Any]] = []
         self._waiter: asyncio.Future[list[tuple[int, Any]]] | None = None
-        self._pace = Pace(self._hand_over)
+        self._pace = Throttle(self._hand_over)
 
     def start(self, number: int, call: Coroutine[Any, Any, Any]) -> None:
         self._running[number] = asyncio.create_task(call)

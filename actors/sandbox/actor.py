@@ -11,11 +11,11 @@ from weakref import WeakValueDictionary
 
 import psutil
 
-from counterturn.actors.llm.protocol import Completion, Question
+from counterturn.actors.llm.protocol import ChatRequest, Completion
 from counterturn.actors.llm.rate_limits import extending
-from counterturn.actors.rpc.actor import Lost, Member
-from counterturn.actors.rpc.registry import Listing, Roster
-from counterturn.actors.sandbox.env_instance import OPENING, Answer, Call, Instance, Setting, blocks
+from counterturn.actors.rpc.actor import ActorDied, PoolActor
+from counterturn.actors.rpc.registry import ActorRegistry, Endpoints
+from counterturn.actors.sandbox.env_instance import OPENING, EnvCall, EnvInstance, EnvResult, EpisodeContext, blocks
 from counterturn.actors.sandbox.llm_gateway import Gateway
 from counterturn.actors.sandbox.threads import DaemonThread
 from counterturn.envs.core.faults import EnvironmentKilled, is_infrastructure
@@ -41,17 +41,17 @@ class SandboxOptions:
     """The folder in which it reports writes to the files that the run is tied to."""
 
 
-class Sandbox(Member):
+class Sandbox(PoolActor):
     async def start(self, options: SandboxOptions) -> None:
         if self._work is not None:  # It was out of reach, and not dead.
             return
         report_writes(options.write_log)
-        self._options, self._roster = options, Roster()
+        self._options, self._registry = options, ActorRegistry()
         self._blocks = {part: blocks(plugin) for part, plugin in options.environments.items()}
         # A plain method that waits for a helper LLM must leave the event loop free, under a debugger too.
         self._only_thread = DaemonThread() if options.pools and options.deadline is None else None
-        self._idle: dict[str, list[Instance]] = {part: [] for part in options.environments}
-        self._playing: dict[str, tuple[Setting, Instance]] = {}
+        self._idle: dict[str, list[EnvInstance]] = {part: [] for part in options.environments}
+        self._playing: dict[str, tuple[EpisodeContext, EnvInstance]] = {}
         self._deadlines: WeakValueDictionary[str, asyncio.Timeout] = WeakValueDictionary()
         self._closing: set[asyncio.Task[None]] = set()
         self._gateway = Gateway(list(options.pools), self._ask) if options.pools else None
@@ -59,11 +59,11 @@ class Sandbox(Member):
             await self._gateway.open()
         self.begin()
 
-    async def use(self, listing: Listing) -> None:
+    async def use(self, listing: Endpoints) -> None:
         self.check()
-        self._roster.update(listing)
+        self._registry.update(listing)
 
-    async def run(self, calls: Sequence[Call]) -> list[Answer | Lost]:
+    async def run(self, calls: Sequence[EnvCall]) -> list[EnvResult | ActorDied]:
         self.check()
         return [await self._guarded(calls[0])] if len(calls) == 1 else await asyncio.gather(*map(self._guarded, calls))
 
@@ -86,8 +86,8 @@ class Sandbox(Member):
             with suppress(psutil.Error):
                 process.kill()
 
-    async def _ask(self, question: Question) -> Completion:
-        call = partial(self._roster.call, self._options.pools[question.role], key=question.episode)
+    async def _ask(self, question: ChatRequest) -> Completion:
+        call = partial(self._registry.call, self._options.pools[question.role], key=question.episode)
         deadline = self._deadlines.get(question.episode)
         completion: Completion = await extending(
             deadline, call("complete", question), partial(call, "rate_limited", None)
@@ -99,7 +99,7 @@ class Sandbox(Member):
         if episode in self._playing:
             self._close(self._playing.pop(episode)[1])
 
-    def _close(self, instance: Instance) -> None:
+    def _close(self, instance: EnvInstance) -> None:
         async def close() -> None:
             with suppress(Exception):  # A user's `close` may raise, or wait behind a call that never ends.
                 await asyncio.wait_for(instance.close(), CLOSING_SECONDS)
@@ -108,21 +108,21 @@ class Sandbox(Member):
         self._closing.add(closing := asyncio.create_task(close()))
         closing.add_done_callback(self._closing.discard)
 
-    async def _guarded(self, call: Call) -> Answer | Lost:
+    async def _guarded(self, call: EnvCall) -> EnvResult | ActorDied:
         if call.method in OPENING:
-            setting = call.setting or Setting()
-            self._playing[call.episode] = setting, self._instance(setting)
+            context = call.context or EpisodeContext()
+            self._playing[call.episode] = context, self._instance(context)
         if call.episode not in self._playing:
-            return Lost()
-        setting, instance = self._playing[call.episode]
+            return ActorDied()
+        context, instance = self._playing[call.episode]
         try:
             async with asyncio.timeout(self._options.deadline) as deadline:
                 self._deadlines[call.episode] = deadline
-                answer = Answer() if call.method == "leave" else await instance.answer(call)
+                answer = EnvResult() if call.method == "leave" else await instance.answer(call)
         except Exception as error:
             cause, replies = cause_of(error), instance.take_replies()
             # An isolated group has killed its sandbox before, so a kill is no accident, as when memory runs out.
-            forfeits = not is_infrastructure(error) or (setting.isolated and isinstance(error, EnvironmentKilled))
+            forfeits = not is_infrastructure(error) or (context.isolated and isinstance(error, EnvironmentKilled))
             if deadline.expired():
                 # A reply can hold an endless loop. But it is not to blame for a queue, or for a slow helper LLM.
                 queued = instance.clock.seconds > MOST_QUEUED_SHARE * (self._options.deadline or 0)
@@ -135,25 +135,27 @@ class Sandbox(Member):
                 else:  # A thread cannot be killed, nor its processes told from others'. The pool ends the sandbox.
                     self.work["hung"] += not instance.kill()
             self._discard(call.episode)
-            return Answer(failure=cause, forfeits=forfeits, replies=replies)
+            return EnvResult(failure=cause, forfeits=forfeits, replies=replies)
         stepped = call.method == "step"
         over = call.method in ("leave", "cut_short", "rank") or (stepped and answer.result.done)
         if over and self._playing.pop(call.episode, None):
             instance.hang_up()
-            if setting.isolated:
+            if context.isolated:
                 self._close(instance)
             else:
-                self._idle[setting.part].append(instance)
+                self._idle[context.part].append(instance)
             self.work["episodes"] += call.method != "rank"
         self.work["turns"] += stepped
         return answer
 
-    def _instance(self, setting: Setting) -> Instance:
-        plugin, idle = self._options.environments[setting.part], self._idle[setting.part]
-        if setting.isolated:
-            return Instance(replace(plugin, python=plugin.python or sys.executable), DaemonThread(), self._gateway)
+    def _instance(self, context: EpisodeContext) -> EnvInstance:
+        plugin, idle = self._options.environments[context.part], self._idle[context.part]
+        if context.isolated:
+            return EnvInstance(replace(plugin, python=plugin.python or sys.executable), DaemonThread(), self._gateway)
         if idle:
             return idle.pop()
-        if not self._blocks[setting.part]:
-            return Instance(plugin, None, self._gateway)
-        return Instance(plugin, self._only_thread if self._options.deadline is None else DaemonThread(), self._gateway)
+        if not self._blocks[context.part]:
+            return EnvInstance(plugin, None, self._gateway)
+        return EnvInstance(
+            plugin, self._only_thread if self._options.deadline is None else DaemonThread(), self._gateway
+        )

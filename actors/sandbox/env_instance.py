@@ -6,11 +6,11 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
 
-from counterturn.actors.sandbox.llm_gateway import Gateway, OpenLine
+from counterturn.actors.sandbox.llm_gateway import Gateway, OpenChannel
 from counterturn.envs.core.errors import HelperError
 from counterturn.envs.core.faults import is_interrupt
 from counterturn.envs.core.images import Images
-from counterturn.envs.core.protocol import LINE, Environment, Message
+from counterturn.envs.core.protocol import LLM_CHANNEL, Environment, Message
 from counterturn.envs.core.waiting import WaitClock, watched
 from counterturn.envs.hosting.build import build_environment
 from counterturn.envs.hosting.plugins import AGENT, ENVIRONMENTS, Plugin, find_class
@@ -22,7 +22,7 @@ OPENING = ("reset", "rank")
 
 
 @dataclass(frozen=True)
-class Setting:
+class EpisodeContext:
     """What an `OPENING` method needs beside its arguments."""
 
     part: str = ""
@@ -35,13 +35,13 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Call:
+class EnvCall:
     """A method of the environment, or `leave` for an episode that is given up before it has ended."""
 
     episode: str
     method: str
     arguments: tuple[Any, ...] = ()
-    setting: Setting | None = None
+    context: EpisodeContext | None = None
     replies: list[Message] | None = None
     """In a replay: what the helper LLMs said to this call, which they are not asked again."""
     usage: dict[str, int] | None = None
@@ -49,8 +49,8 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Answer:
-    """What an environment gave for a `Call`, or why it gave nothing."""
+class EnvResult:
+    """What an environment gave for a `EnvCall`, or why it gave nothing."""
 
     result: Any = None
     failure: str = ""
@@ -71,7 +71,7 @@ def blocks(plugin: Plugin) -> bool:
     return not any(map(inspect.iscoroutinefunction, (kind.reset, kind.step)))
 
 
-class Instance:
+class EnvInstance:
     """An environment that is built, played and closed on one thread, as a database connection or a browser needs.
 
     Without a `thread`, that is the event loop's.
@@ -80,18 +80,18 @@ class Instance:
     def __init__(self, plugin: Plugin, thread: Executor | None, gateway: Gateway | None) -> None:
         self.plugin, self.thread, self._gateway = plugin, thread, gateway
         self.environment: Environment | None = None
-        self._line: OpenLine | None = None
+        self._line: OpenChannel | None = None
         self._restored = False
         self.clock = WaitClock()
         """Counts how long the latest call has queued, or waited for a service."""
 
-    async def answer(self, call: Call) -> Answer:
+    async def answer(self, call: EnvCall) -> EnvResult:
         """A helper's failure is raised in place of whatever the environment made of it."""
         self.clock = WaitClock()
         if call.method in OPENING and self._gateway:
             self.hang_up()
-            setting = call.setting or Setting()
-            self._line = self._gateway.connect(call.episode, setting.seed, setting.evaluating)
+            context = call.context or EpisodeContext()
+            self._line = self._gateway.connect(call.episode, context.seed, context.evaluating)
         self._restored = call.method == "restore" or (self._restored and call.method != "reset")
         if call.method == "step" and call.replies is not None and not (self._restored or self.replay_safe):
             raise HelperError("The environment gave no snapshot, and without replay_safe it is not replayed.")
@@ -123,7 +123,7 @@ class Instance:
         if has_images(result):
             result = await asyncio.to_thread(with_named_images, result, images)
         lowest = checked("lowest_reward", await self.call("lowest_reward")) if call.method == "reset" else 0.0
-        return Answer(result, replies=self.take_replies(), images=images, lowest_reward=lowest)
+        return EnvResult(result, replies=self.take_replies(), images=images, lowest_reward=lowest)
 
     @property
     def replay_safe(self) -> bool:
@@ -176,6 +176,6 @@ class Instance:
     def call_here(self, method: str, *arguments: Any) -> Any:
         self.environment = self.environment or build_environment(self.plugin)
         if method in OPENING and self._line:
-            setattr(self.environment, LINE, self._line)
+            setattr(self.environment, LLM_CHANNEL, self._line)
         member = getattr(self.environment, method)
         return member(*arguments) if callable(member) else member

@@ -8,15 +8,15 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from aiohttp import web
 
-from counterturn.actors.llm.protocol import Completion, Question
-from counterturn.actors.rpc.actor import Lost
+from counterturn.actors.llm.protocol import ChatRequest, Completion
+from counterturn.actors.rpc.actor import ActorDied
 from counterturn.envs.core.errors import HelperError, UnusableReply
-from counterturn.envs.core.llm import UNUSABLE, Body, Line
+from counterturn.envs.core.llm import UNUSABLE, Body, LLMChannel
 from counterturn.envs.core.protocol import Message
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.toolkit.completions import completion, listen, refuse, respond
 
-Ask = Callable[[Question], Awaitable[Completion]]
+Ask = Callable[[ChatRequest], Awaitable[Completion]]
 FAILED_DEPENDENCY = 424
 """Clients do not try again after this status."""
 OVER = "The episode is over."
@@ -24,7 +24,7 @@ NOTES = ("llm", "call", "asked", "reset", "finish_reason", "prompt_tokens", "com
 """What a recorded reply holds beside its message."""
 
 
-class OpenLine(Line):
+class OpenChannel(LLMChannel):
     """An episode's calls, from its own process or over HTTP."""
 
     def __init__(self, url: str, sections: dict[str, str], ask: Ask, episode: str, seed: int) -> None:
@@ -55,7 +55,7 @@ class OpenLine(Line):
         self._asked += 1
         try:
             seed, section = derive_seed(self._seed, self._asked), self._sections[role]
-            question = Question(
+            question = ChatRequest(
                 role=section, request=_forwarded(request), episode=self._episode, seed=seed, wants_json=wants_json
             )
             self.calls[call := asyncio.create_task(self._response(role, question, self._asked))] = role
@@ -65,7 +65,7 @@ class OpenLine(Line):
             if not self.failure:  # The caller gave up, and may go on as if it had been answered.
                 self.fail(HelperError(f"The environment did not wait for the reply of llm.{role}."))
             raise
-        except Lost:
+        except ActorDied:
             raise self.fail(HelperError(f"The actors of llm.{role} died under a call.")) from None
         except Exception as error:
             raise self.fail(error) from None
@@ -79,7 +79,7 @@ class OpenLine(Line):
         for call in self.calls:
             call.cancel()
 
-    async def _response(self, role: str, question: Question, number: int) -> Body:
+    async def _response(self, role: str, question: ChatRequest, number: int) -> Body:
         began, asked = time.perf_counter(), f"{derive_seed(role, json.dumps(question.request, sort_keys=True)):x}"
         reply = await self._ask(question) if self.recorded is None else _take_recorded(self.recorded, role, asked)
         usage = {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.completion_tokens}
@@ -116,7 +116,7 @@ class Gateway:
 
     def __init__(self, sections: Sequence[str], ask: Ask) -> None:
         self._sections, self._ask = sections, ask
-        self._lines: dict[str, OpenLine] = {}
+        self._lines: dict[str, OpenChannel] = {}
 
     async def open(self) -> None:
         self._runner, self._address = await listen("/{secret}/{role}/{kind}/v1/{path:.*}", self._serve)
@@ -124,14 +124,14 @@ class Gateway:
     async def close(self) -> None:
         await self._runner.cleanup()
 
-    def connect(self, episode: str, seed: int, evaluating: bool) -> OpenLine:
+    def connect(self, episode: str, seed: int, evaluating: bool) -> OpenChannel:
         prefixes = ("llm.", "eval.llm.") if evaluating else ("llm.",)
         sections = {own.removeprefix(lead): own for lead in prefixes for own in self._sections if own.startswith(lead)}
         secret = secrets.token_hex(16)
-        line = self._lines[secret] = OpenLine(f"{self._address}/{secret}", sections, self._ask, episode, seed)
+        line = self._lines[secret] = OpenChannel(f"{self._address}/{secret}", sections, self._ask, episode, seed)
         return line
 
-    def disconnect(self, line: OpenLine) -> None:
+    def disconnect(self, line: OpenChannel) -> None:
         line.end()
         self._lines.pop(line.url.rpartition("/")[2], None)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from counterturn.actors.inference.engine import use_threads
-from counterturn.actors.rpc.actor import Member
+from counterturn.actors.rpc.actor import PoolActor
 from counterturn.actors.scorer.cross_encoder import CrossEncoder, LearnedCrossEncoder
-from counterturn.credit.combine import Combination, without_failures
+from counterturn.credit.combine import CreditPipeline, without_failures
 from counterturn.credit.core.examiner import Pair, ScorerLesson
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.seeds import derive_seed
@@ -37,13 +37,13 @@ class ScorerOptions:
     threads: int
 
 
-class ScorerHost(Member):
+class ScorerHost(PoolActor):
     """One thread does all the work, so weights change between queries and never under one."""
 
     async def start(self, options: ScorerOptions, checkpoint: Path | None) -> None:
         if self._work is not None:  # It was out of reach, and not dead.
             return
-        self._options, self._methods = options, Combination.build(options.methods)
+        self._options, self._methods = options, CreditPipeline.build(options.methods)
         self._thread = ThreadPoolExecutor(1, initializer=use_threads, initargs=(options.threads,))
         self._load(checkpoint)
         self.begin()

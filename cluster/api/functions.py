@@ -12,6 +12,7 @@ from unittest import mock
 
 from counterturn.cluster.config.loader import Table, read_recipe, with_overrides
 from counterturn.cluster.config.overrides import Keys, as_arguments
+from counterturn.cluster.console import log_to_console
 from counterturn.cluster.signals import on_own_thread, stop_if_interrupted
 from counterturn.envs.core.errors import InputError, require
 
@@ -138,6 +139,7 @@ def _alone(work: Callable[[], T]) -> T:
 
 def _as_command(work: Callable[[], T]) -> T:
     """A command gives plain data, and forgets the user's files, so that the next one reads them as they are then."""
+    log_to_console()
     known = set(sys.modules)
     try:
         result: T = json.loads(json.dumps(on_own_thread(work)))

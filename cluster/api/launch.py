@@ -1,12 +1,12 @@
 """From a recipe's table to a result: what `train` and `eval` do, as commands and from Python."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from counterturn.cluster.config.loader import Table
 from counterturn.cluster.config.parse import names_url, parse_recipe
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.console import warn
 from counterturn.cluster.evaluation import held_out
 from counterturn.cluster.evaluation.endpoint import evaluate_url
 from counterturn.cluster.planning.capacity import Capacity
@@ -18,6 +18,8 @@ from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.training import trainer
 from counterturn.cluster.training.resuming import as_begun, with_pinned_model
 from counterturn.envs.core.errors import require
+
+logger = logging.getLogger(__name__)
 
 
 def train(table: Table, out: Path, address: str | None, debug: bool) -> dict[str, Any]:
@@ -46,6 +48,6 @@ def evaluate(
 def _planned(recipe: Recipe, training: bool, cluster: Capacity | None) -> Plan:
     plan = make_plan(recipe, training=training, cluster=cluster)
     for warning in plan.warnings:
-        warn(warning)
+        logger.warning(warning)
     stop_if_interrupted()
     return plan

@@ -28,7 +28,7 @@ class Entry:
     @cached_property
     def players(self) -> list[str]:
         """Its methods that take part in playing."""
-        methods = self.recipe.combination
+        methods = self.recipe.credit_pipeline
         guiding = [name for name, own in methods.methods.items() if own.way_of_acting()]
         return list(dict.fromkeys([*guiding, *methods.requiring("fork"), *methods.examining]))
 
@@ -37,7 +37,7 @@ class Entry:
         """The name of the episodes that it is scored on. It changes with whatever may change them."""
         if not self.players:
             return PLAIN
-        methods, causes = self.recipe.combination, []
+        methods, causes = self.recipe.credit_pipeline, []
         for name in dict.fromkeys([*methods.requiring("fork"), *methods.examining]):
             own = methods.methods[name]
             code = [inspect.getsource(step) for step in (own.branches, own.examine)]

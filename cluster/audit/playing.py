@@ -1,24 +1,26 @@
 """Plays the groups that an audit's folder lacks, as the first steps of a run would, with forks from every turn."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
 from counterturn.cluster.audit.entries import Entry
 from counterturn.cluster.audit.folder import AuditFolder
-from counterturn.cluster.console import console, warn
 from counterturn.cluster.planning.capacity import Capacity
 from counterturn.cluster.planning.env_info import survey
 from counterturn.cluster.planning.plan import Plan, make_plan
-from counterturn.cluster.planning.task_sampler import training_orders
-from counterturn.cluster.rollout.dispatcher import Batches
+from counterturn.cluster.planning.task_sampler import training_requests
+from counterturn.cluster.rollout.dispatcher import Dispatcher
 from counterturn.cluster.rollout.failure_policy import report_failures
 from counterturn.cluster.rollout.standalone import with_pools
 from counterturn.cluster.runtime.ray_host import joined
 from counterturn.credit.audit.worth import SETS, YARDSTICK, Yardstick
 from counterturn.envs.core.episode import Group
 from counterturn.envs.hosting.plugins import Plugin
+
+logger = logging.getLogger(__name__)
 
 
 def play_missing(entries: Mapping[str, Entry], folder: AuditFolder, address: str | None, debug: bool) -> None:
@@ -29,10 +31,10 @@ def play_missing(entries: Mapping[str, Entry], folder: AuditFolder, address: str
         plays = {entry.play: entry for entry in lacking}
         plans = {play: _plan(entry, folder.forks, cluster) for play, entry in plays.items()}
         for entry in lacking:
-            if entry.asked and any(own.requires() for own in entry.recipe.combination.methods.values()):
+            if entry.asked and any(own.requires() for own in entry.recipe.credit_pipeline.methods.values()):
                 survey(entry.recipe, training=True, evaluating=False)  # Refuses it before anything is played.
         for warning in dict.fromkeys(own for plan in plans.values() for own in plan.warnings):
-            warn(warning)
+            logger.warning(warning)
         with folder.held():
             for play, plan in plans.items():
                 plan.data.require_as_stored(folder.path, None)
@@ -50,18 +52,20 @@ def _plan(entry: Entry, forks: int, cluster: Capacity | None) -> Plan:
     return make_plan(recipe, training=True, with_learner=False, cluster=cluster)
 
 
-async def _play(plan: Plan, folder: AuditFolder, play: str, batches: Batches) -> None:
+async def _play(plan: Plan, folder: AuditFolder, play: str, batches: Dispatcher) -> None:
     size, missing = plan.recipe.rollout.groups, set(folder.missing(play))
-    limits = replace(plan.limits(evaluating=False), gold_answer=True, likeliest=0)
-    console.print(
+    params = replace(plan.rollout_params(evaluating=False), gold_answer=True, top_logprobs=0)
+    logger.info(
         f"Playing {len(missing)} groups ({play}), with {len(SETS)} sets of {folder.forks} forks from each turn."
     )
     for step in sorted({number // size + 1 for number in missing}):
-        orders = [order for order in training_orders(plan.recipe, plan.train_tasks, step) if order.id in missing]
-        batch = await batches.play(orders, limits)
+        requests = [
+            request for request in training_requests(plan.recipe, plan.train_tasks, step) if request.id in missing
+        ]
+        batch = await batches.play(requests, params)
         report_failures(batch.total, plan)
         payloads = [own.payload if isinstance(own.payload, bytes) else await own.payload for own in batch.groups]
         await asyncio.to_thread(folder.keep, play, list(map(Group.unpack, payloads)))
         plan.data.store(folder.path, None, resumed=True)
         done = folder.groups - len(folder.missing(play))
-        console.print(f"groups {done}/{folder.groups}  {batch.seconds:.0f} s")
+        logger.info(f"groups {done}/{folder.groups}  {batch.seconds:.0f} s")

@@ -11,11 +11,11 @@ from typing import Any
 
 import psutil
 
-from counterturn.actors.rollout.branching import Record, rebuild, replay
-from counterturn.actors.rollout.episode import Failed, Player, Rollout, Stop, demonstrator, play_episode
-from counterturn.actors.sandbox.env_instance import Setting
+from counterturn.actors.rollout.branching import RecordedEpisode, rebuild, replay
+from counterturn.actors.rollout.episode import Agent, Failed, Rollout, Stop, demonstrator, play_episode
+from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.planning.local_envs import Stage, staged
+from counterturn.cluster.planning.local_envs import LocalEnvs, staged
 from counterturn.cluster.planning.plan import Plan
 from counterturn.envs.core.episode import Episode, Turn
 from counterturn.envs.core.errors import InputError
@@ -88,13 +88,15 @@ def _testing(recipe: Recipe, test: str) -> Iterator[None]:
         raise Nonconformance(f"{recipe.env.name} fails the conformance test {test}. {cause}") from error
 
 
-def _record(stage: Stage, task: int, player: Player) -> Record:
+def _record(stage: LocalEnvs, task: int, player: Agent) -> RecordedEpisode:
     snapshots: list[Any] = []
-    episode = stage.run(play_episode("", task, task, Setting(), player, stage.ask, MOST_TURNS, snapshots=snapshots))
-    return Record(task, task, episode, snapshots)
+    episode = stage.run(
+        play_episode("", task, task, EpisodeContext(), player, stage.ask, MOST_TURNS, snapshots=snapshots)
+    )
+    return RecordedEpisode(task, task, episode, snapshots)
 
 
-def _nonsense(stage: Stage, task: int) -> Iterator[Record]:
+def _nonsense(stage: LocalEnvs, task: int) -> Iterator[RecordedEpisode]:
     """As many episodes as it takes to play every action."""
     left: list[Message] = [{"role": "assistant", "content": text} for text in TEXTS]
     left.append({"role": "assistant", "content": "", "tool_calls": [UNKNOWN_TOOL]})
@@ -108,9 +110,9 @@ def _nonsense(stage: Stage, task: int) -> Iterator[Record]:
         yield _record(stage, task, player)
 
 
-async def _again(stage: Stage, record: Record, turn: int, to_the_end: bool) -> None:
+async def _again(stage: LocalEnvs, record: RecordedEpisode, turn: int, to_the_end: bool) -> None:
     rollout = Rollout("", stage.ask)
-    await rebuild(rollout, record, turn, Setting())
+    await rebuild(rollout, record, turn, EpisodeContext())
     if record.snapshots and record.snapshots[turn] not in (None, await rollout.call("snapshot")):
         raise Failed("After restore, snapshot gives another state than restore was given.")
     if to_the_end:

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from counterturn.cluster.planning.plan import Plan
-from counterturn.cluster.planning.task_sampler import training_orders
-from counterturn.cluster.rollout.dispatcher import Batches
+from counterturn.cluster.planning.task_sampler import training_requests
+from counterturn.cluster.rollout.dispatcher import Dispatcher
 from counterturn.cluster.rollout.failure_policy import report_failures
-from counterturn.cluster.rollout.llm_budget import Spending
-from counterturn.cluster.runtime.pools import Pools
+from counterturn.cluster.rollout.llm_budget import LLMBudget
+from counterturn.cluster.runtime.pools import ActorPools
 from counterturn.cluster.runtime.runtime import Runtime, start_runtime
-from counterturn.cluster.store.quarantine import Poison
+from counterturn.cluster.store.quarantine import TaskQuarantine
 from counterturn.envs.core.errors import RunError
 
 
@@ -43,20 +43,22 @@ def project(plan: Plan) -> tuple[dict[str, Any], list[str]]:
 
 async def _mean_episode(plan: Plan, runtime: Runtime) -> dict[str, float]:
     """Its tokens, turns, reward and its group's seconds. A mixture plays a group of each part, and weighs them."""
-    pools, weights = Pools(plan, runtime), sum(share.weight for share in plan.train_tasks)
-    batches, spending = Batches(plan, runtime, pools, Poison()), Spending(plan.recipe.roles, pools)
+    pools, weights = ActorPools(plan, runtime), sum(share.weight for share in plan.train_tasks)
+    batches, budget = Dispatcher(plan, runtime, pools, TaskQuarantine()), LLMBudget(plan.recipe.roles, pools)
     mean: dict[str, float] = {}
     async with pools.running():
         await pools.whole()
         for share in plan.train_tasks:
-            before = spending.tokens()
-            batch = await batches.play(training_orders(plan.recipe, [share], 1)[:1], plan.limits(evaluating=False))
-            await spending.count()
+            before = budget.tokens()
+            batch = await batches.play(
+                training_requests(plan.recipe, [share], 1)[:1], plan.rollout_params(evaluating=False)
+            )
+            await budget.count()
             report_failures(batch.total, plan)
             if not (scored := len(batch.total.tasks)):
                 raise RunError("No episode of the group was scored, so nothing can be projected.")
             counts = batch.total.counts
-            tokens = spending.tokens() - before + Counter(policy=counts["sampled_tokens"] + counts["branch_tokens"])
+            tokens = budget.tokens() - before + Counter(policy=counts["sampled_tokens"] + counts["branch_tokens"])
             own = (
                 batch.total.means()
                 | {"seconds": batch.seconds}

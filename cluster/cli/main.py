@@ -8,7 +8,7 @@ import typer
 
 from counterturn.actors.rpc.process import collect_rarely
 from counterturn.cluster.cli.commands import audit, episodes, new, runs, studies, view
-from counterturn.cluster.console import console
+from counterturn.cluster.console import console, log_to_console
 from counterturn.envs.core.errors import InputError, Terminated
 from counterturn.envs.hosting.tracebacks import explained
 
@@ -29,6 +29,7 @@ def _terminate(number: int, _: object) -> None:
 
 def main() -> None:
     collect_rarely()
+    log_to_console()
     signal.signal(signal.SIGTERM, _terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack the characters of a table or a model.

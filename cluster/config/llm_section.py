@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from counterturn.actors.inference.engine import EngineOptions
 from counterturn.actors.llm.openai import read_key
-from counterturn.actors.llm.roles import Cast, Role, casts
+from counterturn.actors.llm.roles import Role, RoleGroup, role_groups
 from counterturn.cluster.config.loader import Located, Table
 from counterturn.cluster.config.validation import validate
 from counterturn.envs.core.errors import require
@@ -45,7 +45,7 @@ def require_engine(section: str, engine: str) -> None:
 
 def require_models(roles: dict[str, Role], on_cluster: bool) -> None:
     """Nothing is sent to a URL. On a cluster, the key need only be where the role's actor is."""
-    for name, cast in casts(roles).items():
+    for name, cast in role_groups(roles).items():
         role = cast.common
         if role.url:
             if not on_cluster:
@@ -64,12 +64,12 @@ def require_models(roles: dict[str, Role], on_cluster: bool) -> None:
         )
 
 
-def context_of(cast: Cast) -> int:
+def context_of(cast: RoleGroup) -> int:
     default = min(MOST_CONTEXT, load_config(cast.common.model).max_position_embeddings)
     return int(max(role.max_context or default for role in cast.roles.values()))
 
 
-def engine_options(cast: Cast, device: str, threads: int) -> EngineOptions | None:
+def engine_options(cast: RoleGroup, device: str, threads: int) -> EngineOptions | None:
     if (role := cast.common).url:
         return None
     return EngineOptions(

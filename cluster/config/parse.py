@@ -20,7 +20,7 @@ from counterturn.cluster.config.loader import (
 )
 from counterturn.cluster.config.schema import Recipe, Settings
 from counterturn.cluster.config.validation import flatten, validate
-from counterturn.credit.combine import METHODS, Combination
+from counterturn.credit.combine import METHODS, CreditPipeline
 from counterturn.credit.core.protocol import Method
 from counterturn.envs.core.errors import InputError, require, suggest
 from counterturn.envs.core.protocol import Split
@@ -98,7 +98,7 @@ def _methods(credit: Table) -> dict[str, Plugin]:
     for key in flatten(tables, "credit."):
         raise InputError(f"Unknown key {key}. {suggest(key, known)}")
     methods = {section: plugins[section] for section in chosen}
-    Combination.build(methods)
+    CreditPipeline.build(methods)
     return methods
 
 

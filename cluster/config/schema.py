@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Literal
 
 from counterturn.actors.llm.roles import Role
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.envs.core.errors import require
 from counterturn.envs.core.protocol import Split
 from counterturn.envs.core.window import Window
 from counterturn.envs.data.splits import EVAL_PART
 from counterturn.envs.hosting.plugins import Plugin
-from counterturn.learner.losses.policy import PPO
+from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.scratch import ScratchOptions
 from counterturn.learner.training.step import LearnerOptions
@@ -236,7 +236,7 @@ class Settings:
     model: ModelOptions = field(default_factory=ModelOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     rollout: RolloutOptions = field(default_factory=RolloutOptions)
-    loss: PPO = field(default_factory=PPO)
+    loss: LossOptions = field(default_factory=LossOptions)
     learner: LearnerOptions = field(default_factory=LearnerOptions)
     eval: EvalOptions = field(default_factory=EvalOptions)
     checkpoint: CheckpointOptions = field(default_factory=CheckpointOptions)
@@ -272,8 +272,8 @@ class Recipe(Settings):
     """By their section: `llm.user`, or `eval.llm.user`."""
 
     @property
-    def combination(self) -> Combination:
-        return Combination.build(self.methods)
+    def credit_pipeline(self) -> CreditPipeline:
+        return CreditPipeline.build(self.methods)
 
     @property
     def environments(self) -> dict[str, Part]:

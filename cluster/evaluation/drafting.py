@@ -7,9 +7,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, TextIO
 
-from counterturn.actors.llm.actor import Helper
-from counterturn.actors.llm.protocol import Question
-from counterturn.actors.llm.roles import Cast
+from counterturn.actors.llm.actor import LLMServer
+from counterturn.actors.llm.protocol import ChatRequest
+from counterturn.actors.llm.roles import RoleGroup
 from counterturn.cluster.config.llm_section import engine_options, require_models
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.placement import choose_device
@@ -53,8 +53,8 @@ def draft_scenarios(recipe: Recipe, source: Path, out: Path) -> dict[str, Any]:
 
 
 async def _draft(recipe: Recipe, transcripts: list[Transcript], file: TextIO) -> tuple[Counter[str], int]:
-    role, helper, causes = recipe.roles[ROLE], Helper(), Counter[str]()
-    cast, slots = Cast({ROLE: role}), asyncio.Semaphore(min(role.concurrency, MOST_AT_ONCE))
+    role, helper, causes = recipe.roles[ROLE], LLMServer(), Counter[str]()
+    cast, slots = RoleGroup({ROLE: role}), asyncio.Semaphore(min(role.concurrency, MOST_AT_ONCE))
     device = choose_device(recipe, ROLE) if cast.common.device == "auto" else cast.common.device
     await helper.start(cast, engine_options(cast, device, os.cpu_count() or 1))
 
@@ -64,7 +64,7 @@ async def _draft(recipe: Recipe, transcripts: list[Transcript], file: TextIO) ->
         async with slots:
             if role.budget and helper.work[ROLE] >= role.budget:
                 raise HelperError(f"{ROLE}.budget={role.budget} has been reached.")
-            reply = await helper.complete(Question(role=ROLE, request=request, episode=str(number), seed=seed))
+            reply = await helper.complete(ChatRequest(role=ROLE, request=request, episode=str(number), seed=seed))
         if reply.finish_reason == "length":
             raise HelperError(f"The draft was cut short. Raise {ROLE}.max_tokens.")
         opening = next(own["content"] for own in messages if own["role"] == "user")

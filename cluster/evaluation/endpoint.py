@@ -1,6 +1,7 @@
 """Evaluates a model behind a URL, on the games that a policy is evaluated on. All else runs in this process."""
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
@@ -9,30 +10,29 @@ from typing import Any
 
 import psutil
 
-from counterturn.actors.llm.actor import Helper
+from counterturn.actors.llm.actor import LLMServer
 from counterturn.actors.llm.openai import read_key
-from counterturn.actors.llm.roles import Cast, Role, casts, pool_of
-from counterturn.actors.rollout.endpoint_agent import ROLE, Served, UrlPlayer
+from counterturn.actors.llm.roles import Role, RoleGroup, pool_of, role_groups
+from counterturn.actors.rollout.endpoint_agent import ROLE, EndpointAgent, Served
 from counterturn.actors.rollout.episode import play_episode
-from counterturn.actors.rollout.group import Order
+from counterturn.actors.rollout.group import GroupRequest
 from counterturn.actors.rollout.ranking import rank_episodes
-from counterturn.actors.rollout.stats import Tally
-from counterturn.actors.rpc.actor import Lost
-from counterturn.actors.rpc.registry import Listing
+from counterturn.actors.rollout.stats import RolloutStats
+from counterturn.actors.rpc.actor import ActorDied
+from counterturn.actors.rpc.registry import Endpoints
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
-from counterturn.actors.sandbox.env_instance import Answer, Call
+from counterturn.actors.sandbox.env_instance import EnvCall, EnvResult
 from counterturn.actors.sandbox.threads import DaemonThreads
 from counterturn.cluster.config.llm_section import require_models
 from counterturn.cluster.config.loader import Table
 from counterturn.cluster.config.parse import parse_recipe
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.config.validation import validate
-from counterturn.cluster.console import warn
 from counterturn.cluster.evaluation.held_out import summarize
 from counterturn.cluster.planning.env_info import survey
 from counterturn.cluster.planning.local_envs import start_helper
 from counterturn.cluster.planning.plan import EVAL_EPISODES
-from counterturn.cluster.planning.task_sampler import evaluation_orders
+from counterturn.cluster.planning.task_sampler import evaluation_requests
 from counterturn.cluster.rollout.failure_causes import Forfeits
 from counterturn.cluster.rollout.failure_policy import report_causes
 from counterturn.cluster.rollout.llm_budget import excess, token_line
@@ -41,6 +41,8 @@ from counterturn.cluster.signals import run_interruptibly
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import RunError, require
 from counterturn.learner.model.loading import ModelOptions
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,16 +74,20 @@ def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
     found = survey(recipe, training=False, evaluating=True)
     require_models(recipe.roles, on_cluster=False)
     for warning in found.warnings:
-        warn(warning)
+        logger.warning(warning)
     role = replace(role, max_tokens=recipe.eval.max_tokens)  # Only a limit that the user set binds hidden reasoning.
-    orders = evaluation_orders(recipe, found.eval_tasks, recipe.eval.episodes or EVAL_EPISODES)
-    total, work = run_interruptibly(_evaluate(recipe, role, orders, found.ranked, debug))
+    requests = evaluation_requests(recipe, found.eval_tasks, recipe.eval.episodes or EVAL_EPISODES)
+    total, work = run_interruptibly(_evaluate(recipe, role, requests, found.ranked, debug))
     if work["cut"]:
-        warn(f"{work['cut']} replies were cut at their length, and are scored as they were. See eval.max_tokens.")
+        logger.warning(
+            f"{work['cut']} replies were cut at their length, and are scored as they were. See eval.max_tokens."
+        )
     if work["empty"]:
-        warn(f"{work['empty']} replies were empty, and are scored as they were.")
+        logger.warning(f"{work['empty']} replies were empty, and are scored as they were.")
     if work["unlimited"]:
-        warn("Hidden reasoning used up sampling.max_tokens, so the limit was lifted. Set eval.max_tokens to keep one.")
+        logger.warning(
+            "Hidden reasoning used up sampling.max_tokens, so the limit was lifted. Set eval.max_tokens to keep one."
+        )
     return summarize(total, recipe.eval.attempts) | token_line((ROLE, *recipe.roles), work)
 
 
@@ -97,14 +103,14 @@ def _role(model: Table) -> Role:
 
 
 async def _evaluate(
-    recipe: Recipe, role: Role, orders: Sequence[Order], ranked: frozenset[str], debug: bool
-) -> tuple[Tally, Counter[str]]:
+    recipe: Recipe, role: Role, requests: Sequence[GroupRequest], ranked: frozenset[str], debug: bool
+) -> tuple[RolloutStats, Counter[str]]:
     asyncio.get_running_loop().set_default_executor(DaemonThreads())  # `asyncio.to_thread` may hang too.
     async with AsyncExitStack() as stack:
-        await (served := Served()).start(Cast({ROLE: role}), None)
+        await (served := Served()).start(RoleGroup({ROLE: role}), None)
         stack.push_async_callback(served.close)
         helpers = {}
-        for pool in casts(recipe.roles):
+        for pool in role_groups(recipe.roles):
             helpers[pool] = helper = await start_helper(recipe, pool)
             stack.push_async_callback(helper.close)
         environments = {name: part.plugin for name, part in recipe.environments.items()}
@@ -112,10 +118,10 @@ async def _evaluate(
         await (sandbox := Sandbox()).start(SandboxOptions(environments, deadline, pool_of(recipe.roles)))
         stack.callback(_end_leftovers, sandbox, set(psutil.Process().children(recursive=True)))
         stack.push_async_callback(sandbox.close)
-        await sandbox.use(Listing(1, {pool: {pool: in_foreground(own)} for pool, own in helpers.items()}))
+        await sandbox.use(Endpoints(1, {pool: {pool: in_foreground(own)} for pool, own in helpers.items()}))
 
         play = _Play(recipe, {ROLE: role} | recipe.roles, sandbox, [served, *helpers.values()], ranked)
-        return await play.all(orders, UrlPlayer(served, _sampling(recipe), recipe.rollout.window)), play.work()
+        return await play.all(requests, EndpointAgent(served, _sampling(recipe), recipe.rollout.window)), play.work()
 
 
 def _end_leftovers(sandbox: Sandbox, earlier: set[psutil.Process]) -> None:
@@ -137,24 +143,24 @@ class _Play:
     recipe: Recipe
     roles: Mapping[str, Role]
     sandbox: Sandbox
-    models: Sequence[Helper]
+    models: Sequence[LLMServer]
     ranked: frozenset[str]
 
     def work(self) -> Counter[str]:
         return sum((own.work for own in self.models), Counter())
 
-    async def all(self, orders: Sequence[Order], player: UrlPlayer) -> Tally:
+    async def all(self, requests: Sequence[GroupRequest], agent: EndpointAgent) -> RolloutStats:
         """Ends as soon as too many episodes have failed, or a budget is spent."""
-        seats = [(order, index) for order in orders for index in range(order.size)]
-        waiting, tallies, causes = iter(enumerate(seats)), dict[int, Tally](), Counter[str]()
+        seats = [(request, index) for request in requests for index in range(request.size)]
+        waiting, group_stats, causes = iter(enumerate(seats)), dict[int, RolloutStats](), Counter[str]()
         share = self.recipe.rollout.max_failed_share
 
         async def lane() -> None:
-            for number, (order, index) in waiting:
+            for number, (request, index) in waiting:
                 if reached := excess(self.roles, self.work()):
                     raise RunError(f"{reached} The evaluation is not complete.")
-                tallies[number] = await self._episode(str(number), order, index, player)
-                causes.update(tallies[number].causes)
+                group_stats[number] = await self._episode(str(number), request, index, agent)
+                causes.update(group_stats[number].causes)
                 if causes.total() > share * len(seats):
                     report_causes("episodes", causes, len(seats), share)
 
@@ -165,22 +171,22 @@ class _Play:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         report_causes("episodes", causes, len(seats), share)
-        total = Tally()
-        for number in sorted(tallies):
-            total += tallies[number]
+        total = RolloutStats()
+        for number in sorted(group_stats):
+            total += group_stats[number]
         Forfeits(self.recipe.rollout.max_forfeited_share, set()).review(total)
         return total
 
-    async def _episode(self, name: str, order: Order, index: int, player: UrlPlayer) -> Tally:
-        task, setting, turns = order.task - order.first, order.setting(index, True), self.recipe.rollout.max_turns
-        episode = await play_episode(f"/{name}", task, order.seed, setting, player, self._ask, turns)
+    async def _episode(self, name: str, request: GroupRequest, index: int, agent: EndpointAgent) -> RolloutStats:
+        task, context, turns = request.task - request.first, request.context(index, True), self.recipe.rollout.max_turns
+        episode = await play_episode(f"/{name}", task, request.seed, context, agent, self._ask, turns)
         await self.sandbox.abandon(f"/{name}")  # Where the server failed, the environment is still at play.
-        if order.part in self.ranked:
-            await rank_episodes(f"/{name}", task, order.seed, setting, self._ask, [episode])
-        return Tally.of(Group(episodes=[episode], id=order.id, task=order.task)).of_part(order.part)
+        if request.part in self.ranked:
+            await rank_episodes(f"/{name}", task, request.seed, context, self._ask, [episode])
+        return RolloutStats.of(Group(episodes=[episode], id=request.id, task=request.task)).of_part(request.part)
 
-    async def _ask(self, call: Call) -> Answer:
+    async def _ask(self, call: EnvCall) -> EnvResult:
         (answer,) = await self.sandbox.run([call])
-        if isinstance(answer, Lost):
+        if isinstance(answer, ActorDied):
             raise answer
         return answer

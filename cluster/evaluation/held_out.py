@@ -6,29 +6,29 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from counterturn.actors.rollout.stats import Tally
+from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.evaluation.play import demonstrate
 from counterturn.cluster.intervals import mean_interval, share_interval
 from counterturn.cluster.planning.local_envs import staged
 from counterturn.cluster.planning.plan import EVAL_EPISODES, Plan
-from counterturn.cluster.planning.task_sampler import evaluation_orders
-from counterturn.cluster.rollout.dispatcher import Batches
+from counterturn.cluster.planning.task_sampler import evaluation_requests
+from counterturn.cluster.rollout.dispatcher import Dispatcher
 from counterturn.cluster.rollout.failure_policy import report_failures
 from counterturn.cluster.rollout.standalone import with_pools
 from counterturn.cluster.signals import stop_if_interrupted
-from counterturn.cluster.store.run_folder import Line
+from counterturn.cluster.store.run_folder import MetricsRow
 from counterturn.envs.core.errors import require
 
 
-def reliability(tally: Tally, attempts: int) -> dict[str, float]:
+def reliability(stats: RolloutStats, attempts: int) -> dict[str, float]:
     """The chance that of k attempts at a game all succeed, pass^k, and that any does, pass@k.
 
     Both are means over every choice of k of a group's episodes, and then over the groups. A failed one is a loss.
     A task that comes again has another seed, which may make it another game, so its groups are not pooled.
     """
     outcomes: defaultdict[int, list[float]] = defaultdict(list)
-    for group, success in zip(tally.groups, tally.values.get("success", ()), strict=True):
+    for group, success in zip(stats.groups, stats.values.get("success", ()), strict=True):
         outcomes[group].append(success)
 
     def all_are(outcome: float, k: int) -> float:
@@ -40,47 +40,49 @@ def reliability(tally: Tally, attempts: int) -> dict[str, float]:
     return {f"pass^{k}": all_are(1, k) for k in sizes} | {f"pass@{k}": 1 - all_are(0, k) for k in sizes}
 
 
-def evaluation_line(tally: Tally, attempts: int) -> Line:
+def evaluation_line(stats: RolloutStats, attempts: int) -> MetricsRow:
     """Returns the `eval_*` keys of a line in `metrics.jsonl`."""
-    counts = {"episodes": tally.counts["episodes"]}
-    counts |= {f"{end}_episodes": tally.counts[end] for end in ("failed", "forfeited")}
-    line = tally.with_forfeits_lowered().means() | reliability(tally, attempts) | counts
+    counts = {"episodes": stats.counts["episodes"]}
+    counts |= {f"{end}_episodes": stats.counts[end] for end in ("failed", "forfeited")}
+    line = stats.with_forfeits_lowered().means() | reliability(stats, attempts) | counts
     return {f"eval_{name}": value for name, value in line.items()}
 
 
-def summarize(tally: Tally, attempts: int) -> dict[str, Any]:
+def summarize(stats: RolloutStats, attempts: int) -> dict[str, Any]:
     """Returns the result of `counterturn eval`. Success is over every episode, and the other means over the scored."""
-    tally, tasks = tally.with_forfeits_lowered(), [own.task for own in tally.outcomes]
-    intervals = {"success": share_interval(tally.values["success"], tasks) if tasks else None}
-    intervals |= {name: mean_interval(tally.values.get(name, []), tally.tasks) for name in ("reward", "turns")}
-    counts = {name: tally.counts[name] for name in ("episodes", "failed", "forfeited", "truncated")}
-    means = dict.fromkeys(intervals) | tally.means() | reliability(tally, attempts)
+    stats, tasks = stats.with_forfeits_lowered(), [own.task for own in stats.outcomes]
+    intervals = {"success": share_interval(stats.values["success"], tasks) if tasks else None}
+    intervals |= {name: mean_interval(stats.values.get(name, []), stats.tasks) for name in ("reward", "turns")}
+    counts = {name: stats.counts[name] for name in ("episodes", "failed", "forfeited", "truncated")}
+    means = dict.fromkeys(intervals) | stats.means() | reliability(stats, attempts)
     return counts | {"tasks": len(set(tasks))} | means | {"intervals": intervals}
 
 
-async def play_held_out(plan: Plan, batches: Batches) -> Tally:
+async def play_held_out(plan: Plan, batches: Dispatcher) -> RolloutStats:
     """A training batch's worth of episodes at a time, which the pools were sized for."""
-    orders = evaluation_orders(plan.recipe, plan.eval_tasks, plan.eval_episodes)
+    requests = evaluation_requests(plan.recipe, plan.eval_tasks, plan.eval_episodes)
     size = max(plan.recipe.rollout.groups * plan.recipe.rollout.group_size, 32)
     size = max(1, size // plan.recipe.eval.attempts)
-    total = Tally()
-    for start in range(0, len(orders), size):
-        total += (await batches.play(orders[start : start + size], plan.limits(evaluating=True))).total
+    total = RolloutStats()
+    for start in range(0, len(requests), size):
+        total += (await batches.play(requests[start : start + size], plan.rollout_params(evaluating=True))).total
     report_failures(total, plan)
     return total
 
 
 def evaluate(plan: Plan, debug: bool = False) -> dict[str, Any]:
-    tally, tokens = with_pools(plan, "The evaluation", partial(play_held_out, plan), debug)
-    return summarize(tally, plan.recipe.eval.attempts) | tokens
+    stats, tokens = with_pools(plan, "The evaluation", partial(play_held_out, plan), debug)
+    return summarize(stats, plan.recipe.eval.attempts) | tokens
 
 
 def evaluate_demonstrator(recipe: Recipe) -> dict[str, Any]:
     """The environment's scripted player, on the games that a policy is evaluated on."""
     with staged(recipe) as stage:
-        shares, total = stage.shares(recipe.eval.split, weighted=False), Tally()
+        shares, total = stage.shares(recipe.eval.split, weighted=False), RolloutStats()
         require(shares, f"The environment has no task in eval.split={recipe.eval.split}.")
-        for order in evaluation_orders(recipe, shares, recipe.eval.episodes or EVAL_EPISODES):
+        for request in evaluation_requests(recipe, shares, recipe.eval.episodes or EVAL_EPISODES):
             stop_if_interrupted()
-            total += Tally.of(demonstrate(stage, order, recipe.rollout.max_turns, evaluating=True)).of_part(order.part)
+            total += RolloutStats.of(demonstrate(stage, request, recipe.rollout.max_turns, evaluating=True)).of_part(
+                request.part
+            )
     return summarize(total, recipe.eval.attempts)

@@ -14,7 +14,7 @@ from counterturn.cluster.config.parse import parse_recipe
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.placement import choose_device
 from counterturn.cluster.store.run_folder import RunFolder, is_run
-from counterturn.credit.combine import Combination, by_episode, without_failures
+from counterturn.credit.combine import CreditPipeline, by_episode, without_failures
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.window import Window
@@ -23,9 +23,9 @@ from counterturn.envs.data.transcripts import Transcript, read_transcripts
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.loading import load_config, load_model, load_plain_model, load_tokenizer, tree_obstacle
 from counterturn.learner.model.policy import Policy
+from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import score_one_by_one, score_texts
-from counterturn.learner.training.work import Work
-from counterturn.learner.tree.prefix_tree import Text, count_nodes
+from counterturn.learner.tree.prefix_tree import TokenSequence, count_nodes
 
 OF_REWARDS_ALONE = {"dr_grpo", "grpo", "rloo"}
 """Any other method may read the tokens."""
@@ -50,7 +50,7 @@ class Reader:
     def chat(self) -> Chat:
         return Chat.load(self._recipe.model)
 
-    def score(self, texts: list[Text]) -> list[Tensor]:
+    def score(self, texts: list[TokenSequence]) -> list[Tensor]:
         if isinstance(self._model, Policy):
             return [own.untempered for own in score_texts(self._model, texts, self._recipe.learner.token_budget)]
         return score_one_by_one(self._model, texts)
@@ -66,7 +66,7 @@ class Reader:
 
 class Scorer:
     def __init__(self, recipe: Recipe, reader: Reader | None = None) -> None:
-        self._recipe, self._methods = recipe, Combination.build(recipe.methods)
+        self._recipe, self._methods = recipe, CreditPipeline.build(recipe.methods)
         self.reader = reader or Reader(recipe)
         self.probe_tokens = 0
         """Those that its probes have added to the groups' prefix trees."""
@@ -84,7 +84,7 @@ class Scorer:
             return [[] for _ in group.episodes]
         if not any(questions.values()):
             return by_episode(group, self._methods.credit(scored, questions, (), ()))
-        work = Work(group, self.reader.chat, self._methods)
+        work = GroupBatch(group, self.reader.chat, self._methods)
         self.probe_tokens += count_nodes(work.texts + work.probes) - count_nodes(work.texts)
         scores = self.reader.score(work.texts + work.probes)
         return by_episode(group, work.assign_credit(scores[: len(work.texts)], scores[len(work.texts) :]))

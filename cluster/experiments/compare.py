@@ -9,12 +9,12 @@ import numpy as np
 
 from counterturn.cluster.experiments import stats
 from counterturn.cluster.experiments.grouping import choose_baseline
-from counterturn.cluster.experiments.load_runs import AXES, Trace, read_lines, read_trace
+from counterturn.cluster.experiments.load_runs import AXES, RunHistory, read_lines, read_trace
 from counterturn.cluster.experiments.stats import ALPHA, Estimate, Sample, Values
 from counterturn.envs.core.errors import InputError, require, suggest
 
 Result = dict[str, Any]
-Cells = dict[str, list[Trace]]
+Cells = dict[str, list[RunHistory]]
 """One group's runs by their stratum, in the order of their seeds."""
 
 NAMED_STEPS = 5
@@ -68,8 +68,8 @@ def compare(
     return {"metric": metric, "baseline": baseline, "budgets": budgets, "groups": rows, "notes": notes}
 
 
-def _read(folders: Sequence[Path], metric: str, finished_only: bool, notes: list[str]) -> list[Trace]:
-    by_seed: dict[int, Trace] = {}
+def _read(folders: Sequence[Path], metric: str, finished_only: bool, notes: list[str]) -> list[RunHistory]:
+    by_seed: dict[int, RunHistory] = {}
     traces = [read_trace(Path(folder), metric) for folder in folders]
     for run in sorted(traces, key=lambda own: -own.spent["steps"].max(initial=0)):
         remarks = list(run.remarks)
@@ -101,10 +101,10 @@ def _remarks_on_groups(cells: Mapping[str, Cells], baseline: str) -> list[str]:
     return notes
 
 
-def _remarks_on_held_out(runs: Sequence[Trace]) -> list[str]:
+def _remarks_on_held_out(runs: Sequence[RunHistory]) -> list[str]:
     """Refuses runs with the same settings for their data and other held-out tasks, and names those set otherwise."""
     known = [run for run in runs if run.held_out]
-    firsts: dict[str, Trace] = {}
+    firsts: dict[str, RunHistory] = {}
     for run in known:
         first = firsts.setdefault(run.data_settings, run)
         require(
@@ -116,7 +116,7 @@ def _remarks_on_held_out(runs: Sequence[Trace]) -> list[str]:
     return [f"The held-out data of {', '.join(others)} is not that of {known[0].folder}."] if others else []
 
 
-def _gaps(runs: Sequence[Trace], metric: str) -> list[str]:
+def _gaps(runs: Sequence[RunHistory], metric: str) -> list[str]:
     notes, step = [], min(run.spent["steps"][-1] for run in runs)
     steps = np.unique(np.concatenate([run.spent["steps"] for run in runs]))
     for run in runs:
@@ -130,7 +130,7 @@ def _gaps(runs: Sequence[Trace], metric: str) -> list[str]:
     return notes
 
 
-def _budgets(strata: Mapping[str, Sequence[Trace]], axis: str, notes: list[str]) -> dict[str, float] | None:
+def _budgets(strata: Mapping[str, Sequence[RunHistory]], axis: str, notes: list[str]) -> dict[str, float] | None:
     """For each stratum, the most that all its runs reach."""
     budgets = {name: float(min(run.spent[axis][-1] for run in runs)) for name, runs in strata.items()}
     for name, runs in strata.items():
@@ -142,7 +142,7 @@ def _budgets(strata: Mapping[str, Sequence[Trace]], axis: str, notes: list[str])
     return budgets
 
 
-def _sample(runs: Sequence[Trace], axis: str, points: Values | float, sign: int = 1) -> Sample:
+def _sample(runs: Sequence[RunHistory], axis: str, points: Values | float, sign: int = 1) -> Sample:
     values = sign * np.array([run.at(axis, np.atleast_1d(points)) for run in runs])
     return Sample(values, tuple(run.seed for run in runs), max(run.grain for run in runs))
 
@@ -207,7 +207,7 @@ def _reach(own: Cells, baseline: Cells, steps: Mapping[str, float], sign: int) -
     }
 
 
-def _curve(runs: Sequence[Trace], axis: str) -> Result:
+def _curve(runs: Sequence[RunHistory], axis: str) -> Result:
     """Over the range that all the runs cover."""
     points = np.unique(np.concatenate([run.spent[axis] for run in runs]))
     first, last = max(run.spent[axis][0] for run in runs), min(run.spent[axis][-1] for run in runs)

@@ -12,7 +12,7 @@ import numpy as np
 from counterturn.cluster.config.validation import flatten, matches
 from counterturn.cluster.experiments.stats import Values
 from counterturn.cluster.intervals import success_of
-from counterturn.cluster.store.run_folder import Line, RunFolder, is_run
+from counterturn.cluster.store.run_folder import MetricsRow, RunFolder, is_run
 from counterturn.envs.core.errors import require
 from counterturn.envs.data.files import read_json
 
@@ -22,7 +22,7 @@ DATA_KEYS = ("env.*", "eval.data", "eval.split")
 
 
 @dataclass(frozen=True)
-class Trace:
+class RunHistory:
     folder: Path
     seed: int
     spent: dict[str, Values]
@@ -65,14 +65,14 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return {"seed": 0} | settings
 
 
-def read_lines(folder: Path) -> list[Line]:
+def read_lines(folder: Path) -> list[MetricsRow]:
     lines = RunFolder(folder).lines()
     rising = all(one["step"] < other["step"] for one, other in pairwise(lines))
     require(rising, f"Each line of {folder / 'metrics.jsonl'} must have a step above the last one's.")
     return lines
 
 
-def read_trace(folder: Path, metric: str) -> Trace:
+def read_trace(folder: Path, metric: str) -> RunHistory:
     settings, lines = read_settings(folder), read_lines(folder)
     measured = np.array([_is_number(line.get(metric)) for line in lines], bool)
     kept = [line for line, own in zip(lines, measured, strict=True) if own]
@@ -90,7 +90,7 @@ def read_trace(folder: Path, metric: str) -> Trace:
         remarks.append(f"has {failed} of {played} episodes that failed, and count as no success, in its last {metric}")
     elif failed and (scored := played - failed):
         remarks.append(f"has its last {metric} from {scored} of {played} episodes, as the others failed")
-    return Trace(
+    return RunHistory(
         folder=folder,
         seed=settings["seed"],
         spent=spent,

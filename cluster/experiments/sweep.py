@@ -1,6 +1,7 @@
 """Trains a sweep's runs one after another. Their folders are the queue's only state."""
 
 import gc
+import logging
 import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -9,16 +10,17 @@ from pathlib import Path
 import filelock
 
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.console import console, warn
 from counterturn.cluster.experiments.grid import naming
 from counterturn.cluster.planning.plan import make_plan
 from counterturn.cluster.runtime.ray_host import joined
 from counterturn.cluster.signals import stoppable
-from counterturn.cluster.store.control_files import Live
+from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder, is_run
 from counterturn.cluster.training import trainer
 from counterturn.cluster.training.resuming import as_begun
 from counterturn.envs.core.errors import InputError, RunError, require
+
+logger = logging.getLogger(__name__)
 
 CLAIMS = ".claims"
 
@@ -48,7 +50,7 @@ def sweep(
         except Exception as error:
             known = isinstance(error, InputError | RunError)
             outcome = {"state": "failed", "error": str(error) if known else f"{type(error).__name__}: {error}"}
-            console.print(f"Error: {error}" if known else traceback.format_exc())
+            logger.info(f"Error: {error}" if known else traceback.format_exc())
             if request.asked.done():  # The run heard a signal, and failed as it saved.
                 raise request.exit() from None
         yield {"name": name, "folder": str(run.path)} | outcome
@@ -61,7 +63,7 @@ def _check(recipes: Mapping[str, Recipe], out: Path, address: str | None, debug:
         run = RunFolder(out / name)
         with naming(name):
             trainer.require_debuggable(recipe, debug)
-            if not (is_run(run.path) and Live(run.path).is_held()):
+            if not (is_run(run.path) and ControlFiles(run.path).is_held()):
                 run.require_fit(recipe, "train")
         unseeded = replace(recipe, seed=0)
         if not is_finished(run, recipe) and unseeded not in waiting.values():
@@ -81,18 +83,18 @@ def _take(run: RunFolder, recipe: Recipe, title: str, address: str | None, debug
     except filelock.Timeout:
         return "held"
     try:
-        if Live(run.path).is_held():
+        if ControlFiles(run.path).is_held():
             return "held"
         if is_finished(run, recipe):
             run.require_fit(recipe, "train")
             return "finished"
-        console.print(f"{title}: {run.path.name}")
+        logger.info(f"{title}: {run.path.name}")
         if debug:
             gc.collect()  # The last run's models lived in this process.
         with joined(address, debug) as cluster:
             plan = make_plan(recipe, training=True, cluster=cluster)
             for warning in plan.warnings:
-                warn(warning)
+                logger.warning(warning)
             trainer.train(plan, run.path, debug)
         return "trained"
     finally:

@@ -4,6 +4,7 @@ The user's code is never imported, so the types of its keys are unknown. Any tex
 therefore taken for a path, and the file is put where the same text finds it, which is harmless if it was a mere word.
 """
 
+import logging
 import os
 import shutil
 import tomllib
@@ -14,10 +15,11 @@ from typing import Any
 import tomli_w
 
 from counterturn.cluster.config.loader import BUILT_IN, Located, read_recipe, with_overrides
-from counterturn.cluster.console import warn
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.data.files import open_text
 from counterturn.envs.toolkit.credentials import require_plain_url, require_variable
+
+logger = logging.getLogger(__name__)
 
 RECIPE = "recipe.toml"
 MAX_BYTES = 64 * 2**20
@@ -124,7 +126,9 @@ class _Cargo:
         if not os.access(source, os.F_OK):
             return text
         if any(own.resolve().is_relative_to(source.resolve()) for own in (folder, Path.cwd())):
-            warn(f"{key}={text} is not sent, as that would be your whole folder. If it is a path, name what it needs.")
+            logger.warning(
+                f"{key}={text} is not sent, as that would be your whole folder. If it is a path, name what it needs."
+            )
             return text
         # Nothing can lie above the job's folder.
         place = Path(*("_up" if part == ".." else part for part in Path(os.path.normpath(text)).parts))

@@ -21,10 +21,11 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 from requests.exceptions import InvalidHeader
 
-from counterturn.cluster.console import console, warn
 from counterturn.cluster.jobs import packaging
 from counterturn.cluster.runtime.local_ray import environment
 from counterturn.envs.core.errors import InputError, RunError, require
+
+logger = logging.getLogger(__name__)
 
 STOP_SECONDS = 600
 """Between SIGTERM and SIGKILL when a run's job is stopped. Ray's own 3 would not be enough for a checkpoint."""
@@ -54,11 +55,11 @@ def submit(address: str, recipe: str, overrides: Sequence[str], out: Path, *, fo
     known = {"job": job, "name": out.name, "out": str(out)}
     if not follow:
         return known | {"status": JobStatus.PENDING.value}
-    console.print(f"Submitted job {job}.")
+    logger.info(f"Submitted job {job}.")
     try:
         details, logs = _follow(client, job)
     except KeyboardInterrupt:
-        console.print(f"\nThe job goes on. To stop it: ray job stop --address {shlex.quote(address)} {job}")
+        logger.info(f"\nThe job goes on. To stop it: ray job stop --address {shlex.quote(address)} {job}")
         raise
     return _result(details, logs) | known | {"status": details.status.value}
 
@@ -180,7 +181,7 @@ def _follow(client: JobSubmissionClient, job: str) -> tuple[JobDetails, str]:
         except _FAILURES as error:
             if lost is None:
                 lost = time.monotonic()
-                warn(f"The cluster gives no word of job {job}. Trying again for {OUTAGE_SECONDS} seconds.")
+                logger.warning(f"The cluster gives no word of job {job}. Trying again for {OUTAGE_SECONDS} seconds.")
             if time.monotonic() - lost >= OUTAGE_SECONDS:
                 raise RunError(f"Lost sight of job {job}, which may still be running.") from error
         time.sleep(RETRY_SECONDS)

@@ -8,7 +8,7 @@ from statistics import fmean, median, stdev
 
 from scipy.special import stdtrit
 
-from counterturn.cluster.store.run_folder import Line
+from counterturn.cluster.store.run_folder import MetricsRow
 
 RECENT_STEPS = 4
 """All of these must pass the limit, so that one odd batch raises no alarm."""
@@ -81,12 +81,12 @@ class Rise:
 class Alarms:
     """Watches a run's lines of metrics, including those from before a resume."""
 
-    def __init__(self, earlier: Sequence[Line] = ()) -> None:
+    def __init__(self, earlier: Sequence[MetricsRow] = ()) -> None:
         self._rises = {alarm.metric: Rise(alarm) for alarm in ALARMS}
         for line in earlier:
             self.observe(line)
 
-    def observe(self, line: Line) -> list[str]:
+    def observe(self, line: MetricsRow) -> list[str]:
         """Returns the warnings that this line sets off."""
         found = (rise.observe(line[metric]) for metric, rise in self._rises.items() if line.get(metric) is not None)
         return [warning for warning in found if warning]

@@ -1,25 +1,28 @@
 """Shows a run while it trains: in the terminal, its folder, Prometheus and `status`. It also hears `scale`."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
-from counterturn.cluster.console import Display, console, warn
+from counterturn.cluster.console import Display
 from counterturn.cluster.monitoring.alarms import Alarms
 from counterturn.cluster.monitoring.prometheus import Exporter
 from counterturn.cluster.monitoring.status import RECENT_STEPS, pace, parse_sizes
 from counterturn.cluster.planning.plan import Plan
-from counterturn.cluster.rollout.llm_budget import Spending
-from counterturn.cluster.runtime.learner_group import Ranks
+from counterturn.cluster.rollout.llm_budget import LLMBudget
+from counterturn.cluster.runtime.learner_group import LearnerGroup
 from counterturn.cluster.runtime.pool import Actor
-from counterturn.cluster.runtime.pools import Pools
-from counterturn.cluster.store.control_files import Live
-from counterturn.cluster.store.quarantine import Poison
-from counterturn.cluster.store.run_folder import Line, RunFolder
+from counterturn.cluster.runtime.pools import ActorPools
+from counterturn.cluster.store.control_files import ControlFiles
+from counterturn.cluster.store.quarantine import TaskQuarantine
+from counterturn.cluster.store.run_folder import MetricsRow, RunFolder
 from counterturn.envs.core.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.5
 WORK = ("tokens", "turns", "episodes")
@@ -32,17 +35,17 @@ class Monitor:
         run: RunFolder,
         display: Display,
         exporter: Exporter,
-        outputs: Sequence[Callable[[Line], None]],
+        outputs: Sequence[Callable[[MetricsRow], None]],
     ) -> None:
         self._plan, self._run, self._display, self._outputs = plan, run, display, outputs
-        self.exporter, self._live, self._stage = exporter, Live(run.path), "starting"
+        self.exporter, self._live, self._stage = exporter, ControlFiles(run.path), "starting"
         self.queued_bytes: Callable[[], int] = int
-        self.begin(Poison())
+        self.begin(TaskQuarantine())
 
-    def begin(self, poison: Poison) -> None:
+    def begin(self, quarantine: TaskQuarantine) -> None:
         """From where the run's folder stands, which after the learner's death is further back."""
         lines = self._run.lines()
-        self.poison, self._alarms, self._recent = poison, Alarms(lines), deque(lines, RECENT_STEPS)
+        self.quarantine, self._alarms, self._recent = quarantine, Alarms(lines), deque(lines, RECENT_STEPS)
         self.saved()
 
     def saved(self) -> None:
@@ -60,22 +63,22 @@ class Monitor:
         yield
         self.exporter.observe({f"{stage}_seconds": time.perf_counter() - began})
 
-    def record(self, line: Line) -> None:
+    def record(self, line: MetricsRow) -> None:
         self._run.record(line)
         self._recent.append(line)
         self.show(line)
 
-    def show(self, line: Line) -> None:
+    def show(self, line: MetricsRow) -> None:
         for output in (self.exporter.observe, self._display.show, *self._outputs):
             output(line)
         for warning in self._alarms.observe(line):
-            warn(warning)
+            logger.warning(warning)
 
     @asynccontextmanager
-    async def watching(self, pools: Pools, ranks: Ranks, spending: Spending) -> AsyncIterator[None]:
+    async def watching(self, pools: ActorPools, ranks: LearnerGroup, budget: LLMBudget) -> AsyncIterator[None]:
         async def watch() -> None:
             while True:
-                tokens = spending.tokens()
+                tokens = budget.tokens()
                 status = self._status(pools, ranks) | {
                     "llm_tokens": {own: tokens[own] for own in self._plan.recipe.roles}
                 }
@@ -94,16 +97,16 @@ class Monitor:
             with suppress(asyncio.CancelledError):
                 await watcher
 
-    def _scale(self, pools: Pools, request: dict[str, Any]) -> dict[str, Any]:
+    def _scale(self, pools: ActorPools, request: dict[str, Any]) -> dict[str, Any]:
         try:
             pools.resize(parse_sizes(request["scale"]))
         except InputError as error:
             return {"error": str(error)}
         sizes = {name: pool.size for name, pool in pools.by_name.items()}
-        console.print(f"Scaling to {', '.join(f'{name}={size}' for name, size in sizes.items())}.")
+        logger.info(f"Scaling to {', '.join(f'{name}={size}' for name, size in sizes.items())}.")
         return sizes
 
-    def _status(self, pools: Pools, ranks: Ranks) -> dict[str, Any]:
+    def _status(self, pools: ActorPools, ranks: LearnerGroup) -> dict[str, Any]:
         def described(actor: Actor) -> dict[str, Any]:
             place = {"number": actor.number, "state": actor.state, "node": actor.node, "pid": actor.pid}
             return place | {name: actor.work[name] for name in WORK}
@@ -124,6 +127,6 @@ class Monitor:
                 for name, pool in everyone.items()
             },
             **self._checkpoints,
-            "set_aside": dict(self.poison.set_aside),
+            "set_aside": dict(self.quarantine.set_aside),
             "metrics": self.exporter.address,
         }

@@ -6,10 +6,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from counterturn.cluster.store.run_folder import Line
+from counterturn.cluster.store.run_folder import MetricsRow
 
 
-def draw_curves(lines: Sequence[Line], names: Sequence[str], path: Path) -> None:
+def draw_curves(lines: Sequence[MetricsRow], names: Sequence[str], path: Path) -> None:
     """A panel for each name, with its held-out values where there are any."""
     figure = Figure(figsize=(3.4 * len(names), 3))
     margin = 0.23 / len(names)  # Room for eight digits. A layout engine would draw everything twice.

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, star
 from counterturn.cluster.config.schema import MetricsOptions
 from counterturn.cluster.monitoring.status import POOLS
 from counterturn.cluster.runtime.pool import State
-from counterturn.cluster.store.run_folder import Line
+from counterturn.cluster.store.run_folder import MetricsRow
 from counterturn.envs.core.errors import InputError
 
 GAUGES = {
@@ -101,7 +101,7 @@ class Exporter:
             server.shutdown()
             server.server_close()
 
-    def observe(self, line: Line) -> None:
+    def observe(self, line: MetricsRow) -> None:
         if "episodes" in line:
             self._set("last_step_timestamp_seconds", time.time())
         for name, value in line.items():

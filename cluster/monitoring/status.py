@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from counterturn.cluster.store.control_files import Live
+from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs.core.errors import require, suggest
 
@@ -35,7 +35,7 @@ def pace(lines: Sequence[Mapping[str, Any]], overlapping: bool) -> dict[str, Any
 
 
 def status(path: Path) -> dict[str, Any]:
-    if live := Live(path).read("status"):
+    if live := ControlFiles(path).read("status"):
         return live
     run = RunFolder(path)
     recipe, lines, last = run.recipe(), run.lines(), run.checkpoints.last()
@@ -77,4 +77,4 @@ def parse_sizes(arguments: Sequence[str]) -> dict[str, int]:
 
 
 def scale(path: Path, arguments: Sequence[str]) -> dict[str, Any]:
-    return Live(path).ask({"scale": list(arguments)})
+    return ControlFiles(path).ask({"scale": list(arguments)})

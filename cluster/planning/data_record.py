@@ -15,7 +15,7 @@ import numpy as np
 from counterturn.cluster.config.env_section import READ_AT_IMPORT
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.config.validation import matches
-from counterturn.cluster.planning.task_sampler import Share
+from counterturn.cluster.planning.task_sampler import MixtureComponent
 from counterturn.cluster.store.atomic import write_file
 from counterturn.cluster.store.job_code import moved
 from counterturn.cluster.store.run_folder import is_run
@@ -105,7 +105,7 @@ class DataRecord:
     _versions: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, recipe: Recipe, reads: Reads, **tasks: Sequence[Share]) -> "DataRecord":
+    def of(cls, recipe: Recipe, reads: Reads, **tasks: Sequence[MixtureComponent]) -> "DataRecord":
         """Hashes the data among the `reads` of a recipe's start, and the numbers of each named set of `tasks`."""
         digests = {name: _tasks_digest(shares) for name, shares in tasks.items()}
         record = cls(tasks=digests, ignored=recipe.checkpoint.ignore_files)
@@ -206,14 +206,17 @@ class DataRecord:
 
         return {"files": lasting(self.files), "folders": lasting(self.folders), "tasks": self.tasks}
 
-    def _content_digest(self, shares: Sequence[Share]) -> str:
+    def _content_digest(self, shares: Sequence[MixtureComponent]) -> str:
         """Hashes the tasks' identities where the environment gives them, and else their numbers and the task files."""
         digest = hashlib.sha256()
         for share in shares:
             if isinstance(share.tasks, TaskList) and (identities := share.tasks.identities):
                 content = sorted(str(identities[task]) for task in share.tasks)
             else:
-                content = [_tasks_digest([Share(share.tasks)]), *sorted(self.files[path] for path in self._task_files)]
+                content = [
+                    _tasks_digest([MixtureComponent(share.tasks)]),
+                    *sorted(self.files[path] for path in self._task_files),
+                ]
             digest.update(json.dumps(content).encode())
         return digest.hexdigest() if shares else ""
 
@@ -253,7 +256,7 @@ def _file_digest(path: str) -> str:
         return ""
 
 
-def _tasks_digest(shares: Sequence[Share]) -> str:
+def _tasks_digest(shares: Sequence[MixtureComponent]) -> str:
     digest = hashlib.sha256()
     for share in shares:
         digest.update(np.sort(np.asarray(share.tasks, "<i8") + share.first).tobytes())

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from functools import partial
 
-from counterturn.actors.sandbox.env_instance import Call, Setting
+from counterturn.actors.sandbox.env_instance import EnvCall, EpisodeContext
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.data_record import DataRecord, data_paths
-from counterturn.cluster.planning.local_envs import Stage, staged
-from counterturn.cluster.planning.task_sampler import Share
+from counterturn.cluster.planning.local_envs import LocalEnvs, staged
+from counterturn.cluster.planning.task_sampler import MixtureComponent
 from counterturn.cluster.planning.task_splits import choose_tasks, require_own_splits
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.protocol import Start, missing_role
@@ -17,9 +17,9 @@ from counterturn.envs.hosting.remote import Remote
 
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
-    train_tasks: list[Share]
-    eval_tasks: list[Share]
+class EnvInfo:
+    train_tasks: list[MixtureComponent]
+    eval_tasks: list[MixtureComponent]
     replay_safe: bool
     shows_images: bool
     ranked: frozenset[str]
@@ -29,7 +29,7 @@ class Survey:
     """The digests of the files that the environments have read, and of their splits."""
 
 
-def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> Survey:
+def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> EnvInfo:
     with recording_reads() as reads, staged(recipe, rehearsal=True) as stage:
         trained, held_out = choose_tasks(recipe, stage, training)
         require(
@@ -66,7 +66,7 @@ def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> Survey:
         if training:
             require_own_splits(recipe, stage, data_paths(recipe, reads))
         found = partial(
-            Survey,
+            EnvInfo,
             train_tasks=trained,
             eval_tasks=held_out,
             replay_safe=all(own.replay_safe for own in stage.instances.values()),
@@ -79,18 +79,18 @@ def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> Survey:
     return found(data=DataRecord.of(recipe, reads, training=trained, evaluation=held_out))
 
 
-def _numbers(shares: list[Share]) -> set[int]:
+def _numbers(shares: list[MixtureComponent]) -> set[int]:
     return {share.first + task for share in shares for task in share.tasks}
 
 
-def _require_offers(recipe: Recipe, stage: Stage, part: str, begun: bool) -> None:
+def _require_offers(recipe: Recipe, stage: LocalEnvs, part: str, begun: bool) -> None:
     """What the methods need of an environment. One that could not begin an episode is asked all the same."""
 
-    methods, name = recipe.combination, recipe.environments[part].plugin.name
+    methods, name = recipe.credit_pipeline, recipe.environments[part].plugin.name
 
     def offer(method: str, *arguments: object) -> object:
         try:
-            return stage.run(stage.ask(Call("", method, arguments))).result
+            return stage.run(stage.ask(EnvCall("", method, arguments))).result
         except Exception as error:
             if begun:
                 raise InputError(f"credit.method calls {method}() of {name}, which fails: {error}") from error
@@ -123,10 +123,10 @@ def _require_offers(recipe: Recipe, stage: Stage, part: str, begun: bool) -> Non
         require(offer("gold_answer"), f"The method {needing[0]} needs a gold_answer, and {name} gives none.")
 
 
-def _start(stage: Stage, share: Share, evaluating: bool) -> Start | None:
+def _start(stage: LocalEnvs, share: MixtureComponent, evaluating: bool) -> Start | None:
     before = stage.rehearsed
     try:
-        call = Call("", "reset", (int(share.tasks[0]), 0), Setting(share.part, 0, evaluating))
+        call = EnvCall("", "reset", (int(share.tasks[0]), 0), EpisodeContext(share.part, 0, evaluating))
         start: Start = stage.run(stage.ask(call)).result
     except Exception:
         if stage.rehearsed == before:  # Otherwise the environment could not read the rehearsal's reply.

@@ -9,15 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeVar
 
-from counterturn.actors.llm.actor import Helper
-from counterturn.actors.llm.protocol import Completion, Question
-from counterturn.actors.llm.roles import casts, pool_of
-from counterturn.actors.sandbox.env_instance import OPENING, Answer, Call, Instance, Setting, blocks
+from counterturn.actors.llm.actor import LLMServer
+from counterturn.actors.llm.protocol import ChatRequest, Completion
+from counterturn.actors.llm.roles import pool_of, role_groups
+from counterturn.actors.sandbox.env_instance import OPENING, EnvCall, EnvInstance, EnvResult, EpisodeContext, blocks
 from counterturn.actors.sandbox.llm_gateway import Gateway
 from counterturn.cluster.config.llm_section import engine_options
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.placement import choose_device
-from counterturn.cluster.planning.task_sampler import Share
+from counterturn.cluster.planning.task_sampler import MixtureComponent
 from counterturn.envs.core.errors import HelperError, require
 from counterturn.envs.core.protocol import Split
 from counterturn.envs.core.reads import RECORDING
@@ -26,8 +26,8 @@ from counterturn.envs.data.splits import EVAL_PART
 T = TypeVar("T")
 
 
-async def start_helper(recipe: Recipe, pool: str) -> Helper:
-    cast, helper = casts(recipe.roles)[pool], Helper()
+async def start_helper(recipe: Recipe, pool: str) -> LLMServer:
+    cast, helper = role_groups(recipe.roles)[pool], LLMServer()
     device = choose_device(recipe, pool) if cast.common.device == "auto" else cast.common.device
     await helper.start(cast, engine_options(cast, device, os.cpu_count() or 1))
     return helper
@@ -37,16 +37,16 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Integral) and int(value) >= 0
 
 
-class Stage:
+class LocalEnvs:
     """Plays one episode at a time. A helper LLM is started by its first call."""
 
     def __init__(self, recipe: Recipe, loop: asyncio.AbstractEventLoop, rehearsal: bool) -> None:
         self._recipe, self._loop, self._rehearsal = recipe, loop, rehearsal
-        self.instances: dict[str, Instance] = {}
+        self.instances: dict[str, EnvInstance] = {}
         self.task_count = self.rehearsed = 0
         self.firsts: dict[str, int] = {}
         """The run's number of each environment's task 0."""
-        self._helpers: dict[str, Helper] = {}
+        self._helpers: dict[str, LLMServer] = {}
         self._spent = dict.fromkeys(recipe.roles, 0)
         self._stack = ExitStack()
 
@@ -60,7 +60,7 @@ class Stage:
             self.run(instance.call(method, *arguments)) if instance.thread else instance.call_here(method, *arguments)
         )
 
-    def shares(self, split: Split, *, weighted: bool) -> list[Share]:
+    def shares(self, split: Split, *, weighted: bool) -> list[MixtureComponent]:
         """Unless they are `weighted`, a mixture's parts count alike. Those without a task or a weight are left out."""
         shares = []
         for part, own in self._recipe.environments.items():
@@ -69,7 +69,7 @@ class Stage:
             tasks = self.tasks(part, split)
             if weighted and part and own.weight:
                 require(len(tasks), f"env.parts.{part} has no task in env.split={split}. Give it a weight of 0.")
-            shares.append(Share(tasks, part, self.firsts[part], own.weight if weighted else 1))
+            shares.append(MixtureComponent(tasks, part, self.firsts[part], own.weight if weighted else 1))
         return [share for share in shares if len(share.tasks) and share.weight]
 
     def tasks(self, part: str, split: Split) -> Sequence[int]:
@@ -83,10 +83,10 @@ class Stage:
         """Its part, and that part's first task."""
         return [(part, first) for part, first in self.firsts.items() if first <= task][-1]
 
-    async def ask(self, call: Call) -> Answer:
+    async def ask(self, call: EnvCall) -> EnvResult:
         if call.method in OPENING:
-            self._playing = self.instances[(call.setting or Setting()).part]
-        return Answer() if call.method == "leave" else await self._playing.answer(call)
+            self._playing = self.instances[(call.context or EpisodeContext()).part]
+        return EnvResult() if call.method == "leave" else await self._playing.answer(call)
 
     def open(self) -> None:
         gateway = Gateway(list(self._recipe.roles), self._complete) if self._recipe.roles else None
@@ -96,7 +96,7 @@ class Stage:
         for part, own in self._recipe.environments.items():
             apart = gateway and own.plugin.name and blocks(own.plugin)
             thread = ThreadPoolExecutor(1, initializer=RECORDING.set, initargs=(RECORDING.get(),)) if apart else None
-            self.instances[part] = Instance(own.plugin, thread, gateway)
+            self.instances[part] = EnvInstance(own.plugin, thread, gateway)
             self._stack.callback(self._end, part)
             self.firsts[part] = self.task_count
             count = self.call(part, "task_count")
@@ -113,7 +113,7 @@ class Stage:
         if thread := self.instances[part].thread:
             thread.shutdown(wait=False)
 
-    async def _complete(self, question: Question) -> Completion:
+    async def _complete(self, question: ChatRequest) -> Completion:
         if self._rehearsal:
             self.rehearsed += 1
             return Completion({"role": "assistant", "content": "Hello."}, "stop", 0, 0)
@@ -129,11 +129,11 @@ class Stage:
 
 
 @contextmanager
-def staged(recipe: Recipe, *, rehearsal: bool = False) -> Iterator[Stage]:
+def staged(recipe: Recipe, *, rehearsal: bool = False) -> Iterator[LocalEnvs]:
     """In a `rehearsal` no helper LLM is called, and each says "Hello."."""
     # `asyncio.run` would hold a Ctrl-C back until a person's next action.
     with closing(asyncio.new_event_loop()) as loop:
-        stage = Stage(recipe, loop, rehearsal)
+        stage = LocalEnvs(recipe, loop, rehearsal)
         try:
             stage.open()
             yield stage

@@ -5,7 +5,7 @@ from torch import nn
 
 from counterturn.cluster.planning.plan import Plan
 from counterturn.envs.core.errors import require
-from counterturn.learner.model.backbone import language_model, towers
+from counterturn.learner.model.backbone import language_model, vision_modules
 from counterturn.learner.model.loading import empty_model, load_config
 
 GIB = 2**30
@@ -17,7 +17,7 @@ def estimate_memory(plan: Plan) -> dict[str, float]:
     """In GiB, on the device of one rank and on each device of one replica."""
     recipe, learner, config = plan.recipe, plan.recipe.learner, load_config(plan.recipe.model.path)
     model = empty_model(recipe.model.path)
-    encoder = sum(own.numel() for tower in towers(model) for own in tower.parameters())
+    encoder = sum(own.numel() for tower in vision_modules(model) for own in tower.parameters())
     weights, size = model.num_parameters(), recipe.model.compute_dtype(plan.placement.device).itemsize
     linear = [own for own in language_model(model).modules() if isinstance(own, nn.Linear)]
     layers = config.num_hidden_layers

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from counterturn.actors.llm.roles import casts
+from counterturn.actors.llm.roles import role_groups
 from counterturn.actors.scorer.actor import POOLS
 from counterturn.actors.weight_sync.broadcast import Transport
 from counterturn.cluster.config.schema import Recipe
@@ -73,9 +73,9 @@ def place(recipe: Recipe, capacity: Capacity, *, training: bool, with_learner: b
     vllm, share = rollout.engine == "vllm", 0 if device == "cpu" else 0.5 if shared else 1
     # NCCL refuses two ranks on one device. An adapter goes to the replica's own process, which writes it for vLLM.
     reloads = vllm and recipe.learner.lora is not None
-    helpers = {name: cast.common for name, cast in casts(recipe.roles).items()}
+    helpers = {name: cast.common for name, cast in role_groups(recipe.roles).items()}
     on_gpu = {name: (device if own.device == "auto" else own.device) == "cuda" for name, own in helpers.items()}
-    learning = sorted({bool(own.lr) for own in recipe.combination.scorers.values()}) if training else []
+    learning = sorted({bool(own.lr) for own in recipe.credit_pipeline.scorers.values()}) if training else []
     placement = Placement(
         device=device,
         shared=shared,
@@ -85,7 +85,7 @@ def place(recipe: Recipe, capacity: Capacity, *, training: bool, with_learner: b
             "replicas": rollout.replicas,
             "workers": rollout.workers,
             "sandboxes": rollout.sandboxes,
-            **({"frozen": rollout.frozen_replicas} if training and recipe.combination.requiring("frozen") else {}),
+            **({"frozen": rollout.frozen_replicas} if training and recipe.credit_pipeline.requiring("frozen") else {}),
             **{POOLS[learns]: 1 if learns else rollout.scorers for learns in learning},
             **{name: own.replicas for name, own in helpers.items()},
         },

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from counterturn.actors.llm.roles import casts
-from counterturn.actors.rollout.policy_agent import Limits
+from counterturn.actors.llm.roles import role_groups
+from counterturn.actors.rollout.policy_agent import RolloutParams
 from counterturn.actors.scorer.cross_encoder import class_of
 from counterturn.cluster.config.llm_section import context_of, require_engine, require_models
 from counterturn.cluster.config.schema import Recipe
@@ -13,7 +13,7 @@ from counterturn.cluster.planning.capacity import Capacity, this_machine
 from counterturn.cluster.planning.data_record import DataRecord
 from counterturn.cluster.planning.env_info import survey
 from counterturn.cluster.planning.placement import Placement, place
-from counterturn.cluster.planning.task_sampler import Share, count
+from counterturn.cluster.planning.task_sampler import MixtureComponent, count
 from counterturn.cluster.planning.vocabulary_check import unfamiliar_words
 from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.errors import InputError, require
@@ -35,8 +35,8 @@ class Plan:
     on_cluster: bool
     replay_safe: bool
     ranked: frozenset[str]
-    train_tasks: Sequence[Share]
-    eval_tasks: Sequence[Share]
+    train_tasks: Sequence[MixtureComponent]
+    eval_tasks: Sequence[MixtureComponent]
     eval_episodes: int
     """0 where a training run does not evaluate."""
     max_context: int
@@ -48,10 +48,10 @@ class Plan:
     shown: set[str] = field(default_factory=set)
     """The tracebacks that the run has printed, which it does not print again."""
 
-    def limits(self, evaluating: bool) -> Limits:
+    def rollout_params(self, evaluating: bool) -> RolloutParams:
         sampling, own, rollout = self.recipe.sampling, self.recipe.eval, self.recipe.rollout
-        methods = self.recipe.combination
-        return Limits(
+        methods = self.recipe.credit_pipeline
+        return RolloutParams(
             max_turns=rollout.max_turns,
             max_context=self.max_context,
             max_tokens=(evaluating and own.max_tokens) or sampling.max_tokens,
@@ -64,7 +64,7 @@ class Plan:
             gold_answer=not evaluating and bool(methods.requiring("gold_answer")),
             branch_tokens=rollout.branch_tokens if methods.requiring("fork") and not evaluating else 0,
             ranked=self.ranked,
-            likeliest=0 if evaluating else self.recipe.loss.top_tokens,
+            top_logprobs=0 if evaluating else self.recipe.loss.top_tokens,
         )
 
     def describe(self) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def _prompt_tokens(start: Start, chat: Chat, max_context: int, cue: str) -> int:
 
 def _require_answers(recipe: Recipe) -> None:
     """To what the methods will ask while they examine a group."""
-    methods = recipe.combination
+    methods = recipe.credit_pipeline
     for scorer in methods.scorers.values():
         class_of(scorer)
     for name in methods.requiring("frozen_logprobs"):
@@ -159,8 +159,8 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
         max_context <= config.max_position_embeddings,
         f"rollout.max_context={max_context} is more than the model's {config.max_position_embeddings} positions.",
     )
-    cue = guidance.cue if (guidance := recipe.combination.guidance) else ""
-    require(chat.sight or not found.shows_images, CANNOT_SEE)
+    cue = guidance.cue if (guidance := recipe.credit_pipeline.guidance) else ""
+    require(chat.image_processor or not found.shows_images, CANNOT_SEE)
     prompt_tokens = max(_prompt_tokens(start, chat, max_context, cue) for start in found.starts)
 
     warnings = found.warnings
@@ -187,7 +187,7 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
     warnings += [
         f"{name}.max_context is below rollout.max_context={max_context}, so a policy that writes much can overflow it, "
         "and its episode then gets the lowest reward."
-        for cast in casts(recipe.roles).values()
+        for cast in role_groups(recipe.roles).values()
         for name in cast.roles
         if name.endswith(".user") and not cast.common.url and context_of(cast) < max_context
     ]

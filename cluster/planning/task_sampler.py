@@ -8,7 +8,7 @@ from math import lcm
 
 import numpy as np
 
-from counterturn.actors.rollout.group import Order
+from counterturn.actors.rollout.group import GroupRequest
 from counterturn.cluster.config.schema import Recipe
 from counterturn.envs.core.seeds import derive_seed
 
@@ -19,7 +19,7 @@ REPLACEMENTS = 2**40
 
 
 @dataclass(frozen=True)
-class Share:
+class MixtureComponent:
     """One environment's tasks in a split. In a mixture, the run numbers them from `first`."""
 
     tasks: Sequence[int]
@@ -28,7 +28,7 @@ class Share:
     weight: float = 1.0
 
 
-def count(shares: Sequence[Share]) -> int:
+def count(shares: Sequence[MixtureComponent]) -> int:
     return sum(len(share.tasks) for share in shares)
 
 
@@ -48,7 +48,7 @@ def _cycle(weights: tuple[float, ...]) -> list[tuple[int, int, int]]:
     return sorted(places, key=lambda place: (place[1] + 0.5) / place[2])
 
 
-def _task(shares: Sequence[Share], position: int, *stream: int | str) -> tuple[Share, int]:
+def _task(shares: Sequence[MixtureComponent], position: int, *stream: int | str) -> tuple[MixtureComponent, int]:
     """Every task of an environment comes once before any comes again."""
     cycle = _cycle(tuple(share.weight for share in shares))
     index, before, total = cycle[position % len(cycle)]
@@ -58,35 +58,37 @@ def _task(shares: Sequence[Share], position: int, *stream: int | str) -> tuple[S
     return share, share.first + int(share.tasks[_shuffled(len(share.tasks), seed)[offset]])
 
 
-def _order(position: int, share: Share, task: int, seed: int, sampling_seed: int, size: int) -> Order:
-    return Order(
+def _request(
+    position: int, share: MixtureComponent, task: int, seed: int, sampling_seed: int, size: int
+) -> GroupRequest:
+    return GroupRequest(
         id=position, task=task, part=share.part, first=share.first, seed=seed, sampling_seed=sampling_seed, size=size
     )
 
 
-def training_orders(recipe: Recipe, shares: Sequence[Share], step: int) -> list[Order]:
-    orders = []
+def training_requests(recipe: Recipe, shares: Sequence[MixtureComponent], step: int) -> list[GroupRequest]:
+    requests = []
     for position in range((step - 1) * recipe.rollout.groups, step * recipe.rollout.groups):
         share, task = _task(shares, position, "train", recipe.seed)
         seed = derive_seed("train", recipe.seed, task, position)
-        orders.append(_order(position, share, task, seed, derive_seed(seed), recipe.rollout.group_size))
-    return orders
+        requests.append(_request(position, share, task, seed, derive_seed(seed), recipe.rollout.group_size))
+    return requests
 
 
-def replacement(recipe: Recipe, shares: Sequence[Share], dropped: Order) -> Order:
+def replacement(recipe: Recipe, shares: Sequence[MixtureComponent], dropped: GroupRequest) -> GroupRequest:
     """Another task of the same environment, for the same mini-batch. It leaves the run's stream of tasks as it is."""
     identity = dropped.id + recipe.learner.minibatches * REPLACEMENTS
     attempt, position = divmod(identity, REPLACEMENTS)
     share, task = _task(shares, position, "resample", recipe.seed, attempt)
     seed = derive_seed("resample", recipe.seed, task, identity)
-    return _order(identity, share, task, seed, derive_seed(seed), dropped.size)
+    return _request(identity, share, task, seed, derive_seed(seed), dropped.size)
 
 
-def evaluation_orders(recipe: Recipe, shares: Sequence[Share], episodes: int) -> list[Order]:
+def evaluation_requests(recipe: Recipe, shares: Sequence[MixtureComponent], episodes: int) -> list[GroupRequest]:
     """The same games at every step and for every seed. The run's seed changes only what the policy samples."""
-    orders, attempts = [], recipe.eval.attempts
+    requests, attempts = [], recipe.eval.attempts
     for position in range(-(-episodes // attempts)):
         share, task = _task(shares, position, "eval")
         seed = derive_seed("eval", task, position)
-        orders.append(_order(position, share, task, seed, derive_seed(seed, recipe.seed), attempts))
-    return orders
+        requests.append(_request(position, share, task, seed, derive_seed(seed, recipe.seed), attempts))
+    return requests

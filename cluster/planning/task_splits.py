@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.planning.local_envs import Stage
-from counterturn.cluster.planning.task_sampler import Share, training_orders
+from counterturn.cluster.planning.local_envs import LocalEnvs
+from counterturn.cluster.planning.task_sampler import MixtureComponent, training_requests
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.reads import absolute
@@ -19,7 +19,9 @@ from counterturn.envs.data.task_file import read_tasks
 CHECKED_STEPS = 4
 
 
-def choose_tasks(recipe: Recipe, stage: Stage, training: bool) -> tuple[list[Share], list[Share]]:
+def choose_tasks(
+    recipe: Recipe, stage: LocalEnvs, training: bool
+) -> tuple[list[MixtureComponent], list[MixtureComponent]]:
     """Returns the tasks to train on and those to evaluate on.
 
     With `eval.data`, the evaluation takes all of its tasks unless it has splits of its own. Training then needs no
@@ -42,11 +44,11 @@ def choose_tasks(recipe: Recipe, stage: Stage, training: bool) -> tuple[list[Sha
     if not isinstance(held_out, TaskList):
         held_out = TaskList(held_out)
         held_out.identities = _identities(recipe, stage, EVAL_PART)
-    shares = Share(trained), Share(held_out, EVAL_PART, stage.firsts[EVAL_PART])
+    shares = MixtureComponent(trained), MixtureComponent(held_out, EVAL_PART, stage.firsts[EVAL_PART])
     return [shares[0]] * bool(len(trained)), [shares[1]] * bool(len(held_out))
 
 
-def require_own_splits(recipe: Recipe, stage: Stage, paths: Collection[str]) -> None:
+def require_own_splits(recipe: Recipe, stage: LocalEnvs, paths: Collection[str]) -> None:
     """Refuses an environment that reads a folder's training and held-out files, and leaves the split to the default."""
     for part, own in recipe.environments.items():
         keys = [value for key, value in own.plugin.options.items() if isinstance(value, Path) or key == "data"]
@@ -61,24 +63,24 @@ def require_own_splits(recipe: Recipe, stage: Stage, paths: Collection[str]) -> 
                 )
 
 
-def has_trained_other_tasks(recipe: Recipe, shares: Sequence[Share], run: RunFolder) -> bool:
+def has_trained_other_tasks(recipe: Recipe, shares: Sequence[MixtureComponent], run: RunFolder) -> bool:
     """Returns whether the episodes of a run's last saved steps are of other tasks than `shares` gives for those steps.
 
     This ties a run that has no record of its data, since an earlier release began it.
     """
     done = run.checkpoints.last()
     steps = range(max(1, done - CHECKED_STEPS + 1), done + 1)
-    planned = {order.id: order.task for step in steps for order in training_orders(recipe, shares, step)}
+    planned = {order.id: order.task for step in steps for order in training_requests(recipe, shares, step)}
     files = (path for path in run.episode_files() if run.step_of(path) in steps)
     rows = (row for path in files for row in read_columns(path, ["group", "task"]))
     return any(planned.get(row["group"], row["task"]) != row["task"] for row in rows)
 
 
-def _all_tasks(stage: Stage, part: str) -> list[int]:
+def _all_tasks(stage: LocalEnvs, part: str) -> list[int]:
     return sorted({*stage.tasks(part, "train"), *stage.tasks(part, "test")})
 
 
-def _is_hashed(stage: Stage, part: str) -> bool:
+def _is_hashed(stage: LocalEnvs, part: str) -> bool:
     """Whether an environment's holdout is known to be a hash's, which `eval.data` makes needless."""
     tasks = stage.tasks(part, "test")
     if isinstance(tasks, TaskList):
@@ -86,13 +88,13 @@ def _is_hashed(stage: Stage, part: str) -> bool:
     return _has_default_split(stage, part)
 
 
-def _has_default_split(stage: Stage, part: str) -> bool:
+def _has_default_split(stage: LocalEnvs, part: str) -> bool:
     tasks = stage.tasks(part, "test")
     default = split_by_content(range(stage.call(part, "task_count")), "test", 0.1)
     return not isinstance(tasks, TaskList) and list(tasks) == default
 
 
-def _identities(recipe: Recipe, stage: Stage, part: str) -> Sequence[object]:
+def _identities(recipe: Recipe, stage: LocalEnvs, part: str) -> Sequence[object]:
     """Returns what identifies each task: as the environment says, or else its row, if the data has one for each."""
     if isinstance(tasks := stage.tasks(part, "test"), TaskList):
         return tasks.identities

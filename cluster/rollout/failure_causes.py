@@ -1,12 +1,14 @@
 """Counts and shows why episodes failed or were forfeited, and stops a run in which one exception ends nearly all."""
 
+import logging
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 
-from counterturn.actors.rollout.stats import Tally
-from counterturn.cluster.console import warn
+from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.envs.core.errors import RunError
 from counterturn.envs.hosting.tracebacks import kind_of
+
+logger = logging.getLogger(__name__)
 
 MOST_KINDS = 5
 """How many kinds of cause one warning shows. Every episode keeps its own."""
@@ -52,15 +54,15 @@ class Forfeits:
         self._recent: defaultdict[str, deque[list[str]]] = defaultdict(deque)
         """For the whole run and for each part of a mixture: each batch's causes, which are empty for no forfeit."""
 
-    def review(self, tally: Tally) -> None:
+    def review(self, stats: RolloutStats) -> None:
         """Warns of the batch's forfeits, or raises `RunError` if nearly all recent episodes end in one exception."""
-        for part in sorted({"", *(own.part for own in tally.outcomes)}):
-            self._judge(part, [own.forfeit_cause for own in tally.outcomes if part in ("", own.part)])
-        episodes = [own.forfeit_cause for own in tally.outcomes if own.forfeit_cause]
-        for kind, causes in (("episodes", episodes), ("branches", list(tally.branch_forfeits.elements()))):
+        for part in sorted({"", *(own.part for own in stats.outcomes)}):
+            self._judge(part, [own.forfeit_cause for own in stats.outcomes if part in ("", own.part)])
+        episodes = [own.forfeit_cause for own in stats.outcomes if own.forfeit_cause]
+        for kind, causes in (("episodes", episodes), ("branches", list(stats.branch_forfeits.elements()))):
             if causes:
-                warn(
-                    f"{len(causes)} of {tally.counts[kind]} {kind} were forfeited, and get the lowest reward. "
+                logger.warning(
+                    f"{len(causes)} of {stats.counts[kind]} {kind} were forfeited, and get the lowest reward. "
                     f"Check that the replies are to blame, and not a bug:\n{listed(causes, self._shown)}"
                 )
 

@@ -1,15 +1,17 @@
 """Decides which failures a run reports, and which end it."""
 
+import logging
 from collections import Counter
 
 from counterturn.actors.rollout.episode import LOST
-from counterturn.actors.rollout.stats import Tally
-from counterturn.cluster.console import warn
+from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.cluster.planning.plan import Plan
 from counterturn.cluster.rollout.failure_causes import Forfeits, listed
 from counterturn.cluster.runtime.batch import Batch
-from counterturn.cluster.store.quarantine import SET_ASIDE, Poison
+from counterturn.cluster.store.quarantine import SET_ASIDE, TaskQuarantine
 from counterturn.envs.core.errors import RunError
+
+logger = logging.getLogger(__name__)
 
 MOST_SKIPPED_STEPS = 3
 LOST_HINT = (
@@ -18,21 +20,21 @@ LOST_HINT = (
 )
 
 
-def report_failures(tally: Tally, plan: Plan, forfeits: Forfeits | None = None) -> None:
+def report_failures(stats: RolloutStats, plan: Plan, forfeits: Forfeits | None = None) -> None:
     """Warns of a few failed or forfeited episodes, and stops the run for too many.
 
     Training outlasts the episodes that deaths took. `forfeits` remembers earlier batches.
     """
-    share, played = plan.recipe.rollout.max_failed_share, tally.counts["episodes"]
-    if tally.causes[LOST]:
+    share, played = plan.recipe.rollout.max_failed_share, stats.counts["episodes"]
+    if stats.causes[LOST]:
         hint = "" if plan.replay_safe else LOST_HINT
-        warn(f"{tally.causes[LOST]} of {played} episodes were lost with an actor, and are left out.{hint}")
+        logger.warning(f"{stats.causes[LOST]} of {played} episodes were lost with an actor, and are left out.{hint}")
     spared = (LOST, SET_ASIDE) if plan.placement.sizes["learner"] else ()
-    causes = Counter({cause: count for cause, count in tally.causes.items() if cause not in spared})
+    causes = Counter({cause: count for cause, count in stats.causes.items() if cause not in spared})
     report_causes("episodes", causes, played, share, plan.shown)
-    of_branches = Counter({cause: count for cause, count in tally.branch_causes.items() if cause != LOST})
-    report_causes("branches", of_branches, tally.counts["branches"], share, plan.shown)
-    (forfeits or Forfeits(plan.recipe.rollout.max_forfeited_share, plan.shown)).review(tally)
+    of_branches = Counter({cause: count for cause, count in stats.branch_causes.items() if cause != LOST})
+    report_causes("branches", of_branches, stats.counts["branches"], share, plan.shown)
+    (forfeits or Forfeits(plan.recipe.rollout.max_forfeited_share, plan.shown)).review(stats)
 
 
 def report_causes(kind: str, causes: Counter[str], played: int, share: float, shown: set[str] | None = None) -> None:
@@ -46,14 +48,14 @@ def report_causes(kind: str, causes: Counter[str], played: int, share: float, sh
         )
     counted = " They count as no success." * (kind == "episodes")
     kinds = listed(causes.elements(), set() if shown is None else shown)
-    warn(f"{failed} of {played} {kind} failed, and are left out.{counted}\n{kinds}")
+    logger.warning(f"{failed} of {played} {kind} failed, and are left out.{counted}\n{kinds}")
 
 
-class Failures:
+class FailurePolicy:
     """Of a training run, step after step."""
 
-    def __init__(self, plan: Plan, poison: Poison) -> None:
-        self._plan, self._poison = plan, poison
+    def __init__(self, plan: Plan, quarantine: TaskQuarantine) -> None:
+        self._plan, self._quarantine = plan, quarantine
         self._barren = self._skipped = 0
         self._forfeits = Forfeits(plan.recipe.rollout.max_forfeited_share, plan.shown)
 
@@ -61,10 +63,10 @@ class Failures:
         report_failures(batch.total, self._plan, self._forfeits)
         causes: dict[int, str | None] = {}
         for group in batch.groups:
-            task, own = group.order.task, group.tally.causes
+            task, own = group.request.task, group.stats.causes
             if not (group.lost or SET_ASIDE in own):
-                causes[task] = None if group.tally.tasks or not causes.get(task, True) else next(iter(own), None)
-        self._poison.note_failures(causes)
+                causes[task] = None if group.stats.tasks or not causes.get(task, True) else next(iter(own), None)
+        self._quarantine.note_failures(causes)
 
         gone = batch.total.causes[LOST] + batch.total.causes[SET_ASIDE]
         self._barren = self._barren + 1 if gone == batch.total.counts["episodes"] else 0
@@ -80,4 +82,4 @@ class Failures:
         if self._skipped >= min(MOST_SKIPPED_STEPS, self._plan.recipe.steps):
             raise RunError(f"{message} That makes {self._skipped} steps in a row. Lower the learning rate.")
         if skipped:
-            warn(message)
+            logger.warning(message)

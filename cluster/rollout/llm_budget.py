@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from counterturn.actors.llm.roles import Role
-from counterturn.cluster.runtime.pools import Pools
+from counterturn.cluster.runtime.pools import ActorPools
 from counterturn.cluster.store.atomic import write_file
 from counterturn.envs.core.errors import RunError, require
 from counterturn.envs.data.files import open_text, parse_json
@@ -38,10 +38,10 @@ def excess(roles: Mapping[str, Role], tokens: Counter[str]) -> str:
     return ""
 
 
-class Spending:
+class LLMBudget:
     """It is kept beside the checkpoints and not in them, since what a crash undoes has still been paid for."""
 
-    def __init__(self, roles: dict[str, Role], pools: Pools, path: Path | None = None) -> None:
+    def __init__(self, roles: dict[str, Role], pools: ActorPools, path: Path | None = None) -> None:
         self._roles, self._pools, self._path = roles, pools, path
         self._before = self._written = read_spent(path) if path else Counter()
 

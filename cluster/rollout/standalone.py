@@ -5,33 +5,33 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from counterturn.cluster.planning.plan import Plan
-from counterturn.cluster.rollout.dispatcher import Batches
-from counterturn.cluster.rollout.llm_budget import Spending
-from counterturn.cluster.runtime.pools import Pools
+from counterturn.cluster.rollout.dispatcher import Dispatcher
+from counterturn.cluster.rollout.llm_budget import LLMBudget
+from counterturn.cluster.runtime.pools import ActorPools
 from counterturn.cluster.runtime.runtime import start_runtime
 from counterturn.cluster.signals import run_interruptibly
-from counterturn.cluster.store.quarantine import Poison
+from counterturn.cluster.store.quarantine import TaskQuarantine
 
 T = TypeVar("T")
 
 
 def with_pools(
-    plan: Plan, what: str, work: Callable[[Batches], Coroutine[Any, Any, T]], debug: bool
+    plan: Plan, what: str, work: Callable[[Dispatcher], Coroutine[Any, Any, T]], debug: bool
 ) -> tuple[T, dict[str, int]]:
     """The result, and the helper LLMs' tokens. A budget ends the work, which the message then calls `what`."""
 
     async def run() -> tuple[T, dict[str, int]]:
-        pools = Pools(plan, runtime)
-        spending = Spending(plan.recipe.roles, pools)
+        pools = ActorPools(plan, runtime)
+        budget = LLMBudget(plan.recipe.roles, pools)
         async with pools.running():
             await pools.whole()
-            working = asyncio.create_task(work(Batches(plan, runtime, pools, Poison())))
-            with spending.watching(working.cancel):
+            working = asyncio.create_task(work(Dispatcher(plan, runtime, pools, TaskQuarantine())))
+            with budget.watching(working.cancel):
                 await asyncio.wait([working])
-            await spending.count()
+            await budget.count()
             if working.cancelled():
-                spending.require_budget(f"{what} is not complete.")
-            return working.result(), spending.line()
+                budget.require_budget(f"{what} is not complete.")
+            return working.result(), budget.line()
 
     with start_runtime(plan, debug) as runtime:
         return run_interruptibly(run())

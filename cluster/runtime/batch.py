@@ -5,33 +5,33 @@ from functools import cached_property
 from typing import Any
 
 from counterturn.actors.rollout.episode import LOST
-from counterturn.actors.rollout.group import Order
-from counterturn.actors.rollout.stats import Tally
+from counterturn.actors.rollout.group import GroupRequest
+from counterturn.actors.rollout.stats import RolloutStats
 
 
 @dataclass(frozen=True)
-class Played:
-    order: Order
+class PlayedGroup:
+    request: GroupRequest
     payload: Any
     """A reference to the packed group, which stays in the object store."""
-    tally: Tally
+    stats: RolloutStats
 
     @property
     def lost(self) -> bool:
-        return LOST in self.tally.causes or LOST in self.tally.branch_causes
+        return LOST in self.stats.causes or LOST in self.stats.branch_causes
 
 
 @dataclass(frozen=True)
 class Batch:
-    groups: list[Played]
+    groups: list[PlayedGroup]
     """One for each order, in their order."""
     seconds: float
     dropped: frozenset[int] = frozenset()
     """The ids of groups that are recorded and not trained on."""
 
     @cached_property
-    def total(self) -> Tally:
-        total = Tally()
+    def total(self) -> RolloutStats:
+        total = RolloutStats()
         for group in self.groups:
-            total += group.tally.of_part(group.order.part)
+            total += group.stats.of_part(group.request.part)
         return total

@@ -15,7 +15,7 @@ from counterturn.cluster.planning.placement import Placement
 from counterturn.cluster.runtime.local_ray import LOOPBACK
 
 
-class Foreground:
+class InProcessHost:
     cores = torch.get_num_threads()
     """At import, when it still follows the machine and OMP_NUM_THREADS."""
 

@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from counterturn.actors.learner.actor import Rank, RankOptions, Report
-from counterturn.actors.rpc.actor import Lost, LostObject, answer
+from counterturn.actors.learner.actor import LearnerActor, LearnerActorOptions, StepStats
+from counterturn.actors.rpc.actor import ActorDied, ObjectLost, remote_result
 from counterturn.actors.weight_sync.broadcast import Manifest, Rendezvous
 from counterturn.cluster.planning.plan import Plan
-from counterturn.cluster.runtime.batch import Batch, Played
+from counterturn.cluster.runtime.batch import Batch, PlayedGroup
 from counterturn.cluster.runtime.pool import Actor
 from counterturn.cluster.runtime.pools import threads_for
 from counterturn.cluster.runtime.runtime import DeadlineExceeded, Runtime, Stuck
@@ -36,11 +36,11 @@ def balance(sizes: Sequence[int], ranks: int) -> list[list[int]]:
     return [sorted(share) for share in shares]
 
 
-def _ids(groups: Iterable[Played]) -> list[int]:
-    return [group.order.id for group in groups]
+def _ids(groups: Iterable[PlayedGroup]) -> list[int]:
+    return [group.request.id for group in groups]
 
 
-class Ranks:
+class LearnerGroup:
     def __init__(self, plan: Plan, runtime: Runtime) -> None:
         self._plan, self._runtime, self.size = plan, runtime, plan.recipe.learner.ranks
         self.actors: list[Actor] = []
@@ -50,12 +50,12 @@ class Ranks:
     async def start(self) -> Manifest:
         recipe, host, placement = self._plan.recipe, self._runtime.host, self._plan.placement
         self.actors = [
-            Actor(rank, host.spawn(Rank, placement.needs["learner"], rank=rank)) for rank in range(self.size)
+            Actor(rank, host.spawn(LearnerActor, placement.needs["learner"], rank=rank)) for rank in range(self.size)
         ]
         places = await self._wait("Placing the learner", (host.locate(actor.handle) for actor in self.actors))
         for actor, place in zip(self.actors, places, strict=True):
             actor.state, (actor.node, actor.pid) = "starting", place
-        options = RankOptions(
+        options = LearnerActorOptions(
             model=recipe.model,
             learner=recipe.learner,
             loss=recipe.loss,
@@ -84,25 +84,25 @@ class Ranks:
     async def deliver(self, batch: Batch) -> set[int]:
         """Hands each rank its groups. Gives the ids of those that were in the object store of a node that died."""
 
-        async def gone(actor: Actor, group: Played) -> int | None:
+        async def gone(actor: Actor, group: PlayedGroup) -> int | None:
             try:
-                await answer(actor.handle.take.remote(group.payload))
-            except LostObject:
-                return group.order.id
+                await remote_result(actor.handle.take.remote(group.payload))
+            except ObjectLost:
+                return group.request.id
             return None
 
         calls = (gone(actor, group) for actor, share in self._shares(batch) for group in share)
         return set(await self._wait("Handing a batch to the learner", calls)) - {None}
 
-    async def uninformative(self, step: int, batch: Batch) -> set[int]:
+    async def zero_advantage_groups(self, step: int, batch: Batch) -> set[int]:
         """Of a batch that has been delivered, the ids of the groups that would teach nothing."""
         calls = (
-            actor.handle.uninformative.remote(step, self._plan.recipe.schedule_length(step), _ids(share))
+            actor.handle.zero_advantage_groups.remote(step, self._plan.recipe.schedule_length(step), _ids(share))
             for actor, share in self._shares(batch)
         )
         return set().union(*await self._wait(f"Scoring the groups of step {step}", calls))
 
-    async def step(self, step: int, batch: Batch, episodes: Callable[[int, int], Path]) -> list[Report]:
+    async def step(self, step: int, batch: Batch, episodes: Callable[[int, int], Path]) -> list[StepStats]:
         """Trains on a batch that has been delivered. `episodes` names the file of a step and a rank."""
         steps, shares = self._plan.recipe.schedule_length(step), self._shares(batch)
         calls = (
@@ -111,7 +111,7 @@ class Ranks:
         )
         reports = await self._wait(f"Training step {step}", calls)
         for actor, share in shares:
-            for counts in (group.tally.counts for group in share):
+            for counts in (group.stats.counts for group in share):
                 for total in (actor.work, self.work):
                     total.update(tokens=counts["sampled_tokens"], turns=counts["turns"], episodes=counts["episodes"])
         return reports
@@ -123,15 +123,15 @@ class Ranks:
 
     async def hold(self, step: int) -> bool:
         """Returns whether every rank is idle and has the weights of exactly this step, so that they can be saved."""
-        calls = (answer(actor.handle.whole_step.remote()) for actor in self.actors)
+        calls = (remote_result(actor.handle.whole_step.remote()) for actor in self.actors)
         try:  # A rank that does not answer is waiting in a collective for one that has failed.
             return set(await asyncio.wait_for(asyncio.gather(*calls), self._runtime.patience)) == {step}
         except TimeoutError:
             return False
 
-    def _shares(self, batch: Batch) -> list[tuple[Actor, list[Played]]]:
-        sizes = [own.tally.counts["sampled_tokens"] + own.tally.counts["context_tokens"] for own in batch.groups]
-        trained = [size * (own.order.id not in batch.dropped) for size, own in zip(sizes, batch.groups, strict=True)]
+    def _shares(self, batch: Batch) -> list[tuple[Actor, list[PlayedGroup]]]:
+        sizes = [own.stats.counts["sampled_tokens"] + own.stats.counts["context_tokens"] for own in batch.groups]
+        trained = [size * (own.request.id not in batch.dropped) for size, own in zip(sizes, batch.groups, strict=True)]
         shares = balance(trained, self.size)
         return [(actor, [batch.groups[i] for i in share]) for actor, share in zip(self.actors, shares, strict=True)]
 
@@ -143,7 +143,7 @@ class Ranks:
                 raise
             raise LearnerHung(str(error)) from None
         for result in results:
-            if isinstance(result, Lost):
+            if isinstance(result, ActorDied):
                 raise LearnerLost(str(result))
         for result in results:
             if isinstance(result, Exception) and not isinstance(result, Stuck):

@@ -2,17 +2,19 @@
 
 import asyncio
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from counterturn.actors.rpc.actor import Lost, answer
+from counterturn.actors.rpc.actor import ActorDied, remote_result
 from counterturn.cluster.config.schema import ClusterOptions
-from counterturn.cluster.console import warn
 from counterturn.cluster.runtime.runtime import Runtime
 from counterturn.envs.core.errors import RunError
+
+logger = logging.getLogger(__name__)
 
 REPORT_SECONDS = 1.0
 CLOSING_SECONDS = 10
@@ -107,7 +109,7 @@ class Pool:
     async def count(self) -> None:
         """Brings `work` up to date."""
         for actor in [own for own in self.actors if own.started]:
-            self._note_work(actor, await answer(actor.handle.report.remote(0)))
+            self._note_work(actor, await remote_result(actor.handle.report.remote(0)))
 
     async def close(self) -> None:
         self._tasks = None
@@ -119,7 +121,7 @@ class Pool:
         while actor.state != "draining":
             try:
                 await self._live(actor)
-            except Lost as loss:
+            except ActorDied as loss:
                 self._withdraw(actor)
                 if actor.state == "waiting":
                     self._note_death(actor, str(loss))
@@ -128,13 +130,13 @@ class Pool:
         actor.life, actor.failed_starts, name = actor.life + 1, actor.failed_starts + 1, f"{self.noun} {actor.number}"
         if actor.failed_starts <= self.options.max_restarts:
             self.work["restarts"] += 1
-            warn(f"{name} died on {actor.node}, and is being replaced.")
+            logger.warning(f"{name} died on {actor.node}, and is being replaced.")
             return
         most = f"cluster.max_restarts={self.options.max_restarts}"
         message = f"{name} died {actor.failed_starts} times in a row, more than {most}."
         if not self.serving():
             raise RunError(f"{message} The last cause: {cause}")
-        warn(f"{message} The pool goes on without it.")
+        logger.warning(f"{message} The pool goes on without it.")
         self.size -= 1
         self._dismiss(actor)
 
@@ -143,13 +145,13 @@ class Pool:
         complaint = f"{self.noun} {actor.number} has found no free node in {late:g} s, and goes on waiting."
 
         def overdue() -> None:
-            warn(complaint)
+            logger.warning(complaint)
             if actor.life:  # Ray also reports a frozen process as lost, and restarts it only once it is killed.
                 self.replace(actor)
 
         timer = asyncio.get_running_loop().call_later(late, overdue)
         try:
-            actor.node, actor.pid = await answer(self.runtime.host.locate(actor.handle))
+            actor.node, actor.pid = await remote_result(self.runtime.host.locate(actor.handle))
         finally:
             timer.cancel()
         if actor.state == "draining":
@@ -168,8 +170,8 @@ class Pool:
                 self.resize(self.size)
 
     async def _report(self, actor: Actor, after: float) -> Counter[str]:
-        """Asks an actor for its counts. If it stays silent for too long, kills it and raises `Lost`."""
-        call: asyncio.Task[Counter[str]] = asyncio.create_task(answer(actor.handle.report.remote(after)))
+        """Asks an actor for its counts. If it stays silent for too long, kills it and raises `ActorDied`."""
+        call: asyncio.Task[Counter[str]] = asyncio.create_task(remote_result(actor.handle.report.remote(after)))
         try:
             # Silence is counted in ticks, so that time in which the driver itself was suspended counts as one.
             for seconds in itertools.count():
@@ -177,11 +179,11 @@ class Pool:
                     break
                 if (await asyncio.wait([call], timeout=1))[0]:
                     return call.result()
-            warn(f"{self.noun} {actor.number} has not answered in {self.longest_silence:g} s, and is killed.")
+            logger.warning(f"{self.noun} {actor.number} has not answered in {self.longest_silence:g} s, and is killed.")
             self.replace(actor)
-            with suppress(Lost, TimeoutError):  # The call fails once the process is gone.
+            with suppress(ActorDied, TimeoutError):  # The call fails once the process is gone.
                 await asyncio.wait_for(call, KILL_SECONDS)
-            raise Lost("It did not answer.")
+            raise ActorDied("It did not answer.")
         finally:
             call.cancel()
 
@@ -195,12 +197,12 @@ class Pool:
         try:
             await self.runtime.wait(f"Starting {self.noun.lower()} {actor.number}", [self.start(actor.handle)])
         except Exception as error:
-            if isinstance(error, Lost) or not (self._proven and self.runtime.deadline):
+            if isinstance(error, ActorDied) or not (self._proven and self.runtime.deadline):
                 raise
-            warn(f"{self.noun} {actor.number} did not start on {actor.node}: {error}")
+            logger.warning(f"{self.noun} {actor.number} did not start on {actor.node}: {error}")
             self.replace(actor)
             await asyncio.sleep(RETRY_SECONDS)
-            raise Lost(str(error)) from None
+            raise ActorDied(str(error)) from None
 
     def _dismiss(self, actor: Actor) -> None:
         actor.state = "draining"
@@ -220,5 +222,5 @@ class Pool:
     async def _end(self, actor: Actor) -> None:
         if actor.started:
             with suppress(Exception):  # It may have died, and a user's `close` may raise.
-                await asyncio.wait_for(answer(actor.handle.close.remote()), CLOSING_SECONDS)
+                await asyncio.wait_for(remote_result(actor.handle.close.remote()), CLOSING_SECONDS)
         self.runtime.host.kill(actor.handle)

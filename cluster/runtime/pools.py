@@ -11,11 +11,11 @@ from typing import Any
 
 from counterturn.actors.inference.actor import Replica
 from counterturn.actors.inference.engine import EngineOptions
-from counterturn.actors.llm.actor import Helper
-from counterturn.actors.llm.roles import Cast, casts, pool_of
+from counterturn.actors.llm.actor import LLMServer
+from counterturn.actors.llm.roles import RoleGroup, pool_of, role_groups
 from counterturn.actors.rollout.worker import Worker
-from counterturn.actors.rpc.actor import Lost, answer
-from counterturn.actors.rpc.registry import Listing
+from counterturn.actors.rpc.actor import ActorDied, remote_result
+from counterturn.actors.rpc.registry import Endpoints
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
 from counterturn.actors.scorer.actor import POOLS, ScorerHost, ScorerOptions
 from counterturn.cluster.config.llm_section import engine_options
@@ -38,7 +38,7 @@ def threads_for(plan: Plan, runtime: Runtime, own_kind: int, other_kind: int) ->
     return max(1, min(MOST_THREADS, runtime.host.cores // busy))
 
 
-class Pools:
+class ActorPools:
     def __init__(self, plan: Plan, runtime: Runtime) -> None:
         self._plan, self._runtime, placement = plan, runtime, plan.placement
         self._ranks = placement.sizes["learner"]
@@ -74,8 +74,8 @@ class Pools:
         self.workers = pool("workers", Worker, self._start_worker)
         self.sandboxes = pool("sandboxes", Sandbox, self._start_sandbox)
         self.helpers = {
-            name: pool(name, Helper, partial(self._start_helper, name, cast))
-            for name, cast in casts(plan.recipe.roles).items()
+            name: pool(name, LLMServer, partial(self._start_helper, name, cast))
+            for name, cast in role_groups(plan.recipe.roles).items()
         }
         self.scorers = {
             name: pool(name, ScorerHost, partial(self._start_scorer, learned))
@@ -115,14 +115,14 @@ class Pools:
         await handle.start.remote(recipe.rollout.engine, engine, self._ranks > 0)
 
     async def _start_worker(self, handle: Any) -> None:
-        recipe, methods = self._plan.recipe, self._plan.recipe.combination
+        recipe, methods = self._plan.recipe, self._plan.recipe.credit_pipeline
         asking = {name: recipe.methods[name] for name in (*methods.requiring("fork"), *methods.examining)}
         await handle.start.remote(recipe.model, recipe.rollout.engine == "embedded", asking)
 
     async def _start_scorer(self, learned: bool, handle: Any) -> None:
         recipe, processes = self._plan.recipe, sum(pool.size for pool in self.scorers.values())
         options = ScorerOptions(
-            methods={name: recipe.methods[name] for name in recipe.combination.examining},
+            methods={name: recipe.methods[name] for name in recipe.credit_pipeline.examining},
             learned=learned,
             device="cuda" if self._plan.placement.needs[POOLS[learned]].gpus else "cpu",
             threads=threads_for(self._plan, self._runtime, processes, self._ranks + self.replicas.size),
@@ -138,7 +138,7 @@ class Pools:
         options = SandboxOptions(environments, deadline, pool_of(recipe.roles), apart, write_log=self._write_log)
         await handle.start.remote(options)
 
-    async def _start_helper(self, name: str, cast: Cast, handle: Any) -> None:
+    async def _start_helper(self, name: str, cast: RoleGroup, handle: Any) -> None:
         device = "cuda" if self._plan.placement.needs[name].gpus else "cpu"
         threads = threads_for(self._plan, self._runtime, self.helpers[name].size, self._ranks + self.replicas.size)
         engine = engine_options(cast, device, threads)
@@ -178,7 +178,7 @@ class Pools:
             await self.announce()
 
     @asynccontextmanager
-    async def asleep(self) -> AsyncIterator[None]:
+    async def offloaded(self) -> AsyncIterator[None]:
         """The replicas leave their GPU's memory to the learner."""
         sleepers = [actor.handle for actor in self.replicas.started()]
         await self.tell("The replicas' sleep", [own.sleep.remote() for own in sleepers])
@@ -215,8 +215,8 @@ class Pools:
         """Waits for calls that a death makes needless, and says whether all arrived."""
 
         async def arrived(call: Awaitable[object]) -> bool:
-            with suppress(Lost):
-                await answer(call)
+            with suppress(ActorDied):
+                await remote_result(call)
                 return True
             return False
 
@@ -227,11 +227,11 @@ class Pools:
         revision, calls, for_workers = next(self._revisions), [], [*self.policies, *self.scorers, "sandboxes"]
         for callers, called in ((self.workers, for_workers), (self.sandboxes, list(self.helpers))):
             handles = {name: {own.name: own.handle for own in self.by_name[name].serving()} for name in called}
-            listing = Listing(revision, handles)
+            listing = Endpoints(revision, handles)
             calls += [actor.handle.use.remote(listing) for actor in callers.actors if actor.started and called]
         await self.tell("Reaching the workers", calls)
 
-    async def roll_call(self) -> None:
+    async def health_check(self) -> None:
         """Returns once the workers know of no actor that is dead, so that the next loss is a new one."""
         while not await self.tell(
             "Reaching the pools",

@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from counterturn.cluster.console import console
 from counterturn.cluster.planning.capacity import Capacity, Need
 from counterturn.cluster.planning.placement import Placement
 from counterturn.cluster.runtime.actor_path import job_config
 from counterturn.cluster.runtime.local_ray import PREPARED
 from counterturn.cluster.store.job_code import JOB_VARIABLE
 from counterturn.envs.core.errors import InputError, RunError, require
+
+logger = logging.getLogger(__name__)
 
 LEAST_WAIT = 20
 """Seconds, in which a run that has just ended gives its resources back."""
@@ -68,7 +69,7 @@ class ClusterHost(RayHost):
         async def placed(group: Any) -> Any:
             began = time.monotonic()
             if not await asyncio.to_thread(group.wait, 2):
-                console.print(f"Waiting up to {wait:g} s for the cluster. {self._shortfall(placement)}")
+                logger.info(f"Waiting up to {wait:g} s for the cluster. {self._shortfall(placement)}")
             while not await asyncio.to_thread(group.wait, 1):
                 if time.monotonic() - began > wait:
                     raise RunError(f"The plan found no place in {wait:g} s. {self._shortfall(placement)}")

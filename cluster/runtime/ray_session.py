@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from counterturn.actors.rpc.actor import answer
+from counterturn.actors.rpc.actor import remote_result
 from counterturn.actors.rpc.process import THREADS, prepare
 from counterturn.cluster.planning.capacity import Capacity, Need
 from counterturn.cluster.runtime.local_ray import PREPARED
@@ -50,7 +50,7 @@ class SessionHost(ClusterHost):
     async def locate(self, handle: Any) -> tuple[str, int]:
         place = await super().locate(handle)
         if not self._prepared:
-            await answer(handle.__ray_call__.remote(lambda _: prepare()))
+            await remote_result(handle.__ray_call__.remote(lambda _: prepare()))
         return place
 
     def close(self) -> None:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from counterturn.actors.rpc.actor import Lost, answer
+from counterturn.actors.rpc.actor import ActorDied, remote_result
 from counterturn.cluster.planning.capacity import Capacity, Need, this_machine
 from counterturn.cluster.planning.placement import Placement
 from counterturn.cluster.planning.plan import Plan
-from counterturn.cluster.runtime.in_process import Foreground
+from counterturn.cluster.runtime.in_process import InProcessHost
 from counterturn.cluster.runtime.local_ray import environment, local_ray, loopback_only
 from counterturn.cluster.runtime.ray_host import RayHost, cluster_capacity
 from counterturn.cluster.runtime.ray_session import SessionHost
@@ -61,7 +61,7 @@ class Runtime:
     async def wait(self, what: str, calls: Iterable[Awaitable[Any]]) -> list[Any]:
         try:
             async with asyncio.timeout(self.deadline) as deadline:
-                return await asyncio.gather(*map(answer, calls))
+                return await asyncio.gather(*map(remote_result, calls))
         except TimeoutError:
             if deadline.expired():
                 raise DeadlineExceeded(f"{what} took more than deadline={self.deadline} seconds.") from None
@@ -73,8 +73,8 @@ class Runtime:
         When one dies the others fail too, and may be heard from first. So after a failure the rest get `patience`
         seconds, which a death cuts short unless the survivors matter: `past_deaths`.
         """
-        tasks = [asyncio.ensure_future(answer(call)) for call in calls]
-        decisive = (InputError, RunError) if past_deaths else (InputError, RunError, Lost)
+        tasks = [asyncio.ensure_future(remote_result(call)) for call in calls]
+        decisive = (InputError, RunError) if past_deaths else (InputError, RunError, ActorDied)
         loop = asyncio.get_running_loop()
         try:
             await self.wait(what, [asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)])
@@ -104,7 +104,7 @@ def start_runtime(plan: Plan, debug: bool = False, shared: Path | None = None) -
                 yield Runtime(host, recipe.deadline, scratch, patience, on_cluster=True)
         elif debug:
             with environment(loopback_only()):
-                yield Runtime(Foreground(), None, scratch, patience)
+                yield Runtime(InProcessHost(), None, scratch, patience)
         else:
             with local_ray(scratch):
                 yield Runtime(RayHost(), recipe.deadline, scratch, patience)

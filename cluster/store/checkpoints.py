@@ -12,7 +12,7 @@ from typing import Any
 
 from counterturn.cluster.intervals import success_of
 from counterturn.cluster.store.atomic import file_checksum, new_folder, remove_folder
-from counterturn.cluster.store.quarantine import Poison
+from counterturn.cluster.store.quarantine import TaskQuarantine
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.data.files import open_text, parse_json
 
@@ -59,7 +59,7 @@ class Checkpoints:
             f"{folder} has format {state.get('format')}, and needs a newer Counterturn.",
         )
         try:  # The one part that is meant to be edited.
-            Poison.restored(state.get("poison", {}))
+            TaskQuarantine.restored(state.get("poison", {}))
         except (AttributeError, TypeError, ValueError) as error:
             raise InputError(f"In {folder / 'state.json'}, `poison` must hold objects whose keys are tasks.") from error
         sizes = _sizes(folder)

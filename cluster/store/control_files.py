@@ -18,7 +18,7 @@ from counterturn.envs.core.seeds import derive_seed
 ANSWER_SECONDS = 60
 
 
-class Live:
+class ControlFiles:
     def __init__(self, run: Path) -> None:
         self.run, self.path = run, run / ".live"
 
@@ -112,7 +112,7 @@ def find_run(name: str) -> Path:
         return Path(name).absolute()
     known = [link.readlink() for link in links.iterdir()] if (links := _links()) else []
     found = [run for run in known if run.name == name and (run / "run.json").is_file()]
-    found = [run for run in found if Live(run).is_held()] or found
+    found = [run for run in found if ControlFiles(run).is_held()] or found
     require(
         found,
         f"{name} is not a run's folder, nor the name of a run on this machine. For one on a cluster, add --address.",

@@ -1,17 +1,18 @@
 """Which tasks are no longer played, because they kill their actors or always fail."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from counterturn.cluster.console import warn
+logger = logging.getLogger(__name__)
 
 SET_ASIDE = "The task has been set aside."
 STRIKES = 3
 
 
 @dataclass
-class Poison:
+class TaskQuarantine:
     set_aside: dict[int, str] = field(default_factory=dict)
     """The reason, by task."""
     deaths: dict[int, int] = field(default_factory=dict)
@@ -27,7 +28,7 @@ class Poison:
     def put_aside(self, task: int, reason: str) -> None:
         if task not in self.set_aside:
             self.set_aside[task] = reason
-            warn(f"Task {task} is set aside for the rest of the run: {reason}.")
+            logger.warning(f"Task {task} is set aside for the rest of the run: {reason}.")
 
     def suspects(self, task: int) -> bool:
         return self.deaths.get(task, 0) >= STRIKES - 1

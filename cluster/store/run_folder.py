@@ -44,7 +44,7 @@ MAY_CHANGE = (
 FIRST_FILES = {".lock", ".recipe.toml", "recipe.toml", ".run.json"}
 """What a trainer that is killed in its first instant may leave."""
 
-Line = dict[str, Any]
+MetricsRow = dict[str, Any]
 """One line of `metrics.jsonl`."""
 
 
@@ -179,15 +179,15 @@ class RunFolder:
             sweep(folder)
         return done
 
-    def amend(self, more: Line) -> None:
+    def amend(self, more: MetricsRow) -> None:
         """Adds to the last line."""
         *earlier, last = self.lines()
         self._write_lines([*earlier, last | more])
 
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[MetricsRow]:
         return list(self._each_line())
 
-    def _each_line(self) -> Iterator[Line]:
+    def _each_line(self) -> Iterator[MetricsRow]:
         """A last line without its line end was cut by a crash, and is left out."""
         if not self._metrics.exists():
             return
@@ -199,7 +199,7 @@ class RunFolder:
                     require(has_step, f"{where} is not an object with a whole number as its step.")
                     yield line
 
-    def record(self, line: Line) -> None:
+    def record(self, line: MetricsRow) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, allow_nan=False) + "\n")
 
@@ -242,7 +242,7 @@ class RunFolder:
         table: Table = moved(recipe_table(recipe), shipped, self.path / "code") if shipped else recipe_table(recipe)
         return table
 
-    def _write_lines(self, lines: Iterable[Line]) -> None:
+    def _write_lines(self, lines: Iterable[MetricsRow]) -> None:
         write_file(self._metrics, "".join(json.dumps(line) + "\n" for line in lines))
 
 

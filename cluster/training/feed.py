@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from counterturn.cluster.planning.task_sampler import replacement, training_orders
+from counterturn.cluster.planning.task_sampler import replacement, training_requests
 from counterturn.cluster.runtime.batch import Batch
 from counterturn.cluster.training.life import Life
 from counterturn.cluster.training.lookahead import Lookahead
@@ -13,7 +13,7 @@ from counterturn.cluster.training.lookahead import Lookahead
 class Feed:
     def __init__(self, life: Life) -> None:
         self._life, self._recipe, self._tasks = life, life.plan.recipe, life.plan.train_tasks
-        self._limits = life.plan.limits(evaluating=False)
+        self._params = life.plan.rollout_params(evaluating=False)
         rollout = replace(self._recipe.rollout, max_lag=life.plan.placement.max_lag)
         self.ahead = Lookahead(self._play, rollout, self._recipe.steps)
 
@@ -27,12 +27,12 @@ class Feed:
         return batch
 
     async def _play(self, step: int) -> Batch:
-        return await self._life.batches.play(training_orders(self._recipe, self._tasks, step), self._limits)
+        return await self._life.batches.play(training_requests(self._recipe, self._tasks, step), self._params)
 
     async def _deliver(self, batch: Batch) -> Batch:
         life = self._life
         while gone := await life.ranks.deliver(batch):
-            batch = await life.idly(life.batches.mend(batch, gone, self._limits))
+            batch = await life.idly(life.batches.mend(batch, gone, self._params))
         return batch
 
     async def _resample(self, step: int, batch: Batch) -> Batch:
@@ -40,13 +40,13 @@ class Feed:
         life, newest = self._life, batch
         for left in reversed(range(self._recipe.rollout.resample + 1)):
             async with life.computing():
-                dropped = await life.ranks.uninformative(step, newest)
+                dropped = await life.ranks.zero_advantage_groups(step, newest)
             batch = replace(batch, dropped=batch.dropped | dropped)
             if not (dropped and left):
                 break
-            old = [group.order for group in newest.groups if group.order.id in dropped]
-            orders = [replacement(self._recipe, self._tasks, order) for order in old]
-            newest = await self._deliver(await life.idly(life.batches.play(orders, self._limits)))
+            old = [group.request for group in newest.groups if group.request.id in dropped]
+            requests = [replacement(self._recipe, self._tasks, request) for request in old]
+            newest = await self._deliver(await life.idly(life.batches.play(requests, self._params)))
             batch = replace(batch, groups=batch.groups + newest.groups, seconds=batch.seconds + newest.seconds)
         return batch
 

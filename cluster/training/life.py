@@ -2,29 +2,31 @@
 
 import asyncio
 import copy
+import logging
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-from counterturn.actors.learner.actor import Report
+from counterturn.actors.learner.actor import StepStats
 from counterturn.actors.scorer.actor import POOLS
-from counterturn.cluster.console import console, warn
 from counterturn.cluster.monitoring.monitor import Monitor
 from counterturn.cluster.planning.plan import Plan
-from counterturn.cluster.rollout.dispatcher import Batches
-from counterturn.cluster.rollout.failure_policy import Failures
+from counterturn.cluster.rollout.dispatcher import Dispatcher
+from counterturn.cluster.rollout.failure_policy import FailurePolicy
 from counterturn.cluster.runtime.batch import Batch
-from counterturn.cluster.runtime.learner_group import Ranks
-from counterturn.cluster.runtime.pools import Pools
+from counterturn.cluster.runtime.learner_group import LearnerGroup
+from counterturn.cluster.runtime.pools import ActorPools
 from counterturn.cluster.runtime.runtime import Runtime
 from counterturn.cluster.signals import Stopped, uninterrupted
 from counterturn.cluster.store.checkpoints import checksums
-from counterturn.cluster.store.quarantine import Poison
+from counterturn.cluster.store.quarantine import TaskQuarantine
 from counterturn.cluster.store.run_folder import RunFolder
-from counterturn.cluster.training.publisher import Agreement
+from counterturn.cluster.training.publisher import SyncCheck
 from counterturn.cluster.training.scorer_training import LearnedScorers
 from counterturn.cluster.training.versions import Versions
 from counterturn.envs.core.errors import RunError
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -33,7 +35,7 @@ class Life:
     """Holds the state of a run for as long as one set of learner ranks lives, and does the stages of a step."""
 
     def __init__(
-        self, plan: Plan, run: RunFolder, runtime: Runtime, monitor: Monitor, ranks: Ranks, pools: Pools
+        self, plan: Plan, run: RunFolder, runtime: Runtime, monitor: Monitor, ranks: LearnerGroup, pools: ActorPools
     ) -> None:
         self.stop: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Done once the run is to save and end."""
@@ -46,13 +48,16 @@ class Life:
         self.step = self._saved = run.checkpoints.last()
         """The last that has been trained and recorded."""
         self._state = run.checkpoints.state(self.step) if self.step else {}
-        self._poison = Poison.restored(self._state.get("poison", {}))
-        self.batches, self.failures = Batches(plan, runtime, pools, self._poison), Failures(plan, self._poison)
+        self._quarantine = TaskQuarantine.restored(self._state.get("poison", {}))
+        self.batches, self.failures = (
+            Dispatcher(plan, runtime, pools, self._quarantine),
+            FailurePolicy(plan, self._quarantine),
+        )
 
-    async def start(self) -> Agreement:
+    async def start(self) -> SyncCheck:
         """Starts the ranks from the last checkpoint, and gives the replicas their weights."""
         checkpoint = self.run.checkpoints.folder(self.step) if self.step else None
-        self.monitor.begin(self._poison)
+        self.monitor.begin(self._quarantine)
         self.monitor.stage("starting")
         if checkpoint and self.ranks.work["restarts"]:  # The first life's was verified when the run was opened.
             await asyncio.to_thread(self.run.checkpoints.verify, self.step)
@@ -92,11 +97,11 @@ class Life:
         if not self.plan.placement.shared:
             yield
             return
-        async with self._pools.asleep():
+        async with self._pools.offloaded():
             yield
             await self.ranks.call("free_memory")
 
-    async def learn(self, step: int, batch: Batch) -> list[Report]:
+    async def learn(self, step: int, batch: Batch) -> list[StepStats]:
         """Trains one step, and finishes it even if the run is cancelled meanwhile."""
         self.monitor.stage("learning")
         await self._require_same_model()
@@ -111,14 +116,14 @@ class Life:
                 raise RunError(f"{change} Put it back, and the same command goes on.")
             self._loaders = loaders
 
-    async def _learn(self, step: int, batch: Batch) -> list[Report]:
+    async def _learn(self, step: int, batch: Batch) -> list[StepStats]:
         self._teaching_scorers = POOLS[True] in self._pools.scorers
         async with self.computing(), self._scorers.learning(step, batch):
             reports = await self.ranks.step(step, batch, self.run.episode_file)
         self._teaching_scorers = False
         return reports
 
-    async def publish(self, step: int) -> Agreement:
+    async def publish(self, step: int) -> SyncCheck:
         self.monitor.stage("syncing")
         # Before a stop, the save must not wait for replicas that the same preemption may have taken.
         return await self._versions.advance(step, publishing=not self.stop.done())
@@ -133,17 +138,19 @@ class Life:
 
         async def attempt() -> None:
             if self._teaching_scorers or not await self.ranks.hold(self.step):
-                warn(f"The learner failed in the middle of a step, so the last checkpoint is of step {self._saved}.")
+                logger.warning(
+                    f"The learner failed in the middle of a step, so the last checkpoint is of step {self._saved}."
+                )
                 return
             # The error may have come from weights that diverged, so the checkpoint before is kept too.
             await self._save(self.plan.recipe.checkpoint.keep + 1)
-            console.print(f"Saved step {self.step}. The same command goes on from there.")
+            logger.info(f"Saved step {self.step}. The same command goes on from there.")
 
         if self._saved != self.step:
             try:
                 await uninterrupted(attempt())
             except Exception as error:
-                warn(f"Step {self.step} could not be saved: {getattr(error, 'cause', error)}")
+                logger.warning(f"Step {self.step} could not be saved: {getattr(error, 'cause', error)}")
 
     async def _save(self, keep: int) -> None:
         recipe = self.plan.recipe
@@ -153,7 +160,7 @@ class Life:
                 await self._scorers.save(folder)
                 # Every seed derives from these two.
                 state |= {"seed": recipe.seed, "groups": self.step * recipe.rollout.groups}
-                state["poison"] = copy.deepcopy(vars(self._poison))
+                state["poison"] = copy.deepcopy(vars(self._quarantine))
                 state["checksums"] = await asyncio.to_thread(checksums, folder)
             self._saved, self._pools.checkpoint = self.step, self.run.checkpoints.folder(self.step)
         self.monitor.saved()

@@ -1,11 +1,13 @@
 """Fits a recipe to a run that is about to begin: its learning rate to the model, and its groups to the method."""
 
+import logging
 from dataclasses import replace
 
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.console import console
 from counterturn.envs.core.errors import require
 from counterturn.learner.model.loading import load_config
+
+logger = logging.getLogger(__name__)
 
 TINY_WIDTH = 256
 RATE_BY_WIDTH = 0.005
@@ -22,7 +24,7 @@ def with_fitted_rate(recipe: Recipe, supervised: bool = False) -> Recipe:
         return recipe
     rate = RATE_BY_WIDTH / width * (FASTER if learner.lora else 1) * (FASTER if supervised else 1)
     rate = min(learner.tiny_lr, float(f"{rate:.0e}"))
-    console.print(f"The recipe has a rate only for a tiny model, so this one trains with learner.lr={rate}.")
+    logger.info(f"The recipe has a rate only for a tiny model, so this one trains with learner.lr={rate}.")
     return replace(recipe, learner=replace(learner, lr=rate, tiny_lr=None))
 
 

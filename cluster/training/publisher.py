@@ -1,26 +1,28 @@
 """Sends the learner's weights to the replicas, and checks that they then compute what the learner does."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from counterturn.actors.inference.engine import Reply, Request
-from counterturn.actors.rpc.actor import Lost
+from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
+from counterturn.actors.rpc.actor import ActorDied
 from counterturn.actors.weight_sync.broadcast import Manifest
-from counterturn.cluster.console import warn
 from counterturn.cluster.planning.plan import Plan
-from counterturn.cluster.runtime.learner_group import LearnerLost, Ranks
+from counterturn.cluster.runtime.learner_group import LearnerGroup, LearnerLost
 from counterturn.cluster.runtime.pool import Actor
-from counterturn.cluster.runtime.pools import Pools
+from counterturn.cluster.runtime.pools import ActorPools
 from counterturn.cluster.runtime.runtime import Runtime, Stuck
 from counterturn.cluster.training.self_check import SelfCheck, require_checksum
 from counterturn.envs.core.errors import RunError
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
-class Agreement:
+class SyncCheck:
     gap: float | None
     """The largest of the replicas' gaps in the self-check."""
     kl_sum: float = 0
@@ -35,7 +37,7 @@ class _Broken(Exception):
 
 def _cause(results: Mapping[str, Any]) -> str | None:
     """A death makes the others fail. Without one, any of the errors may be the first."""
-    if dead := [name for name, result in results.items() if isinstance(result, Lost)]:
+    if dead := [name for name, result in results.items() if isinstance(result, ActorDied)]:
         return f"{dead[0]} died."
     errors = {name: own for name, own in results.items() if isinstance(own, Exception) and not isinstance(own, Stuck)}
     return " ".join(f"{name}: {getattr(error, 'cause', error)!r:.500}." for name, error in errors.items()) or None
@@ -45,7 +47,13 @@ class Publisher:
     """For the pool `replicas`, or for `frozen`, which gets the learner's frozen copy."""
 
     def __init__(
-        self, plan: Plan, runtime: Runtime, ranks: Ranks, pools: Pools, manifest: Manifest, pool: str = "replicas"
+        self,
+        plan: Plan,
+        runtime: Runtime,
+        ranks: LearnerGroup,
+        pools: ActorPools,
+        manifest: Manifest,
+        pool: str = "replicas",
     ) -> None:
         self._plan, self._runtime, self._ranks, self._pools, self._manifest = plan, runtime, ranks, pools, manifest
         self._name, self._pool = pool, pools.policies[pool]
@@ -60,7 +68,7 @@ class Publisher:
         """Replicas that wait for their first weights."""
         return [actor for actor in self._pool.started() if actor.state == "starting"]
 
-    async def publish(self, version: int) -> Agreement:
+    async def publish(self, version: int) -> SyncCheck:
         """To every replica that is up, which may be none. The first to get weights calibrate the tolerance."""
         self._version = version
         return await self._reach(self._pool.started)
@@ -69,7 +77,7 @@ class Publisher:
         """Gives the newcomers the last version, while the learner still holds it, and leaves the others at work."""
         await self._reach(self.newcomers)
 
-    async def _reach(self, chosen: Callable[[], list[Actor]]) -> Agreement:
+    async def _reach(self, chosen: Callable[[], list[Actor]]) -> SyncCheck:
         failures, most = 0, self._plan.recipe.cluster.max_restarts
         while replicas := chosen():
             try:
@@ -82,14 +90,14 @@ class Publisher:
                         f"Sending weights failed {failures} times in a row, more than cluster.max_restarts={most}. "
                         f"The last cause: {error}"
                     ) from None
-                warn(f"The weight broadcast broke, and is formed again: {error}")
-                await self._pools.roll_call()
+                logger.warning(f"The weight broadcast broke, and is formed again: {error}")
+                await self._pools.health_check()
                 for actor in replicas:
                     if actor.state == "draining":  # Its requests wait for an update that will not come.
                         self._pool.replace(actor)
-        return Agreement(None)
+        return SyncCheck(None)
 
-    async def _send(self, replicas: list[Actor]) -> Agreement:
+    async def _send(self, replicas: list[Actor]) -> SyncCheck:
         began, names = time.perf_counter(), [actor.name for actor in replicas]
         titles = [f"{self._pool.noun} {actor.number}" for actor in replicas]
         placement, ranks = self._plan.placement, [actor.handle for actor in self._ranks.actors]
@@ -102,7 +110,7 @@ class Publisher:
                     self._pool.replace(actor)
             callers = titles + [f"Rank {i}" for i in range(len(own))]
             if cause := _cause(dict(zip(callers, theirs + own, strict=True))):
-                raise (LearnerLost if any(isinstance(result, Lost | Stuck) for result in own) else _Broken)(cause)
+                raise (LearnerLost if any(isinstance(result, ActorDied | Stuck) for result in own) else _Broken)(cause)
             return own, theirs
 
         # Ray is slow to notice that a silent node is dead, and a broadcast to one would take the learner with it.
@@ -122,14 +130,14 @@ class Publisher:
             require_checksum(title, self._version, checksum, sent)
         synced = time.perf_counter()
 
-        async def sample(requests: list[Request]) -> list[list[Reply]]:
+        async def sample(requests: list[GenerationRequest]) -> list[list[GenerationOutput]]:
             return (await together("The self-check", [], [own.handle.generate.remote(requests) for own in replicas]))[1]
 
-        agreement = Agreement(None)
+        agreement = SyncCheck(None)
         if self.comparable:
             found = await self._check.run(self._version, titles, sample, partial(self._ranks.call, "score"))
             kl = found.kl()
-            agreement = Agreement(float(found.gaps().max()), sum(kl), len(kl))
+            agreement = SyncCheck(float(found.gaps().max()), sum(kl), len(kl))
         if new := [
             own for own, name in zip(replicas, names, strict=True) if own.name == name and own.state != "serving"
         ]:

@@ -1,11 +1,12 @@
 """Keeps the pools up, and gives the learner a new life whenever it dies."""
 
-from counterturn.cluster.console import warn
+import logging
+
 from counterturn.cluster.monitoring.monitor import Monitor
 from counterturn.cluster.planning.plan import Plan
-from counterturn.cluster.rollout.llm_budget import Spending
-from counterturn.cluster.runtime.learner_group import LearnerHung, LearnerLost, Ranks
-from counterturn.cluster.runtime.pools import Pools
+from counterturn.cluster.rollout.llm_budget import LLMBudget
+from counterturn.cluster.runtime.learner_group import LearnerGroup, LearnerHung, LearnerLost
+from counterturn.cluster.runtime.pools import ActorPools
 from counterturn.cluster.runtime.runtime import Runtime
 from counterturn.cluster.signals import Stopped
 from counterturn.cluster.store.run_folder import RunFolder
@@ -13,24 +14,26 @@ from counterturn.cluster.training.life import Life
 from counterturn.cluster.training.loop import train
 from counterturn.envs.core.errors import RunError
 
+logger = logging.getLogger(__name__)
+
 MORE_BUDGET = "With a larger budget, the same command goes on."
 
 
 async def run_steps(plan: Plan, run: RunFolder, runtime: Runtime, monitor: Monitor) -> dict[str, int]:
     """Trains to the last step, from the last checkpoint whenever the learner dies. Gives each pool's restarts."""
-    ranks, pools, deaths, reached = Ranks(plan, runtime), Pools(plan, runtime), 0, 0
-    spending = Spending(plan.recipe.roles, pools, run.spent)
-    spending.require_budget(MORE_BUDGET)
-    async with monitor.watching(pools, ranks, spending), pools.running():
+    ranks, pools, deaths, reached = LearnerGroup(plan, runtime), ActorPools(plan, runtime), 0, 0
+    budget = LLMBudget(plan.recipe.roles, pools, run.spent)
+    budget.require_budget(MORE_BUDGET)
+    async with monitor.watching(pools, ranks, budget), pools.running():
         while True:
             life = Life(plan, run, runtime, monitor, ranks, pools)
             life.lost_after = reached
             try:
-                await train(life, spending)
+                await train(life, budget)
                 restarts = {name: pool.work["restarts"] for name, pool in pools.by_name.items()}
                 return {"learner": ranks.work["restarts"], **restarts}
             except Stopped:
-                spending.require_budget(f"The run has stopped after step {run.checkpoints.last()}. {MORE_BUDGET}")
+                budget.require_budget(f"The run has stopped after step {run.checkpoints.last()}. {MORE_BUDGET}")
                 raise
             except LearnerLost as loss:
                 cause = str(loss).strip().partition("\n")[0]
@@ -44,7 +47,9 @@ async def run_steps(plan: Plan, run: RunFolder, runtime: Runtime, monitor: Monit
                     ) from None
             finally:
                 ranks.stop()
-                spending.write()
+                budget.write()
             ranks.work["restarts"] += 1
             done = run.rewind()
-            warn(f"The learner is lost, and starts again after step {done}. Later tasks are played anew. {cause}")
+            logger.warning(
+                f"The learner is lost, and starts again after step {done}. Later tasks are played anew. {cause}"
+            )

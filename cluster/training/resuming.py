@@ -1,6 +1,7 @@
 """Lets the same command resume a run: it restores what the run began with, and says where an ended run goes on."""
 
 import errno
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +10,14 @@ from dataclasses import replace
 from counterturn.cluster.config.parse import parse_recipe, recipe_table
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.config.validation import flatten
-from counterturn.cluster.console import console
 from counterturn.cluster.signals import Stopped, stoppable
 from counterturn.cluster.store.earlier_defaults import with_values
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.training.new_run import require_comparison, with_fitted_rate
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.model.files import pinned, split_revision
+
+logger = logging.getLogger(__name__)
 
 
 def as_begun(recipe: Recipe, run: RunFolder, supervised: bool = False) -> Recipe:
@@ -31,12 +33,12 @@ def as_begun(recipe: Recipe, run: RunFolder, supervised: bool = False) -> Recipe
         recipe = with_fitted_rate(recipe, supervised)
     if (usable := run.usable(table := recipe_table(recipe))) != table:
         ignored = ", ".join(sorted(flatten(table).keys() - flatten(usable).keys()))
-        console.print(f"The chat template never reads {ignored}, so {run.path.name} goes on without.")
+        logger.info(f"The chat template never reads {ignored}, so {run.path.name} goes on without.")
         recipe = parse_recipe(usable)
     now = flatten(recipe_table(recipe))
     if kept := {key: value for key, value in run.earlier_values(now).items() if now.get(key) != value}:
         listed = ", ".join(f"{key}={value}" for key, value in kept.items())
-        console.print(f"{run.path.name} began under earlier defaults, and keeps them: {listed}.")
+        logger.info(f"{run.path.name} began under earlier defaults, and keeps them: {listed}.")
         recipe = parse_recipe(with_values(recipe_table(recipe), kept))
     return with_pinned_model(recipe)
 
@@ -53,7 +55,7 @@ def explaining_ends(run: RunFolder) -> Iterator[None]:
         try:
             yield
         except Stopped:
-            console.print(f"Stopped after step {run.checkpoints.last()}. The same command goes on from there.")
+            logger.info(f"Stopped after step {run.checkpoints.last()}. The same command goes on from there.")
             raise request.exit() from None
         except OSError as error:
             code = getattr(error, "cause", error).errno  # Ray's copy of an actor's error has none.

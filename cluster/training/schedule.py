@@ -1,10 +1,12 @@
 """Keeps the schedules of a run where they were when it is resumed with another number of steps."""
 
+import logging
 from dataclasses import replace
 
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.console import console
 from counterturn.cluster.store.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 
 def with_stored_schedule(recipe: Recipe, run: RunFolder) -> Recipe:
@@ -14,7 +16,7 @@ def with_stored_schedule(recipe: Recipe, run: RunFolder) -> Recipe:
     stored = run.recipe()
     length = stored.get("schedule_steps", stored["steps"])
     if recipe.steps > length and recipe.learner.schedule != "constant":
-        console.print(
+        logger.info(
             f"The learning rate's schedule ends at step {length}, and later steps train at a rate near 0. "
             f"Set schedule_steps={recipe.steps} to stretch the schedule, which raises the rate again."
         )

@@ -7,17 +7,17 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from counterturn.actors.rpc.actor import Lost, LostObject
+from counterturn.actors.rpc.actor import ActorDied, ObjectLost
 from counterturn.actors.scorer.actor import FOLDER, POOLS
 from counterturn.cluster.runtime.batch import Batch
-from counterturn.cluster.runtime.pools import Pools
+from counterturn.cluster.runtime.pools import ActorPools
 from counterturn.cluster.runtime.runtime import Runtime
 
 
 class LearnedScorers:
     """An actor that dies starts again from the last checkpoint, and has lost only its lessons since then."""
 
-    def __init__(self, pools: Pools, runtime: Runtime) -> None:
+    def __init__(self, pools: ActorPools, runtime: Runtime) -> None:
         self._pools, self._runtime = pools, runtime
 
     async def begin(self, checkpoint: Path | None) -> None:
@@ -46,6 +46,6 @@ class LearnedScorers:
         """Whether there was an actor, and it lived to answer."""
         pool = self._pools.by_name.get(POOLS[True])
         calls = [getattr(actor.handle, method).remote(*arguments) for actor in (pool.serving() if pool else ())]
-        with suppress(Lost, LostObject):
+        with suppress(ActorDied, ObjectLost):
             return bool(await self._runtime.wait(f"The learned scorers' {method}", calls))
         return False

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from counterturn.actors.inference.engine import SELF_CHECK, Reply, Request
+from counterturn.actors.inference.engine import SELF_CHECK, GenerationOutput, GenerationRequest
 from counterturn.envs.core.errors import RunError
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.learner.losses.policy import token_kl
-from counterturn.learner.tree.prefix_tree import Text
+from counterturn.learner.tree.prefix_tree import TokenSequence
 
 # A prompt is random tokens, after which a policy is unsure, so that its log-probabilities follow its weights.
 # It is longer than a block of vLLM's prefix cache.
@@ -22,13 +22,13 @@ REPEATS = 9
 TOLERANCES = {torch.float32: (2e-4, 1e-2), torch.bfloat16: (0.2, 0.4)}
 """The least and the greatest tolerance. Between them it is `NOISE_FACTOR` times the gap that the first check finds."""
 NOISE_FACTOR = 3
-LIKELIEST = 8
+TOP_LOGPROBS = 8
 """The temperature shows in how far the last of so many likeliest tokens lies below the first."""
 MOST_TEMPERATURE_ERROR = 0.15
 
-Sampler = Callable[[list[Request]], Awaitable[list[list[Reply]]]]
+Sampler = Callable[[list[GenerationRequest]], Awaitable[list[list[GenerationOutput]]]]
 """Sends the requests to every replica, and returns each replica's replies."""
-Scorer = Callable[[list[Text]], Awaitable[list[list[float]]]]
+Scorer = Callable[[list[TokenSequence]], Awaitable[list[list[float]]]]
 """Returns the learner's log-probabilities of each text's scored tokens."""
 
 
@@ -137,18 +137,18 @@ class SelfCheck:
             else:
                 yield ""
 
-    def _request(self, prompt_seed: int, seed: int) -> Request:
-        return Request(
+    def _request(self, prompt_seed: int, seed: int) -> GenerationRequest:
+        return GenerationRequest(
             episode=SELF_CHECK,
             prompt=np.random.default_rng(prompt_seed).integers(self._vocabulary, size=self._length).tolist(),
             max_tokens=min(REPLY_TOKENS, self._length),
             stops=(),
             seed=seed,
             temperature=self._temperature,
-            likeliest=LIKELIEST,
+            top_logprobs=TOP_LOGPROBS,
         )
 
-    async def _compare(self, requests: list[Request], sample: Sampler, score: Scorer) -> Comparison:
+    async def _compare(self, requests: list[GenerationRequest], sample: Sampler, score: Scorer) -> Comparison:
         replies = await sample(requests)
         texts, sampler = [], []
         for own in replies:
@@ -156,7 +156,7 @@ class SelfCheck:
                 for position, (ids, logprobs) in enumerate(zip(reply.top_ids, reply.top_logprobs, strict=True)):
                     # These texts share their prefixes, so the learner's tree computes each reply once.
                     context = request.prompt + reply.ids[:position]
-                    texts += [Text.of(context, [token]) for token in (reply.ids[position], ids[0], ids[-1])]
+                    texts += [TokenSequence.of(context, [token]) for token in (reply.ids[position], ids[0], ids[-1])]
                     sampler += [reply.logprobs[position], logprobs[0], logprobs[-1]]
         shape = (len(replies), len(requests), -1, 3)
         cached = [sum(reply.cached_tokens for reply in own) for own in replies]

@@ -1,5 +1,6 @@
 """Supervised training on an environment's demonstrations or on transcripts, in this process."""
 
+import logging
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,19 +12,19 @@ from typing import Any
 import torch
 
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.console import console, displaying, warn
+from counterturn.cluster.console import displaying
 from counterturn.cluster.evaluation.offline_credit import tokenize_transcripts
 from counterturn.cluster.evaluation.play import demonstrate
 from counterturn.cluster.monitoring.plots import draw_curves
 from counterturn.cluster.planning.data_record import DataRecord
-from counterturn.cluster.planning.local_envs import Stage, staged
+from counterturn.cluster.planning.local_envs import LocalEnvs, staged
 from counterturn.cluster.planning.placement import choose_device
-from counterturn.cluster.planning.task_sampler import Share, training_orders
+from counterturn.cluster.planning.task_sampler import MixtureComponent, training_requests
 from counterturn.cluster.planning.vocabulary_check import KEY, note_words
 from counterturn.cluster.signals import Stopped, saving_on_stop
 from counterturn.cluster.store.atomic import remove_folder
 from counterturn.cluster.store.checkpoints import checksums
-from counterturn.cluster.store.run_folder import Line, RunFolder
+from counterturn.cluster.store.run_folder import MetricsRow, RunFolder
 from counterturn.cluster.training.resuming import as_begun, explaining_ends
 from counterturn.cluster.training.schedule import with_stored_schedule
 from counterturn.envs.core.episode import Episode
@@ -39,17 +40,19 @@ from counterturn.learner.training.muon import Muon
 from counterturn.learner.training.optimizer import NotFinite, Optimizer
 from counterturn.learner.training.sft import imitate
 
+logger = logging.getLogger(__name__)
+
 CORPUS_STEPS = 50
 """A tokenizer made from scratch is fitted to the episodes of so many steps."""
 
 
-def _demonstrations(recipe: Recipe, stage: Stage) -> Callable[[int], list[Episode]]:
+def _demonstrations(recipe: Recipe, stage: LocalEnvs) -> Callable[[int], list[Episode]]:
     tasks = stage.shares(recipe.split, weighted=True)
     require(tasks, f"The environment has no task in env.split={recipe.split}.")
 
     def batch(step: int) -> list[Episode]:
-        orders = training_orders(recipe, tasks, step)
-        groups = (demonstrate(stage, order, recipe.rollout.max_turns) for order in orders)
+        requests = training_requests(recipe, tasks, step)
+        groups = (demonstrate(stage, order, recipe.rollout.max_turns) for order in requests)
         return [episode for group in groups for episode in group.episodes]
 
     return batch
@@ -60,7 +63,9 @@ def _transcripts(recipe: Recipe, episodes: list[Episode]) -> Callable[[int], lis
     singly = replace(
         recipe, rollout=replace(recipe.rollout, groups=size), learner=replace(recipe.learner, minibatches=1)
     )
-    return lambda step: [episodes[order.task] for order in training_orders(singly, [Share(range(len(episodes)))], step)]
+    return lambda step: [
+        episodes[order.task] for order in training_requests(singly, [MixtureComponent(range(len(episodes)))], step)
+    ]
 
 
 class _Imitation:
@@ -75,7 +80,7 @@ class _Imitation:
         """Trains to the last step, exports, and removes the checkpoints. `add_gradient` returns a step's loss."""
         recipe, run = self._recipe, self._run
         if done := run.checkpoints.last():
-            console.print(f"Resuming after step {done} in {run.path}.")
+            logger.info(f"Resuming after step {done} in {run.path}.")
             load_checkpoint(self._optimizer, run.checkpoints.folder(done))
             self._config.update(run.checkpoints.state(done)["config"])
         with saving_on_stop() as request, displaying(recipe.steps, done) as display:
@@ -95,7 +100,7 @@ class _Imitation:
         if run.checkpoints.path.exists():
             remove_folder(run.checkpoints.path)
 
-    def _update(self, step: int, loss: float) -> Line:
+    def _update(self, step: int, loss: float) -> MetricsRow:
         self._step = None
         try:
             norm = self._optimizer.step(step, self._recipe.schedule_length(step))
@@ -125,9 +130,9 @@ def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
         not (recipe.sft.scratch and recipe.learner.lora), "sft.scratch trains every weight: set learner.lora_rank=0."
     )
     if recipe.learner.sharded:
-        warn("sft keeps the whole model on one device, whatever learner.ranks and learner.cpu_offload say.")
-    if recipe.combination.guidance:
-        warn("sft teaches the actions alone, and not the guidance that credit.method asks for before them.")
+        logger.warning("sft keeps the whole model on one device, whatever learner.ranks and learner.cpu_offload say.")
+    if recipe.credit_pipeline.guidance:
+        logger.warning("sft teaches the actions alone, and not the guidance that credit.method asks for before them.")
     with explaining_ends(run), ExitStack() as stack:
         with recording_reads() as reads:
             transcripts = read_transcripts(recipe.sft.data, scored=False) if recipe.sft.data else []

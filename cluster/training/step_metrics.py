@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from counterturn.actors.learner.actor import Report
-from counterturn.actors.rollout.stats import Tally
+from counterturn.actors.learner.actor import StepStats
+from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.cluster.monitoring.status import POOLS
 from counterturn.cluster.runtime.batch import Batch
-from counterturn.cluster.store.run_folder import Line
-from counterturn.cluster.training.publisher import Agreement
+from counterturn.cluster.store.run_folder import MetricsRow
+from counterturn.cluster.training.publisher import SyncCheck
 
 SUMMARIES: dict[str, dict[str, Callable[[list[float]], Any]]] = {
     "sum": {"": sum},
@@ -28,7 +28,7 @@ def _total(counters: Iterable[Counter[str]]) -> Counter[str]:
     return total
 
 
-def _branches(total: Tally) -> Line:
+def _branches(total: RolloutStats) -> MetricsRow:
     counts = total.counts
     return {
         "branches": counts["branches"],
@@ -38,8 +38,8 @@ def _branches(total: Tally) -> Line:
     }
 
 
-def _reported(total: Tally) -> Line:
-    line: Line = {}
+def _reported(total: RolloutStats) -> MetricsRow:
+    line: MetricsRow = {}
     for (name, summary), values in total.reports.items():
         for suffix, function in SUMMARIES[summary].items():
             value = float(function(values)) if values or summary == "sum" else math.nan
@@ -48,8 +48,8 @@ def _reported(total: Tally) -> Line:
 
 
 def step_line(
-    step: int, batch: Batch, reports: Sequence[Report], agreement: Agreement, seconds: Mapping[str, float]
-) -> Line:
+    step: int, batch: Batch, reports: Sequence[StepStats], agreement: SyncCheck, seconds: Mapping[str, float]
+) -> MetricsRow:
     """A mean over nothing is None, as is one that is not finite."""
     counts, sums = batch.total.counts, _total(report.sums for report in reports)
     parts, turns = _total(own.part_sums for own in reports), _total(own.part_counts for own in reports)

@@ -1,5 +1,6 @@
 """What surrounds the training loop: the run's folder, its outputs, Ray, and the summary."""
 
+import logging
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 
 from counterturn.cluster.config.parse import parse_recipe, recipe_table
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.console import console, displaying
+from counterturn.cluster.console import displaying
 from counterturn.cluster.intervals import success_of
 from counterturn.cluster.monitoring.monitor import Monitor
 from counterturn.cluster.monitoring.plots import draw_curves
@@ -19,13 +20,15 @@ from counterturn.cluster.planning.plan import Plan
 from counterturn.cluster.planning.task_splits import has_trained_other_tasks
 from counterturn.cluster.runtime.runtime import start_runtime
 from counterturn.cluster.signals import run_interruptibly
-from counterturn.cluster.store.control_files import Live
+from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.job_code import job_folder
 from counterturn.cluster.store.run_folder import RunFolder, is_run
 from counterturn.cluster.training.recovery import run_steps
 from counterturn.cluster.training.resuming import explaining_ends
 from counterturn.cluster.training.schedule import with_stored_schedule
 from counterturn.envs.core.errors import require
+
+logger = logging.getLogger(__name__)
 
 COUNTS = ("episodes", "failed_episodes", "forfeited_episodes")
 OTHER_TASKS = (
@@ -54,7 +57,7 @@ def train(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
         not (shipped and run.path.resolve().is_relative_to(shipped)),
         f"--out {out} is in the job's own folder, which Ray removes. Give an absolute path that every node sees.",
     )
-    exporter, live = Exporter(run.path.name), Live(run.path)
+    exporter, live = Exporter(run.path.name), ControlFiles(run.path)
     require(not (is_run(run.path) and live.is_held()), f"Another process is training in {run.path}.")
     run.require_fit(recipe, "train", shipped)
     if resumed := run.checkpoints.last() > 0:
@@ -77,7 +80,7 @@ def train(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
         if recipe.metrics.wandb:
             outputs.append(stack.enter_context(wandb_log(recipe.metrics.wandb, run.path, recipe_table(recipe))))
         done = run.checkpoints.last()
-        console.print(f"{f'Resuming after step {done}' if done else 'Training'} in {out}. Metrics: {exporter.address}")
+        logger.info(f"{f'Resuming after step {done}' if done else 'Training'} in {out}. Metrics: {exporter.address}")
 
         stack.callback(_draw, run)
         monitor = Monitor(
@@ -97,7 +100,7 @@ def train(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
             "eval_success": success_of(evaluations[-1], "eval_"),
         }
     kept = {"model": str(run.model), "curve": str(run.curve), "best_checkpoint": run.best()}
-    return summary | kept | {"restarts": restarts, "set_aside": monitor.poison.set_aside}
+    return summary | kept | {"restarts": restarts, "set_aside": monitor.quarantine.set_aside}
 
 
 def _draw(run: RunFolder) -> None:

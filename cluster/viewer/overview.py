@@ -6,8 +6,8 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
-from counterturn.cluster.store.control_files import Live
-from counterturn.cluster.store.run_folder import Line, RunFolder
+from counterturn.cluster.store.control_files import ControlFiles
+from counterturn.cluster.store.run_folder import MetricsRow, RunFolder
 
 MOST_POINTS = 400
 """Of a curve, which is about one for each pixel of its width."""
@@ -20,7 +20,7 @@ def overview(run: RunFolder) -> dict[str, Any]:
         "stamp": marked,
         "name": run.path.resolve().name,
         "command": command,
-        "live": Live(run.path).is_held(),
+        "live": ControlFiles(run.path).is_held(),
         "env": env.get("name", ""),
         "parts": list(env.get("parts", ())),
         "method": recipe.get("credit", {}).get("method", "grpo") if command == "train" else "sft",
@@ -35,7 +35,7 @@ def overview(run: RunFolder) -> dict[str, Any]:
 
 def stamp(run: RunFolder) -> str:
     """Changes when a step is added or dropped, and when the trainer starts or ends. It reads no file."""
-    marks = [int(Live(run.path).is_held())]
+    marks = [int(ControlFiles(run.path).is_held())]
     for name in ("metrics.jsonl", "episodes", "recipe.toml"):
         with suppress(FileNotFoundError):
             found = (run.path / name).stat()
@@ -43,7 +43,7 @@ def stamp(run: RunFolder) -> str:
     return "-".join(map(str, marks))
 
 
-def curves(lines: list[Line]) -> list[tuple[str, list[tuple[int, float]]]]:
+def curves(lines: list[MetricsRow]) -> list[tuple[str, list[tuple[int, float]]]]:
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
     for line in lines:
         for name, value in line.items():

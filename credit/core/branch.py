@@ -1,5 +1,6 @@
 """A method's request to play an episode on from one of its turns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from counterturn.envs.core.protocol import Message

@@ -28,7 +28,7 @@ class Reminder(ValueError):
 
 
 @dataclass
-class Line:
+class LLMChannel:
     """One episode's way to the gateway. This one goes over HTTP, as from another process."""
 
     url: str
@@ -52,7 +52,7 @@ class Line:
 class HelperLLM:
     """A role's model, for the current episode. A call that fails fails the episode, even if its error is caught."""
 
-    _line: Line
+    _line: LLMChannel
     role: str
 
     def ask(self, messages: list[dict[str, Any]], parse: Parse = str, **request: Any) -> Any:

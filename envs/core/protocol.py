@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from counterturn.envs.core.errors import InputError
-from counterturn.envs.core.llm import HelperLLM, Line
+from counterturn.envs.core.llm import HelperLLM, LLMChannel
 from counterturn.envs.core.seeds import is_held_out
 
 Message = dict[str, Any]
@@ -17,8 +17,8 @@ One that the policy is shown may have `images`, a list of PNG or JPEG files as b
 
 Split = Literal["train", "test"]
 
-LINE = "_counterturn_line"
-"""The attribute in which an environment is given its `Line`, before each `reset`."""
+LLM_CHANNEL = "_counterturn_line"
+"""The attribute in which an environment is given its `LLMChannel`, before each `reset`."""
 
 
 def missing_role(role: str) -> str:
@@ -151,7 +151,7 @@ class Environment(ABC):
 
     def helper_llm(self, role: str) -> HelperLLM:
         """A role's model for the current episode, from `reset` on."""
-        line: Line | None = getattr(self, LINE, None)
+        line: LLMChannel | None = getattr(self, LLM_CHANNEL, None)
         if line is None or role not in line.roles:
             raise InputError(missing_role(role))
         return HelperLLM(line, role)

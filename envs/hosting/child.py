@@ -18,8 +18,8 @@ from typing import Any
 
 from counterturn.envs.core.errors import HelperError, InputError
 from counterturn.envs.core.faults import is_infrastructure
-from counterturn.envs.core.llm import Line
-from counterturn.envs.core.protocol import LINE, Environment, Start, Step
+from counterturn.envs.core.llm import LLMChannel
+from counterturn.envs.core.protocol import LLM_CHANNEL, Environment, Start, Step
 from counterturn.envs.core.reads import RECORDING, start_recording
 from counterturn.envs.hosting.plugins import ENVIRONMENTS, find_class
 from counterturn.envs.hosting.results import checked
@@ -94,7 +94,7 @@ class _Child:
         if method == "close" and not self._environment:
             return None
         if "line" in request:
-            setattr(self._environment, LINE, Line(**request["line"]))
+            setattr(self._environment, LLM_CHANNEL, LLMChannel(**request["line"]))
         member = getattr(self._environment, method)
         result = member(*request["arguments"]) if callable(member) else member
         result = checked(method, self._loop.run_until_complete(result) if inspect.isawaitable(result) else result)

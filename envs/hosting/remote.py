@@ -14,7 +14,7 @@ import psutil
 
 from counterturn.envs.core.errors import HelperError, InputError, RunError, UnusableReply
 from counterturn.envs.core.faults import EnvironmentCrash, EnvironmentKilled
-from counterturn.envs.core.protocol import LINE, Environment, Message, Rewriting, Split, Start, Step
+from counterturn.envs.core.protocol import LLM_CHANNEL, Environment, Message, Rewriting, Split, Start, Step
 from counterturn.envs.hosting.child import from_json
 
 BOOT = """
@@ -143,7 +143,7 @@ class Remote(Environment):
         return reply["result"]
 
     def _lend_line(self) -> None:
-        if line := getattr(self, LINE, None):
+        if line := getattr(self, LLM_CHANNEL, None):
             self._unsent["line"] = {"url": line.url, "roles": line.roles}
 
     def _descendants(self) -> list[psutil.Process]:

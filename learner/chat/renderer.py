@@ -20,8 +20,8 @@ from counterturn.learner.chat.template import ACTION, ASSISTANT, CONTENT, QUESTI
 from counterturn.learner.chat.tool_calls import Syntax, Tools
 from counterturn.learner.control_tokens import THINK, THOUGHT
 from counterturn.learner.model.loading import ModelOptions, load_config, load_sight, load_stops, load_tokenizer
-from counterturn.learner.tree.prefix_tree import Text, shared_length
-from counterturn.learner.vision.processor import CANNOT_SEE, Sight
+from counterturn.learner.tree.prefix_tree import TokenSequence, shared_length
+from counterturn.learner.vision.processor import CANNOT_SEE, ImageProcessor
 
 CHARACTERS_PER_TOKEN = 8
 """Few texts have more, so a text with more characters than this for each position is measured before it is encoded."""
@@ -43,11 +43,11 @@ class Chat:
         tokenizer: Any,
         template: dict[str, Any] | None = None,
         stops: Sequence[int] = (),
-        sight: Sight | None = None,
+        image_processor: ImageProcessor | None = None,
         positions: int | None = None,
     ) -> None:
-        self.tokenizer, self.sight, self._positions = tokenizer, sight, positions
-        self._template = ChatTemplate(tokenizer, template or {}, sight)
+        self.tokenizer, self.image_processor, self._positions = tokenizer, image_processor, positions
+        self._template = ChatTemplate(tokenizer, template or {}, image_processor)
         self._controls, self._replies = self._template.controls, Replies(self._template)
         self._encoded = byte_cached(self._tokenize)
         ends = [*self.encode(self._replies.end)[-1:], tokenizer.eos_token_id, *stops]
@@ -64,22 +64,22 @@ class Chat:
     def load(cls, model: ModelOptions) -> "Chat":
         """Reads a model's tokenizer, chat template, end tokens and image processor."""
         tokenizer = load_tokenizer(model.path)
-        sight = load_sight(model.path, model.images, tokenizer)
+        image_processor = load_sight(model.path, model.images, tokenizer)
         positions = getattr(load_config(model.path).get_text_config(), "max_position_embeddings", None)
-        return cls(tokenizer, model.template, load_stops(model.path), sight, positions)
+        return cls(tokenizer, model.template, load_stops(model.path), image_processor, positions)
 
     def marked(self, episode: Episode) -> Episode:
         """Returns a copy of an episode whose contexts tell its images apart."""
         if not any(turn.images for turn in episode.turns):
             return episode
-        if not self.sight:
+        if not self.image_processor:
             raise InputError(CANNOT_SEE)
-        return self.sight.marked_episode(episode)
+        return self.image_processor.marked_episode(episode)
 
     def unmark(self, episode: Episode, turn: Turn) -> None:
         """Leaves a turn whose context has just been set with the model's own ids, and the names of its images."""
-        if self.sight:
-            self.sight.unmark(turn, names_in(episode.messages()))
+        if self.image_processor:
+            self.image_processor.unmark(turn, names_in(episode.messages()))
 
     def encode(self, text: str) -> list[int]:
         """Tokenises trusted text, in which a control token counts as one unless it is escaped."""
@@ -121,7 +121,7 @@ class Chat:
         """Returns the ids of a next action that no sampler wrote."""
         return self.encode(self._action_text(message, episode.messages()))
 
-    def probes(self, group: Group, probes: Sequence[Probe]) -> Iterator[Text]:
+    def probes(self, group: Group, probes: Sequence[Probe]) -> Iterator[TokenSequence]:
         """Each probe's edited history, rendered as the sampler would have seen it, then the ids to score.
 
         Episodes with images must be `marked`.
@@ -144,10 +144,12 @@ class Chat:
             observation = _with_cue(observation, episode.cue if probe.text is None else "")
             context = self._context(episode, probe.turn, after.hidden, tokens, observation, pieces)
             if probe.text is None:
-                yield Text(np.array(context + after.written()), np.array(after.positions(len(context))))
+                yield TokenSequence(np.array(context + after.written()), np.array(after.positions(len(context))))
             else:
                 lead, tags = (self._replies.lead, self._reply_tags) if probe.as_reply else ("", set())
-                yield Text.of(context + self.encode(lead), self.encode(self._controls.escape(probe.text, tags)))
+                yield TokenSequence.of(
+                    context + self.encode(lead), self.encode(self._controls.escape(probe.text, tags))
+                )
 
     def tokenize(self, episode: Episode, limit: int | None = None, window: Window = WHOLE) -> None:
         """Gives ids to the turns of an episode that no sampler wrote, such as a transcript."""
@@ -233,7 +235,9 @@ class Chat:
                 keep.add(name)
         if not (turn and turn.logprobs) and _mentions_reasoning_tags(content):
             keep -= {THINK, THOUGHT}
-        keep.discard(self.sight.placeholder if self.sight else "")  # Only an image stands behind that token.
+        keep.discard(
+            self.image_processor.placeholder if self.image_processor else ""
+        )  # Only an image stands behind that token.
         return message | {"content": self._controls.escape(content, keep)}
 
     def _within_reach(self, observation: list[Message]) -> list[Message]:
@@ -260,9 +264,9 @@ class Chat:
 
     def _tokenize(self, text: str) -> "array[int]":
         self._require_room(text)
-        text, names = self.sight.spelled(text) if self.sight else (text, [])
+        text, names = self.image_processor.spelled(text) if self.image_processor else (text, [])
         ids = self._controls.encode(text)
-        return array("q", self.sight.marked(ids, names) if self.sight else ids)
+        return array("q", self.image_processor.marked(ids, names) if self.image_processor else ids)
 
 
 def _mentions_reasoning_tags(content: str) -> bool:

@@ -18,7 +18,7 @@ from counterturn.learner.chat.byte_cache import byte_cached
 from counterturn.learner.chat.message_roles import choices, recast
 from counterturn.learner.chat.tool_calls import EXAMPLE, Tools, calling, for_template
 from counterturn.learner.control_tokens import BREAK, THINK, THOUGHT, ControlTokens
-from counterturn.learner.vision.processor import CANNOT_SEE, Sight
+from counterturn.learner.vision.processor import CANNOT_SEE, ImageProcessor
 
 STAND_IN = uuid.uuid4().hex
 """Texts that begin with this stand in for content, to find where a template puts it. No outside text can hold it."""
@@ -41,8 +41,8 @@ class ChatTemplate:
     messages, since only its caller knows which control tokens the policy sampled.
     """
 
-    def __init__(self, tokenizer: Any, arguments: dict[str, Any], sight: Sight | None) -> None:
-        self._tokenizer, self._arguments, self._sight = tokenizer, arguments, sight
+    def __init__(self, tokenizer: Any, arguments: dict[str, Any], image_processor: ImageProcessor | None) -> None:
+        self._tokenizer, self._arguments, self._sight = tokenizer, arguments, image_processor
         sources = [tokenizer.get_chat_template(arguments.get("chat_template"), tools) for tools in (None, TOOLS)]
         self.source = "\n".join(dict.fromkeys(sources))
         self.controls = ControlTokens(tokenizer, self.source)

@@ -47,7 +47,7 @@ class Top:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO:
+class LossOptions:
     """The clipped loss, with a ratio for each token (`ppo`) or for each sequence (`gspo`, arXiv 2507.18071).
 
     `top_m` has a trust region in place of the clip.

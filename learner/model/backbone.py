@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.tree.layout import Layout
-from counterturn.learner.vision.image_tokens import Ints, Picture, Pictures, read_marks
+from counterturn.learner.vision.image_tokens import ImageInput, Ints, Pictures, read_marks
 
 TOWERS = ("visual", "vision_model", "connector")
 """The children of a model's base that turn pixels into features. They are not trained."""
 
 
-def towers(model: Any) -> Iterator[nn.Module]:
+def vision_modules(model: Any) -> Iterator[nn.Module]:
     return (module for name, module in model.model.named_children() if name in TOWERS)
 
 
@@ -59,7 +59,7 @@ def _with_images(model: Any, tokens: Ints, positions: Ints, pictures: Pictures, 
 
 
 @torch.no_grad()
-def _features(model: Any, picture: Picture, device: torch.device) -> Tensor:
+def _features(model: Any, picture: ImageInput, device: torch.device) -> Tensor:
     """They wait in the host's memory, since a group's may be larger than a GPU has to spare."""
     if picture.features is None:
         out = model.model.get_image_features(**{key: own.to(device) for key, own in picture.pixels().items()})

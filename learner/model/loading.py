@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from counterturn.envs.core.errors import InputError, require
-from counterturn.learner.model.backbone import towers
+from counterturn.learner.model.backbone import vision_modules
 from counterturn.learner.model.delta_net import follow_layouts
 from counterturn.learner.model.files import (
     GENERATION_CONFIG,
@@ -26,7 +26,7 @@ from counterturn.learner.model.files import (
 )
 from counterturn.learner.model.lora import merge_adapter
 from counterturn.learner.tree.layout import IMPLEMENTATION
-from counterturn.learner.vision.processor import PROCESSORS, Sight
+from counterturn.learner.vision.processor import PROCESSORS, ImageProcessor
 
 TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "qwen3_vl_text")
 
@@ -77,25 +77,25 @@ def _language_config(config: Any) -> Any:
     return config.get_text_config() if config.model_type in ("qwen3_5", *PROCESSORS) else config
 
 
-def sees(config: Any) -> bool:
+def is_vlm(config: Any) -> bool:
     """Of Qwen3.5, only the language model is loaded."""
     return config.model_type in PROCESSORS
 
 
-def load_sight(path: str, settings: Mapping[str, Any], tokenizer: Any = None) -> Sight | None:
-    if not sees(config := whole_config(path)):
+def load_sight(path: str, settings: Mapping[str, Any], tokenizer: Any = None) -> ImageProcessor | None:
+    if not is_vlm(config := whole_config(path)):
         require(not settings, f"model.images is set, and the model {path} does not see images.")
         return None
     tokenizer = tokenizer or load_tokenizer(path)
     files = settings_files(path)
     folder = next((str(files[name].parent) for name in PROCESSOR_FILES if name in files), path)
-    return Sight(folder, config, tokenizer.convert_ids_to_tokens(config.image_token_id), settings)
+    return ImageProcessor(folder, config, tokenizer.convert_ids_to_tokens(config.image_token_id), settings)
 
 
 def empty_model(path: str) -> Any:
     """With the shapes of its weights, and no memory for them."""
     with torch.device("meta"):
-        if sees(config := whole_config(path)):
+        if is_vlm(config := whole_config(path)):
             return AutoModelForImageTextToText.from_config(config)
         return AutoModelForCausalLM.from_config(_language_config(config))
 
@@ -133,7 +133,7 @@ def require_tree(path: str) -> None:
 
 def load_plain_model(path: str, dtype: torch.dtype) -> Any:
     """Any causal language model, with its own attention."""
-    return _load(path, dtype, sees(whole_config(path)))
+    return _load(path, dtype, is_vlm(whole_config(path)))
 
 
 def write_merged(path: str, dtype: torch.dtype, folder: Path) -> None:
@@ -165,10 +165,10 @@ def load_model(path: str, dtype: torch.dtype) -> Any:
     For its export, it keeps `path` as `starting_path`, and the content of its other files as `starting_files`.
     """
     require_tree(path)
-    seeing = sees(whole_config(path))
+    seeing = is_vlm(whole_config(path))
     attention = {"text_config": IMPLEMENTATION, "vision_config": "sdpa", "": "sdpa"} if seeing else IMPLEMENTATION
     model = _load(path, dtype, seeing, attn_implementation=attention)
-    for tower in towers(model):
+    for tower in vision_modules(model):
         tower.requires_grad_(False)
     follow_layouts(model)
     model.starting_path = path

@@ -85,7 +85,7 @@ def _adapted(model: Any) -> list[Any]:
 
 
 @contextmanager
-def silenced(model: Any) -> Iterator[None]:
+def disable_adapter(model: Any) -> Iterator[None]:
     """The base model. peft's own switch also freezes the adapter, which FSDP would remember."""
     for layer in _adapted(model):
         layer.set_scale(NAME, 0)

@@ -15,11 +15,11 @@ from torch.utils.checkpoint import checkpoint
 from counterturn.credit.core.protocol import Head
 from counterturn.envs.core.errors import require
 from counterturn.learner.model.aux_heads import Heads
-from counterturn.learner.model.backbone import language_model, last_hidden, towers
+from counterturn.learner.model.backbone import language_model, last_hidden, vision_modules
 from counterturn.learner.model.last_layer import skip_unread_tokens
 from counterturn.learner.model.lm_head import Scores, score_tokens
 from counterturn.learner.model.loading import load_model
-from counterturn.learner.model.lora import Lora, silenced
+from counterturn.learner.model.lora import Lora, disable_adapter
 from counterturn.learner.tree.passes import Pass
 
 
@@ -106,7 +106,7 @@ class Policy(nn.Module):
         precision = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if options.cpu_offload else OffloadPolicy()
         # Each rank has the whole image encoder, so that it can run for one rank's images and not for another's.
-        whole = {own for tower in towers(self.model) for own in tower.to(self.device).parameters()}
+        whole = {own for tower in vision_modules(self.model) for own in tower.to(self.device).parameters()}
         for module in (*language_model(self.model).layers, self):  # FSDP moves each to the device, with its buffers.
             fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, ignored_params=whole)
 
@@ -125,7 +125,7 @@ class Policy(nn.Module):
         return Scores(*(values.index_select(0, inverse) for values in scores))
 
     def without_adapter(self, layout: Pass, temperature: float = 1.0) -> Scores:
-        with silenced(self.model):
+        with disable_adapter(self.model):
             scores: Scores = self(layout, temperature)
         return scores
 

@@ -52,8 +52,8 @@ def _config(model: Any, dtype: str) -> dict[str, Any]:
 def _write_settings(policy: Policy, chat: Chat, folder: Path) -> None:
     """Writes the tokenizer, the image processor, and the settings with which the policy sampled in training."""
     for name, content in policy.model.starting_files.items():
-        if name in PROCESSOR_FILES and chat.sight:
-            _write_json(_with_image_settings(name, json.loads(content), chat.sight.settings), folder / name)
+        if name in PROCESSOR_FILES and chat.image_processor:
+            _write_json(_with_image_settings(name, json.loads(content), chat.image_processor.settings), folder / name)
         elif name not in (CONFIG, GENERATION_CONFIG, *PROCESSOR_FILES):
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)

@@ -6,23 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.losses.policy import PPO, Sequences
+from counterturn.learner.losses.policy import LossOptions, Sequences
 from counterturn.learner.model.aux_heads import head_kls
 from counterturn.learner.model.lm_head import Scores
-from counterturn.learner.training.work import Work
+from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.tree.prefix_tree import count_nodes
 
 TOKENS_PER_STATE = 128
 """A recurrent model keeps a state for each probe, which takes about as much memory as so many tokens."""
 
 
-class Lesson(Work):
+class Lesson(GroupBatch):
     def __init__(
-        self, group: Group, chat: Chat, methods: Combination, loss: PPO, version: int, recurrent: bool
+        self, group: Group, chat: Chat, methods: CreditPipeline, loss: LossOptions, version: int, recurrent: bool
     ) -> None:
         super().__init__(group, chat, methods)
         trunk = count_nodes(self.texts)

@@ -7,17 +7,17 @@ import numpy as np
 
 from counterturn.envs.core.episode import Episode
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.tree.prefix_tree import Text
+from counterturn.learner.tree.prefix_tree import TokenSequence
 
 
-def with_pictures(texts: Iterable[Text], episodes: Sequence[Episode], chat: Chat) -> list[Text]:
+def with_pictures(texts: Iterable[TokenSequence], episodes: Sequence[Episode], chat: Chat) -> list[TokenSequence]:
     """Texts with the marks of these episodes' images, ready for a model."""
     images = {name: image for episode in episodes for name, image in episode.images.items()}
-    pictures = chat.sight.pictures(images) if chat.sight else {}
+    pictures = chat.image_processor.pictures(images) if chat.image_processor else {}
     return [replace(text, pictures=pictures) if pictures else text for text in texts]
 
 
-def action_texts(episodes: Iterable[Episode]) -> Iterator[Text]:
+def action_texts(episodes: Iterable[Episode]) -> Iterator[TokenSequence]:
     """Every action token once and in order, each in the context that its sampler saw.
 
     Turns that only append share a text, so an append-only episode is a single one.
@@ -27,10 +27,10 @@ def action_texts(episodes: Iterable[Episode]) -> Iterator[Text]:
         scored: list[int] = []
         for turn in episode.turns:
             if turn.kept < len(tokens):
-                yield Text(np.array(tokens), np.array(scored))
+                yield TokenSequence(np.array(tokens), np.array(scored))
                 tokens, scored = tokens[: turn.kept], []
             tokens += turn.suffix
             scored += turn.positions(len(tokens))
             tokens += turn.written()
         if scored:
-            yield Text(np.array(tokens), np.array(scored))
+            yield TokenSequence(np.array(tokens), np.array(scored))

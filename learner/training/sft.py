@@ -10,8 +10,8 @@ from counterturn.envs.data.transcripts import is_trained
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.sequences import action_texts, with_pictures
-from counterturn.learner.tree.passes import Trunk
-from counterturn.learner.tree.prefix_tree import Text, split
+from counterturn.learner.tree.passes import TrainPass
+from counterturn.learner.tree.prefix_tree import TokenSequence, split
 
 
 def imitate(policy: Policy, chat: Chat, episodes: Sequence[Episode], budget: int) -> float:
@@ -23,13 +23,13 @@ def imitate(policy: Policy, chat: Chat, episodes: Sequence[Episode], budget: int
     tokens = sum(len(text.scored) for text in texts)
     total = 0.0
     for subtree in split(texts, budget):
-        loss = -policy(Trunk([texts[index] for index in subtree])).logprobs.sum() / tokens
+        loss = -policy(TrainPass([texts[index] for index in subtree])).logprobs.sum() / tokens
         loss.backward()
         total += loss.item()
     return total
 
 
-def _trained_texts(episode: Episode) -> Iterator[Text]:
+def _trained_texts(episode: Episode) -> Iterator[TokenSequence]:
     """Yields the episode's texts, each cut after its last trained token."""
     trained = np.repeat([is_trained(turn) for turn in episode.turns], [len(turn.action) for turn in episode.turns])
     for text in action_texts([episode]):

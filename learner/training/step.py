@@ -8,21 +8,21 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from counterturn.credit.combine import Combination, is_scored
+from counterturn.credit.combine import CreditPipeline, is_scored
 from counterturn.credit.core.protocol import Credit
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import require
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.losses.policy import PPO, Tokens, Top, token_kl
+from counterturn.learner.losses.policy import LossOptions, Tokens, Top, token_kl
 from counterturn.learner.model.aux_heads import head_kls
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.policy import Policy, PolicyOptions
 from counterturn.learner.training.distributed import gather
+from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.lesson import Lesson
 from counterturn.learner.training.logprobs import by_text, score_texts
 from counterturn.learner.training.optimizer import NotFinite, Optimizer, OptimizerOptions
-from counterturn.learner.training.work import Work
-from counterturn.learner.tree.passes import FILLER, Trunk
+from counterturn.learner.tree.passes import FILLER, TrainPass
 from counterturn.learner.tree.prefix_tree import split
 
 
@@ -47,7 +47,7 @@ MicroBatch = list[tuple[Lesson, int]]
 
 
 @dataclass
-class Outcome:
+class StepResult:
     credits: dict[int, Credit]
     """For this rank's groups that had an episode to score, by group id."""
     sums: Counter[str] = field(default_factory=Counter)
@@ -62,17 +62,17 @@ class Learner:
         self,
         policy: Policy,
         chat: Chat,
-        methods: Combination,
+        methods: CreditPipeline,
         options: LearnerOptions,
-        loss: PPO,
+        loss: LossOptions,
         temperature: float = 1.0,
-        reference: Callable[[Trunk, float], Scores] | None = None,
+        reference: Callable[[TrainPass, float], Scores] | None = None,
     ) -> None:
         self.policy, self.chat, self.methods, self.options = policy, chat, methods, options
         self.loss, self.temperature, self.reference = loss, temperature, reference
         self.optimizer = Optimizer(policy, options)
 
-    def step(self, groups: Sequence[Group], step: int, steps: int) -> Outcome:
+    def step(self, groups: Sequence[Group], step: int, steps: int) -> StepResult:
         """Trains on this rank's groups, which may be none. Every rank must call it."""
         budget, count = self.options.token_budget, self.options.minibatches
         works = [
@@ -84,7 +84,7 @@ class Learner:
         # A group that fits a micro-batch, under weights that have not moved, gets its credit inside its training pass.
         self._score_first([work for work in works if work.size > budget or count > 1])
 
-        outcome = Outcome({})
+        outcome = StepResult({})
         norms: list[float] = []
         for minibatch in range(count):
             own = [work for work in works if work.group.id % count == minibatch]
@@ -108,9 +108,9 @@ class Learner:
         outcome.grad_norm = sum(norms) / max(1, len(norms))
         return outcome
 
-    def uninformative(self, groups: Sequence[Group]) -> list[int]:
+    def zero_advantage_groups(self, groups: Sequence[Group]) -> list[int]:
         """The ids of those whose final advantages are all zero. Every rank must call it."""
-        works = [Work(group, self.chat, self.methods) for group in groups if any(map(is_scored, group.episodes))]
+        works = [GroupBatch(group, self.chat, self.methods) for group in groups if any(map(is_scored, group.episodes))]
         self._show_batch(works)
         asked = [work.texts + work.probes if work.probes else [] for work in works]
         scores = iter(score_texts(self.policy, [text for own in asked for text in own], self.options.token_budget))
@@ -121,7 +121,7 @@ class Learner:
                 found.append(work.group.id)
         return found
 
-    def _show_batch(self, works: Sequence[Work]) -> None:
+    def _show_batch(self, works: Sequence[GroupBatch]) -> None:
         self.methods.on_batch(gather(self.methods.measure(work.group for work in works)))
 
     def _score_first(self, works: list[Lesson]) -> None:
@@ -141,12 +141,12 @@ class Learner:
         waiting = list(dict.fromkeys(work for work, _ in batch if not work.start))
         texts = [work.texts[index] for work, index in batch] or [FILLER]
         with torch.no_grad():
-            reference = self.reference(Trunk(texts), self.temperature).logprobs if self.reference else None
+            reference = self.reference(TrainPass(texts), self.temperature).logprobs if self.reference else None
 
-        trunk = Trunk(texts, [probe for work in waiting for probe in work.probes])
+        trunk = TrainPass(texts, [probe for work in waiting for probe in work.probes])
         likeliest = self._on_device((work.top_ids[i],) for work, i in batch) if self.loss.top_tokens else []
         scores: Scores = self.policy(trunk, self.temperature, *likeliest)
-        probes = trunk.take_probes() or Trunk([FILLER])
+        probes = trunk.take_probes() or TrainPass([FILLER])
         with torch.no_grad():
             answers = iter(by_text(self.policy(probes), probes.lengths) if probing else ())
         if not batch:

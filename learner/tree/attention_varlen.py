@@ -19,7 +19,7 @@ COPIES_PER_NODE = 4
 """A call copies at most so many keys for each node of the tree."""
 
 
-class Branches:
+class VarlenAttention:
     def __init__(self, tree: Tree, nodes: Ints, rows: Ints, window: int | None, device: torch.device) -> None:
         """The queries are `nodes`, and `rows` gives each node's place among the keys."""
 

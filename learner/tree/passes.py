@@ -11,20 +11,22 @@ import torch
 from torch import Tensor
 
 from counterturn.learner.tree.attention_cpu import BlockAttention, Blocks, merged_attention
-from counterturn.learner.tree.attention_varlen import Branches
+from counterturn.learner.tree.attention_varlen import VarlenAttention
 from counterturn.learner.tree.layout import Layout, Recurrence
-from counterturn.learner.tree.prefix_tree import ROOT, Text, Tree
+from counterturn.learner.tree.prefix_tree import ROOT, TokenSequence, Tree
 from counterturn.learner.tree.recurrent import Segments
 from counterturn.learner.vision.image_tokens import Ints, by_key, savings
 
-FILLER = Text.of([0], [0])
+FILLER = TokenSequence.of([0], [0])
 """What a rank with no work computes, since every rank must join every forward pass."""
 
 
 class Pass(Layout):
     """Some of a tree's nodes."""
 
-    def __init__(self, tree: Tree, nodes: Ints, rows: Ints, texts: Sequence[Text], paths: Sequence[Ints]) -> None:
+    def __init__(
+        self, tree: Tree, nodes: Ints, rows: Ints, texts: Sequence[TokenSequence], paths: Sequence[Ints]
+    ) -> None:
         """`rows` gives each node's row among the trunk's and then the probes' own."""
         self._tree, self.nodes, self._rows = tree, nodes, rows
         self.tokens, self.positions = tree.tokens[nodes], tree.positions[nodes]
@@ -43,7 +45,7 @@ class Pass(Layout):
         """Its own tokens whose final hidden states some pass scores from."""
         self.remembered = np.empty(0, np.int64)
         """The nodes whose recurrent states something goes on from after the pass."""
-        self._branches: dict[int | None, Branches] = {}
+        self._branches: dict[int | None, VarlenAttention] = {}
         self._segments: Segments | None = None
 
     def with_earlier(self, hidden: Tensor) -> Tensor:
@@ -61,13 +63,13 @@ class Pass(Layout):
     def _blocks(self) -> Blocks:
         return Blocks(self._tree.blocks(self.nodes, self.nodes))
 
-    def _branches_for(self, device: torch.device, window: int | None) -> Branches | None:
+    def _branches_for(self, device: torch.device, window: int | None) -> VarlenAttention | None:
         """None where blocks serve."""
         window = window if window and window <= self.positions.max() else None
         if by_blocks(device) and not window:
             return None
         if window not in self._branches:
-            self._branches[window] = Branches(self._tree, self.nodes, self._rows, window, device)
+            self._branches[window] = VarlenAttention(self._tree, self.nodes, self._rows, window, device)
         return self._branches[window]
 
     def _recur(
@@ -81,10 +83,12 @@ def by_blocks(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-class Trunk(Pass):
+class TrainPass(Pass):
     """The tree of `texts`. With `keep`, or with probes to follow, it holds on to what later tokens need of it."""
 
-    def __init__(self, texts: Sequence[Text], probes: Sequence[Text] = (), keep: bool = False) -> None:
+    def __init__(
+        self, texts: Sequence[TokenSequence], probes: Sequence[TokenSequence] = (), keep: bool = False
+    ) -> None:
         sequences = [text.ids[:-1] for text in (*texts, *probes)]
         tree = Tree(sequences)
         if probes and tree.reached_by(len(texts)).all():  # Every probe lies on the trunk. A model needs a token.
@@ -94,7 +98,7 @@ class Trunk(Pass):
         nodes, others = np.flatnonzero(in_trunk), np.flatnonzero(~in_trunk)
         rows = np.argsort(np.concatenate([nodes, others]))
         super().__init__(tree, nodes, rows, texts, self.paths)
-        self.probes = Probes(self, tree, others, rows, probes, probe_paths) if probes else None
+        self.probes = ProbePass(self, tree, others, rows, probes, probe_paths) if probes else None
         if self.probes:
             self.read = np.union1d(self.read, self.probes.rows[self.probes.rows < len(nodes)])
             self.remembered = np.intersect1d(tree.parents[others], nodes)
@@ -126,17 +130,23 @@ class Trunk(Pass):
             self.hidden, self._keep = hidden.detach(), False
         return hidden
 
-    def take_probes(self) -> "Probes | None":
+    def take_probes(self) -> "ProbePass | None":
         """The pass that follows this one. It is handed over, since it and the trunk would keep each other alive."""
         probes, self.probes = self.probes, None
         return probes
 
 
-class Probes(Pass):
+class ProbePass(Pass):
     """The nodes that only probes have. They go on from what the trunk's pass left behind, and use it up."""
 
     def __init__(
-        self, trunk: Trunk, tree: Tree, nodes: Ints, rows: Ints, texts: Sequence[Text], paths: Sequence[Ints]
+        self,
+        trunk: TrainPass,
+        tree: Tree,
+        nodes: Ints,
+        rows: Ints,
+        texts: Sequence[TokenSequence],
+        paths: Sequence[Ints],
     ) -> None:
         super().__init__(tree, nodes, rows, texts, paths)
         self._trunk = trunk

@@ -22,7 +22,7 @@ LARGEST_MASK = 65536
 
 
 @dataclass(frozen=True)
-class Text:
+class TokenSequence:
     """Token ids, of which those at the positions `scored` need their log-probability."""
 
     ids: Ints
@@ -31,9 +31,9 @@ class Text:
     """Those whose marks may be among the ids."""
 
     @staticmethod
-    def of(context: Sequence[int], continuation: Sequence[int]) -> "Text":
+    def of(context: Sequence[int], continuation: Sequence[int]) -> "TokenSequence":
         ids = np.array([*context, *continuation], dtype=np.int64)
-        return Text(ids, np.arange(len(context), len(ids)))
+        return TokenSequence(ids, np.arange(len(context), len(ids)))
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,13 @@ def _depth_first(sequences: Sequence[Ints]) -> Iterator[tuple[int, int]]:
         previous = sequences[index]
 
 
-def count_nodes(texts: Sequence[Text]) -> int:
+def count_nodes(texts: Sequence[TokenSequence]) -> int:
     """How many tokens a forward pass over the texts' tree computes."""
     inputs = [text.ids[:-1] for text in texts]
     return sum(len(inputs[index]) - shared for index, shared in _depth_first(inputs))
 
 
-def split(texts: Sequence[Text], budget: int) -> list[list[int]]:
+def split(texts: Sequence[TokenSequence], budget: int) -> list[list[int]]:
     """The texts' indices, as subtrees of at most `budget` nodes. A text longer than that stands alone."""
     inputs = [text.ids[:-1] for text in texts]
     subtrees: list[list[int]] = []

@@ -19,7 +19,7 @@ Ints = NDArray[np.int64]
 NUMBER_BITS = 18
 
 
-class Picture(Protocol):
+class ImageInput(Protocol):
     """An image as one model sees it."""
 
     name: str
@@ -33,9 +33,9 @@ class Picture(Protocol):
     def pixels(self) -> dict[str, Any]: ...
 
 
-Pictures = Mapping[int, Picture]
+Pictures = Mapping[int, ImageInput]
 """By key."""
-P = TypeVar("P", bound=Picture)
+P = TypeVar("P", bound=ImageInput)
 
 
 def key_of(name: str) -> int:

@@ -37,7 +37,7 @@ CANNOT_SEE = (
 
 
 @dataclass(eq=False)
-class Shown:
+class ProcessedImage:
     """A `Picture`."""
 
     name: str
@@ -57,7 +57,7 @@ class Shown:
         return dict(self.processor([opaque], return_tensors="pt"))
 
 
-class Sight:
+class ImageProcessor:
     """Lays out a vision-language model's images as tokens, and gives their pixels to its encoder."""
 
     def __init__(self, path: str, config: Any, placeholder: str, settings: Mapping[str, Any]) -> None:
@@ -67,7 +67,7 @@ class Sight:
             raise InputError(f"Unknown key model.images.{key}. {suggest(key, known)}")
         self._config, self.placeholder = config, placeholder
         self.token: int = config.image_token_id
-        self._shown: WeakValueDictionary[str, Shown] = WeakValueDictionary()
+        self._shown: WeakValueDictionary[str, ProcessedImage] = WeakValueDictionary()
         try:
             size = dict(kind.from_pretrained(path).size) | settings.get("size", {})
             self._processor = kind.from_pretrained(path, **{**settings, "size": size})
@@ -87,7 +87,7 @@ class Sight:
             tile = self._processor.max_image_size["longest_edge"]
             require(size["longest_edge"] % tile == 0, f"model.images.size.longest_edge must be a multiple of {tile}.")
 
-    def pictures(self, images: Images) -> dict[int, Shown]:
+    def pictures(self, images: Images) -> dict[int, ProcessedImage]:
         """For as long as somebody holds a picture it is the same object, and so is encoded once."""
         return by_key(self._picture(name, file) for name, file in images.items())
 
@@ -138,8 +138,8 @@ class Sight:
         turn.images = [names[key] for key in keys_in(turn.suffix)]
         turn.suffix = [self.token if token < 0 else token for token in turn.suffix]
 
-    def _picture(self, name: str, file: bytes) -> Shown:
-        return self._shown.setdefault(name, Shown(name, *self._layout(name)[1:], file, self._processor))
+    def _picture(self, name: str, file: bytes) -> ProcessedImage:
+        return self._shown.setdefault(name, ProcessedImage(name, *self._layout(name)[1:], file, self._processor))
 
     def _layout(self, name: str) -> tuple[str, int, tuple[int, int] | None]:
         """An image's text, how many placeholders that has, and their grid."""

@@ -19,7 +19,7 @@ sys.path[0] = str(Path(__file__).parents[1])
 import support.checkout  # noqa: F401
 
 # isort: split
-from counterturn.learner.training.work import Work
+from counterturn.learner.training.group_batch import GroupBatch
 
 from support.learning import make_learner
 from support.models import plain_model
@@ -53,7 +53,7 @@ def main():
     device, vocabulary, sizes = ("cpu", 256, SMALL) if arguments.toy else ("cuda", 151_936, QWEN3)
     workload = Workload(prompt=16, turns=2) if arguments.toy else Workload(prompt=2048, action=120, observation=120)
     chat, group = workload.build(vocabulary)
-    work, result = Work(group, chat, with_infopo()), {}
+    work, result = GroupBatch(group, chat, with_infopo()), {}
 
     with tempfile.TemporaryDirectory() as folder:
         path = write_random_model(folder, vocabulary, **sizes)

@@ -24,7 +24,7 @@ TRAINING = ["rollout.groups=8", "rollout.group_size=8", "learner.lr=5e-4", "eval
 GRPO = ["credit.method=grpo"]
 CVT = ["credit.method=cvt", "credit.cvt.nli=", "credit.cvt.pccc.outcome_model=", "credit.cvt.pccc.selection_model="]
 CVT += ["credit.cvt.pccc.thin=true", "credit.cvt.rewards.scale=1", "credit.cvt.detector.speech=true"]
-"""The form that docs/longqa.md has figures of."""
+"""The form that docs/benchmarks/longqa.md has figures of."""
 NOISE = "credit.cvt.verifier.noise=0.2"
 ARMS = {
     "grpo": ("leak", GRPO),

@@ -16,8 +16,8 @@ import torch
 
 sys.path[0] = str(Path(__file__).parents[1])
 
-from counterturn.credit.combine import Combination
-from counterturn.learner.losses.policy import PPO
+from counterturn.credit.combine import CreditPipeline
+from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.training.optimizer import Optimizer, OptimizerOptions
 
 from support.flat import flat_backward
@@ -53,7 +53,7 @@ def sides(path, chat, group, methods):
     learner.chat, optimizer = chat, Optimizer(flat, OptimizerOptions(lr=0))
 
     def flat_step():
-        flat_backward(flat, [group], chat, methods, PPO())
+        flat_backward(flat, [group], chat, methods, LossOptions())
         optimizer.step(1, 1)
 
     def assert_same_gradient():
@@ -69,7 +69,7 @@ def sides(path, chat, group, methods):
 
 def measure(name, path, workload, rounds, matmul_size):
     chat, group = workload.build()
-    grpo, flat_grpo, check_grpo = sides(path, chat, group, Combination({}))
+    grpo, flat_grpo, check_grpo = sides(path, chat, group, CreditPipeline({}))
     infopo, flat_infopo, check_infopo = sides(path, chat, group, with_infopo())
     steps = {"grpo": grpo, "infopo": infopo, "flat_grpo": flat_grpo, "flat_infopo": flat_infopo}
     times, peak = [], matmul_peak(matmul_size)

@@ -22,14 +22,14 @@ sys.path[0] = str(Path(__file__).parents[1])
 
 from counterturn.actors.inference.engine import use_threads
 from counterturn.cluster.planning.plan import make_plan
-from counterturn.cluster.planning.task_sampler import training_orders
-from counterturn.cluster.rollout.dispatcher import Batches
-from counterturn.cluster.runtime.pools import Pools
+from counterturn.cluster.planning.task_sampler import training_requests
+from counterturn.cluster.rollout.dispatcher import Dispatcher
+from counterturn.cluster.runtime.pools import ActorPools
 from counterturn.cluster.runtime.runtime import start_runtime
-from counterturn.cluster.store.quarantine import Poison
-from counterturn.credit.combine import Combination
+from counterturn.cluster.store.quarantine import TaskQuarantine
+from counterturn.credit.combine import CreditPipeline
 from counterturn.envs import Group
-from counterturn.learner.losses.policy import PPO
+from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.training.sequences import action_texts
 
 from support.flat import flat_backward
@@ -55,8 +55,8 @@ class Peer(TrainerCallback):
         began, engine = time.perf_counter(), self.pools.replicas.actors[0].handle.actor._engine
         engine._model.load_state_dict(trainer.model.state_dict())
         self.wait(engine.sleep())  # Drops the old weights' cache.
-        orders = training_orders(self.plan.recipe, self.plan.train_tasks, len(self.lines) + 1)
-        batch = self.wait(self.player.play(orders, self.plan.limits(evaluating=False)))
+        orders = training_requests(self.plan.recipe, self.plan.train_tasks, len(self.lines) + 1)
+        batch = self.wait(self.player.play(orders, self.plan.rollout_params(evaluating=False)))
         self.batches.append([Group.unpack(own.payload.result()) for own in batch.groups])
         episodes = [episode for group in self.batches[-1] for episode in group.episodes]
         assert len(episodes) == len(prompts)
@@ -90,7 +90,7 @@ def served(recipe, runtime):
     plan = make_plan(recipe, training=False)  # It runs an event loop of its own.
 
     async def serve():
-        pools = Pools(plan, runtime)
+        pools = ActorPools(plan, runtime)
         async with pools.running():
             await pools.whole()
             opened.set_result(pools)
@@ -115,7 +115,7 @@ def trl_steps(plan, micro_batch):
         start_runtime(plan, debug=True) as runtime,
         served(recipe, runtime) as (pools, wait),
     ):
-        peer = Peer(plan, pools, Batches(plan, runtime, pools, Poison()), wait)
+        peer = Peer(plan, pools, Dispatcher(plan, runtime, pools, TaskQuarantine()), wait)
         settings = GRPOConfig(
             out,
             use_cpu=True,
@@ -153,10 +153,10 @@ def compare(name, overrides, micro_batch):
     peer, their_norm = trl_steps(plan, micro_batch)
     theirs, path = peer.lines[1:], plan.recipe.model.path
 
-    our_norm = make_learner(path, Combination({})).step(peer.batches[0], 1, 1).grad_norm
+    our_norm = make_learner(path, CreditPipeline({})).step(peer.batches[0], 1, 1).grad_norm
     assert abs(our_norm / their_norm - 1) < 0.01, f"GRPO's gradient has the norm {our_norm}, and TRL's {their_norm}."
     flat, chat, began = plain_model(path), load_chat(path), time.perf_counter()
-    flat_backward(flat, peer.batches[1], chat, Combination({}), PPO())
+    flat_backward(flat, peer.batches[1], chat, CreditPipeline({}), LossOptions())
     flat_update = (time.perf_counter() - began) / theirs[0]["sampled_tokens"]
 
     def per_token(lines):

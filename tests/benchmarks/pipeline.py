@@ -17,9 +17,9 @@ from unittest import mock
 
 sys.path[0] = str(Path(__file__).parents[1])
 
-from counterturn.actors.inference.engine import SELF_CHECK, Reply
-from counterturn.actors.learner.actor import Report
-from counterturn.actors.rpc.actor import Member
+from counterturn.actors.inference.engine import SELF_CHECK, GenerationOutput
+from counterturn.actors.learner.actor import StepStats
+from counterturn.actors.rpc.actor import PoolActor
 from counterturn.cluster.runtime import learner_group, pools
 
 from support.commands import GAMES
@@ -32,7 +32,7 @@ TOY = ["rollout.groups=2", "rollout.max_turns=2", "steps=2"]
 
 
 def scripted_replica(slots, seconds):
-    class Replica(Member):
+    class Replica(PoolActor):
         """Serves `slots` requests at once, each in `seconds`."""
 
         async def start(self, *_):
@@ -48,9 +48,11 @@ def scripted_replica(slots, seconds):
             return [self.reply(own, first) for own in requests]
 
         def reply(self, request, first):
-            token, count = 40 + request.seed % 50, request.likeliest
-            likeliest = {"top_ids": [[token] * count], "top_logprobs": [[-1.0] * count]} if count else {}
-            return Reply(ids=[token], logprobs=[-1.0], first_version=first, last_version=self.version, **likeliest)
+            token, count = 40 + request.seed % 50, request.top_logprobs
+            top_logprobs = {"top_ids": [[token] * count], "top_logprobs": [[-1.0] * count]} if count else {}
+            return GenerationOutput(
+                ids=[token], logprobs=[-1.0], first_version=first, last_version=self.version, **top_logprobs
+            )
 
         async def receive(self, manifest, version):
             self.version = version
@@ -69,7 +71,7 @@ class Rank:
     def step(self, step, *_):
         time.sleep(LEARNER_SECONDS)
         self.last_step = step
-        return Report(Counter(), Counter(), Counter(), 0.0)
+        return StepStats(Counter(), Counter(), Counter(), 0.0)
 
     def whole_step(self):
         return self.last_step
@@ -89,7 +91,7 @@ def scripted(replica, *overrides, toy=False):
     """Returns the metrics of a run whose replicas and learner only wait. A `toy` run is short, and starts no Ray."""
     plan = demo_plan(f"env.name={GAMES}:Tail", "rollout.group_size=4", *overrides, *TOY * toy)
     as_on_vllm = replace(plan.recipe.rollout, engine="vllm")  # Each episode goes at its own pace.
-    with mock.patch.object(pools, "Replica", replica), mock.patch.object(learner_group, "Rank", Rank):
+    with mock.patch.object(pools, "Replica", replica), mock.patch.object(learner_group, "LearnerActor", Rank):
         lines = timed_steps(replace(plan, recipe=replace(plan.recipe, rollout=as_on_vllm)), in_process=toy)
     assert max(line["lag"] for line in lines) <= plan.placement.max_lag
     # The last steps drain batches that were begun before, with no new ones beside them.

@@ -26,7 +26,7 @@ sys.path[0] = str(Path(__file__).parents[1])
 
 from counterturn.actors.inference.engine import EngineOptions
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
-from counterturn.actors.rpc.lockstep import Wave
+from counterturn.actors.rpc.lockstep import LockstepBatcher
 from counterturn.actors.weight_sync.broadcast import Channel, Rendezvous
 from counterturn.cluster.config.parse import MODELS
 from counterturn.cluster.runtime.local_ray import environment, loopback_only
@@ -36,8 +36,8 @@ from counterturn.learner.model.loading import load_tokenizer, trained_weights
 from counterturn.learner.model.policy import Policy, PolicyOptions
 from counterturn.learner.training.logprobs import score_texts
 from counterturn.learner.training.optimizer import Optimizer, OptimizerOptions
-from counterturn.learner.tree.passes import Trunk
-from counterturn.learner.tree.prefix_tree import Text
+from counterturn.learner.tree.passes import TrainPass
+from counterturn.learner.tree.prefix_tree import TokenSequence
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPE = torch.bfloat16
@@ -86,8 +86,8 @@ class Pair:
     async def update(self):
         """Trains on a piece of prose, sends the weights and compares the checksums."""
         start = self.rng.randrange(len(self.prose) - 32)
-        text = Text.of(self.prose[start : start + 8], self.prose[start + 8 : start + 32])
-        self.policy(Trunk([text])).logprobs.mean().neg().backward()
+        text = TokenSequence.of(self.prose[start : start + 8], self.prose[start + 8 : start + 32])
+        self.policy(TrainPass([text])).logprobs.mean().neg().backward()
         self.optimizer.step(1, 1)
         self.version += 1
         sending = asyncio.to_thread(self.channel.send, self.manifest, self.policy.whole_weights())
@@ -108,7 +108,7 @@ class Pair:
 
 
 def in_one_batch(function):
-    """Makes a target for `Wave` that joins the members' lists, calls `function` once and splits its results."""
+    """Makes a batcher's target that joins the members' lists, calls `function` once and splits its results."""
 
     async def target(lists):
         results = iter(await function([item for own in lists for item in own]))
@@ -123,13 +123,13 @@ async def healthy_checks(pair, runs, updates, temperature, counts, gaps):
     generate = in_one_batch(pair.engine.generate)
     score = in_one_batch(partial(pair.score, temperature=temperature))
 
-    async def one(run, wave, first):
+    async def one(run, batcher, first):
         async def sample(requests):
             counts["repeated"] += len(requests) > 1 and not first
-            return [await wave.call(run, generate, [replace(own, episode=f"run {run}") for own in requests])]
+            return [await batcher.call(run, generate, [replace(own, episode=f"run {run}") for own in requests])]
 
         try:
-            found = await checks[run].run(pair.version, ["The replica"], sample, partial(wave.call, run, score))
+            found = await checks[run].run(pair.version, ["The replica"], sample, partial(batcher.call, run, score))
             gaps.append(found.gaps()[0] / checks[run].tolerance)
             worst_token = np.abs(found.learner - found.sampler)[..., 0].max()
             counts["worst_token_gap"] = max(counts["worst_token_gap"], worst_token)
@@ -138,12 +138,12 @@ async def healthy_checks(pair, runs, updates, temperature, counts, gaps):
             counts["false_stops"] += 1
         finally:
             counts["checks"] += 1
-            wave.leave()
+            batcher.leave()
 
     for update in range(updates):
         await pair.update()
-        wave = Wave(runs)
-        await asyncio.gather(*(one(run, wave, update == 0) for run in range(runs)))
+        batcher = LockstepBatcher(runs)
+        await asyncio.gather(*(one(run, batcher, update == 0) for run in range(runs)))
     print(f"{counts['checks']} checks, {counts['repeated']} repeated, {counts['false_stops']} false stops", flush=True)
 
 

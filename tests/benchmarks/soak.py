@@ -25,7 +25,7 @@ from ray._private.internal_api import get_memory_info_reply, get_state_from_addr
 from counterturn.cluster.monitoring.monitor import Monitor
 from counterturn.cluster.monitoring.prometheus import Exporter
 from counterturn.cluster.runtime.runtime import start_runtime
-from counterturn.cluster.store.control_files import Live
+from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.training.recovery import run_steps
 
@@ -67,7 +67,7 @@ def main():
             *("loss.entropy_bonus=0.01", "eval.every=100", "eval.episodes=16", "checkpoint.every=100"),
         )
         run = RunFolder(Path(folder, "run"))
-        with run.opened(plan.recipe, "train"), Live(run.path).held(), start_runtime(plan) as runtime:
+        with run.opened(plan.recipe, "train"), ControlFiles(run.path).held(), start_runtime(plan) as runtime:
             state = get_state_from_address(ray.get_runtime_context().gcs_address)
 
             def record(line):

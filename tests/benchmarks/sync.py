@@ -18,7 +18,7 @@ import torch
 sys.path[0] = str(Path(__file__).parents[1])
 
 from counterturn.actors.inference.actor import Replica
-from counterturn.actors.learner.actor import Rank
+from counterturn.actors.learner.actor import LearnerActor
 from counterturn.cluster.runtime import learner_group, pools
 from counterturn.cluster.runtime.runtime import start_runtime
 from counterturn.cluster.training.publisher import Publisher
@@ -28,7 +28,7 @@ from support.timing import demo_plan
 ROUNDS = 21
 
 
-class Sender(Rank):
+class Sender(LearnerActor):
     def bare(self, size):
         self.flat = torch.ones(size) if not hasattr(self, "flat") else self.flat
         self._channels["replicas"].broadcast(self.flat).wait()
@@ -42,7 +42,7 @@ class Receiver(Replica):
 
 
 async def measure(plan, runtime, rounds):
-    learner, rollouts = learner_group.Ranks(plan, runtime), pools.Pools(plan, runtime)
+    learner, rollouts = learner_group.LearnerGroup(plan, runtime), pools.ActorPools(plan, runtime)
     async with rollouts.running():
         manifest, _ = await asyncio.gather(learner.start(), rollouts.whole())
         publisher = Publisher(plan, runtime, learner, rollouts, manifest)
@@ -65,7 +65,7 @@ def main():
     plan = demo_plan() if toy else demo_plan("model.path=HuggingFaceTB/SmolLM2-135M-Instruct")
     with (
         mock.patch.object(pools, "Replica", Receiver),
-        mock.patch.object(learner_group, "Rank", Sender),
+        mock.patch.object(learner_group, "LearnerActor", Sender),
         start_runtime(plan) as runtime,
     ):
         print(json.dumps({"sync_over_broadcast": round(asyncio.run(measure(plan, runtime, 1 if toy else ROUNDS)), 3)}))

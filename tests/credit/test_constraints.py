@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterturn.credit import Scored
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.constraints import Constraints
 from counterturn.credit.methods.cvt.rewards import Rewards
 from counterturn.credit.methods.rloo import RLOO
@@ -22,13 +22,13 @@ from support.commands import here, metrics, train
 SILENT = {"unsupported_claim", "skipped_verification"}
 
 
-def spending(*dollars):
+def budget(*dollars):
     return Group(episodes=[episode(turn(costs={"dollars": own})) for own in dollars])
 
 
 def step(method, *ranks, **others):
     """One step as the learner takes it, with a list of groups for each rank. Gives each group's credit."""
-    methods, groups = Combination({**others, "constraints": method}), [group for rank in ranks for group in rank]
+    methods, groups = CreditPipeline({**others, "constraints": method}), [group for rank in ranks for group in rank]
     methods.on_batch([methods.measure(rank) for rank in ranks])
     credits = [methods.credit(group, methods.probes(group), (), ()) for group in groups]
     methods.advance(1, [methods.statistics])
@@ -37,7 +37,7 @@ def step(method, *ranks, **others):
 
 def test_the_example_and_the_new_multiplier_prices_the_centred_cost():
     method = Constraints(rate=1, initial=0.2, limits={"dollars": 0.05})
-    (credit,) = step(method, [spending(0.6, 0.0)])
+    (credit,) = step(method, [budget(0.6, 0.0)])
     assert credit.parts["lambda_dollars"] == pytest.approx([0.45, 0.45])
     assert credit.advantage == pytest.approx([-0.45 * 0.3, 0.45 * 0.3])
     assert method.state()["multipliers"]["dollars"] == pytest.approx(0.45)
@@ -45,7 +45,7 @@ def test_the_example_and_the_new_multiplier_prices_the_centred_cost():
 
 def test_the_mean_is_over_the_episodes_of_the_whole_batch_on_all_ranks():
     long = Group(episodes=[episode(*[turn(costs={"dollars": 0.5})] * 4), episode(turn())])
-    first, tied = step(Constraints(rate=1, limits={"dollars": 0}), [long], [], [spending(1, 1, 1, 1, 1, 1)])
+    first, tied = step(Constraints(rate=1, limits={"dollars": 0}), [long], [], [budget(1, 1, 1, 1, 1, 1)])
     assert first.advantage == pytest.approx([-1] * 4 + [1])
     assert np.nanmean(first.parts["cost_dollars"]) == 1 and not tied.advantage.any()
 
@@ -55,14 +55,14 @@ def test_a_multiplier_follows_its_formula_between_0_and_10(means):
     method, expected = Constraints(rate=3, limits={"dollars": 2}), 0.0
     for mean in means:
         expected = min(10, max(0, expected + 3 * (mean - 2)))
-        assert step(method, [spending(mean)])[0].parts["lambda_dollars"] == pytest.approx([expected])
+        assert step(method, [budget(mean)])[0].parts["lambda_dollars"] == pytest.approx([expected])
 
 
 def test_a_multiplier_moves_once_a_step_and_not_at_all_on_an_empty_batch():
     method = Constraints(rate=1, limits={"dollars": 0})
-    method.on_batch(method.batch_statistics(spending(5)))  # As resampling does.
+    method.on_batch(method.batch_statistics(budget(5)))  # As resampling does.
     assert method.state()["multipliers"]["dollars"] == 0
-    step(method, [spending(1)])
+    step(method, [budget(1)])
     step(method, [])
     assert method.state()["multipliers"]["dollars"] == 1
 
@@ -124,7 +124,7 @@ def test_a_cost_that_is_no_number_stops_the_run(costs):
 
 def test_a_subclasss_cost_needs_a_limit():
     with pytest.raises(InputError, match=r"limits\.turns"):
-        Brief().batch_statistics(spending(1))
+        Brief().batch_statistics(budget(1))
 
 
 @pytest.mark.parametrize(

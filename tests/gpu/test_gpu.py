@@ -13,7 +13,7 @@ import support.checkout  # noqa: F401
 
 # isort: split
 from counterturn.learner.model.policy import Policy, PolicyOptions
-from counterturn.learner.training.work import Work
+from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.tree import kernels, passes
 
 from support.learning import infopo, load_chat, make_learner, random_group
@@ -41,7 +41,7 @@ def test_the_tree_is_as_close_to_float32_as_flat_bfloat16_is(tmp_path, monkeypat
     monkeypatch.setattr(kernels, "kernel_for", lambda *_: kernel)
     path = write_model(tmp_path, **ARCHITECTURES[architecture])
     chat, flat = load_chat(path), plain_model(path).to(device)
-    work = Work(random_group(chat, 5, episodes=6), chat, infopo())
+    work = GroupBatch(random_group(chat, 5, episodes=6), chat, infopo())
     policy = Policy.load(path, device, torch.bfloat16, PolicyOptions(activation_checkpointing=True))
 
     exact = flat_results(flat, work.texts, work.probes)

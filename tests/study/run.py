@@ -1,4 +1,4 @@
-"""What each credit method is worth against GRPO, on small policies. docs/study.md has the results.
+"""What each credit method is worth against GRPO, on small policies. docs/results/study.md has the results.
 
 python tests/study/run.py FOLDER [--table adult.csv]
 

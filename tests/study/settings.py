@@ -18,7 +18,7 @@ FORMS = {
     "ica": ["keep=0.1", "skip_common=false", "idle_relief=true"],
     "cvt": ["pccc.thin=true", "rewards.scale=1", "detector.speech=true"],
 }
-"""The forms that docs/study.md has figures of, which are not the defaults."""
+"""The forms that docs/results/study.md has figures of, which are not the defaults."""
 
 
 def measured(method):

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
 
 from counterturn.actors.inference import actor as replica
 from counterturn.actors.learner import actor as rank
-from counterturn.actors.rollout import worker
+from counterturn.actors.rollout import policy_agent, worker
 from counterturn.actors.sandbox import actor as sandbox
 from counterturn.actors.weight_sync import broadcast
 from counterturn.cluster.cli import main as cli
@@ -76,7 +76,7 @@ def after_each_bucket(moment):
         after(broadcast.Channel, "broadcast", moment)
 
 
-class Rank(rank.Rank):
+class Rank(rank.LearnerActor):
     def start(self, *arguments):
         after_each_bucket("rank_broadcast")
         after(HuggingFaceStorageWriter, "write_data", "rank_checkpoint")
@@ -108,7 +108,7 @@ class Replica(replica.Replica):
 class Worker(worker.Worker):
     async def start(self, *arguments):
         if self._work is None:
-            after(player, "set_context", "worker_turn")
+            after(policy_agent, "set_context", "worker_turn")
         await super().start(*arguments)
 
 
@@ -122,5 +122,5 @@ if __name__ == "__main__":
     from support import faults  # Under the name by which the actors' processes import it.
 
     with mock.patch.multiple(pools, Replica=faults.Replica, Worker=faults.Worker, Sandbox=faults.Sandbox):
-        learner_group.Rank = faults.Rank
+        learner_group.LearnerActor = faults.Rank
         cli.main()

@@ -8,8 +8,8 @@ from PIL import Image
 
 from counterturn.credit.combine import is_scored
 from counterturn.learner.losses.policy import Tokens
-from counterturn.learner.training.work import Work
-from counterturn.learner.tree.prefix_tree import Text
+from counterturn.learner.training.group_batch import GroupBatch
+from counterturn.learner.tree.prefix_tree import TokenSequence
 from counterturn.learner.vision.image_tokens import keys_in
 
 
@@ -37,14 +37,16 @@ def flat_logprobs(model, text, temperature=1.0):
 def turn_logprobs(model, episode, temperature=1.0, chat=None):
     """Each turn's action, in the context that the record says the sampler saw. Images need the `chat`."""
     pairs = zip((chat.marked(episode) if chat else episode).contexts(), episode.turns, strict=True)
-    pictures = chat.sight.pictures(episode.images) if chat else {}
-    texts = (Text(np.array(ids + own.written()), np.array(own.positions(len(ids))), pictures) for ids, own in pairs)
+    pictures = chat.image_processor.pictures(episode.images) if chat else {}
+    texts = (
+        TokenSequence(np.array(ids + own.written()), np.array(own.positions(len(ids))), pictures) for ids, own in pairs
+    )
     return [flat_logprobs(model, text, temperature) for text in texts]
 
 
 def flat_backward(model, groups, chat, methods, loss, temperature=1.0, reference=None):
     """Leaves the gradient of one step in the model, and gives each group's credit by its id."""
-    works = [Work(group, chat, methods) for group in groups if any(map(is_scored, group.episodes))]
+    works = [GroupBatch(group, chat, methods) for group in groups if any(map(is_scored, group.episodes))]
     count = sum(len(turn.action) for work in works for turn in work.turns)
     for work in works:
         every = [flat_distributions(model, text, temperature) for text in work.texts]

@@ -5,12 +5,12 @@ import random
 import torch
 from torch.distributed.tensor import DTensor
 
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.methods.infopo import InfoPO
 from counterturn.envs import Episode, Group, Turn
 from counterturn.envs.core.images import named
 from counterturn.learner.chat.renderer import Chat, set_context
-from counterturn.learner.losses.policy import PPO
+from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.distributed import gather, own_rank
@@ -41,7 +41,7 @@ def random_group(chat, seed, identity=0, episodes=None):
     group, images = Group(episodes=[], id=identity), {}
 
     def shown(messages):
-        if not chat.sight:
+        if not chat.image_processor:
             return messages
         return named(
             [own | {"images": [*map(picture, rng.sample(range(4), rng.randint(0, 2)))]} for own in messages], images
@@ -66,7 +66,7 @@ def random_group(chat, seed, identity=0, episodes=None):
 
 
 def infopo():
-    return Combination({"infopo": InfoPO()})
+    return CreditPipeline({"infopo": InfoPO()})
 
 
 def load_chat(path):
@@ -89,7 +89,7 @@ def make_learner(
     frozen = reference and Policy.load(reference, device, dtype, settings).requires_grad_(False)
     if settings.lora and reference:
         frozen = policy.without_adapter
-    return Learner(policy, load_chat(path), methods or infopo(), settings, loss or PPO(), temperature, frozen)
+    return Learner(policy, load_chat(path), methods or infopo(), settings, loss or LossOptions(), temperature, frozen)
 
 
 def tree_step(learner, groups):

@@ -3,8 +3,8 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from counterturn.learner.model.backbone import towers
-from counterturn.learner.model.loading import sees, whole_config
+from counterturn.learner.model.backbone import vision_modules
+from counterturn.learner.model.loading import is_vlm, whole_config
 from counterturn.learner.model.scratch import fit_tokenizer
 
 CORPUS = ["Is the pet cat? Yes. No. Answer: P1 P2 P3 P4 No information found. hello world"] * 4
@@ -62,9 +62,9 @@ def write_model(folder, architecture="llama", tied=True, template=None, tokenize
 
 
 def plain_model(path):
-    seeing = sees(whole_config(str(path)))
+    seeing = is_vlm(whole_config(str(path)))
     kind = AutoModelForImageTextToText if seeing else AutoModelForCausalLM
     model = kind.from_pretrained(path, dtype=torch.float32).eval()
-    for tower in towers(model) if seeing else ():
+    for tower in vision_modules(model) if seeing else ():
         tower.requires_grad_(False)
     return model

@@ -2,7 +2,7 @@
 
 import torch
 
-from counterturn.learner.tree.passes import Trunk
+from counterturn.learner.tree.passes import TrainPass
 
 from support.flat import flat_logprobs
 
@@ -23,7 +23,7 @@ def flat_results(model, texts, probes, dtype=torch.float32):
 
 def tree_results(policy, texts, probes):
     policy.zero_grad()
-    trunk = Trunk(texts, probes)
+    trunk = TrainPass(texts, probes)
     logprobs = policy(trunk).logprobs
     with torch.no_grad():
         answers = policy(trunk.take_probes()).logprobs

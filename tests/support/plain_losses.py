@@ -8,10 +8,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from counterturn.credit import Credit, Method, standardize
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.envs import Episode, Group, Turn
 from counterturn.learner.chat.renderer import set_context
-from counterturn.learner.losses.policy import PPO
+from counterturn.learner.losses.policy import LossOptions
 
 from support.learning import make_learner
 from support.models import plain_model
@@ -19,16 +19,16 @@ from support.plain_top_m import compare_top_m_and_head
 
 WIDE = {"name": "gspo", "clip_low": 0.03, "clip_high": 0.05}
 LOSSES = {
-    "gspo": PPO(name="gspo"),
-    "gspo-wide": PPO(**WIDE),
-    "gspo-turn": PPO(**WIDE, ratio="turn"),
-    "gspo-mask": PPO(**WIDE, importance="mask", entropy_bonus=0.1),
-    "gspo-constant": PPO(**WIDE, normalizer=16),
-    "ica-gspo": PPO(**WIDE, ratio="turn", tool_weight=0.7, answer_weight=0.2),
-    "ppo-asymmetric": PPO(clip_low=0.05, clip_high=0.1, dual_clip=1.2),
-    "ppo-constant": PPO(normalizer=16),
-    "ppo-kinds": PPO(tool_weight=0.1, answer_weight=0.6),
-    "ppo-mask": PPO(importance="mask"),
+    "gspo": LossOptions(name="gspo"),
+    "gspo-wide": LossOptions(**WIDE),
+    "gspo-turn": LossOptions(**WIDE, ratio="turn"),
+    "gspo-mask": LossOptions(**WIDE, importance="mask", entropy_bonus=0.1),
+    "gspo-constant": LossOptions(**WIDE, normalizer=16),
+    "ica-gspo": LossOptions(**WIDE, ratio="turn", tool_weight=0.7, answer_weight=0.2),
+    "ppo-asymmetric": LossOptions(clip_low=0.05, clip_high=0.1, dual_clip=1.2),
+    "ppo-constant": LossOptions(normalizer=16),
+    "ppo-kinds": LossOptions(tool_weight=0.1, answer_weight=0.6),
+    "ppo-mask": LossOptions(importance="mask"),
 }
 UNIFORM = ("gspo", "gspo-wide", "gspo-turn")
 """GSPO's first form has one advantage for a sequence, and no sampler apart from the learner."""
@@ -155,7 +155,7 @@ def plain_step(path, groups, name, minibatches=2):
 
 def learner_step(path, groups, name, minibatches=2, **options):
     """As `plain_step`."""
-    methods, gradients = Combination({"turn": TurnReward()}), []
+    methods, gradients = CreditPipeline({"turn": TurnReward()}), []
     learner = make_learner(path, methods, loss=LOSSES[name], minibatches=minibatches, **options)
 
     def take(*_):

@@ -7,8 +7,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from counterturn.credit import Credit, Head, Method, standardize
-from counterturn.credit.combine import Combination, without_failures
-from counterturn.learner.losses.policy import PPO
+from counterturn.credit.combine import CreditPipeline, without_failures
+from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.losses.top_m import projected
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.step import Learner, LearnerOptions
@@ -16,7 +16,7 @@ from counterturn.learner.training.step import Learner, LearnerOptions
 from support.learning import load_chat, random_group
 from support.models import plain_model
 
-LOSS = PPO(name="top_m", top=5, radius=0.02, pull=0.7)
+LOSS = LossOptions(name="top_m", top=5, radius=0.02, pull=0.7)
 HEAD = Head(classes=[3, 2], weight=0.4)
 TEMPERATURE = 0.8
 
@@ -63,7 +63,7 @@ def compare_top_m_and_head(path, mine, **options):
     (torch.stack(losses).mean() + HEAD.weight * labelled.mean()).backward()
     expected = {f"model.{name}": own.grad for name, own in model.named_parameters()} | {"heads.weights.0": head.grad}
 
-    methods, settings, found = Combination({"counting": Counting()}), LearnerOptions(**options), {}
+    methods, settings, found = CreditPipeline({"counting": Counting()}), LearnerOptions(**options), {}
     policy = Policy.load(path, "cpu", torch.float32, settings, heads=methods.heads)
     weight = policy.heads.weights[0].detach()
     rank = torch.distributed.get_rank() if settings.sharded else 0

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 
 from counterturn.actors.weight_sync.broadcast import Rendezvous
 from counterturn.cluster.runtime.local_ray import loopback_only
-from counterturn.learner.losses.policy import PPO
+from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
 from counterturn.learner.training.export import export_model
 from counterturn.learner.training.logprobs import score_texts
-from counterturn.learner.tree.prefix_tree import Text
+from counterturn.learner.tree.prefix_tree import TokenSequence
 
 from support.learning import assert_equals_flat, make_learner, random_group, tree_step
 from support.warm import warm
@@ -67,7 +67,7 @@ def reading_rank(rank, paths, folder):
         learner = make_learner(path, ranks=2, reference=reference, **options)
         groups = groups(learner.chat)
         # As the self-check does between steps: a forward pass, on one rank's text, that no backward pass follows.
-        score_texts(learner.policy, [Text.of([1, 2], [3])] * rank, 100)
+        score_texts(learner.policy, [TokenSequence.of([1, 2], [3])] * rank, 100)
         own = [group for group, owner in zip(groups, owners, strict=True) if owner == rank]
         assert_equals_flat(path, learner, groups, *tree_step(learner, own), reference)
 
@@ -92,13 +92,20 @@ def reading_rank(rank, paths, folder):
     for path in paths:
         random_trees(path)
         compare(path, three, [0, 1, 0], token_budget=500)
-    compare(paths[0], three, [1, 1, 1], loss=PPO(kl=0.1), reference=paths[0])
+    compare(paths[0], three, [1, 1, 1], loss=LossOptions(kl=0.1), reference=paths[0])
     compare(paths[0], one_without_probes, [0, 1, 1])
     compare(paths[2], three, [0, 1, 1], cpu_offload=True, activation_checkpointing=True)
 
     for dtype in (torch.bfloat16, torch.float32):  # The first step moves the adapter off zero.
         adapted = make_learner(
-            paths[2], ranks=2, dtype=dtype, lora_rank=4, lr=1e-2, loss=PPO(kl=0.5), reference=paths[2], cpu_offload=True
+            paths[2],
+            ranks=2,
+            dtype=dtype,
+            lora_rank=4,
+            lr=1e-2,
+            loss=LossOptions(kl=0.5),
+            reference=paths[2],
+            cpu_offload=True,
         )
         groups = three(adapted.chat)
         assert adapted.step(groups[rank::2], 1, 1).grad_norm > 0

@@ -12,7 +12,7 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
-from counterturn.actors.inference.engine import EngineOptions, Request
+from counterturn.actors.inference.engine import EngineOptions, GenerationRequest
 from counterturn.actors.inference.vllm.engine import VllmEngine
 from counterturn.actors.weight_sync.broadcast import Channel, Rendezvous
 
@@ -33,7 +33,7 @@ END_TOKENS = range(0, VOCABULARY, 2)
 GENERATION_CONFIG = {"repetition_penalty": 1.5, "top_k": 3, "temperature": 0.3, "eos_token_id": list(END_TOKENS)}
 # The prefix cache holds whole blocks, of 128 tokens on a CPU.
 PROMPT = torch.randint(VOCABULARY, (300,), generator=torch.Generator().manual_seed(0)).tolist()
-REQUEST = Request(episode="episode", prompt=PROMPT, max_tokens=24, stops=(), seed=2**63 - 1)
+REQUEST = GenerationRequest(episode="episode", prompt=PROMPT, max_tokens=24, stops=(), seed=2**63 - 1)
 TOLERANCE = 1e-4
 DEADLINE = 300
 

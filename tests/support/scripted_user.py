@@ -2,15 +2,15 @@
 
 import itertools
 
-from counterturn.envs.core.llm import Line
-from counterturn.envs.core.protocol import LINE
+from counterturn.envs.core.llm import LLMChannel
+from counterturn.envs.core.protocol import LLM_CHANNEL
 
 
-class ScriptedUser(Line):
+class ScriptedUser(LLMChannel):
     def __init__(self, game, *replies):
         super().__init__("", ["user"])
         self.replies, self.heard = itertools.cycle(replies), []
-        setattr(game, LINE, self)
+        setattr(game, LLM_CHANNEL, self)
 
     def complete(self, role, request):
         self.heard.append(request["messages"])

@@ -13,15 +13,15 @@ from tau2_scripts import GOODBYE, call_text, calling, gateway, gold, obliging_us
 
 from counterturn.envs.benchmarks.tau2 import package
 from counterturn.envs.benchmarks.tau2.adapter import Tau2
-from counterturn.envs.core.llm import Line
-from counterturn.envs.core.protocol import LINE
+from counterturn.envs.core.llm import LLMChannel
+from counterturn.envs.core.protocol import LLM_CHANNEL
 
 ODD = [None, True, -1, 0, 1e308, 10**400, "", "nan", "9**9**9**9", "\ud800", [], [[]], [1], {}, {"a": None}, [{}]]
 
 
 def play(url, options, task, texts):
     environment = Tau2(**options)
-    setattr(environment, LINE, Line(url, list(environment.helper_roles())))
+    setattr(environment, LLM_CHANNEL, LLMChannel(url, list(environment.helper_roles())))
     start, steps = environment.reset(task, 0), []
     for text in texts:
         steps.append(environment.step({"role": "assistant", "content": text}))
@@ -90,7 +90,7 @@ def new_bill(options):
         return step.observation[0]["content"]
 
     with helpers(met=True) as url:
-        setattr(environment := Tau2(**options), LINE, Line(url, ["user"]))
+        setattr(environment := Tau2(**options), LLM_CHANNEL, LLMChannel(url, ["user"]))
         environment.reset(0, 0)
         before = json.loads(act("get_customer_by_id"))
         act("refuel_data", line_id=before["line_ids"][0], gb_amount=1)

@@ -8,8 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
 from counterturn.envs.benchmarks.usergym.adapter import UserGym
-from counterturn.envs.core.llm import Line
-from counterturn.envs.core.protocol import LINE
+from counterturn.envs.core.llm import LLMChannel
+from counterturn.envs.core.protocol import LLM_CHANNEL
 
 FUNCTIONS = [
     {"id": f"f{n}", "rule": f"a + b + c + d + {n}", "test_case": [1, 2, 3, 4], "expected_result": 10 + n}
@@ -105,7 +105,7 @@ def install_stand_ins(monkeypatch, folder):
         setattr(module, maker.__name__, maker)
 
 
-class ScriptedLine(Line):
+class ScriptedLine(LLMChannel):
     """Answers in place of the gateway. `reply(prompt)` gives the text."""
 
     def __init__(self, reply, roles):
@@ -120,7 +120,7 @@ class ScriptedLine(Line):
 def begun(reply=None, task=0, seed=0, **keys):
     """An environment after `reset`, its first messages, and the prompts that its helper LLM gets."""
     environment = UserGym(**keys)
-    setattr(environment, LINE, line := ScriptedLine(reply, environment.helper_roles()))
+    setattr(environment, LLM_CHANNEL, line := ScriptedLine(reply, environment.helper_roles()))
     return environment, environment.reset(task, seed), line.prompts
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
 
-from counterturn.actors.inference.engine import Reply
-from counterturn.actors.rollout.group import Order
-from counterturn.actors.rollout.policy_agent import Limits
+from counterturn.actors.inference.engine import GenerationOutput
+from counterturn.actors.rollout.group import GroupRequest
+from counterturn.actors.rollout.policy_agent import RolloutParams
 from counterturn.actors.rollout.worker import Worker
 from counterturn.actors.rpc import registry
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
@@ -88,7 +88,7 @@ def _replica(chat, reads, script):
             (action,) = random.Random(request.seed).choices(list(options), options.values())
         ids = chat.encode(action)
         logprobs = [math.log(options[action])] + [0.0] * (len(ids) - 1)
-        return Reply(ids=ids, logprobs=logprobs, first_version=0, last_version=0)
+        return GenerationOutput(ids=ids, logprobs=logprobs, first_version=0, last_version=0)
 
     async def generate(requests):
         return list(map(reply, requests))
@@ -112,19 +112,19 @@ def play(model, method, groups, scorers=None, *, lockstep=True, game=None, scrip
         pools = {"sandboxes": {"0": sandbox}, "scorers": scorer, "learned_scorers": scorer}
         for pool, reads in [("replicas", CURRENT), ("frozen", FROZEN)]:
             pools[pool] = {"0": _replica(worker.chat, reads, script)}
-        await worker.use(registry.Listing(1, pools))
-        limits = Limits(max_tokens=20, max_turns=3, max_context=10**5, branch_tokens=10**6)
-        played, tallies = [], []
+        await worker.use(registry.Endpoints(1, pools))
+        limits = RolloutParams(max_tokens=20, max_turns=3, max_context=10**5, branch_tokens=10**6)
+        played, group_stats = [], []
         for first in range(0, groups, 10):
             numbers = range(first, min(groups, first + 10))
-            orders = [Order(id=number, task=0, seed=0, sampling_seed=number, size=size) for number in numbers]
+            orders = [GroupRequest(id=number, task=0, seed=0, sampling_seed=number, size=size) for number in numbers]
             own, *packed = await asyncio.wait_for(worker.play(orders, limits, "first"), 300)
-            played, tallies = played + list(map(Group.unpack, packed)), tallies + own
+            played, group_stats = played + list(map(Group.unpack, packed)), group_stats + own
         await sandbox.close()
-        return played, tallies
+        return played, group_stats
 
     def direct(member):
         return SimpleNamespace(call=lambda name, argument: getattr(member, name)(argument))
 
-    with mock.patch.object(registry, "Courier", direct):
+    with mock.patch.object(registry, "BatchedRpcClient", direct):
         return asyncio.run(run())

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.methods.infopo import InfoPO
 from counterturn.envs import Episode, Group, Turn
 from counterturn.learner.chat.renderer import Chat, set_context
-from counterturn.learner.training.work import Work
-from counterturn.learner.tree.passes import Trunk
+from counterturn.learner.training.group_batch import GroupBatch
+from counterturn.learner.tree.passes import TrainPass
 
 from support.learning import user
 from support.models import write_model
@@ -35,7 +35,7 @@ def write_random_model(folder, vocabulary=4096, **sizes):
 
 
 def with_infopo():
-    return Combination({"infopo": InfoPO(placeholder=PLACEHOLDER)})
+    return CreditPipeline({"infopo": InfoPO(placeholder=PLACEHOLDER)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +84,6 @@ def step_flops(model, chat, group):
         attention = 2 * len(layers) * config.num_attention_heads * config.head_dim * pairs
         return 2 * (linear + attention + model.lm_head.weight.numel() * len(own.rows))
 
-    work = Work(group, chat, with_infopo())
-    trunk = Trunk(work.texts, work.probes)
+    work = GroupBatch(group, chat, with_infopo())
+    trunk = TrainPass(work.texts, work.probes)
     return 3 * forward(trunk) + forward(trunk.take_probes())

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from counterturn.actors.inference.engine import Reply, Request
+from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
 from counterturn.actors.inference.hf.kv_cache import Prefix, Rows
 from counterturn.learner.vision.image_tokens import Pictures
 
 
-def _distribution(logits: Tensor, settings: Request) -> Tensor:
+def _distribution(logits: Tensor, settings: GenerationRequest) -> Tensor:
     if settings.temperature == 0:
         return torch.full_like(logits, -torch.inf).scatter_(1, logits.argmax(-1, keepdim=True), 0.0)
     logits = logits / settings.temperature
@@ -25,7 +25,7 @@ def _distribution(logits: Tensor, settings: Request) -> Tensor:
     return logits.log_softmax(-1)
 
 
-def sample(logits: Tensor, settings: Request, uniforms: Sequence[float]) -> tuple[list[int], Tensor]:
+def sample(logits: Tensor, settings: GenerationRequest, uniforms: Sequence[float]) -> tuple[list[int], Tensor]:
     """Each row's token and log-probabilities. The token is the inverse of its distribution at its own random number."""
     logprobs = _distribution(logits, settings)
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
@@ -34,8 +34,8 @@ def sample(logits: Tensor, settings: Request, uniforms: Sequence[float]) -> tupl
 
 
 def decode(
-    model: Any, requests: Sequence[Request], prefixes: Sequence[Prefix], pictures: Pictures, version: int
-) -> list[tuple[Reply, Prefix]]:
+    model: Any, requests: Sequence[GenerationRequest], prefixes: Sequence[Prefix], pictures: Pictures, version: int
+) -> list[tuple[GenerationOutput, Prefix]]:
     """Each request's reply and longer prefix. All share the first one's sampling settings."""
     # Requests whose tokens are the same so far share a row, and so does what they leave in the cache.
     alike: dict[tuple[int, ...], list[int]] = {}
@@ -47,7 +47,7 @@ def decode(
     rows = Rows([prefixes[first] for first, *_ in members], len(requests), growth, pictures)
 
     generators = [np.random.default_rng(request.seed) for request in requests]
-    replies = [Reply(ids=[], logprobs=[], first_version=version, last_version=version) for _ in requests]
+    replies = [GenerationOutput(ids=[], logprobs=[], first_version=version, last_version=version) for _ in requests]
     ids = [reply.ids for reply in replies]
     after: dict[int, Prefix] = {}
     while members:
@@ -61,8 +61,8 @@ def decode(
         for index, token, logprob in zip(live, tokens, logprobs[range(len(live)), tokens].tolist(), strict=True):
             ids[index].append(token)
             replies[index].logprobs.append(logprob)
-        if requests[0].likeliest:
-            top = logprobs.topk(min(requests[0].likeliest, logits.shape[1]))
+        if requests[0].top_logprobs:
+            top = logprobs.topk(min(requests[0].top_logprobs, logits.shape[1]))
             for index, values, indices in zip(live, top.values.tolist(), top.indices.tolist(), strict=True):
                 replies[index].top_ids.append(indices)
                 replies[index].top_logprobs.append(values)

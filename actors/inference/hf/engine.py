@@ -8,13 +8,13 @@ from typing import TypeVar
 
 import torch
 
-from counterturn.actors.inference.engine import EngineOptions, Reply, Request, use_threads
+from counterturn.actors.inference.engine import EngineOptions, GenerationOutput, GenerationRequest, use_threads
 from counterturn.actors.inference.hf.decoding import decode
 from counterturn.actors.inference.hf.kv_cache import Prefix, prefill
 from counterturn.actors.weight_sync.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous, checksum
 from counterturn.learner.model.loading import load_model, load_sight, trained_weights
 from counterturn.learner.tree.prefix_tree import shared_length
-from counterturn.learner.vision.image_tokens import Picture, Pictures
+from counterturn.learner.vision.image_tokens import ImageInput, Pictures
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class EmbeddedEngine:
             (one_token,) = prefill(self._model, [[0, 0]], {})
         self._bytes_per_token, self._bytes_per_row = one_token.stem.nbytes, one_token.states.nbytes
         self._sight = load_sight(options.path, options.images)
-        self._encoded: dict[int, Picture] = {}
+        self._encoded: dict[int, ImageInput] = {}
         """The latest pictures last. They outlast an update, since the image encoder is not trained."""
         self._size = model.num_parameters()
         self._version, self._whole, self._updated = 0, True, asyncio.Event()
@@ -49,7 +49,7 @@ class EmbeddedEngine:
         # One thread does all the work, so weights change between batches and never under one.
         self._thread = ThreadPoolExecutor(1, initializer=use_threads, initargs=(1,))
 
-    async def generate(self, requests: Sequence[Request]) -> list[Reply]:
+    async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationOutput]:
         return [reply for batch in self._batches(requests) for reply in await self._on_whole_weights(batch)]
 
     async def join(self, rendezvous: Rendezvous, rank: int) -> None:
@@ -76,15 +76,15 @@ class EmbeddedEngine:
     async def _run(self, function: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
-    async def _on_whole_weights(self, batch: list[Request]) -> list[Reply]:
+    async def _on_whole_weights(self, batch: list[GenerationRequest]) -> list[GenerationOutput]:
         while True:
             updated = self._updated
             if replies := await self._run(lambda: self._generate(batch) if self._whole else []):
                 return replies
             await updated.wait()
 
-    def _batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
-        batch: list[Request] = []
+    def _batches(self, requests: Sequence[GenerationRequest]) -> Iterator[list[GenerationRequest]]:
+        batch: list[GenerationRequest] = []
         longest = 0
         for request in requests:
             length = len(request.prompt) + request.max_tokens
@@ -98,7 +98,7 @@ class EmbeddedEngine:
             yield batch
 
     @torch.inference_mode()
-    def _generate(self, requests: list[Request]) -> list[Reply]:
+    def _generate(self, requests: list[GenerationRequest]) -> list[GenerationOutput]:
         known = [self._recall(request) for request in requests]
         unknown = [request.prompt for request, prefix in zip(requests, known, strict=True) if prefix is None]
         pictures = self._pictures(requests)
@@ -115,7 +115,7 @@ class EmbeddedEngine:
         cached = (len(prefix.ids) if prefix else 0 for prefix in known)
         return [replace(reply, cached_tokens=count) for (reply, _), count in zip(results, cached, strict=True)]
 
-    def _pictures(self, requests: list[Request]) -> Pictures:
+    def _pictures(self, requests: list[GenerationRequest]) -> Pictures:
         if not self._sight:
             return {}
         pictures = self._sight.pictures({name: own for request in requests for name, own in request.images.items()})
@@ -129,7 +129,7 @@ class EmbeddedEngine:
     def _use_threads_for(self, tokens: int) -> None:
         use_threads(min(self._options.threads, 1 + tokens * self._size // PRODUCTS_PER_THREAD))
 
-    def _recall(self, request: Request) -> Prefix | None:
+    def _recall(self, request: GenerationRequest) -> Prefix | None:
         """What this prompt begins with, of the last turn of the episode or else of its parent."""
         prefix = self._forget(request.episode) or self._prefixes.get(request.parent)
         return prefix and prefix.cut(shared_length(prefix.ids, request.prompt[:-1]))
@@ -149,5 +149,5 @@ class EmbeddedEngine:
         return (sum(sums.values()) + checksum(missed)) % CHECKSUMS
 
 
-def _settings(request: Request) -> tuple[float, ...]:
-    return request.temperature, request.top_k, request.top_p, request.likeliest, bool(request.forced)
+def _settings(request: GenerationRequest) -> tuple[float, ...]:
+    return request.temperature, request.top_k, request.top_p, request.top_logprobs, bool(request.forced)

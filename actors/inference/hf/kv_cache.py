@@ -10,8 +10,8 @@ from torch import Tensor
 
 from counterturn.learner.model.backbone import last_hidden
 from counterturn.learner.tree.layout import Recurrence
-from counterturn.learner.tree.passes import FILLER, Trunk
-from counterturn.learner.tree.prefix_tree import ROOT, Text
+from counterturn.learner.tree.passes import FILLER, TrainPass
+from counterturn.learner.tree.prefix_tree import ROOT, TokenSequence
 from counterturn.learner.vision.image_tokens import Pictures, savings
 
 WIDEST = 128
@@ -50,7 +50,9 @@ def prefill(model: Any, prompts: Sequence[list[int]], pictures: Pictures) -> lis
     """Computes all but the last token of each prompt, as a tree."""
     distinct = list(dict.fromkeys(map(tuple, prompts)))
     # The filler gives the model a token even where no prompt has more than its last.
-    trunk = Trunk([*(replace(Text.of(prompt, []), pictures=pictures) for prompt in distinct), FILLER], keep=True)
+    trunk = TrainPass(
+        [*(replace(TokenSequence.of(prompt, []), pictures=pictures) for prompt in distinct), FILLER], keep=True
+    )
     last_hidden(model, trunk.tokens[None], trunk.rotary[None], pictures, trunk)
     memory = torch.stack([torch.cat(layer) for layer in trunk.memory.values()])
     prefixes = {}

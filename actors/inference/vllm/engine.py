@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 from transformers import AutoConfig
 
-from counterturn.actors.inference.engine import EngineOptions, Reply, Request
+from counterturn.actors.inference.engine import EngineOptions, GenerationOutput, GenerationRequest
 from counterturn.actors.inference.vllm.adapters import Adapters, lora_arguments
 from counterturn.actors.inference.vllm.images import ImagePrompts, image_arguments
 from counterturn.actors.inference.vllm.watchdog import Watchdog
@@ -77,10 +77,10 @@ class VllmEngine:
         config = AutoConfig.from_pretrained(name, revision=revision)
         if on_cpu:
             _import_architectures(config.architectures or ())
-        sight = load_sight(options.path, options.images)
+        image_processor = load_sight(options.path, options.images)
         # Where the learner loads a language model alone, vLLM keeps it under another name.
-        blinded = hasattr(config, "vision_config") and not sight
-        self._options, self._body = options, "model.language_model." if blinded else "model."
+        text_only = hasattr(config, "vision_config") and not image_processor
+        self._options, self._body = options, "model.language_model." if text_only else "model."
         recurrent = "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
         arguments = AsyncEngineArgs(
             model=name,
@@ -89,14 +89,14 @@ class VllmEngine:
             dtype=str(options.dtype).removeprefix("torch."),
             max_model_len=options.max_context,
             max_num_seqs=RECURRENT_REQUESTS if recurrent else None,
-            skip_tokenizer_init=not sight,  # It sizes its buffers for images with the whole processor.
+            skip_tokenizer_init=not image_processor,  # It sizes its buffers for images with the whole processor.
             generation_config="vllm",
             logprobs_mode="processed_logprobs",
             enable_prefix_caching=True,
             enforce_eager=on_cpu,
             max_logprobs=MOST_TOP,
-            language_model_only=blinded,
-            **(image_arguments(options.images) if sight else {}),
+            language_model_only=text_only,
+            **(image_arguments(options.images) if image_processor else {}),
             tensor_parallel_size=options.tensor_parallel,
             distributed_executor_backend="mp" if options.tensor_parallel > 1 else None,
             gpu_memory_utilization=options.gpu_memory,
@@ -118,7 +118,7 @@ class VllmEngine:
         processes = [*(psutil.Process(child.pid) for child in self._children), *self._workers]
         self._watchdog = Watchdog(self._llm.is_paused, processes, options.patience)
         self._adapters = Adapters(self._llm, options.lora, options.path) if options.lora else None
-        self._images = ImagePrompts(self._llm, sight, options.dtype) if sight else None
+        self._images = ImagePrompts(self._llm, image_processor, options.dtype) if image_processor else None
         self._version = 0
         self._updates = 0
         self._serving = asyncio.Event()
@@ -128,10 +128,10 @@ class VllmEngine:
     def dead(self) -> bool:
         return bool(self._llm.errored)
 
-    async def generate(self, requests: Sequence[Request]) -> list[Reply]:
+    async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationOutput]:
         return await asyncio.gather(*map(self._reply, requests))
 
-    async def _reply(self, request: Request) -> Reply:
+    async def _reply(self, request: GenerationRequest) -> GenerationOutput:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         sampling = SamplingParams(
@@ -142,7 +142,7 @@ class VllmEngine:
             temperature=request.temperature,
             top_k=request.top_k,
             top_p=request.top_p,
-            logprobs=None if request.forced else request.likeliest,  # beside the sampled token
+            logprobs=None if request.forced else request.top_logprobs,  # beside the sampled token
             # The last forced token stays out of the prompt, which might otherwise leave no room for a reply.
             logprob_token_ids=list(request.forced[-1:]) or None,
             prompt_logprobs=0 if request.forced else None,
@@ -158,7 +158,7 @@ class VllmEngine:
         if completion.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a reply in episode {request.episode} with {completion.finish_reason!r}.")
         last_version = first_version if self._adapters else self._version
-        reply = Reply(
+        reply = GenerationOutput(
             ids=list(completion.token_ids),
             logprobs=[],
             first_version=first_version,
@@ -167,7 +167,7 @@ class VllmEngine:
         )
         return _forced(reply, request, output) if request.forced else _drawn(reply, request, completion.logprobs)
 
-    async def _output(self, request: Request, sampling: Any, resend: bool = False) -> Any:
+    async def _output(self, request: GenerationRequest, sampling: Any, resend: bool = False) -> Any:
         from vllm.inputs import tokens_input
 
         # A version's number can come again with other weights, so the salt also counts updates.
@@ -245,9 +245,11 @@ class VllmEngine:
             self._adapters.close()
 
 
-def _drawn(reply: Reply, request: Request, told: Any) -> Reply:
+def _drawn(reply: GenerationOutput, request: GenerationRequest, told: Any) -> GenerationOutput:
     """Each place in `told` has the sampled token first, and then the likeliest."""
-    places = [slice(start + 1, start + 1 + request.likeliest) for start in told.start_indices if request.likeliest]
+    places = [
+        slice(start + 1, start + 1 + request.top_logprobs) for start in told.start_indices if request.top_logprobs
+    ]
     return replace(
         reply,
         # At temperature 0 the token was certain, though vLLM reports its chance at 1.
@@ -257,7 +259,7 @@ def _drawn(reply: Reply, request: Request, told: Any) -> Reply:
     )
 
 
-def _forced(reply: Reply, request: Request, output: Any) -> Reply:
+def _forced(reply: GenerationOutput, request: GenerationRequest, output: Any) -> GenerationOutput:
     places = [*map(output.prompt_logprobs.__getitem__, range(len(request.prompt), len(output.prompt_logprobs)))]
     pairs = zip([*places, output.outputs[0].logprobs[0]], request.forced, strict=True)
     return replace(reply, ids=list(request.forced), logprobs=[place[token].logprob for place, token in pairs])

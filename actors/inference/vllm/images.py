@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from counterturn.actors.inference.engine import Request
+from counterturn.actors.inference.engine import GenerationRequest
 from counterturn.learner.vision.image_tokens import read_marks
-from counterturn.learner.vision.processor import Shown, Sight
+from counterturn.learner.vision.processor import ImageProcessor, ProcessedImage
 
 
 def image_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,13 +21,13 @@ def image_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class ImagePrompts:
-    def __init__(self, llm: Any, sight: Sight, dtype: torch.dtype) -> None:
-        self._sight, self._dtype = sight, dtype
+    def __init__(self, llm: Any, image_processor: ImageProcessor, dtype: torch.dtype) -> None:
+        self._sight, self._dtype = image_processor, dtype
         self._sent = llm.renderer.mm_processor_cache
         """vLLM's own account of the pixels that its engine still holds."""
         self._preparing = asyncio.Lock()
 
-    async def prompt(self, request: Request, salt: str, resend: bool) -> Any:
+    async def prompt(self, request: GenerationRequest, salt: str, resend: bool) -> Any:
         from vllm.inputs import mm_input
         from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 
@@ -46,7 +46,7 @@ class ImagePrompts:
             cache_salt=salt,
         )
 
-    async def _item(self, picture: Shown, resend: bool) -> Any:
+    async def _item(self, picture: ProcessedImage, resend: bool) -> Any:
         """None for an image that the engine has."""
         async with self._preparing:  # A group's episodes ask for the same page at once.
             if self._sent and self._sent.is_cached_item(picture.name) and not resend:
@@ -57,7 +57,7 @@ class ImagePrompts:
                 self._sent.get_and_update_item((item, []), picture.name)
             return item
 
-    def _fields(self, picture: Shown) -> Any:
+    def _fields(self, picture: ProcessedImage) -> Any:
         from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems
 
         fields = picture.pixels()

@@ -1,5 +1,6 @@
 """The commands that start, check and steer a run."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +19,8 @@ from counterturn.cluster.cli.commands.arguments import (
     read_recipe,
     results,
 )
-from counterturn.cluster.console import warn
+
+logger = logging.getLogger(__name__)
 
 app = typer.Typer()
 
@@ -117,7 +119,7 @@ def check(
 
             result = check_recipe(read_recipe(recipe, overrides), address, live=live, conformance=conformance)
         for warning in result["warnings"]:
-            warn(warning)
+            logger.warning(warning)
         emit(result)
 
 

@@ -1,14 +1,16 @@
 """The command that shows a run in a browser."""
 
 import ipaddress
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from counterturn.cluster.cli.commands.arguments import Json, results
-from counterturn.cluster.console import warn
 from counterturn.envs.core.errors import InputError, require, suggest
+
+logger = logging.getLogger(__name__)
 
 app = typer.Typer()
 
@@ -57,7 +59,7 @@ def view(
         )
         listener, url = listen(host, port)
         if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            warn(f"Whoever reaches {url} can read this run's episodes.")
+            logger.warning(f"Whoever reaches {url} can read this run's episodes.")
         emit({"url": url})
         web.run_app(application(run, host), sock=listener, print=None, shutdown_timeout=1)
 

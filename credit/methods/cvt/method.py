@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from counterturn.credit.constraints import Constraints, Limits
+from counterturn.credit.constraints import Constraints, CostLimits
 from counterturn.credit.core.examiner import Examiner, Scorer, ScorerLesson
 from counterturn.credit.core.model_name import ModelName
 from counterturn.credit.core.protocol import Credit, Head, Method, Requirement, Scored
@@ -35,7 +35,7 @@ class CVT(Method):
     verifier: Verifier = field(default_factory=Verifier)
     detector: Detector = field(default_factory=Detector)
     belief: Belief = field(default_factory=Belief)
-    constraints: Limits = field(default_factory=Limits)
+    constraints: CostLimits = field(default_factory=CostLimits)
 
     def __post_init__(self) -> None:
         self._constraints = Constraints(**vars(self.constraints), verifier=self.verifier, detector=self.detector)

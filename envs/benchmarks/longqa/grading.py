@@ -1,4 +1,4 @@
-"""How an answer is scored. docs/longqa.md says which metrics are a benchmark's own."""
+"""How an answer is scored. docs/benchmarks/longqa.md says which metrics are a benchmark's own."""
 
 import re
 import string

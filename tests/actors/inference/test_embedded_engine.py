@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from counterturn.actors.inference.engine import EngineOptions, Request
+from counterturn.actors.inference.engine import EngineOptions, GenerationRequest
 from counterturn.actors.inference.hf import engine as embedded_engine
 from counterturn.actors.inference.hf import kv_cache
 from counterturn.actors.inference.hf.decoding import sample
@@ -16,7 +16,7 @@ from counterturn.actors.weight_sync import broadcast
 from counterturn.actors.weight_sync.broadcast import Channel, Rendezvous
 from counterturn.cluster.runtime.local_ray import environment, loopback_only
 from counterturn.learner.model.lm_head import score_tokens
-from counterturn.learner.tree.prefix_tree import Text
+from counterturn.learner.tree.prefix_tree import TokenSequence
 
 from support.flat import flat_logprobs
 from support.models import ARCHITECTURES, plain_model, write_model
@@ -27,11 +27,11 @@ def make_engine(path):
 
 
 def request(prompt, episode="e", **settings):
-    return Request(episode=episode, prompt=prompt, **{"max_tokens": 12, "stops": (), "seed": 0} | settings)
+    return GenerationRequest(episode=episode, prompt=prompt, **{"max_tokens": 12, "stops": (), "seed": 0} | settings)
 
 
 def assert_plain(model, asked, reply):
-    expected = flat_logprobs(model, Text.of(asked.prompt, reply.ids), asked.temperature)
+    expected = flat_logprobs(model, TokenSequence.of(asked.prompt, reply.ids), asked.temperature)
     assert reply.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
 
 
@@ -99,7 +99,9 @@ def test_large_keys_in_bfloat16_give_the_logprobs_of_plain_transformers(tmp_path
     asked = request(list(range(40)), max_tokens=60)
     (reply,) = asyncio.run(EmbeddedEngine(options).generate([asked]))
     plain = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
-    assert (flat_logprobs(plain, Text.of(asked.prompt, reply.ids)) - torch.tensor(reply.logprobs)).abs().mean() < 0.04
+    assert (
+        flat_logprobs(plain, TokenSequence.of(asked.prompt, reply.ids)) - torch.tensor(reply.logprobs)
+    ).abs().mean() < 0.04
 
 
 def test_fault_3_new_requests_see_new_weights_and_those_in_flight_finish(tiny, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import torch
 from counterturn.actors.inference.vllm.engine import CPU_ENVIRONMENT, ENVIRONMENT
 from counterturn.envs import Episode
 from counterturn.envs.core.images import named
-from counterturn.learner.tree.prefix_tree import Text
+from counterturn.learner.tree.prefix_tree import TokenSequence
 
 from support.flat import flat_distributions
 from support.learning import load_chat, user
@@ -38,14 +38,14 @@ def test_images_likeliest_tokens_and_forced_replies_agree_before_and_after_an_up
         messages = [user("hello") | {"images": [*map(picture, numbers)]}, user("hello world " * 80)]
         episode.prompt = named(messages, episode.images)
         prompt = chat.next_context(episode, [])
-        return replace(REQUEST, prompt=prompt, images=episode.images, max_tokens=5, likeliest=3)
+        return replace(REQUEST, prompt=prompt, images=episode.images, max_tokens=5, top_logprobs=3)
 
     def check(asked):
         [reply] = replica.generate(asked)
-        text = replace(Text.of(asked.prompt, reply.ids), pictures=chat.sight.pictures(asked.images))
+        text = replace(TokenSequence.of(asked.prompt, reply.ids), pictures=chat.image_processor.pictures(asked.images))
         expected = flat_distributions(replica.model, text)
         assert reply.logprobs == pytest.approx(expected[range(5), reply.ids].tolist(), abs=TOLERANCE)
-        assert reply.top_ids == expected.topk(asked.likeliest).indices.tolist()[: len(reply.top_ids)]
+        assert reply.top_ids == expected.topk(asked.top_logprobs).indices.tolist()[: len(reply.top_ids)]
         return reply, expected
 
     with running(tmp_path, None) as replica:
@@ -53,7 +53,7 @@ def test_images_likeliest_tokens_and_forced_replies_agree_before_and_after_an_up
         other, expected = check(request(2, 1))  # The same tokens.
         assert other.logprobs != pytest.approx(first.logprobs, abs=TOLERANCE)
         torch.testing.assert_close(torch.tensor(other.top_logprobs), expected.topk(3).values, atol=TOLERANCE, rtol=0)
-        assert check(replace(request(1), likeliest=0, forced=[9, 8, 7, 6, 5]))[0].ids == [9, 8, 7, 6, 5]
+        assert check(replace(request(1), top_logprobs=0, forced=[9, 8, 7, 6, 5]))[0].ids == [9, 8, 7, 6, 5]
         full = replace(REQUEST, prompt=[5] * 4091, max_tokens=5, forced=[9, 8, 7, 6, 5])  # It fills the context.
         assert replica.gap(full, *replica.generate(full)) < TOLERANCE
 

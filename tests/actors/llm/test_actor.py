@@ -10,9 +10,9 @@ import pytest
 from aiohttp import web
 
 from counterturn.actors.llm import rate_limits
-from counterturn.actors.llm.actor import Helper
-from counterturn.actors.llm.protocol import Question
-from counterturn.actors.llm.roles import Cast, Role
+from counterturn.actors.llm.actor import LLMServer
+from counterturn.actors.llm.protocol import ChatRequest
+from counterturn.actors.llm.roles import Role, RoleGroup
 from counterturn.actors.sandbox.llm_gateway import Gateway
 from counterturn.cluster.config.llm_section import engine_options
 from counterturn.cluster.config.parse import MODELS
@@ -32,8 +32,8 @@ def short_pauses(monkeypatch):
 
 @contextlib.asynccontextmanager
 async def playing(**keys):
-    actor, role = Helper(), Role(**{"model": "scripted"} | keys)
-    await actor.start(cast := Cast({"llm.user": role}), engine_options(cast, "cpu", 1))
+    actor, role = LLMServer(), Role(**{"model": "scripted"} | keys)
+    await actor.start(cast := RoleGroup({"llm.user": role}), engine_options(cast, "cpu", 1))
     try:
         yield actor
     finally:
@@ -41,7 +41,7 @@ async def playing(**keys):
 
 
 def question(seed=0, wants_json=False, **request):
-    return Question(
+    return ChatRequest(
         role="llm.user", request={"messages": HELLO} | request, episode="e", seed=seed, wants_json=wants_json
     )
 

@@ -8,13 +8,13 @@ import pytest
 from aiohttp import web
 
 from counterturn.actors.llm import rate_limits
-from counterturn.actors.llm.actor import Helper
+from counterturn.actors.llm.actor import LLMServer
 from counterturn.actors.llm.openai import UrlModel
-from counterturn.actors.llm.protocol import Question
-from counterturn.actors.llm.roles import Cast, Role
+from counterturn.actors.llm.protocol import ChatRequest
+from counterturn.actors.llm.roles import Role, RoleGroup
 from counterturn.actors.sandbox.llm_gateway import Gateway
 from counterturn.envs.core.errors import HelperError, UnusableReply
-from counterturn.envs.core.llm import Line
+from counterturn.envs.core.llm import LLMChannel
 
 from support.simulators import simulator
 
@@ -54,8 +54,12 @@ def served(monkeypatch):
             return server(body, clock.now)
 
         async def main():
-            await (helper := Helper()).start(Cast({"llm.user": Role(model="m", url="http://localhost", **keys)}), None)
-            question = Question(role="llm.user", request={"messages": MESSAGES} | (request or {}), episode="", seed=0)
+            await (helper := LLMServer()).start(
+                RoleGroup({"llm.user": Role(model="m", url="http://localhost", **keys)}), None
+            )
+            question = ChatRequest(
+                role="llm.user", request={"messages": MESSAGES} | (request or {}), episode="", seed=0
+            )
             try:
                 if scenario:
                     return await scenario(helper, question)
@@ -230,9 +234,9 @@ def test_what_a_policys_text_can_cause_is_an_unusable_reply(served, response):
 
 def test_an_error_in_a_200_is_read_and_an_unusable_reply_keeps_its_class_over_http(monkeypatch):
     async def run():
-        await (helper := Helper()).start(Cast({"llm.user": Role(model="m", url=server.url, retries=0)}), None)
+        await (helper := LLMServer()).start(RoleGroup({"llm.user": Role(model="m", url=server.url, retries=0)}), None)
         await (gateway := Gateway(["llm.user"], helper.complete)).open()
-        line = Line(gateway.connect("", 0, False).url, ["user"])
+        line = LLMChannel(gateway.connect("", 0, False).url, ["user"])
         for _ in range(2):
             with pytest.raises(UnusableReply, match="was empty"):
                 await line.complete_async("user", {"messages": MESSAGES})

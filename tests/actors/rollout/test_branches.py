@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from counterturn.actors.inference.engine import Reply
-from counterturn.actors.rollout.group import Order
-from counterturn.actors.rollout.policy_agent import Limits
+from counterturn.actors.inference.engine import GenerationOutput
+from counterturn.actors.rollout.group import GroupRequest
+from counterturn.actors.rollout.policy_agent import RolloutParams
 from counterturn.actors.rollout.worker import Worker
 from counterturn.actors.rpc import registry
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.envs.core.episode import Group
 from counterturn.envs.hosting.plugins import Plugin
 from counterturn.learner.model.loading import ModelOptions
@@ -36,7 +36,7 @@ def play(tiny, monkeypatch):
     def direct(member):
         return SimpleNamespace(call=lambda method, argument: getattr(member, method)(argument))
 
-    monkeypatch.setattr(registry, "Courier", direct)
+    monkeypatch.setattr(registry, "BatchedRpcClient", direct)
 
     def play(kind, method, budget=10**6, groups=1, lockstep=False, before=None, script=None):
         """Gives the groups and their tallies."""
@@ -50,16 +50,19 @@ def play(tiny, monkeypatch):
                 if before:
                     await before(requests)
                 ids = map(worker.chat.encode, map(script or pin, requests))
-                return [Reply(ids=own, logprobs=[-1.0] * len(own), first_version=0, last_version=0) for own in ids]
+                return [
+                    GenerationOutput(ids=own, logprobs=[-1.0] * len(own), first_version=0, last_version=0)
+                    for own in ids
+                ]
 
             pools = {"replicas": {"0": SimpleNamespace(generate=generate)}, "sandboxes": {"0": sandbox}}
-            await worker.use(registry.Listing(1, pools))
-            orders = [Order(id=number, task=0, seed=0, sampling_seed=number, size=4) for number in range(groups)]
+            await worker.use(registry.Endpoints(1, pools))
+            orders = [GroupRequest(id=number, task=0, seed=0, sampling_seed=number, size=4) for number in range(groups)]
             guidance = worker.methods.guidance
-            limits = Limits(max_tokens=1, max_turns=5, max_context=2000, branch_tokens=budget, guidance=guidance)
-            tallies, *packed = await asyncio.wait_for(worker.play(orders, limits, "first"), 300)
+            limits = RolloutParams(max_tokens=1, max_turns=5, max_context=2000, branch_tokens=budget, guidance=guidance)
+            group_stats, *packed = await asyncio.wait_for(worker.play(orders, limits, "first"), 300)
             assert not sandbox._playing
-            return list(map(Group.unpack, packed)), tallies
+            return list(map(Group.unpack, packed)), group_stats
 
         return asyncio.run(run())
 
@@ -73,7 +76,7 @@ def exact_value(pins):
 
 
 def credit_of(group, method):
-    methods = Combination.build({"own": method})
+    methods = CreditPipeline.build({"own": method})
     return methods.credit(group, methods.probes(group), (), ())
 
 
@@ -105,7 +108,7 @@ def test_a_branch_has_its_action_or_its_observation_replaced(play):
     async def note(requests):
         prompts.extend(request.prompt for request in requests if request.parent)
 
-    (group,), (tally,) = play("Replayed", Plugin(f"{LOCKS}:Meddler"), before=note)
+    (group,), (stats,) = play("Replayed", Plugin(f"{LOCKS}:Meddler"), before=note)
     episode = group.episodes[0]
     acted, shown = episode.branches
     pin = episode.turns[0].message["content"]
@@ -115,7 +118,7 @@ def test_a_branch_has_its_action_or_its_observation_replaced(play):
     # Kept turns are not sampled again, and the others are sampled in the context that the branch records.
     acted.turns.insert(0, episode.turns[0])
     assert sorted(prompts) == sorted([*acted.contexts()][2:] + [*shown.contexts()][1:])
-    assert (tally.counts["branches"], tally.counts["branch_tokens"]) == (2, 3)
+    assert (stats.counts["branches"], stats.counts["branch_tokens"]) == (2, 3)
 
 
 @pytest.mark.parametrize(
@@ -123,8 +126,8 @@ def test_a_branch_has_its_action_or_its_observation_replaced(play):
     [("Drifting", "differs from the record in the observation of turn 1"), ("Lock", "it is not replayed")],
 )
 def test_a_replay_that_differs_or_is_not_safe_is_reported_and_not_used(play, kind, cause):
-    (group,), (tally,) = play(kind, method := Plugin("fork", {"replays": 1}))
-    assert tally.branch_causes.total() == 8 and all(cause in own for own in tally.branch_causes)
+    (group,), (stats,) = play(kind, method := Plugin("fork", {"replays": 1}))
+    assert stats.branch_causes.total() == 8 and all(cause in own for own in stats.branch_causes)
     found = credit_of(group, method)
     for episode in group.episodes:
         episode.branches = [branch for branch in episode.branches if branch.origin["turn"] == 0]
@@ -132,9 +135,9 @@ def test_a_replay_that_differs_or_is_not_safe_is_reported_and_not_used(play, kin
 
 
 def test_a_budget_stops_new_branches_and_cuts_none(play):
-    (group,), (tally,) = play("Replayed", Plugin("fork"), budget=20)
-    assert 20 <= tally.counts["branch_tokens"] < 20 + 4 * 3
-    assert tally.counts["branches"] < tally.counts["asked_branches"] == 48
+    (group,), (stats,) = play("Replayed", Plugin("fork"), budget=20)
+    assert 20 <= stats.counts["branch_tokens"] < 20 + 4 * 3
+    assert stats.counts["branches"] < stats.counts["asked_branches"] == 48
     assert {branch.end for episode in group.episodes for branch in episode.branches} == {"finished"}
     assert [[branch.origin["turn"] for branch in own.branches] for own in group.episodes] == [[1, 2, 0]] * 4
 
@@ -148,7 +151,7 @@ def test_a_label_goes_from_the_sampler_to_the_advantage_and_never_to_the_environ
     method = Plugin("self_guide", {"max_tokens": 30, "bounded": False})
     (group,), _ = play("Replayed", method, budget=0, script=script)
     assert {turn.message["content"] for episode in group.episodes for turn in episode.turns} == {"0"}
-    (methods := Combination.build({"own": method})).begin(60, 100)
+    (methods := CreditPipeline.build({"own": method})).begin(60, 100)
     found = methods.credit(group, methods.probes(group), (), ())
     assert found.advantage == pytest.approx(np.repeat([1.5, -0.5, -0.5, -0.5], 3), abs=1e-3)
 
@@ -165,5 +168,5 @@ def test_one_groups_branches_hold_up_no_other_group(play):
         elif request.parent:
             await others_done.wait()
 
-    _, tallies = play("Replayed", Plugin("fork", {"replays": 1}), groups=2, before=stall)
-    assert [tally.counts["branches"] for tally in tallies] == [12, 12]
+    _, group_stats = play("Replayed", Plugin("fork", {"replays": 1}), groups=2, before=stall)
+    assert [stats.counts["branches"] for stats in group_stats] == [12, 12]

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from counterturn.actors.rpc.actor import Lost, Member
-from counterturn.actors.rpc.client import Courier
+from counterturn.actors.rpc.actor import ActorDied, PoolActor
+from counterturn.actors.rpc.client import BatchedRpcClient
 
 
-class Sleeper(Member):
+class Sleeper(PoolActor):
     async def nap(self, seconds):
         await (asyncio.Event().wait() if seconds is None else asyncio.sleep(abs(seconds)))
         if seconds < 0:
@@ -28,14 +28,14 @@ def connected(delay=lambda: 0):
         await asyncio.sleep(delay())
         return results
 
-    return Courier(SimpleNamespace(exchange=SimpleNamespace(remote=exchange))), lives, exchanges
+    return BatchedRpcClient(SimpleNamespace(exchange=SimpleNamespace(remote=exchange))), lives, exchanges
 
 
 def test_calls_travel_together_and_one_that_never_ends_holds_up_no_other():
     async def run():
-        courier, _, exchanges = connected()
-        stuck = asyncio.create_task(courier.call("nap", None))
-        calls = (courier.call("nap", own) for own in [0] * 50 + [-0.01])
+        client, _, exchanges = connected()
+        stuck = asyncio.create_task(client.call("nap", None))
+        calls = (client.call("nap", own) for own in [0] * 50 + [-0.01])
         *results, error = await asyncio.gather(*calls, return_exceptions=True)
         assert results == [0] * 50 and "KeyError: 'negative'" in str(error)
         assert len(exchanges[0]) == 52 and not stuck.done()
@@ -48,11 +48,11 @@ def test_each_call_gets_its_own_result_however_the_messages_overtake_each_other(
     rng = random.Random(seed)
 
     async def run():
-        courier, _, exchanges = connected(lambda: rng.random() * 0.02)
+        client, _, exchanges = connected(lambda: rng.random() * 0.02)
 
         async def caller():
             for seconds in [rng.random() * 0.02 for _ in range(6)]:
-                assert await courier.call("nap", seconds) == seconds
+                assert await client.call("nap", seconds) == seconds
 
         await asyncio.wait_for(asyncio.gather(*(caller() for _ in range(8))), 60)
         assert sum(map(len, exchanges)) == 48
@@ -62,7 +62,7 @@ def test_each_call_gets_its_own_result_however_the_messages_overtake_each_other(
 
 def test_a_call_that_is_given_up_ends_in_the_actor():
     async def run():
-        (courier, (actor,), _), began, ended = connected(), asyncio.Event(), asyncio.Event()
+        (client, (actor,), _), began, ended = connected(), asyncio.Event(), asyncio.Event()
 
         async def hold(_):
             try:
@@ -72,11 +72,11 @@ def test_a_call_that_is_given_up_ends_in_the_actor():
                 ended.set()
 
         actor.hold = hold
-        call = asyncio.create_task(courier.call("hold", None))
+        call = asyncio.create_task(client.call("hold", None))
         await began.wait()
         call.cancel()
         await asyncio.wait_for(ended.wait(), 60)
-        assert await courier.call("nap", 0) == 0
+        assert await client.call("nap", 0) == 0
 
     asyncio.run(run())
 
@@ -84,13 +84,13 @@ def test_a_call_that_is_given_up_ends_in_the_actor():
 @pytest.mark.parametrize("started", [False, True])
 def test_a_restart_between_two_exchanges_is_a_loss(started):
     async def run():
-        courier, lives, _ = connected()
-        stuck = asyncio.create_task(courier.call("nap", None))
-        await courier.call("nap", 0)
+        client, lives, _ = connected()
+        stuck = asyncio.create_task(client.call("nap", None))
+        await client.call("nap", 0)
         lives.append(Sleeper())
         if started:
             lives[-1].begin()
-        with pytest.raises(Lost):
+        with pytest.raises(ActorDied):
             await asyncio.wait_for(stuck, 60)
 
     asyncio.run(run())

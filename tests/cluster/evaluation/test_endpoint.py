@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from counterturn.actors.rollout.endpoint_agent import for_server
-from counterturn.actors.rollout.stats import Tally
+from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.cluster.evaluation.held_out import reliability
 from counterturn.envs import Environment, Start, Step
 
@@ -173,14 +173,14 @@ def test_attempts_give_both_kinds_of_pass_k():
 
 def test_pass_at_k_is_unbiased():
     wins = np.random.default_rng(0).random(4000 * 6) < 0.3
-    result = reliability(Tally(groups=np.arange(4000).repeat(6).tolist(), values={"success": wins.tolist()}), 6)
+    result = reliability(RolloutStats(groups=np.arange(4000).repeat(6).tolist(), values={"success": wins.tolist()}), 6)
     assert [result[f"pass@{k}"] for k in (2, 4, 6)] == pytest.approx([1 - 0.7**k for k in (2, 4, 6)], abs=0.015)
 
 
 def test_a_task_that_comes_again_is_another_game():
-    total = Tally()
+    total = RolloutStats()
     for game, won in enumerate((True, False)):
-        total += Tally.of(group(*(episode(turn("Go."), success=won) for _ in range(2)), id=game, task=7)[0])
+        total += RolloutStats.of(group(*(episode(turn("Go."), success=won) for _ in range(2)), id=game, task=7)[0])
     assert reliability(total, 2) == dict.fromkeys(("pass^1", "pass^2", "pass@1", "pass@2"), 0.5)
 
 

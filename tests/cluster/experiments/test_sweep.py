@@ -8,7 +8,7 @@ import pytest
 from counterturn.cluster.experiments import sweep as queue
 from counterturn.cluster.experiments.grid import combinations, folder_name, split_values
 from counterturn.cluster.monitoring.monitor import Monitor
-from counterturn.cluster.store.control_files import Live
+from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.training import trainer
 
 from support.commands import GAMES, contents, here, metrics, untimed, weights
@@ -63,7 +63,7 @@ def test_a_failed_run_does_not_stop_the_others(tmp_path):
 
 def test_runs_that_others_hold_are_passed_over(tmp_path):
     training = write_run(tmp_path / "seed=2", [0])
-    with filelock.FileLock(tmp_path / queue.CLAIMS / "seed=1"), Live(training).held():
+    with filelock.FileLock(tmp_path / queue.CLAIMS / "seed=1"), ControlFiles(training).held():
         result = sweep(tmp_path, "--over", "seed=1,2")
     assert result.code == 0 and states(result) == {"seed=1": "held", "seed=2": "held"}
 

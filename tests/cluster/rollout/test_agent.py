@@ -12,7 +12,7 @@ from counterturn.cluster.jobs import packaging
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.scratch import fit_tokenizer
-from counterturn.learner.training.work import Work
+from counterturn.learner.training.group_batch import GroupBatch
 
 from support import agents
 from support.commands import forked, groups, here, metrics
@@ -20,7 +20,7 @@ from support.models import CORPUS, write_model
 from support.simulators import simulator
 from support.templates import CALLING
 
-PAGE = Path(__file__).parents[3] / "docs" / "agents.md"
+PAGE = Path(__file__).parents[3] / "docs" / "guides" / "agents.md"
 SMALL = ["steps=1", "sampling.max_tokens=4", "rollout.groups=2", "rollout.group_size=4"]
 
 
@@ -50,7 +50,7 @@ def of_function(name, recipe):
 
 def test_an_agent_with_tool_calls_trains_with_infopo_on_the_ids_that_were_sampled(recipe, caller, monkeypatch):
     sampled, trained, out = Counter(), Counter(), recipe.with_name("run")
-    generate, assign_credit = EmbeddedEngine.generate, Work.assign_credit
+    generate, assign_credit = EmbeddedEngine.generate, GroupBatch.assign_credit
 
     async def noting_samples(self, requests):
         replies = await generate(self, requests)
@@ -64,7 +64,7 @@ def test_an_agent_with_tool_calls_trains_with_infopo_on_the_ids_that_were_sample
         return assign_credit(self, *arguments)
 
     monkeypatch.setattr(EmbeddedEngine, "generate", noting_samples)
-    monkeypatch.setattr(Work, "assign_credit", noting_texts)
+    monkeypatch.setattr(GroupBatch, "assign_credit", noting_texts)
     here("train", *of_function("looks_up", recipe), *SMALL, "--out", out, "--debug", "--json").json()
 
     episodes, line = [episode for group in groups(out) for episode in group.episodes], metrics(out)[-1]

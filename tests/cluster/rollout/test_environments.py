@@ -5,9 +5,9 @@ from contextlib import closing
 
 import pytest
 
-from counterturn.actors.rollout.branching import Record, play_branch
+from counterturn.actors.rollout.branching import RecordedEpisode, play_branch
 from counterturn.actors.rollout.episode import demonstrator, play_episode
-from counterturn.actors.sandbox.env_instance import Setting
+from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.cluster.config.parse import load_recipe
 from counterturn.cluster.planning.local_envs import staged
 from counterturn.credit import Branch
@@ -121,9 +121,11 @@ def test_a_forked_episode_continues_exactly_as_the_original_did(recipe):
     loaded = load_recipe(recipe[0], recipe[1:])
     with staged(loaded) as first, staged(loaded) as second:
         task = first.shares("train", weighted=True)[0].tasks[0]
-        original = first.run(play_episode("", task, 7, Setting(), demonstrator("", 0, first.ask), first.ask, 100))
+        original = first.run(
+            play_episode("", task, 7, EpisodeContext(), demonstrator("", 0, first.ask), first.ask, 100)
+        )
         assert original.success and len(original.turns) > 2
         for turn in (1, len(original.turns) - 1):
-            asked, record = Branch(episode=0, turn=turn), Record(task, 7, original)
-            branch = second.run(play_branch("", record, asked, Setting(), recorded, second.ask, 100))
+            asked, record = Branch(episode=0, turn=turn), RecordedEpisode(task, 7, original)
+            branch = second.run(play_branch("", record, asked, EpisodeContext(), recorded, second.ask, 100))
             assert (branch.turns, branch.reward, branch.end) == (original.turns[turn:], original.reward, "finished")

@@ -13,11 +13,11 @@ import pytest
 from counterturn.actors.rollout.episode import play_episode
 from counterturn.actors.rollout.forfeits import lower_forfeits
 from counterturn.actors.rollout.ranking import rank_episodes
-from counterturn.actors.rollout.stats import Tally
-from counterturn.actors.rpc.actor import Lost
-from counterturn.actors.rpc.lockstep import alone
+from counterturn.actors.rollout.stats import RolloutStats
+from counterturn.actors.rpc.actor import ActorDied
+from counterturn.actors.rpc.lockstep import call_directly
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
-from counterturn.actors.sandbox.env_instance import Setting
+from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.cluster.evaluation.held_out import evaluation_line, summarize
 from counterturn.cluster.experiments.load_runs import read_trace
 from counterturn.cluster.rollout.failure_causes import Forfeits
@@ -43,7 +43,7 @@ def play(*scripts, kind="Obedient", python="", deadline=300, **keys):
         await (sandbox := Sandbox()).start(SandboxOptions({"": Plugin(f"{CRASHES}:{kind}", keys, python)}, deadline))
 
         def ask(call):
-            return alone(sandbox.run, call)
+            return call_directly(sandbox.run, call)
 
         def player_of(script):
             async def player(episode):
@@ -51,9 +51,9 @@ def play(*scripts, kind="Obedient", python="", deadline=300, **keys):
 
             return player
 
-        episodes = [await play_episode("", 0, 0, Setting(), player_of(own), ask, 9) for own in scripts]
+        episodes = [await play_episode("", 0, 0, EpisodeContext(), player_of(own), ask, 9) for own in scripts]
         if kind == "Judged":
-            await rank_episodes("", 0, 0, Setting(), ask, episodes)
+            await rank_episodes("", 0, 0, EpisodeContext(), ask, episodes)
         await sandbox.close()
         return episodes
 
@@ -62,9 +62,9 @@ def play(*scripts, kind="Obedient", python="", deadline=300, **keys):
 
 
 def tally_of(episodes, part="", size=1):
-    total = Tally()
+    total = RolloutStats()
     for start in range(0, len(episodes), size):
-        total += Tally.of(Group(episodes=episodes[start : start + size], id=start, task=start)).of_part(part)
+        total += RolloutStats.of(Group(episodes=episodes[start : start + size], id=start, task=start)).of_part(part)
     return total
 
 
@@ -238,8 +238,8 @@ def test_a_reply_that_kills_its_sandbox_is_forfeited_and_its_task_is_kept(tmp_pa
     run = Sandbox.run
 
     async def dying(self, calls):
-        shared = any(call.setting and not call.setting.isolated for call in calls)
-        return [Lost()] * len(calls) if shared else await run(self, calls)
+        shared = any(call.context and not call.context.isolated for call in calls)
+        return [ActorDied()] * len(calls) if shared else await run(self, calls)
 
     monkeypatch.setattr(Sandbox, "run", dying)
     keys = [f"env.name={CRASHES}:Fragile", "steps=1", "eval.every=0", "rollout.groups=1", "rollout.group_size=3"]

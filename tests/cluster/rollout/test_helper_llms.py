@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from counterturn.actors.llm.roles import casts
-from counterturn.actors.rollout.stats import Tally
+from counterturn.actors.llm.roles import role_groups
+from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.cluster.config.llm_section import context_of
 from counterturn.cluster.config.parse import load_recipe, parse_recipe, recipe_table
 from counterturn.cluster.evaluation.held_out import reliability
@@ -90,10 +90,10 @@ def test_evaluation_has_its_own_simulator_and_reports_pass_k(tmp_path):
 
 
 def test_pass_k_is_the_chance_that_of_k_attempts_all_succeed_or_any_does():
-    tally = Tally(groups=[0] * 4 + [1] * 3, values={"success": [1, 1, 1, 0, 1, 0, 0]})
+    stats = RolloutStats(groups=[0] * 4 + [1] * 3, values={"success": [1, 1, 1, 0, 1, 0, 0]})
     expected = {"pass^1": (3 / 4 + 1 / 3) / 2, "pass^2": 1 / 4, "pass^3": 1 / 8, "pass^4": 0}
     expected |= {"pass@1": expected["pass^1"], "pass@2": (1 + 2 / 3) / 2, "pass@3": 1, "pass@4": 1}
-    assert reliability(tally, 4) == pytest.approx(expected)
+    assert reliability(stats, 4) == pytest.approx(expected)
 
 
 def test_an_evaluation_role_inherits_nothing_once_it_names_another_server():
@@ -139,7 +139,7 @@ def test_a_shared_pool_has_the_longest_context_that_any_role_has():
     recipe = load_recipe(
         "demo", ["llm.user.model=builtin:starter", "llm.judge.model=builtin:starter", "llm.judge.max_context=64"]
     )
-    assert [context_of(cast) for cast in casts(recipe.roles).values()] == [4096]
+    assert [context_of(cast) for cast in role_groups(recipe.roles).values()] == [4096]
 
 
 def test_check_live_projects_the_run_from_one_group():

@@ -9,9 +9,9 @@ import psutil
 import pytest
 from aiohttp import web
 
-from counterturn.actors.rpc.actor import Lost
+from counterturn.actors.rpc.actor import ActorDied
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
-from counterturn.actors.sandbox.env_instance import Call
+from counterturn.actors.sandbox.env_instance import EnvCall
 from counterturn.envs.hosting.plugins import Plugin
 
 from support.commands import SMALL, forked, groups, here, metrics, started, survivors, train, until
@@ -92,11 +92,11 @@ def test_fault_15_a_subprocess_that_hangs_is_killed_with_its_tree_and_gets_no_se
     async def run():
         sandbox = Sandbox()
         await sandbox.start(SandboxOptions({"": Plugin(f"{TALKS}:Trap", {"log": log}, str(python))}, 8))
-        await sandbox.run([Call(name, "reset", (0, 0)) for name in ("stuck", "other")])
-        (stuck,) = await sandbox.run([Call("stuck", "step", ({},))])
+        await sandbox.run([EnvCall(name, "reset", (0, 0)) for name in ("stuck", "other")])
+        (stuck,) = await sandbox.run([EnvCall("stuck", "step", ({},))])
         assert "rollout.step_deadline" in stuck.failure and survivors(trapped(log)) == []
-        again, other = await sandbox.run([Call(name, "step", ({},)) for name in ("stuck", "other")])
-        assert isinstance(again, Lost) and other.result.reward == 1 and not sandbox.work["hung"]
+        again, other = await sandbox.run([EnvCall(name, "step", ({},)) for name in ("stuck", "other")])
+        assert isinstance(again, ActorDied) and other.result.reward == 1 and not sandbox.work["hung"]
         await sandbox.close()
 
     asyncio.run(run())

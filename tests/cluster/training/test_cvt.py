@@ -17,9 +17,9 @@ from counterturn.actors.scorer.actor import ScorerHost
 from counterturn.actors.scorer.cross_encoder import CrossEncoder, LearnedCrossEncoder
 from counterturn.cluster.config.parse import load_recipe
 from counterturn.cluster.planning.plan import make_plan
-from counterturn.cluster.runtime.in_process import Foreground
+from counterturn.cluster.runtime.in_process import InProcessHost
 from counterturn.cluster.runtime.learner_group import LearnerLost
-from counterturn.cluster.runtime.pools import Pools
+from counterturn.cluster.runtime.pools import ActorPools
 from counterturn.cluster.runtime.runtime import Runtime
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.training import loop as training
@@ -136,10 +136,10 @@ def test_the_models_survive_their_actors_death(tmp_path, whole, learning):
 
 
 def test_an_actor_whose_checkpoint_is_pruned_while_it_starts_takes_the_newer_one(tmp_path, whole, learning):
-    plan, runtime = make_plan(load_recipe("demo", learning), training=True), Runtime(Foreground(), None, tmp_path)
+    plan, runtime = make_plan(load_recipe("demo", learning), training=True), Runtime(InProcessHost(), None, tmp_path)
 
     async def restart():
-        pools, actor = Pools(plan, runtime), runtime.host.spawn(ScorerHost, None)
+        pools, actor = ActorPools(plan, runtime), runtime.host.spawn(ScorerHost, None)
         pools.checkpoint = tmp_path / "pruned"
         starting = asyncio.create_task(pools.scorers["learned_scorers"].start(actor))
         await asyncio.sleep(0)
@@ -157,7 +157,7 @@ def test_a_scorers_folder_is_relative_to_its_recipe(tmp_path):
     (tmp_path / "encoder").mkdir()
     keys = ['nli = "encoder"', 'pccc.outcome_model = "on/the-hub"', 'pccc.selection_model = ""']
     (path := tmp_path / "own.toml").write_text("\n".join(["[credit]", 'method = "cvt"', "[credit.cvt]", *keys]))
-    found = {name: own.model for name, own in load_recipe(str(path)).combination.scorers.items()}
+    found = {name: own.model for name, own in load_recipe(str(path)).credit_pipeline.scorers.items()}
     assert found == {"cvt.nli": str(tmp_path / "encoder"), "cvt.outcome": "on/the-hub"}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.methods.gigpo import GiGPO
 from counterturn.envs import Episode, Group, Step, Turn
 from counterturn.envs.benchmarks.research.game import DEMAND, RULES
@@ -17,8 +17,8 @@ from counterturn.envs.hosting.results import checked
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.policy import Policy, PolicyOptions
+from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import score_texts
-from counterturn.learner.training.work import Work
 
 from support import vision
 from support.commands import forked, groups, here, metrics, untimed
@@ -138,7 +138,7 @@ def test_smolvlm_trains_two_steps_of_ica_through_ray_on_snapshots_of_real_pages(
     assert all(seeing)
     options = ModelOptions(path=start, images={"size": {"longest_edge": 1024}})
     learner = Policy.load(start, "cpu", torch.float32, PolicyOptions())
-    work = Work(Group(episodes=seeing[0]), chat := Chat.load(options), Combination({}))
+    work = GroupBatch(Group(episodes=seeing[0]), chat := Chat.load(options), CreditPipeline({}))
     scored = torch.cat([own.logprobs for own in score_texts(learner, work.texts, 8192)])
     gap = (scored - torch.tensor([value for turn in work.turns for value in turn.logprobs])).abs().max().item()
     plain = largest_gap(start, seeing[0][:1], chat)
@@ -151,7 +151,7 @@ def test_gigpo_takes_two_pictures_for_two_states():
         first = Turn(message={}, observation=named([user("The page:") | {"images": [picture(number)]}], {}))
         return Episode(prompt=[], turns=[first, Turn(message={}, reward=reward)], reward=reward)
 
-    methods = Combination({"gigpo": GiGPO(standardize="outcome")})
+    methods = CreditPipeline({"gigpo": GiGPO(standardize="outcome")})
     for other, expected in ((0, 0.5), (2, 0)):
         group = Group(episodes=[seeing(0, 1), seeing(other, 0)])
         assert methods.credit(group, methods.probes(group), (), ()).parts["turn"][1] == expected

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from counterturn.cluster.config.parse import load_recipe, parse_recipe, recipe_table
 from counterturn.cluster.jobs.packaging import RECIPE, stage
-from counterturn.cluster.planning.task_sampler import Share, training_orders
+from counterturn.cluster.planning.task_sampler import MixtureComponent, training_requests
 
 from support.commands import GAMES, groups, here, metrics, train
 
@@ -25,8 +25,8 @@ MIXTURE = [
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=5))
 def test_parts_come_by_weight_and_each_plays_all_its_tasks_before_any_again(weights):
     recipe = load_recipe("demo", [f"rollout.groups={sum(weights)}"])
-    shares = [Share(range(7), f"p{index}", 10 * index, weight / 10) for index, weight in enumerate(weights)]
-    steps = [training_orders(recipe, shares, step) for step in range(1, 8)]
+    shares = [MixtureComponent(range(7), f"p{index}", 10 * index, weight / 10) for index, weight in enumerate(weights)]
+    steps = [training_requests(recipe, shares, step) for step in range(1, 8)]
     for share, weight in zip(shares, weights, strict=True):
         assert {sum(order.part == share.part for order in orders) for orders in steps} == {weight}
         tasks = [order.task - share.first for orders in steps for order in orders if order.part == share.part]

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from counterturn.actors.inference.actor import Replica
-from counterturn.actors.inference.engine import EngineOptions, Request
+from counterturn.actors.inference.engine import EngineOptions, GenerationRequest
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
-from counterturn.actors.rpc.actor import Lost
+from counterturn.actors.rpc.actor import ActorDied
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
-from counterturn.actors.sandbox.env_instance import Call
-from counterturn.cluster.store.quarantine import SET_ASIDE, Poison
+from counterturn.actors.sandbox.env_instance import EnvCall
+from counterturn.cluster.store.quarantine import SET_ASIDE, TaskQuarantine
 from counterturn.envs.hosting.plugins import Plugin
-from counterturn.learner.losses.policy import PPO
+from counterturn.learner.losses.policy import LossOptions
 
 from support import faults
 from support.commands import GAMES, SMALL, apart, forked, groups, here, metrics, started, train, until, weights
@@ -64,19 +64,19 @@ def test_a_learner_that_dies_at_the_same_step_each_time_ends_the_run(tmp_path):
 
 def test_fault_12_a_restarted_replica_serves_nothing_until_it_has_weights_or_once_its_engine_is_dead(tiny):
     async def run():
-        replica, request = Replica(), Request(episode="e", prompt=[1, 2], max_tokens=1, stops=(), seed=0)
-        with pytest.raises(Lost):
+        replica, request = Replica(), GenerationRequest(episode="e", prompt=[1, 2], max_tokens=1, stops=(), seed=0)
+        with pytest.raises(ActorDied):
             await replica.generate([request])
         options = EngineOptions(path=tiny, device="cpu", dtype=torch.float32, max_context=9, threads=1)
         await replica.start("embedded", options, trained=True)
-        with pytest.raises(Lost, match="no weights"):
+        with pytest.raises(ActorDied, match="no weights"):
             await replica.generate([request])
 
         replica._engine.receive = lambda *_: asyncio.Event().wait()  # As when vLLM's process dies in an update.
         update = asyncio.create_task(replica.receive([], 1))
         await asyncio.sleep(0)
         replica._engine.dead = True
-        with pytest.raises(Lost, match="engine has died"):
+        with pytest.raises(ActorDied, match="engine has died"):
             await asyncio.wait_for(update, 60)
 
     asyncio.run(run())
@@ -86,12 +86,12 @@ def test_a_sandbox_drops_the_episodes_of_a_dead_worker():
     async def run():
         sandbox = Sandbox()
         await sandbox.start(SandboxOptions({"": Plugin(f"{GAMES}:Chatter")}, 60))
-        await sandbox.run([Call(name, "reset", (0, 0)) for name in ("0/dead", "0/alive")])
+        await sandbox.run([EnvCall(name, "reset", (0, 0)) for name in ("0/dead", "0/alive")])
         await sandbox.abandon("dead")
-        return await sandbox.run([Call(name, "step", ({},)) for name in ("0/dead", "0/alive")])
+        return await sandbox.run([EnvCall(name, "step", ({},)) for name in ("0/dead", "0/alive")])
 
     dead, alive = asyncio.run(run())
-    assert isinstance(dead, Lost) and alive.result.reward == 0.25
+    assert isinstance(dead, ActorDied) and alive.result.reward == 0.25
 
 
 @pytest.mark.parametrize("replay_safe", [True, False])
@@ -147,22 +147,22 @@ def test_a_task_that_always_fails_is_set_aside_but_not_in_an_outage(tmp_path):
     causes = [group.episodes[0].cause for group in groups(tmp_path) if group.task == 2]
     assert [cause == SET_ASIDE for cause in causes] == [False, False, False, True]
 
-    poison = Poison()
+    quarantine = TaskQuarantine()
     for causes in [{0: "down", 1: "down"}] * 5 + [{0: "odd", 1: None}] * 2 + [{0: None}, {0: "odd", 1: None}]:
-        poison.note_failures(causes)
-    assert poison.set_aside == {}
+        quarantine.note_failures(causes)
+    assert quarantine.set_aside == {}
 
 
 @pytest.mark.parametrize(("bad", "code"), [({2}, 0), ({2, 3, 4}, 1)])
 def test_a_loss_that_is_not_finite_is_skipped_until_it_keeps_coming(tmp_path, monkeypatch, bad, code):
     train(tmp_path / "first", "steps=1").json()
-    loss, steps = PPO.__call__, iter(range(1, 9))
+    loss, steps = LossOptions.__call__, iter(range(1, 9))
 
     def spoilt(self, tokens):
         values, clipped = loss(self, tokens)
         return values * (float("nan") if next(steps) in bad else 1), clipped
 
-    monkeypatch.setattr(PPO, "__call__", spoilt)
+    monkeypatch.setattr(LossOptions, "__call__", spoilt)
     result = train(tmp_path / "run", f"steps={max(bad)}")
     assert result.code == code and f"step {max(bad)} is not finite" in result.err
     assert [(line["skipped_updates"], line["loss"] is None) for line in metrics(tmp_path / "run")[1:3]] == [

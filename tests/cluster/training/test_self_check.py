@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from counterturn.actors.inference.engine import Reply
+from counterturn.actors.inference.engine import GenerationOutput
 from counterturn.cluster.monitoring.alarms import Alarms
 from counterturn.cluster.training.self_check import REPEATS, SelfCheck
 from counterturn.envs import RunError
@@ -16,7 +16,7 @@ LOGPROBS = [-3.0, -1.0, -6.0]
 
 
 def reply(gap, cached, scale):
-    return Reply(
+    return GenerationOutput(
         ids=[0] * 8,
         logprobs=list(np.broadcast_to(gap, 8) + LOGPROBS[0]),
         top_ids=[[1, 2]] * 8,

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from counterturn import cluster
-from counterturn.cluster.rollout.failure_policy import Failures
+from counterturn.cluster.rollout.failure_policy import FailurePolicy
 from counterturn.cluster.runtime.pool import Pool
 from counterturn.cluster.runtime.runtime import Runtime
 from counterturn.cluster.store.run_folder import RunFolder
@@ -19,7 +19,7 @@ from counterturn.cluster.training import loop as training
 from counterturn.cluster.training import sft
 from counterturn.cluster.training.life import Life
 from counterturn.envs import RunError
-from counterturn.learner.losses.policy import PPO
+from counterturn.learner.losses.policy import LossOptions
 
 from support.commands import SMALL, TERSE, forked, groups, here, metrics, started, survivors, train, until, weights
 from support.history import COUNTED, assert_each_group_was_trained_once
@@ -72,7 +72,7 @@ def assert_resumes(out, unbroken, saved):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_a_signal_between_two_updates_finishes_the_step_and_saves_it(tmp_path, unbroken, number):
     with pytest.MonkeyPatch.context() as patch:
-        on_call(patch, PPO, "__call__", 4, lambda: os.kill(os.getpid(), number))
+        on_call(patch, LossOptions, "__call__", 4, lambda: os.kill(os.getpid(), number))
         assert train(tmp_path, *KEYS).code == 128 + number
     assert_resumes(tmp_path, unbroken, 2)
 
@@ -85,7 +85,7 @@ def test_an_interrupt_from_python_saves_before_it_is_raised(tmp_path, unbroken):
         heard.wait(60)
 
     with pytest.MonkeyPatch.context() as patch:
-        on_call(patch, PPO, "__call__", 4, interrupt)
+        on_call(patch, LossOptions, "__call__", 4, interrupt)
         on_call(patch, Life, "halt", 1, heard.set)
         patch.setattr("counterturn.cluster.training.trainer.draw_curves", lambda *_: None)
         with pytest.raises(KeyboardInterrupt):
@@ -95,7 +95,7 @@ def test_an_interrupt_from_python_saves_before_it_is_raised(tmp_path, unbroken):
 
 @pytest.mark.parametrize(
     ("owner", "name", "number"),
-    [(Failures, "review", 3), (Life, "publish", 2), (training, "_evaluate", 3), (PPO, "__call__", 5)],
+    [(FailurePolicy, "review", 3), (Life, "publish", 2), (training, "_evaluate", 3), (LossOptions, "__call__", 5)],
     ids=["in the next batch", "in the self-check", "in an evaluation", "in the next step before its first update"],
 )
 def test_an_error_saves_the_last_whole_step(tmp_path, unbroken, owner, name, number):
@@ -108,7 +108,7 @@ def test_an_error_saves_the_last_whole_step(tmp_path, unbroken, owner, name, num
 
 def test_a_step_that_fails_between_two_updates_is_not_saved(tmp_path, unbroken):
     with pytest.MonkeyPatch.context() as patch:
-        on_call(patch, PPO, "__call__", 4, fail)
+        on_call(patch, LossOptions, "__call__", 4, fail)
         assert "in the middle of a step" in train(tmp_path, *KEYS).err
     assert RunFolder(tmp_path).checkpoints.steps() == []
 
@@ -131,7 +131,7 @@ def test_a_pool_that_fails_during_a_step_lets_the_step_finish_and_be_saved(tmp_p
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Pool, "open", opened)
-        on_call(patch, PPO, "__call__", 3, during_the_step)
+        on_call(patch, LossOptions, "__call__", 3, during_the_step)
         assert "Error: Planted." in train(tmp_path, *KEYS).err
     assert_resumes(tmp_path, unbroken, 2)
 
@@ -201,7 +201,7 @@ def test_sft_saves_and_resumes_to_the_same_model(tmp_path, monkeypatch, start, e
     keys = ["sft", "demo", *start, f"sft.data={data}", "steps=4", "rollout.groups=1", "rollout.group_size=1", "--json"]
     monkeypatch.setattr(sft, "draw_curves", lambda *_: None)
     here(*keys, "--out", whole).json()
-    on_call(monkeypatch, warm_start, "imitate", 3, end)
+    on_call(monkeypatch, sft, "imitate", 3, end)
     assert here(*keys, "--out", out).code == code
     assert RunFolder(out).checkpoints.steps() == [2 if end is fail else 3]
 

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
-from counterturn.actors.rollout.stats import Tally
+from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
-from counterturn.actors.sandbox.env_instance import Call
+from counterturn.actors.sandbox.env_instance import EnvCall
 from counterturn.cluster.config.parse import MODELS, load_recipe
 from counterturn.cluster.config.schema import RolloutOptions
 from counterturn.cluster.monitoring.alarms import Alarms
-from counterturn.cluster.runtime.batch import Batch, Played
+from counterturn.cluster.runtime.batch import Batch, PlayedGroup
 from counterturn.cluster.runtime.runtime import Runtime
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.training.lookahead import Lookahead
@@ -169,8 +169,8 @@ def test_every_wait_has_a_deadline():
     async def run():
         sandbox = Sandbox()
         await sandbox.start(SandboxOptions({"": Plugin(f"{GAMES}:Chatter", {"trouble": "hang"})}, 0.3))
-        await sandbox.run([Call("e", "reset", (0, 0))])
-        (answer,) = await sandbox.run([Call("e", "step", ({},))])
+        await sandbox.run([EnvCall("e", "reset", (0, 0))])
+        (answer,) = await sandbox.run([EnvCall("e", "step", ({},))])
         assert "rollout.step_deadline" in answer.failure
         with pytest.raises(RunError, match="Waiting took more than deadline"):
             await Runtime(None, 0.01, None).wait("Waiting", [asyncio.Event().wait()])
@@ -184,7 +184,7 @@ def test_fault_14_rollouts_run_ahead_as_far_as_lag_and_bytes_allow(max_lag, queu
 
     async def play(step):
         begun.append(step)
-        return Batch([Played(SimpleNamespace(part=""), None, Tally(counts=Counter(bytes=100)))], 0)
+        return Batch([PlayedGroup(SimpleNamespace(part=""), None, RolloutStats(counts=Counter(bytes=100)))], 0)
 
     async def run():
         async with Lookahead(play, RolloutOptions(max_lag=max_lag, max_queue_bytes=queue), 6) as batches:

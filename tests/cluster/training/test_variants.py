@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, Qwen3_5Config
 
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
-from counterturn.actors.learner.actor import Rank
+from counterturn.actors.learner.actor import LearnerActor
 
 from support.commands import TERSE, here, metrics, train
 from support.models import plain_model, write_model
@@ -15,8 +15,8 @@ LORA = ["learner.lora_rank=4", "loss.kl=0.1", "learner.lr=1e-2"]
 
 
 def test_lora_sends_and_saves_the_adapter_alone_and_resumes(tmp_path, monkeypatch):
-    sent, send = set(), Rank.send
-    monkeypatch.setattr(Rank, "send", lambda rank, *own: sent.update(dict(own[0])) or send(rank, *own))
+    sent, send = set(), LearnerActor.send
+    monkeypatch.setattr(LearnerActor, "send", lambda rank, *own: sent.update(dict(own[0])) or send(rank, *own))
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     train(whole, *LORA).json()
     train(resumed, *LORA, "steps=1").json()
@@ -37,7 +37,7 @@ def test_a_warm_start_trains_an_adapter(tmp_path):
 
 def test_on_a_shared_device_the_replica_sleeps_while_the_learner_steps(tmp_path, monkeypatch):
     events = []
-    for kind, names in ((EmbeddedEngine, ("sleep", "wake", "generate")), (Rank, ("step", "free_memory"))):
+    for kind, names in ((EmbeddedEngine, ("sleep", "wake", "generate")), (LearnerActor, ("step", "free_memory"))):
         for name in names:
             method = getattr(kind, name)
             monkeypatch.setattr(kind, name, lambda *own, name=name, method=method: events.append(name) or method(*own))

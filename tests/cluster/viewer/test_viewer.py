@@ -180,7 +180,7 @@ def test_the_server_answers_only_to_its_own_names_and_refuses_bad_questions(mixe
 
 
 def test_the_command_serves_on_loopback_without_torch_and_writes_nothing(mixed, tmp_path):
-    code = "import sys; sys.modules['torch'] = sys.modules['ray'] = None; import counterturn.cluster.cli.main as c; c.main()"
+    code = "import sys; sys.modules.update(torch=None, ray=None); import counterturn.cluster.cli.main as c; c.main()"
     before = contents(mixed.path)
     with started(tmp_path / "log", "view", mixed.path, "--json", command=[sys.executable, "-c", code]) as process:
         url = json.loads(until(lambda: (text := process.log.read_text()).endswith("\n") and text, process))["url"]

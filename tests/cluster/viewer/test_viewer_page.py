@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from tokenizers import Tokenizer
 
 from counterturn.cluster.config.loader import MODELS
-from counterturn.cluster.store.control_files import Live
+from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs.benchmarks.research.web.browser import FLAGS
 from counterturn.envs.data.store import read_episodes
@@ -267,7 +267,7 @@ def test_the_page_follows_a_live_run_through_a_resume(show, tmp_path):
     run = new_run(tmp_path)
     page = show(run)
     expect(page.locator(".empty")).to_contain_text("no step yet")
-    with Live(tmp_path).held():
+    with ControlFiles(tmp_path).held():
         add_step(run, 1, group(episode(turn("first try"))))
         expect(page.locator("figcaption")).to_have_text("reward0.1")
         expect(page.locator("header .badge")).to_have_text("live")

@@ -10,7 +10,7 @@ from counterturn.credit.audit.agreement import MEASURES, agreement, ceilings, ra
 from counterturn.credit.audit.bootstrap import estimate, ratio
 from counterturn.credit.audit.flags import incentives
 from counterturn.credit.audit.worth import Turns
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.envs.core.episode import Episode, Group, Turn
 from counterturn.envs.hosting.plugins import Plugin
 
@@ -27,7 +27,7 @@ def known(groups, key):
 
 
 def advantages(groups, name):
-    methods = Combination.build({name: Plugin(name)})
+    methods = CreditPipeline.build({name: Plugin(name)})
     return np.concatenate([methods.credit(group, methods.probes(group), (), ()).advantage for group in groups])
 
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from counterturn.credit.combine import Combination, without_failures
+from counterturn.credit.combine import CreditPipeline, without_failures
 from counterturn.credit.methods.dr_grpo import DrGRPO
 from counterturn.credit.methods.gigpo import GiGPO
 from counterturn.credit.methods.length_penalty import LengthPenalty
@@ -29,9 +29,9 @@ def outcomes(*rewards):
 
 
 def credit(episodes, *methods):
-    combination = Combination({type(method).__name__: method for method in methods})
+    credit_pipeline = CreditPipeline({type(method).__name__: method for method in methods})
     group = without_failures(Group(episodes=episodes))
-    return combination.credit(group, combination.probes(group), (), ())
+    return credit_pipeline.credit(group, credit_pipeline.probes(group), (), ())
 
 
 @pytest.mark.parametrize(

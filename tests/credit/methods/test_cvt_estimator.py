@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.methods.cvt.estimator import continuation_ratios, effect
 from counterturn.credit.methods.cvt.interventions import perturbed
 from counterturn.credit.methods.cvt.pccc import PCCC
@@ -42,7 +42,7 @@ def estimates(tiny, groups, outcome, faults=0.0, **keys):
     played, _ = play(tiny, method, groups, {"outcome": outcome, "selection": uneven}, faults=faults)
     rows = []
     for group in played:
-        methods = Combination.build({"own": method})
+        methods = CreditPipeline.build({"own": method})
         parts = methods.credit(group, methods.probes(group), (), ()).parts
         turns = [(episode, number) for episode in group.episodes for number in range(3)]
         rows += [

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from counterturn.actors.rollout.stats import Tally
+from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.credit.methods.cvt import gate, selection
 from counterturn.credit.methods.cvt.interventions import CHANGES, perturbed, propose
 from counterturn.credit.methods.cvt.outcome import pair_of
@@ -135,10 +135,10 @@ def test_a_turn_is_drawn_as_often_as_its_q_says_and_the_budget_is_kept(budget):
 
 
 def test_at_the_default_budget_branches_sample_fewer_tokens_than_the_episodes(tiny):
-    groups, tallies = play(tiny, cheap(), 60)
-    total = Tally()
-    for tally in tallies:
-        total += tally
+    groups, group_stats = play(tiny, cheap(), 60)
+    total = RolloutStats()
+    for stats in group_stats:
+        total += stats
     assert 0.3 < total.counts["branch_tokens"] / total.counts["sampled_tokens"] <= 1
     assert total.counts["asked_branches"] == total.counts["branches"]
     assert labels(groups).keys() == {"kept", *CHANGES}
@@ -171,9 +171,9 @@ def labels(groups):
 
 def test_what_the_gate_rejects_is_counted_and_never_played(tiny):
     method = replace(cheap(budget=100), options=cheap(budget=100).options | {"nli": "given"})
-    groups, (tally,) = play(tiny, method, 1, {"nli": lambda premise, hypothesis: float(premise == "Moss.")})
+    groups, (stats,) = play(tiny, method, 1, {"nli": lambda premise, hypothesis: float(premise == "Moss.")})
     assert labels(groups) == {"kept": 8, "deletion": 12, "paraphrase": 12, "perturbation": 4}
-    assert tally.reports["gate_rejected_entailment", "sum"] == [4] and tally.reports["gate_passed", "sum"] == [28]
+    assert stats.reports["gate_rejected_entailment", "sum"] == [4] and stats.reports["gate_passed", "sum"] == [28]
 
 
 def test_episodes_at_their_own_pace_get_the_same_branches_as_in_lockstep(tiny):
@@ -210,8 +210,8 @@ def test_a_text_game_gets_the_interventions_that_apply_to_it(tiny, game, command
     if game.name == "scienceworld" and not shutil.which("java"):
         pytest.skip("Java is not installed.")
     monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
-    groups, (tally,) = play(tiny, cheap(budget=100), 1, game=game, script={f"Hm.\nAction: {command}": 1.0}, size=1)
-    assert labels(groups) == {"kept": 2, "deletion": 3, "paraphrase": 3, "perturbation": 2} and not tally.branch_causes
+    groups, (stats,) = play(tiny, cheap(budget=100), 1, game=game, script={f"Hm.\nAction: {command}": 1.0}, size=1)
+    assert labels(groups) == {"kept": 2, "deletion": 3, "paraphrase": 3, "perturbation": 2} and not stats.branch_causes
     (episode,) = groups[0].episodes
     first = {own.origin["label"]: own.turns[0] for own in episode.branches if own.origin["turn"] == 0}
     assert first["paraphrase"].message["content"] == f"Action: {command}"

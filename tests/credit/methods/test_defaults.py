@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from counterturn.credit import Branch
-from counterturn.credit.combine import METHODS, Combination
+from counterturn.credit.combine import METHODS, CreditPipeline
 from counterturn.credit.core.origins import origin_of
 from counterturn.envs import Episode, Group, Turn
 from counterturn.envs.hosting.plugins import Plugin
@@ -49,13 +49,16 @@ def random_group(seed, scale=1.0, longest=6):
 
 def advantages(group, methods):
     """Returns each episode's advantages, at a step at which Self-Guide's labels count in full."""
-    combination, rng = Combination.build({name: Plugin(name, keys) for name, keys in methods.items()}), random.Random(0)
-    combination.begin(60, 100)
-    combination.on_batch([combination.measure([group])])
-    questions = combination.probes(group)
+    credit_pipeline, rng = (
+        CreditPipeline.build({name: Plugin(name, keys) for name, keys in methods.items()}),
+        random.Random(0),
+    )
+    credit_pipeline.begin(60, 100)
+    credit_pipeline.on_batch([credit_pipeline.measure([group])])
+    questions = credit_pipeline.probes(group)
     answers = [np.array([-rng.random()]) for probes in questions.values() for _ in probes]
     lengths = [len(episode.turns) for episode in group.episodes]
-    found = combination.credit(group, questions, [np.zeros(1)] * sum(lengths), answers)
+    found = credit_pipeline.credit(group, questions, [np.zeros(1)] * sum(lengths), answers)
     return np.split(found.advantage, np.cumsum(lengths)[:-1])
 
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from counterturn.credit.combine import Combination, by_episode
+from counterturn.credit.combine import CreditPipeline, by_episode
 from counterturn.credit.methods.ica import ICA
 from counterturn.credit.methods.length_penalty import LengthPenalty
 from counterturn.envs import Episode, Group, Turn
-from counterturn.learner.losses.policy import PPO, Sequences, Tokens
+from counterturn.learner.losses.policy import LossOptions, Sequences, Tokens
 
 
 def turn(**info):
@@ -19,7 +19,7 @@ def searched(*turns, success=False):
 
 
 def credit(episodes, *others, **options):
-    methods, group = Combination({"ica": ICA(**options)} | dict(others)), Group(episodes=episodes)
+    methods, group = CreditPipeline({"ica": ICA(**options)} | dict(others)), Group(episodes=episodes)
     return methods.credit(group, methods.probes(group), (), ())
 
 
@@ -45,7 +45,7 @@ def test_the_example_of_a_turns_ratio():
     mean, length = sequences.of(0)
     same = {"entropy": zeros, "old": zeros, "sampler": zeros}
     tokens = Tokens(logprobs=log_ratios, advantage=zeros - 1, sequence_log_ratio=mean, sequence_length=length, **same)
-    loss = PPO(name="gspo", ratio="turn")
+    loss = LossOptions(name="gspo", ratio="turn")
     assert loss.numerator(loss(tokens)[0], tokens).item() == pytest.approx(1.1052, abs=1e-4)
 
 

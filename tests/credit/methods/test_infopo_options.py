@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.methods.infopo import InfoPO
 from counterturn.envs import Episode, Group, InputError, Turn
 
@@ -10,7 +10,7 @@ def credit(method, gains):
     """Of a tied group, whose episodes ask a question for each of their `gains` and then guess."""
     turn = Turn(message={}, action=[0], observation=[{"role": "user", "content": "Yes."}])
     group = Group(episodes=[Episode(prompt=[], turns=[turn] * (len(own) + 1)) for own in gains])
-    methods, actions = Combination({"infopo": method}), [np.zeros(1)] * sum(len(own) + 1 for own in gains)
+    methods, actions = CreditPipeline({"infopo": method}), [np.zeros(1)] * sum(len(own) + 1 for own in gains)
     return methods.credit(group, methods.probes(group), actions, [np.array([-gain]) for own in gains for gain in own])
 
 

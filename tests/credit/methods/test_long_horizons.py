@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from counterturn.credit import Branch, Method, standardize
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.core.origins import origin_of
 from counterturn.credit.methods.fork import Fork
 from counterturn.credit.methods.igpo import IGPO
@@ -31,10 +31,10 @@ def guided(episodes):
 
 
 def credit(methods, group, step=45, answers=()):
-    combination = Combination(methods)
-    combination.begin(step, 100)
+    credit_pipeline = CreditPipeline(methods)
+    credit_pipeline.begin(step, 100)
     actions = [np.zeros(1) for episode in group.episodes for _ in episode.turns]
-    return combination.credit(group, combination.probes(group), actions, [np.array(own) for own in answers])
+    return credit_pipeline.credit(group, credit_pipeline.probes(group), actions, [np.array(own) for own in answers])
 
 
 def test_self_guide_example():
@@ -199,10 +199,10 @@ class Asking(Method):
 )
 def test_a_bad_branch_is_refused_with_its_methods_name(keys, words):
     with pytest.raises(RunError, match=f"The method own .*{words}"):
-        Combination({"own": Asking(["fork"], **keys)}).branches(guided(EXAMPLE))
+        CreditPipeline({"own": Asking(["fork"], **keys)}).branches(guided(EXAMPLE))
 
 
 @pytest.mark.parametrize("required", [[], ["forks"], ["frozen"]])
 def test_branches_that_would_never_be_asked_for_are_refused(required):
     with pytest.raises(InputError, match="fork"):
-        Combination({"own": Asking(required)})
+        CreditPipeline({"own": Asking(required)})

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterturn.credit import Credit, Method, standardize
-from counterturn.credit.combine import Combination, by_episode, without_failures
+from counterturn.credit.combine import CreditPipeline, by_episode, without_failures
 from counterturn.credit.methods.infopo import InfoPO
 from counterturn.envs import Episode, Group, InputError, Turn
 from counterturn.envs.core.errors import RunError
@@ -24,10 +24,10 @@ def make_group(rewards, lengths=None):
 
 def credit(methods, group, gains=()):
     """Answers each probe so that its turn has the next of `gains`."""
-    combination, scored = Combination(methods), without_failures(group)
+    credit_pipeline, scored = CreditPipeline(methods), without_failures(group)
     actions = [np.zeros(len(turn.action)) for episode in scored.episodes for turn in episode.turns]
     answers = [np.array([-gain]) for gain in gains]
-    return by_episode(group, combination.credit(scored, combination.probes(scored), actions, answers))
+    return by_episode(group, credit_pipeline.credit(scored, credit_pipeline.probes(scored), actions, answers))
 
 
 def advantages(episodes):
@@ -39,7 +39,7 @@ def test_grpo_example():
 
 
 def test_infopo_gain_example():
-    methods, group = Combination({"infopo": InfoPO()}), make_group([1], [[1, 2]])
+    methods, group = CreditPipeline({"infopo": InfoPO()}), make_group([1], [[1, 2]])
     found = methods.credit(group, methods.probes(group), [np.zeros(1), np.array([-0.2, -0.4])], [np.array([-1, -1.2])])
     first, last = by_episode(group, found)[0]
     assert first["parts"]["gain"] == pytest.approx(0.8)
@@ -107,7 +107,7 @@ def test_shapers_run_first_and_gates_read_the_unshaped_reward():
 
 def test_state_moves_once_a_step_from_the_sum_over_ranks():
     method, group = Reversal(), make_group([1, 0])
-    methods = Combination({"reversal": method})
+    methods = CreditPipeline({"reversal": method})
     methods.credit(group, methods.probes(group), (), ())
     methods.advance(1, [methods.statistics, {"grpo": Counter(), "reversal": Counter(reward=-5)}])
     methods.advance(2, [methods.statistics])
@@ -126,7 +126,7 @@ class Constant(Method):
 def test_one_method_gives_the_base():
     assert advantages(credit({"own": Constant()}, make_group([1, 0]))) == [2, 2]
     with pytest.raises(InputError, match="one and two each give the base"):
-        Combination({"one": Constant(), "two": Constant()})
+        CreditPipeline({"one": Constant(), "two": Constant()})
 
 
 @pytest.mark.parametrize(("values", "message"), [((1.0,), "each of the 2 turns"), ((np.nan, 0), "not finite")])

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from counterturn.actors.inference.engine import Reply
+from counterturn.actors.inference.engine import GenerationOutput
 from counterturn.actors.rollout.episode import play_episode
-from counterturn.actors.rollout.policy_agent import Limits, PolicyPlayer
-from counterturn.actors.rpc.lockstep import alone
+from counterturn.actors.rollout.policy_agent import PolicyAgent, RolloutParams
+from counterturn.actors.rpc.lockstep import call_directly
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
-from counterturn.actors.sandbox.env_instance import Setting
+from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.credit.methods.infopo import InfoPO
 from counterturn.envs import Group, InputError
 from counterturn.envs.agent.game import Agent
@@ -46,13 +46,13 @@ def play(chat, tmp_path):
     def play(name, texts, python="", rerender=False, limits=None, **task):
         (data := tmp_path / "tasks.jsonl").write_text(json.dumps({"question": "Cat?"} | task))
         plugin = Plugin("agent", {"function": Path(f"{agents.__file__}:{name}"), "data": data, "forfeit": -1}, python)
-        limits = Limits(**{"max_tokens": 500, "max_turns": 8, "max_context": 9000} | (limits or {}))
+        limits = RolloutParams(**{"max_tokens": 500, "max_turns": 8, "max_context": 9000} | (limits or {}))
 
         async def generate(request):
             context = chat.tokenizer.decode(request.prompt)
             text = texts(context) if callable(texts) else texts[min(player.turns, len(texts) - 1)]
             ids = chat.encode(text) + [chat.stops[0]] * (text != CUT)
-            return Reply(ids=ids, logprobs=[0.0] * len(ids), first_version=0, last_version=0)
+            return GenerationOutput(ids=ids, logprobs=[0.0] * len(ids), first_version=0, last_version=0)
 
         async def aside(function, *arguments, short):
             return function(*arguments)
@@ -61,13 +61,20 @@ def play(chat, tmp_path):
             await (sandbox := Sandbox()).start(SandboxOptions({"": plugin}, deadline=300))
             try:
                 return await play_episode(
-                    "", 0, 0, Setting(), player, lambda call: alone(sandbox.run, call), limits.max_turns
+                    "", 0, 0, EpisodeContext(), player, lambda call: call_directly(sandbox.run, call), limits.max_turns
                 )
             finally:
                 await sandbox.close()
 
-        player = PolicyPlayer(
-            chat=chat, limits=limits, rerender=rerender, name="", seed=0, generate=generate, aside=aside, seconds=[]
+        player = PolicyAgent(
+            chat=chat,
+            params=limits,
+            rerender=rerender,
+            name="",
+            seed=0,
+            generate=generate,
+            run_in_thread=aside,
+            seconds=[],
         )
         return asyncio.run(run())
 

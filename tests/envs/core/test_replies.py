@@ -12,13 +12,13 @@ from counterturn.envs.benchmarks.toolbench.judge import passes
 from counterturn.envs.benchmarks.usergym import replies as shapes
 from counterturn.envs.benchmarks.usergym.client import Address
 from counterturn.envs.core.errors import UnusableReply
-from counterturn.envs.core.llm import READINGS, HelperLLM, Line
+from counterturn.envs.core.llm import READINGS, HelperLLM, LLMChannel
 from counterturn.envs.core.replies import read_choice, read_json, read_number, without_reasoning
 from counterturn.envs.support.customer import Customer
 from counterturn.envs.support.judge import grade
 
 
-class Script(Line):
+class Script(LLMChannel):
     """Gives its replies in turn, and then repeats the last. A reply may be a function of the request."""
 
     def __init__(self, *replies):

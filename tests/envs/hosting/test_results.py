@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from counterturn.actors.rollout.stats import Tally
+from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.envs import Episode, Group, Step, Turn
 from counterturn.envs.data.store import read_episodes, write_episodes
 from counterturn.envs.hosting.results import checked
@@ -68,7 +68,7 @@ def test_a_metric_that_is_not_finite_is_left_out_of_the_mean():
     reported = [np.float32(0.5), math.nan, math.inf, None, 10**400, 1]
     values = [checked("step", Step(metrics={"gap": own})).metrics["gap"] for own in reported]
     episode = Episode(prompt=[], turns=[Turn(message={})], metrics={"gap": values})
-    assert Tally.of(Group(episodes=[episode])).means()["env_gap"] == 0.75
+    assert RolloutStats.of(Group(episodes=[episode])).means()["env_gap"] == 0.75
 
 
 def circular():

@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from counterturn.actors.rollout.episode import Stop
-from counterturn.actors.rollout.policy_agent import Limits, PolicyPlayer
+from counterturn.actors.rollout.policy_agent import PolicyAgent, RolloutParams
 from counterturn.credit import Probe
 from counterturn.envs import Episode, Group
 from counterturn.learner.chat.byte_cache import BUDGET, byte_cached
@@ -33,12 +33,19 @@ def after_a_huge_observation(monkeypatch, positions):
 def test_a_huge_observation_ends_its_episode_after_its_start_is_tokenised(monkeypatch):
     chat, episode, lengths = after_a_huge_observation(monkeypatch, positions=None)
 
-    async def aside(function, *arguments, short):
+    async def run_in_thread(function, *arguments, short):
         return function(*arguments)
 
-    limits = Limits(max_tokens=4, max_turns=4, max_context=1000)
-    player = PolicyPlayer(
-        chat=chat, limits=limits, rerender=False, name="", seed=0, generate=None, aside=aside, seconds=[]
+    limits = RolloutParams(max_tokens=4, max_turns=4, max_context=1000)
+    player = PolicyAgent(
+        chat=chat,
+        params=limits,
+        rerender=False,
+        name="",
+        seed=0,
+        generate=None,
+        run_in_thread=run_in_thread,
+        seconds=[],
     )
     stop = asyncio.run(player(episode))
     assert isinstance(stop, Stop)

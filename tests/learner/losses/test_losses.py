@@ -7,7 +7,7 @@ import torch
 
 from counterturn.cluster.config.parse import load_recipe, parse_recipe, recipe_table
 from counterturn.envs import InputError
-from counterturn.learner.losses.policy import PPO, Sequences, Tokens, token_kl
+from counterturn.learner.losses.policy import LossOptions, Sequences, Tokens, token_kl
 from counterturn.learner.model import lm_head
 from counterturn.learner.model.lm_head import score_tokens
 from counterturn.learner.training.optimizer import OptimizerOptions
@@ -31,7 +31,7 @@ from counterturn.learner.training.optimizer import OptimizerOptions
 def test_ppo_clips_on_both_sides_and_truncates_the_importance_weight(ratio, advantage, weight, loss, slope):
     logprobs, old = torch.tensor([math.log(ratio) - 3], requires_grad=True), torch.tensor([-3.0])
     sampler, advantages = old - math.log(weight), torch.tensor([float(advantage)])
-    found, _ = PPO(clip_high=0.28)(
+    found, _ = LossOptions(clip_high=0.28)(
         Tokens(logprobs=logprobs, entropy=old, old=old, sampler=sampler, advantage=advantages)
     )
     found.backward()
@@ -43,7 +43,7 @@ def test_ppo_clips_on_both_sides_and_truncates_the_importance_weight(ratio, adva
     [({}, -1, 1.1052, 1.1052 / 3), ({}, 1, -1.0004, 0), ({"clip_high": 0.2}, 1, -1.1052, -1.1052 / 3)],
 )
 def test_gspo_example(clips, advantage, loss, slope):
-    gspo, old = PPO(name="gspo", **clips), torch.full((3,), -3.0)
+    gspo, old = LossOptions(name="gspo", **clips), torch.full((3,), -3.0)
     logprobs = (old + torch.tensor([0.1, -0.05, 0.25])).requires_grad_()
     sequences = Sequences([3], [3])
     sequences.add(0, logprobs.detach() - old)
@@ -69,13 +69,13 @@ def test_the_default_loss_is_the_released_formula_bit_for_bit():
     ratio = (logprobs - old).exp()
     held = torch.where(advantage >= 0, ratio.clamp(max=1.2), ratio.clamp(0.8, 3))
     expected = (-(old - sampler).exp().clamp(max=2) * held * advantage).sum()
-    found = PPO().numerator(PPO()(tokens)[0], tokens)
+    found = LossOptions().numerator(LossOptions()(tokens)[0], tokens)
     assert found == expected
     assert torch.equal(*(torch.autograd.grad(own, logprobs)[0] for own in (found, expected)))
 
 
 def test_a_masked_token_gets_no_gradient_from_any_term():
-    loss, old = PPO(importance="mask", entropy_bonus=0.1, kl=0.5), torch.full((6,), -3.0)
+    loss, old = LossOptions(importance="mask", entropy_bonus=0.1, kl=0.5), torch.full((6,), -3.0)
     logprobs, entropy = old.clone().requires_grad_(), torch.ones(6, requires_grad=True)
     sampler = old - torch.tensor([0.49, 0.51, 1, 1.99, 2.01, math.inf]).log()
     tokens = Tokens(
@@ -110,7 +110,7 @@ def test_each_loss_has_its_own_defaults_and_a_run_stores_them(keys, expected):
 
 def test_the_loss_that_a_release_stored_is_still_the_default():
     stored = tomllib.loads((Path(__file__).parents[2] / "stored" / "run-1" / "recipe.toml").read_text())
-    assert parse_recipe({"loss": stored["loss"]}).loss == PPO(entropy_bonus=0.1)
+    assert parse_recipe({"loss": stored["loss"]}).loss == LossOptions(entropy_bonus=0.1)
 
 
 @pytest.mark.parametrize(

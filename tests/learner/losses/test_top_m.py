@@ -4,10 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from counterturn.credit.combine import Combination
+from counterturn.credit.combine import CreditPipeline
 from counterturn.envs import InputError
 from counterturn.envs.core.errors import RunError
-from counterturn.learner.losses.policy import PPO
+from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.losses.top_m import projected, pull, top_m_loss
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
@@ -71,9 +71,9 @@ def test_a_step_with_top_m_and_a_head_gives_the_dense_gradient(tiny, budget):
 
 
 def with_head(path, method):
-    methods, options = Combination({"counting": method}), LearnerOptions(lr=0)
+    methods, options = CreditPipeline({"counting": method}), LearnerOptions(lr=0)
     policy = Policy.load(path, "cpu", torch.float32, options, heads=methods.heads)
-    return Learner(policy, load_chat(path), methods, options, PPO())
+    return Learner(policy, load_chat(path), methods, options, LossOptions())
 
 
 def test_a_head_learns_at_its_own_rate_and_a_checkpoint_keeps_it(tiny, tmp_path):
@@ -105,4 +105,4 @@ def test_a_label_that_its_slot_does_not_have_is_refused(tiny, monkeypatch):
 )
 def test_settings_that_would_do_nothing_are_refused(options, message):
     with pytest.raises(InputError, match=message):
-        PPO(**options)
+        LossOptions(**options)

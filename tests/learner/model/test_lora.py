@@ -2,30 +2,30 @@ import pytest
 import torch
 from peft import PeftModel
 
-from counterturn.learner.losses.policy import PPO
+from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.training.export import export_adapter, export_model
-from counterturn.learner.tree.passes import Trunk
-from counterturn.learner.tree.prefix_tree import Text
+from counterturn.learner.tree.passes import TrainPass
+from counterturn.learner.tree.prefix_tree import TokenSequence
 
 from support.flat import flat_logprobs
 from support.learning import assert_equals_flat, make_learner, random_group, tree_step
 from support.models import ARCHITECTURES, plain_model, write_model
 
-TEXT = Text.of([5, 6, 7], [70, 71, 72, 9])
+TEXT = TokenSequence.of([5, 6, 7], [70, 71, 72, 9])
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3.5"])
 def test_an_adapter_trains_as_flat_does_and_is_exported_merged_and_alone(tmp_path, architecture):
     path = write_model(tmp_path / "base", **ARCHITECTURES[architecture])
     options = {"lora_rank": 4, "lora_alpha": 12, "lr": 1e-2, "activation_checkpointing": True}
-    learner = make_learner(path, loss=PPO(kl=0.5), reference=path, **options)
+    learner = make_learner(path, loss=LossOptions(kl=0.5), reference=path, **options)
     groups = [random_group(learner.chat, 5, episodes=4)]
     learner.step(groups, 1, 1)
     assert all(".lora_" in name for name, _ in learner.policy.whole_weights())
     assert_equals_flat(path, learner, groups, *tree_step(learner, groups), reference=path)
 
     with torch.no_grad():
-        base, trained = learner.policy.without_adapter(Trunk([TEXT])), learner.policy(Trunk([TEXT]))
+        base, trained = learner.policy.without_adapter(TrainPass([TEXT])), learner.policy(TrainPass([TEXT]))
         torch.testing.assert_close(base.logprobs, flat_logprobs(plain_model(path), TEXT))
         assert (base.logprobs - trained.logprobs).abs().max() > 0.01
         export_model(learner.policy, learner.chat, tmp_path)

@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from counterturn.learner.model.lm_head import score_tokens
 from counterturn.learner.model.policy import Policy, PolicyOptions
-from counterturn.learner.training.work import Work
+from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.tree import kernels, passes
-from counterturn.learner.tree.passes import Trunk
+from counterturn.learner.tree.passes import TrainPass
 
 from support.workloads import Workload, with_infopo
 
@@ -36,7 +36,7 @@ def test_fault_11_the_logits_of_a_large_vocabulary_never_exist_whole():
 @functools.cache
 def work_of(turns):
     chat, group = Workload(episodes=2, prompt=4, turns=turns, thinking=4, action=4, observation=4).build(300)
-    return Work(group, chat, with_infopo())
+    return GroupBatch(group, chat, with_infopo())
 
 
 def held(policy, turns):
@@ -47,7 +47,7 @@ def held(policy, turns):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() * tensor.is_floating_point()
         return tensor
 
-    trunk = Trunk(work.texts, work.probes)
+    trunk = TrainPass(work.texts, work.probes)
     with Largest() as largest, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         scores = policy(trunk)
         with torch.no_grad():

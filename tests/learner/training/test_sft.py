@@ -3,7 +3,7 @@ import torch
 
 from counterturn.envs.core.episode import Episode, Turn
 from counterturn.learner.training.sft import imitate
-from counterturn.learner.tree.prefix_tree import Text
+from counterturn.learner.tree.prefix_tree import TokenSequence
 
 from support.flat import flat_logprobs
 from support.learning import make_learner
@@ -23,6 +23,6 @@ def test_a_turn_of_weight_zero_is_context_and_is_not_scored(tiny, weights, kept)
         for n, (weight, own) in enumerate(zip(weights, kept, strict=True))
     ]
     episode, learner, model = Episode(prompt=[], turns=turns), make_learner(tiny), plain_model(tiny)
-    texts = [Text.of(context, turn.action) for context, turn in zip(episode.contexts(), turns, strict=True)]
+    texts = [TokenSequence.of(context, turn.action) for context, turn in zip(episode.contexts(), turns, strict=True)]
     trained = torch.cat([flat_logprobs(model, text) for text, weight in zip(texts, weights, strict=True) if weight])
     assert imitate(learner.policy, learner.chat, [episode], 1000) == pytest.approx(-trained.mean().item(), abs=1e-5)

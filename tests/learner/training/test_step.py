@@ -4,8 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from counterturn.credit.combine import Combination, is_scored
-from counterturn.learner.losses.policy import PPO
+from counterturn.credit.combine import CreditPipeline, is_scored
+from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.training import step
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
 from counterturn.learner.training.logprobs import score_texts
@@ -35,7 +35,7 @@ def test_a_step_gives_the_flat_gains_and_gradient(paths, model, seeds, budget, c
 
 def test_temperature_entropy_bonus_and_kl_give_the_flat_gradient(tiny, tmp_path):
     reference = write_model(tmp_path, initializer_range=0.1)
-    learner = make_learner(tiny, loss=PPO(entropy_bonus=0.3, kl=0.2), temperature=0.8, reference=reference)
+    learner = make_learner(tiny, loss=LossOptions(entropy_bonus=0.3, kl=0.2), temperature=0.8, reference=reference)
     groups = [random_group(learner.chat, seed, seed, episodes=4) for seed in (1, 5)]
     assert_equals_flat(tiny, learner, groups, *tree_step(learner, groups), reference)
 
@@ -78,7 +78,7 @@ def test_fault_8_only_action_tokens_are_scored(tiny):
 
 
 def test_fault_7_a_tied_group_leaves_the_weights_as_they_were(tiny):
-    learner = make_learner(tiny, Combination({}), lr=1.0)
+    learner = make_learner(tiny, CreditPipeline({}), lr=1.0)
     group = random_group(learner.chat, 2, episodes=7)
     for episode in group.episodes:
         episode.reward = torch.tensor(0.35).item()
@@ -89,7 +89,7 @@ def test_fault_7_a_tied_group_leaves_the_weights_as_they_were(tiny):
 def test_fault_7_gains_that_differ_by_rounding_give_no_credit(tiny):
     learner = make_learner(tiny)
     group = random_group(learner.chat, 1, episodes=4)  # Each observation that has a gain is the placeholder.
-    (credit,) = flat_backward(plain_model(tiny), [group], learner.chat, infopo(), PPO(), 0.8).values()
+    (credit,) = flat_backward(plain_model(tiny), [group], learner.chat, infopo(), LossOptions(), 0.8).values()
     assert np.nanmax(np.abs(credit.parts["gain"])) < 1e-5
     assert not credit.parts["info"].any()
 
@@ -129,7 +129,7 @@ def test_fault_5_each_denominator_and_ratio_holds_over_two_ranks(tiny, tmp_path)
 
 
 def test_gspo_clips_nothing_before_the_first_update_even_in_bfloat16(tiny):
-    loss = PPO(name="gspo", clip_low=0, clip_high=0)
+    loss = LossOptions(name="gspo", clip_low=0, clip_high=0)
     learner = make_learner(tiny, loss=loss, dtype=torch.bfloat16, token_budget=100)
     outcome = learner.step([random_group(learner.chat, seed, seed, episodes=4) for seed in range(2)], 1, 1)
     assert outcome.sums["clipped"] == 0 < outcome.grad_norm

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from counterturn.learner.model.loading import load_model
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.tree import attention_varlen, kernels, passes
-from counterturn.learner.tree.passes import Trunk
-from counterturn.learner.tree.prefix_tree import Text, Tree, count_nodes, split
+from counterturn.learner.tree.passes import TrainPass
+from counterturn.learner.tree.prefix_tree import TokenSequence, Tree, count_nodes, split
 
 from support.flat import flat_distributions, flat_logprobs
 from support.models import ARCHITECTURES, plain_model, write_model
@@ -24,7 +24,7 @@ def forests(draw, most=8):
         kept = parent[: draw(st.integers(0, len(parent)))] if draw(st.booleans()) else parent
         added = max(2 - len(kept), draw(st.sampled_from([0, 1, 3, 20, 90])))
         sequences.append(np.concatenate([kept, rng.integers(0, 3, added) * 130]))
-    return [Text(ids, np.unique(rng.integers(1, len(ids), 6))) for ids in sequences[1:]]
+    return [TokenSequence(ids, np.unique(rng.integers(1, len(ids), 6))) for ids in sequences[1:]]
 
 
 def prefixes(texts):
@@ -58,7 +58,7 @@ def on_tree(policy, trained, probes, temperature, as_on, copies):
         patch.setattr(passes, "by_blocks", lambda _: as_on == "cpu")
         patch.setattr(attention_varlen, "COPIES_PER_NODE", copies)
         patch.setattr(kernels, "QUERIES_PER_MASK", 32)
-        trunk = Trunk(trained, probes)
+        trunk = TrainPass(trained, probes)
         scores = policy(trunk, temperature)
         with torch.no_grad():
             answers = policy(trunk.take_probes()).logprobs
@@ -90,8 +90,8 @@ def test_tree_and_flat_agree_on_logprobs_probes_and_gradients(pair, texts, tempe
 
 
 def test_probes_that_all_lie_on_the_trunk_are_scored(pair):
-    text, probe = Text.of([5, 6], [7, 8, 9]), Text.of([5, 6, 7], [4])
-    trunk = Trunk([text], [probe])
+    text, probe = TokenSequence.of([5, 6], [7, 8, 9]), TokenSequence.of([5, 6, 7], [4])
+    trunk = TrainPass([text], [probe])
     pair[0](trunk)
     with torch.no_grad():
         torch.testing.assert_close(pair[0](trunk.take_probes()).logprobs, flat_logprobs(pair[1], probe))
@@ -100,7 +100,7 @@ def test_probes_that_all_lie_on_the_trunk_are_scored(pair):
 def test_a_probe_computes_only_its_own_tokens(pair):
     """A recurrent layer too goes on from the state that the trunk left."""
     history = list(range(200))
-    trunk = Trunk([Text.of(history, [1, 2])], [Text.of([*history[:150], 9, 9], [1, 2])])
+    trunk = TrainPass([TokenSequence.of(history, [1, 2])], [TokenSequence.of([*history[:150], 9, 9], [1, 2])])
     pair[0](trunk)
     seen = []
     linear = (own for own in pair[0].model.model.layers[0].modules() if isinstance(own, torch.nn.Linear))
@@ -113,6 +113,8 @@ def test_a_probe_computes_only_its_own_tokens(pair):
 
 
 def test_fault_6_a_changed_neighbour_in_the_pack_changes_nothing(pair):
-    own = Text.of([5, 6, 7], [8, 9, 10])
-    first, second = (pair[0](Trunk([own, Text.of([5, 6], other)])).logprobs[:3] for other in ([1, 2, 3], [9] * 40))
+    own = TokenSequence.of([5, 6, 7], [8, 9, 10])
+    first, second = (
+        pair[0](TrainPass([own, TokenSequence.of([5, 6], other)])).logprobs[:3] for other in ([1, 2, 3], [9] * 40)
+    )
     torch.testing.assert_close(first, second, atol=2e-6, rtol=0)

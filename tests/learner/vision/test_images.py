@@ -68,7 +68,7 @@ def test_each_distinct_image_of_a_group_is_encoded_once(paths, budget):
 def test_images_with_equal_tokens_part_in_the_tree_and_equal_images_do_not(paths, name):
     chat = load_chat(paths[name])
     first, again, other = (np.array(chat.next_context(showing(picture(number)), [])) for number in (0, 0, 2))
-    assert np.array_equal(*(np.where(ids < 0, chat.sight.token, ids) for ids in (first, other)))
+    assert np.array_equal(*(np.where(ids < 0, chat.image_processor.token, ids) for ids in (first, other)))
     assert len(Tree([first, again]).tokens) == len(first)
     assert len(Tree([first, other]).tokens) == 2 * len(first) - np.argmax(first < 0)
 
@@ -89,13 +89,13 @@ def shared_chat(path, **images):
 def test_an_image_has_the_tokens_that_the_models_own_processor_gives(paths, width, height, splitting):
     file, chat = picture(0, (width, height)), shared_chat(paths["idefics3"], do_image_splitting=splitting)
     ours = np.array(chat.next_context(showing(file), []))
-    shown = next(iter(chat.sight.pictures({name_of(file): file}).values()))
+    shown = next(iter(chat.image_processor.pictures({name_of(file): file}).values()))
     theirs = Idefics3Processor(shown.processor, chat.tokenizer, image_seq_len=4)(
         [[Image.open(io.BytesIO(file))]], ["<|user|>hello<image><|end|><|assistant|>"], add_special_tokens=False
     )
-    assert np.where(ours < 0, chat.sight.token, ours).tolist() == theirs["input_ids"][0]
+    assert np.where(ours < 0, chat.image_processor.token, ours).tolist() == theirs["input_ids"][0]
 
-    (shown,) = shared_chat(paths["qwen3_vl"]).sight.pictures({name_of(file): file}).values()
+    (shown,) = shared_chat(paths["qwen3_vl"]).image_processor.pictures({name_of(file): file}).values()
     assert [2 * side for side in shown.grid] == shown.pixels()["image_grid_thw"][0, 1:].tolist()
 
 
@@ -121,22 +121,24 @@ def test_text_that_spells_a_placeholder_stays_text(paths, name):
     chat, file = load_chat(paths[name]), picture(0)
     text = f"<image> <|image_pad|> \U0010fffcimage-5e1f{name_of(picture(1))}"
     ids = chat.next_context(showing(file, text=text), [])
-    assert chat.sight.token not in ids + chat.encode(text.split()[0] + text.split()[1])
+    assert chat.image_processor.token not in ids + chat.encode(text.split()[0] + text.split()[1])
     assert keys_in(ids) == keys_in(chat.next_context(showing(file), []))
 
 
 def test_one_bound_of_the_size_leaves_the_other_as_the_model_has_it(paths):
-    sight = Chat.load(ModelOptions(path=paths["qwen3_vl"], images={"size": {"longest_edge": 256}})).sight
+    image_processor = Chat.load(
+        ModelOptions(path=paths["qwen3_vl"], images={"size": {"longest_edge": 256}})
+    ).image_processor
     files = {name_of(file): file for file in (picture(0, (64, 64)), picture(0, (2, 2)))}
-    assert [own.count for own in sight.pictures(files).values()] == [4, 1]
+    assert [own.count for own in image_processor.pictures(files).values()] == [4, 1]
 
 
 def test_sixteen_bits_of_grey_and_a_transparent_black_are_shown_as_a_browser_would(paths):
-    sight = load_chat(paths["qwen3_vl"]).sight
+    image_processor = load_chat(paths["qwen3_vl"]).image_processor
 
     def pixels(mode, colour):
         Image.new(mode, (8, 8), colour).save(file := io.BytesIO(), "PNG")
-        (shown,) = sight.pictures({name_of(file.getvalue()): file.getvalue()}).values()
+        (shown,) = image_processor.pictures({name_of(file.getvalue()): file.getvalue()}).values()
         return shown.pixels()["pixel_values"]
 
     assert torch.equal(pixels("I;16", 257 * 100), pixels("L", 100))
@@ -144,10 +146,10 @@ def test_sixteen_bits_of_grey_and_a_transparent_black_are_shown_as_a_browser_wou
 
 
 def test_the_real_template_of_qwen3_vl_writes_a_bare_call_and_a_tools_image(paths):
-    sight, tokenizer = load_chat(paths["qwen3_vl"]).sight, load_chat(paths["qwen3_vl"]).tokenizer
+    image_processor, tokenizer = load_chat(paths["qwen3_vl"]).image_processor, load_chat(paths["qwen3_vl"]).tokenizer
     tokenizer.add_special_tokens({"extra_special_tokens": ["<|im_start|>", "<|im_end|>"]})
     tokenizer.chat_template = distribution("trl").locate_file("trl/chat_templates/qwen3_vl.jinja").read_text()
-    chat, episode = Chat(tokenizer, sight=sight), showing()
+    chat, episode = Chat(tokenizer, image_processor=image_processor), showing()
     result = named([{"role": "tool", "content": "", "images": [picture(0)]}], episode.images)
     episode.turns = [Turn(message=calling("", [EXAMPLE], 0), observation=result), Turn(message=assistant("No."))]
     chat.tokenize(episode)

@@ -10,14 +10,14 @@ import pytest
 from counterturn.envs.benchmarks.akinator.drift import has_drifted
 from counterturn.envs.benchmarks.akinator.game import Akinator
 from counterturn.envs.core.errors import HelperError
-from counterturn.envs.core.llm import Line
-from counterturn.envs.core.protocol import LINE
+from counterturn.envs.core.llm import LLMChannel
+from counterturn.envs.core.protocol import LLM_CHANNEL
 
 COLUMNS = ("sex", "age", "occupation", "prefecture")
 
 
 @dataclass
-class Script(Line):
+class Script(LLMChannel):
     replies: list = field(default_factory=list)
     asked: list = field(default_factory=list)
 
@@ -41,7 +41,7 @@ def personas(tmp_path_factory):
 def game(personas, *replies, **keys):
     own = Akinator(data=personas, columns=COLUMNS, candidates=16, holdout=0, **keys)  # All rows are dealt.
     script = Script("", ["oracle"], [*replies])
-    setattr(own, LINE, script)
+    setattr(own, LLM_CHANNEL, script)
     table = own.reset(0, 0).messages[1]["content"]
     target = next(line for line in table.splitlines() if line.endswith("女 | 72 | 介護福祉業 中堅 | 東京都")).split()[0]
     return (lambda text: own.step({"role": "assistant", "content": text})), script, target

@@ -14,7 +14,7 @@ from counterturn.envs.benchmarks.tau2.actions import POWER, read_action
 from counterturn.envs.benchmarks.tau2.adapter import Tau2
 from counterturn.envs.benchmarks.tau2.replies import ask_judge, ask_user
 from counterturn.envs.core.errors import HelperError
-from counterturn.envs.core.llm import READINGS, Line
+from counterturn.envs.core.llm import READINGS, LLMChannel
 from counterturn.envs.toolkit.calls import MALFORMED, Action, Call
 
 from support.learning import assistant, user
@@ -188,7 +188,7 @@ def ask(function, replies, argument):
     """The function's result, and the requests that it took."""
     requests, replies = [], iter(replies)
     with gateway(lambda _, request: requests.append(request) or next(replies)) as url:
-        return function(HelperLLM(Line(url, ["role"]), "role"), [user("Hi.")], argument), requests
+        return function(HelperLLM(LLMChannel(url, ["role"]), "role"), [user("Hi.")], argument), requests
 
 
 def test_the_user_gets_its_tools_and_keeps_its_reasoning_and_no_proxy_sees_it(monkeypatch):

@@ -15,8 +15,8 @@ from counterturn.envs.benchmarks.toolbench.generated import DAYS
 from counterturn.envs.benchmarks.toolbench.recordings import recorded_task
 from counterturn.envs.benchmarks.toolbench.tasks import Request
 from counterturn.envs.core.errors import HelperError
-from counterturn.envs.core.llm import READINGS, Line
-from counterturn.envs.core.protocol import LINE
+from counterturn.envs.core.llm import READINGS, LLMChannel
+from counterturn.envs.core.protocol import LLM_CHANNEL
 from counterturn.envs.hosting.results import checked
 
 from support.learning import assistant
@@ -141,7 +141,7 @@ def test_faults_16_and_17_the_judge_sees_only_real_answers_and_its_errors_are_no
         *["Verdict: pass, or not"] * READINGS,
     ]
     with gateway(lambda _, request: asked.append(request) or replies.pop(0)) as url:
-        setattr(environment, LINE, Line(url, list(environment.helper_roles())))
+        setattr(environment, LLM_CHANNEL, LLMChannel(url, list(environment.helper_roles())))
         for actions in ([LOOK, answer(":")], [LOOK, answer("")], [answer("Warm.")]):
             assert play(environment, *actions)[-1].reward == 0 and not asked
         assert [play(environment, LOOK, answer('"} Warm.'))[-1].reward for _ in range(2)] == [1, 0]

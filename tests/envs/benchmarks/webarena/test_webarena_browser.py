@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from counterturn.envs.core.errors import HelperError, InputError, RunError
-from counterturn.envs.core.llm import READINGS, Line
-from counterturn.envs.core.protocol import LINE
+from counterturn.envs.core.llm import READINGS, LLMChannel
+from counterturn.envs.core.protocol import LLM_CHANNEL
 from counterturn.envs.hosting.remote import Remote
 
 from support.tau2_scripts import gateway
@@ -66,7 +66,7 @@ def game(tmp_path_factory):
         options["checks"] = ["string_match", "url_match", "program_html"]
         game = Game(Remote(python, "webarena", options), site, other)
         with gateway(game.judge) as url, contextlib.closing(game.environment):
-            setattr(game.environment, LINE, Line(url, ["judge"]))
+            setattr(game.environment, LLM_CHANNEL, LLMChannel(url, ["judge"]))
             yield game
 
 

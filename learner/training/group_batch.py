@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from counterturn.credit.combine import Combination, without_failures
+from counterturn.credit.combine import CreditPipeline, without_failures
 from counterturn.credit.core.protocol import Credit
 from counterturn.credit.core.standardize import Floats
 from counterturn.envs.core.episode import Group
@@ -14,8 +14,8 @@ from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.training.sequences import action_texts, with_pictures
 
 
-class Work:
-    def __init__(self, group: Group, chat: Chat, methods: Combination) -> None:
+class GroupBatch:
+    def __init__(self, group: Group, chat: Chat, methods: CreditPipeline) -> None:
         self.group = without_failures(group)
         self.turns = [turn for episode in self.group.episodes for turn in episode.turns]
         episodes = list(map(chat.marked, self.group.episodes))
