@@ -1,4 +1,4 @@
-"""From a recipe's table to a result: what `train` and `eval` do, as commands and from Python."""
+"""Runs training or evaluation from a recipe's table, for both the commands and the Python functions."""
 
 import logging
 from pathlib import Path
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 def train(table: Table, out: Path, address: str | None, debug: bool) -> dict[str, Any]:
+    """Plans the run, trains or resumes it in `out`, and returns its summary."""
     recipe = as_begun(parse_recipe(table), RunFolder(out))
     with cluster_in_use(address, debug) as cluster:
         return trainer.train(_planned(recipe, True, cluster), out, debug)
@@ -31,6 +32,11 @@ def train(table: Table, out: Path, address: str | None, debug: bool) -> dict[str
 def evaluate(
     table: Table, checkpoint: str | None, demonstrator: bool, address: str | None, debug: bool
 ) -> dict[str, Any]:
+    """Evaluates on the held-out tasks and returns the summary.
+
+    The policy is the endpoint at `model.url`, the environment's demonstrator, or the recipe's model. Only the last
+    needs the actor pools. `table` already names the weights of `checkpoint`.
+    """
     if names_url(table):
         require(
             not (address or checkpoint or demonstrator),
@@ -46,6 +52,7 @@ def evaluate(
 
 
 def _planned(recipe: Recipe, training: bool, cluster: Capacity | None) -> Plan:
+    """Returns the recipe's plan, after logging its warnings and checking for an interrupt."""
     plan = make_plan(recipe, training=training, cluster=cluster)
     for warning in plan.warnings:
         logger.warning(warning)

@@ -1,4 +1,4 @@
-"""Plays the groups that an audit's folder lacks, as the first steps of a run would, with forks from every turn."""
+"""Rolls out the groups that an audit's folder lacks, as a run's first steps would, with forks from every turn."""
 
 import asyncio
 import logging
@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def play_missing(entries: Mapping[str, Entry], folder: AuditFolder, address: str | None, debug: bool) -> None:
+    """Rolls out the groups that the entries need and the folder lacks, and stores them there."""
     lacking = [entry for entry in entries.values() if folder.missing(entry.play)]
     if not lacking:
         return
@@ -31,9 +32,9 @@ def play_missing(entries: Mapping[str, Entry], folder: AuditFolder, address: str
         plays = {entry.play: entry for entry in lacking}
         plans = {play: _plan(entry, folder.forks, cluster) for play, entry in plays.items()}
         for entry in lacking:
-            if entry.asked and any(own.requires() for own in entry.recipe.credit_pipeline.methods.values()):
-                survey(entry.recipe, training=True, evaluating=False)  # Refuses it before anything is played.
-        for warning in dict.fromkeys(own for plan in plans.values() for own in plan.warnings):
+            if entry.asked and any(method.requires() for method in entry.recipe.credit_pipeline.methods.values()):
+                survey(entry.recipe, training=True, evaluating=False)  # Raises before any rollout.
+        for warning in dict.fromkeys(text for plan in plans.values() for text in plan.warnings):
             logger.warning(warning)
         with folder.held():
             for play, plan in plans.items():
@@ -42,10 +43,12 @@ def play_missing(entries: Mapping[str, Entry], folder: AuditFolder, address: str
 
 
 def _plan(entry: Entry, forks: int, cluster: Capacity | None) -> Plan:
-    recipe, yardstick = entry.for_playing(), Plugin(f"{Yardstick.__module__}:{Yardstick.__name__}", {"forks": forks})
+    """Plans rollouts with the entry's methods and the audit's reference forks, with no learner or evaluation."""
+    recipe = entry.for_playing()
+    yardstick = Plugin(f"{Yardstick.__module__}:{Yardstick.__name__}", {"forks": forks})
     recipe = replace(
         recipe,
-        methods=recipe.methods | {YARDSTICK: yardstick},  # Last, so that no other examination sees its forks.
+        methods=recipe.methods | {YARDSTICK: yardstick},  # Last, so that no other method sees its forks.
         eval=replace(recipe.eval, every=0),
         roles={name: role for name, role in recipe.roles.items() if not name.startswith("eval.")},
     )
@@ -53,7 +56,9 @@ def _plan(entry: Entry, forks: int, cluster: Capacity | None) -> Plan:
 
 
 async def _play(plan: Plan, folder: AuditFolder, play: str, batches: Dispatcher) -> None:
-    size, missing = plan.recipe.rollout.groups, set(folder.missing(play))
+    """Rolls out the missing groups of one episode set, and stores each step's batch as it finishes."""
+    size = plan.recipe.rollout.groups
+    missing = set(folder.missing(play))
     params = replace(plan.rollout_params(evaluating=False), gold_answer=True, top_logprobs=0)
     logger.info(
         f"Playing {len(missing)} groups ({play}), with {len(SETS)} sets of {folder.forks} forks from each turn."
@@ -64,7 +69,9 @@ async def _play(plan: Plan, folder: AuditFolder, play: str, batches: Dispatcher)
         ]
         batch = await batches.play(requests, params)
         report_failures(batch.total, plan)
-        payloads = [own.payload if isinstance(own.payload, bytes) else await own.payload for own in batch.groups]
+        payloads = [
+            group.payload if isinstance(group.payload, bytes) else await group.payload for group in batch.groups
+        ]
         await asyncio.to_thread(folder.keep, play, list(map(Group.unpack, payloads)))
         plan.data.store(folder.path, None, resumed=True)
         done = folder.groups - len(folder.missing(play))

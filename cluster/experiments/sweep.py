@@ -1,4 +1,4 @@
-"""Trains a sweep's runs one after another. Their folders are the queue's only state."""
+"""Trains a sweep's runs one after another. The run folders are its only state, so a sweep can be restarted."""
 
 import gc
 import logging
@@ -23,10 +23,14 @@ from counterturn.envs.core.errors import InputError, RunError, require
 logger = logging.getLogger(__name__)
 
 CLAIMS = ".claims"
+"""The folder of lock files by which several sweeps share one output folder."""
 
 
 def is_finished(run: RunFolder, recipe: Recipe) -> bool:
-    """A model that is older than the last checkpoint is from before `steps` was raised."""
+    """Returns whether the run has reached the recipe's last step and exported its model.
+
+    A model that is older than the last checkpoint was exported before `steps` was raised, and does not count.
+    """
     if run.checkpoints.last() != recipe.steps or not run.model.is_dir():
         return False
     return run.model.stat().st_mtime >= run.checkpoints.folder(recipe.steps).stat().st_mtime
@@ -35,7 +39,11 @@ def is_finished(run: RunFolder, recipe: Recipe) -> bool:
 def sweep(
     recipes: Mapping[str, Recipe], out: Path, address: str | None = None, debug: bool = False
 ) -> Iterator[dict[str, str]]:
-    """Each run's `name`, `folder` and `state`: trained, finished (earlier), held (by another process) or failed."""
+    """Trains each recipe in its own folder under `out`, and yields the run's `name`, `folder` and `state`.
+
+    The state is `trained`, `finished` (before this sweep), `held` (by another process) or `failed` (with an `error`). A
+    failed run does not stop the later ones.
+    """
     recipes = {name: as_begun(recipe, RunFolder(out / name)) for name, recipe in recipes.items()}
     _check(recipes, out, address, debug)
     try:
@@ -46,17 +54,20 @@ def sweep(
         run = RunFolder(out / name)
         try:
             with stoppable() as request:
-                outcome = {"state": _take(run, recipe, f"Run {number} of {len(recipes)}", address, debug)}
+                outcome = {
+                    "state": _train_unless_claimed(run, recipe, f"Run {number} of {len(recipes)}", address, debug)
+                }
         except Exception as error:
             known = isinstance(error, InputError | RunError)
             outcome = {"state": "failed", "error": str(error) if known else f"{type(error).__name__}: {error}"}
-            logger.info(f"Error: {error}" if known else traceback.format_exc())
-            if request.asked.done():  # The run heard a signal, and failed as it saved.
+            logger.error(str(error) if known else traceback.format_exc())
+            if request.asked.done():  # The run received a stop signal, and failed while saving.
                 raise request.exit() from None
         yield {"name": name, "folder": str(run.path)} | outcome
 
 
 def _check(recipes: Mapping[str, Recipe], out: Path, address: str | None, debug: bool) -> None:
+    """Checks every run before the first one starts. Recipes that differ only in their seed are planned once."""
     require(not is_run(out), f"{out} is a run's folder, and a sweep needs one of its own. Choose another --out.")
     waiting: dict[str, Recipe] = {}
     for name, recipe in recipes.items():
@@ -75,8 +86,9 @@ def _check(recipes: Mapping[str, Recipe], out: Path, address: str | None, debug:
                     make_plan(recipes[name], training=True, cluster=cluster)
 
 
-def _take(run: RunFolder, recipe: Recipe, title: str, address: str | None, debug: bool) -> str:
-    # The run's own lock comes only after its plan, which two sweeps would both have made by then.
+def _train_unless_claimed(run: RunFolder, recipe: Recipe, title: str, address: str | None, debug: bool) -> str:
+    """Trains one run, unless it is finished or another process has it, and returns its state."""
+    # A run locks its folder only after planning. Without an earlier lock, two sweeps would both plan the same run.
     claim = filelock.FileLock(run.path.parent / CLAIMS / run.path.name, blocking=False)
     try:
         claim.acquire()
