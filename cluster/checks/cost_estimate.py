@@ -1,4 +1,4 @@
-"""`check --live`: plays one group, and projects the run's tokens and hours from it."""
+"""Implements `check --live`, which rolls out one group and estimates the run's tokens and hours from it."""
 
 import asyncio
 from collections import Counter
@@ -17,12 +17,16 @@ from counterturn.envs.core.errors import RunError
 
 
 def project(plan: Plan) -> tuple[dict[str, Any], list[str]]:
-    """The projection, and warnings. No learner is started, and each pool has one actor."""
+    """Returns the cost estimate, and a warning for each LLM budget that the run would exhaust.
+
+    No learner is started, and each pool has one actor. `rollout_hours` is a range: from all of a step's groups running
+    at once, to one group at a time.
+    """
     recipe, rollout = plan.recipe, plan.recipe.rollout
     sizes = dict.fromkeys(plan.placement.sizes, 1) | {"learner": 0}
-    alone = replace(plan, placement=replace(plan.placement, sizes=sizes, shared=False))
-    with start_runtime(alone) as runtime:
-        mean = asyncio.run(_mean_episode(alone, runtime))
+    minimal = replace(plan, placement=replace(plan.placement, sizes=sizes, shared=False))
+    with start_runtime(minimal) as runtime:
+        mean = asyncio.run(_mean_episode(minimal, runtime))
 
     evaluations = plan.eval_episodes and plan.eval_episodes * (1 + -(-recipe.steps // recipe.eval.every))
     training = recipe.steps * rollout.groups * rollout.group_size
@@ -31,27 +35,32 @@ def project(plan: Plan) -> tuple[dict[str, Any], list[str]]:
         evaluates = name.startswith("eval.") or f"eval.{name}" not in recipe.roles
         episodes = training * name.startswith("llm.") + evaluations * evaluates
         tokens[name] = round(mean.get(name.removeprefix("eval."), 0) * episodes)
-    in_turn = mean["seconds"] * (training + evaluations) / rollout.group_size / 3600
+    serial_hours = mean["seconds"] * (training + evaluations) / rollout.group_size / 3600
     warnings = [
         f"{name}.budget={role.budget} would stop the run after about {role.budget / tokens[name]:.0%} of it."
         for name, role in recipe.roles.items()
         if role.budget and role.budget < tokens[name]
     ]
     group = {key: mean[key] for key in ("seconds", "turns", "reward")}
-    return {"group": group, "tokens": tokens, "rollout_hours": [in_turn / rollout.groups, in_turn]}, warnings
+    return {"group": group, "tokens": tokens, "rollout_hours": [serial_hours / rollout.groups, serial_hours]}, warnings
 
 
 async def _mean_episode(plan: Plan, runtime: Runtime) -> dict[str, float]:
-    """Its tokens, turns, reward and its group's seconds. A mixture plays a group of each part, and weighs them."""
-    pools, weights = ActorPools(plan, runtime), sum(share.weight for share in plan.train_tasks)
-    batches, budget = Dispatcher(plan, runtime, pools, TaskQuarantine()), LLMBudget(plan.recipe.roles, pools)
+    """Returns the tokens, turns and reward of a mean episode, and the seconds that its group took.
+
+    A mixture rolls out one group of each part, and weights the results by the parts' weights.
+    """
+    pools = ActorPools(plan, runtime)
+    total_weight = sum(component.weight for component in plan.train_tasks)
+    dispatcher = Dispatcher(plan, runtime, pools, TaskQuarantine())
+    budget = LLMBudget(plan.recipe.roles, pools)
     mean: dict[str, float] = {}
     async with pools.running():
         await pools.whole()
-        for share in plan.train_tasks:
+        for component in plan.train_tasks:
             before = budget.tokens()
-            batch = await batches.play(
-                training_requests(plan.recipe, [share], 1)[:1], plan.rollout_params(evaluating=False)
+            batch = await dispatcher.play(
+                training_requests(plan.recipe, [component], 1)[:1], plan.rollout_params(evaluating=False)
             )
             await budget.count()
             report_failures(batch.total, plan)
@@ -59,11 +68,11 @@ async def _mean_episode(plan: Plan, runtime: Runtime) -> dict[str, float]:
                 raise RunError("No episode of the group was scored, so nothing can be projected.")
             counts = batch.total.counts
             tokens = budget.tokens() - before + Counter(policy=counts["sampled_tokens"] + counts["branch_tokens"])
-            own = (
+            measured = (
                 batch.total.means()
                 | {"seconds": batch.seconds}
                 | {name: count / scored for name, count in tokens.items()}
             )
-            for name, value in own.items():
-                mean[name] = mean.get(name, 0) + value * share.weight / weights
+            for name, value in measured.items():
+                mean[name] = mean.get(name, 0) + value * component.weight / total_weight
     return mean

@@ -1,4 +1,4 @@
-"""The keys of a recipe. Sections that belong to one component are defined beside it."""
+"""Defines the keys of a recipe. A section that belongs to one component is defined beside that component."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,12 +25,15 @@ def _at_least(options: object, section: str, **bounds: float) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions:
-    """The keys after `max_tokens` exist so that a setting copied from a model card is refused with the reason."""
+    """The `[sampling]` section, which sets how the policy samples during training.
+
+    The keys after `max_tokens` exist so that a setting copied from a model card is refused with the reason.
+    """
 
     temperature: float = 1.0
-    """At least 0.01. The learner applies it too."""
+    """The sampling temperature, at least 0.01. The learner applies it to its log-probabilities too."""
     max_tokens: int = 512
-    """Of one action. An action that is cut there is still played and trained."""
+    """The most tokens in one action. An action that is cut off there is still executed and trained on."""
     top_k: int = 0
     """Any other value is refused."""
     top_p: float = 1.0
@@ -59,56 +62,71 @@ class SamplingOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutOptions:
+    """The `[rollout]` section, which sets the batch size, the rollout actors and the limits on episodes."""
+
     engine: Literal["embedded", "vllm"] = "embedded"
-    """What samples the actions. `embedded` runs on transformers."""
+    """The inference engine that samples actions. `embedded` runs on transformers."""
     groups: int = 16
-    """Tasks in a step."""
+    """The number of groups in each step's batch. A group is the episodes of one task."""
     group_size: int = 8
-    """Episodes of each task."""
+    """The number of episodes (trajectories) in each group."""
     replicas: int = 1
-    """Copies of the policy that sample."""
+    """The number of inference replicas, each of which holds a copy of the policy."""
     tensor_parallel: int = 1
-    """GPUs of each vLLM replica."""
+    """The number of GPUs for each vLLM replica (tensor parallelism)."""
     share_gpu: bool | None = None
-    """Learner and replica take turns on one GPU. It needs one of each. By default on where there is one GPU."""
+    """Colocation: the learner and the replica take turns on one GPU, so training is synchronous. It needs one learner
+    rank and one replica. By default it is on where there is only one GPU.
+    """
     gpu_memory: float | None = None
-    """vLLM's share of each GPU, for its weights and cache: by default 0.85, or 0.4 of a shared one."""
+    """The share of each GPU that vLLM takes for weights and KV cache: by default 0.85, or 0.4 when colocated."""
     workers: int = 1
-    """Processes that play groups, and render and tokenise their turns."""
+    """The number of rollout workers, the processes that run groups and render and tokenise their turns."""
     sandboxes: int = 1
-    """Processes that hold the environment's instances."""
+    """The number of processes that hold the environment's instances."""
     max_lag: int = 1
-    """How many versions behind the learner an episode's weights may be. 0 is synchronous."""
+    """The staleness bound: how many versions an episode's weights may be behind the learner's. With 0, training is
+    synchronous, on-policy and exactly repeatable. Above 0 it is asynchronous: each step trains on the first groups that
+    finish, waits for a group only when it would otherwise pass the bound, and drops none.
+    """
     max_turns: int = 50
-    """An episode that reaches so many is `truncated`."""
+    """The most turns in an episode. An episode that reaches the limit is `truncated`."""
     max_context: int | None = None
-    """Tokens: by default the model's. An episode that reaches it is `truncated`, or `failed` at its first prompt."""
+    """The most tokens in a context, by default the model's limit. An episode that reaches it is `truncated`, or
+    `failed` if its first prompt does.
+    """
     max_queue_bytes: int = 2**30
-    """Batches are played ahead only as far as they fit in this."""
+    """Rollouts run ahead of the learner only as far as their episodes fit in this many bytes."""
     max_failed_share: float = 0.5
     """A batch with a greater share of failed episodes stops the run. A smaller one gives a warning."""
     max_forfeited_share: float = 0.9
     """The run stops if a greater share of recent episodes is forfeited with the same exception. 1 never stops it."""
     step_deadline: float = 300.0
-    """Seconds for one `reset` or `step`. After that the episode is `forfeited`, or `failed` if it was waiting."""
+    """The timeout in seconds for one `reset` or `step` of the environment. After it the episode is `forfeited`, or
+    `failed` if it was waiting for a helper LLM or in a built-in environment's queue.
+    """
     recycle: int = 20_000
-    """Episodes after which a sandbox gives way to a fresh process. 0 keeps it."""
+    """A sandbox is replaced by a fresh process after this many episodes. 0 never replaces it."""
     history_turns: int | None = None
-    """The policy sees the prompt and only so many of the last turns. By default it sees all."""
+    """The policy sees the prompt and only this many of the latest turns. By default it sees all of them."""
     history_tokens: int | None = None
-    """The oldest turns are left out until a context fits in so many. The prompt and the last turn always stay."""
+    """The oldest turns are left out until the context fits in this many tokens. The prompt and the last turn always
+    stay.
+    """
     branch_tokens: int = 100_000
-    """Tokens that a group's branches may sample."""
+    """The most tokens that the branches (forked rollouts) of one group may sample in all."""
     frozen_replicas: int = 1
-    """Copies of the frozen policy, where a method requires it. Each takes as many GPUs as a replica."""
+    """The number of replicas of the frozen policy, if a method requires one. Each takes as many GPUs as a replica."""
     frozen_every: int = 10
-    """Steps after which the frozen policy becomes the current one."""
+    """The frozen policy is refreshed from the current one after this many steps."""
     scorers: int = 1
-    """Actors that run the scorers which do not learn, where a method has any."""
+    """The number of actors that run the scorers which do not learn, if a method has any."""
     scorer_gpus: float = 0.0
     """The share of a GPU that each actor with scorers takes. With 0 they use the CPU."""
     resample: int = 0
-    """How often in a step the groups whose advantages are all zero are replaced."""
+    """Dynamic sampling: the most rounds in a step in which groups whose advantages are all zero are replaced by new
+    ones. 0 turns it off.
+    """
 
     def __post_init__(self) -> None:
         _at_least(
@@ -138,29 +156,36 @@ class RolloutOptions:
 
     @property
     def window(self) -> Window:
+        """Returns the limits on the history that the policy sees."""
         return Window(self.history_turns, self.history_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions:
+    """The `[eval]` section, which sets when and how the policy is evaluated on held-out tasks."""
+
     every: int = 20
-    """Steps. A run also evaluates before its first step and after its last. 0 turns all that off."""
+    """The number of steps between evaluations. A run also evaluates before its first step and after its last. 0 turns
+    all of these off.
+    """
     episodes: int | None = None
-    """By default 512, or in a run that trains on fewer episodes, that number."""
+    """The number of episodes in an evaluation: by default 512, or as many as the run trains on if that is fewer."""
     attempts: int = 1
-    """Episodes of each task, which count toward `eval.episodes`. Above 1, the result has `pass^k` and `pass@k`."""
+    """The number of episodes of each task, which count toward `eval.episodes`. Above 1, the result has `pass^k` and
+    `pass@k`.
+    """
     split: Split = "test"
-    """Training refuses one that shares a task with `env.split`."""
+    """The split to evaluate on. Training refuses one that shares a task with `env.split`."""
     data: Path | None = None
     """A separate file or folder of held-out tasks, which the environment reads in place of `env.data`."""
     temperature: float = 1.0
-    """0 takes the likeliest token."""
+    """The sampling temperature in evaluation. 0 is greedy decoding."""
     top_k: int = 0
-    """Samples among so many of the likeliest tokens. 0 is all."""
+    """Evaluation samples among this many of the likeliest tokens. 0 keeps all of them."""
     top_p: float = 1.0
-    """Samples among the likeliest tokens that make up this probability."""
+    """Evaluation samples among the likeliest tokens that make up this probability (nucleus sampling)."""
     max_tokens: int | None = None
-    """Of one action: by default `sampling.max_tokens`."""
+    """The most tokens in one action, by default `sampling.max_tokens`."""
 
     def __post_init__(self) -> None:
         _at_least(self, "eval.", every=0, episodes=0, attempts=1, temperature=0, top_k=0, max_tokens=1)
@@ -169,10 +194,14 @@ class EvalOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointOptions:
+    """The `[checkpoint]` section, which sets when checkpoints are saved and how many are kept."""
+
     every: int = 20
-    """Steps. The last step, and the last before a stop or an error, are always saved; 0 saves only those."""
+    """The number of steps between checkpoints. The last step, and the last before a stop or an error, are always saved;
+    0 saves only those.
+    """
     keep: int = 1
-    """How many of the newest are kept, beside the best."""
+    """The number of newest checkpoints that are kept, in addition to the best one."""
     ignore_files: tuple[str, ...] = ()
     """Patterns of files that may change during a run or before a resume, such as an environment's `cache.json`."""
 
@@ -182,16 +211,20 @@ class CheckpointOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterOptions:
+    """The `[cluster]` section, which sets what actors reserve and when they are restarted."""
+
     wait: float = 0.0
-    """Seconds to wait for an autoscaler. With 0, a plan that is larger than the cluster is refused."""
+    """The seconds to wait for an autoscaler. With 0, a plan that is larger than the cluster is refused."""
     cpus: float = 0.1
-    """Cores that each actor reserves. The default fits any trial. Set 1 for a real run."""
+    """The CPU cores that each actor reserves. The default fits any trial run. Set 1 for a real run."""
     sandbox_cpus: float | None = None
-    """Cores that each sandbox reserves: by default `cluster.cpus`."""
+    """The CPU cores that each sandbox reserves, by default `cluster.cpus`."""
     patience: float = 60.0
-    """Seconds that a replica may be silent, or a survivor of a death stay in a collective, before it is restarted."""
+    """The seconds for which a replica may be unresponsive, or an actor may stay in a collective whose peer has died,
+    before it is restarted.
+    """
     max_restarts: int = 5
-    """Deaths or failed starts in a row, with no progress between them, that one actor or the learner may have."""
+    """The most deaths or failed starts in a row, with no progress between them, for one actor or the learner."""
 
     def __post_init__(self) -> None:
         _at_least(self, "cluster.", wait=0, cpus=0.001, sandbox_cpus=0.001, patience=1, max_restarts=0)
@@ -199,12 +232,14 @@ class ClusterOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class MetricsOptions:
+    """The `[metrics]` section, which sets where metrics go besides the run's folder."""
+
     port: int = 0
-    """Of `/metrics`. 0 takes a free one, which the run prints."""
+    """The port of Prometheus's `/metrics`. 0 takes a free one, which the run prints."""
     host: str = "127.0.0.1"
     """The address on which `/metrics` listens."""
     wandb: str = ""
-    """A project of Weights & Biases, as `PROJECT` or `ENTITY/PROJECT`."""
+    """The Weights & Biases project to log to, as `PROJECT` or `ENTITY/PROJECT`."""
 
     def __post_init__(self) -> None:
         require(0 <= self.port < 2**16, "metrics.port must be between 0 and 65535.")
@@ -212,11 +247,15 @@ class MetricsOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class SftOptions:
+    """The `[sft]` section, which sets the data and the output of supervised fine-tuning."""
+
     data: Path | None = None
-    """Transcripts: a file, or a folder's train split. Without one, the environment's demonstrator plays."""
+    """The transcripts to train on: a file, or a folder's train split. By default the environment's demonstrator
+    generates the episodes.
+    """
     scratch: ScratchOptions | None = None
     save_dtype: Literal["float32", "bfloat16"] = "float32"
-    """Of the saved weights."""
+    """The data type of the saved weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,15 +263,17 @@ class Settings:
     """The keys that are the same whatever the environment and the methods."""
 
     seed: int = 0
-    """Decides the order of tasks and all sampling."""
+    """The seed for the order of tasks and for all sampling."""
     steps: int = 100
-    """Batches to train on."""
+    """The number of training steps, each on one batch."""
     schedule_steps: int | None = None
-    """The steps that schedules span, such as the learning rate's. By default the `steps` that the run began with."""
+    """The number of steps that schedules span, such as the learning rate's. By default it is the `steps` that the run
+    began with.
+    """
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes GPUs where there are any."""
+    """The device to compute on. `auto` takes GPUs where there are any."""
     deadline: float = 3600.0
-    """Seconds that any one wait may take, such as a start-up, a batch or a step."""
+    """The timeout in seconds for any one wait, such as for a start-up, a batch or a step."""
     model: ModelOptions = field(default_factory=ModelOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     rollout: RolloutOptions = field(default_factory=RolloutOptions)
@@ -254,30 +295,38 @@ class Settings:
 
 @dataclass(frozen=True)
 class Part:
+    """One environment of a mixture, with its sampling weight."""
+
     plugin: Plugin
     weight: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Settings):
+    """A parsed and validated recipe: the settings, with the environments, credit methods and helper LLMs."""
+
     env: Plugin
-    """Its name is empty where the recipe has no environment."""
+    """The environment. Its name is empty if the recipe has none."""
     split: Split
-    """The key `env.split`."""
+    """The split to train on, from the key `env.split`."""
     methods: dict[str, Plugin]
-    """By the name of each method's section."""
+    """The credit methods, by the name of each one's section."""
     parts: dict[str, Part]
-    """Of a mixture."""
+    """The environments of a mixture, by name. It is empty if there is only one environment."""
     roles: dict[str, Role]
-    """By their section: `llm.user`, or `eval.llm.user`."""
+    """The helper LLMs, by their section, such as `llm.user` or `eval.llm.user`."""
 
     @property
     def credit_pipeline(self) -> CreditPipeline:
+        """Builds the pipeline of the recipe's credit methods."""
         return CreditPipeline.build(self.methods)
 
     @property
     def environments(self) -> dict[str, Part]:
-        """A mixture's parts, or the one environment under an empty name, and its copy that reads `eval.data`."""
+        """Returns a mixture's parts, or else the one environment under an empty name.
+
+        With `eval.data`, the result also has a copy of the environment that reads it, under `EVAL_PART`.
+        """
         if self.eval.data is None:
             return self.parts or {"": Part(self.env)}
         data = str(self.eval.data) if isinstance(self.env.options["data"], str) else self.eval.data
@@ -289,5 +338,5 @@ class Recipe(Settings):
         return max(step, self.schedule_steps or self.steps)
 
     def for_evaluation(self) -> "Recipe":
-        """Without the roles that evaluation replaces, so that none of them is started."""
-        return replace(self, roles={key: own for key, own in self.roles.items() if f"eval.{key}" not in self.roles})
+        """Returns the recipe without the roles that `eval.llm` replaces, so that none of them is started."""
+        return replace(self, roles={key: role for key, role in self.roles.items() if f"eval.{key}" not in self.roles})

@@ -1,4 +1,4 @@
-"""Plays held-out tasks."""
+"""Evaluates a policy, or an environment's demonstrator, on held-out tasks."""
 
 import math
 from collections import defaultdict
@@ -22,18 +22,19 @@ from counterturn.envs.core.errors import require
 
 
 def reliability(stats: RolloutStats, attempts: int) -> dict[str, float]:
-    """The chance that of k attempts at a game all succeed, pass^k, and that any does, pass@k.
+    """Returns pass^k (all of k attempts succeed) and pass@k (at least one does), for k up to `attempts`.
 
-    Both are means over every choice of k of a group's episodes, and then over the groups. A failed one is a loss.
-    A task that comes again has another seed, which may make it another game, so its groups are not pooled.
+    Both are means over every choice of k of a group's episodes, and then over the groups. A failed episode counts as
+    unsuccessful. A task that comes again has another seed, which may make it another problem, so its groups are not
+    pooled. With one attempt the result is empty.
     """
     outcomes: defaultdict[int, list[float]] = defaultdict(list)
     for group, success in zip(stats.groups, stats.values.get("success", ()), strict=True):
         outcomes[group].append(success)
 
     def all_are(outcome: float, k: int) -> float:
-        games = (own for own in outcomes.values() if len(own) >= k)
-        return fmean(math.comb(own.count(outcome), k) / math.comb(len(own), k) for own in games)
+        groups = (successes for successes in outcomes.values() if len(successes) >= k)
+        return fmean(math.comb(successes.count(outcome), k) / math.comb(len(successes), k) for successes in groups)
 
     most = max(map(len, outcomes.values()), default=0) if attempts > 1 else 0
     sizes = range(1, min(attempts, most) + 1)
@@ -49,8 +50,12 @@ def evaluation_line(stats: RolloutStats, attempts: int) -> MetricsRow:
 
 
 def summarize(stats: RolloutStats, attempts: int) -> dict[str, Any]:
-    """Returns the result of `counterturn eval`. Success is over every episode, and the other means over the scored."""
-    stats, tasks = stats.with_forfeits_lowered(), [own.task for own in stats.outcomes]
+    """Returns the result of `counterturn eval`.
+
+    Success is a mean over all episodes, and the other means are over the scored ones.
+    """
+    stats = stats.with_forfeits_lowered()
+    tasks = [outcome.task for outcome in stats.outcomes]
     intervals = {"success": share_interval(stats.values["success"], tasks) if tasks else None}
     intervals |= {name: mean_interval(stats.values.get(name, []), stats.tasks) for name in ("reward", "turns")}
     counts = {name: stats.counts[name] for name in ("episodes", "failed", "forfeited", "truncated")}
@@ -59,7 +64,10 @@ def summarize(stats: RolloutStats, attempts: int) -> dict[str, Any]:
 
 
 async def play_held_out(plan: Plan, batches: Dispatcher) -> RolloutStats:
-    """A training batch's worth of episodes at a time, which the pools were sized for."""
+    """Rolls out the held-out episodes and returns their statistics.
+
+    It runs a training batch's worth of episodes at a time (at least 32), because the pools were sized for that.
+    """
     requests = evaluation_requests(plan.recipe, plan.eval_tasks, plan.eval_episodes)
     size = max(plan.recipe.rollout.groups * plan.recipe.rollout.group_size, 32)
     size = max(1, size // plan.recipe.eval.attempts)
@@ -71,18 +79,19 @@ async def play_held_out(plan: Plan, batches: Dispatcher) -> RolloutStats:
 
 
 def evaluate(plan: Plan, debug: bool = False) -> dict[str, Any]:
+    """Starts the pools, evaluates the plan's model, and returns the result of `counterturn eval`."""
     stats, tokens = with_pools(plan, "The evaluation", partial(play_held_out, plan), debug)
     return summarize(stats, plan.recipe.eval.attempts) | tokens
 
 
 def evaluate_demonstrator(recipe: Recipe) -> dict[str, Any]:
-    """The environment's scripted player, on the games that a policy is evaluated on."""
-    with staged(recipe) as stage:
-        shares, total = stage.shares(recipe.eval.split, weighted=False), RolloutStats()
-        require(shares, f"The environment has no task in eval.split={recipe.eval.split}.")
-        for request in evaluation_requests(recipe, shares, recipe.eval.episodes or EVAL_EPISODES):
+    """Evaluates the environment's scripted demonstrator, on the tasks and seeds that a policy is evaluated on."""
+    with staged(recipe) as envs:
+        components = envs.shares(recipe.eval.split, weighted=False)
+        total = RolloutStats()
+        require(components, f"The environment has no task in eval.split={recipe.eval.split}.")
+        for request in evaluation_requests(recipe, components, recipe.eval.episodes or EVAL_EPISODES):
             stop_if_interrupted()
-            total += RolloutStats.of(demonstrate(stage, request, recipe.rollout.max_turns, evaluating=True)).of_part(
-                request.part
-            )
+            group = demonstrate(envs, request, recipe.rollout.max_turns, evaluating=True)
+            total += RolloutStats.of(group).of_part(request.part)
     return summarize(total, recipe.eval.attempts)

@@ -1,4 +1,4 @@
-"""Shows a run while it trains: in the terminal, its folder, Prometheus and `status`. It also hears `scale`."""
+"""Reports a run's progress to the terminal, its folder, Prometheus and `status`, and answers `scale` requests."""
 
 import asyncio
 import logging
@@ -29,6 +29,11 @@ WORK = ("tokens", "turns", "episodes")
 
 
 class Monitor:
+    """The one place through which a training run reports its stage and its metrics.
+
+    It owns the recent rows of metrics, the alarms and the status that `counterturn status` reads.
+    """
+
     def __init__(
         self,
         plan: Plan,
@@ -37,38 +42,52 @@ class Monitor:
         exporter: Exporter,
         outputs: Sequence[Callable[[MetricsRow], None]],
     ) -> None:
-        self._plan, self._run, self._display, self._outputs = plan, run, display, outputs
-        self.exporter, self._live, self._stage = exporter, ControlFiles(run.path), "starting"
+        self._plan = plan
+        self._run = run
+        self._display = display
+        self._outputs = outputs
+        self.exporter = exporter
+        self._control = ControlFiles(run.path)
+        self._stage = "starting"
         self.queued_bytes: Callable[[], int] = int
         self.begin(TaskQuarantine())
 
     def begin(self, quarantine: TaskQuarantine) -> None:
-        """From where the run's folder stands, which after the learner's death is further back."""
+        """Resets to the history in the run's folder, which after a lost learner ends at the last checkpoint."""
         lines = self._run.lines()
-        self.quarantine, self._alarms, self._recent = quarantine, Alarms(lines), deque(lines, RECENT_STEPS)
+        self.quarantine = quarantine
+        self._alarms = Alarms(lines)
+        self._recent = deque(lines, RECENT_STEPS)
         self.saved()
 
     def saved(self) -> None:
+        """Refreshes the last and the best checkpoint in the status."""
         self._checkpoints = {"checkpoint": self._run.checkpoints.last() or None, "best_checkpoint": self._run.best()}
 
     def stage(self, name: str) -> None:
+        """Shows what the run is doing now, in the progress bar and the status."""
         self._stage = name
         self._display.stage(name)
 
     @contextmanager
     def timed(self, name: str, stage: str) -> Iterator[None]:
-        """For the stages that have no key in a step's line."""
+        """Shows `name` during the block, and exports its duration as `stage`.
+
+        This is for the stages whose time has no key in a step's row of metrics.
+        """
         self.stage(name)
         began = time.perf_counter()
         yield
         self.exporter.observe({f"{stage}_seconds": time.perf_counter() - began})
 
     def record(self, line: MetricsRow) -> None:
+        """Appends a row to `metrics.jsonl`, and shows it."""
         self._run.record(line)
         self._recent.append(line)
         self.show(line)
 
     def show(self, line: MetricsRow) -> None:
+        """Sends a row of metrics to every output, and logs the warnings that it triggers."""
         for output in (self.exporter.observe, self._display.show, *self._outputs):
             output(line)
         for warning in self._alarms.observe(line):
@@ -76,17 +95,19 @@ class Monitor:
 
     @asynccontextmanager
     async def watching(self, pools: ActorPools, ranks: LearnerGroup, budget: LLMBudget) -> AsyncIterator[None]:
+        """Publishes the status and answers `scale` requests, every `TICK_SECONDS` while the block runs."""
+
         async def watch() -> None:
             while True:
                 tokens = budget.tokens()
                 status = self._status(pools, ranks) | {
-                    "llm_tokens": {own: tokens[own] for own in self._plan.recipe.roles}
+                    "llm_tokens": {role: tokens[role] for role in self._plan.recipe.roles}
                 }
                 self.exporter.observe_status(status)
-                with suppress(OSError):  # A full disk ends the run where it matters.
-                    await asyncio.to_thread(self._live.post, "status", status)
-                    for name, request in await asyncio.to_thread(self._live.take_requests):
-                        self._live.post(name, self._scale(pools, request))
+                with suppress(OSError):  # A full disk ends the run at a write that matters, not here.
+                    await asyncio.to_thread(self._control.post, "status", status)
+                    for name, request in await asyncio.to_thread(self._control.take_requests):
+                        self._control.post(name, self._scale(pools, request))
                 await asyncio.sleep(TICK_SECONDS)
 
         watcher = asyncio.create_task(watch())
@@ -111,7 +132,7 @@ class Monitor:
             place = {"number": actor.number, "state": actor.state, "node": actor.node, "pid": actor.pid}
             return place | {name: actor.work[name] for name in WORK}
 
-        everyone: dict[str, Any] = {"learner": ranks, **pools.by_name}
+        all_pools: dict[str, Any] = {"learner": ranks, **pools.by_name}
         return {
             "name": self._run.path.name,
             "folder": str(self._run.path),
@@ -124,7 +145,7 @@ class Monitor:
             "pools": {
                 name: {"size": pool.size, "actors": list(map(described, pool.actors))}
                 | {key: pool.work[key] for key in ("restarts", *WORK)}
-                for name, pool in everyone.items()
+                for name, pool in all_pools.items()
             },
             **self._checkpoints,
             "set_aside": dict(self.quarantine.set_aside),

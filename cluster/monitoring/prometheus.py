@@ -52,13 +52,17 @@ POOL_COUNTERS = {
     "episodes": ("counterturn_pool_episodes", "Episodes that passed a pool.", ("workers", "sandboxes", "learner")),
 }
 MOST_PARTS = 64
-"""A user's method names its own parts of the credit. Those past this number are in `metrics.jsonl` only."""
+"""The most credit parts to export, since a user's method can name any number. The rest are in `metrics.jsonl`."""
 
 
 class Exporter:
+    """The Prometheus metrics of one run, in a registry of their own. `address` is their URL once they are served."""
+
     def __init__(self, run: str) -> None:
-        self.address, self._registry = "", CollectorRegistry()
-        counter, gauge = partial(Counter, registry=self._registry), partial(Gauge, registry=self._registry)
+        self.address = ""
+        self._registry = CollectorRegistry()
+        counter = partial(Counter, registry=self._registry)
+        gauge = partial(Gauge, registry=self._registry)
         histogram = partial(Histogram, registry=self._registry)
         gauge("counterturn_run_info", "The run's name.", ["run"]).labels(run).set(1)
         self._gauges: dict[str, Gauge] = {}
@@ -68,7 +72,7 @@ class Exporter:
             "counterturn_turn_seconds", "Time of a turn in each pool.", ["pool"], buckets=TURN_BUCKETS
         )
         self._parts = gauge("counterturn_credit_part", "Mean of a credit part.", ["part"])
-        self._of_parts = {
+        self._mixture_gauges = {
             name: gauge(f"counterturn_mixture_{name}", f"Mean {name} of a part of a mixture.", ["part"])
             for name in ("reward", "success", "turns")
         }
@@ -86,6 +90,7 @@ class Exporter:
 
     @contextmanager
     def serving(self, options: MetricsOptions) -> Iterator[None]:
+        """Serves `/metrics` over HTTP while the block runs."""
         try:
             server, _ = start_http_server(options.port, options.host, self._registry)
         except OSError as error:
@@ -96,12 +101,13 @@ class Exporter:
         try:
             yield
         finally:
-            with suppress(OSError):  # On Linux this wakes the server's thread, which otherwise looks twice a second.
+            with suppress(OSError):  # On Linux this wakes the server's thread, which otherwise polls twice a second.
                 server.socket.shutdown(socket.SHUT_RDWR)
             server.shutdown()
             server.server_close()
 
     def observe(self, line: MetricsRow) -> None:
+        """Updates the metrics from a row of `metrics.jsonl`, and ignores the keys that are not exported."""
         if "episodes" in line:
             self._set("last_step_timestamp_seconds", time.time())
         for name, value in line.items():
@@ -113,8 +119,8 @@ class Exporter:
                 self._counters[name].inc(value)
             elif "/" in name and not name.startswith(("env_", "credit_")):
                 part, _, key = name.partition("/")
-                if key in self._of_parts and not part.startswith("eval_"):
-                    self._of_parts[key].labels(part).set(value)
+                if key in self._mixture_gauges and not part.startswith("eval_"):
+                    self._mixture_gauges[key].labels(part).set(value)
             elif name.startswith("credit_") and (name in self._part_names or len(self._part_names) < MOST_PARTS):
                 self._part_names.add(name)
                 self._parts.labels(name.removeprefix("credit_")).set(value)
@@ -122,12 +128,14 @@ class Exporter:
                 self._stages.labels(stage).observe(value)
 
     def observe_turns(self, seconds: Mapping[str, list[float]]) -> None:
+        """Adds the durations of turns, in seconds by pool, to the latency histogram."""
         for pool, values in seconds.items():
             observe = self._turns.labels(pool).observe
             for value in values:
                 observe(value)
 
     def observe_status(self, status: Mapping[str, Any]) -> None:
+        """Updates the metrics from the run's status, whose counts are running totals."""
         self.observe({name: status[name] for name in ("step", "steps", "queue_bytes")})
         self.observe({"set_aside_tasks": len(status["set_aside"]), "checkpoint_step": status["checkpoint"] or 0})
         for role, tokens in status["llm_tokens"].items():

@@ -1,4 +1,4 @@
-"""What `status` and `scale` say."""
+"""Implements `counterturn status` and `counterturn scale`."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,11 +13,14 @@ POOLS = ("replicas", "workers", "sandboxes")
 LARGEST_POOL = 4096
 RECENT_STEPS = 5
 IDLE_SHARE = 0.1
-"""Where rollouts run ahead, a learner that waits for this share of its time is held up by them."""
+"""In asynchronous training, rollouts are the bottleneck once the learner waits for this share of its time."""
 
 
 def pace(lines: Sequence[Mapping[str, Any]], overlapping: bool) -> dict[str, Any]:
-    """The lag, where the last steps' time went, and what to make larger or faster."""
+    """Returns the staleness (`lag`), the mean seconds of each stage in the last steps, and the bottleneck.
+
+    `overlapping` says whether rollouts run while the learner trains.
+    """
     recent = [line for line in lines if "wait_seconds" in line][-RECENT_STEPS:]
     if not recent:
         return {"lag": None, "bottleneck": None, "seconds": {}}
@@ -35,10 +38,13 @@ def pace(lines: Sequence[Mapping[str, Any]], overlapping: bool) -> dict[str, Any
 
 
 def status(path: Path) -> dict[str, Any]:
+    """Returns a run's status: from its trainer if it is running, and otherwise from its files."""
     if live := ControlFiles(path).read("status"):
         return live
     run = RunFolder(path)
-    recipe, lines, last = run.recipe(), run.lines(), run.checkpoints.last()
+    recipe = run.recipe()
+    lines = run.lines()
+    last = run.checkpoints.last()
     step = lines[-1]["step"] if lines else 0
     finished = step == recipe["steps"] and run.model.exists()
     return {
@@ -56,6 +62,7 @@ def status(path: Path) -> dict[str, Any]:
 
 
 def parse_sizes(arguments: Sequence[str]) -> dict[str, int]:
+    """Parses the `POOL=N` arguments of `scale` into sizes by pool. A pool may be named by its recipe key."""
     sizes = {}
     for argument in arguments:
         key, _, size = argument.partition("=")
@@ -77,4 +84,5 @@ def parse_sizes(arguments: Sequence[str]) -> dict[str, int]:
 
 
 def scale(path: Path, arguments: Sequence[str]) -> dict[str, Any]:
+    """Asks a running trainer to resize its pools, and returns the new size of every pool."""
     return ControlFiles(path).ask({"scale": list(arguments)})

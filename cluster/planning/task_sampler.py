@@ -1,4 +1,7 @@
-"""Which tasks are played when. Each answer depends on the step alone, so a resumed run goes on where it was."""
+"""Chooses the task and the seeds of each group.
+
+Each choice is a pure function of the recipe and the group's position, so a resumed run continues the same sequence.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -13,14 +16,17 @@ from counterturn.cluster.config.schema import Recipe
 from counterturn.envs.core.seeds import derive_seed
 
 LONGEST_CYCLE = 10_000
-"""Groups, after which a mixture's parts have come in the proportion of their weights."""
+"""The number of groups after which, at the latest, a mixture's parts have come in proportion to their weights."""
 REPLACEMENTS = 2**40
-"""The ids from here on are those of groups that replace dropped ones."""
+"""Group ids from this number on belong to the replacement groups of dynamic sampling."""
 
 
 @dataclass(frozen=True)
 class MixtureComponent:
-    """One environment's tasks in a split. In a mixture, the run numbers them from `first`."""
+    """One environment's tasks in a split, with its sampling weight.
+
+    `tasks` holds the environment's task numbers. In a mixture, the run's number for a task is `first` plus that.
+    """
 
     tasks: Sequence[int]
     part: str = ""
@@ -28,8 +34,9 @@ class MixtureComponent:
     weight: float = 1.0
 
 
-def count(shares: Sequence[MixtureComponent]) -> int:
-    return sum(len(share.tasks) for share in shares)
+def count(components: Sequence[MixtureComponent]) -> int:
+    """Returns the total number of tasks in the components."""
+    return sum(len(component.tasks) for component in components)
 
 
 @functools.lru_cache(maxsize=64)
@@ -40,55 +47,77 @@ def _shuffled(count: int, seed: int) -> Sequence[int]:
 
 @functools.lru_cache(maxsize=4)
 def _cycle(weights: tuple[float, ...]) -> list[tuple[int, int, int]]:
-    """For each place: its share, how many of that share come before it, and how many in all. They are evenly spread."""
-    parts = [Fraction(weight / sum(weights)).limit_denominator(LONGEST_CYCLE) for weight in weights]
-    length = min(LONGEST_CYCLE, lcm(*(part.denominator for part in parts)))
-    counts = [max(1, round(part * length)) for part in parts]
-    places = [(share, before, total) for share, total in enumerate(counts) for before in range(total)]
+    """Returns one cycle of positions, over which the components are spread evenly in proportion to their weights.
+
+    Each entry is (the component's index, its earlier positions in the cycle, all its positions in the cycle).
+    """
+    fractions = [Fraction(weight / sum(weights)).limit_denominator(LONGEST_CYCLE) for weight in weights]
+    length = min(LONGEST_CYCLE, lcm(*(fraction.denominator for fraction in fractions)))
+    counts = [max(1, round(fraction * length)) for fraction in fractions]
+    places = [(component, before, total) for component, total in enumerate(counts) for before in range(total)]
     return sorted(places, key=lambda place: (place[1] + 0.5) / place[2])
 
 
-def _task(shares: Sequence[MixtureComponent], position: int, *stream: int | str) -> tuple[MixtureComponent, int]:
-    """Every task of an environment comes once before any comes again."""
-    cycle = _cycle(tuple(share.weight for share in shares))
+def _task(components: Sequence[MixtureComponent], position: int, *stream: int | str) -> tuple[MixtureComponent, int]:
+    """Returns the component and the run's task number at a position of the stream.
+
+    Tasks are shuffled per epoch, so every task of an environment comes once before any comes again.
+    """
+    cycle = _cycle(tuple(component.weight for component in components))
     index, before, total = cycle[position % len(cycle)]
-    share = shares[index]
-    epoch, offset = divmod(position // len(cycle) * total + before, len(share.tasks))
-    seed = derive_seed(*stream, *filter(None, [share.part]), epoch)
-    return share, share.first + int(share.tasks[_shuffled(len(share.tasks), seed)[offset]])
+    component = components[index]
+    epoch, offset = divmod(position // len(cycle) * total + before, len(component.tasks))
+    seed = derive_seed(*stream, *filter(None, [component.part]), epoch)
+    return component, component.first + int(component.tasks[_shuffled(len(component.tasks), seed)[offset]])
 
 
 def _request(
-    position: int, share: MixtureComponent, task: int, seed: int, sampling_seed: int, size: int
+    position: int, component: MixtureComponent, task: int, seed: int, sampling_seed: int, size: int
 ) -> GroupRequest:
     return GroupRequest(
-        id=position, task=task, part=share.part, first=share.first, seed=seed, sampling_seed=sampling_seed, size=size
+        id=position,
+        task=task,
+        part=component.part,
+        first=component.first,
+        seed=seed,
+        sampling_seed=sampling_seed,
+        size=size,
     )
 
 
-def training_requests(recipe: Recipe, shares: Sequence[MixtureComponent], step: int) -> list[GroupRequest]:
+def training_requests(recipe: Recipe, components: Sequence[MixtureComponent], step: int) -> list[GroupRequest]:
+    """Returns the requests for the `rollout.groups` groups of a training step. Steps count from 1."""
     requests = []
     for position in range((step - 1) * recipe.rollout.groups, step * recipe.rollout.groups):
-        share, task = _task(shares, position, "train", recipe.seed)
+        component, task = _task(components, position, "train", recipe.seed)
         seed = derive_seed("train", recipe.seed, task, position)
-        requests.append(_request(position, share, task, seed, derive_seed(seed), recipe.rollout.group_size))
+        requests.append(_request(position, component, task, seed, derive_seed(seed), recipe.rollout.group_size))
     return requests
 
 
-def replacement(recipe: Recipe, shares: Sequence[MixtureComponent], dropped: GroupRequest) -> GroupRequest:
-    """Another task of the same environment, for the same mini-batch. It leaves the run's stream of tasks as it is."""
+def replacement(recipe: Recipe, components: Sequence[MixtureComponent], dropped: GroupRequest) -> GroupRequest:
+    """Returns the request that replaces a group which dynamic sampling dropped.
+
+    It is for another task of the same environment, and for the same mini-batch. It is drawn from a separate stream, so
+    the run's sequence of tasks does not change.
+    """
     identity = dropped.id + recipe.learner.minibatches * REPLACEMENTS
     attempt, position = divmod(identity, REPLACEMENTS)
-    share, task = _task(shares, position, "resample", recipe.seed, attempt)
+    component, task = _task(components, position, "resample", recipe.seed, attempt)
     seed = derive_seed("resample", recipe.seed, task, identity)
-    return _request(identity, share, task, seed, derive_seed(seed), dropped.size)
+    return _request(identity, component, task, seed, derive_seed(seed), dropped.size)
 
 
-def evaluation_requests(recipe: Recipe, shares: Sequence[MixtureComponent], episodes: int) -> list[GroupRequest]:
-    """The same games at every step and for every seed. The run's seed changes only what the policy samples."""
-    requests, attempts = [], recipe.eval.attempts
+def evaluation_requests(recipe: Recipe, components: Sequence[MixtureComponent], episodes: int) -> list[GroupRequest]:
+    """Returns requests for at least `episodes` held-out episodes, in groups of `eval.attempts`.
+
+    The tasks and environment seeds are the same at every step and in every run. The run's seed changes only what the
+    policy samples.
+    """
+    requests = []
+    attempts = recipe.eval.attempts
     for position in range(-(-episodes // attempts)):
-        share, task = _task(shares, position, "eval")
+        component, task = _task(components, position, "eval")
         seed = derive_seed("eval", task, position)
-        requests.append(_request(position, share, task, seed, derive_seed(seed, recipe.seed), attempts))
+        requests.append(_request(position, component, task, seed, derive_seed(seed, recipe.seed), attempts))
     return requests

@@ -1,4 +1,4 @@
-"""A run's checkpoints: which there are, which is the best, and which are kept."""
+"""Stores a run's checkpoints, and decides which is the best and which are kept."""
 
 import hashlib
 import json
@@ -17,11 +17,11 @@ from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.data.files import open_text, parse_json
 
 FORMAT = 1
-"""Of `state.json` and the tensors beside it. One that names no format has this one."""
+"""The format version of `state.json` and the tensors beside it. A checkpoint that names none has version 1."""
 
 
 def best_step(steps: Iterable[int], lines: Iterable[Mapping[str, Any]]) -> int | None:
-    """Of those with an evaluation: by held-out success, then held-out reward, then the latest."""
+    """Returns the best of the evaluated `steps`, or None: by held-out success, then reward, then the latest."""
 
     def merit(line: Mapping[str, Any]) -> tuple[float, float, int]:
         return success_of(line, "eval_"), line.get("eval_reward", -math.inf), line["step"]
@@ -38,18 +38,20 @@ class Checkpoints:
         self.path = path
 
     def steps(self) -> list[int]:
-        """A user's copy under a longer name is not the run's to read or remove."""
+        """Returns the checkpoints' steps in order. A user's copy under a longer name is not among them."""
         names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.path.glob("*"))
         return sorted(int(name[1]) for name in names if name)
 
     def last(self) -> int:
+        """Returns the step of the newest checkpoint, or 0 if there is none."""
         return max(self.steps(), default=0)
 
     def folder(self, step: int) -> Path:
+        """Returns the folder of a step's checkpoint, whether or not it exists."""
         return self.path / f"step-{step:06d}"
 
     def state(self, step: int) -> dict[str, Any]:
-        """What a checkpoint holds beside tensors. A copy with a file cut or missing is refused."""
+        """Returns a checkpoint's `state.json`. Raises `InputError` if a file of tensors is truncated or missing."""
         folder = self.folder(step)
         with open_text(folder / "state.json") as file:
             state: dict[str, Any] = parse_json(file.read(), str(folder / "state.json"))
@@ -58,7 +60,7 @@ class Checkpoints:
             state.get("format", 1) <= FORMAT,
             f"{folder} has format {state.get('format')}, and needs a newer Counterturn.",
         )
-        try:  # The one part that is meant to be edited.
+        try:  # The quarantine is the only part that a user may edit.
             TaskQuarantine.restored(state.get("poison", {}))
         except (AttributeError, TypeError, ValueError) as error:
             raise InputError(f"In {folder / 'state.json'}, `poison` must hold objects whose keys are tasks.") from error
@@ -80,13 +82,16 @@ class Checkpoints:
                     raise self._damaged(step, f"{name} {'does not match its checksum' if name in saved else 'is new'}")
 
     def _damaged(self, step: int, damage: str) -> InputError:
-        earlier = [own for own in self.steps() if own < step]
+        earlier = [saved for saved in self.steps() if saved < step]
         advice = f"Without that folder, the run goes on after step {earlier[-1]}." if earlier else "It is the only one."
         return InputError(f"The checkpoint {self.folder(step)} is damaged: {damage}. {advice}")
 
     @contextmanager
     def new(self, step: int) -> Iterator[tuple[Path, dict[str, Any]]]:
-        """Gives a folder for the tensors, and a dictionary for the rest, which includes the folder's `checksums`."""
+        """Yields a folder for the tensors and a dictionary for `state.json`, and commits both atomically.
+
+        The caller adds the folder's `checksums` to the dictionary.
+        """
         state: dict[str, Any] = {"format": FORMAT, "step": step}
         with new_folder(self.folder(step)) as folder:
             yield folder, state
@@ -94,6 +99,7 @@ class Checkpoints:
             (folder / "state.json").write_text(json.dumps(plain | {"checksum": _state_checksum(plain)}))
 
     def prune(self, keep: int, best: int | None) -> None:
+        """Removes all checkpoints but the newest `keep` and the best."""
         for step in self.steps()[:-keep]:
             if step != best:
                 remove_folder(self.folder(step))

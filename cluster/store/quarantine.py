@@ -1,4 +1,4 @@
-"""Which tasks are no longer played, because they kill their actors or always fail."""
+"""Tracks the tasks that a run no longer rolls out, because they kill their actors or always fail."""
 
 import logging
 from collections.abc import Mapping
@@ -13,31 +13,40 @@ STRIKES = 3
 
 @dataclass
 class TaskQuarantine:
+    """The quarantined tasks, and the strikes against the others. Checkpoints store it under the key `poison`."""
+
     set_aside: dict[int, str] = field(default_factory=dict)
-    """The reason, by task."""
+    """The reason for each quarantined task."""
     deaths: dict[int, int] = field(default_factory=dict)
-    """In how many batches in a row an actor died under each task."""
+    """For each task, the number of its batches in a row in which an actor died while running it."""
     failures: dict[int, int] = field(default_factory=dict)
-    """In how many batches in a row all its episodes failed."""
+    """For each task, the number of its batches in a row in which all its episodes failed."""
 
     @classmethod
     def restored(cls, state: Mapping[str, Mapping[str, Any]]) -> Self:
-        """From `vars`, after JSON has made text of the tasks."""
-        return cls(**{name: {int(task): value for task, value in own.items()} for name, own in state.items()})
+        """Rebuilds a quarantine from its `vars` as read from JSON, where the task numbers have become strings."""
+        return cls(**{name: {int(task): value for task, value in by_task.items()} for name, by_task in state.items()})
 
     def put_aside(self, task: int, reason: str) -> None:
+        """Quarantines a task for the rest of the run, and warns the first time."""
         if task not in self.set_aside:
             self.set_aside[task] = reason
             logger.warning(f"Task {task} is set aside for the rest of the run: {reason}.")
 
     def suspects(self, task: int) -> bool:
+        """Returns whether one more actor death would be the task's last strike."""
         return self.deaths.get(task, 0) >= STRIKES - 1
 
     def note_deaths(self, died: Mapping[int, bool]) -> None:
+        """Adds a strike for each task during which an actor died, and clears the strikes of the others given."""
         _strike(self.deaths, died)
 
     def note_failures(self, causes: Mapping[int, str | None]) -> None:
-        """Why all of each task's episodes failed, or None. Where every task failed, the fault is not theirs."""
+        """Adds a strike for each task whose episodes all failed, and quarantines it at `STRIKES` in a row.
+
+        `causes` gives the reason for each such task, and None for the others. If every task failed, the fault is not
+        theirs and nothing is counted.
+        """
         if all(causes.values()):
             return
         _strike(self.failures, causes)
@@ -47,8 +56,8 @@ class TaskQuarantine:
 
 
 def _strike(counts: dict[int, int], struck: Mapping[int, object]) -> None:
-    for task, own in struck.items():
-        if own:
+    for task, is_struck in struck.items():
+        if is_struck:
             counts[task] = counts.get(task, 0) + 1
         else:
             counts.pop(task, None)
