@@ -1,4 +1,4 @@
-"""The folder that a run writes, and resumes from."""
+"""Reads and writes the folder that a run records its results in, and resumes from."""
 
 import json
 import re
@@ -40,15 +40,18 @@ MAY_CHANGE = (
         for key in ("url", "key", "replicas", "tensor_parallel", "concurrency", "deadline", "retries", "budget")
     ),
 )
-"""These are the keys that a resumed run may set otherwise."""
+"""The recipe keys that may change when a run is resumed."""
 FIRST_FILES = {".lock", ".recipe.toml", "recipe.toml", ".run.json"}
-"""What a trainer that is killed in its first instant may leave."""
+"""The files that a trainer may leave if it is killed before it has written `run.json`."""
+LOG_FILE = "run.log"
+"""The run's log. A folder that holds nothing else counts as empty."""
 
 MetricsRow = dict[str, Any]
 """One line of `metrics.jsonl`."""
 
 
 def is_run(path: Path) -> bool:
+    """Returns whether the folder holds a run."""
     return (path / "run.json").is_file() and (path / "recipe.toml").is_file()
 
 
@@ -57,13 +60,16 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        self.model, self.curve = self.path / "model", self.path / "curve.png"
+        self.model = self.path / "model"
+        self.curve = self.path / "curve.png"
+        self.log = self.path / LOG_FILE
         self.spent = self.path / "llm_tokens.json"
-        self._metrics, self.checkpoints = self.path / "metrics.jsonl", Checkpoints(self.path / "checkpoints")
+        self._metrics = self.path / "metrics.jsonl"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.starting_model = ModelRecord()
 
     def command(self) -> str:
-        """Which command made the run."""
+        """Returns the command that made the run: `train` or `sft`."""
         return str(self._header()["command"])
 
     def _header(self) -> dict[str, Any]:
@@ -107,18 +113,22 @@ class RunFolder:
         return earlier_values(self._header().get("defaults", 1), flatten(self.recipe()), now)
 
     def require_fit(self, recipe: "Recipe", command: Literal["train", "sft"], shipped: Path | None = None) -> None:
-        """Refuses a folder that holds anything but an earlier part of this same run. `shipped` holds a job's files."""
+        """Raises `InputError` unless the folder is new, empty, or holds an earlier part of this same run.
+
+        `shipped` is the folder of the files that were uploaded with a cluster job.
+        """
         from counterturn.cluster.config.parse import parse_recipe, recipe_table
 
         if not is_run(self.path):
-            names = {own.name for own in self.path.iterdir()} if self.path.is_dir() else {self.path.name}
+            names = {path.name for path in self.path.iterdir()} - {LOG_FILE} if self.path.is_dir() else {self.path.name}
             others = names and not (".lock" in names and names <= FIRST_FILES)
             require(
                 not (self.path.exists() and others),
                 f"{self.path} exists and is not a run's folder. Choose another --out.",
             )
             return
-        made_by, done = self.command(), self.checkpoints.last()
+        made_by = self.command()
+        done = self.checkpoints.last()
         require(made_by == command, f"{self.path} holds a run of `counterturn {made_by}`. Choose another --out.")
         require(
             done or not self.model.exists(),
@@ -144,7 +154,7 @@ class RunFolder:
 
     @contextmanager
     def opened(self, recipe: "Recipe", command: Literal["train", "sft"], shipped: Path | None = None) -> Iterator[None]:
-        """Holds the folder for this process, and drops what was written after its last checkpoint."""
+        """Locks the folder, stores the recipe, and drops what was written after the last checkpoint."""
         from counterturn.cluster.config.parse import recipe_table
 
         self.require_fit(recipe, command, shipped)
@@ -169,7 +179,7 @@ class RunFolder:
             yield
 
     def rewind(self) -> int:
-        """Drops what was written after the last checkpoint, and gives that checkpoint's step."""
+        """Drops the metrics and episodes written after the last checkpoint, and returns that checkpoint's step."""
         done = self.checkpoints.last()
         self._write_lines(line for line in self.lines() if done and line["step"] <= done)
         for path in self.episode_files():
@@ -180,15 +190,16 @@ class RunFolder:
         return done
 
     def amend(self, more: MetricsRow) -> None:
-        """Adds to the last line."""
+        """Adds keys to the last row of `metrics.jsonl`."""
         *earlier, last = self.lines()
         self._write_lines([*earlier, last | more])
 
     def lines(self) -> list[MetricsRow]:
+        """Returns the rows of `metrics.jsonl`."""
         return list(self._each_line())
 
     def _each_line(self) -> Iterator[MetricsRow]:
-        """A last line without its line end was cut by a crash, and is left out."""
+        """Yields the rows of `metrics.jsonl`. A last line without its newline was cut by a crash, and is left out."""
         if not self._metrics.exists():
             return
         with open_text(self._metrics) as file:
@@ -200,30 +211,35 @@ class RunFolder:
                     yield line
 
     def record(self, line: MetricsRow) -> None:
+        """Appends a row to `metrics.jsonl`."""
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, allow_nan=False) + "\n")
 
     def episode_file(self, step: int, rank: int) -> Path:
+        """Returns the path to which a learner rank writes a step's episodes, and creates its folder."""
         (self.path / "episodes").mkdir(exist_ok=True)
         return self.path / "episodes" / f"step-{step:06d}-rank-{rank:03d}.parquet"
 
     def episode_files(self) -> list[Path]:
-        """A user's copy under a longer name is not the run's to read or remove."""
+        """Returns the run's episode files in order. A user's copy under a longer name is not among them."""
         paths = (self.path / "episodes").glob("*")
         return sorted(path for path in paths if re.fullmatch(r"step-\d+-rank-\d+\.parquet", path.name))
 
     @staticmethod
     def step_of(path: Path) -> int:
-        """Of an episode file."""
+        """Returns the step that an episode file belongs to."""
         return int(path.name.split("-")[1])
 
     def best(self, *unsaved: int) -> int | None:
-        """The step of the best checkpoint, were there also one of each `unsaved` step."""
+        """Returns the step of the best evaluated checkpoint, or None. The `unsaved` steps count as checkpoints too."""
         return best_step([*self.checkpoints.steps(), *unsaved], self._each_line())
 
     @contextmanager
     def new_checkpoint(self, step: int, keep: int) -> Iterator[tuple[Path, dict[str, Any]]]:
-        """Older ones go only once it is whole, and the history that leads to it is on the disk."""
+        """Yields the folder and the state of a new checkpoint, and then prunes the older ones.
+
+        They are removed only once the new one is complete, and the metrics and episodes before it are on the disk.
+        """
         last = self.checkpoints.last()
         flush([self._metrics, *(path for path in self.episode_files() if self.step_of(path) > last)])
         with self.checkpoints.new(step) as new:
@@ -231,12 +247,15 @@ class RunFolder:
         self.checkpoints.prune(keep, self.best())
 
     def new_model(self) -> AbstractContextManager[Path]:
+        """Returns a context with a folder to fill, which then atomically becomes `model/`."""
         return new_folder(self.model)
 
     def new_adapter(self) -> AbstractContextManager[Path]:
+        """Returns a context with a folder to fill, which then atomically becomes `adapter/`."""
         return new_folder(self.path / "adapter")
 
     def _table(self, recipe: "Recipe", shipped: Path | None) -> Table:
+        """Returns the recipe's table to store, with the paths of a job's uploaded files moved into `code/`."""
         from counterturn.cluster.config.parse import recipe_table
 
         table: Table = moved(recipe_table(recipe), shipped, self.path / "code") if shipped else recipe_table(recipe)
