@@ -59,6 +59,21 @@ class GenerationRequest:
     """How many of the likeliest tokens at each place the reply is to name."""
     forced: Sequence[int] = ()
     """If given, nothing is drawn: the reply is these `max_tokens` ids, with their log-probabilities."""
+    mergeable: bool = False
+    """Whether the embedded engine may batch it with the requests of other calls, as vLLM always does.
+
+    Rounding then depends on timing, so rollouts in lockstep and the self-check leave it off.
+    """
+
+    @property
+    def group(self) -> str:
+        """Returns the episode's name up to its first slash, which is the same for all episodes of a group."""
+        return self.episode.partition("/")[0]
+
+    @property
+    def sampling_settings(self) -> tuple[float, ...]:
+        """Returns the settings that all requests in one batch of the embedded engine must share."""
+        return self.temperature, self.top_k, self.top_p, self.top_logprobs, bool(self.forced)
 
 
 @dataclass(frozen=True, kw_only=True)

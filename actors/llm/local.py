@@ -5,10 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from counterturn.actors.inference.actor import new_engine
-from counterturn.actors.inference.engine import EngineOptions, GenerationOutput, GenerationRequest
+from counterturn.actors.inference.engine import EngineOptions, GenerationRequest
 from counterturn.actors.llm.protocol import ChatRequest, Completion, LLMError, Overflow
 from counterturn.actors.llm.roles import RoleGroup
-from counterturn.actors.rpc.lockstep import deliver
 from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.errors import InputError
 from counterturn.envs.core.llm import Body
@@ -25,10 +24,8 @@ class LocalModel:
         self._chats = {
             name: Chat.load(ModelOptions(path=role.model, template=role.template)) for name, role in cast.roles.items()
         }
-        self._engine, self._queues = new_engine(cast.common.engine, options), cast.common.engine == "vllm"
+        self._engine = new_engine(cast.common.engine, options)
         self._max_context, self._thread = options.max_context, ThreadPoolExecutor(1)
-        self._waiting: list[tuple[GenerationRequest, asyncio.Future[GenerationOutput]]] = []
-        self._batching: asyncio.Task[None] | None = None
 
     @property
     def dead(self) -> bool:
@@ -47,17 +44,17 @@ class LocalModel:
             raise LLMError(str(error), final=True) from None
         if (room := self._max_context - len(prompt)) <= 0:
             raise Overflow(f"its prompt of {len(prompt)} tokens fills {limit}.", final=True)
-        reply = await self._generate(
-            GenerationRequest(
-                episode=f"{question.role}/{question.episode}",
-                prompt=prompt,
-                max_tokens=min(room, request.get("max_completion_tokens", MAX_TOKENS) or room),
-                stops=chat.stops,
-                seed=seed,
-                temperature=request.get("temperature", 1.0),
-                top_p=request.get("top_p", 1.0),
-            )
+        generation = GenerationRequest(
+            episode=f"{question.role}/{question.episode}",
+            prompt=prompt,
+            max_tokens=min(room, request.get("max_completion_tokens", MAX_TOKENS) or room),
+            stops=chat.stops,
+            seed=seed,
+            temperature=request.get("temperature", 1.0),
+            top_p=request.get("top_p", 1.0),
+            mergeable=True,
         )
+        (reply,) = await self._engine.generate([generation])
         message, stops = chat.message(reply.ids, tools, len(episode.prompt)), request.get("stop", [])
         said = message["content"]
         for stop in filter(None, [stops] if isinstance(stops, str) else stops):
@@ -68,21 +65,6 @@ class LocalModel:
 
     async def close(self) -> None:
         await self._engine.close()
-
-    async def _generate(self, request: GenerationRequest) -> GenerationOutput:
-        """An engine without a queue gets, as one batch, all that came while it was busy."""
-        if self._queues:
-            return (await self._engine.generate([request]))[0]
-        reply: asyncio.Future[GenerationOutput] = asyncio.get_running_loop().create_future()
-        self._waiting.append((request, reply))
-        if not self._batching or self._batching.done():
-            self._batching = asyncio.create_task(self._run_batches())
-        return await reply
-
-    async def _run_batches(self) -> None:
-        while batch := [(request, reply) for request, reply in self._waiting if not reply.done()]:
-            self._waiting = []
-            await deliver(self._engine.generate, batch)
 
 
 def _as_text(message: Message) -> Message:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,10 @@ class Attempt:
     """Whom its episodes call, and how long their turns spend in each pool."""
 
     def __init__(
-        self, name: str, registry: ActorRegistry, sandboxes: Iterable[BatchedRpcClient], episodes: int
+        self, name: str, registry: ActorRegistry, sandboxes: Iterable[BatchedRpcClient], episodes: int, lockstep: bool
     ) -> None:
         self.name, self.batcher, self._registry = name, LockstepBatcher(episodes), registry
+        self._lockstep = lockstep
         self.seconds: dict[str, list[float]] = {"replicas": [], "workers": [], "sandboxes": []}
         self.sandboxes = [self._timed("sandboxes", partial(own.call, "run")) for own in sandboxes]
         self.scorers: dict[str, Target] = {pool: partial(self._score, pool) for pool in POOLS.values()}
@@ -26,7 +28,9 @@ class Attempt:
 
     def sampler(self, pool: str, replica: str = "") -> Target:
         def generate(requests: list[GenerationRequest]) -> Awaitable[list[GenerationOutput]]:
-            return self._registry.call(pool, "generate", requests, requests[0].episode.partition("/")[0], replica)
+            if not self._lockstep:
+                requests = [replace(request, mergeable=True) for request in requests]
+            return self._registry.call(pool, "generate", requests, requests[0].group, replica)
 
         return self._timed("replicas", generate)
 

@@ -47,7 +47,9 @@ class Worker(PoolActor):
         """
         self.check()
         serving, sandboxes = await self._registry.serving("replicas"), await self._registry.serving("sandboxes")
-        attempt = Attempt(name, self._registry, sandboxes.values(), sum(request.size for request in requests))
+        attempt = Attempt(
+            name, self._registry, sandboxes.values(), sum(request.size for request in requests), self.lockstep
+        )
         replicas = {own: attempt.sampler("replicas", own) for own in serving}
 
         async def play_group(request: GroupRequest) -> GroupRollout:

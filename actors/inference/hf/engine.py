@@ -11,6 +11,7 @@ import torch
 from counterturn.actors.inference.engine import EngineOptions, GenerationOutput, GenerationRequest, use_threads
 from counterturn.actors.inference.hf.decoding import decode
 from counterturn.actors.inference.hf.kv_cache import Prefix, prefill
+from counterturn.actors.inference.hf.request_queue import RequestQueue
 from counterturn.actors.weight_sync.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous, checksum
 from counterturn.learner.model.loading import load_model, load_sight, trained_weights
 from counterturn.learner.tree.prefix_tree import shared_length
@@ -25,7 +26,11 @@ PRODUCTS_PER_THREAD = 2 * 10**9
 
 
 class EmbeddedEngine:
-    """Each call of `generate` is batched by itself and in its own order, so the same call gives the same bits."""
+    """Generates with a transformers model in this process. It owns the weights and a prefix cache.
+
+    A call of `generate` is batched by itself and in its own order, so the same call gives the same bits. Only requests
+    that are `mergeable` share batches with those of other calls.
+    """
 
     dead = False
 
@@ -48,8 +53,11 @@ class EmbeddedEngine:
         self._cached_bytes = 0
         # One thread does all the work, so weights change between batches and never under one.
         self._thread = ThreadPoolExecutor(1, initializer=use_threads, initargs=(1,))
+        self._queue = RequestQueue(self._batches, self._on_whole_weights)
 
     async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationOutput]:
+        if all(request.mergeable for request in requests):
+            return await self._queue.generate(requests)
         return [reply for batch in self._batches(requests) for reply in await self._on_whole_weights(batch)]
 
     async def join(self, rendezvous: Rendezvous, rank: int) -> None:
@@ -89,7 +97,7 @@ class EmbeddedEngine:
         for request in requests:
             length = len(request.prompt) + request.max_tokens
             full = (len(batch) + 1) * (max(longest, length) * self._bytes_per_token + self._bytes_per_row) > CACHE_BYTES
-            if batch and (full or _settings(request) != _settings(batch[0])):
+            if batch and (full or request.sampling_settings != batch[0].sampling_settings):
                 yield batch
                 batch, longest = [], 0
             batch.append(request)
@@ -105,11 +113,13 @@ class EmbeddedEngine:
         self._use_threads_for(sum(map(len, unknown)))
         computed = iter(prefill(self._model, unknown, pictures) if unknown else ())
         self._use_threads_for(len(requests) + sum(own.count for own in pictures.values() if own.features is None))
-        results = decode(self._model, requests, [own or next(computed) for own in known], pictures, self._version)
+        prefixes = [prefix or next(computed) for prefix in known]
+        results = decode(self._model, requests, prefixes, pictures, self._version)
+        for request, hit, prefix in zip(requests, known, prefixes, strict=True):
+            if request.mergeable and not hit:  # The group's other episodes may bring this prompt in a later batch.
+                self._remember(_group_key(request), prefix)
         for request, (_, prefix) in zip(requests, results, strict=True):
-            self._forget(request.episode)
-            self._prefixes[request.episode] = prefix
-            self._cached_bytes += prefix.nbytes
+            self._remember(request.episode, prefix)
         while self._cached_bytes > CACHE_BYTES:
             self._forget(next(iter(self._prefixes)))
         cached = (len(prefix.ids) if prefix else 0 for prefix in known)
@@ -130,12 +140,20 @@ class EmbeddedEngine:
         use_threads(min(self._options.threads, 1 + tokens * self._size // PRODUCTS_PER_THREAD))
 
     def _recall(self, request: GenerationRequest) -> Prefix | None:
-        """What this prompt begins with, of the last turn of the episode or else of its parent."""
-        prefix = self._forget(request.episode) or self._prefixes.get(request.parent)
-        return prefix and prefix.cut(shared_length(prefix.ids, request.prompt[:-1]))
+        """Returns the cached start of the prompt, from the episode's last turn, its parent's, or its group's prompt."""
+        if prefix := self._forget(request.episode) or self._prefixes.get(request.parent):
+            return prefix.cut(shared_length(prefix.ids, request.prompt[:-1]))
+        # Only a whole prompt is taken from the group, since every row of a batch is padded to the longest remainder.
+        prefix = self._prefixes.get(_group_key(request)) if request.mergeable else None
+        return prefix if prefix and prefix.ids == request.prompt[:-1] else None
 
-    def _forget(self, episode: str) -> Prefix | None:
-        prefix = self._prefixes.pop(episode, None)
+    def _remember(self, key: str, prefix: Prefix) -> None:
+        self._forget(key)
+        self._prefixes[key] = prefix
+        self._cached_bytes += prefix.nbytes
+
+    def _forget(self, key: str) -> Prefix | None:
+        prefix = self._prefixes.pop(key, None)
         self._cached_bytes -= prefix.nbytes if prefix else 0
         return prefix
 
@@ -149,5 +167,6 @@ class EmbeddedEngine:
         return (sum(sums.values()) + checksum(missed)) % CHECKSUMS
 
 
-def _settings(request: GenerationRequest) -> tuple[float, ...]:
-    return request.temperature, request.top_k, request.top_p, request.top_logprobs, bool(request.forced)
+def _group_key(request: GenerationRequest) -> str:
+    """Returns the cache's key for the prompt that was last prefilled for the request's group."""
+    return f"{request.group}/"
