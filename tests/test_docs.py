@@ -1,4 +1,4 @@
-"""The manual's examples. The tutorial is run. Elsewhere classes are trained, and commands and recipes are checked."""
+"""Tests the manual's examples: runs the tutorial, trains the other pages' classes, and checks commands and recipes."""
 
 import json
 import re
@@ -34,7 +34,7 @@ import numpy as np
 from counterturn.credit import *
 from counterturn.envs import *
 """
-"""What an excerpt leaves out."""
+"""The imports that an excerpt leaves out."""
 NOT_TRAINED = {"Relevance": "Its scorer would be downloaded."}
 ONE_STEP = ["steps=1", "eval.every=0", "rollout.groups=1", "rollout.max_turns=3"]
 FASTER = {
@@ -53,7 +53,7 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 def furnish(page):
-    """The files that a reader of the page has. A recipe or a method that it only names is the demo or the template."""
+    """Writes the files that a reader of the page has. The demo or the template stands in for one that is only named."""
     for template in TEMPLATES.glob("*/*.*"):
         shutil.copy(template, ".")
     text = page.read_text(encoding="utf-8")
@@ -62,7 +62,7 @@ def furnish(page):
             Path(name).write_text('extends = "demo"')
     for name, kind in re.findall(r"(\w+\.py):([A-Z]\w+)", text):
         if not Path(name).exists():
-            shown = (own.text for own in blocks(page) if f"class {kind}(" in own.text)
+            shown = (block.text for block in blocks(page) if f"class {kind}(" in block.text)
             Path(name).write_text(IMPORTS + next(shown, Path("my_method.py").read_text().replace("MyMethod", kind)))
     for block in blocks(page):
         if block.file:
@@ -70,12 +70,13 @@ def furnish(page):
 
 
 def check(command, *arguments):
-    """The real parser reads the arguments, and the real validation the keys. No data or model is opened."""
+    """Checks a command with the real argument parser and recipe validation, without opening any data or model."""
     if command.startswith("--"):
         assert here(command, *arguments).code == 0
         return
     given = typer.main.get_command(app).commands[command].make_context(command, list(arguments)).params
-    recipe, overrides = given.get("recipe", "demo"), given.get("overrides") or ()
+    recipe = given.get("recipe", "demo")
+    overrides = given.get("overrides") or ()
     if command == "scale":
         parse_sizes(given["sizes"])
     elif command == "sweep":
@@ -85,7 +86,7 @@ def check(command, *arguments):
     else:
         table = with_overrides(read_recipe("demo" if recipe.startswith("runs/") else recipe), overrides)
         if names_url(table):
-            validate(UrlOptions, {key: own for key, own in table.pop("model").items() if key != "path"}, "model.")
+            validate(UrlOptions, {key: value for key, value in table.pop("model").items() if key != "path"}, "model.")
         parse_recipe(table)
 
 
@@ -93,10 +94,10 @@ def check(command, *arguments):
 def test_each_command_has_real_options_and_keys(block):
     furnish(block.page)
     for arguments in block.commands():
-        check(*(own.replace(":PORT", ":8000") for own in arguments))
+        check(*(argument.replace(":PORT", ":8000") for argument in arguments))
 
 
-def test_so_has_each_command_that_new_suggests():
+def test_each_command_that_new_suggests_has_real_options_and_keys():
     furnish(ROOT / "README.md")
     for line in [line for lines in NEXT.values() for line in lines]:
         check(*shlex.split(line))
@@ -122,11 +123,11 @@ def test_each_python_block_runs_and_its_classes_train(block):
     furnish(block.page)
     Path("shown.py").write_text(IMPORTS * ("import " not in block.text) + block.text, encoding="utf-8")
     names = vars(import_file(Path("shown.py").resolve()))
-    own = {name: value for name, value in names.items() if getattr(value, "__module__", "") == names["__name__"]}
-    if members := {name: value for name, value in own.items() if f"def {name}(self" in block.text}:
+    defined = {name: value for name, value in names.items() if getattr(value, "__module__", "") == names["__name__"]}
+    if members := {name: value for name, value in defined.items() if f"def {name}(self" in block.text}:
         assert members.keys() <= vars(Environment).keys()
         require_protocol(type("Excerpt", (Empty,), members), Environment)
-    for name, kind in own.items():
+    for name, kind in defined.items():
         if isinstance(kind, type) and issubclass(kind, Environment | Method) and name not in NOT_TRAINED:
             key = "env.name" if issubclass(kind, Environment) else "credit.method"
             keys = re.findall(rf"credit\.{name.lower()}\.[\w.]+=[\w.]+", block.page.read_text(encoding="utf-8"))
@@ -141,7 +142,7 @@ class Empty(Environment):
 
 
 def test_the_tutorial_runs_from_an_empty_folder_up_to_the_cluster():
-    """With few steps, and no Ray. The tests of the install submit its environment and its method as a job."""
+    """Runs it with few steps and without Ray. The install tests submit its environment and method as a job."""
     Path("actions.json").write_text(json.dumps(["Answer: P1"]))
     for block in blocks(ROOT / "docs" / "start" / "tutorial.md"):
         if block.file:
@@ -149,7 +150,9 @@ def test_the_tutorial_runs_from_an_empty_folder_up_to_the_cluster():
         for command, *arguments in block.commands():
             if "--address" not in arguments:
                 result = here(command, *arguments, *FASTER.get(command, ()))
-                assert result.code == 0 and "Warning" not in result.err, (command, result.err)
+                assert result.code == 0, (command, result.err)
+                assert "Warning" not in result.err, (command, result.err)
     last = {name: metrics(Path("runs", name))[-1] for name in ("demo", "my_env", "costly", "my_method")}
     assert last["costly"]["reward"] == pytest.approx(last["costly"]["success"] - 0.2 * last["costly"]["turns"])
-    assert "credit_repeated" in last["my_method"] and Path("demo.html").exists()
+    assert "credit_repeated" in last["my_method"]
+    assert Path("demo.html").exists()

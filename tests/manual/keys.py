@@ -20,36 +20,41 @@ from counterturn.envs.core.protocol import Environment
 from counterturn.envs.hosting.plugins import ENVIRONMENTS, find_class
 
 DOCS = Path(__file__).parents[2] / "docs"
+PAGE = DOCS / "reference" / "keys.md"
 LONGEST_DEFAULT = 60
 HEAD = """\
 # Recipe keys
 
 <!-- Written by `make keys` from the docstrings of the options' fields. Edit those, and not this page. -->
 
-Every key of a [recipe](recipes.md), with the default that applies where no recipe sets it. As an argument, a list is
-written `a,b`. A [resumed run](runs.md#resuming) may change the keys that are marked †, and no others.
+This page lists every key of a [recipe](recipes.md), with the default that applies if no recipe sets it. On the command
+line, write a list as `a,b`. A [resumed run](../operations/runs.md#resuming) may change only the keys that are marked †.
 """
 INTRODUCTIONS = {
-    "model": "See [models](models.md) and [images](images.md).",
-    "sampling": "For training. See [why most of these are refused](recipes.md#sampling).",
-    "rollout": "See [clusters](clusters.md#size) for the pools, [GPUs](gpus.md) and [branches](branches.md).",
-    "loss": "See [losses](baselines.md#losses).",
-    "learner": "See [GPUs](gpus.md) for saving memory.",
+    "model": "See [models](../operations/models.md) and [images](../guides/images.md).",
+    "sampling": "These apply to training. See [why most of them are refused](recipes.md#sampling).",
+    "rollout": "See [concepts](../start/concepts.md), [the pools](../operations/clusters.md#size), "
+    "[GPUs](../operations/gpus.md) and [branches](../methods/branches.md).",
+    "loss": "See [losses](../methods/losses.md).",
+    "learner": "See [how to save memory](../operations/gpus.md#memory).",
     "eval": "See [evaluation](recipes.md#evaluation).",
-    "checkpoint": "See [checkpoints](runs.md#checkpoints).",
-    "cluster": "See [clusters](clusters.md).",
+    "checkpoint": "See [checkpoints](../operations/runs.md#checkpoints).",
+    "cluster": "See [clusters](../operations/clusters.md).",
     "metrics": "See [metrics](metrics.md).",
-    "sft": "See [warm starts](recipes.md#warm-starts). Any key of `sft.scratch` asks for a new model.",
+    "sft": "See [warm starts](recipes.md#warm-starts). Setting any key of `sft.scratch` trains a new model.",
 }
 PAGES = {
-    **{name: f"credit.md#{name}" for name in ("fork", "grpo", "ica", "igpo", "infopo", "self_guide")},
-    **{name: f"baselines.md#{name}" for name in ("gigpo", "length_penalty")},
-    **dict.fromkeys(("dr_grpo", "rloo"), "baselines.md#dr_grpo-and-rloo"),
-    **dict.fromkeys(("gymnasium", "openenv", "verifiers"), "adapters.md"),
-    "constraints": "rewards.md#constraints",
-    "agent": "agents.md",
+    **{name: f"methods/information-gain.md#{name}" for name in ("igpo", "infopo")},
+    **{name: f"methods/baselines.md#{name}" for name in ("gigpo", "grpo", "length_penalty")},
+    **dict.fromkeys(("dr_grpo", "rloo"), "methods/baselines.md#dr_grpo-and-rloo"),
+    **dict.fromkeys(("gymnasium", "openenv", "verifiers"), "guides/adapters.md"),
+    "fork": "methods/branches.md#fork",
+    "self_guide": "methods/self-guide.md",
+    "constraints": "methods/rewards.md#constraints",
+    "agent": "guides/agents.md",
+    "support": "guides/support.md",
 }
-"""Of the methods and environments whose page does not bear their name."""
+"""The page of each method and environment that has none under its own name in methods/ or benchmarks/."""
 
 
 class Key(typing.NamedTuple):
@@ -59,19 +64,33 @@ class Key(typing.NamedTuple):
     choices: tuple = ()
 
 
-# These say which dataclass reads the other keys, so none holds them.
-CREDIT = [Key("credit.method", "`grpo`", "One of those below, or `file.py:Class`. Several combine as `a,b`.")]
+# These keys choose the dataclass that reads the other keys, so no dataclass holds them.
+CREDIT = [
+    Key(
+        "credit.method",
+        "`grpo`",
+        "The advantage estimator: one of the methods below, or `file.py:Class`. Combine several as `a,b`.",
+    )
+]
 ENV = [
-    Key("env.name", "required", "One of those below, `mixture`, `file.py:Class` or `module:Class`."),
+    Key("env.name", "required", "One of the environments below, `mixture`, `file.py:Class` or `module:Class`."),
     Key("env.split", "`train`", "The split that is trained on.", ("train", "test")),
-    Key("env.python", "", "[Another interpreter](environments.md#another-interpreter) to run the environment under."),
-    Key("env.parts.NAME.weight", "`1`", "A part's share of the groups of [a mixture](environments.md#mixtures)."),
+    Key(
+        "env.python",
+        "",
+        "[Another Python interpreter](../guides/environments.md#another-interpreter) to run the environment under.",
+    ),
+    Key(
+        "env.parts.NAME.weight",
+        "`1`",
+        "This part's share of the groups in [a mixture](../guides/environments.md#mixtures).",
+    ),
 ]
 
 
 @functools.cache
 def descriptions(kind):
-    """Python drops a field's docstring, so it is read from the source."""
+    """Returns each field's docstring. Python discards those, so they are read from the source."""
     found = {}
     for owner in filter(dataclasses.is_dataclass, reversed(kind.__mro__)):
         for field, after in itertools.pairwise(ast.parse(inspect.getsource(owner)).body[0].body):
@@ -109,35 +128,33 @@ def choices_of(hint):
 
 
 def sections():
-    """Each heading, with the line and the keys below it."""
+    """Yields each section's heading, its introduction and its keys."""
     general = list(keys_of(Settings))
     yield "## The run", "", [key for key in general if "." not in key.name]
     for section in dict.fromkeys(key.name.partition(".")[0] for key in general if "." in key.name):
         yield f"## `{section}`", INTRODUCTIONS[section], [key for key in general if key.name.startswith(f"{section}.")]
-    yield "## `llm`", "See [helper LLMs](llms.md). `eval.llm.ROLE` has the same keys.", list(keys_of(Role, "llm.ROLE."))
-    url = "For `eval` alone: see [a model behind a URL](comparing.md#a-model-behind-a-url)."
+    llm = "See [helper LLMs](../guides/simulated-users.md). `eval.llm.ROLE` has the same keys."
+    yield "## `llm`", llm, list(keys_of(Role, "llm.ROLE."))
+    url = "Only `eval` takes these. See [a model behind a URL](../guides/comparing.md#a-model-behind-a-url)."
     yield "## `model.url`", url, list(keys_of(UrlOptions, "model."))
     yield "## `credit`", "", CREDIT
     for name in METHODS:
-        yield _of_class(name, find_class(name, METHODS, Method), f"credit.{name}.")
+        yield _of_class(name, find_class(name, METHODS, Method), f"credit.{name}.", "methods")
     yield "## `env`", "The other `env` keys are the environment's own.", ENV
     environments = ENVIRONMENTS | {"support": "counterturn.envs.support:Support"}
     for name in sorted(environments):
-        yield _of_class(name, find_class(name, environments, Environment), "env.")
+        yield _of_class(name, find_class(name, environments, Environment), "env.", "benchmarks")
 
 
-def _of_class(name, kind, prefix):
+def _of_class(name, kind, prefix, folder):
     keys = list(keys_of(kind, prefix))
-    return (
-        f"### `{name}`",
-        f"See [its page]({PAGES.get(name, f'{name}.md')}).{'' if keys else ' It has no keys.'}",
-        keys,
-    )
+    link = PAGES.get(name, f"{folder}/{name}.md")
+    return f"### `{name}`", f"See [its page](../{link}).{'' if keys else ' It has no keys.'}", keys
 
 
 def row(key):
     mark = " †" if any(fnmatchcase(key.name, pattern) for pattern in MAY_CHANGE) else ""
-    choices = f" Choices: {', '.join(f'`{own}`' for own in key.choices)}." if key.choices else ""
+    choices = f" Choices: {', '.join(f'`{choice}`' for choice in key.choices)}." if key.choices else ""
     cells = (f"`{key.name}`{mark}", key.default, key.description + choices)
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
@@ -151,4 +168,4 @@ def page():
 
 
 if __name__ == "__main__":
-    (DOCS / "keys.md").write_text(page(), encoding="utf-8")
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,3 +1,5 @@
+"""Checks the manual's links, the keys and commands that it names, and the generated page of keys."""
+
 import re
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
@@ -13,7 +15,7 @@ from manual import keys
 
 ROOT = keys.DOCS.parent
 PAGES = [ROOT / "README.md", *sorted(keys.DOCS.rglob("*.md"))]
-KEYS = [key for _, _, own in keys.sections() for key in own]
+KEYS = [key for _, _, section in keys.sections() for key in section]
 
 
 def text_of(name):
@@ -25,13 +27,13 @@ def prose(page):
 
 
 def anchors(page):
-    """As GitHub makes them of headings."""
+    """Returns the anchors that GitHub makes of the page's headings."""
     headings = re.findall(r"(?m)^#+ (.*)", prose(page))
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def links(page):
-    """The file and the anchor of each relative one."""
+    """Yields the file and the anchor of each relative link."""
     for target in re.findall(r"\]\(([^):]+)\)", re.sub(r"`[^`]*`", "", prose(page))):
         path, _, anchor = target.partition("#")
         yield (page.parent / path).resolve() if path else page.resolve(), anchor
@@ -71,7 +73,7 @@ def test_a_field_becomes_a_row():
 
 
 def test_every_key_has_a_description():
-    assert [(heading, key.name) for heading, _, own in keys.sections() for key in own if not key.description] == []
+    assert [key.name for key in KEYS if not key.description] == []
 
 
 def test_the_page_of_keys_is_current():
@@ -123,7 +125,7 @@ def test_every_command_and_option_is_in_the_manual():
     manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     commands = typer.main.get_command(app).commands
     assert set(re.findall(r"(?m)^\| `counterturn (\w+)", text_of("reference/commands.md"))) == set(commands)
-    options = [(*own.opts, *own.secondary_opts) for command in commands.values() for own in command.params]
+    options = [(*param.opts, *param.secondary_opts) for command in commands.values() for param in command.params]
     assert [names for names in options if names[0].startswith("--") and not any(n in manual for n in names)] == []
 
 

@@ -1,4 +1,4 @@
-"""The code blocks of the manual, and the commands in them."""
+"""Finds the code blocks of the manual, and the commands in them."""
 
 import re
 import shlex
@@ -24,7 +24,7 @@ class Block:
         return f"{self.page.name}:{self.line}"
 
     def commands(self):
-        """The arguments of each `counterturn` in a shell block, also where `ray job submit` runs it."""
+        """Yields the arguments of each `counterturn` command in a shell block, also under `ray job submit`."""
         for line in self.text.replace("\\\n", " ").splitlines() if self.language == "sh" else ():
             words = shlex.split(line.removesuffix("&"), comments=True)
             words = words[words.index("--") + 1 :] if "--" in words else words
@@ -35,7 +35,8 @@ class Block:
 def blocks(page):
     text = page.read_text(encoding="utf-8")
     for found in FENCED.finditer(text):
-        before, (language, body) = text[: found.start()], found.groups()
+        before = text[: found.start()]
+        language, body = found.groups()
         paragraph = before.rstrip().rpartition("\n\n")[2]
         names = re.findall(rf"`(\w+\.{SUFFIXES.get(language, language)})[`:]", paragraph)
         yield Block(page, before.count("\n") + 1, language, body, names[-1] if names else "")
