@@ -1,4 +1,4 @@
-"""What `check` finds out about a recipe, without training."""
+"""Implements `counterturn check`, which validates a recipe without training."""
 
 from typing import Any
 
@@ -12,6 +12,10 @@ from counterturn.cluster.training.new_run import require_comparison, with_fitted
 
 
 def check_recipe(recipe: Recipe, address: str | None, *, live: bool, conformance: bool) -> dict[str, Any]:
+    """Plans a training run, and returns the plan's summary with its memory estimate and warnings.
+
+    `conformance` adds the tests of the environment protocol, and `live` adds a cost estimate from one real group.
+    """
     require_comparison(recipe)
     with joined(address) as cluster:
         plan = make_plan(with_fitted_rate(recipe), training=True, cluster=cluster)

@@ -1,4 +1,4 @@
-"""`check --conformance`: plays a recipe's environments, and tests that they keep the protocol."""
+"""Implements `check --conformance`, which runs a recipe's environments and tests that they follow the protocol."""
 
 import json
 import sys
@@ -28,46 +28,55 @@ CLOSING_SECONDS = 5
 
 
 class Nonconformance(InputError):
+    """The error for an environment that fails a conformance test."""
+
     pass
 
 
 def conform(plan: Plan) -> dict[str, str]:
-    """What each test found. One that fails raises `InputError`."""
+    """Tests each training environment on its first and last task, and returns each test's verdict.
+
+    A test that fails raises `InputError`.
+    """
     found: dict[str, str] = {}
-    for share in plan.train_tasks:
-        plugin = plan.recipe.environments[share.part].plugin
-        alone, tasks = replace(plan.recipe, env=plugin, parts={}), sorted({share.tasks[0], share.tasks[-1]})
-        own = conform_environment(alone, [int(task) for task in tasks])
-        found |= {f"{share.part}/{name}" if share.part else name: verdict for name, verdict in own.items()}
+    for component in plan.train_tasks:
+        plugin = plan.recipe.environments[component.part].plugin
+        alone = replace(plan.recipe, env=plugin, parts={})
+        tasks = sorted({component.tasks[0], component.tasks[-1]})
+        verdicts = conform_environment(alone, [int(task) for task in tasks])
+        found |= {f"{component.part}/{name}" if component.part else name: verdict for name, verdict in verdicts.items()}
     return found
 
 
 def conform_environment(recipe: Recipe, tasks: Sequence[int]) -> dict[str, str]:
-    """Helper LLMs are asked in the first play alone, and the repeats get their recorded replies."""
-    with _testing(recipe, "close"), staged(recipe) as stage:
-        with _testing(recipe, "nonsense"):
-            records = list(_nonsense(stage, tasks[0]))
-        with _testing(recipe, "demonstrator"), suppress(InputError):  # It may have none.
-            records += [_record(stage, task, demonstrator("", task, stage.ask)) for task in tasks]
-        safe = stage.instances[""].replay_safe
+    """Tests one environment on these tasks, and returns each test's verdict.
 
-    held = _holdings()  # After the first play, since a library may start a thread or fill a cache once.
-    with _testing(recipe, "close"), staged(recipe, rehearsal=True) as stage, _testing(recipe, "same_seed"):
+    Helper LLMs are called only when an episode is first run. Its replays get the recorded replies.
+    """
+    with _testing(recipe, "close"), staged(recipe) as envs:
+        with _testing(recipe, "nonsense"):
+            records = list(_nonsense(envs, tasks[0]))
+        with _testing(recipe, "demonstrator"), suppress(InputError):  # It may have none.
+            records += [_record(envs, task, demonstrator("", task, envs.ask)) for task in tasks]
+        safe = envs.instances[""].replay_safe
+
+    held = _open_resources()  # Only now, since a library may start a thread or fill a cache on its first use.
+    with _testing(recipe, "close"), staged(recipe, stub_llms=True) as envs, _testing(recipe, "same_seed"):
         for record in reversed(records):
-            stage.run(_again(stage, replace(record, snapshots=()), 0, to_the_end=safe))
+            envs.run(_replay_from(envs, replace(record, snapshots=()), 0, to_the_end=safe))
     with _testing(recipe, "close"):
         _require_freed(held)
 
     # Sandboxes are other processes, in which a set of strings has another order.
-    apart = replace(recipe, env=replace(recipe.env, python=recipe.env.python or sys.executable))
+    in_subprocess = replace(recipe, env=replace(recipe.env, python=recipe.env.python or sys.executable))
     longest = max(records, key=lambda record: len(record.episode.turns))
-    states = {json.dumps(own) for record in (longest, records[-1]) for own in record.snapshots if own is not None}
-    with _testing(recipe, "close"), staged(apart, rehearsal=True) as stage:
+    states = {json.dumps(state) for record in (longest, records[-1]) for state in record.snapshots if state is not None}
+    with _testing(recipe, "close"), staged(in_subprocess, stub_llms=True) as envs:
         with _testing(recipe, "same_seed"):
-            stage.run(_again(stage, replace(records[-1], snapshots=()), 0, to_the_end=safe))
+            envs.run(_replay_from(envs, replace(records[-1], snapshots=()), 0, to_the_end=safe))
         with _testing(recipe, "fork"):
             for record in (longest, records[-1]) if safe or states else ():
-                stage.run(_again(stage, record, len(record.episode.turns) // 2, to_the_end=True))
+                envs.run(_replay_from(envs, record, len(record.episode.turns) // 2, to_the_end=True))
     by_snapshot = "passed by snapshot" if len(states) > 1 else "not tested: no action changed the snapshot"
     return {
         "nonsense": "passed",
@@ -79,6 +88,7 @@ def conform_environment(recipe: Recipe, tasks: Sequence[int]) -> dict[str, str]:
 
 @contextmanager
 def _testing(recipe: Recipe, test: str) -> Iterator[None]:
+    """Reports any error in the block as a failure of the named test."""
     try:
         yield
     except Exception as error:
@@ -88,30 +98,30 @@ def _testing(recipe: Recipe, test: str) -> Iterator[None]:
         raise Nonconformance(f"{recipe.env.name} fails the conformance test {test}. {cause}") from error
 
 
-def _record(stage: LocalEnvs, task: int, player: Agent) -> RecordedEpisode:
+def _record(envs: LocalEnvs, task: int, agent: Agent) -> RecordedEpisode:
+    """Runs one episode, and returns it with the environment's snapshots."""
     snapshots: list[Any] = []
-    episode = stage.run(
-        play_episode("", task, task, EpisodeContext(), player, stage.ask, MOST_TURNS, snapshots=snapshots)
-    )
+    episode = envs.run(play_episode("", task, task, EpisodeContext(), agent, envs.ask, MOST_TURNS, snapshots=snapshots))
     return RecordedEpisode(task, task, episode, snapshots)
 
 
-def _nonsense(stage: LocalEnvs, task: int) -> Iterator[RecordedEpisode]:
-    """As many episodes as it takes to play every action."""
+def _nonsense(envs: LocalEnvs, task: int) -> Iterator[RecordedEpisode]:
+    """Sends the environment malformed actions, and yields as many episodes as it takes to use them all."""
     left: list[Message] = [{"role": "assistant", "content": text} for text in TEXTS]
     left.append({"role": "assistant", "content": "", "tool_calls": [UNKNOWN_TOOL]})
 
-    async def player(episode: Episode) -> Turn | Stop:
+    async def agent(episode: Episode) -> Turn | Stop:
         if episode.turns and not (episode.turns[-1].observation or episode.turns[-1].history):
             raise ValueError(f"no observation and no end for the action {episode.turns[-1].message['content']!r:.40}")
         return Turn(message=left.pop(0)) if left else Stop("The actions ran out.")
 
     while left:
-        yield _record(stage, task, player)
+        yield _record(envs, task, agent)
 
 
-async def _again(stage: LocalEnvs, record: RecordedEpisode, turn: int, to_the_end: bool) -> None:
-    rollout = Rollout("", stage.ask)
+async def _replay_from(envs: LocalEnvs, record: RecordedEpisode, turn: int, to_the_end: bool) -> None:
+    """Rebuilds a recorded episode up to `turn`, optionally replays the rest, and raises `Failed` if it differs."""
+    rollout = Rollout("", envs.ask)
     await rebuild(rollout, record, turn, EpisodeContext())
     if record.snapshots and record.snapshots[turn] not in (None, await rollout.call("snapshot")):
         raise Failed("After restore, snapshot gives another state than restore was given.")
@@ -119,7 +129,7 @@ async def _again(stage: LocalEnvs, record: RecordedEpisode, turn: int, to_the_en
         await replay(rollout, record.episode, range(turn, len(record.episode.turns)))
 
 
-def _holdings() -> dict[str, int]:
+def _open_resources() -> dict[str, int]:
     process = psutil.Process()
     return {
         "processes": len(process.children(recursive=True)),
@@ -129,8 +139,9 @@ def _holdings() -> dict[str, int]:
 
 
 def _require_freed(before: dict[str, int]) -> None:
+    """Raises `Failed` if more processes, threads or files than `before` are still open after `CLOSING_SECONDS`."""
     deadline = time.monotonic() + CLOSING_SECONDS
-    while left := {kind: count - before[kind] for kind, count in _holdings().items() if count > before[kind]}:
+    while left := {kind: count - before[kind] for kind, count in _open_resources().items() if count > before[kind]}:
         if time.monotonic() > deadline:
             raise Failed(f"It left behind: {', '.join(f'{kind} ({count})' for kind, count in left.items())}.")
         time.sleep(0.05)

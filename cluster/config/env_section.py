@@ -1,4 +1,4 @@
-"""The `env` section of a recipe: one environment, or a mixture of several."""
+"""Parses the `env` section of a recipe, which names one environment or a mixture of several."""
 
 import dataclasses
 import re
@@ -26,24 +26,27 @@ READ_AT_IMPORT: defaultdict[str, Reads] = defaultdict(Reads)
 
 @dataclasses.dataclass
 class _Weight:
+    """The one key that a mixture's part has beyond its environment's, as a dataclass for `validate`."""
+
     weight: float = 1.0
 
 
 def parse_env(table: Table) -> tuple[Plugin, dict[str, Part]]:
-    """The environment, and a mixture's parts. `table` is without `split`."""
+    """Returns the environment and, for a mixture, its parts. `table` is the section without its `split` key."""
     if table.get("name") != MIXTURE:
         return _plugin(table, "env."), {}
-    tables, common = table.get("parts"), {key: own for key, own in table.items() if key == "python"}
+    tables = table.get("parts")
+    common = {key: value for key, value in table.items() if key == "python"}
     for key in table.keys() - {"name", "parts", "python"}:
         require(False, f"A mixture has no key env.{key}. Give it to a part, as env.parts.NAME.{key}.")
     require(isinstance(tables, dict) and tables, "A mixture needs parts, as in env.parts.NAME.name=akinator.")
     parts = {}
-    for label, own in table["parts"].items():
+    for label, section in table["parts"].items():
         prefix = f"env.parts.{label}."
         require(re.fullmatch(r"[a-z][a-z0-9_]*", label), f"A part's name is of a to z, digits and _, unlike {label!r}.")
         require(not label.startswith(("env_", "eval_", "credit_")), f"The part {label} would be taken for a metric.")
-        require(isinstance(own, dict) and own.get("name"), f"The mixture has no {prefix}name.")
-        keys = common | own
+        require(isinstance(section, dict) and section.get("name"), f"The mixture has no {prefix}name.")
+        keys = common | section
         weight = validate(_Weight, {"weight": keys.pop("weight", 1)}, prefix)["weight"]
         require(weight >= 0, f"{prefix}weight must be at least 0.")
         parts[label] = Part(_plugin(keys, prefix), weight)
@@ -52,12 +55,13 @@ def parse_env(table: Table) -> tuple[Plugin, dict[str, Part]]:
 
 
 def env_table(env: Plugin, parts: dict[str, Part]) -> Table:
-    """What `parse_env` reads."""
+    """Returns the section that `parse_env` would read as this environment and these parts."""
     tables = {label: env_table(part.plugin, {}) | {"weight": part.weight} for label, part in parts.items()}
     return {"name": env.name, "python": env.python or None, "parts": tables or None, **env.options}
 
 
 def _plugin(table: Table, prefix: str) -> Plugin:
+    """Validates one environment's keys against the fields of its class, and returns it as a plugin."""
     keys = dict(table)
     name = str(keys.pop("name", ""))
     require(name or not keys, "The recipe has env keys, but no env.name.")
@@ -77,6 +81,7 @@ def _plugin(table: Table, prefix: str) -> Plugin:
 
 
 def _import(name: str) -> type:
+    """Imports an environment's class, and records the files that the import reads."""
     with recording_reads() as reads:
         kind = find_class(name, ENVIRONMENTS, Environment)
     READ_AT_IMPORT[kind.__module__].add(reads)
@@ -85,7 +90,7 @@ def _import(name: str) -> type:
 
 
 def _require_own_keys(fields: Container[str], prefix: str) -> None:
-    """A field that the recipe's key never reaches would keep its default without a word."""
+    """Refuses an environment with a field `split`, which `env.split` never reaches and would silently not set."""
     require(
         prefix != "env." or "split" not in fields,
         "env.split is Counterturn's own key, and goes to tasks(split). Give the environment's field another name.",
@@ -93,19 +98,23 @@ def _require_own_keys(fields: Container[str], prefix: str) -> None:
 
 
 def _hint(kind: str, items: str) -> Any:
+    """Returns the type hint for a field that another interpreter has described by the names of its types."""
     item = PLAIN.get(items, Any)
     return {"list": GenericAlias(list, item), "tuple": GenericAlias(tuple, (item, ...))}.get(kind, PLAIN.get(kind, Any))
 
 
 def _has_own_python(name: str) -> bool:
-    """An environment with a key of that name keeps it."""
+    """Returns whether the environment has a field `python`, in which case `env.python` goes to that field."""
     with suppress(Exception):
         return "python" in getattr(_import(name), "__dataclass_fields__", ())
     return False
 
 
 def _interpreter(value: object) -> str:
-    """A bare name is looked up on the PATH. Links are not followed: a virtual environment's python is one."""
+    """Returns the interpreter that `env.python` names. A bare name stays as it is, to be looked up on the PATH.
+
+    Symbolic links are not resolved, because a virtual environment's python is one.
+    """
     if isinstance(value, Located) and "/" in value:
         return str(value.absolute())
     return str(value)

@@ -1,4 +1,4 @@
-"""The `llm` and `eval.llm` sections of a recipe, and what their local models need."""
+"""Parses the `llm` and `eval.llm` sections of a recipe, and checks the models that they name."""
 
 import importlib.util
 import re
@@ -14,11 +14,14 @@ from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.loading import ModelOptions, load_config
 
 MOST_CONTEXT = 32_768
-"""By default. vLLM refuses to start where one whole context does not fit its cache."""
+"""The cap on a helper LLM's default context. vLLM refuses to start if one full context does not fit its KV cache."""
 
 
 def parse_roles(training: Table, evaluation: Table) -> dict[str, Role]:
-    """By section. One for evaluation that names no model and no URL changes the training's."""
+    """Returns the helper LLMs' roles by their section, such as `llm.user`.
+
+    An evaluation role that names neither a model nor a URL inherits the keys of the training role of the same name.
+    """
     roles = {}
     for prefix, tables in (("llm", training), ("eval.llm", evaluation)):
         require(isinstance(tables, dict), f"{prefix} is a section. Name a model as in {prefix}.user.model=NAME.")
@@ -29,14 +32,15 @@ def parse_roles(training: Table, evaluation: Table) -> dict[str, Role]:
             )
             require(isinstance(table, dict), f"{name} is a role's section. Name its model with {name}.model=NAME.")
             keys = table if table.keys() & {"model", "url"} else training.get(role, {}) | table
-            own = roles[name] = Role(**validate(Role, keys, f"{name}."))
-            own.check(name)
-            if not own.url and isinstance(model := keys["model"], Located) and model.absolute().is_dir():
-                roles[name] = replace(own, model=str(model.absolute()))
+            parsed = roles[name] = Role(**validate(Role, keys, f"{name}."))
+            parsed.check(name)
+            if not parsed.url and isinstance(model := keys["model"], Located) and model.absolute().is_dir():
+                roles[name] = replace(parsed, model=str(model.absolute()))
     return roles
 
 
 def require_engine(section: str, engine: str) -> None:
+    """Raises `InputError` if the section's engine is vLLM and vLLM is not installed."""
     require(
         engine != "vllm" or importlib.util.find_spec("vllm"),
         f"{section}.engine=vllm needs vLLM. Install it from Counterturn's checkout with: pip install '.[gpu]'",
@@ -44,9 +48,12 @@ def require_engine(section: str, engine: str) -> None:
 
 
 def require_models(roles: dict[str, Role], on_cluster: bool) -> None:
-    """Nothing is sent to a URL. On a cluster, the key need only be where the role's actor is."""
-    for name, cast in role_groups(roles).items():
-        role = cast.common
+    """Raises `InputError` unless each role's local model is usable, or its API key is set.
+
+    Nothing is sent to a URL. On a cluster the key is not checked, since only the node of the role's actor needs it.
+    """
+    for name, group in role_groups(roles).items():
+        role = group.common
         if role.url:
             if not on_cluster:
                 read_key(name, role)
@@ -59,24 +66,26 @@ def require_models(roles: dict[str, Role], on_cluster: bool) -> None:
             f"{name}.tensor_parallel={role.tensor_parallel} does not divide {config.num_attention_heads} heads.",
         )
         require(
-            context_of(cast) <= config.max_position_embeddings,
+            context_of(group) <= config.max_position_embeddings,
             f"{name}.max_context is more than the model's {config.max_position_embeddings} positions.",
         )
 
 
-def context_of(cast: RoleGroup) -> int:
-    default = min(MOST_CONTEXT, load_config(cast.common.model).max_position_embeddings)
-    return int(max(role.max_context or default for role in cast.roles.values()))
+def context_of(group: RoleGroup) -> int:
+    """Returns the context length of a local model, which is the longest that any of its roles asks for."""
+    default = min(MOST_CONTEXT, load_config(group.common.model).max_position_embeddings)
+    return int(max(role.max_context or default for role in group.roles.values()))
 
 
-def engine_options(cast: RoleGroup, device: str, threads: int) -> EngineOptions | None:
-    if (role := cast.common).url:
+def engine_options(group: RoleGroup, device: str, threads: int) -> EngineOptions | None:
+    """Returns the inference engine's options for a group of roles, or None if its model is behind a URL."""
+    if (role := group.common).url:
         return None
     return EngineOptions(
         path=role.model,
         device=device,
         dtype=ModelOptions().compute_dtype(device),
-        max_context=context_of(cast),
+        max_context=context_of(group),
         threads=threads,
         tensor_parallel=role.tensor_parallel,
     )

@@ -17,35 +17,43 @@ MODELS = Path(__file__).parents[1] / "models"
 BUILT_IN_MODEL = "builtin:"
 MOST_BYTES = 2**20
 DEEP_KEY = re.compile(rf"""^[ \t\[]*+(?:[\w"' -]++\.){{{MOST_DEPTH}}}""", re.MULTILINE)
-"""tomllib's memory grows with the square of a key's parts."""
+"""Matches a key with too many dotted parts. tomllib's memory grows with the square of their number."""
 
 
 class Located(str):
-    """Text from a recipe, with the folder that it is relative to if its key turns out to hold a path."""
+    """A string from a recipe, with the folder that it is relative to if its key turns out to hold a path."""
 
     folder: Path
 
     def absolute(self) -> Path:
+        """Returns the string as an absolute path."""
         return _absolute(self, self.folder)
 
 
 def _absolute(path: str, folder: Path) -> Path:
-    """`Path.expanduser` raises for `~name` where there is no such user. Here that is a name like any other."""
+    """Returns a path made absolute against `folder`, with `~` expanded.
+
+    `Path.expanduser` would raise for `~name` if there is no such user. Here that is an ordinary file name.
+    """
     return Path(os.path.normpath(folder / os.path.expanduser(path)))  # noqa: PTH111
 
 
 def located_model(model: str) -> str:
+    """Returns the folder of a `builtin:` model, and any other model's name unchanged."""
     return str(MODELS / model.removeprefix(BUILT_IN_MODEL)) if model.startswith(BUILT_IN_MODEL) else model
 
 
 def method_sections(names: object) -> dict[str, str]:
-    """The methods in `credit.method` by their section, which for a user's class is its name in snake case."""
-    own = (name.strip() for name in str(names).split(","))
-    return {re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.rpartition(":")[2]).lower(): name for name in own}
+    """Returns the methods in `credit.method` by their section. A user's class has its name in snake case."""
+    stripped = (name.strip() for name in str(names).split(","))
+    return {re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.rpartition(":")[2]).lower(): name for name in stripped}
 
 
 def read_recipe(name: str, folder: Path = Path(), extending: tuple[Path, ...] = ()) -> Table:
-    """A built-in recipe or a file. Paths in a file are relative to it."""
+    """Returns the table of a built-in recipe or a file, merged over the recipes that it extends.
+
+    Paths in a file are relative to that file. `extending` holds the files that led here, to detect a cycle.
+    """
     built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
     path = (built_in.get(name) or folder / name).resolve()
     require(
@@ -64,10 +72,14 @@ def read_recipe(name: str, folder: Path = Path(), extending: tuple[Path, ...] = 
         raise InputError(f"{path} is not valid TOML: {error}.{advice * escapes}") from error
     if "extends" not in table:
         return table
-    return _over(read_recipe(str(table.pop("extends")), path.parent, (*extending, path)), table)
+    return _overlaid(read_recipe(str(table.pop("extends")), path.parent, (*extending, path)), table)
 
 
 def with_overrides(table: Table, arguments: Sequence[str]) -> Table:
+    """Returns the table with `key=value` arguments applied.
+
+    A value is read as TOML, or else as a string. Paths in it are relative to the current folder.
+    """
     overrides: Table = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
@@ -80,7 +92,7 @@ def with_overrides(table: Table, arguments: Sequence[str]) -> Table:
             value = {part: value}
         require_shallow(value, f"The key {key:.80}")
         overrides = _merged(overrides, value)
-    return _over(table, _anchored(overrides, Path.cwd()))
+    return _overlaid(table, _anchored(overrides, Path.cwd()))
 
 
 def _parsed(text: str, where: str) -> Table:
@@ -94,8 +106,8 @@ def _parsed(text: str, where: str) -> Table:
     return table
 
 
-def _over(base: Table, changes: Table) -> Table:
-    """The keys of an environment or of a user's method are not handed down to a recipe that does not use it."""
+def _overlaid(base: Table, changes: Table) -> Table:
+    """Returns `base` with `changes` merged in, less the keys of an environment or a user's method that they replace."""
     old, new = base.get("credit"), changes.get("credit")
     if isinstance(old, dict) and isinstance(new, dict) and "method" in new:
         dropped = {section for section, name in method_sections(old.get("method")).items() if ":" in name}
@@ -120,6 +132,8 @@ def _merged(base: Table, changes: Table) -> Table:
 
 
 def _anchored(table: Table, folder: Path) -> Table:
+    """Makes the paths of the model and of users' classes absolute, and marks every other string with `folder`."""
+
     def plugin(name: str) -> str:
         source, _, attribute = name.strip().rpartition(":")
         return f"{_absolute(source, folder)}:{attribute}" if source.endswith(".py") else name.strip()
@@ -132,7 +146,7 @@ def _anchored(table: Table, folder: Path) -> Table:
             continue
         if key in ("name", "method"):
             table[section][key] = ",".join(map(plugin, value.split(","))) if key == "method" else plugin(value)
-        elif _absolute(value, folder).exists():  # Otherwise it is a model's name on the Hub.
+        elif _absolute(value, folder).exists():  # Otherwise it is the name of a model on the Hub.
             table[section][key] = str(_absolute(value, folder))
     env = table.get("env")
     for part in env["parts"].values() if isinstance(env, dict) and isinstance(env.get("parts"), dict) else ():
@@ -144,7 +158,7 @@ def _anchored(table: Table, folder: Path) -> Table:
 
 def _located(value: Any, folder: Path) -> Any:
     if isinstance(value, dict):
-        return {key: _located(own, folder) for key, own in value.items()}
+        return {key: _located(item, folder) for key, item in value.items()}
     if isinstance(value, str):
         value = Located(value)
         value.folder = folder

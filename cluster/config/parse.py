@@ -1,4 +1,4 @@
-"""From a recipe's table to its checked options, and back."""
+"""Converts a recipe's table into a validated `Recipe`, and back."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -29,26 +29,31 @@ from counterturn.envs.hosting.signatures import require_protocol
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """Reads a built-in recipe or a file, applies `key=value` overrides, and returns the validated recipe."""
     return parse_recipe(with_overrides(read_recipe(name), overrides))
 
 
 def names_url(table: Table) -> bool:
+    """Returns whether a recipe's policy is a server at `model.url`, and not a model's files."""
     return isinstance(table.get("model"), dict) and "url" in table["model"]
 
 
 def parse_recipe(table: Table) -> Recipe:
+    """Validates a recipe's table and returns it as a `Recipe`, or raises `InputError`."""
     require(
         not names_url(table),
         "model.url is for `counterturn eval` alone: a server gives no weights to train, and no token ids to score. "
         "Name a model's folder in model.path.",
     )
     rest = dict(table)
-    env, credit = rest.pop("env", {}), rest.pop("credit", {})
+    env = rest.pop("env", {})
+    credit = rest.pop("credit", {})
     require(isinstance(env, dict), "env is a section. Name the environment with env.name=NAME.")
     require(isinstance(credit, dict), "credit is a section. Name the method with credit.method=NAME.")
-    llm, evaluation = rest.pop("llm", {}), rest.get("eval")
+    llm = rest.pop("llm", {})
+    evaluation = rest.get("eval")
     if isinstance(evaluation, dict):
-        rest["eval"] = {key: own for key, own in evaluation.items() if key != "llm"}
+        rest["eval"] = {key: value for key, value in evaluation.items() if key != "llm"}
     others = ("env.name", "env.data", "env.split", "credit.method", "llm.user.model")
     settings = validate(Settings, rest, "", others)
     settings["model"] = dataclasses.replace(settings["model"], path=located_model(settings["model"].path))
@@ -60,23 +65,27 @@ def parse_recipe(table: Table) -> Recipe:
 
     split = str(env.get("split", "train"))
     require(split in ("train", "test"), f"env.split={split!r} is not valid. Choose train or test.")
-    environment, parts = parse_env({key: own for key, own in env.items() if key != "split"})
+    environment, parts = parse_env({key: value for key, value in env.items() if key != "split"})
     if settings["eval"].data:
         require(not parts, "A mixture takes no eval.data. Give each part a folder with a train and a test file.")
         require("data" in environment.options, "eval.data takes the place of env.data, and there is no such key here.")
         require(not environment.options.get("test_data"), "Set either eval.data or env.test_data.")
     methods = _methods(credit)
-    if any(own.name == "dr_grpo" for own in methods.values()) and settings["loss"].normalizer is None:
+    if any(method.name == "dr_grpo" for method in methods.values()) and settings["loss"].normalizer is None:
         settings["loss"] = dataclasses.replace(settings["loss"], normalizer=settings["sampling"].max_tokens)
     return Recipe(**settings, env=environment, parts=parts, split=cast(Split, split), methods=methods, roles=roles)
 
 
 def _portable(model: str) -> str:
-    """A built-in model's folder differs from one installation to the next."""
+    """Returns a built-in model's folder as `builtin:NAME`, since the folder differs between installations."""
     return BUILT_IN_MODEL + Path(model).name if Path(model).parent == MODELS else model
 
 
 def _methods(credit: Table) -> dict[str, Plugin]:
+    """Returns the chosen credit methods by section.
+
+    The keys of built-in methods that are not chosen are checked too.
+    """
     tables = dict(credit)
     names = str(tables.pop("method", "grpo"))
     chosen = method_sections(names)
@@ -87,14 +96,14 @@ def _methods(credit: Table) -> dict[str, Plugin]:
         "Leave out constraints, and set credit.cvt.constraints.*.",
     )
     plugins = {}
-    for section, name in ({own: own for own in METHODS} | chosen).items():
+    for section, name in ({built_in: built_in for built_in in METHODS} | chosen).items():
         require_protocol(kind := find_class(name, METHODS, Method), Method)
         require(
-            any(getattr(kind, hook) is not own for hook, own in vars(Method).items() if not hook.startswith("_")),
+            any(getattr(kind, hook) is not base for hook, base in vars(Method).items() if not hook.startswith("_")),
             f"{kind.__name__} defines none of a method's steps, such as credit(self, scored), so it would do nothing.",
         )
         plugins[section] = Plugin(name, validate(kind, tables.pop(section, {}), f"credit.{section}."))
-    known = ["credit.method", *(f"credit.{section}.{key}" for section, own in plugins.items() for key in own.options)]
+    known = ["credit.method", *(f"credit.{section}.{key}" for section in plugins for key in plugins[section].options)]
     for key in flatten(tables, "credit."):
         raise InputError(f"Unknown key {key}. {suggest(key, known)}")
     methods = {section: plugins[section] for section in chosen}
@@ -103,8 +112,8 @@ def _methods(credit: Table) -> dict[str, Plugin]:
 
 
 def recipe_table(recipe: Recipe) -> Table:
-    """Every key with its value, in the form that `parse_recipe` reads."""
-    table = {own.name: getattr(recipe, own.name) for own in dataclasses.fields(Settings)}
+    """Returns every key of a recipe with its value, in the form that `parse_recipe` reads."""
+    table = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(Settings)}
     table["model"] = dataclasses.replace(recipe.model, path=_portable(recipe.model.path))
     table["learner"] = dataclasses.replace(recipe.learner, tiny_lr=None)  # `lr` holds the rate that was chosen.
     table["eval"] = dataclasses.asdict(recipe.eval)
@@ -119,7 +128,9 @@ def recipe_table(recipe: Recipe) -> Table:
 
 
 def _without_none(value: Any) -> Any:
-    """TOML has no null, and a key that is left out takes its default."""
+    """Removes the keys whose value is None. TOML has no null, and a key that is left out takes its default."""
     return (
-        {key: _without_none(own) for key, own in value.items() if own is not None} if isinstance(value, dict) else value
+        {key: _without_none(item) for key, item in value.items() if item is not None}
+        if isinstance(value, dict)
+        else value
     )

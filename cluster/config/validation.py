@@ -18,16 +18,21 @@ CONFIG = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_t
 
 
 def validate(kind: type, table: Any, prefix: str, others: Sequence[str] = ()) -> dict[str, Any]:
-    """Every field of `kind` with its value or default. `others` are keys that the caller has taken out."""
+    """Returns every field of the dataclass `kind` with its validated value or its default, or raises `InputError`.
+
+    `prefix` is the section's dotted name, for messages. `others` are keys that the caller has taken out of the table,
+    and that may be suggested for a misspelt one.
+    """
     require(isinstance(table, Mapping), f"{prefix[:-1]} is a section. Set one of its keys, as in {prefix}KEY=VALUE.")
-    fields = {own.name: own for own in dataclasses.fields(kind) if own.init} if dataclasses.is_dataclass(kind) else {}
+    declared_fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    fields = {field.name: field for field in declared_fields if field.init}
     hints = typing.get_type_hints(kind)
     for key, value in table.items():
         if key not in fields:
             known = [*_keys(kind, prefix), *(prefix + other for other in others)]
             name = next(iter(flatten({key: value}, prefix)), prefix + key)
-            # A key in the wrong section is nearer than a like name in the right one.
-            moved = [own for own in known if own.endswith(f".{name.rpartition('.')[2]}")]
+            # The same key in another section is a better guess than a similar name in this one.
+            moved = [candidate for candidate in known if candidate.endswith(f".{name.rpartition('.')[2]}")]
             advice = f"Did you mean {moved[0]}?" if moved else suggest(name, known)
             declared = key in inspect.get_annotations(kind) or not callable(vars(kind).get(key, kind))
             if declared and not kind.__module__.startswith("counterturn."):
@@ -35,19 +40,19 @@ def validate(kind: type, table: Any, prefix: str, others: Sequence[str] = ()) ->
             raise InputError(f"Unknown key {name}. {advice}")
 
     values = {}
-    for key, own in fields.items():
+    for key, field in fields.items():
         if key in table:
             values[key] = _value(hints[key], table[key], prefix + key)
-        elif own.default_factory is not dataclasses.MISSING:
-            values[key] = own.default_factory()
+        elif field.default_factory is not dataclasses.MISSING:
+            values[key] = field.default_factory()
         else:
-            require(own.default is not dataclasses.MISSING, f"{prefix}{key} has no default, and must be set.")
-            values[key] = own.default
+            require(field.default is not dataclasses.MISSING, f"{prefix}{key} has no default, and must be set.")
+            values[key] = field.default
     return values
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The values under their dotted keys."""
+    """Returns a nested table's values by their dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
@@ -55,30 +60,34 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def matches(key: str, patterns: Iterable[str]) -> bool:
+    """Returns whether the key matches any of the shell-style patterns."""
     return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any], ignored: Sequence[str] = ()) -> str:
-    """The first few, in words, between two flat tables. Empty where there is none."""
+    """Describes the first five differences between two flat tables, or returns an empty string if there is none."""
     changed = [key for key in {**now, **before} if before.get(key) != now.get(key) and not matches(key, ignored)]
     return "; ".join(f"{key} was {before.get(key)!r} and is now {now.get(key)!r}" for key in changed[:5])
 
 
 def _section(hint: Any) -> type | None:
+    """Returns the dataclass of a field that is a nested section, and None for any other field."""
     options = (hint, *typing.get_args(hint)) if typing.get_origin(hint) not in (list, tuple, dict) else ()
-    return next((own for own in options if isinstance(own, type) and dataclasses.is_dataclass(own)), None)
+    return next((option for option in options if isinstance(option, type) and dataclasses.is_dataclass(option)), None)
 
 
 def _keys(kind: type, prefix: str) -> list[str]:
+    """Returns the dotted keys of a dataclass and its nested sections."""
     hints = typing.get_type_hints(kind)
     keys = []
-    for own in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
-        section = _section(hints[own.name])
-        keys += _keys(section, f"{prefix}{own.name}.") if section else [prefix + own.name]
+    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+        section = _section(hints[field.name])
+        keys += _keys(section, f"{prefix}{field.name}.") if section else [prefix + field.name]
     return keys
 
 
 def _value(hint: Any, value: Any, key: str) -> Any:
+    """Returns a key's value converted to its type. A list may be given as comma-separated text."""
     if section := _section(hint):
         return section(**validate(section, value, f"{key}."))
     if (typing.get_origin(hint) or hint) in (list, tuple) and isinstance(value, str | int):

@@ -1,1 +1,1 @@
-"""Plays and scores episodes without training on them."""
+"""Rolls out and scores episodes without training on them."""

@@ -1,4 +1,4 @@
-"""Has an LLM turn a user's transcripts into scenarios for the support environment."""
+"""Uses an LLM to turn a user's transcripts into scenarios for the support environment."""
 
 import asyncio
 import json
@@ -22,11 +22,14 @@ from counterturn.envs.support.customer import drafting_request
 
 ROLE = "llm.user"
 MOST_AT_ONCE = 16
-"""Calls. A budget is passed by at most so many."""
+"""The most LLM calls in flight, which is also the most by which a budget can be overrun."""
 
 
 def draft_scenarios(recipe: Recipe, source: Path, out: Path) -> dict[str, Any]:
-    """Each scenario is written as soon as it and those before it have come, since it has been paid for."""
+    """Writes a scenario for each distinct transcript in `source` to the JSONL file `out`, and returns the counts.
+
+    Each scenario is written as soon as it and those before it have arrived, since it has been paid for.
+    """
     require(ROLE in recipe.roles, missing_role("user"))
     require(out.suffix == ".jsonl", f"--out {out} must end in .jsonl.")
     require(not os.path.lexists(out), f"{out} exists, so nothing was written. Choose another --out.")
@@ -34,7 +37,7 @@ def draft_scenarios(recipe: Recipe, source: Path, out: Path) -> dict[str, Any]:
     distinct: dict[str, Transcript] = {}  # Two drafts of one conversation could fall on both sides of the holdout.
     for transcript in transcripts:
         messages = transcript.episode.messages()
-        require(any(own["role"] == "user" for own in messages), f"{transcript.where} has no message of a user.")
+        require(any(message["role"] == "user" for message in messages), f"{transcript.where} has no message of a user.")
         distinct.setdefault(json.dumps(drafting_request(messages)), transcript)
     require_models({ROLE: recipe.roles[ROLE]}, on_cluster=False)
     try:
@@ -53,24 +56,29 @@ def draft_scenarios(recipe: Recipe, source: Path, out: Path) -> dict[str, Any]:
 
 
 async def _draft(recipe: Recipe, transcripts: list[Transcript], file: TextIO) -> tuple[Counter[str], int]:
-    role, helper, causes = recipe.roles[ROLE], LLMServer(), Counter[str]()
-    cast, slots = RoleGroup({ROLE: role}), asyncio.Semaphore(min(role.concurrency, MOST_AT_ONCE))
-    device = choose_device(recipe, ROLE) if cast.common.device == "auto" else cast.common.device
-    await helper.start(cast, engine_options(cast, device, os.cpu_count() or 1))
+    """Drafts and writes the scenarios, and returns the failures by cause and the tokens spent."""
+    role = recipe.roles[ROLE]
+    server = LLMServer()
+    causes = Counter[str]()
+    group = RoleGroup({ROLE: role})
+    slots = asyncio.Semaphore(min(role.concurrency, MOST_AT_ONCE))
+    device = choose_device(recipe, ROLE) if group.common.device == "auto" else group.common.device
+    await server.start(group, engine_options(group, device, os.cpu_count() or 1))
 
     async def scenario(number: int, transcript: Transcript) -> dict[str, str]:
         messages = transcript.episode.messages()
-        request, seed = drafting_request(messages), derive_seed("draft", recipe.seed, number)
+        request = drafting_request(messages)
+        seed = derive_seed("draft", recipe.seed, number)
         async with slots:
-            if role.budget and helper.work[ROLE] >= role.budget:
+            if role.budget and server.work[ROLE] >= role.budget:
                 raise HelperError(f"{ROLE}.budget={role.budget} has been reached.")
-            reply = await helper.complete(ChatRequest(role=ROLE, request=request, episode=str(number), seed=seed))
+            reply = await server.complete(ChatRequest(role=ROLE, request=request, episode=str(number), seed=seed))
         if reply.finish_reason == "length":
             raise HelperError(f"The draft was cut short. Raise {ROLE}.max_tokens.")
-        opening = next(own["content"] for own in messages if own["role"] == "user")
+        opening = next(message["content"] for message in messages if message["role"] == "user")
         return {"customer": reply.message["content"], "opening": opening, "source": transcript.where}
 
-    calls = [asyncio.create_task(scenario(*own)) for own in enumerate(transcripts)]
+    calls = [asyncio.create_task(scenario(number, transcript)) for number, transcript in enumerate(transcripts)]
     try:
         for call in calls:
             try:
@@ -80,5 +88,5 @@ async def _draft(recipe: Recipe, transcripts: list[Transcript], file: TextIO) ->
     finally:
         for call in calls:
             call.cancel()
-        await helper.close()
-    return causes, helper.work[ROLE]
+        await server.close()
+    return causes, server.work[ROLE]

@@ -1,4 +1,7 @@
-"""Evaluates a model behind a URL, on the games that a policy is evaluated on. All else runs in this process."""
+"""Evaluates a model behind a URL, on the tasks and seeds that a policy is evaluated on.
+
+The environments and any helper LLMs run in this process, without Ray.
+"""
 
 import asyncio
 import logging
@@ -50,34 +53,35 @@ class UrlOptions:
     """The keys of `model` that name a server. All but `name` are those of a helper LLM."""
 
     url: str
-    """A server of OpenAI's chat completions, up to `/v1`."""
+    """The base URL of an OpenAI-compatible chat completions server, up to and including `/v1`."""
     name: str
     """The name that the server knows the model by."""
     key: str = ""
     """The name of the environment variable that holds the API key."""
     extra: dict[str, Any] = field(default_factory=dict)
-    """More fields of each request."""
+    """Further fields to send with each request."""
     concurrency: int = 32
-    """Episodes at play, each with an instance of the environment."""
+    """The number of episodes that run at once, each with its own instance of the environment."""
     deadline: float = Role.deadline
-    """Seconds for one try."""
+    """The timeout in seconds for one attempt at a call."""
     retries: int = Role.retries
-    """Further tries of a call that fails. Waiting out a rate limit takes none."""
+    """The number of times that a failed call is retried. Waiting out a rate limit does not count."""
     budget: int | None = None
-    """Tokens that may be read and written. It is checked before each episode."""
+    """The most tokens that the model may read and write in all. It is checked before each episode."""
 
 
 def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
-    """`table` is a recipe's, with `model.url`."""
-    role, recipe = _role(table["model"]), parse_recipe(table | {"model": {}}).for_evaluation()
+    """Evaluates the server at `model.url` in a recipe's table, and returns the result of `counterturn eval`."""
+    role = _role(table["model"])
+    recipe = parse_recipe(table | {"model": {}}).for_evaluation()
     require(recipe.eval.episodes != 0, "eval.episodes must be at least 1.")
-    found = survey(recipe, training=False, evaluating=True)
+    env_info = survey(recipe, training=False, evaluating=True)
     require_models(recipe.roles, on_cluster=False)
-    for warning in found.warnings:
+    for warning in env_info.warnings:
         logger.warning(warning)
     role = replace(role, max_tokens=recipe.eval.max_tokens)  # Only a limit that the user set binds hidden reasoning.
-    requests = evaluation_requests(recipe, found.eval_tasks, recipe.eval.episodes or EVAL_EPISODES)
-    total, work = run_interruptibly(_evaluate(recipe, role, requests, found.ranked, debug))
+    requests = evaluation_requests(recipe, env_info.eval_tasks, recipe.eval.episodes or EVAL_EPISODES)
+    total, work = run_interruptibly(_evaluate(recipe, role, requests, env_info.ranked, debug))
     if work["cut"]:
         logger.warning(
             f"{work['cut']} replies were cut at their length, and are scored as they were. See eval.max_tokens."
@@ -92,10 +96,11 @@ def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
 
 
 def _role(model: Table) -> Role:
+    """Validates the `model` section, and returns the server as a role that can be called like a helper LLM."""
     require(model["url"], "model.url is empty.")
     require(model.get("name"), "With model.url, set model.name to the name that the server knows the model by.")
-    own = {key: value for key, value in model.items() if key not in ModelOptions.__dataclass_fields__}
-    keys = validate(UrlOptions, own, "model.")
+    url_keys = {key: value for key, value in model.items() if key not in ModelOptions.__dataclass_fields__}
+    keys = validate(UrlOptions, url_keys, "model.")
     role = Role(model=keys.pop("name"), **keys)
     role.check(ROLE)
     read_key(ROLE, role)
@@ -105,6 +110,7 @@ def _role(model: Table) -> Role:
 async def _evaluate(
     recipe: Recipe, role: Role, requests: Sequence[GroupRequest], ranked: frozenset[str], debug: bool
 ) -> tuple[RolloutStats, Counter[str]]:
+    """Starts the clients, the helper LLMs and a sandbox, runs the episodes, and returns statistics and LLM counts."""
     asyncio.get_running_loop().set_default_executor(DaemonThreads())  # `asyncio.to_thread` may hang too.
     async with AsyncExitStack() as stack:
         await (served := Served()).start(RoleGroup({ROLE: role}), None)
@@ -118,10 +124,11 @@ async def _evaluate(
         await (sandbox := Sandbox()).start(SandboxOptions(environments, deadline, pool_of(recipe.roles)))
         stack.callback(_end_leftovers, sandbox, set(psutil.Process().children(recursive=True)))
         stack.push_async_callback(sandbox.close)
-        await sandbox.use(Endpoints(1, {pool: {pool: in_foreground(own)} for pool, own in helpers.items()}))
+        await sandbox.use(Endpoints(1, {pool: {pool: in_foreground(server)} for pool, server in helpers.items()}))
 
-        play = _Play(recipe, {ROLE: role} | recipe.roles, sandbox, [served, *helpers.values()], ranked)
-        return await play.all(requests, EndpointAgent(served, _sampling(recipe), recipe.rollout.window)), play.work()
+        evaluation = _Evaluation(recipe, {ROLE: role} | recipe.roles, sandbox, [served, *helpers.values()], ranked)
+        agent = EndpointAgent(served, _sampling(recipe), recipe.rollout.window)
+        return await evaluation.run(requests, agent), evaluation.work()
 
 
 def _end_leftovers(sandbox: Sandbox, earlier: set[psutil.Process]) -> None:
@@ -132,14 +139,21 @@ def _end_leftovers(sandbox: Sandbox, earlier: set[psutil.Process]) -> None:
 
 
 def _sampling(recipe: Recipe) -> dict[str, Any]:
-    """Not every server knows `top_k`, so what is at its default is not sent."""
-    own = recipe.eval
-    request = {"temperature": own.temperature, "max_completion_tokens": own.max_tokens or recipe.sampling.max_tokens}
-    return request | ({"top_p": own.top_p} if own.top_p < 1 else {}) | ({"top_k": own.top_k} if own.top_k else {})
+    """Returns the sampling fields of a request. Not every server knows `top_k`, so defaults are not sent."""
+    options = recipe.eval
+    max_tokens = options.max_tokens or recipe.sampling.max_tokens
+    request = {"temperature": options.temperature, "max_completion_tokens": max_tokens}
+    if options.top_p < 1:
+        request["top_p"] = options.top_p
+    if options.top_k:
+        request["top_k"] = options.top_k
+    return request
 
 
 @dataclass(frozen=True)
-class _Play:
+class _Evaluation:
+    """Runs the episodes of one evaluation in a sandbox, `model.concurrency` at a time."""
+
     recipe: Recipe
     roles: Mapping[str, Role]
     sandbox: Sandbox
@@ -147,40 +161,45 @@ class _Play:
     ranked: frozenset[str]
 
     def work(self) -> Counter[str]:
-        return sum((own.work for own in self.models), Counter())
+        """Returns the counts of all the LLM servers, such as their tokens by role."""
+        return sum((model.work for model in self.models), Counter())
 
-    async def all(self, requests: Sequence[GroupRequest], agent: EndpointAgent) -> RolloutStats:
-        """Ends as soon as too many episodes have failed, or a budget is spent."""
-        seats = [(request, index) for request in requests for index in range(request.size)]
-        waiting, group_stats, causes = iter(enumerate(seats)), dict[int, RolloutStats](), Counter[str]()
-        share = self.recipe.rollout.max_failed_share
+    async def run(self, requests: Sequence[GroupRequest], agent: EndpointAgent) -> RolloutStats:
+        """Returns the statistics of all the episodes. It raises as soon as too many fail, or a budget is spent."""
+        episodes = [(request, index) for request in requests for index in range(request.size)]
+        waiting = iter(enumerate(episodes))
+        episode_stats: dict[int, RolloutStats] = {}
+        causes = Counter[str]()
+        max_failed_share = self.recipe.rollout.max_failed_share
 
-        async def lane() -> None:
+        async def run_episodes() -> None:
             for number, (request, index) in waiting:
                 if reached := excess(self.roles, self.work()):
                     raise RunError(f"{reached} The evaluation is not complete.")
-                group_stats[number] = await self._episode(str(number), request, index, agent)
-                causes.update(group_stats[number].causes)
-                if causes.total() > share * len(seats):
-                    report_causes("episodes", causes, len(seats), share)
+                episode_stats[number] = await self._episode(str(number), request, index, agent)
+                causes.update(episode_stats[number].causes)
+                if causes.total() > max_failed_share * len(episodes):
+                    report_causes("episodes", causes, len(episodes), max_failed_share)
 
         try:
-            async with asyncio.TaskGroup() as lanes:
-                for _ in range(min(self.roles[ROLE].concurrency, len(seats))):
-                    lanes.create_task(lane())
+            async with asyncio.TaskGroup() as runners:
+                for _ in range(min(self.roles[ROLE].concurrency, len(episodes))):
+                    runners.create_task(run_episodes())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        report_causes("episodes", causes, len(seats), share)
+        report_causes("episodes", causes, len(episodes), max_failed_share)
         total = RolloutStats()
-        for number in sorted(group_stats):
-            total += group_stats[number]
+        for number in sorted(episode_stats):
+            total += episode_stats[number]
         Forfeits(self.recipe.rollout.max_forfeited_share, set()).review(total)
         return total
 
     async def _episode(self, name: str, request: GroupRequest, index: int, agent: EndpointAgent) -> RolloutStats:
-        task, context, turns = request.task - request.first, request.context(index, True), self.recipe.rollout.max_turns
+        task = request.task - request.first
+        context = request.context(index, True)
+        turns = self.recipe.rollout.max_turns
         episode = await play_episode(f"/{name}", task, request.seed, context, agent, self._ask, turns)
-        await self.sandbox.abandon(f"/{name}")  # Where the server failed, the environment is still at play.
+        await self.sandbox.abandon(f"/{name}")  # If the server failed, the environment's episode is still open.
         if request.part in self.ranked:
             await rank_episodes(f"/{name}", task, request.seed, context, self._ask, [episode])
         return RolloutStats.of(Group(episodes=[episode], id=request.id, task=request.task)).of_part(request.part)

@@ -1,4 +1,4 @@
-"""Credit for episodes that were played earlier: a transcript file or a run. It needs no Ray."""
+"""Assigns credit to recorded episodes, from a transcript file or a run. It needs no Ray."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,11 +27,12 @@ from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import score_one_by_one, score_texts
 from counterturn.learner.tree.prefix_tree import TokenSequence, count_nodes
 
-OF_REWARDS_ALONE = {"dr_grpo", "grpo", "rloo"}
-"""Any other method may read the tokens."""
+REWARD_ONLY_METHODS = {"dr_grpo", "grpo", "rloo"}
+"""The methods that read only rewards, and so need no tokenizer. Any other method may read the tokens."""
 
 
 def tokenize_transcripts(transcripts: Sequence[Transcript], chat: Chat, config: Any, window: Window) -> None:
+    """Adds token ids to each transcript's episode in place. An `InputError` says which transcript failed."""
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     for transcript in transcripts:
         try:
@@ -41,23 +42,26 @@ def tokenize_transcripts(transcripts: Sequence[Transcript], chat: Chat, config: 
 
 
 class Reader:
-    """The model's log-probabilities. It is loaded only if a method asks it something."""
+    """Computes log-probabilities under the recipe's model, which is loaded only when a method first needs them."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
 
     @cached_property
     def chat(self) -> Chat:
+        """Returns the model's chat renderer."""
         return Chat.load(self._recipe.model)
 
     def score(self, texts: list[TokenSequence]) -> list[Tensor]:
+        """Returns the log-probabilities of each sequence's scored tokens at temperature 1, as [scored tokens]."""
         if isinstance(self._model, Policy):
-            return [own.untempered for own in score_texts(self._model, texts, self._recipe.learner.token_budget)]
+            return [score.untempered for score in score_texts(self._model, texts, self._recipe.learner.token_budget)]
         return score_one_by_one(self._model, texts)
 
     @cached_property
     def _model(self) -> Any:
-        options, device = self._recipe.model, choose_device(self._recipe, "scoring")
+        options = self._recipe.model
+        device = choose_device(self._recipe, "scoring")
         dtype = torch.bfloat16 if options.dtype == "bfloat16" else torch.float32
         if tree_obstacle(load_config(options.path)):
             return load_plain_model(options.path, dtype).to(device)
@@ -65,40 +69,51 @@ class Reader:
 
 
 class Scorer:
+    """Runs a recipe's credit methods over recorded groups, as the learner would but without training.
+
+    Call `begin` with each batch, and then `credit` with each of its groups.
+    """
+
     def __init__(self, recipe: Recipe, reader: Reader | None = None) -> None:
-        self._recipe, self._methods = recipe, CreditPipeline.build(recipe.methods)
+        self._recipe = recipe
+        self._methods = CreditPipeline.build(recipe.methods)
         self.reader = reader or Reader(recipe)
         self.probe_tokens = 0
-        """Those that its probes have added to the groups' prefix trees."""
+        """The number of tokens that the methods' probes have added to the groups' prefix trees."""
 
     def begin(self, batch: Iterable[Group], step: int = 1) -> None:
+        """Gives the methods the step and the statistics of its batch."""
         self._methods.begin(step, self._recipe.schedule_length(step))
-        scored = (own for group in batch if (own := without_failures(group)).episodes)
+        scored = (kept for group in batch if (kept := without_failures(group)).episodes)
         self._methods.on_batch([self._methods.measure(scored)])
 
     def credit(self, group: Group) -> list[list[TurnCredit]]:
-        """Of a group of the batch that has begun."""
+        """Returns the credit of each turn of each episode, for a group of the batch last given to `begin`."""
         scored = without_failures(group)
-        questions = self._methods.probes(scored)
+        probes = self._methods.probes(scored)
         if not scored.episodes:
             return [[] for _ in group.episodes]
-        if not any(questions.values()):
-            return by_episode(group, self._methods.credit(scored, questions, (), ()))
-        work = GroupBatch(group, self.reader.chat, self._methods)
-        self.probe_tokens += count_nodes(work.texts + work.probes) - count_nodes(work.texts)
-        scores = self.reader.score(work.texts + work.probes)
-        return by_episode(group, work.assign_credit(scores[: len(work.texts)], scores[len(work.texts) :]))
+        if not any(probes.values()):
+            return by_episode(group, self._methods.credit(scored, probes, (), ()))
+        batch = GroupBatch(group, self.reader.chat, self._methods)
+        self.probe_tokens += count_nodes(batch.texts + batch.probes) - count_nodes(batch.texts)
+        scores = self.reader.score(batch.texts + batch.probes)
+        return by_episode(group, batch.assign_credit(scores[: len(batch.texts)], scores[len(batch.texts) :]))
 
     def require_record(self, episodes: Sequence[Episode], source: Path | str) -> None:
-        """What a method has recorded during play cannot be made up afterwards."""
+        """Raises `InputError` if the episodes lack something that a method can only record during the rollout.
+
+        That is its branches, a gold answer, the environment's evidence, or the policy's guidance.
+        """
         asked = {branch.origin["method"] for episode in episodes for branch in episode.branches if branch.origin}
         turns = [turn for episode in episodes for turn in episode.turns]
-        if any(turn.scores for turn in turns):  # An examination may have drawn no turn to replay.
+        if any(turn.scores for turn in turns):  # A method's `examine` may have chosen no turn to branch from.
             asked.update(self._methods.examining)
         for name in self._methods.requiring("fork"):
             require(name in asked, f"The method {name} needs its branches, and {source} holds none.")
         for name in self._methods.requiring("gold_answer"):
-            require(any(own.gold_answer for own in episodes), f'The method {name} needs a "gold_answer" in {source}.')
+            has_answer = any(episode.gold_answer for episode in episodes)
+            require(has_answer, f'The method {name} needs a "gold_answer" in {source}.')
         for name in self._methods.requiring("evidence"):
             reported = any(turn.uses_tool or "budget_used" in turn.info for turn in turns)
             require(
@@ -111,16 +126,17 @@ class Scorer:
 
 
 def credit_lines(source: Path, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """One line for each episode, in the source's order."""
+    """Returns the credit of each episode in a transcript file or a run's folder, in the source's order."""
     require(not source.is_dir() or is_run(source), f"{source} is neither a transcript file nor a run's folder.")
     return _of_run(RunFolder(source), overrides) if source.is_dir() else _of_transcripts(source, overrides)
 
 
 def _of_transcripts(path: Path, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
     recipe = parse_recipe(with_overrides({}, overrides))
-    transcripts, scorer = read_transcripts(path, scored=True), Scorer(recipe)
+    transcripts = read_transcripts(path, scored=True)
+    scorer = Scorer(recipe)
     scorer.require_record([transcript.episode for transcript in transcripts], path)
-    if recipe.model.path or not {own.name for own in recipe.methods.values()} <= OF_REWARDS_ALONE:
+    if recipe.model.path or not {method.name for method in recipe.methods.values()} <= REWARD_ONLY_METHODS:
         tokenize_transcripts(transcripts, scorer.reader.chat, load_config(recipe.model.path), recipe.rollout.window)
     groups: dict[str, Group] = {}
     for transcript in transcripts:
@@ -134,22 +150,25 @@ def _of_transcripts(path: Path, overrides: Sequence[str]) -> Iterator[dict[str, 
 
 
 def _of_run(run: RunFolder, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
-    stored, files = run.recipe(), run.episode_files()
+    """Yields the credit that the run stored or, with overrides, the credit that they would have given."""
+    stored = run.recipe()
+    files = run.episode_files()
     require(files, f"{run.path} holds no episodes.")
     scorer = None
     if overrides:
         stored = run.usable(stored)
         del stored["env"]  # Credit does not need it, and a user's class may be gone.
         recipe = parse_recipe(with_overrides(stored, overrides))
-        own = str(run.model) if run.model.exists() else parse_recipe(stored).model.path
+        run_model = str(run.model) if run.model.exists() else parse_recipe(stored).model.path
         scorer = Scorer(recipe)
         require(
-            scorer.reader.chat.tokenizer.get_vocab() == load_tokenizer(own).get_vocab(),
+            scorer.reader.chat.tokenizer.get_vocab() == load_tokenizer(run_model).get_vocab(),
             f"The run's episodes hold token ids, and {recipe.model.path} has another tokenizer than the run's model.",
         )
-        scorer.require_record([own for group, _ in read_episodes(files[0], False) for own in group.episodes], run.path)
+        sample = [episode for group, _ in read_episodes(files[0], False) for episode in group.episodes]
+        scorer.require_record(sample, run.path)
     for step, paths in itertools.groupby(files, run.step_of):
-        batch = sorted((own for path in paths for own in read_episodes(path, bool(scorer))), key=lambda own: own[0].id)
+        batch = sorted((row for path in paths for row in read_episodes(path, bool(scorer))), key=lambda row: row[0].id)
         if scorer:
             scorer.begin((group for group, _ in batch), step)
         for group, credits in batch:

@@ -1,4 +1,4 @@
-"""Plays an environment in this process, with no policy: by hand, from a list of actions, or by its demonstrator."""
+"""Runs an environment in this process with no policy: by hand, from a list of actions, or by its demonstrator."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,23 +19,26 @@ from counterturn.envs.data.files import open_text, parse_json, require_whole_cha
 MOST_ACTION_BYTES = 64 * 2**20
 
 
-def _episode(stage: LocalEnvs, task: int, seed: int, context: EpisodeContext, agent: Agent, max_turns: int) -> Episode:
-    episode = stage.run(play_episode("", task, seed, context, agent, stage.ask, max_turns))
-    if stage.call(context.part, "ranks_groups"):
-        stage.run(rank_episodes("", task, seed, context, stage.ask, [episode]))
+def _episode(envs: LocalEnvs, task: int, seed: int, context: EpisodeContext, agent: Agent, max_turns: int) -> Episode:
+    episode = envs.run(play_episode("", task, seed, context, agent, envs.ask, max_turns))
+    if envs.call(context.part, "ranks_groups"):
+        envs.run(rank_episodes("", task, seed, context, envs.ask, [episode]))
     return episode
 
 
-def demonstrate(stage: LocalEnvs, request: GroupRequest, max_turns: int, evaluating: bool = False) -> Group:
-    episodes, task = [], request.task - request.first
+def demonstrate(envs: LocalEnvs, request: GroupRequest, max_turns: int, evaluating: bool = False) -> Group:
+    """Returns the requested group, with every episode run by the environment's demonstrator."""
+    episodes = []
+    task = request.task - request.first
     for index in range(request.size):
-        agent = demonstrator("", derive_seed(request.sampling_seed, index), stage.ask)
+        agent = demonstrator("", derive_seed(request.sampling_seed, index), envs.ask)
         context = request.context(index, evaluating)
-        episodes.append(_episode(stage, task, request.seed, context, agent, max_turns))
+        episodes.append(_episode(envs, task, request.seed, context, agent, max_turns))
     return Group(episodes=episodes, id=request.id, task=request.task, seed=request.seed)
 
 
 def read_actions(path: Path) -> list[str]:
+    """Reads a file that holds a JSON list of action texts."""
     advice = 'must hold a JSON list of action texts, such as ["Is age over 40?", "Answer: P2"].'
     with open_text(path, MOST_ACTION_BYTES) as file:
         actions = parse_json(file.read(), str(path), f" It {advice}")
@@ -45,16 +48,20 @@ def read_actions(path: Path) -> list[str]:
 
 
 def play(recipe: Recipe, task: int, act: Callable[[list[Message]], str | None]) -> Episode:
-    """`act` gets the messages since its last action, and gives the next one or None."""
+    """Runs one episode of a task with the actions that `act` gives, and returns it.
+
+    `act` gets the messages since its last action, and returns the next action, or None to stop.
+    """
 
     async def agent(episode: Episode) -> Turn | Stop:
         text = act(episode.turns[-1].observation if episode.turns else episode.prompt)
         return Stop("The actions ran out.") if text is None else Turn(message={"role": "assistant", "content": text})
 
-    with staged(recipe) as stage:
-        count = stage.task_count
+    with staged(recipe) as envs:
+        count = envs.task_count
         require(0 <= task < count, f"There is no task {task}. The environment has {count}, numbered from 0.")
-        (part, first), seed = stage.locate(task), derive_seed("play", recipe.seed, task)
-        episode = _episode(stage, task - first, seed, EpisodeContext(part, seed), agent, recipe.rollout.max_turns)
-    # Faults propagate here, so an episode with no turn is one that the person gave up at once.
+        part, first = envs.locate(task)
+        seed = derive_seed("play", recipe.seed, task)
+        episode = _episode(envs, task - first, seed, EpisodeContext(part, seed), agent, recipe.rollout.max_turns)
+    # Errors propagate here, so an episode with no turn is one that the user gave up at once.
     return episode if episode.turns else replace(episode, end="truncated")

@@ -1,4 +1,4 @@
-"""Warnings about trends that come before a collapse."""
+"""Warns of the trends in a run's metrics that come before a collapse."""
 
 import math
 from collections import deque
@@ -11,7 +11,7 @@ from scipy.special import stdtrit
 from counterturn.cluster.store.run_folder import MetricsRow
 
 RECENT_STEPS = 4
-"""All of these must pass the limit, so that one odd batch raises no alarm."""
+"""The number of steps in a row that must pass the limit, so that one odd batch raises no alarm."""
 BASELINE_STEPS = 30
 CONFIDENCE = 0.999
 MOST_NOISE = 6
@@ -20,6 +20,8 @@ MOST_NOISE = 6
 
 @dataclass(frozen=True)
 class Alarm:
+    """A metric to watch, with the likely cause of a rise. Its threshold is `factor` × its baseline + `margin`."""
+
     metric: str
     factor: float
     margin: float
@@ -52,7 +54,7 @@ class Rise:
         self._values: deque[float] = deque(maxlen=BASELINE_STEPS)
         self._baseline = math.inf
         self._limit = math.inf
-        self._sounding = False
+        self._firing = False
 
     def observe(self, value: float) -> str | None:
         """Returns a warning when the metric passes the limit, and then none until it has fallen back."""
@@ -63,16 +65,17 @@ class Rise:
         threshold = self._alarm.factor * self._baseline + self._alarm.margin
         if value <= threshold:  # Any rise before this step has passed, so it was noise.
             self._limit = max(threshold, self._noise_bound(list(self._values)[:-1] or [value]))
-            self._sounding = False
+            self._firing = False
         recent = list(self._values)[-RECENT_STEPS:]
-        if self._sounding or min(recent) <= self._limit:
+        if self._firing or min(recent) <= self._limit:
             return None
-        self._sounding = True
+        self._firing = True
         return f"{self._alarm.metric} has risen from {self._baseline:.3g} to {median(recent):.3g}. {self._alarm.cause}"
 
     def _noise_bound(self, values: list[float]) -> float:
         """Returns the upper prediction bound of one more value like these, on a logarithmic scale."""
-        margin, count = self._alarm.margin, len(values)
+        margin = self._alarm.margin
+        count = len(values)
         logs = [math.log(max(0, value) + margin) for value in values]
         noise = stdtrit(count - 1, CONFIDENCE) * stdev(logs) * math.sqrt(1 + 1 / count) if count > 2 else math.inf
         return math.exp(fmean(logs) + min(noise, math.log(MOST_NOISE))) - margin

@@ -10,7 +10,7 @@ from counterturn.cluster.store.run_folder import MetricsRow
 
 
 def draw_curves(lines: Sequence[MetricsRow], names: Sequence[str], path: Path) -> None:
-    """A panel for each name, with its held-out values where there are any."""
+    """Saves a figure to `path` with one panel for each named metric, and its held-out values if there are any."""
     figure = Figure(figsize=(3.4 * len(names), 3))
     margin = 0.23 / len(names)  # Room for eight digits. A layout engine would draw everything twice.
     figure.subplots_adjust(left=margin, right=1 - margin / 4, bottom=0.16, top=0.9, wspace=0.32)

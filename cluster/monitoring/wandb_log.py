@@ -12,7 +12,7 @@ from counterturn.envs.core.errors import InputError, require
 
 @contextmanager
 def wandb_log(project: str, folder: Path, config: dict[str, Any]) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Gives a function that logs one line of `metrics.jsonl`. `project` may be `entity/project`."""
+    """Yields a function that logs one row of `metrics.jsonl` to W&B. `project` may be `entity/project`."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     try:
         import wandb
@@ -61,7 +61,10 @@ def wandb_log(project: str, folder: Path, config: dict[str, Any]) -> Iterator[Ca
 
 
 def _run_id(folder: Path) -> str:
-    """Random, so that a new run in the place of a deleted one does not continue its curves."""
+    """Returns the W&B run id that is stored in the folder, and creates it the first time.
+
+    It is random, so that a new run in the place of a deleted one does not continue its curves.
+    """
     path = folder / "wandb" / "id"
     if not (path.exists() and path.read_text().strip()):
         path.parent.mkdir(parents=True, exist_ok=True)

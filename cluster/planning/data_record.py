@@ -33,10 +33,10 @@ DATA_FORMATS = (*TABLES, ".txt", ".yaml", ".yml", ".xml", ".xlsx", ".pkl", ".pic
 ARROW_FORMATS = (".parquet", ".arrow", ".feather")
 """Arrow opens these files without Python, so a recording of reads misses them."""
 NOT_THE_USERS = re.compile(r"/\.|/(site|dist)-packages/|/lib/python3|^/(proc|sys|etc)/")
-"""Hidden folders, installed packages and the system's files."""
+"""Matches paths in hidden folders, installed packages and the system's files."""
 IF_NO_DATA = "If it holds no tasks and is meant to change, list it in checkpoint.ignore_files."
 _RELEASING = threading.Lock()
-"""Held while a record is checked, since batches that overlap check it from several threads."""
+"""This lock is held while a record is checked, since concurrent rollouts check it from several threads."""
 
 
 def data_paths(recipe: Recipe, reads: Reads) -> set[str]:
@@ -70,17 +70,18 @@ def _data_paths(plugin: Plugin, reads: Reads) -> set[str]:
 
 
 def _is_a_runs_output(path: str) -> bool:
-    """Whether a path is in a run's folder, such as its metrics, and not in the copy of a job's files there."""
-    return any(is_run(own) and not Path(path).is_relative_to(own / "code") for own in (Path(path), *Path(path).parents))
+    """Returns whether a path is in a run's folder, such as its metrics, and not in its copy of a job's files."""
+    folders = (Path(path), *Path(path).parents)
+    return any(is_run(folder) and not Path(path).is_relative_to(folder / "code") for folder in folders)
 
 
 def _named_paths(plugin: Plugin) -> Iterator[tuple[str, Path]]:
     """Yields the keys that name a path. Text may be a folder's name by chance, so there it counts only for `data`."""
     for key, value in plugin.options.items():
-        for own in value if isinstance(value, list | tuple) else [value]:
-            exists = os.path.exists if isinstance(own, Path) or key == "data" else os.path.isfile
-            if isinstance(own, str | Path) and exists(own):
-                yield key, Path(absolute(own))
+        for item in value if isinstance(value, list | tuple) else [value]:
+            exists = os.path.exists if isinstance(item, Path) or key == "data" else os.path.isfile
+            if isinstance(item, str | Path) and exists(item):
+                yield key, Path(absolute(item))
 
 
 @dataclass
@@ -103,18 +104,20 @@ class DataRecord:
     _home: tuple[Path, Path | None] | None = None
     """The folders of the run and of its job's files, once the record has been stored."""
     _versions: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Each file's inode, size and times when it was last hashed."""
 
     @classmethod
     def of(cls, recipe: Recipe, reads: Reads, **tasks: Sequence[MixtureComponent]) -> "DataRecord":
         """Hashes the data among the `reads` of a recipe's start, and the numbers of each named set of `tasks`."""
-        digests = {name: _tasks_digest(shares) for name, shares in tasks.items()}
+        digests = {name: _tasks_digest(components) for name, components in tasks.items()}
         record = cls(tasks=digests, ignored=recipe.checkpoint.ignore_files)
         for part in recipe.environments.values():
             record._task_files |= {str(path) for key, path in _named_paths(part.plugin) if key == "data"}
         paths = {path for path in data_paths(recipe, reads) if not record._is_ignored(path)}
         folders = set(filter(os.path.isdir, paths))
         for path in sorted(paths - folders):
-            record._versions[path], record.files[path] = _version(path), _file_digest(path)
+            record._versions[path] = _version(path)
+            record.files[path] = _file_digest(path)
         for path in sorted(folders):
             if folders.isdisjoint(map(str, Path(path).parents)):
                 record.folders[path] = record._folder_digest(path)
@@ -128,7 +131,10 @@ class DataRecord:
         return log.folder
 
     def release_written(self) -> None:
-        """Unties the run from what its environment has written, such as a cache or a log, in `data.json` too."""
+        """Stops tracking the files that the environment itself has written, such as a cache or a log.
+
+        They are removed from `data.json` too.
+        """
         with _RELEASING:
             if written := self._releasable() & set().union(*(log.written() for log in self._logs)):
                 self._release(written)
@@ -156,9 +162,10 @@ class DataRecord:
         """Refuses to resume a run whose data has changed. `shipped` is the folder of a Ray job's files."""
         if not (run / FILE).exists():
             return
-        stored, now = read_json(run / FILE), self._table(run, shipped)
-        whole = isinstance(stored, dict) and all(isinstance(stored.get(key), dict) for key in now)
-        require(whole, f"{run / FILE} is not as a run wrote it. Delete it to resume without checking the data.")
+        stored = read_json(run / FILE)
+        now = self._table(run, shipped)
+        well_formed = isinstance(stored, dict) and all(isinstance(stored.get(key), dict) for key in now)
+        require(well_formed, f"{run / FILE} is not as a run wrote it. Delete it to resume without checking the data.")
         for kind in ("files", "folders"):
             for path, digest in stored[kind].items():
                 current = now[kind].get(path)
@@ -182,11 +189,13 @@ class DataRecord:
         A resumed run keeps the digests of files that it has not read again, except the `released` ones. It is not tied
         to a file that has appeared since its start, which cannot have held its tasks.
         """
-        self._home, earlier = (run, shipped), {}
+        self._home = (run, shipped)
+        earlier = {}
         if resumed and (run / FILE).exists():
             stored = read_json(run / FILE)
-            known, gone = stored["files"] | stored["folders"], {_lasting(path, run, shipped) for path in released}
-            self._release({path for path in self._releasable() if _lasting(path, run, shipped) not in known})
+            known = stored["files"] | stored["folders"]
+            gone = {_stable_path(path, run, shipped) for path in released}
+            self._release({path for path in self._releasable() if _stable_path(path, run, shipped) not in known})
             earlier = {path: digest for path, digest in stored["files"].items() if path not in gone}
         table = self._table(run, shipped)
         write_file(
@@ -201,24 +210,24 @@ class DataRecord:
         self.folders = {path: digest for path, digest in self.folders.items() if path not in paths}
 
     def _table(self, run: Path, shipped: Path | None) -> dict[str, dict[str, str]]:
-        def lasting(digests: dict[str, str]) -> dict[str, str]:
-            return {_lasting(path, run, shipped): digest for path, digest in digests.items()}
+        def with_stable_paths(digests: dict[str, str]) -> dict[str, str]:
+            return {_stable_path(path, run, shipped): digest for path, digest in digests.items()}
 
-        return {"files": lasting(self.files), "folders": lasting(self.folders), "tasks": self.tasks}
+        return {"files": with_stable_paths(self.files), "folders": with_stable_paths(self.folders), "tasks": self.tasks}
 
-    def _content_digest(self, shares: Sequence[MixtureComponent]) -> str:
+    def _content_digest(self, components: Sequence[MixtureComponent]) -> str:
         """Hashes the tasks' identities where the environment gives them, and else their numbers and the task files."""
         digest = hashlib.sha256()
-        for share in shares:
-            if isinstance(share.tasks, TaskList) and (identities := share.tasks.identities):
-                content = sorted(str(identities[task]) for task in share.tasks)
+        for component in components:
+            if isinstance(component.tasks, TaskList) and (identities := component.tasks.identities):
+                content = sorted(str(identities[task]) for task in component.tasks)
             else:
                 content = [
-                    _tasks_digest([MixtureComponent(share.tasks)]),
+                    _tasks_digest([MixtureComponent(component.tasks)]),
                     *sorted(self.files[path] for path in self._task_files),
                 ]
             digest.update(json.dumps(content).encode())
-        return digest.hexdigest() if shares else ""
+        return digest.hexdigest() if components else ""
 
     def _folder_digest(self, folder: str) -> str:
         """Hashes the names of the files like those that were read there. Beside splits, only a split's files count."""
@@ -234,8 +243,11 @@ class DataRecord:
         return matches(path, (f"*{os.sep}{pattern.lstrip(os.sep)}" for pattern in self.ignored))
 
 
-def _lasting(path: str, run: Path, shipped: Path | None) -> str:
-    """Ray unpacks a job in a new place each time, so its files are named by the run's copy of them."""
+def _stable_path(path: str, run: Path, shipped: Path | None) -> str:
+    """Returns the path under which a file is recorded.
+
+    Ray unpacks a job in a new place each time, so a job's files are named by the run's copy of them.
+    """
     return str(moved(path, shipped, run / "code")) if shipped else path
 
 
@@ -248,7 +260,7 @@ def _version(path: str) -> tuple[int, ...]:
 
 
 def _file_digest(path: str) -> str:
-    """Returns empty text for a file that cannot be read."""
+    """Returns a file's SHA-256, or an empty string if it cannot be read."""
     try:
         with Path(path).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -256,8 +268,8 @@ def _file_digest(path: str) -> str:
         return ""
 
 
-def _tasks_digest(shares: Sequence[MixtureComponent]) -> str:
+def _tasks_digest(components: Sequence[MixtureComponent]) -> str:
     digest = hashlib.sha256()
-    for share in shares:
-        digest.update(np.sort(np.asarray(share.tasks, "<i8") + share.first).tobytes())
+    for component in components:
+        digest.update(np.sort(np.asarray(component.tasks, "<i8") + component.first).tobytes())
     return digest.hexdigest()

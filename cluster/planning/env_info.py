@@ -1,4 +1,4 @@
-"""Asks a recipe's environments for their tasks, their helpers and a first prompt, and calls no model."""
+"""Asks a recipe's environments for their tasks, their helper LLMs and a first prompt, without calling any model."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -18,20 +18,30 @@ from counterturn.envs.hosting.remote import Remote
 
 @dataclass(frozen=True, kw_only=True)
 class EnvInfo:
+    """What planning learns from a recipe's environments before a run starts."""
+
     train_tasks: list[MixtureComponent]
     eval_tasks: list[MixtureComponent]
     replay_safe: bool
+    """Whether every environment may run an episode again."""
     shows_images: bool
     ranked: frozenset[str]
+    """The names of the parts whose rewards come from ranking a whole group."""
     starts: list[Start]
+    """One first prompt for each part in use, or a placeholder where `reset` needs a real helper LLM."""
     warnings: list[str]
     data: DataRecord
     """The digests of the files that the environments have read, and of their splits."""
 
 
 def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> EnvInfo:
-    with recording_reads() as reads, staged(recipe, rehearsal=True) as stage:
-        trained, held_out = choose_tasks(recipe, stage, training)
+    """Opens the recipe's environments, checks them against the recipe, and returns what it learned.
+
+    It raises `InputError` for an empty or overlapping split, for a helper LLM that the recipe lacks, and for an
+    environment that does not offer what a credit method requires.
+    """
+    with recording_reads() as reads, staged(recipe, stub_llms=True) as envs:
+        trained, held_out = choose_tasks(recipe, envs, training)
         require(
             trained or not training,
             f"The environment has no task in env.split={recipe.split}."
@@ -39,58 +49,63 @@ def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> EnvInfo:
         )
         require(
             held_out or not evaluating,
-            f"None of the environment's {stage.task_count} tasks is in eval.split={recipe.eval.split}. "
+            f"None of the environment's {envs.task_count} tasks is in eval.split={recipe.eval.split}. "
             "Give it more data, a larger holdout or eval.data, or train without evaluation by eval.every=0.",
         )
-        shared = len(_numbers(trained) & _numbers(held_out)) if training and evaluating else 0
+        shared = len(_task_numbers(trained) & _task_numbers(held_out)) if training and evaluating else 0
         require(
             not shared,
             f"{shared} tasks are both in env.split={recipe.split} and in eval.split={recipe.eval.split}, "
             "so the evaluation would not be held out. Choose other splits, or set eval.every=0.",
         )
-        played = [(share, False) for share in trained * training] + [(share, True) for share in held_out * evaluating]
-        asked, starts = set(), {}
-        for share, for_evaluation in played:
-            for role in stage.call(share.part, "helper_roles"):
+        used = [(component, False) for component in trained * training]
+        used += [(component, True) for component in held_out * evaluating]
+        asked = set()
+        starts = {}
+        for component, for_evaluation in used:
+            for role in envs.call(component.part, "helper_roles"):
                 sections = {f"llm.{role}", *[f"eval.llm.{role}"] * for_evaluation}
                 require(sections & recipe.roles.keys(), missing_role(role))
                 asked.add(role)
-            if share.part not in starts:
-                starts[share.part] = start = _start(stage, share, for_evaluation)
+            if component.part not in starts:
+                starts[component.part] = start = _start(envs, component, for_evaluation)
                 if not for_evaluation:
-                    _require_offers(recipe, stage, share.part, begun=start is not None)
-        idle = [name for name in recipe.roles if name.rpartition(".")[2] not in asked]
-        for instance in stage.instances.values():
+                    _require_capabilities(recipe, envs, component.part, begun=start is not None)
+        unused_roles = [name for name in recipe.roles if name.rpartition(".")[2] not in asked]
+        for instance in envs.instances.values():
             if isinstance(instance.environment, Remote):
                 reads.add(Reads(*map(set, instance.environment.call("reads"))))
         if training:
-            require_own_splits(recipe, stage, data_paths(recipe, reads))
-        found = partial(
+            require_own_splits(recipe, envs, data_paths(recipe, reads))
+        make_info = partial(
             EnvInfo,
             train_tasks=trained,
             eval_tasks=held_out,
-            replay_safe=all(own.replay_safe for own in stage.instances.values()),
-            shows_images=any(stage.call(part, "shows_images") for part in starts),
-            ranked=frozenset(part for part in starts if stage.call(part, "ranks_groups")),
+            replay_safe=all(instance.replay_safe for instance in envs.instances.values()),
+            shows_images=any(envs.call(part, "shows_images") for part in starts),
+            ranked=frozenset(part for part in starts if envs.call(part, "ranks_groups")),
             starts=[start or Start([{"role": "user", "content": "Hello."}]) for start in starts.values()],
-            warnings=[f"{name} is set, but the environment does not ask for it." for name in idle],
+            warnings=[f"{name} is set, but the environment does not ask for it." for name in unused_roles],
         )
-    # Only now is it known what the environments write or remove as they close.
-    return found(data=DataRecord.of(recipe, reads, training=trained, evaluation=held_out))
+    # The data is hashed last, because the environments may write or remove files as they close.
+    return make_info(data=DataRecord.of(recipe, reads, training=trained, evaluation=held_out))
 
 
-def _numbers(shares: list[MixtureComponent]) -> set[int]:
-    return {share.first + task for share in shares for task in share.tasks}
+def _task_numbers(components: list[MixtureComponent]) -> set[int]:
+    return {component.first + task for component in components for task in component.tasks}
 
 
-def _require_offers(recipe: Recipe, stage: LocalEnvs, part: str, begun: bool) -> None:
-    """What the methods need of an environment. One that could not begin an episode is asked all the same."""
+def _require_capabilities(recipe: Recipe, envs: LocalEnvs, part: str, begun: bool) -> None:
+    """Raises `InputError` unless the environment offers what the credit methods require.
 
-    methods, name = recipe.credit_pipeline, recipe.environments[part].plugin.name
+    `begun` says whether it has an episode open. If not, its methods are still called, and may fail.
+    """
+    methods = recipe.credit_pipeline
+    name = recipe.environments[part].plugin.name
 
     def offer(method: str, *arguments: object) -> object:
         try:
-            return stage.run(stage.ask(EnvCall("", method, arguments))).result
+            return envs.run(envs.ask(EnvCall("", method, arguments))).result
         except Exception as error:
             if begun:
                 raise InputError(f"credit.method calls {method}() of {name}, which fails: {error}") from error
@@ -103,18 +118,18 @@ def _require_offers(recipe: Recipe, stage: LocalEnvs, part: str, begun: bool) ->
             "Use a method that needs none, such as infopo or grpo.",
         )
         require(
-            not stage.call(part, "ranks_groups"),
+            not envs.call(part, "ranks_groups"),
             f"The method {needing[0]} plays branches, which have no reward in {name}, since it ranks whole groups.",
         )
         if (snapshot := offer("snapshot")) is not None and begun:
             offer("restore", snapshot)
         require(
-            stage.instances[part].replay_safe or snapshot is not None,
+            envs.instances[part].replay_safe or snapshot is not None,
             f"The method {needing[0]} needs an environment that can fork, "
             f"and {name} neither sets replay_safe nor gives a snapshot.",
         )
     if needing := methods.requiring("evidence"):
-        environment = stage.instances[part].environment
+        environment = envs.instances[part].environment
         require(
             environment and environment.reports_evidence,
             f"The method {needing[0]} needs an environment that reports evidence, and {name} does not.",
@@ -123,13 +138,14 @@ def _require_offers(recipe: Recipe, stage: LocalEnvs, part: str, begun: bool) ->
         require(offer("gold_answer"), f"The method {needing[0]} needs a gold_answer, and {name} gives none.")
 
 
-def _start(stage: LocalEnvs, share: MixtureComponent, evaluating: bool) -> Start | None:
-    before = stage.rehearsed
+def _start(envs: LocalEnvs, component: MixtureComponent, evaluating: bool) -> Start | None:
+    """Resets the environment to its first task, and returns the prompt, or None if it needs a real helper LLM."""
+    before = envs.stub_calls
     try:
-        call = EnvCall("", "reset", (int(share.tasks[0]), 0), EpisodeContext(share.part, 0, evaluating))
-        start: Start = stage.run(stage.ask(call)).result
+        call = EnvCall("", "reset", (int(component.tasks[0]), 0), EpisodeContext(component.part, 0, evaluating))
+        start: Start = envs.run(envs.ask(call)).result
     except Exception:
-        if stage.rehearsed == before:  # Otherwise the environment could not read the rehearsal's reply.
+        if envs.stub_calls == before:  # Otherwise the environment could not parse the stub LLM's reply.
             raise
         return None
     return start

@@ -1,4 +1,4 @@
-"""A recipe's environments and helper LLMs in this process, with no sandbox around them, so that errors propagate."""
+"""Runs a recipe's environments and helper LLMs in this process, with no sandbox, so that errors propagate."""
 
 import asyncio
 import itertools
@@ -27,10 +27,12 @@ T = TypeVar("T")
 
 
 async def start_helper(recipe: Recipe, pool: str) -> LLMServer:
-    cast, helper = role_groups(recipe.roles)[pool], LLMServer()
-    device = choose_device(recipe, pool) if cast.common.device == "auto" else cast.common.device
-    await helper.start(cast, engine_options(cast, device, os.cpu_count() or 1))
-    return helper
+    """Starts the LLM server of one pool of roles in this process, and returns it."""
+    group = role_groups(recipe.roles)[pool]
+    server = LLMServer()
+    device = choose_device(recipe, pool) if group.common.device == "auto" else group.common.device
+    await server.start(group, engine_options(group, device, os.cpu_count() or 1))
+    return server
 
 
 def _is_number(value: object) -> bool:
@@ -38,39 +40,53 @@ def _is_number(value: object) -> bool:
 
 
 class LocalEnvs:
-    """Plays one episode at a time. A helper LLM is started by its first call."""
+    """One instance of each of a recipe's environments, which run one episode at a time in this process.
 
-    def __init__(self, recipe: Recipe, loop: asyncio.AbstractEventLoop, rehearsal: bool) -> None:
-        self._recipe, self._loop, self._rehearsal = recipe, loop, rehearsal
+    It owns the instances and the helper LLMs, each of which is started by its first call. `staged` opens and closes it.
+    """
+
+    def __init__(self, recipe: Recipe, loop: asyncio.AbstractEventLoop, stub_llms: bool) -> None:
+        self._recipe = recipe
+        self._loop = loop
+        self._stub_llms = stub_llms
         self.instances: dict[str, EnvInstance] = {}
-        self.task_count = self.rehearsed = 0
+        self.task_count = 0
+        self.stub_calls = 0
+        """The number of LLM calls that got the stub's reply."""
         self.firsts: dict[str, int] = {}
-        """The run's number of each environment's task 0."""
+        """The run's task number for each environment's task 0."""
         self._helpers: dict[str, LLMServer] = {}
         self._spent = dict.fromkeys(recipe.roles, 0)
         self._stack = ExitStack()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine to its end on the environments' event loop, and returns its result."""
         return self._loop.run_until_complete(work)
 
     def call(self, part: str, method: str, *arguments: Any) -> Any:
-        """For the methods that are never `async`. They may run an event loop of their own."""
+        """Calls one of an environment's methods that are never `async`, and returns its result.
+
+        Such a method may run an event loop of its own, so it is not called from inside ours.
+        """
         instance = self.instances[part]
         return (
             self.run(instance.call(method, *arguments)) if instance.thread else instance.call_here(method, *arguments)
         )
 
     def shares(self, split: Split, *, weighted: bool) -> list[MixtureComponent]:
-        """Unless they are `weighted`, a mixture's parts count alike. Those without a task or a weight are left out."""
-        shares = []
-        for part, own in self._recipe.environments.items():
+        """Returns each environment's tasks in a split, leaving out those with no task or no weight.
+
+        Unless `weighted` is set, all parts of a mixture get the same weight.
+        """
+        components = []
+        for part, environment in self._recipe.environments.items():
             if part == EVAL_PART:
                 continue
             tasks = self.tasks(part, split)
-            if weighted and part and own.weight:
+            if weighted and part and environment.weight:
                 require(len(tasks), f"env.parts.{part} has no task in env.split={split}. Give it a weight of 0.")
-            shares.append(MixtureComponent(tasks, part, self.firsts[part], own.weight if weighted else 1))
-        return [share for share in shares if len(share.tasks) and share.weight]
+            components.append(MixtureComponent(tasks, part, self.firsts[part], environment.weight if weighted else 1))
+        return [component for component in components if len(component.tasks) and component.weight]
 
     def tasks(self, part: str, split: Split) -> Sequence[int]:
         """Returns the numbers of one environment's tasks in a split."""
@@ -80,23 +96,28 @@ class LocalEnvs:
         return tasks
 
     def locate(self, task: int) -> tuple[str, int]:
-        """Its part, and that part's first task."""
+        """Returns the part that a task of the run belongs to, and the run's number for that part's first task."""
         return [(part, first) for part, first in self.firsts.items() if first <= task][-1]
 
     async def ask(self, call: EnvCall) -> EnvResult:
+        """Passes a call to the environment of the current episode, as a sandbox would, and returns its result."""
         if call.method in OPENING:
             self._playing = self.instances[(call.context or EpisodeContext()).part]
         return EnvResult() if call.method == "leave" else await self._playing.answer(call)
 
     def open(self) -> None:
+        """Creates the environments and the gateway to their helper LLMs, and numbers their tasks."""
         gateway = Gateway(list(self._recipe.roles), self._complete) if self._recipe.roles else None
         if gateway:
             self.run(gateway.open())
             self._stack.callback(lambda: self.run(gateway.close()))
-        for part, own in self._recipe.environments.items():
-            apart = gateway and own.plugin.name and blocks(own.plugin)
-            thread = ThreadPoolExecutor(1, initializer=RECORDING.set, initargs=(RECORDING.get(),)) if apart else None
-            self.instances[part] = EnvInstance(own.plugin, thread, gateway)
+        for part, environment in self._recipe.environments.items():
+            # An environment that blocks on an LLM call would stall the loop that has to answer it.
+            needs_thread = gateway and environment.plugin.name and blocks(environment.plugin)
+            thread = None
+            if needs_thread:
+                thread = ThreadPoolExecutor(1, initializer=RECORDING.set, initargs=(RECORDING.get(),))
+            self.instances[part] = EnvInstance(environment.plugin, thread, gateway)
             self._stack.callback(self._end, part)
             self.firsts[part] = self.task_count
             count = self.call(part, "task_count")
@@ -104,6 +125,7 @@ class LocalEnvs:
             self.task_count += int(count)
 
     def close(self) -> None:
+        """Closes the helper LLMs, the environments and the gateway."""
         self._stack.close()
 
     def _end(self, part: str) -> None:
@@ -113,29 +135,32 @@ class LocalEnvs:
         if thread := self.instances[part].thread:
             thread.shutdown(wait=False)
 
-    async def _complete(self, question: ChatRequest) -> Completion:
-        if self._rehearsal:
-            self.rehearsed += 1
+    async def _complete(self, request: ChatRequest) -> Completion:
+        if self._stub_llms:
+            self.stub_calls += 1
             return Completion({"role": "assistant", "content": "Hello."}, "stop", 0, 0)
         roles = self._recipe.roles
-        if (budget := roles[question.role].budget) and self._spent[question.role] >= budget:
-            raise HelperError(f"{question.role}.budget={budget} has been reached.")
-        if (pool := pool_of(roles)[question.role]) not in self._helpers:
-            self._helpers[pool] = helper = await start_helper(self._recipe, pool)
-            self._stack.callback(lambda: self.run(helper.close()))
-        completion = await self._helpers[pool].complete(question)
-        self._spent[question.role] += completion.prompt_tokens + completion.completion_tokens
+        if (budget := roles[request.role].budget) and self._spent[request.role] >= budget:
+            raise HelperError(f"{request.role}.budget={budget} has been reached.")
+        if (pool := pool_of(roles)[request.role]) not in self._helpers:
+            self._helpers[pool] = server = await start_helper(self._recipe, pool)
+            self._stack.callback(lambda: self.run(server.close()))
+        completion = await self._helpers[pool].complete(request)
+        self._spent[request.role] += completion.prompt_tokens + completion.completion_tokens
         return completion
 
 
 @contextmanager
-def staged(recipe: Recipe, *, rehearsal: bool = False) -> Iterator[LocalEnvs]:
-    """In a `rehearsal` no helper LLM is called, and each says "Hello."."""
-    # `asyncio.run` would hold a Ctrl-C back until a person's next action.
+def staged(recipe: Recipe, *, stub_llms: bool = False) -> Iterator[LocalEnvs]:
+    """Yields a recipe's open environments, and closes them afterwards.
+
+    With `stub_llms`, no helper LLM is started, and every call to one gets the reply "Hello.".
+    """
+    # `asyncio.run` would delay a Ctrl-C until the user's next action in `counterturn play`.
     with closing(asyncio.new_event_loop()) as loop:
-        stage = LocalEnvs(recipe, loop, rehearsal)
+        envs = LocalEnvs(recipe, loop, stub_llms)
         try:
-            stage.open()
-            yield stage
+            envs.open()
+            yield envs
         finally:
-            stage.close()
+            envs.close()

@@ -1,4 +1,4 @@
-"""Which devices the learner and the pools take, and how weights travel between them."""
+"""Decides which devices the learner and the pools take, and how weights are synced between them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,28 +11,33 @@ from counterturn.cluster.planning.capacity import Capacity, Need, this_machine
 from counterturn.envs.core.errors import require
 
 GPU_MEMORY = {False: 0.85, True: 0.4}
-"""vLLM's share of a GPU of its own, where an update needs the rest, and of one that holds the learner too."""
+"""vLLM's default share of a GPU: without colocation, where a weight sync needs the rest, and with it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
+    """The size and the resources of each pool of actors, and the transport of the weight sync."""
+
     device: str
     shared: bool
-    """Whether one rank and one replica take turns on one device."""
+    """Whether the one learner rank and the one replica are colocated, and take turns on one device."""
     max_lag: int
+    """The staleness bound in effect, which is 0 with colocation."""
     sizes: dict[str, int]
-    """Of `learner`, `replicas`, `workers`, `sandboxes`, and any `frozen`, scorers and helper LLMs, at the start."""
+    """The initial size of `learner`, `replicas`, `workers`, `sandboxes`, and any frozen, scorer or LLM pools."""
     needs: dict[str, Need]
-    """Of one actor of each."""
+    """The resources of one actor of each pool."""
     gpu_memory: float
     transport: Transport
     receivers: int
-    """Processes of each replica that join the weight broadcast."""
+    """The number of processes of each replica that join the weight broadcast."""
 
     def actors(self, sizes: Mapping[str, int]) -> list[Need]:
+        """Returns the resources of every actor, for pools of these sizes."""
         return [self.needs[name] for name, size in sizes.items() for _ in range(size)]
 
     def parts(self, sizes: Mapping[str, int]) -> str:
+        """Describes pools of these sizes in words, for messages."""
         each = f" of {gpus:g} GPUs" if (gpus := self.needs["replicas"].gpus) > 1 else ""
         helpers = "".join(
             f"{size} of {name}{f' with {gpus:g} GPUs each' if (gpus := self.needs[name].gpus) else ''}, "
@@ -53,14 +58,17 @@ def _device(recipe: Recipe, capacity: Capacity) -> str:
 
 
 def choose_device(recipe: Recipe, needed_for: str) -> str:
-    """For a command that computes in its own process."""
+    """Returns the device for a command that computes in this process. `needed_for` names it in an error."""
     device = _device(recipe, machine := this_machine())
     machine.require_room([Need(gpus=device == "cuda")], needed_for)
     return device
 
 
 def place(recipe: Recipe, capacity: Capacity, *, training: bool, with_learner: bool = True) -> Placement:
-    rollout, cluster, ranks = recipe.rollout, recipe.cluster, recipe.learner.ranks if training and with_learner else 0
+    """Returns the placement of a recipe's actors, or raises `InputError` if they do not fit the capacity."""
+    rollout = recipe.rollout
+    cluster = recipe.cluster
+    ranks = recipe.learner.ranks if training and with_learner else 0
     single = ranks == rollout.replicas == rollout.tensor_parallel == 1
     require(
         single or not (ranks and rollout.share_gpu),
@@ -70,12 +78,13 @@ def place(recipe: Recipe, capacity: Capacity, *, training: bool, with_learner: b
     one_gpu = device == "cuda" and capacity.gpus == 1
     shared = single and (one_gpu if rollout.share_gpu is None else rollout.share_gpu)
 
-    vllm, share = rollout.engine == "vllm", 0 if device == "cpu" else 0.5 if shared else 1
+    vllm = rollout.engine == "vllm"
+    gpu_share = 0 if device == "cpu" else 0.5 if shared else 1
     # NCCL refuses two ranks on one device. An adapter goes to the replica's own process, which writes it for vLLM.
     reloads = vllm and recipe.learner.lora is not None
-    helpers = {name: cast.common for name, cast in role_groups(recipe.roles).items()}
-    on_gpu = {name: (device if own.device == "auto" else own.device) == "cuda" for name, own in helpers.items()}
-    learning = sorted({bool(own.lr) for own in recipe.credit_pipeline.scorers.values()}) if training else []
+    helpers = {name: group.common for name, group in role_groups(recipe.roles).items()}
+    on_gpu = {name: (device if role.device == "auto" else role.device) == "cuda" for name, role in helpers.items()}
+    learning = sorted({bool(scorer.lr) for scorer in recipe.credit_pipeline.scorers.values()}) if training else []
     placement = Placement(
         device=device,
         shared=shared,
@@ -87,16 +96,16 @@ def place(recipe: Recipe, capacity: Capacity, *, training: bool, with_learner: b
             "sandboxes": rollout.sandboxes,
             **({"frozen": rollout.frozen_replicas} if training and recipe.credit_pipeline.requiring("frozen") else {}),
             **{POOLS[learns]: 1 if learns else rollout.scorers for learns in learning},
-            **{name: own.replicas for name, own in helpers.items()},
+            **{name: role.replicas for name, role in helpers.items()},
         },
         needs={
-            "learner": Need(cluster.cpus, share),
-            "replicas": Need(cluster.cpus, share * rollout.tensor_parallel),
+            "learner": Need(cluster.cpus, gpu_share),
+            "replicas": Need(cluster.cpus, gpu_share * rollout.tensor_parallel),
             "frozen": Need(cluster.cpus, (device == "cuda") * rollout.tensor_parallel),
             "workers": Need(cluster.cpus),
             "sandboxes": Need(cluster.sandbox_cpus or cluster.cpus),
             **dict.fromkeys(POOLS.values(), Need(cluster.cpus, (device == "cuda") * rollout.scorer_gpus)),
-            **{name: Need(cluster.cpus, on_gpu[name] * own.tensor_parallel) for name, own in helpers.items()},
+            **{name: Need(cluster.cpus, on_gpu[name] * role.tensor_parallel) for name, role in helpers.items()},
         },
         gpu_memory=rollout.gpu_memory or GPU_MEMORY[shared],
         transport="gloo" if device == "cpu" or shared or reloads else "vllm" if vllm else "nccl",

@@ -25,23 +25,29 @@ from counterturn.learner.vision.processor import CANNOT_SEE
 EVAL_EPISODES = 512
 SHORTEN = "Shorten the prompt, or raise rollout.max_context if the model allows."
 HIGHEST_RATE_BY_WIDTH = 0.1
-"""Adam moves a layer's output by about its rate times its width."""
+"""A learning rate times hidden size above this gets a warning. Adam moves a layer's output by about that much."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """A recipe that has passed every check, with what was derived from its data, its model and the hardware."""
+
     recipe: Recipe
     placement: Placement
     on_cluster: bool
     replay_safe: bool
+    """Whether every environment may run an episode again, as it must for a lost group to be retried."""
     ranked: frozenset[str]
+    """The names of the parts whose rewards come from ranking a whole group."""
     train_tasks: Sequence[MixtureComponent]
     eval_tasks: Sequence[MixtureComponent]
     eval_episodes: int
-    """0 where a training run does not evaluate."""
+    """The number of episodes in each evaluation, or 0 if a training run does not evaluate."""
     max_context: int
     vocabulary: int
+    """The number of token ids that both the tokenizer and the model have."""
     prompt_tokens: int
+    """The length of the longest of the environments' first prompts."""
     warnings: list[str]
     data: DataRecord = field(default_factory=DataRecord)
     """The digests of the environments' data, which must not change during the run."""
@@ -49,15 +55,18 @@ class Plan:
     """The tracebacks that the run has printed, which it does not print again."""
 
     def rollout_params(self, evaluating: bool) -> RolloutParams:
-        sampling, own, rollout = self.recipe.sampling, self.recipe.eval, self.recipe.rollout
+        """Returns the sampling settings and episode limits for training rollouts, or for evaluation."""
+        sampling = self.recipe.sampling
+        evaluation = self.recipe.eval
+        rollout = self.recipe.rollout
         methods = self.recipe.credit_pipeline
         return RolloutParams(
             max_turns=rollout.max_turns,
             max_context=self.max_context,
-            max_tokens=(evaluating and own.max_tokens) or sampling.max_tokens,
-            temperature=own.temperature if evaluating else sampling.temperature,
-            top_k=own.top_k if evaluating else 0,
-            top_p=own.top_p if evaluating else 1.0,
+            max_tokens=(evaluating and evaluation.max_tokens) or sampling.max_tokens,
+            temperature=evaluation.temperature if evaluating else sampling.temperature,
+            top_k=evaluation.top_k if evaluating else 0,
+            top_p=evaluation.top_p if evaluating else 1.0,
             evaluating=evaluating,
             window=rollout.window,
             guidance=methods.guidance,
@@ -68,7 +77,9 @@ class Plan:
         )
 
     def describe(self) -> dict[str, Any]:
-        recipe, rollout = self.recipe, self.recipe.rollout
+        """Returns the summary of the plan that `counterturn check` prints."""
+        recipe = self.recipe
+        rollout = recipe.rollout
         return {
             "model": recipe.model.path,
             "device": self.placement.device,
@@ -91,14 +102,15 @@ class Plan:
             "ranks": recipe.learner.ranks,
             "cluster": self.on_cluster,
             "placement": {
-                name: {"actors": size, "gpus": own.gpus, "cpus": own.cpus if self.on_cluster else 0}
+                name: {"actors": size, "gpus": need.gpus, "cpus": need.cpus if self.on_cluster else 0}
                 for name, size in self.placement.sizes.items()
-                for own in [self.placement.needs[name]]
+                for need in [self.placement.needs[name]]
             },
         }
 
 
 def _prompt_tokens(start: Start, chat: Chat, max_context: int, cue: str) -> int:
+    """Returns a first prompt's length, or raises `InputError` if the context or the chat template cannot hold it."""
     try:
         prompt = chat.next_context(Episode(prompt=start.messages, tools=start.tools, cue=cue), [], limit=max_context)
     except TooLong as error:
@@ -115,8 +127,8 @@ def _prompt_tokens(start: Start, chat: Chat, max_context: int, cue: str) -> int:
     return len(prompt)
 
 
-def _require_answers(recipe: Recipe) -> None:
-    """To what the methods will ask while they examine a group."""
+def _require_method_models(recipe: Recipe) -> None:
+    """Raises `InputError` unless the scorers and the frozen policy can give what the credit methods ask for."""
     methods = recipe.credit_pipeline
     for scorer in methods.scorers.values():
         class_of(scorer)
@@ -129,7 +141,11 @@ def _require_answers(recipe: Recipe) -> None:
 
 
 def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None, with_learner: bool = True) -> Plan:
-    """Without a learner, `training` plans the rollouts of a run alone."""
+    """Checks a recipe and returns its plan, or raises `InputError`.
+
+    Without `training` it plans an evaluation. With `training` but not `with_learner`, it plans a training run's
+    rollouts alone. Without `cluster` it plans for this machine.
+    """
     rollout = recipe.rollout
     require_engine("rollout", rollout.engine)
     recipe = recipe if training else recipe.for_evaluation()
@@ -141,14 +157,15 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
     require(training or episodes, "eval.episodes must be at least 1.")
     episodes = episodes if recipe.eval.every or not training else 0
 
-    found = survey(recipe, training=training, evaluating=episodes > 0)
+    env_info = survey(recipe, training=training, evaluating=episodes > 0)
     require_models(recipe.roles, cluster is not None)
 
     if training:
-        _require_answers(recipe)
+        _require_method_models(recipe)
 
     require_tree(recipe.model.path)
-    config, chat = load_config(recipe.model.path), Chat.load(recipe.model)
+    config = load_config(recipe.model.path)
+    chat = Chat.load(recipe.model)
     require(
         config.num_attention_heads % rollout.tensor_parallel == 0,
         f"rollout.tensor_parallel={rollout.tensor_parallel} does not divide the {config.num_attention_heads} heads "
@@ -160,16 +177,16 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
         f"rollout.max_context={max_context} is more than the model's {config.max_position_embeddings} positions.",
     )
     cue = guidance.cue if (guidance := recipe.credit_pipeline.guidance) else ""
-    require(chat.image_processor or not found.shows_images, CANNOT_SEE)
-    prompt_tokens = max(_prompt_tokens(start, chat, max_context, cue) for start in found.starts)
+    require(chat.image_processor or not env_info.shows_images, CANNOT_SEE)
+    prompt_tokens = max(_prompt_tokens(start, chat, max_context, cue) for start in env_info.starts)
 
-    warnings = found.warnings
-    if strange := unfamiliar_words(config, [message for start in found.starts for message in start.messages]):
+    warnings = env_info.warnings
+    if unseen := unfamiliar_words(config, [message for start in env_info.starts for message in start.messages]):
         warnings.append(
-            f"This model was made from scratch on other text, without words such as {', '.join(strange[:4])}. "
+            f"This model was made from scratch on other text, without words such as {', '.join(unseen[:4])}. "
             "To learn this task it needs `counterturn sft` on it first, or a real model in model.path."
         )
-    if any(start.tools for start in found.starts) and not chat.call_syntax:
+    if any(start.tools for start in env_info.starts) and not chat.call_syntax:
         calls = "tool calls in a syntax that Counterturn does not read" if chat.writes_calls else "no tool calls"
         raise InputError(
             f"The model's chat template writes {calls}, so no call would reach the environment. "
@@ -187,9 +204,9 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
     warnings += [
         f"{name}.max_context is below rollout.max_context={max_context}, so a policy that writes much can overflow it, "
         "and its episode then gets the lowest reward."
-        for cast in role_groups(recipe.roles).values()
-        for name in cast.roles
-        if name.endswith(".user") and not cast.common.url and context_of(cast) < max_context
+        for group in role_groups(recipe.roles).values()
+        for name in group.roles
+        if name.endswith(".user") and not group.common.url and context_of(group) < max_context
     ]
     if training and rollout.group_size == 1:
         warnings.append(
@@ -199,14 +216,14 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
         recipe=recipe,
         placement=placement,
         on_cluster=cluster is not None,
-        replay_safe=found.replay_safe,
-        ranked=found.ranked,
-        train_tasks=found.train_tasks,
-        eval_tasks=found.eval_tasks,
+        replay_safe=env_info.replay_safe,
+        ranked=env_info.ranked,
+        train_tasks=env_info.train_tasks,
+        eval_tasks=env_info.eval_tasks,
         eval_episodes=episodes,
         max_context=max_context,
         vocabulary=min(len(chat.tokenizer), config.vocab_size),
         prompt_tokens=prompt_tokens,
         warnings=warnings,
-        data=found.data,
+        data=env_info.data,
     )

@@ -1,4 +1,7 @@
-"""A model that `sft` made from scratch lists the words of its prompts, so that a run on other text can say so."""
+"""Detects prompts whose words a model trained from scratch has never seen.
+
+`sft` lists the words of its prompts in such a model's configuration, so that a run on other text can warn of it.
+"""
 
 import re
 from collections.abc import Iterable
@@ -16,15 +19,19 @@ def _words(messages: Iterable[Message]) -> dict[str, None]:
 
 
 def note_words(config: Any, messages: Iterable[Message]) -> None:
-    """Adds to the list in the model's configuration, if it keeps one."""
+    """Adds the messages' words to the list in the model's configuration, if it keeps one."""
     if hasattr(config, KEY):
         setattr(config, KEY, " ".join([*dict.fromkeys(getattr(config, KEY).split()) | _words(messages)][:MOST_WORDS]))
 
 
 def unfamiliar_words(config: Any, messages: Iterable[Message]) -> list[str]:
-    """The prompt's words that the model has not seen, if it keeps a list and they are more than a few."""
+    """Returns the messages' words that the model has not seen.
+
+    The result is empty if the model keeps no list, or if they are at most `TOLERATED_SHARE` of the distinct words.
+    """
     if not hasattr(config, KEY):
         return []
-    words, known = _words(messages), set(getattr(config, KEY).split())
-    strange = [word for word in words if word not in known]
-    return strange if len(strange) > TOLERATED_SHARE * len(words) else []
+    words = _words(messages)
+    known = set(getattr(config, KEY).split())
+    unseen = [word for word in words if word not in known]
+    return unseen if len(unseen) > TOLERATED_SHARE * len(words) else []

@@ -16,10 +16,16 @@ def job_config() -> Any:
     from ray.job_config import JobConfig
 
     class WithoutCurrentFolder(JobConfig):
+        """A job's settings that mark the current folder in the actors' path, so that it is not imported from.
+
+        This needs two private names. `ray.init` itself adds the folder to `_py_driver_sys_path`, just before it calls
+        `_serialize`. The only public way to stop it is a `working_dir`, which would upload the whole folder.
+        """
+
         def _serialize(self) -> Any:
-            drivers = {Path(entry).resolve() for entry in sys.path}
+            driver_paths = {Path(entry).resolve() for entry in sys.path}
             self._py_driver_sys_path: list[str] = [
-                entry if Path(entry).resolve() in drivers or entry.startswith(CURRENT) else CURRENT + entry
+                entry if Path(entry).resolve() in driver_paths or entry.startswith(CURRENT) else CURRENT + entry
                 for entry in self._py_driver_sys_path
             ]
             return super()._serialize()

@@ -1,4 +1,4 @@
-"""Actors on Ray, which places and restarts them: on this machine, or on a cluster."""
+"""Places, starts and kills actors through Ray, on this machine or on a cluster."""
 
 import asyncio
 import gc
@@ -19,31 +19,44 @@ from counterturn.envs.core.errors import InputError, RunError, require
 logger = logging.getLogger(__name__)
 
 LEAST_WAIT = 20
-"""Seconds, in which a run that has just ended gives its resources back."""
+"""The least number of seconds to wait for resources, since a run that has just ended may still hold them."""
 
 
 class RayHost:
-    """On one machine the actors mostly wait for each other, so none reserves a core."""
+    """Hosts actors on the Ray that Counterturn starts on this machine.
+
+    On one machine the actors mostly wait for each other, so none reserves a core. `cores` is the number of CPU cores on
+    the smallest node.
+    """
 
     def __init__(self) -> None:
         import ray
 
         self._ray: Any = ray
-        self.cores = max(1, int(min((own["CPU"] for own in _nodes() if own.get("CPU")), default=os.cpu_count() or 1)))
+        cpus = (node["CPU"] for node in _nodes() if node.get("CPU"))
+        self.cores = max(1, int(min(cpus, default=os.cpu_count() or 1)))
 
     async def reserve(self, placement: Placement, wait: float) -> None:
+        """Does nothing, because planning has already checked this machine's resources."""
         pass
 
     def spawn(self, kind: type, need: Need, *, rank: int | None = None, beside_learner: bool = False) -> Any:
-        life = {"max_concurrency": 100_000, "max_restarts": -1} if rank is None else {}
+        """Starts an actor of the class `kind`, and returns its handle.
+
+        Ray restarts it whenever it dies, unless it is a learner `rank`. `beside_learner` places it with rank 0.
+        """
+        pool_options = {"max_concurrency": 100_000, "max_restarts": -1} if rank is None else {}
         where = self._where(need, 0 if beside_learner else rank)
         # Ray would keep a record of every call, which is several for each turn.
-        return self._ray.remote(num_gpus=need.gpus, enable_task_events=False, **life, **where)(kind).remote()
+        return self._ray.remote(num_gpus=need.gpus, enable_task_events=False, **pool_options, **where)(kind).remote()
 
     def _where(self, need: Need, bundle: int | None) -> dict[str, Any]:
+        """Returns Ray's scheduling options for an actor. `bundle` is its index in the learner's placement group."""
         return {"num_cpus": 0}
 
     async def locate(self, handle: Any) -> tuple[str, int]:
+        """Waits until the actor's process runs, and returns its node's address and its process id."""
+
         def where(_: object) -> tuple[str, int]:
             from ray.util import get_node_ip_address
 
@@ -51,20 +64,28 @@ class RayHost:
             return get_node_ip_address(), os.getpid()
 
         while True:
-            call = handle.__ray_call__.remote(where)
+            call = handle.__ray_call__.remote(where)  # Ray's documented way to run a function in any actor.
             with suppress(self._ray.exceptions.ActorUnavailableError):  # It is being restarted.
                 place: tuple[str, int] = await call
                 return place
             await asyncio.sleep(0.5)
 
     def kill(self, handle: Any, *, restart: bool = False) -> None:
+        """Kills an actor's process. With `restart`, Ray starts the actor again under the same handle."""
         self._ray.kill(handle, no_restart=not restart)
 
 
 class ClusterHost(RayHost):
+    """Hosts actors on a Ray cluster, where each reserves CPU cores and the learner has a placement group."""
+
     async def reserve(self, placement: Placement, wait: float) -> None:
-        """A placement group of the whole plan tells whether it fits, and shows an autoscaler what is missing."""
-        sizes, wait = placement.sizes, max(wait, LEAST_WAIT)
+        """Waits until the whole plan fits the cluster, and then reserves the learner's placement group.
+
+        A temporary placement group of every actor tests the fit, and shows an autoscaler what is missing. It raises
+        `RunError` if a group is not placed in `wait` seconds, or `LEAST_WAIT` if that is longer.
+        """
+        sizes = placement.sizes
+        wait = max(wait, LEAST_WAIT)
 
         async def placed(group: Any) -> Any:
             began = time.monotonic()
@@ -85,14 +106,17 @@ class ClusterHost(RayHost):
             self._learner = await placed(self._group([bundle] * sizes["learner"], "PACK" if rank.gpus else "SPREAD"))
 
     def _group(self, needs: Sequence[Need], strategy: str) -> Any:
-        bundles = [{"CPU": own.cpus} | ({"GPU": own.gpus} if own.gpus else {}) for own in needs]
+        bundles = [{"CPU": need.cpus} | ({"GPU": need.gpus} if need.gpus else {}) for need in needs]
         return self._ray.util.placement_group(bundles, strategy=strategy)
 
     def _shortfall(self, placement: Placement) -> str:
-        needs, has, free = placement.actors(placement.sizes), cluster_capacity(), self._ray.available_resources()
+        """Describes what the plan needs, and what the cluster has in all and has free."""
+        needs = placement.actors(placement.sizes)
+        total = cluster_capacity()
+        free = self._ray.available_resources()
         return (
-            f"It needs {sum(own.gpus for own in needs):g} GPUs and {sum(own.cpus for own in needs):g} CPUs "
-            f"({placement.parts(placement.sizes)}), and the cluster has {has.gpus} GPUs and {has.cpus:g} CPUs, "
+            f"It needs {sum(need.gpus for need in needs):g} GPUs and {sum(need.cpus for need in needs):g} CPUs "
+            f"({placement.parts(placement.sizes)}), and the cluster has {total.gpus} GPUs and {total.cpus:g} CPUs, "
             f"of which {free.get('GPU', 0):g} and {free.get('CPU', 0):g} are free."
         )
 
@@ -112,6 +136,7 @@ def _nodes() -> list[dict[str, float]]:
 
 
 def cluster_capacity() -> Capacity:
+    """Returns the total resources of the connected cluster's live nodes."""
     nodes = _nodes()
     gpus = [int(node.get("GPU", 0)) for node in nodes]
     cpus = sum(node.get("CPU", 0) for node in nodes)
@@ -120,7 +145,10 @@ def cluster_capacity() -> Capacity:
 
 @contextmanager
 def joined(address: str | None, debug: bool = False) -> Iterator[Capacity | None]:
-    """Joins the cluster at `address`, or the one whose job this process is. Gives None where there is neither."""
+    """Connects to the cluster at `address`, or to the one that runs this process as a job, and yields its capacity.
+
+    It yields None if there is neither, or with `debug`.
+    """
     require(not (address and debug), "--debug runs in this process, so it takes no --address.")
     if debug or not (address or JOB_VARIABLE in os.environ):
         yield None

@@ -1,4 +1,4 @@
-"""A Ray session that the caller has started, and that outlives the run."""
+"""Runs on a Ray session that the caller has started, and that outlives the run."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ from counterturn.envs.core.errors import require
 
 @contextmanager
 def cluster_in_use(address: str | None, debug: bool) -> Iterator[Capacity | None]:
-    """The caller's session, or else what `joined` gives."""
+    """Yields the capacity of the caller's Ray session if there is one, and otherwise what `joined` yields."""
     ray = sys.modules.get("ray")
     if debug or not (ray and ray.is_initialized()):
         with joined(address, debug) as cluster:
@@ -31,7 +31,11 @@ def cluster_in_use(address: str | None, debug: bool) -> Iterator[Capacity | None
 
 
 class SessionHost(ClusterHost):
-    """Gives back what it took, and prepares the actors' processes where the session's own set-up does not."""
+    """Hosts actors in a Ray session that may outlive the run.
+
+    It tracks its actors and placement groups so that `close` can release them. It also prepares each actor's process if
+    the session was started without Counterturn's setup hook.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,20 +44,24 @@ class SessionHost(ClusterHost):
         self._groups: list[Any] = []
 
     def spawn(self, kind: type, need: Need, *, rank: int | None = None, beside_learner: bool = False) -> Any:
+        """Starts an actor, and keeps its handle for `close`."""
         self._actors.append(handle := super().spawn(kind, need, rank=rank, beside_learner=beside_learner))
         return handle
 
     def kill(self, handle: Any, *, restart: bool = False) -> None:
+        """Kills an actor's process, and forgets the actor unless it restarts."""
         super().kill(handle, restart=restart)
-        self._actors = [own for own in self._actors if restart or own is not handle]
+        self._actors = [actor for actor in self._actors if restart or actor is not handle]
 
     async def locate(self, handle: Any) -> tuple[str, int]:
+        """Returns the actor's address and process id, and prepares its process if the session has not."""
         place = await super().locate(handle)
         if not self._prepared:
             await remote_result(handle.__ray_call__.remote(lambda _: prepare()))
         return place
 
     def close(self) -> None:
+        """Kills the run's actors and removes its placement groups. The session stays up."""
         for handle in self._actors:
             self.kill(handle)
         for group in self._groups:

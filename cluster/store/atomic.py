@@ -1,4 +1,4 @@
-"""Writes that a crash leaves whole or absent."""
+"""Writes files and folders atomically, so that a crash leaves each either complete or absent."""
 
 import hashlib
 import os
@@ -16,7 +16,7 @@ PARTIAL = ".partial"
 
 
 def flush(paths: Iterable[Path]) -> None:
-    """To the disk: a file's bytes, or a folder's names."""
+    """Forces files' contents, or folders' entries, to the disk."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -32,6 +32,7 @@ def file_checksum(path: Path) -> str:
 
 
 def write_file(path: Path, text: str) -> None:
+    """Replaces a file's text atomically."""
     partial = path.with_name(f".{path.name}")
     partial.write_text(text, encoding="utf-8")
     flush([partial])
@@ -39,13 +40,16 @@ def write_file(path: Path, text: str) -> None:
 
 
 def _partial_beside(path: Path) -> Path:
-    """A new name each time, since the ranks of a trainer that was killed may still be writing under the last."""
+    """Returns a temporary path next to `path`.
+
+    The name is new each time, since the ranks of a trainer that was killed may still be writing under the last one.
+    """
     return path.with_name(f"{PARTIAL}-{uuid.uuid4().hex}")
 
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `target` once it is whole."""
+    """Yields a temporary folder to fill, which replaces `target` if the block ends without an error."""
     partial = _partial_beside(target)
     partial.mkdir(parents=True)
     try:
@@ -61,6 +65,7 @@ def new_folder(target: Path) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
+    """Removes a folder, renaming it first so that a crash leaves no part of it under its name."""
     shutil.rmtree(path.rename(_partial_beside(path)), ignore_errors=True)
 
 
@@ -72,7 +77,7 @@ def sweep(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path, taken: str) -> Iterator[None]:
-    """Makes the folder, and holds it for this process. `taken` is the message for when another holds it."""
+    """Creates the folder and locks it for this process. `taken` is the error message if another process holds it."""
     lock = filelock.FileLock(folder / ".lock", blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)

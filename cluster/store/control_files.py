@@ -1,4 +1,4 @@
-"""How `status` and `scale` reach a live run: by files in its folder, so that no port takes commands."""
+"""Lets `status` and `scale` reach a live run through files in its folder, so that no port accepts commands."""
 
 import fcntl
 import json
@@ -19,12 +19,21 @@ ANSWER_SECONDS = 60
 
 
 class ControlFiles:
+    """The `.live` folder of a run, through which the trainer and other commands exchange JSON messages.
+
+    The run is live exactly while its trainer holds the lock there. Each message is written atomically.
+    """
+
     def __init__(self, run: Path) -> None:
-        self.run, self.path = run, run / ".live"
+        self.run = run
+        self.path = run / ".live"
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """By the trainer, which holds the run's folder. The system drops this lock however the process ends."""
+        """Marks the run as live during the block. The caller is the trainer, which has locked the run's folder.
+
+        The operating system releases the lock however the process ends.
+        """
         shutil.rmtree(self.path, ignore_errors=True)
         self.path.mkdir(exist_ok=True)
         try:
@@ -36,6 +45,7 @@ class ControlFiles:
             shutil.rmtree(self.path, ignore_errors=True)
 
     def is_held(self) -> bool:
+        """Returns whether the run is live."""
         try:
             with (self.path / "lock").open() as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -46,12 +56,13 @@ class ControlFiles:
         return False
 
     def post(self, name: str, message: dict[str, Any]) -> None:
+        """Writes a message, in place of any earlier one of that name."""
         partial = self.path / f".{name}"
         partial.write_text(json.dumps(message))
         partial.replace(self.path / name)
 
     def read(self, name: str) -> dict[str, Any] | None:
-        """Waits for a message while the run lives."""
+        """Waits for a message and returns it, or returns None once the run is not live."""
         until = time.monotonic() + ANSWER_SECONDS
         while self.is_held():
             with suppress(OSError):  # The file may be replaced under the reader.
@@ -64,7 +75,12 @@ class ControlFiles:
         return None
 
     def ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        name, answer = f"{time.time_ns()}-{uuid.uuid4().hex}", None
+        """Sends a request to the trainer and returns its answer.
+
+        It raises `InputError` if the run is not live, or if the trainer refuses the request.
+        """
+        name = f"{time.time_ns()}-{uuid.uuid4().hex}"
+        answer = None
         try:
             if self.is_held():
                 self.post(f"{name}.request", request)
@@ -80,7 +96,7 @@ class ControlFiles:
         return answer
 
     def take_requests(self) -> list[tuple[str, Any]]:
-        """Each with the name to post its answer under, the oldest first."""
+        """Removes and returns the pending requests, oldest first, each with the name to post its answer under."""
         requests = []
         for path in sorted(self.path.glob("[!.]*.request")):
             with suppress(FileNotFoundError, ValueError):
@@ -91,13 +107,14 @@ class ControlFiles:
 
 
 def _links() -> Path | None:
-    """A link to each run that this user has trained on this machine. None if the folder is another user's."""
+    """Returns the folder of links to this user's runs on this machine, or None if another user owns it."""
     folder = Path(tempfile.gettempdir(), f"counterturn-runs-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     return folder if folder.lstat().st_uid == os.getuid() else None
 
 
 def _register(run: Path) -> None:
+    """Links a run so that it can be found by its name, and removes the links to runs that are gone."""
     if links := _links():
         for link in links.iterdir():
             if not os.path.exists(link):  # noqa: PTH110 (`Path.exists` raises where a mount has gone)
@@ -107,7 +124,7 @@ def _register(run: Path) -> None:
 
 
 def find_run(name: str) -> Path:
-    """By its folder, or by its name, which is the folder's last part."""
+    """Returns the folder of a run, given that folder or the run's name, which is the folder's last part."""
     if Path(name, "run.json").is_file():
         return Path(name).absolute()
     known = [link.readlink() for link in links.iterdir()] if (links := _links()) else []

@@ -18,6 +18,7 @@ class Change(NamedTuple):
     earlier: Any
     """The value that gives the earlier behaviour. A stored recipe that lacks the key ran with it."""
     now: Any
+    """Today's value."""
     since: int = 2
     """The first version of the defaults that has the new value."""
 
@@ -41,7 +42,8 @@ CHANGES = {
 
 def completed(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
     """Returns a stored recipe with the values that its methods ran with, for the keys that it was written without."""
-    credit, present = stored.get("credit"), flatten(stored)
+    credit = stored.get("credit")
+    present = flatten(stored)
     sections = method_sections(credit.get("method")) if isinstance(credit, dict) else {}
     prefixes = tuple(f"credit.{section}." for section in sections)
     absent = {key: change for key, change in CHANGES.items() if key.startswith(prefixes) and key not in present}

@@ -1,4 +1,4 @@
-"""Makes a checkpoint into a model that any engine loads."""
+"""Converts a run's checkpoint into a model that any inference engine can load."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,11 @@ from counterturn.learner.training.export import export_model
 
 
 def evaluated_table(name: str, overrides: Sequence[str], choice: str | None) -> Table:
-    """`name` may be a run's folder, whose recipe then has a checkpoint as its `model.path`."""
+    """Returns the table of the recipe to evaluate, with its overrides.
+
+    `name` may be a run's folder. Its `model.path` is then the checkpoint that `choice` names, by default the last, or
+    the final model of an `sft` run.
+    """
     built_in = choice is None and name in (path.stem for path in BUILT_IN.glob("*.toml"))
     if built_in or not is_run(Path(name)):
         require(choice is None, f"--checkpoint needs a run's folder in place of the recipe, and {name} is none.")
@@ -32,10 +36,10 @@ def evaluated_table(name: str, overrides: Sequence[str], choice: str | None) -> 
 
 
 def _chosen(run: RunFolder, choice: str) -> Path:
-    """`last`, `best` or a step."""
+    """Returns the folder of the checkpoint that `choice` names: `last`, `best` or a step."""
     steps = run.checkpoints.steps()
     require(steps, f"{run.path} holds no checkpoint.")
-    step = ({str(own): own for own in steps} | {"last": steps[-1], "best": run.best()}).get(choice)
+    step = ({str(saved): saved for saved in steps} | {"last": steps[-1], "best": run.best()}).get(choice)
     require(step or choice != "best", f"No checkpoint in {run.path} was evaluated, so none is the best.")
     require(step, f"{run.path} holds no checkpoint {choice!r}. Choose from: last, best, {', '.join(map(str, steps))}.")
     return run.checkpoints.folder(step or 0)
@@ -43,7 +47,10 @@ def _chosen(run: RunFolder, choice: str) -> Path:
 
 @contextmanager
 def as_model(recipe: Recipe, shared: bool) -> Iterator[Recipe]:
-    """Where `model.path` is a run's checkpoint, gives a recipe with a temporary model, `shared` in the run's folder."""
+    """Yields the recipe with a temporary exported model if `model.path` is a run's checkpoint, and otherwise as it is.
+
+    With `shared`, the model is written in the run's folder, which all nodes of a cluster can read.
+    """
     folder = Path(recipe.model.path)
     run = RunFolder(folder.parent.parent)
     steps = [step for step in run.checkpoints.steps() if run.checkpoints.folder(step) == folder]
@@ -52,12 +59,14 @@ def as_model(recipe: Recipe, shared: bool) -> Iterator[Recipe]:
         return
     run.checkpoints.verify(steps[0])
     table = run.usable({key: value for key, value in run.recipe().items() if key in ("model", "learner", "rollout")})
-    own = parse_recipe(table)
-    require(not (change := run.recorded_model().change(own.model.path)), f"{change} Its checkpoints need it as it was.")
-    options = PolicyOptions(lora_rank=own.learner.lora_rank, lora_alpha=own.learner.lora_alpha)
-    policy = Policy.load(own.model.path, "cpu", torch.float32, options)
+    stored = parse_recipe(table)
+    require(
+        not (change := run.recorded_model().change(stored.model.path)), f"{change} Its checkpoints need it as it was."
+    )
+    options = PolicyOptions(lora_rank=stored.learner.lora_rank, lora_alpha=stored.learner.lora_alpha)
+    policy = Policy.load(stored.model.path, "cpu", torch.float32, options)
     load_weights(policy, folder)
     with tempfile.TemporaryDirectory(prefix=".counterturn-", dir=run.path if shared else None) as path:
-        export_model(policy, Chat.load(own.model), Path(path))
+        export_model(policy, Chat.load(stored.model), Path(path))
         del policy
         yield replace(recipe, model=replace(recipe.model, path=path))

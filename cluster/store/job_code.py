@@ -1,4 +1,7 @@
-"""Ray unpacks a job's files in a new place each time. A run keeps a copy, so that its recipe's paths last."""
+"""Finds the files of a Ray job, and rewrites the paths to them in a recipe.
+
+Ray unpacks a job's files in a new place each time, so a run keeps a copy for its stored recipe to point to.
+"""
 
 import json
 import os
@@ -6,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-"""Ray sets it for the entry point of a job."""
+"""The environment variable that Ray sets for the entry point of a job."""
 
 
 def job_folder() -> Path | None:
-    """The working directory that was shipped with the job that this process is."""
+    """Returns the working directory that was uploaded with this process's Ray job, or None if there is none."""
     job = json.loads(os.environ.get(JOB_VARIABLE, "{}"))
     return Path.cwd() if job.get("runtime_env", {}).get("working_dir") else None
 
 
 def moved(value: Any, old: Path, new: Path) -> Any:
-    """A recipe's table, with the paths below `old` now below `new`."""
+    """Returns a recipe's table, or any value in it, with the paths under `old` moved under `new`."""
     if isinstance(value, dict):
-        return {key: moved(own, old, new) for key, own in value.items()}
+        return {key: moved(item, old, new) for key, item in value.items()}
     if isinstance(value, list):
-        return [moved(own, old, new) for own in value]
+        return [moved(item, old, new) for item in value]
     return value.replace(str(old), str(new)) if isinstance(value, str) else value

@@ -13,7 +13,7 @@ class ModelRecord:
 
     def __init__(self, checksums: dict[str, str] | None = None) -> None:
         self.checksums = checksums
-        """By each file's name. None until the model has first been read."""
+        """The checksums by file name, or None until the model has first been read."""
         self._stamps: dict[str, tuple[int, ...]] = {}
 
     def change(self, model: str) -> str:
@@ -41,7 +41,7 @@ class ModelRecord:
 
 def _local_files(model: str) -> dict[str, Path]:
     """Returns the files in the model's folder by name. Those of an adapter's base model have `base/` in front."""
-    from counterturn.learner.model.files import layers_of, settings_files  # Those who only read a run do without torch.
+    from counterturn.learner.model.files import layers_of, settings_files  # Here, since reading a run needs no torch.
 
     files = {}
     for depth, layer in enumerate(reversed(layers_of(model))):

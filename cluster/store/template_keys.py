@@ -27,7 +27,7 @@ def _remove_unread(section: Table, model: str) -> None:
     if arguments := section.get("template"):
         with suppress(InputError):  # A model that is gone is reported where it is needed.
             tokenizer = load_tokenizer(located_model(model))
-            section["template"] = {key: own for key, own in arguments.items() if _accepts(tokenizer, arguments, key)}
+            section["template"] = {key: arguments[key] for key in arguments if _accepts(tokenizer, arguments, key)}
 
 
 def _accepts(tokenizer: Any, arguments: Table, key: str) -> bool:

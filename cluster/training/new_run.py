@@ -1,4 +1,4 @@
-"""Fits a recipe to a run that is about to begin: its learning rate to the model, and its groups to the method."""
+"""Fits a new run's learning rate to its model, and checks its group size against its credit method."""
 
 import logging
 from dataclasses import replace
@@ -11,14 +11,19 @@ logger = logging.getLogger(__name__)
 
 TINY_WIDTH = 256
 RATE_BY_WIDTH = 0.005
-"""Adam moves a layer's output by about its rate times its width. This gives 9e-6 at 135M parameters and 1e-6 at 8B."""
+"""The learning rate times the model's hidden size, which is about how far Adam moves a layer's output. This value gives
+a rate of 9e-6 at 135M parameters and 1e-6 at 8B.
+"""
 FASTER = 10
 """The factor by which the usual rate is higher with LoRA, and again in supervised training."""
 OUTCOME_METHODS = {"grpo", "dr_grpo", "rloo", "length_penalty"}
 
 
 def with_fitted_rate(recipe: Recipe, supervised: bool = False) -> Recipe:
-    """Returns the recipe with a rate for its model, if it sets only `learner.tiny_lr` and the model is not tiny."""
+    """Returns the recipe with a learning rate for its model's size.
+
+    It changes only a recipe that sets `learner.tiny_lr` and not `learner.lr`, and only if the model is not tiny.
+    """
     learner = recipe.learner
     if learner.tiny_lr is None or (width := load_config(recipe.model.path).hidden_size) <= TINY_WIDTH:
         return recipe

@@ -1,4 +1,4 @@
-"""Lets the same command resume a run: it restores what the run began with, and says where an ended run goes on."""
+"""Lets the same command resume a run: it restores what the run began with, and reports where a stopped run resumes."""
 
 import errno
 import logging
@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 
 
 def as_begun(recipe: Recipe, run: RunFolder, supervised: bool = False) -> Recipe:
-    """Returns the recipe with the run's own defaults, rate and Hub commit. A new run gets today's."""
+    """Returns the recipe with the defaults, learning rate and Hub commit that the run began with.
+
+    A new run gets today's defaults, a learning rate that fits its model, and the model's current commit.
+    """
     if not run.has_begun():
         if not supervised:
             require_comparison(recipe)
@@ -50,7 +53,10 @@ def with_pinned_model(recipe: Recipe) -> Recipe:
 
 @contextmanager
 def explaining_ends(run: RunFolder) -> Iterator[None]:
-    """Says where a run will resume after a stop or a full disk, and ends a stopped one with the signal's exit code."""
+    """Handles a stop signal or a full disk during the block.
+
+    A stop logs where the run will resume, and exits with the signal's code. A full disk becomes a `RunError`.
+    """
     with stoppable() as request:
         try:
             yield
@@ -58,7 +64,7 @@ def explaining_ends(run: RunFolder) -> Iterator[None]:
             logger.info(f"Stopped after step {run.checkpoints.last()}. The same command goes on from there.")
             raise request.exit() from None
         except OSError as error:
-            code = getattr(error, "cause", error).errno  # Ray's copy of an actor's error has none.
+            code = getattr(error, "cause", error).errno  # Ray's wrapper of an actor's error has no errno.
             if code not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             raise RunError(f"Cannot write to {run.path}: {os.strerror(code)}. The last checkpoint is whole.") from error

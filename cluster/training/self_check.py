@@ -1,4 +1,4 @@
-"""Checks, after a weight update, that each replica computes what the learner does."""
+"""Checks, after a weight sync, that each replica computes the same log-probabilities as the learner."""
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from counterturn.envs.core.seeds import derive_seed
 from counterturn.learner.losses.policy import token_kl
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
-# A prompt is random tokens, after which a policy is unsure, so that its log-probabilities follow its weights.
-# It is longer than a block of vLLM's prefix cache.
+# A prompt is random tokens. A policy is unsure after them, so its log-probabilities are sensitive to its weights.
+# The prompt is longer than a block of vLLM's prefix cache.
 PROMPT_TOKENS = 160
 REPLY_TOKENS = 8
 REPEATS = 9
@@ -23,7 +23,7 @@ TOLERANCES = {torch.float32: (2e-4, 1e-2), torch.bfloat16: (0.2, 0.4)}
 """The least and the greatest tolerance. Between them it is `NOISE_FACTOR` times the gap that the first check finds."""
 NOISE_FACTOR = 3
 TOP_LOGPROBS = 8
-"""The temperature shows in how far the last of so many likeliest tokens lies below the first."""
+"""The number of top tokens to request. The temperature shows in how far the last lies below the first."""
 MOST_TEMPERATURE_ERROR = 0.15
 
 Sampler = Callable[[list[GenerationRequest]], Awaitable[list[list[GenerationOutput]]]]
@@ -34,9 +34,9 @@ Scorer = Callable[[list[TokenSequence]], Awaitable[list[list[float]]]]
 
 @dataclass(frozen=True)
 class Comparison:
-    """Each side's log-probabilities, as [replicas, prompts, positions, 3].
+    """The sampler's and the learner's log-probabilities of the same tokens, each as [replicas, prompts, positions, 3].
 
-    At each position they are of the sampled token, and of the first and the last of the sampler's likeliest.
+    The last axis holds the sampled token, the sampler's top token, and the last of its `TOP_LOGPROBS` top tokens.
     """
 
     sampler: NDArray[np.float64]
@@ -58,13 +58,13 @@ class Comparison:
 
         A policy that is sure of every token samples the same at any temperature, so `gaps` would not show it.
         """
-        sampler, learner = (own[..., 1] - own[..., 2] for own in (self.sampler, self.learner))
+        sampler, learner = (side[..., 1] - side[..., 2] for side in (self.sampler, self.learner))
         # Where the likeliest tokens are nearly tied, their distance is mostly rounding.
         errors: NDArray[np.float64] = np.median((learner - sampler) / np.maximum(sampler, 1), axis=(1, 2))
         return errors
 
     def kl(self) -> list[float]:
-        """Returns each token's estimate of the KL between sampler and learner."""
+        """Returns the estimate of the KL divergence between sampler and learner at each sampled token."""
         return token_kl(torch.from_numpy(self.learner), torch.from_numpy(self.sampler))[..., 0].flatten().tolist()
 
 
@@ -110,7 +110,7 @@ class SelfCheck:
 
         *seeds, last = (derive_seed(seed, repeat) for repeat in range(REPEATS))
         # The fixed prompt comes last, since the embedded engine caches only the latest prompt of an episode.
-        requests = [*(self._request(own, own) for own in seeds), self._request(self._seed, last)]
+        requests = [*(self._request(fresh, fresh) for fresh in seeds), self._request(self._seed, last)]
         found = await self._compare(requests, sample, score)
         for name, disagreement in zip(names, self._disagreements(found), strict=True):
             if disagreement:
@@ -124,7 +124,7 @@ class SelfCheck:
         return found
 
     def _disagreements(self, found: Comparison) -> Iterator[str]:
-        """Says for each replica what is out of tolerance, or nothing."""
+        """Yields for each replica a sentence on what is out of tolerance, or an empty string."""
         for gap, error in zip(found.gaps(), found.temperature_errors(), strict=True):
             if not gap <= self.tolerance:
                 yield (
@@ -149,15 +149,16 @@ class SelfCheck:
         )
 
     async def _compare(self, requests: list[GenerationRequest], sample: Sampler, score: Scorer) -> Comparison:
+        """Samples the requests on every replica, and has the learner score the same tokens."""
         replies = await sample(requests)
         texts, sampler = [], []
-        for own in replies:
-            for request, reply in zip(requests, own, strict=True):
+        for replica_replies in replies:
+            for request, reply in zip(requests, replica_replies, strict=True):
                 for position, (ids, logprobs) in enumerate(zip(reply.top_ids, reply.top_logprobs, strict=True)):
                     # These texts share their prefixes, so the learner's tree computes each reply once.
                     context = request.prompt + reply.ids[:position]
                     texts += [TokenSequence.of(context, [token]) for token in (reply.ids[position], ids[0], ids[-1])]
                     sampler += [reply.logprobs[position], logprobs[0], logprobs[-1]]
         shape = (len(replies), len(requests), -1, 3)
-        cached = [sum(reply.cached_tokens for reply in own) for own in replies]
+        cached = [sum(reply.cached_tokens for reply in replica_replies) for replica_replies in replies]
         return Comparison(np.reshape(sampler, shape), np.reshape(await score(texts), shape), cached)

@@ -1,4 +1,4 @@
-"""Supervised training on an environment's demonstrations or on transcripts, in this process."""
+"""Runs supervised fine-tuning (SFT) in this process, on an environment's demonstrations or on transcripts."""
 
 import logging
 import tempfile
@@ -43,42 +43,49 @@ from counterturn.learner.training.sft import imitate
 logger = logging.getLogger(__name__)
 
 CORPUS_STEPS = 50
-"""A tokenizer made from scratch is fitted to the episodes of so many steps."""
+"""A tokenizer that is made from scratch is fitted to the episodes of this many steps."""
 
 
-def _demonstrations(recipe: Recipe, stage: LocalEnvs) -> Callable[[int], list[Episode]]:
-    tasks = stage.shares(recipe.split, weighted=True)
+def _demonstrations(recipe: Recipe, envs: LocalEnvs) -> Callable[[int], list[Episode]]:
+    """Returns a function that gives a step's batch, which the environment's demonstrator generates."""
+    tasks = envs.shares(recipe.split, weighted=True)
     require(tasks, f"The environment has no task in env.split={recipe.split}.")
 
     def batch(step: int) -> list[Episode]:
         requests = training_requests(recipe, tasks, step)
-        groups = (demonstrate(stage, order, recipe.rollout.max_turns) for order in requests)
+        groups = (demonstrate(envs, request, recipe.rollout.max_turns) for request in requests)
         return [episode for group in groups for episode in group.episodes]
 
     return batch
 
 
 def _transcripts(recipe: Recipe, episodes: list[Episode]) -> Callable[[int], list[Episode]]:
+    """Returns a function that gives a step's batch from these episodes, shuffled anew in each epoch."""
     size = min(len(episodes), recipe.rollout.groups * recipe.rollout.group_size)
-    singly = replace(
+    one_per_group = replace(
         recipe, rollout=replace(recipe.rollout, groups=size), learner=replace(recipe.learner, minibatches=1)
     )
     return lambda step: [
-        episodes[order.task] for order in training_requests(singly, [MixtureComponent(range(len(episodes)))], step)
+        episodes[request.task]
+        for request in training_requests(one_per_group, [MixtureComponent(range(len(episodes)))], step)
     ]
 
 
-class _Imitation:
-    """Runs the steps of `sft` from its last checkpoint, and saves the last whole step before any stop or error."""
+class _SftLoop:
+    """Runs the steps of `sft` from its last checkpoint, and saves the last complete step at any stop or error."""
 
     def __init__(self, recipe: Recipe, run: RunFolder, optimizer: Optimizer, config: Any) -> None:
-        self._recipe, self._run, self._optimizer, self._config = recipe, run, optimizer, config
+        self._recipe = recipe
+        self._run = run
+        self._optimizer = optimizer
+        self._config = config
         self._step: int | None = run.checkpoints.last()
         """The step whose weights the model holds. None while an update is applied and recorded."""
 
     def train(self, add_gradient: Callable[[int], float], export: Callable[[], None]) -> None:
         """Trains to the last step, exports, and removes the checkpoints. `add_gradient` returns a step's loss."""
-        recipe, run = self._recipe, self._run
+        recipe = self._recipe
+        run = self._run
         if done := run.checkpoints.last():
             logger.info(f"Resuming after step {done} in {run.path}.")
             load_checkpoint(self._optimizer, run.checkpoints.folder(done))
@@ -121,10 +128,12 @@ class _Imitation:
 
 def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
     """Trains or resumes the supervised run in `out`, and returns its summary."""
-    began, run = time.perf_counter(), RunFolder(out)
+    began = time.perf_counter()
+    run = RunFolder(out)
     recipe = recipe if recipe.sft.scratch else as_begun(recipe, run, supervised=True)
     run.require_fit(recipe, "sft")
-    recipe, resumed = with_stored_schedule(recipe, run), run.checkpoints.last() > 0
+    recipe = with_stored_schedule(recipe, run)
+    resumed = run.checkpoints.last() > 0
     device = choose_device(recipe, "sft")
     require(
         not (recipe.sft.scratch and recipe.learner.lora), "sft.scratch trains every weight: set learner.lora_rank=0."
@@ -178,7 +187,7 @@ def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
 
         stack.enter_context(run.opened(recipe, "sft"))
         data.store(run.path, None, resumed)
-        _Imitation(recipe, run, optimizer, config).train(add_gradient, export)
+        _SftLoop(recipe, run, optimizer, config).train(add_gradient, export)
         draw_curves(run.lines(), ("loss",), run.curve)
     return {
         "steps": recipe.steps,

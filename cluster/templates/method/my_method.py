@@ -9,10 +9,12 @@ from counterturn.credit import Credit, Method, Scored
 
 @dataclass
 class MyMethod(Method):
+    """Lowers the advantage of each turn whose action repeats an earlier one in its episode."""
+
     weight: float = 0.5  # Each field is a key of the recipe: this one is credit.my_method.weight.
 
     def credit(self, scored: Scored) -> Credit:
-        """One advantage for each turn of the group, episode after episode. It is added to GRPO's."""
+        """Returns one advantage for each turn of the group, episode after episode. It is added to GRPO's."""
         repeats = []
         for episode in scored.group.episodes:
             said = [turn.message["content"] for turn in episode.turns]

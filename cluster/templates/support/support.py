@@ -10,13 +10,16 @@ from counterturn.envs.support import Support
 
 @dataclass
 class Shop(Support):
+    """The policy serves a simulated customer, with tools to look up and refund orders."""
+
     replay_safe = True  # These tools change nothing outside. Remove this line once yours do.
 
     def begin(self, scenario: dict[str, Any]) -> None:
-        """Each episode gets a shop of its own."""
+        """Creates the orders anew, so that each episode has a shop of its own."""
         self.orders = {number: {"days_ago": number % 50, "refunded": False} for number in range(100, 200)}
 
     def tools(self) -> list[Callable[..., Any]]:
+        """Returns the functions that the policy may call. It sees their signatures and docstrings."""
         return [self.look_up, self.refund]
 
     def look_up(self, order: int) -> dict[str, int]:
@@ -39,7 +42,10 @@ class Shop(Support):
         return "Refunded."
 
     def check(self, scenario: dict[str, Any]) -> float:
-        """Doing nothing passes where no refund is due. A rubric can also ask that the customer was told why."""
+        """Returns 1 if exactly the orders that were due a refund got one, and otherwise 0.
+
+        Doing nothing passes where no refund is due. A rubric can also ask that the customer was told why.
+        """
         due = re.findall(r"\d[\d.]*", str(scenario["refunds"]))  # JSON gives a list, and a CSV cell gives text.
         refunded = {number for number, order in self.orders.items() if order["refunded"]}
         return float(refunded == set(map(float, due)))

@@ -50,7 +50,7 @@ def test_a_built_in_recipe_passes_check_for_its_machine_and_is_stored_as_it_was_
     capacity = Capacity(is_cluster=True, cpus=64 * nodes, gpus=nodes * gpus, gpus_on_a_node=gpus) if nodes else None
     monkeypatch.setattr(check, "joined", lambda _: contextlib.nullcontext(capacity))
     monkeypatch.setattr(
-        importlib.util, "find_spec", lambda own, *more, real=importlib.util.find_spec: own == "vllm" or real(own, *more)
+        importlib.util, "find_spec", lambda mod, *more, real=importlib.util.find_spec: mod == "vllm" or real(mod, *more)
     )
     overrides = [f"{role}.model={stand_in}" for role in recipe.roles]
     overrides += [f"model.path={stand_in}"] * (name not in ("akinator", "demo", "starter"))
@@ -61,7 +61,7 @@ def test_a_built_in_recipe_passes_check_for_its_machine_and_is_stored_as_it_was_
         overrides.append(f"model.path={write_seeing_model(tmp_path, 'qwen3_vl', positions=32_768)}")
     overrides += [
         f"env.name={GAMES.with_name('talks.py')}:Interview",
-        f"env.roles={','.join(own[4:] for own in recipe.roles)}",
+        f"env.roles={','.join(role[4:] for role in recipe.roles)}",
     ] * name.endswith(("tau2", "usergym", "webarena"))
     overrides += ["env.columns=hair,job,city,pet,drink,hat,sport", "env.holdout=0.1"] * (name == "akinator-study")
     overrides += ["rollout.max_context=8192"] * (name == "colbench")  # SmolLM2's own.
@@ -76,7 +76,7 @@ def test_a_built_in_recipe_passes_check_for_its_machine_and_is_stored_as_it_was_
     plan = here("check", name, *overrides, "--json").json()
     assert (
         plan["warnings"] == []
-        and sum(own["actors"] * own["gpus"] for own in plan["placement"].values()) == nodes * gpus
+        and sum(pool["actors"] * pool["gpus"] for pool in plan["placement"].values()) == nodes * gpus
     )
     stored = tomli_w.dumps(recipe_table(recipe))
     assert parse_recipe(tomllib.loads(stored)) == recipe
@@ -97,7 +97,7 @@ def test_a_file_extends_a_recipe_and_its_paths_are_relative_to_it(tmp_path):
 @pytest.mark.parametrize(
     ("override", "words"),
     [
-        ("rollout.goups=2", ["Did you mean rollout.groups?"]),  # Fault 10
+        ("rollout.goups=2", ["Did you mean rollout.groups?"]),
         ("rolout.groups=2", ["Did you mean rollout.groups?"]),
         ("lr=0.1", ["Did you mean learner.lr?"]),
         ("env.candidate=8", ["Did you mean env.candidates?"]),
@@ -113,7 +113,7 @@ def test_a_file_extends_a_recipe_and_its_paths_are_relative_to_it(tmp_path):
         ("rollout=3", ["rollout is a section"]),
         ("steps", ["key=value"]),
         ("sampling.presence_penalty=1.5", ["presence_penalty", "the learner does not apply it"]),
-        ("sampling.top_k=2", ["top_k", "the learner does not apply it"]),  # Fault 2
+        ("sampling.top_k=2", ["top_k", "the learner does not apply it"]),
         ("env.data=gone.csv", ["gone.csv", "No such file"]),
         ("env.data=~nobody-here/t.csv", ["~nobody-here/t.csv", "No such file"]),
         ("env.name=~nobody-here/e.py:Game", ["~nobody-here/e.py"]),
@@ -151,7 +151,7 @@ def test_an_out_that_holds_something_else_is_left_alone(tmp_path, command, names
     assert contents(tmp_path) == before
 
 
-def test_fault_19_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
+def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
     assert importlib.util.find_spec("vllm") is None
     assert_refused(here("check", "demo", "rollout.engine=vllm"), "pip install '.[gpu]'")

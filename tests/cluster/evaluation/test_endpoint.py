@@ -70,7 +70,7 @@ def test_tools_images_sampling_and_the_key_reach_the_server(monkeypatch):
         result = evaluate(server, *keys).json()
     assert [result[key] for key in ("episodes", "tasks", "success", "turns", "model_tokens")] == [8, 8, 1, 2, 160]
     assert server.keys == {f"Bearer {SECRET}"}
-    request = max(server.requests, key=lambda own: len(own["messages"]))
+    request = max(server.requests, key=lambda sent: len(sent["messages"]))
     assert request.pop("messages")[1:] == [
         {"role": "assistant", "content": "", "tool_calls": [CALL]},
         {"role": "tool", "tool_call_id": "abc", "content": "There."},
@@ -240,4 +240,4 @@ def test_steps_that_never_return_leave_no_process_and_do_not_keep_the_command_fr
         keys = [f"model.url={server.url}", "model.name=served", "eval.episodes=2", "rollout.step_deadline=2"]
         result = forked("eval", recipe, *keys, "rollout.max_forfeited_share=1", "--json")
     assert result.json()["forfeited"] == 2
-    assert survivors([psutil.Process(own) for own in map(int, log.read_text().split()) if psutil.pid_exists(own)]) == []
+    assert survivors([psutil.Process(pid) for pid in map(int, log.read_text().split()) if psutil.pid_exists(pid)]) == []

@@ -74,7 +74,7 @@ class Cached(Quiz):
 
 def save(path, questions):
     path.parent.mkdir(exist_ok=True)
-    path.write_text("".join(json.dumps({"question": own}) + "\n" for own in questions))
+    path.write_text("".join(json.dumps({"question": question}) + "\n" for question in questions))
 
 
 TRAIN, TEST = [f"train {n}" for n in range(40)], [f"test {n}" for n in range(20)]

@@ -28,8 +28,8 @@ def placed(gpus, overrides, recipe="akinator", training=True, nodes=0):
     ],
 )
 def test_nccl_never_joins_two_processes_on_one_gpu(gpus, overrides, expected):
-    own = placed(gpus, overrides)
-    assert (own.shared, own.max_lag, own.needs["replicas"].gpus, own.transport, own.receivers) == expected
+    found = placed(gpus, overrides)
+    assert (found.shared, found.max_lag, found.needs["replicas"].gpus, found.transport, found.receivers) == expected
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_the_gpu_recipes_train_and_evaluate_on_one_gpu(recipe):
         (3, "rollout.engine=vllm rollout.tensor_parallel=4", "4 GPUs on one node, and the largest node has 3"),
     ],
 )
-def test_fault_14_a_plan_too_large_for_its_cluster_gets_both_numbers_unless_it_waits(gpus, overrides, message):
+def test_a_plan_too_large_for_its_cluster_gets_both_numbers_unless_it_waits(gpus, overrides, message):
     with pytest.raises(InputError, match=message):
         placed(gpus, overrides, nodes=2)
     assert placed(gpus, f"{overrides} cluster.wait=60", nodes=2).sizes["workers"] == 1
