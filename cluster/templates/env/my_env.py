@@ -8,24 +8,19 @@ from counterturn.envs import Environment, Message, Start, Step
 
 @dataclass
 class MyEnv(Environment):
-    """The policy has a few tries to guess one of four names. An instance runs one episode at a time."""
-
     tries: int = 3  # Each field is a key of the recipe: this one is env.tries.
 
     replay_safe = True  # Remove this if playing an episode twice would change anything outside.
 
     def task_count(self) -> int:
-        """Returns the number of tasks, which are numbered from 0."""
         return 400  # A tenth of the tasks are held out for evaluation.
 
     def reset(self, task: int, seed: int) -> Start:
-        """Starts an episode of a task, and returns the first messages that the policy sees."""
         self.secret, self.left = task % 4 + 1, self.tries
         rules = "I have picked one of P1 P2 P3 P4. Find it: each turn, write Answer: and its name."
         return Start([{"role": "user", "content": rules}])
 
     def step(self, action: Message) -> Step:
-        """Takes the policy's message, and returns the observation, the reward and whether the episode is over."""
         self.left -= 1
         named = re.findall(r"Answer: P([1-4])", action["content"])  # The policy may write anything.
         if named and int(named[-1]) == self.secret:
