@@ -37,13 +37,15 @@ def test_ray_starts_twice_in_one_process_and_prepares_its_workers_before_they_im
     program = (
         "import os, sys\n"
         "os.environ.pop('OMP_WAIT_POLICY', None)\n"
-        "from counterturn.cluster import plan, recipe, runtime\n"
+        "from counterturn.cluster.config.parse import load_recipe\n"
+        "from counterturn.cluster.planning.plan import make_plan\n"
+        "from counterturn.cluster.runtime.runtime import start_runtime\n"
         "seen = lambda: (os.environ['OMP_WAIT_POLICY'], 'torch' in sys.modules)\n"
-        "demo = plan.make_plan(recipe.load_recipe('demo'), training=False)\n"
+        "demo = make_plan(load_recipe('demo'), training=False)\n"
         "for _ in range(2):\n"
-        "    with runtime.start_runtime(demo) as own:\n"
+        "    with start_runtime(demo) as runtime:\n"
         "        import ray\n"
-        "        print(own.host.cores, *ray.get(ray.remote(seen).remote()))"
+        "        print(runtime.host.cores, *ray.get(ray.remote(seen).remote()))"
     )
     assert apart(command=[sys.executable, "-c", program]).out.splitlines() == ["1 PASSIVE False"] * 2
 
@@ -59,8 +61,25 @@ def test_a_start_that_ray_gives_up_on_is_a_message(tmp_path, monkeypatch):
         pytest.fail("It started.")
 
 
+def test_rays_private_names_are_replaced_only_while_it_starts(tmp_path, monkeypatch):
+    import ray
+
+    def current():
+        node, utils, services = ray._private.node.Node, ray._private.utils, ray._private.services
+        return [node.start_monitor, node.start_api_server, utils.get_dashboard_dependency_error, services.ConsolePopen]
+
+    before = current()
+    during = []
+    monkeypatch.setattr(ray, "init", lambda **_: during.extend(current()))
+    monkeypatch.setattr(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", True)  # As after a user's own import.
+    with local_ray(tmp_path):
+        assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
+        assert current() == before
+    assert [old is new for old, new in zip(before, during, strict=True)] == [False] * 3 + [sys.platform != "linux"]
+
+
 def test_two_ranks_and_two_of_each_pool_with_overlap(tmp_path):
-    """Fault 5 too: three groups on two ranks."""
+    """The three groups of a step do not divide evenly between the two ranks."""
     pools = ["learner.ranks=2", "rollout.replicas=2", "rollout.workers=2", "rollout.sandboxes=2", "rollout.max_lag=1"]
     method = f"credit.method=infopo,{GAMES}:TurnCounter"
     summary = forked("train", "demo", *SIZES, *pools, method, "steps=4", "--out", tmp_path, "--json").json()
@@ -116,13 +135,13 @@ def test_a_run_speaks_to_loopback_only_and_leaves_the_home_folder_alone(tmp_path
         pytest.skip("Needs strace, iproute2 and the right to make a namespace")
     home, trace = tmp_path / "home", tmp_path / "trace"
     home.mkdir()
-    plain = {name: own for name, own in os.environ.items() if not re.match("RAY_(?!worker_nice)|GLOO_|HF_|XDG_", name)}
+    plain = {name: os.environ[name] for name in os.environ if not re.match("RAY_(?!worker_nice)|GLOO_|HF_|XDG_", name)}
     tracer = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind", "-e", "signal=none", "-o", trace]
     arguments = ["train", "demo", *SMALL, "--out", tmp_path / "run", "--json"]
     apart(*arguments, command=NAMESPACE + tracer + COMMAND, env=plain | {"HOME": str(home)}).json()
 
     calls = re.findall(r'(?:connect|bind)\(.*?_port=htons\((\d+)\).*?"([\d.:a-f]+)"', trace.read_text())
-    addresses = {(getattr(own := ipaddress.ip_address(text), "ipv4_mapped", None) or own, port) for port, text in calls}
+    addresses = {(getattr(ip := ipaddress.ip_address(text), "ipv4_mapped", None) or ip, port) for port, text in calls}
     assert addresses
-    assert [own for own in addresses if not own[0].is_loopback or own[1] == "53"] == []
+    assert [(ip, port) for ip, port in addresses if not ip.is_loopback or port == "53"] == []
     assert [path for path in home.rglob("*") if "ray" in path.name] == []
