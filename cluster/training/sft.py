@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.console import displaying
+from counterturn.cluster.console import displaying, log_to_file
 from counterturn.cluster.evaluation.offline_credit import tokenize_transcripts
 from counterturn.cluster.evaluation.play import demonstrate
 from counterturn.cluster.monitoring.plots import draw_curves
@@ -142,7 +142,8 @@ def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
         logger.warning("sft keeps the whole model on one device, whatever learner.ranks and learner.cpu_offload say.")
     if recipe.credit_pipeline.guidance:
         logger.warning("sft teaches the actions alone, and not the guidance that credit.method asks for before them.")
-    with explaining_ends(run), ExitStack() as stack:
+    # The log is closed last, so that it also gets the message of a stop.
+    with ExitStack() as log, explaining_ends(run), ExitStack() as stack:
         with recording_reads() as reads:
             transcripts = read_transcripts(recipe.sft.data, scored=False) if recipe.sft.data else []
             if transcripts:
@@ -186,6 +187,7 @@ def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
                 export_model(policy, chat, folder, getattr(torch, recipe.sft.save_dtype))
 
         stack.enter_context(run.opened(recipe, "sft"))
+        log.enter_context(log_to_file(run.log))  # Only now, since a run that is refused must write nothing.
         data.store(run.path, None, resumed)
         _SftLoop(recipe, run, optimizer, config).train(add_gradient, export)
         draw_curves(run.lines(), ("loss",), run.curve)

@@ -8,8 +8,11 @@ import tomli_w
 
 from counterturn.cluster.checks import check
 from counterturn.cluster.config.loader import BUILT_IN
+from counterturn.cluster.config.overrides import as_arguments
 from counterturn.cluster.config.parse import load_recipe, parse_recipe, recipe_table
 from counterturn.cluster.planning.capacity import Capacity
+from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.credit import Constraints
 from counterturn.learner.model.scratch import TEMPLATE
 
 from support import alfworld
@@ -149,6 +152,33 @@ def test_an_out_that_holds_something_else_is_left_alone(tmp_path, command, names
     for out in (tmp_path, tmp_path / names[0], tmp_path / names[0] / "below"):
         assert_refused(here(command, "demo", "steps=1", "--out", out), str(out))
     assert contents(tmp_path) == before
+
+
+def test_a_folder_with_only_a_log_is_no_run_and_sft_appends_to_the_log(tmp_path):
+    run = RunFolder(tmp_path)
+    run.log.write_text("An earlier attempt.\n")
+    assert not run.has_begun()
+    assert_refused(here("status", tmp_path), "not a run's folder")
+    run.require_fit(load_recipe("demo"), "train")
+
+    here("sft", "demo", "steps=1", "rollout.groups=1", "rollout.group_size=1", "--out", tmp_path, "--json").json()
+    earlier, *lines = run.log.read_text().splitlines()
+    assert earlier == "An earlier attempt."
+    assert any(" INFO step 1/1  loss " in line for line in lines)
+
+
+def test_a_log_does_not_hide_a_folders_other_files(tmp_path):
+    for name in ("run.log", "notes.txt"):
+        (tmp_path / name).write_text("Mine.")
+    before = contents(tmp_path)
+    assert_refused(here("sft", "demo", "steps=1", "--out", tmp_path), "is not a run's folder")
+    assert contents(tmp_path) == before
+
+
+def test_a_public_class_keeps_the_name_under_which_runs_have_stored_it():
+    """`Constraints` is the one public class that a recipe can use as it is. If it moves, migrate stored recipes."""
+    recipe = load_recipe("demo", as_arguments({"credit.method": ["grpo", Constraints]}))
+    assert recipe_table(recipe)["credit"]["method"] == "grpo,counterturn.credit.constraints:Constraints"
 
 
 def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
