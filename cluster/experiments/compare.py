@@ -1,4 +1,4 @@
-"""Sets groups of runs beside a baseline: at equal steps, at equal tokens, and by the episodes that they need."""
+"""Compares groups of runs with a baseline: at equal steps, at equal tokens, and by the episodes they need."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,12 +15,13 @@ from counterturn.envs.core.errors import InputError, require, suggest
 
 Result = dict[str, Any]
 Cells = dict[str, list[RunHistory]]
-"""One group's runs by their stratum, in the order of their seeds."""
+"""One group's runs by stratum, in seed order."""
 
 NAMED_STEPS = 5
+"""A note lists at most this many missing steps."""
 CURVE_POINTS = 200
 REACH_POINTS = 1000
-"""At which a curve is looked at, over as many episodes as the baseline played."""
+"""How many points of a curve `_reach` tests, over as many episodes as the baseline played."""
 
 
 def compare(
@@ -31,47 +32,54 @@ def compare(
     lower_is_better: bool = False,
     finished_only: bool = False,
 ) -> Result:
-    """`groups` gives each label its runs, or its runs by stratum. The result is JSON data."""
-    folders = {label: own if isinstance(own, Mapping) else {"": own} for label, own in groups.items()}
+    """Compares each group of runs with the baseline on one metric, and returns what `compare --json` prints.
+
+    `groups` maps each label to its run folders, or to its run folders by stratum.
+    """
+    folders = {label: runs if isinstance(runs, Mapping) else {"": runs} for label, runs in groups.items()}
     notes: list[str] = []
     cells = {
-        label: {name: kept for name, runs in own.items() if (kept := _read(runs, metric, finished_only, notes))}
-        for label, own in folders.items()
+        label: {name: kept for name, runs in group.items() if (kept := _read(runs, metric, finished_only, notes))}
+        for label, group in folders.items()
     }
-    cells = {label: own for label, own in cells.items() if own}
+    cells = {label: group for label, group in cells.items() if group}
     if not cells:
-        runs = [run for own in folders.values() for runs in own.values() for run in runs]
+        runs = [run for group in folders.values() for runs in group.values() for run in runs]
         names = sorted({name for run in runs for line in read_lines(run) for name in line})
         hint = "" if metric in names or not names else f" {suggest(metric, names)}"
         raise InputError(f"No {'finished ' * finished_only}run has {metric} after step 0.{hint}")
     baseline = choose_baseline(folders, baseline)
     require(baseline in cells, f"No run of the baseline, {baseline}, is left to compare with. {' '.join(notes)}")
     cells = {baseline: cells[baseline]} | cells
-    strata = {name: [run for own in cells.values() for run in own.get(name, ())] for name in _strata(cells)}
+    strata = {name: [run for group in cells.values() for run in group.get(name, ())] for name in _strata(cells)}
     if metric.startswith("eval_"):
-        notes += [own for runs in strata.values() for own in _remarks_on_held_out(runs)]
-    notes += _remarks_on_groups(cells, baseline) + [own for runs in strata.values() for own in _gaps(runs, metric)]
+        notes += [note for runs in strata.values() for note in _remarks_on_held_out(runs)]
+    notes += _remarks_on_groups(cells, baseline) + [note for runs in strata.values() for note in _gaps(runs, metric)]
 
     budgets = {axis: _budgets(strata, axis, notes) for axis in ("steps", "tokens")}
     rows: dict[str, Result] = {
-        label: {"runs": {name: [str(run.folder) for run in runs] for name, runs in own.items()}}
-        for label, own in cells.items()
+        label: {"runs": {name: [str(run.folder) for run in runs] for name, runs in group.items()}}
+        for label, group in cells.items()
     }
     for axis, budget in budgets.items():
         views = _at_budget(cells, baseline, axis, budget) if budget else {}
         for label, row in rows.items():
             row[f"by_{axis}"] = views.get(label)
-    for label, own in cells.items():
+    for label, group in cells.items():
         sign = -1 if lower_is_better else 1
-        rows[label]["to_reach"] = budgets["steps"] and _reach(own, cells[baseline], budgets["steps"], sign)
-        rows[label]["curves"] = {name: {axis: _curve(runs, axis) for axis in AXES} for name, runs in own.items()}
+        rows[label]["to_reach"] = budgets["steps"] and _reach(group, cells[baseline], budgets["steps"], sign)
+        rows[label]["curves"] = {name: {axis: _curve(runs, axis) for axis in AXES} for name, runs in group.items()}
     return {"metric": metric, "baseline": baseline, "budgets": budgets, "groups": rows, "notes": notes}
 
 
 def _read(folders: Sequence[Path], metric: str, finished_only: bool, notes: list[str]) -> list[RunHistory]:
+    """Reads one usable run for each seed, in seed order, and adds a note on each run that has a problem.
+
+    Of several runs with the same seed, the longest is kept.
+    """
     by_seed: dict[int, RunHistory] = {}
-    traces = [read_trace(Path(folder), metric) for folder in folders]
-    for run in sorted(traces, key=lambda own: -own.spent["steps"].max(initial=0)):
+    histories = [read_trace(Path(folder), metric) for folder in folders]
+    for run in sorted(histories, key=lambda run: -run.spent["steps"].max(initial=0)):
         remarks = list(run.remarks)
         if not run.spent["steps"].any():
             remarks.append(f"has no {metric} after step 0, so it is left out")
@@ -84,25 +92,31 @@ def _read(folders: Sequence[Path], metric: str, finished_only: bool, notes: list
 
 
 def _strata(cells: Mapping[str, Cells]) -> list[str]:
-    return list(dict.fromkeys(name for own in cells.values() for name in own))
+    return list(dict.fromkeys(name for group in cells.values() for name in group))
 
 
 def _remarks_on_groups(cells: Mapping[str, Cells], baseline: str) -> list[str]:
-    notes, strata = [], _strata(cells)
-    for label, own in cells.items():
-        for name, runs in own.items():
-            seeds, where = [run.seed for run in runs], f" in {name}" * bool(name)
+    """Returns notes on groups that have one seed, other seeds than the baseline, or no run in some stratum."""
+    notes = []
+    strata = _strata(cells)
+    for label, group in cells.items():
+        for name, runs in group.items():
+            seeds = [run.seed for run in runs]
+            where = f" in {name}" * bool(name)
             if len(runs) == 1:
                 notes.append(f"{label} has one seed{where}, which gives no interval and no test.")
             elif name in cells[baseline] and seeds != [run.seed for run in cells[baseline][name]]:
                 notes.append(f"{label} has other seeds than the baseline{where}, so their runs are not paired.")
-        if absent := [name for name in strata if name not in own]:
+        if absent := [name for name in strata if name not in group]:
             notes.append(f"{label} has no run in {', '.join(absent)}. A difference is over the strata of both sides.")
     return notes
 
 
 def _remarks_on_held_out(runs: Sequence[RunHistory]) -> list[str]:
-    """Refuses runs with the same settings for their data and other held-out tasks, and names those set otherwise."""
+    """Returns a note on runs whose data settings give them other held-out tasks than the first run's.
+
+    Raises `InputError` if two runs have the same data settings and different held-out tasks.
+    """
     known = [run for run in runs if run.held_out]
     firsts: dict[str, RunHistory] = {}
     for run in known:
@@ -117,11 +131,13 @@ def _remarks_on_held_out(runs: Sequence[RunHistory]) -> list[str]:
 
 
 def _gaps(runs: Sequence[RunHistory], metric: str) -> list[str]:
-    notes, step = [], min(run.spent["steps"][-1] for run in runs)
+    """Returns notes on missing values that are interpolated, and on longer runs that are cut short."""
+    notes = []
+    step = min(run.spent["steps"][-1] for run in runs)
     steps = np.unique(np.concatenate([run.spent["steps"] for run in runs]))
     for run in runs:
-        own = run.spent["steps"]
-        if missing := [f"{gap:g}" for gap in np.setdiff1d(steps, own) if own[0] < gap < own[-1]]:
+        measured = run.spent["steps"]
+        if missing := [f"{gap:g}" for gap in np.setdiff1d(steps, measured) if measured[0] < gap < measured[-1]]:
             listed = ", ".join(missing[:NAMED_STEPS]) + ", …" * (len(missing) > NAMED_STEPS)
             notes.append(f"{run.folder} has no {metric} at step {listed}, so it is interpolated there.")
     shortest = [str(run.folder) for run in runs if run.spent["steps"][-1] == step]
@@ -131,7 +147,7 @@ def _gaps(runs: Sequence[RunHistory], metric: str) -> list[str]:
 
 
 def _budgets(strata: Mapping[str, Sequence[RunHistory]], axis: str, notes: list[str]) -> dict[str, float] | None:
-    """For each stratum, the most that all its runs reach."""
+    """Returns the most steps or tokens that all runs of each stratum reach, or None if the runs share no range."""
     budgets = {name: float(min(run.spent[axis][-1] for run in runs)) for name, runs in strata.items()}
     for name, runs in strata.items():
         for run in runs:
@@ -143,25 +159,29 @@ def _budgets(strata: Mapping[str, Sequence[RunHistory]], axis: str, notes: list[
 
 
 def _sample(runs: Sequence[RunHistory], axis: str, points: Values | float, sign: int = 1) -> Sample:
+    """Returns the runs' values at the given points of an axis, as [seeds, points]."""
     values = sign * np.array([run.at(axis, np.atleast_1d(points)) for run in runs])
-    return Sample(values, tuple(run.seed for run in runs), max(run.grain for run in runs))
+    return Sample(values, tuple(run.seed for run in runs), max(run.resolution for run in runs))
 
 
 def _numbers(estimate: Estimate) -> tuple[float, list[float] | None]:
+    """Returns a scalar estimate's value and interval. The interval is None if it cannot be computed."""
     interval = [estimate.low.item(), estimate.high.item()]
     return estimate.value.item(), None if math.isnan(interval[0]) else interval
 
 
 def _at_budget(cells: Mapping[str, Cells], baseline: str, axis: str, budget: Mapping[str, float]) -> dict[str, Result]:
+    """Returns each group's mean at the budget, its difference from the baseline, and Holm-corrected p-values."""
     samples = {
-        label: {name: _sample(runs, axis, budget[name]) for name, runs in own.items()} for label, own in cells.items()
+        label: {name: _sample(runs, axis, budget[name]) for name, runs in group.items()}
+        for label, group in cells.items()
     }
     rows: dict[str, Result] = {}
-    for label, own in samples.items():
+    for label, group in samples.items():
         row = rows[label] = dict.fromkeys(("difference", "difference_interval", "p", "p_holm", "significant"))
-        row["mean"], row["interval"] = _numbers(stats.mean(list(own.values())))
-        if label != baseline and (shared := [name for name in own if name in samples[baseline]]):
-            gap = stats.difference([own[name] for name in shared], [samples[baseline][name] for name in shared])
+        row["mean"], row["interval"] = _numbers(stats.mean(list(group.values())))
+        if label != baseline and (shared := [name for name in group if name in samples[baseline]]):
+            gap = stats.difference([group[name] for name in shared], [samples[baseline][name] for name in shared])
             row["difference"], row["difference_interval"] = _numbers(gap)
             row["p"] = gap.p.item() if row["difference_interval"] else None
     tested = [row for row in rows.values() if row["p"] is not None]
@@ -170,9 +190,9 @@ def _at_budget(cells: Mapping[str, Cells], baseline: str, axis: str, budget: Map
     return rows
 
 
-def _reach(own: Cells, baseline: Cells, steps: Mapping[str, float], sign: int) -> Result | None:
-    """Where the mean curve first meets the baseline's final value, and the range in which the seeds leave that open."""
-    shared = [name for name in own if name in baseline]
+def _reach(group: Cells, baseline: Cells, steps: Mapping[str, float], sign: int) -> Result | None:
+    """Finds after how many episodes the group's mean curve first meets the baseline's final value, with a range."""
+    shared = [name for name in group if name in baseline]
     played = {
         name: float(
             np.mean([np.interp(steps[name], run.spent["steps"], run.spent["episodes"]) for run in baseline[name]])
@@ -181,13 +201,13 @@ def _reach(own: Cells, baseline: Cells, steps: Mapping[str, float], sign: int) -
     }
     if not (shared and all(played.values())):
         return None
-    # Strata differ in length, so each is measured in shares of what its baseline played.
-    knots = [run.spent["episodes"] / played[name] for name in shared for run in own[name]]
+    # Strata differ in length, so episodes are counted as a share of those that the stratum's baseline played.
+    knots = [run.spent["episodes"] / played[name] for name in shared for run in group[name]]
     first, last = max(run[0] for run in knots), min(run[-1] for run in knots)
     shares = np.unique(np.concatenate([*knots, np.arange(0, last, 1 / REACH_POINTS)]))
     shares = shares[(first <= shares) & (shares <= last)]
     gap = stats.difference(
-        [_sample(own[name], "episodes", shares * played[name], sign) for name in shared],
+        [_sample(group[name], "episodes", shares * played[name], sign) for name in shared],
         [_sample(baseline[name], "steps", steps[name], sign) for name in shared],
     )
     whole = sum(played.values()) / len(shared)
@@ -196,19 +216,20 @@ def _reach(own: Cells, baseline: Cells, steps: Mapping[str, float], sign: int) -
         met = shares[values >= -1e-9]
         return float(met[0]) if len(met) else None
 
-    # Among so many points the seeds agree somewhere by chance, so the lower limit must also stay above.
+    # Among so many points the seeds agree somewhere by chance, so the lower limit must also stay above 0 from then on.
     from_here_on = np.minimum.accumulate(gap.low[::-1])[::-1]
-    share, ends = earliest(gap.value), [earliest(gap.high), earliest(from_here_on)]
+    share = earliest(gap.value)
+    ends = [earliest(gap.high), earliest(from_here_on)]
     return {
         "episodes": None if share is None else round(share * whole),
         "share": share,
-        "share_interval": None if own is baseline or np.isnan(gap.low).all() else ends,
+        "share_interval": None if group is baseline or np.isnan(gap.low).all() else ends,
         "baseline_episodes": round(whole),
     }
 
 
 def _curve(runs: Sequence[RunHistory], axis: str) -> Result:
-    """Over the range that all the runs cover."""
+    """Returns the runs' mean curve with its 95% band, over the range that all the runs cover."""
     points = np.unique(np.concatenate([run.spent[axis] for run in runs]))
     first, last = max(run.spent[axis][0] for run in runs), min(run.spent[axis][-1] for run in runs)
     points = points[(first <= points) & (points <= last)]

@@ -23,7 +23,10 @@ def draw_groups(
     stratum: str = "",
     colours: Mapping[str, str] | None = None,
 ) -> None:
-    """Each group's mean over seeds by steps, episodes or tokens, in its 95% band. The baseline is grey."""
+    """Draws each group's mean over seeds, with its 95% band, against steps, episodes or tokens.
+
+    `result` is what `compare` returns. The baseline is grey unless `colours` names a colour for it.
+    """
     extent: list[float] = []
     for index, (label, group) in enumerate(result["groups"].items(), -1):
         if stratum not in group["curves"]:
@@ -44,7 +47,7 @@ def draw_groups(
 
 
 def draw_comparison(result: Mapping[str, Any], path: Path) -> None:
-    """A row for each stratum, and a dotted line at the budget that the table is for."""
+    """Saves a figure with a row of plots for each stratum. A dotted line marks the budget that the table reports."""
     strata = list(dict.fromkeys(name for group in result["groups"].values() for name in group["curves"]))
     views = ("steps", "tokens") if result["budgets"]["tokens"] else ("steps",)
     figure = Figure(figsize=(9, 3.2 * len(strata) + 0.25 * len(result["groups"])), layout="constrained")
@@ -64,5 +67,5 @@ def draw_comparison(result: Mapping[str, Any], path: Path) -> None:
 
 
 def _literal(text: str) -> str:
-    """Matplotlib takes what stands between dollars for a formula."""
+    """Escapes dollar signs, since Matplotlib reads the text between two of them as a formula."""
     return text.replace("$", r"\$")

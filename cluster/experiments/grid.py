@@ -1,4 +1,4 @@
-"""The combinations of a sweep: each one's recipe, and the name of its folder."""
+"""Expands a sweep's `--over` arguments into a recipe and a folder name for each combination."""
 
 import hashlib
 import itertools
@@ -16,13 +16,14 @@ from counterturn.envs.core.errors import InputError, require
 
 MOST_RUNS = 1000
 LONGEST_NAME = 200
-"""File systems allow 255 bytes."""
+"""The most characters in a folder name. File systems allow 255 bytes."""
 QUOTED = r""""(?:[^"\\]|\\.)*"|'[^']*'"""
 
 
 def split_values(text: str) -> list[str]:
-    """At the commas that are outside quotes and brackets."""
-    values, depth = [""], 0
+    """Splits a list of values at the commas that are outside quotes and brackets."""
+    values = [""]
+    depth = 0
     for piece in re.findall(rf"(?<!\w)(?:{QUOTED})|.", text, re.DOTALL):
         depth += (piece in ("[", "{")) - (piece in ("]", "}"))
         if piece == "," and not depth:
@@ -34,6 +35,8 @@ def split_values(text: str) -> list[str]:
 
 
 def folder_name(chosen: Mapping[str, str]) -> str:
+    """Returns a safe folder name for a combination, whatever the order of its keys. A long name ends in a hash."""
+
     def safe(text: str) -> str:
         return quote(text[1:-1] if re.fullmatch(QUOTED, text) else text, safe="+", errors="surrogateescape")
 
@@ -45,7 +48,7 @@ def folder_name(chosen: Mapping[str, str]) -> str:
 
 @contextmanager
 def naming(run: str) -> Iterator[None]:
-    """Says which combination a mistake is in."""
+    """Adds the combination's name to any `InputError` that the block raises."""
     try:
         yield
     except InputError as error:
@@ -53,8 +56,12 @@ def naming(run: str) -> Iterator[None]:
 
 
 def combinations(name: str, overrides: Sequence[str], over: Sequence[str]) -> dict[str, Recipe]:
-    """By folder, in the queue's order. A method's keys go only to the runs that use that method."""
-    base, axes = read_recipe(name), _axes(over, overrides)
+    """Returns each combination's recipe by its folder name, in the order of training.
+
+    A credit method's keys go only to the runs that use that method, so the other runs are not repeated for them.
+    """
+    base = read_recipe(name)
+    axes = _axes(over, overrides)
     choices = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     methods = [_methods(with_overrides(base, [*overrides, *_arguments(chosen)])) for chosen in choices]
     swept = set().union(*methods)
@@ -62,20 +69,20 @@ def combinations(name: str, overrides: Sequence[str], over: Sequence[str]) -> di
     recipes: dict[str, Recipe] = {}
     folders: dict[str, str] = {}
     for chosen, used in zip(choices, methods, strict=True):
-        idle = tuple(f"credit.{section}." for section in swept - used)
-        own = {key: value for key, value in chosen.items() if not key.startswith(idle)}
-        fixed = [argument for argument in overrides if not argument.strip().startswith(idle)]
-        folder = folder_name(own)
+        unused = tuple(f"credit.{section}." for section in swept - used)
+        applicable = {key: value for key, value in chosen.items() if not key.startswith(unused)}
+        fixed = [argument for argument in overrides if not argument.strip().startswith(unused)]
+        folder = folder_name(applicable)
         if folder not in recipes:
             with naming(folder):
-                recipes[folder] = parse_recipe(with_overrides(base, [*fixed, *_arguments(own)]))
+                recipes[folder] = parse_recipe(with_overrides(base, [*fixed, *_arguments(applicable)]))
             twin = folders.setdefault(json.dumps(recipe_table(recipes[folder]), sort_keys=True), folder)
             require(twin == folder, f"{twin} and {folder} would be the same run. Leave one out.")
     return recipes
 
 
 def _axes(over: Sequence[str], overrides: Sequence[str]) -> dict[str, list[str]]:
-    """The seed comes first, and so varies slowest."""
+    """Parses the `--over` arguments into each key's values. The seed comes first, so that it varies slowest."""
     axes: dict[str, list[str]] = {}
     fixed = {argument.partition("=")[0].strip() for argument in overrides}
     for argument in over:
@@ -96,5 +103,6 @@ def _arguments(chosen: Mapping[str, str]) -> list[str]:
 
 
 def _methods(table: Table) -> set[str]:
+    """Returns the section names of the credit methods that a recipe's table uses."""
     credit = table.get("credit")
     return set(method_sections(credit.get("method", "grpo") if isinstance(credit, dict) else "grpo"))

@@ -12,15 +12,19 @@ from counterturn.envs.core.errors import require, suggest
 
 Settings = Mapping[str, Any]
 Groups = dict[str, dict[str, list[Path]]]
-"""Runs by their group's label, and then by their stratum's."""
+"""Run folders by group label, and then by stratum label."""
 
 INCIDENTAL = ("steps", "deadline", "eval.every", "checkpoint.*", "cluster.*", "metrics.*")
-"""These set groups apart only where nothing else does, not even the seed."""
+"""These keys separate groups only if two runs would otherwise be the same, including their seed."""
 STRATA = ("env.*",)
 
 
 def group_runs(folders: Sequence[Path], strata: Sequence[str] = STRATA) -> Groups:
-    """The keys that match `strata`, and those that follow from them, make strata, unless no other key differs."""
+    """Sorts run folders into groups, which are compared, and strata, which are averaged over.
+
+    The keys that match `strata`, and the keys that they determine, define the strata. The other keys that differ define
+    the groups. If there are no others, the strata become the groups.
+    """
     runs = _with_unset([read_settings(folder) for folder in folders])
     keys = sorted(set().union(*runs) - {"seed"}, key=lambda key: (key not in ("credit.method", "env.name"), key))
     for pattern in strata:
@@ -40,16 +44,19 @@ def group_runs(folders: Sequence[Path], strata: Sequence[str] = STRATA) -> Group
 
 
 def choose_baseline(labels: Iterable[str], wanted: str | None) -> str:
-    """By its label, or by enough of the label's settings or values. By default GRPO's, or else the first."""
+    """Returns the label that `wanted` names, either in full or by enough of its settings or values.
+
+    The default is GRPO's group, or else the first.
+    """
     labels = list(labels)
 
     def named(text: str) -> list[str]:
         exact = [label for label in labels if label == text]
         words = {
-            label: {own for part in label.split(" ") for own in (part, part.partition("=")[2])} for label in labels
+            label: {word for part in label.split(" ") for word in (part, part.partition("=")[2])} for label in labels
         }
         pieces = ({*text.split()}, {*text.split(",")})
-        return exact or [label for label in labels if any(own <= words[label] for own in pieces)]
+        return exact or [label for label in labels if any(piece <= words[label] for piece in pieces)]
 
     if wanted is None:
         return (named("grpo") or labels)[0]
@@ -62,7 +69,7 @@ def choose_baseline(labels: Iterable[str], wanted: str | None) -> str:
 
 
 def _with_unset(runs: Sequence[Settings]) -> list[Settings]:
-    """With the keys that only others set, unless those belong to another method or another environment."""
+    """Fills in "unset" for keys that only other runs set, unless they belong to another method or environment."""
     keys = {(key, run.get("env.name") if key.startswith("env.") else None) for run in runs for key in run}
 
     def applies(key: str, environment: str | None, run: Settings) -> bool:
@@ -74,7 +81,7 @@ def _with_unset(runs: Sequence[Settings]) -> list[Settings]:
 
 
 def _follows(key: str, others: Sequence[str], runs: Sequence[Settings]) -> bool:
-    """Whether runs that agree in the others agree in it."""
+    """Returns whether the other keys determine `key`: runs that agree in all of them also agree in it."""
     seen: dict[tuple[str, ...], str] = {}
     return all(
         seen.setdefault(tuple(_shown(run, other) for other in others), _shown(run, key)) == _shown(run, key)

@@ -1,4 +1,4 @@
-"""What a comparison reads of a run: its settings, and one metric against what had been spent."""
+"""Reads what a comparison needs from a run: its settings, and one metric against steps, episodes and tokens."""
 
 import math
 from collections.abc import Iterable
@@ -23,27 +23,30 @@ DATA_KEYS = ("env.*", "eval.data", "eval.split")
 
 @dataclass(frozen=True)
 class RunHistory:
+    """One run's values of one metric, with the steps, episodes and tokens that it had spent at each."""
+
     folder: Path
     seed: int
     spent: dict[str, Values]
-    """By each of `AXES`: the sum so far, at each value."""
+    """For each of `AXES`, the running total at each of `values`."""
     values: Values
-    grain: float
-    """For a share of successes, what one episode changes."""
+    resolution: float
+    """How much one episode changes a success rate. It is 0 for other metrics."""
     finished: bool
     remarks: list[str]
+    """Problems with the run, each worded to follow its folder's name in a note."""
     held_out: str = ""
     """A digest of its held-out tasks. A run of an earlier release has none."""
     data_settings: str = ""
     """The keys that choose its held-out tasks, with their values."""
 
     def at(self, axis: str, points: Values) -> Values:
-        """On the straight line between the two nearest values."""
+        """Returns the metric at the given points of an axis, by linear interpolation."""
         return np.interp(points, self.spent[axis], self.values)
 
 
 def find_runs(paths: Iterable[Path]) -> list[Path]:
-    """A folder of runs, such as a sweep's, stands for them."""
+    """Returns each run folder once. A path may be a run, or a folder of runs such as a sweep's."""
     found: dict[Path, Path] = {}
     for path in paths:
         runs = [path] if is_run(path) else sorted(filter(is_run, path.glob("*/")))
@@ -53,7 +56,10 @@ def find_runs(paths: Iterable[Path]) -> list[Path]:
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    """The recipe by dotted keys. A job keeps its code in its run, which must not set it apart from the others."""
+    """Returns a run's recipe by dotted keys, with paths inside the run's folder made relative.
+
+    A job keeps a copy of its code in its run's folder, and that path must not put the run in a separate group.
+    """
     run = RunFolder(folder)
     require(is_run(folder), f"{folder} is not a run's folder.")
     settings = {
@@ -66,6 +72,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 
 def read_lines(folder: Path) -> list[MetricsRow]:
+    """Returns the lines of a run's `metrics.jsonl`, and raises `InputError` unless their steps increase."""
     lines = RunFolder(folder).lines()
     rising = all(one["step"] < other["step"] for one, other in pairwise(lines))
     require(rising, f"Each line of {folder / 'metrics.jsonl'} must have a step above the last one's.")
@@ -73,19 +80,23 @@ def read_lines(folder: Path) -> list[MetricsRow]:
 
 
 def read_trace(folder: Path, metric: str) -> RunHistory:
-    settings, lines = read_settings(folder), read_lines(folder)
+    """Reads a run's history of one metric, and remarks on an unfinished run or on failed episodes."""
+    settings = read_settings(folder)
+    lines = read_lines(folder)
     measured = np.array([_is_number(line.get(metric)) for line in lines], bool)
-    kept = [line for line, own in zip(lines, measured, strict=True) if own]
+    kept = [line for line, has_value in zip(lines, measured, strict=True) if has_value]
     spent = {"steps": np.array([line["step"] for line in kept], float)}
     for axis, keys in COSTS.items():
         costs = [sum(line[key] for key in keys if _is_number(line.get(key))) for line in lines]
         spent[axis] = np.cumsum(costs, dtype=float)[measured]
 
-    done, prefix = lines[-1]["step"] if lines else 0, "eval_" * metric.startswith("eval_")
-    planned, last = int(settings.get("steps") or done), kept[-1] if kept else {}
+    done = lines[-1]["step"] if lines else 0
+    prefix = "eval_" * metric.startswith("eval_")
+    planned = int(settings.get("steps") or done)
+    last = kept[-1] if kept else {}
     remarks = [f"is unfinished, at step {done} of {planned}"] * (done < planned)
     played, failed = (last.get(prefix + key) for key in ("episodes", "failed_episodes"))
-    played, failed = (own if _is_number(own) else 0 for own in (played, failed))
+    played, failed = (count if _is_number(count) else 0 for count in (played, failed))
     if failed and played and metric.endswith("success"):
         remarks.append(f"has {failed} of {played} episodes that failed, and count as no success, in its last {metric}")
     elif failed and (scored := played - failed):
@@ -97,11 +108,11 @@ def read_trace(folder: Path, metric: str) -> RunHistory:
         values=np.array(
             [success_of(line, prefix) if metric == f"{prefix}success" else line[metric] for line in kept], float
         ),
-        grain=1 / played if played and metric.endswith("success") else 0,
+        resolution=1 / played if played and metric.endswith("success") else 0,
         finished=done >= planned,
         remarks=remarks,
         held_out=_held_out(folder),
-        data_settings=repr(sorted(own for own in settings.items() if matches(own[0], DATA_KEYS))),
+        data_settings=repr(sorted((key, value) for key, value in settings.items() if matches(key, DATA_KEYS))),
     )
 
 
@@ -111,4 +122,5 @@ def _held_out(folder: Path) -> str:
 
 
 def _is_number(value: Any) -> TypeGuard[float]:
+    """Returns whether a value is a finite number."""
     return isinstance(value, int | float) and abs(value) < math.inf

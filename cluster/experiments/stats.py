@@ -1,99 +1,98 @@
-"""95% intervals and tests over seeds, by a stratified bootstrap that stays honest with few of them.
+"""Gives 95% intervals and p-values over seeds, by Student's t test and Welch's.
 
-Percentiles of resampled means never leave the range of the seeds, which for three holds the truth 75% of the time.
-So the resamples give the standard error alone, and Student's t says how many of those an interval needs.
+Every estimate here is a sum of independent sample means. With one term that is a one-sample or paired t test, with
+two it is Welch's test, and strata add more terms. `scipy.stats.ttest_*` take at most two samples and have no floor
+for the variance, so this module adds up the variances itself and takes only the t distribution from SciPy.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtr, stdtrit
+from scipy import stats
 
 Values = NDArray[np.float64]
 
 ALPHA = 0.05
-RESAMPLES = 20_000
 LEAST_VARIANCE = 1e-24
-"""Below it, seeds differ by rounding alone."""
+"""Below this variance, seeds differ only by rounding."""
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One group's runs in one stratum."""
+    """The values of one group's runs in one stratum, a row for each seed."""
 
     values: Values
-    """[seeds, ...]. Each place in the later axes is a question of its own."""
+    """[seeds, ...]. Each position along the later axes, such as a point of a curve, is tested separately."""
     seeds: tuple[int, ...]
-    grain: float = 0.0
-    """The least step between two values, such as one episode's share. Seeds that agree do so only to within it."""
+    resolution: float = 0.0
+    """The smallest step between two values, such as one episode's share of a success rate.
+
+    It sets a floor for the variance, since seeds with equal values agree only to within one step.
+    """
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """All but `value` are NaN where a stratum has one seed."""
+    """A value with its 95% interval and p-value. All but `value` are NaN if a stratum has only one seed."""
 
     value: Values
     low: Values
     high: Values
     p: Values
-    """Two-sided, against a true value of 0."""
+    """The two-sided p-value against a true value of 0."""
 
 
 def mean(strata: Sequence[Sample]) -> Estimate:
-    """Estimates the mean over the strata, which count alike however many seeds each has.
+    """Estimates a group's mean over its strata, which have equal weight however many seeds each has.
 
-    Where all strata have the same seeds, a seed's runs are drawn together, since its luck may carry between them.
+    If all strata have the same seeds, each seed's runs count as one observation, since they may be correlated.
     """
-    if len({own.seeds for own in strata}) == 1:
-        summed = np.sum([own.values for own in strata], axis=0)
-        return _estimate([(summed, math.hypot(*(own.grain for own in strata)))], len(strata))
-    return _estimate([(own.values, own.grain) for own in strata], len(strata))
+    if len({sample.seeds for sample in strata}) == 1:
+        summed = np.sum([sample.values for sample in strata], axis=0)
+        resolution = math.hypot(*(sample.resolution for sample in strata))
+        return _t_test([Sample(summed, strata[0].seeds, resolution)], len(strata))
+    return _t_test(strata, len(strata))
 
 
 def difference(strata: Sequence[Sample], baseline: Sequence[Sample]) -> Estimate:
-    """Where both sides have the same seeds, a seed's two runs are drawn together, and what they share cancels."""
+    """Estimates a group's mean minus the baseline's, over strata of equal weight.
+
+    In a stratum where both sides have the same seeds, the runs are paired by seed, which cancels what they share.
+    """
     terms = []
-    for own, other in zip(strata, baseline, strict=True):
-        if own.seeds == other.seeds:
-            terms.append((own.values - other.values, float(np.hypot(own.grain, other.grain))))
+    for group, base in zip(strata, baseline, strict=True):
+        if group.seeds == base.seeds:
+            terms.append(Sample(group.values - base.values, group.seeds, math.hypot(group.resolution, base.resolution)))
         else:
-            terms += [(own.values, own.grain), (-other.values, other.grain)]
-    return _estimate(terms, len(strata))
+            terms += [group, Sample(-base.values, base.seeds, base.resolution)]
+    return _t_test(terms, len(strata))
 
 
 def holm(p: Values) -> Values:
-    """Corrects the p-values along the first axis for their number."""
+    """Applies Holm's correction for multiple comparisons to p-values of shape [comparisons, ...]."""
     order = np.argsort(p, axis=0)
     factors = np.arange(len(p), 0, -1).reshape(-1, *[1] * (p.ndim - 1))
     rising = np.maximum.accumulate(np.take_along_axis(p, order, 0) * factors).clip(max=1)
     return np.take_along_axis(rising, np.argsort(order, axis=0), 0)
 
 
-@functools.cache
-def _resampled(count: int) -> Values:
-    """The covariance of the seeds' weights over the resamples. Drawing one fewer than there are takes away the bias."""
-    draws = np.random.default_rng(count).multinomial(count - 1, np.full(count, 1 / count), RESAMPLES)
-    return np.cov(draws.T / (count - 1), dtype=np.float64)
+def _variance_of_mean(sample: Sample) -> Values:
+    """Returns the squared standard error, counting at least the variance of rounding to the sample's resolution."""
+    variance = np.maximum(sample.values.var(0, ddof=1), sample.resolution**2 / 12)
+    return np.asarray(np.maximum(variance / len(sample.values), LEAST_VARIANCE))
 
 
-def _variance_of_mean(values: Values, grain: float) -> Values:
-    centred = values - values.mean(0)
-    variance = (centred * np.tensordot(_resampled(len(values)), centred, 1)).sum(0)
-    return np.asarray(np.maximum(variance, max(grain**2 / 12 / len(values), LEAST_VARIANCE)))
-
-
-def _estimate(terms: Sequence[tuple[Values, float]], strata: int) -> Estimate:
-    """Of the sum of the terms' means over `strata`. The terms are resampled apart, so their variances add."""
-    value = np.asarray(sum(values.mean(0) for values, _ in terms)) / strata
-    if any(len(values) < 2 for values, _ in terms):
+def _t_test(terms: Sequence[Sample], strata: int) -> Estimate:
+    """Tests the sum of independent samples' means, divided by `strata`, with Welch's degrees of freedom."""
+    value = np.asarray(sum(term.values.mean(0) for term in terms)) / strata
+    if any(len(term.values) < 2 for term in terms):
         return Estimate(value, *[np.full_like(value, np.nan)] * 3)
-    parts = [(_variance_of_mean(values, grain), len(values) - 1) for values, grain in terms]
-    variance = sum(own for own, _ in parts)
-    freedom = 1 / sum((own / variance) ** 2 / degrees for own, degrees in parts)  # Satterthwaite's.
+    parts = [(_variance_of_mean(term), len(term.values) - 1) for term in terms]
+    variance = sum(part for part, _ in parts)
+    freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)  # The Welch-Satterthwaite equation.
     error = np.sqrt(variance) / strata
-    half = stdtrit(freedom, 1 - ALPHA / 2) * error
-    return Estimate(value, value - half, value + half, 2 * stdtr(freedom, -np.abs(value) / error))
+    low, high = stats.t.interval(1 - ALPHA, freedom, loc=value, scale=error)
+    return Estimate(value, low, high, 2 * stats.t.sf(np.abs(value) / error, freedom))

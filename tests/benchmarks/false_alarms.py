@@ -1,4 +1,4 @@
-"""How often `compare` tells apart groups that are drawn from one distribution, and how often ones that are not."""
+"""Measures how often `compare` reports a difference where there is none, and how often it finds a real one."""
 
 import argparse
 import json
@@ -27,6 +27,7 @@ CASES = {
 
 
 def percentile_alarms(seeds, studies):
+    """Returns the false-alarm rate of a plain percentile bootstrap, for contrast."""
     rng = np.random.default_rng(1)
     values, weights = (
         rng.normal(size=(2, seeds, studies)),
@@ -40,8 +41,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
     studies = 10 if parser.parse_args().toy else STUDIES
-    shares = {name: {own: alarms(own, studies=studies, **case) for own in SEEDS} for name, case in CASES.items()}
-    shares["percentile bootstrap, 2 groups"] = {own: percentile_alarms(own, studies // 5) for own in SEEDS}
+    shares = {name: {n: alarms(n, studies=studies, **case) for n in SEEDS} for name, case in CASES.items()}
+    shares["percentile bootstrap, 2 groups"] = {n: percentile_alarms(n, studies // 5) for n in SEEDS}
     for name, row in shares.items():
-        print(f"{name:<38}", *(f"{own:7.1%}" for own in row.values()))
+        print(f"{name:<38}", *(f"{share:7.1%}" for share in row.values()))
     print(json.dumps(shares))

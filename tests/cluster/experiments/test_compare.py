@@ -1,3 +1,5 @@
+"""`compare`: its tests over seeds, its grouping of runs, its notes and its plots."""
+
 import json
 import sys
 from pathlib import Path
@@ -54,7 +56,7 @@ def test_a_real_difference_is_found_whatever_the_seeds_share():
 
 def test_seeds_that_agree_by_the_coarseness_of_an_evaluation_raise_no_alarm():
     wins = np.random.default_rng(0).binomial(16, 0.8, (2, 2, 10_000)) / 16
-    coarse, exact = (difference(*([Sample(own, (1, 2), grain)] for own in wins)).p for grain in (1 / 16, 0))
+    coarse, exact = (difference(*([Sample(side, (1, 2), step)] for side in wins)).p for step in (1 / 16, 0))
     assert np.mean(coarse < 0.05) < 0.05 < np.mean(exact < 0.05)
 
 
@@ -65,22 +67,22 @@ def test_false_alarms_from_run_folders(tmp_path):
     for label, runs in groups.items():
         for seed in range(3):
             runs.append(write_run(tmp_path / f"{label}{seed}", [0, 0], f"seed={seed}", every=1))
-            values = {f"m{index}": own for index, own in enumerate(luck[seed] + rng.normal(size=studies))}
+            values = {f"m{index}": value for index, value in enumerate(luck[seed] + rng.normal(size=studies))}
             (runs[-1] / "metrics.jsonl").write_text(json.dumps({"step": 1, "sampled_tokens": 9} | values) + "\n")
     found = [compare(groups, f"m{index}")["groups"]["b"]["by_steps"]["significant"] for index in range(studies)]
     assert 0.02 < np.mean(found) < 0.08
 
 
-def test_one_stratum_agrees_with_students_tests():
+def test_one_stratum_gives_scipys_t_paired_t_and_welch_tests():
     a, b = np.random.default_rng(0).normal(size=(2, 5)) * [[1], [3]]
     seeds = (1, 2, 3, 4, 5)
-    for own, reference in (
+    for estimate, reference in (
         (mean([Sample(a, seeds)]), stats.ttest_1samp(a, 0)),
         (difference([Sample(a, seeds)], [Sample(b, seeds)]), stats.ttest_rel(a, b)),
         (difference([Sample(a, seeds)], [Sample(b[:3], seeds[:3])]), stats.ttest_ind(a, b[:3], equal_var=False)),
     ):
-        low, high = reference.confidence_interval()
-        assert (own.high - own.low, own.p) == pytest.approx((high - low, reference.pvalue), rel=0.02)
+        expected = (*reference.confidence_interval(), reference.pvalue)
+        assert (estimate.low, estimate.high, estimate.p) == pytest.approx(expected, rel=1e-9)
 
 
 def test_holm_steps_down():
@@ -147,7 +149,7 @@ def test_environments_are_strata_with_their_own_budgets_and_equal_weights(tmp_pa
 def test_groups_are_named_by_what_differs(runs, labels, tmp_path):
     folders = [tmp_path / str(index) for index in range(len(runs))]
     for folder, settings in zip(folders, runs, strict=True):
-        write_run(folder, [0, 1], *(own.replace("RUN", str(folder)) for own in settings))
+        write_run(folder, [0, 1], *(key.replace("RUN", str(folder)) for key in settings))
     assert list(group_runs(folders)) == labels
 
 
@@ -226,9 +228,19 @@ def test_each_reader_of_a_run_names_a_line_of_metrics_that_has_no_step(command, 
 
 
 def test_stored_runs_are_compared_without_torch_or_ray():
-    script = (
-        "import sys; sys.modules.update(torch=None, ray=None); from counterturn.cluster.cli.main import main; main()"
-    )
+    # scipy.stats fails on a None in `sys.modules`, which is how other tests hide a package.
+    script = """
+import sys
+
+class Absent:
+    def find_spec(self, name, *_):
+        if name in ("torch", "ray"):
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, Absent())
+from counterturn.cluster.cli.main import main
+main()
+"""
     stored = Path(__file__).parents[2] / "stored"
     result = apart("compare", stored, "--metric", "reward", "--json", command=[sys.executable, "-c", script])
     assert all(group["by_steps"]["mean"] is not None for group in result.json()["groups"].values())

@@ -1,3 +1,5 @@
+"""`sweep`: its combinations, its folders, and how it resumes, fails and stops."""
+
 import json
 import os
 import signal
@@ -37,7 +39,7 @@ def test_a_sweep_trains_what_train_would_and_later_only_what_is_new(tmp_path, mo
     assert states(sweep(out, "--over", "seed=1,2")) == {"seed=1": "trained", "seed=2": "trained"}
     here("train", "demo", *TINY, "seed=2", "--out", tmp_path / "alone", "--debug", "--json").json()
     assert untimed(out / "seed=2") == untimed(tmp_path / "alone") != untimed(out / "seed=1")
-    assert all(own.equal(weights(tmp_path / "alone")[name]) for name, own in weights(out / "seed=2").items())
+    assert all(tensor.equal(weights(tmp_path / "alone")[name]) for name, tensor in weights(out / "seed=2").items())
     (group,) = here("compare", out, "--json").json()["groups"].values()
     assert group["by_tokens"]["interval"] and len(group["runs"][""]) == 2
 
@@ -59,6 +61,7 @@ def test_a_failed_run_does_not_stop_the_others(tmp_path):
     result = sweep(tmp_path, "--over", "env.trouble=raise,none")
     assert result.code == 1 and states(result) == {"env.trouble=raise": "failed", "env.trouble=none": "trained"}
     assert "fell over" in json.loads(result.out)["runs"][0]["error"]
+    assert f"Error: {json.loads(result.out)['runs'][0]['error']}" in result.err
 
 
 def test_runs_that_others_hold_are_passed_over(tmp_path):
