@@ -1,14 +1,14 @@
-"""`train`, `eval` and `credit` as Python functions. Each imports torch when it is called."""
+"""Offers `train`, `eval` and `credit` as Python functions. Each imports torch only when it is called."""
 
 import json
 import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest import mock
 
 from counterturn.cluster.config.loader import Table, read_recipe, with_overrides
 from counterturn.cluster.config.overrides import Keys, as_arguments
@@ -17,21 +17,21 @@ from counterturn.cluster.signals import on_own_thread, stop_if_interrupted
 from counterturn.envs.core.errors import InputError, require
 
 T = TypeVar("T")
-Place = str | os.PathLike[str]
+PathArgument = str | os.PathLike[str]
 
 _RUNNING = threading.Lock()
-"""A run starts Ray and sets variables, both of which belong to the whole process."""
+"""Allows one run at a time, since a run starts Ray and sets environment variables for the whole process."""
 
 
 def train(
-    recipe: Place | Mapping[str, Any],
+    recipe: PathArgument | Mapping[str, Any],
     overrides: Keys = (),
     *,
-    out: Place,
+    out: PathArgument,
     address: str | None = None,
     debug: bool = False,
 ) -> dict[str, Any]:
-    """Trains or resumes the run in `out`, and gives its summary.
+    """Trains or resumes the run in `out`, and returns its summary.
 
     >>> summary = train("demo", {"steps": 4, "credit.method": "grpo"}, out="runs/first")
     """
@@ -39,11 +39,11 @@ def train(
 
     table = _table(recipe, as_arguments(overrides))
     _require_importable(table, debug)
-    return _alone(lambda: launch.train(table, Path(out), address, debug))
+    return _exclusively(lambda: launch.train(table, Path(out), address, debug))
 
 
 def evaluate(
-    recipe: Place | Mapping[str, Any],
+    recipe: PathArgument | Mapping[str, Any],
     overrides: Keys = (),
     *,
     checkpoint: str | int | None = None,
@@ -51,7 +51,7 @@ def evaluate(
     address: str | None = None,
     debug: bool = False,
 ) -> dict[str, Any]:
-    """Plays held-out tasks with a recipe's model, or with a checkpoint where `recipe` is a run's folder."""
+    """Evaluates a recipe's model on held-out tasks, or a checkpoint if `recipe` is a run's folder."""
     from counterturn.cluster.api import launch
     from counterturn.cluster.config.parse import names_url
     from counterturn.cluster.store.export import evaluated_table
@@ -63,11 +63,11 @@ def evaluate(
     else:
         table = evaluated_table(os.fspath(recipe), as_arguments(overrides), choice)
     _require_importable(table, debug or demonstrator or names_url(table))
-    return _alone(lambda: launch.evaluate(table, choice, demonstrator, address, debug))
+    return _exclusively(lambda: launch.evaluate(table, choice, demonstrator, address, debug))
 
 
-def score(source: Place | Iterable[Mapping[str, Any]], overrides: Keys = ()) -> list[dict[str, Any]]:
-    """The credit of each episode of a transcript file, of a run's folder, or of transcripts in memory."""
+def score(source: PathArgument | Iterable[Mapping[str, Any]], overrides: Keys = ()) -> list[dict[str, Any]]:
+    """Returns the credit of each episode in a transcript file, a run's folder, or transcripts in memory."""
     if isinstance(source, str | os.PathLike):
         return _credit(Path(source), as_arguments(overrides))
     require(not isinstance(source, Mapping), "score takes a list of transcripts, and got one alone.")
@@ -85,7 +85,7 @@ def score(source: Place | Iterable[Mapping[str, Any]], overrides: Keys = ()) -> 
 
 
 def _plain(value: Any) -> Any:
-    """numpy's numbers and arrays, as a data frame's rows hold them."""
+    """Converts NumPy's numbers and arrays, which a data frame's rows hold, to values that JSON can encode."""
     if not hasattr(value, "tolist"):
         raise TypeError(f"it holds {value!r:.60}.")
     return value.tolist()
@@ -104,7 +104,8 @@ def _credit(source: Path, arguments: Sequence[str]) -> list[dict[str, Any]]:
     return _as_command(lines)
 
 
-def _table(recipe: Place | Mapping[str, Any], arguments: Sequence[str]) -> Table:
+def _table(recipe: PathArgument | Mapping[str, Any], arguments: Sequence[str]) -> Table:
+    """Returns the table of a recipe that is given by name, by path or as a dict, with the overrides applied."""
     if not isinstance(recipe, Mapping):
         return with_overrides(read_recipe(os.fspath(recipe)), arguments)
     keys = dict(recipe)
@@ -113,23 +114,29 @@ def _table(recipe: Place | Mapping[str, Any], arguments: Sequence[str]) -> Table
 
 
 def _require_importable(table: Table, in_this_process: bool) -> None:
+    """Refuses a class or function from `__main__` if other processes would have to import it."""
+
     def names(value: Any) -> list[str]:
         if isinstance(value, dict):
-            return [name for own in value.values() for name in names(own)]
+            return [name for item in value.values() for name in names(item)]
         return [name for name in str(value).split(",") if name.startswith("__main__:")]
 
     for name in () if in_this_process else names(table):
+        attribute = name.partition(":")[2]
         raise InputError(
-            f"{(own := name.partition(':')[2])} is defined in the notebook or script itself, which Ray's processes "
-            f"cannot import. Pass debug=True, or move it to a file (%%writefile mine.py) and name it mine.py:{own}."
+            f"{attribute} is defined in the notebook or script itself, which Ray's processes "
+            "cannot import. Pass debug=True, or move it to a file (%%writefile mine.py) "
+            f"and name it mine.py:{attribute}."
         )
 
 
-def _alone(work: Callable[[], T]) -> T:
+def _exclusively(work: Callable[[], T]) -> T:
+    """Runs `work` as this process's only run, and restores the environment variables afterwards."""
+
     def guarded() -> T:
         require(_RUNNING.acquire(blocking=False), "A run is under way in this process. Start a second in another.")
         try:
-            with mock.patch.dict(os.environ):
+            with _restoring_environment():
                 return work()
         finally:
             _RUNNING.release()
@@ -137,8 +144,23 @@ def _alone(work: Callable[[], T]) -> T:
     return _as_command(guarded)
 
 
+@contextmanager
+def _restoring_environment() -> Iterator[None]:
+    """Undoes the block's changes to `os.environ`. It never clears it, since the caller's threads may be reading it."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
 def _as_command(work: Callable[[], T]) -> T:
-    """A command gives plain data, and forgets the user's files, so that the next one reads them as they are then."""
+    """Runs `work` as a command would, with logging and signal handling, and returns its result as JSON data.
+
+    It then unloads the user's modules, so that the next call sees any edits to their files.
+    """
     log_to_console()
     known = set(sys.modules)
     try:

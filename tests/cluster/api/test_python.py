@@ -35,7 +35,7 @@ class Pays(Environment):
 """
 SESSION = """
 import contextlib, pathlib, tempfile, unittest.mock
-from counterturn.cluster import local_ray
+from counterturn.cluster.runtime import local_ray
 
 session = contextlib.ExitStack()
 home = pathlib.Path(session.enter_context(tempfile.TemporaryDirectory()))
@@ -81,6 +81,21 @@ def test_a_file_is_read_again_after_an_edit(tmp_path):
         (tmp_path / "pays.py").write_text(PAYS.replace("REWARD", reward))
         keys = SHORT | {"env.name": f"{tmp_path / 'pays.py'}:Pays", "sampling.max_tokens": 1}
         assert evaluate("demo", keys, debug=True)["reward"] == float(reward)
+
+
+def test_the_environment_variables_are_restored_after_a_failure_too(monkeypatch):
+    def meddle(*_):
+        os.environ.update(ADDED="1", CHANGED="after")
+        del os.environ["REMOVED"]
+        raise InputError("It failed.")
+
+    monkeypatch.setattr("counterturn.cluster.api.launch.train", meddle)
+    monkeypatch.setenv("CHANGED", "before")
+    monkeypatch.setenv("REMOVED", "before")
+    before = dict(os.environ)
+    with pytest.raises(InputError, match="It failed"):
+        train("demo", out="run")
+    assert os.environ == before
 
 
 @pytest.mark.parametrize("value", ["1", "true", 'a "b"\n\\ 😀\x7f', 3, 1e-9, float("inf"), False, [{"a b": [1]}]])
@@ -133,10 +148,10 @@ def notebook(tmp_path_factory):
     with started(folder / "log", "-f", file, command=command, cwd=folder, env=variables) as kernel:
         client.start_channels(iopub=False, hb=False)
         try:
-            own = Notebook(client, kernel, folder)
-            own.run(f"import asyncio, json\nfrom counterturn.cluster import *\nshort = {SHORT}")
-            assert own.run("", "asyncio.get_running_loop().is_running()")
-            yield own
+            session = Notebook(client, kernel, folder)
+            session.run(f"import asyncio, json\nfrom counterturn.cluster import *\nshort = {SHORT}")
+            assert session.run("", "asyncio.get_running_loop().is_running()")
+            yield session
             client.shutdown()
             kernel.wait(120)
         finally:
@@ -154,7 +169,7 @@ def test_a_class_of_the_notebook_trains_under_debug_and_is_refused_for_ray(noteb
 
 def test_an_interrupt_ends_the_notebooks_own_ray_and_the_run_goes_on_in_a_session_that_outlives_it(notebook):
     out = notebook.folder / "run"
-    variables = notebook.run("import os\nfrom counterturn.cluster import launch", "sorted(os.environ)")
+    variables = notebook.run("import os\nfrom counterturn.cluster.api import launch", "sorted(os.environ)")
     notebook.client.execute("train('demo', short | {'steps': 10**4, 'checkpoint.every': 1}, out='run')")
     replied = notebook.client.shell_channel.msg_ready
     until(lambda: len(RunFolder(out).lines()) > 1 or replied(), notebook.kernel, 1200)
@@ -173,7 +188,7 @@ def test_an_interrupt_ends_the_notebooks_own_ray_and_the_run_goes_on_in_a_sessio
         free = "ray.available_resources().get('CPU', 0) > ray.cluster_resources()['CPU'] - 0.01"
         until(lambda: notebook.run("", free), notebook.kernel, 120)
         assert notebook.run("", "ray.get(mine.read.remote())") == 7
-        assert notebook.run("", "sum(own['State'] == 'ALIVE' for own in ray._private.state.actors().values())") == 1
+        assert notebook.run("", "sum(row['State'] == 'ALIVE' for row in ray._private.state.actors().values())") == 1
         assert "already has a Ray session" in notebook.reply("evaluate('demo', address='127.0.0.1:1')")["evalue"]
     finally:
         notebook.run("session.close()")
