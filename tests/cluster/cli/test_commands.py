@@ -51,7 +51,7 @@ def plain_gains(model, tokenizer, messages):
     turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     for turn, following in zip(turns, turns[1:], strict=False):  # noqa: RUF007
         masked = messages[: turn + 1] + [
-            own | {"content": "No information found."} for own in messages[turn + 1 : following]
+            message | {"content": "No information found."} for message in messages[turn + 1 : following]
         ]
         content = messages[following]["content"]
         yield mean_logprob(messages[:following], content) - mean_logprob(masked, content)
