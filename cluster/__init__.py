@@ -1,4 +1,4 @@
-"""Recipes, the training loop, metrics, the run folder and the command line."""
+"""Holds the driver: recipes, the training loop, metrics, the run folder and the command line."""
 
 from counterturn.cluster.api.functions import evaluate, score, train
 

@@ -1,4 +1,4 @@
-"""95% intervals for means over episodes. Episodes of one task are not independent, so the task is the unit."""
+"""Gives 95% intervals for means over episodes, clustered by task since a task's episodes are not independent."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,21 +11,25 @@ Z = NormalDist().inv_cdf(0.975)
 
 
 def _variance_of_mean(values: Sequence[float], tasks: Sequence[int]) -> float:
+    """Returns the cluster-robust variance of the mean, with tasks as the clusters."""
     deviations = np.bincount(np.unique(tasks, return_inverse=True)[1], np.subtract(values, np.mean(values)))
     return float(np.square(deviations).sum()) / len(values) ** 2
 
 
 def mean_interval(values: Sequence[float], tasks: Sequence[int]) -> list[float] | None:
+    """Returns the normal interval of the mean, or None with fewer than two tasks. `tasks` has each value's task."""
     count = len(set(tasks))
     if count < 2:
         return None
-    mean, half = float(np.mean(values)), Z * math.sqrt(_variance_of_mean(values, tasks) * count / (count - 1))
+    mean = float(np.mean(values))
+    half = Z * math.sqrt(_variance_of_mean(values, tasks) * count / (count - 1))
     return [mean - half, mean + half]
 
 
 def share_interval(values: Sequence[float], tasks: Sequence[int]) -> list[float]:
-    """Wilson's, for the number of independent episodes that would be as precise as these."""
-    share, variance = float(np.mean(values)), _variance_of_mean(values, tasks)
+    """Returns Wilson's interval for a success rate, at the effective sample size of the clustered episodes."""
+    share = float(np.mean(values))
+    variance = _variance_of_mean(values, tasks)
     count = min(len(values), share * (1 - share) / variance) if variance else len(set(tasks))
     centre = (share + Z**2 / (2 * count)) / (1 + Z**2 / count)
     half = Z * math.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)

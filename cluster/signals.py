@@ -28,9 +28,9 @@ class StopRequest:
     """Carries a request to stop from a signal handler, or from the calling thread, to the work."""
 
     asked: Future[int] = field(default_factory=Future)
-    """Holds the signal's number once the work has been asked to stop."""
+    """It holds the signal's number once the work has been asked to stop."""
     forced: Future[None] = field(default_factory=Future)
-    """Done once the work is to end without saving."""
+    """It is done once the work must end without saving."""
     saves_first: bool = False
     """Whether the work watches `asked` itself. Otherwise it has nothing to save, and is cancelled."""
 
@@ -44,7 +44,7 @@ _REQUEST: ContextVar[StopRequest | None] = ContextVar("stop_request", default=No
 
 @contextmanager
 def stoppable() -> Iterator[StopRequest]:
-    """Gives the stop request of the work in this block, which is the caller's where a caller has made one."""
+    """Yields the stop request for the work in this block: the enclosing block's if there is one, or a new one."""
     token = _REQUEST.set(request := _REQUEST.get() or StopRequest())
     try:
         yield request
@@ -56,7 +56,7 @@ def stoppable() -> Iterator[StopRequest]:
 def saving_on_stop() -> Iterator[StopRequest]:
     """Makes a signal or an interrupt set the stop request instead of ending the work, so that the work can save."""
 
-    def hear(number: int, _: object) -> None:
+    def handle(number: int, _: object) -> None:
         if not request.asked.done():
             request.asked.set_result(number)
             _announce(number)
@@ -69,8 +69,8 @@ def saving_on_stop() -> Iterator[StopRequest]:
             raise KeyboardInterrupt
 
     # A signal that is ignored stays so: that is how `nohup` and a shell's background jobs work.
-    heeded = [number for number in SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
-    with stoppable() as request, _handling(heeded, hear) as restored:
+    handled = [number for number in SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
+    with stoppable() as request, _handling(handled, handle) as restored:
         request.saves_first = True
         try:
             yield request
@@ -82,7 +82,7 @@ def saving_on_stop() -> Iterator[StopRequest]:
 
 @contextmanager
 def _handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[dict[int, Any]]:
-    """Installs a handler, which only the main thread may do, and gives the handlers that are put back at the end."""
+    """Installs a signal handler if this is the main thread, and yields the handlers that it will restore."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number in numbers if on_main_thread}
     try:
@@ -93,7 +93,10 @@ def _handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> It
 
 
 def _announce(number: int) -> None:
-    """Says what happens next. If the terminal has gone, discards all later output, since writing it would raise."""
+    """Says what happens next. If the terminal has gone, discards all later output, since writing it would raise.
+
+    It writes directly and does not log, because it runs in a signal handler, which may have interrupted a log call.
+    """
     advice = " Press Ctrl-C again to end at once, without saving." * (number == signal.SIGINT)
     try:
         os.write(2, f"\nFinishing the step and saving.{advice}\n".encode())
@@ -109,7 +112,8 @@ def on_own_thread(work: Callable[[], T]) -> T:
     An interrupt is raised once the work has saved and cleaned up, and a second one makes it skip the saving.
     SIGTERM and SIGHUP end a program that has no handler for them as usual, but only after the work has saved.
     """
-    request, fatal = StopRequest(), []
+    request = StopRequest()
+    fatal: list[int] = []
     outcome: Future[T] = Future()
 
     def begin() -> None:
@@ -123,14 +127,14 @@ def on_own_thread(work: Callable[[], T]) -> T:
         while not outcome.done():
             wait([outcome], timeout=0.2)  # An interrupt that reaches another thread does not end an endless wait.
 
-    def hear(number: int, _: object) -> None:
+    def handle(number: int, _: object) -> None:
         fatal.append(number)
         if not request.asked.done():
             request.asked.set_result(number)
             _announce(number)
 
     try:
-        with _handling([number for number in SIGNALS if signal.getsignal(number) is signal.SIG_DFL], hear):
+        with _handling([number for number in SIGNALS if signal.getsignal(number) is signal.SIG_DFL], handle):
             try:
                 threading.Thread(target=copy_context().run, args=(begin,), name="counterturn").start()
                 finish()

@@ -1,1 +1,1 @@
-"""Plays groups with forks, keeps them, and scores credit methods against them."""
+"""Rolls out groups with forks from every turn, stores them, and scores credit methods against the forks."""

@@ -1,4 +1,4 @@
-"""An audit from start to end."""
+"""Runs an audit from its rollouts to its scores."""
 
 import tempfile
 from collections.abc import Mapping
@@ -20,16 +20,24 @@ def audit(
     address: str | None = None,
     debug: bool = False,
 ) -> dict[str, Any]:
+    """Rolls out the episodes that `out` lacks, scores the entries on them, and returns what `audit --json` prints.
+
+    An entry that needs separate episodes is skipped unless it was asked for. Without `out`, nothing is kept.
+    """
     costly = {
         name: f"The method {name} needs episodes of its own. Ask for it with --methods {name}."
         for name, entry in entries.items()
-        if entry.players and not entry.asked
+        if entry.rollout_methods and not entry.asked
     }
-    # Those that share the plain episodes come first.
-    names = sorted((name for name in entries if name not in costly), key=lambda name: bool(entries[name].players))
-    chosen, recipe = {name: entries[name] for name in names}, entries[names[0]].recipe
+    # Entries that share the plain episodes come first, since the counts and the controls come from the first entry.
+    names = sorted(
+        (name for name in entries if name not in costly), key=lambda name: bool(entries[name].rollout_methods)
+    )
+    chosen = {name: entries[name] for name in names}
+    recipe = entries[names[0]].recipe
     with tempfile.TemporaryDirectory(prefix="counterturn-") as scratch:
         folder = AuditFolder(out or Path(scratch), recipe, groups, forks)
         play_missing(chosen, folder, address, debug)
-        result = score(chosen, folder, step=-(-recipe.steps // 2))  # At its first step, a schedule may give nothing.
+        # Methods are scored as if halfway through training, since a schedule may give no credit at the first step.
+        result = score(chosen, folder, step=-(-recipe.steps // 2))
     return result | {"skipped": result["skipped"] | costly}

@@ -1,4 +1,4 @@
-"""Which methods are audited, each with its own recipe, and which of them can share their episodes."""
+"""Chooses the methods to audit, gives each a recipe, and works out which of them can share episodes."""
 
 import inspect
 from collections.abc import Sequence
@@ -14,54 +14,63 @@ from counterturn.envs.core.seeds import derive_seed
 
 CONTROLS = ("random", "independent_forks")
 PLAIN = "plain"
-"""The play of the methods that ask nothing of the rollout workers."""
+"""The name of the episode set that is shared by all methods that do not affect rollouts."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A line of the audit: one method, or a combination."""
+    """One row of the audit: a credit method, or a combination of them, with the recipe that configures it."""
 
     recipe: Recipe
     asked: bool
-    """By the user or the recipe, so that it is refused where another would be skipped."""
+    """Whether the user or the recipe named it. If so, being unable to score it is an error, and not a skip."""
 
     @cached_property
-    def players(self) -> list[str]:
-        """Its methods that take part in playing."""
+    def rollout_methods(self) -> list[str]:
+        """Returns the names of the methods that affect rollouts, by guidance, by forks or by an examination."""
         methods = self.recipe.credit_pipeline
-        guiding = [name for name, own in methods.methods.items() if own.way_of_acting()]
+        guiding = [name for name, method in methods.methods.items() if method.way_of_acting()]
         return list(dict.fromkeys([*guiding, *methods.requiring("fork"), *methods.examining]))
 
     @cached_property
     def play(self) -> str:
-        """The name of the episodes that it is scored on. It changes with whatever may change them."""
-        if not self.players:
+        """Returns the name of the episode set that this entry is scored on, which is also that set's folder.
+
+        The name holds a hash of the options and code that can change the episodes, so stale ones are not reused.
+        """
+        if not self.rollout_methods:
             return PLAIN
-        methods, causes = self.recipe.credit_pipeline, []
+        methods = self.recipe.credit_pipeline
+        causes = []
         for name in dict.fromkeys([*methods.requiring("fork"), *methods.examining]):
-            own = methods.methods[name]
-            code = [inspect.getsource(step) for step in (own.branches, own.examine)]
+            method = methods.methods[name]
+            code = [inspect.getsource(step) for step in (method.branches, method.examine)]
             causes.append((self.recipe.methods[name].options, code, self.recipe.rollout.branch_tokens))
-        return f"{'+'.join(self.players)}-{derive_seed(repr((methods.guidance, causes))) % 16**8:08x}"
+        return f"{'+'.join(self.rollout_methods)}-{derive_seed(repr((methods.guidance, causes))) % 16**8:08x}"
 
     def for_playing(self) -> Recipe:
-        return replace(self.recipe, methods={name: self.recipe.methods[name] for name in self.players})
+        """Returns the recipe with only the methods that affect rollouts."""
+        return replace(self.recipe, methods={name: self.recipe.methods[name] for name in self.rollout_methods})
 
 
 def choose(name: str, overrides: Sequence[str], chosen: Sequence[str]) -> dict[str, Entry]:
-    """`chosen` holds lists such as "grpo,gigpo+infopo". Without any: the recipe's own, and every built-in method."""
+    """Returns the entries to audit for a recipe, by their labels.
+
+    `chosen` holds lists such as "grpo,gigpo+infopo". If it is empty, the entries are every built-in method and the
+    recipe's.
+    """
     table = with_overrides(read_recipe(name), overrides)
     credit = table.get("credit", {})
     require(isinstance(credit, dict), "credit is a section. Name the method with credit.method=NAME.")
-    own = str(credit.get("method", "grpo"))
-    asked = [each.strip().replace("+", ",") for names in chosen for each in names.split(",")] or [own]
-    of_users = {key for names in (own, *asked) for key in method_sections(names) if key not in METHODS}
+    in_recipe = str(credit.get("method", "grpo"))
+    asked = [each.strip().replace("+", ",") for names in chosen for each in names.split(",")] or [in_recipe]
+    user_sections = {key for names in (in_recipe, *asked) for key in method_sections(names) if key not in METHODS}
 
     entries: dict[str, Entry] = {}
-    for names in dict.fromkeys(asked if chosen else [*METHODS, own]):
+    for names in dict.fromkeys(asked if chosen else [*METHODS, in_recipe]):
         sections = method_sections(names)
-        keys: Table = {key: value for key, value in credit.items() if key in sections or key not in of_users}
-        keys["method"] = with_overrides({}, [f"credit.method={names}"])["credit"]["method"]  # With whole paths.
+        keys: Table = {key: value for key, value in credit.items() if key in sections or key not in user_sections}
+        keys["method"] = with_overrides({}, [f"credit.method={names}"])["credit"]["method"]  # Resolves paths.
         label = "+".join(sections)
         entry = Entry(parse_recipe(table | {"credit": keys}), asked=names in asked)
         entries[names.replace(",", "+") if label in (*entries, *CONTROLS) else label] = entry

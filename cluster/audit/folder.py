@@ -1,4 +1,4 @@
-"""The folder that keeps an audit's episodes and forks, one group to a file."""
+"""Stores an audit's episodes and forks, one group to a file."""
 
 import hashlib
 import json
@@ -18,31 +18,38 @@ from counterturn.envs.data.files import open_text, parse_json
 from counterturn.envs.data.store import read_episodes, write_episodes
 
 FORMAT = 1
-GROUPS, FORKS = 32, 6
-SHAPING = (
+GROUPS = 32
+FORKS = 6
+EPISODE_KEYS = (
     *("seed", "model.*", "env.*", "sampling.*", "llm.*"),
     *("rollout.group_size", "rollout.max_turns", "rollout.max_context", "rollout.history_*"),
 )
 """The keys on which the episodes depend."""
 CODE = "the code of "
-"""Begins the name of a setting that holds the digest of a user's environment file. Older audits have none."""
+"""The prefix of a setting that holds the digest of a user's environment file. Older audits have no such setting."""
 
 
 def _digest(path: Path) -> str:
-    """Of a file, or of the files that lie directly in a folder."""
+    """Returns a digest of a file, or of the files directly inside a folder, worded for an error message."""
     digest = hashlib.sha256()
-    for own in sorted(path.iterdir()) if path.is_dir() else [path]:
-        if own.is_file():
-            with own.open("rb") as file:
+    for entry in sorted(path.iterdir()) if path.is_dir() else [path]:
+        if entry.is_file():
+            with entry.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
     return f"files with the digest {digest.hexdigest()[:16]}"
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
-    """A local model, a data file and an environment's own file count by their content, and may not change."""
+    """Returns the settings that the episodes depend on, which may not change once the folder has any.
+
+    A local model, a data file and a user's environment file are represented by a digest of their content.
+    """
     table = flatten(recipe_table(recipe))
-    settings = {key: value for key, value in table.items() if matches(key, SHAPING) and not matches(key, MAY_CHANGE)}
-    files = {key: Path(str(own)) for key, own in settings.items() if key.endswith(".data") and Path(str(own)).is_file()}
+    settings = {
+        key: value for key, value in table.items() if matches(key, EPISODE_KEYS) and not matches(key, MAY_CHANGE)
+    }
+    data = {key: Path(str(value)) for key, value in settings.items() if key.endswith(".data")}
+    files = {key: path for key, path in data.items() if path.is_file()}
     if recipe.model.path and Path(recipe.model.path).is_dir():
         files["model.path"] = Path(recipe.model.path)
     for name, part in recipe.environments.items():
@@ -52,10 +59,17 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
 
 
 class AuditFolder:
+    """An audit's folder: `audit.json`, and a subfolder of groups for each episode set.
+
+    All its episodes were rolled out with the same settings and the same number of forks.
+    """
+
     def __init__(self, path: Path, recipe: Recipe, groups: int | None, forks: int | None) -> None:
-        """Refuses a folder that holds anything else. `groups` and `forks` are by default what it was played with."""
-        self.path, self._header = path, path / "audit.json"
-        stored, self._settings = self._stored(), _settings(recipe)
+        """Refuses a folder with other contents or settings. `groups` and `forks` default to the stored values."""
+        self.path = path
+        self._header = path / "audit.json"
+        stored = self._stored()
+        self._settings = _settings(recipe)
         self.groups: int = groups or stored.get("groups", GROUPS)
         self.forks: int = forks or stored.get("forks", FORKS)
         self._require_fit(stored)
@@ -71,8 +85,9 @@ class AuditFolder:
             )
 
     def _stored(self) -> dict[str, Any]:
+        """Returns the validated content of `audit.json`, or an empty dict for a new folder."""
         if not self._header.is_file():
-            names = {own.name for own in self.path.iterdir()} if self.path.is_dir() else {self.path.name}
+            names = {entry.name for entry in self.path.iterdir()} if self.path.is_dir() else {self.path.name}
             require(
                 not self.path.exists() or names <= {".lock", ".audit.json"},
                 f"{self.path} exists and is not an audit's folder. Choose another --out.",
@@ -90,21 +105,26 @@ class AuditFolder:
         return header
 
     def missing(self, play: str) -> list[int]:
+        """Returns the numbers of the groups that an episode set still lacks."""
         return [number for number in range(self.groups) if not self._file(play, number).exists()]
 
     def read(self, play: str) -> Iterator[Group]:
+        """Yields an episode set's groups in order."""
         for number in range(self.groups):
             yield from (group for group, _ in read_episodes(self._file(play, number)))
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """For playing. Any number of audits may score at once."""
+        """Locks the folder for rollouts. Scoring needs no lock, so any number of audits may score at once."""
         with locked(self.path, f"Another audit is playing in {self.path}."):
             self._require_fit(self._stored())  # Another audit may have begun it since.
             yield
 
     def keep(self, play: str, groups: Sequence[Group]) -> None:
-        """The settings are written with the first groups, so a start that fails binds the folder to nothing."""
+        """Stores groups in an episode set.
+
+        The settings are first written here, so a start that fails leaves the folder free for other settings.
+        """
         header = {"format": FORMAT, "groups": self.groups, "forks": self.forks, "settings": self._settings}
         write_file(self._header, json.dumps(header, indent=2))
         (self.path / play).mkdir(exist_ok=True)

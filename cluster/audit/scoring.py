@@ -21,19 +21,21 @@ from counterturn.envs.core.seeds import derive_seed
 
 
 @dataclass(frozen=True)
-class Play:
-    """Groups as methods see them, without the yardstick's forks, and what those found."""
+class EpisodeSet:
+    """Stored groups as the methods see them, without the audit's reference forks, and what those forks measured."""
 
     groups: list[Group]
     turns: Turns
     tokens: Counter[str]
-    """Sampled, by the label of the yardstick's forks."""
+    """The tokens that the reference forks sampled, by the label of their set."""
 
     @classmethod
-    def read(cls, folder: AuditFolder, name: str) -> "Play":
+    def read(cls, folder: AuditFolder, name: str) -> "EpisodeSet":
+        """Reads an episode set, drops its failed episodes, and takes the reference forks out of the rest."""
         groups: list[Group] = []
-        turns, tokens = [], Counter[str]()
-        for group in filter(lambda own: own.episodes, map(without_failures, folder.read(name))):
+        turns = []
+        tokens = Counter[str]()
+        for group in filter(lambda group: group.episodes, map(without_failures, folder.read(name))):
             turns.append(Turns.of(group, len(groups)))
             groups.append(group)
             for episode in group.episodes:
@@ -49,9 +51,11 @@ class Play:
 
     @property
     def episodes(self) -> list[Episode]:
+        """Returns the episodes of all the groups, in order."""
         return [episode for group in self.groups for episode in group.episodes]
 
     def row(self, advantage: Floats, *, noiseless: bool = True, **tokens: int) -> dict[str, Any]:
+        """Returns the audit's row for one method, given its advantages [turns] and its costs in tokens."""
         return (
             agreement(advantage, self.turns)
             | {"ceilings": ceilings(self.turns, noiseless=noiseless)}
@@ -60,6 +64,7 @@ class Play:
         )
 
     def describe(self) -> dict[str, Any]:
+        """Returns the counts of groups, episodes, turns and tokens, and the ceiling of the correlation."""
         turns = self.turns
         return {
             "groups": len(self.groups),
@@ -75,31 +80,41 @@ def _sampled(branch: Episode) -> int:
     return sum(len(turn.logprobs) for turn in branch.turns)
 
 
-def _method_row(scorer: Scorer, play: Play, step: int) -> dict[str, Any]:
-    scorer.begin(play.groups, step)
-    advantage = [turn["advantage"] for group in play.groups for episode in scorer.credit(group) for turn in episode]
-    return play.row(
+def _method_row(scorer: Scorer, episode_set: EpisodeSet, step: int) -> dict[str, Any]:
+    scorer.begin(episode_set.groups, step)
+    advantage = [
+        turn["advantage"] for group in episode_set.groups for episode in scorer.credit(group) for turn in episode
+    ]
+    return episode_set.row(
         np.array(advantage),
         probes=scorer.probe_tokens,
-        branches=sum(_sampled(branch) for episode in play.episodes for branch in episode.branches),
-        guidance=sum(turn.guidance_tokens for episode in play.episodes for turn in episode.turns),
+        branches=sum(_sampled(branch) for episode in episode_set.episodes for branch in episode.branches),
+        guidance=sum(turn.guidance_tokens for episode in episode_set.episodes for turn in episode.turns),
     )
 
 
 def score(entries: Mapping[str, Entry], folder: AuditFolder, step: int) -> dict[str, Any]:
-    """The counts and the controls are those of the first entry's play."""
-    plays = {name: Play.read(folder, name) for name in dict.fromkeys(entry.play for entry in entries.values())}
-    first, recipe = next(iter(plays.values())), next(iter(entries.values())).recipe
-    reader, rows, skipped = Reader(recipe), {}, {}
+    """Scores each entry and the two controls, with any schedule set to training step `step`.
+
+    The counts and the controls come from the first entry's episode set.
+    """
+    episode_sets = {
+        name: EpisodeSet.read(folder, name) for name in dict.fromkeys(entry.play for entry in entries.values())
+    }
+    first = next(iter(episode_sets.values()))
+    recipe = next(iter(entries.values())).recipe
+    reader = Reader(recipe)
+    rows, skipped = {}, {}
     for name, entry in entries.items():
-        scorer, play = Scorer(entry.recipe, reader), plays[entry.play]
+        scorer = Scorer(entry.recipe, reader)
+        episode_set = episode_sets[entry.play]
         try:
-            scorer.require_record(play.episodes, f"what was played of {recipe.env.name}")
+            scorer.require_record(episode_set.episodes, f"what was played of {recipe.env.name}")
         except InputError as error:
             require(not entry.asked, str(error))
             skipped[name] = str(error)
         else:
-            rows[name] = _method_row(scorer, play, step)
+            rows[name] = _method_row(scorer, episode_set, step)
     noise = np.random.default_rng(derive_seed("audit", recipe.seed)).standard_normal(len(first.turns.index))
     controls = first.row(noise), first.row(first.turns.control, noiseless=False, branches=first.tokens[CONTROL])
     rows |= dict(zip(CONTROLS, controls, strict=True))

@@ -1,4 +1,4 @@
-"""The command line."""
+"""Assembles the commands, and turns known errors into one message and an exit code."""
 
 import io
 import signal
@@ -28,6 +28,7 @@ def _terminate(number: int, _: object) -> None:
 
 
 def main() -> None:
+    """Runs the command in `sys.argv`. The exit code is 2 for a mistake in the input, and 1 for a failed run."""
     collect_rarely()
     log_to_console()
     signal.signal(signal.SIGTERM, _terminate)

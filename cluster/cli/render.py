@@ -1,4 +1,4 @@
-"""Each command's result in words, for when `--json` is not given."""
+"""Formats each command's result as text, for when `--json` is not given."""
 
 import re
 from collections import Counter
@@ -24,24 +24,26 @@ def _messages(messages: Iterable[Message]) -> str:
     lines = (
         line
         for message in messages
-        for line in (f"[{message['role']}]", message["content"], *(f"[image {own}]" for own in names_in([message])))
+        for line in (f"[{message['role']}]", message["content"], *(f"[image {name}]" for name in names_in([message])))
     )
     return _printable("\n".join(lines))
 
 
 def _printable(text: str) -> str:
-    """Control characters are shown as escapes, so that a table's or a model's text cannot steer the terminal."""
+    """Escapes control characters, so that text from a data file or a model cannot control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match.group())[1:-1], text)
 
 
 def plan(result: Result) -> str:
-    rows, memory = dict(result), result["memory_gib"]
+    """Formats the result of `check`: the run's plan, its memory estimates and any live measurements."""
+    rows = dict(result)
+    memory = result["memory_gib"]
     rows["methods"] = ", ".join(result["methods"])
     for key in ("warnings", "placement", "memory_gib", "ranks", "replicas", "workers", "sandboxes"):
         del rows[key]
     for key in ("parts", "llm"):
         if key in rows:
-            rows[key] = ", ".join(f"{name} ({own})" for name, own in rows[key].items())
+            rows[key] = ", ".join(f"{name} ({value})" for name, value in rows[key].items())
     for name, pool in result["placement"].items():
         each = " and ".join(f"{pool[key]:g} {key[:3].upper()}" for key in ("gpus", "cpus") if pool[key])
         rows["ranks" if name == "learner" else name] = f"{pool['actors']}{f', each with {each}' if each else ''}"
@@ -55,7 +57,8 @@ def plan(result: Result) -> str:
     )
     rows |= rows.pop("conformance", {})
     if live := rows.pop("live", None):
-        group, (least, most) = live["group"], live["rollout_hours"]
+        group = live["group"]
+        least, most = live["rollout_hours"]
         rows["one group"] = f"{group['seconds']:.1f} s, {group['turns']:.1f} turns, reward {group['reward']:.3g}"
         rows |= {f"tokens of {name}": f"about {tokens:,}" for name, tokens in live["tokens"].items()}
         rows["hours of rollouts"] = f"{least:.2g} if a step's groups play side by side, {most:.2g} if in turn"
@@ -63,15 +66,16 @@ def plan(result: Result) -> str:
 
 
 def status(result: Result) -> str:
+    """Formats the result of `status`: a run's step, actor pools, staleness and bottleneck."""
     state = f"{result['state']} ({result['stage']})" if "stage" in result else result["state"]
     rows: list[tuple[str, object]] = [("folder", result["folder"])]
     for name, pool in result["pools"].items():
         states = Counter(actor["state"] for actor in pool["actors"])
-        others = "".join(f", {count} {own}" for own, count in states.items() if own != "serving")
+        others = "".join(f", {count} {name}" for name, count in states.items() if name != "serving")
         work = f"{pool['turns']} turns, {pool['restarts']} restarts"
         rows.append((name, f"{states['serving']} of {pool['size']} serving{others}; {work}"))
     if result["bottleneck"]:
-        spent = ", ".join(f"{name} {own:.2f} s" for name, own in result["seconds"].items())
+        spent = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in result["seconds"].items())
         rows += [("lag", result["lag"]), ("bottleneck", f"{result['bottleneck']} (of a step: {spent})")]
     rows += [
         (key, result[key]) for key in ("queue_bytes", "checkpoint", "best_checkpoint", "metrics") if result.get(key)
@@ -82,15 +86,18 @@ def status(result: Result) -> str:
 
 
 def scaled(result: Result) -> str:
+    """Formats the pool sizes that `scale` asked for."""
     return f"Scaling to {', '.join(f'{name}={size}' for name, size in result.items())}. `status` shows how far it is."
 
 
 def submitted(result: Result) -> str:
+    """Formats a job's status, with the run's summary if the job was followed to its end."""
     head = f"Job {result['job']} of the run {result['name']}: {result['status']}."
     return f"{head}\n{run_summary(result)}" if "model" in result else head
 
 
 def run_summary(result: Result) -> str:
+    """Formats the summary of a `train` or `sft` run."""
     minutes, seconds = divmod(round(result["seconds"]), 60)
     rows = []
     if "eval_success" in result:
@@ -109,6 +116,7 @@ def run_summary(result: Result) -> str:
 
 
 def sweep(result: Result) -> str:
+    """Formats the state of each run of a sweep."""
     words = {"finished": "finished earlier", "held": "held by another process"}
     lines = (
         f"  {run['name']}: {words.get(run['state'], run['state'])}" + (f". {run['error']}" if "error" in run else "")
@@ -118,20 +126,23 @@ def sweep(result: Result) -> str:
 
 
 def comparison(result: Result) -> str:
-    groups, parts = result["groups"], []
+    """Formats the result of `compare`: a table for each view, and then the notes."""
+    groups = result["groups"]
+    parts = []
     for axis, budget in result["budgets"].items():
         if budget:
-            at = ", ".join(f"{own:,.0f} {axis}" + f" in {name}" * bool(name) for name, own in budget.items())
-            rows = [_compared(label, own, own[f"by_{axis}"]) for label, own in groups.items()]
+            at = ", ".join(f"{spent:,.0f} {axis}" + f" in {name}" * bool(name) for name, spent in budget.items())
+            rows = [_compared(label, group, group[f"by_{axis}"]) for label, group in groups.items()]
             head = ("group", "runs", "mean (95%)", "less the baseline (95%)", "p (Holm)", "")
             parts.append(f"{result['metric']} at {at}\n{columns([head, *rows])}")
-    if reached := [(label, *_reached(own["to_reach"])) for label, own in groups.items() if own["to_reach"]]:
+    if reached := [(label, *_reached(group["to_reach"])) for label, group in groups.items() if group["to_reach"]]:
         table = columns([("group", "episodes", "share of the baseline's (95%)"), *reached])
         parts.append(f"To reach the baseline's final {result['metric']}\n{table}")
     return _printable("\n\n".join([*parts, "\n".join([f"The baseline is {result['baseline']}.", *result["notes"]])]))
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
+    """Formats rows of cells as an indented table with left-aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -141,7 +152,8 @@ def _compared(label: str, group: Result, view: Result) -> tuple[str, ...]:
         ends = f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else ""
         return "" if value is None else f"{value:{form}}{ends}"
 
-    runs, mean = sum(map(len, group["runs"].values())), shown(view["mean"], view["interval"], ".3f")
+    runs = sum(map(len, group["runs"].values()))
+    mean = shown(view["mean"], view["interval"], ".3f")
     row = (label, str(runs), mean, shown(view["difference"], view["difference_interval"], "+.3f"))
     if view["p_holm"] is None:
         return (*row, "", "")
@@ -151,12 +163,15 @@ def _compared(label: str, group: Result, view: Result) -> tuple[str, ...]:
 
 def _reached(reach: Result) -> tuple[str, str]:
     share, *ends = (
-        "not reached" if own is None else f"{own:.2f}" for own in (reach["share"], *(reach["share_interval"] or ()))
+        "not reached" if value is None else f"{value:.2f}"
+        for value in (reach["share"], *(reach["share_interval"] or ()))
     )
     return "" if reach["episodes"] is None else f"{reach['episodes']:,}", share + f" ({' to '.join(ends)})" * bool(ends)
 
 
 def evaluation(result: Result) -> str:
+    """Formats the result of `eval`: the episode counts, and each mean with its interval if it has one."""
+
     def shown(name: str) -> str:
         interval = result["intervals"].get(name)
         return f"{result[name]:.3f}" + (f"  (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
@@ -168,15 +183,18 @@ def evaluation(result: Result) -> str:
 
 
 def outcome(result: Result) -> str:
+    """Formats how an episode of `play` ended, in one line."""
     verdict = "Success" if result["success"] else "No success"
     return f"{verdict}: reward {result['reward']:g}, turns {result['turns']}, {result['end']}."
 
 
 def played(result: Result) -> str:
+    """Formats a whole episode of `play`: its messages and how it ended."""
     return f"{_messages(result['messages'])}\n{outcome(result)}"
 
 
 def ask_person(messages: list[Message]) -> str | None:
+    """Shows messages and reads the user's next action from the terminal. Returns None at the end of input."""
     console.print(_messages(messages))
     try:
         return console.input("> ")
@@ -185,6 +203,7 @@ def ask_person(messages: list[Message]) -> str | None:
 
 
 def credit(result: Result) -> str:
+    """Formats one episode's credit: each turn's advantage and its parts."""
     head = ", ".join(f"{name} {value!r}" for name, value in result.items() if name != "turns")
     turns = (
         f"  turn {number}: advantage {turn['advantage']:+.4f}"

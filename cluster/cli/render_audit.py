@@ -1,4 +1,4 @@
-"""An audit's result in words."""
+"""Formats an audit's result as text."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,9 +17,10 @@ def _with_interval(value: float | None, interval: Sequence[float] | None) -> str
 
 
 def _correlations(methods: dict[str, Any]) -> str:
-    """Each run of methods with the same ceilings is followed by them."""
+    """Formats the table of correlations. Consecutive methods with the same ceilings share one row of ceilings."""
     keys = [key for key in COLUMNS if any(key in row for row in methods.values())]
-    rows, ceilings = [["", *(COLUMNS[key] for key in keys)]], [row["ceilings"] for row in methods.values()]
+    rows = [["", *(COLUMNS[key] for key in keys)]]
+    ceilings = [row["ceilings"] for row in methods.values()]
     for (name, row), following in zip(methods.items(), [*ceilings[1:], None], strict=True):
         rows.append([name, *(_with_interval(row.get(key), row["intervals"].get(key)) for key in keys)])
         if row["ceilings"] != following:
@@ -37,6 +38,7 @@ def _costs_and_flags(methods: dict[str, Any]) -> str:
 
 
 def audit(result: Result) -> str:
+    """Formats an audit's counts, its correlations, each method's costs and flags, and the skipped methods."""
     head = (
         f"{result['groups']} groups ({result['tied_groups']} tied), {result['turns']} turns, "
         f"{result['tokens']['episodes']:,} sampled tokens. "

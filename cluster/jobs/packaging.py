@@ -1,7 +1,8 @@
 """Gathers what a job needs from this machine: the recipe, the user's code, and the files that the recipe names.
 
-The user's code is never imported, so the types of its keys are unknown. Any text of theirs that names a file is
-therefore taken for a path, and the file is put where the same text finds it, which is harmless if it was a mere word.
+The user's code is never imported, so the types of its options are unknown. Any string option that names an existing
+file is therefore treated as a path, and the file is copied to where the same string finds it in the job. That is
+harmless if the string was only a word.
 """
 
 import logging
@@ -27,22 +28,22 @@ MAX_BYTES = 64 * 2**20
 MAX_FILES = 10_000
 PATH_KEYS = ("model.path", "sft.data", "eval.data")
 """Counterturn's own keys that hold paths. They are listed because the module that defines them imports torch."""
-STRAYS = ("pyvenv.cfg", "metrics.jsonl")
-"""A folder that holds one of these is a virtual environment or a run."""
+SKIP_MARKERS = ("pyvenv.cfg", "metrics.jsonl")
+"""A folder that holds one of these is a virtual environment or a run, and is not sent."""
 
 
 def stage(recipe: str, overrides: Sequence[str], folder: Path) -> None:
-    """Fills an empty folder with `RECIPE` and what it needs. The layout holds no trace of where the files were."""
+    """Fills an empty folder with `RECIPE` and the files it needs, in a layout that does not depend on their origin."""
     table = with_overrides(read_recipe(recipe), overrides)
     require("extends" not in table, "extends belongs in a recipe's file, not among the arguments.")
     model = table.get("model")
     if isinstance(model, dict) and isinstance(model.get("path"), Located):
         written = Located(_model_as_written(recipe, overrides))
         written.folder, model["path"] = model["path"].folder, written
-    cargo = _Cargo()
+    job_files = _JobFiles()
     try:
-        text = tomli_w.dumps(cargo.pack(table, ())).encode()
-        for place, source in cargo.files.items():
+        text = tomli_w.dumps(job_files.pack(table, ())).encode()
+        for place, source in job_files.files.items():
             (folder / place).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, folder / place)
     except OSError as error:
@@ -53,29 +54,34 @@ def stage(recipe: str, overrides: Sequence[str], folder: Path) -> None:
 
 
 def _model_as_written(recipe: str, overrides: Sequence[str]) -> str:
-    """Reading a recipe makes `model.path` absolute, which hides whether it means this machine or the cluster."""
-    table = with_overrides({}, [f"written.{own.lstrip()}" for own in overrides]).get("written", {})
+    """Returns `model.path` as the user wrote it.
+
+    Reading a recipe makes the path absolute, which hides whether it refers to this machine or to the cluster.
+    """
+    table = with_overrides({}, [f"written.{text.lstrip()}" for text in overrides]).get("written", {})
     folder, name = Path(), recipe
     while not (isinstance(table.get("model"), dict) and "path" in table["model"]):
-        path = next((own for own in BUILT_IN.glob("*.toml") if own.stem == name), folder / name).resolve()
+        path = next((file for file in BUILT_IN.glob("*.toml") if file.stem == name), folder / name).resolve()
         with open_text(path) as file:
             table = tomllib.loads(file.read())
         folder, name = path.parent, str(table.get("extends"))
     return str(table["model"]["path"])
 
 
-class _Cargo:
+class _JobFiles:
+    """The files that a job will be sent, collected from a recipe's values and kept within the size limits."""
+
     def __init__(self) -> None:
         self.files: dict[Path, Path] = {}
-        """Each file's place in the job's folder, and its source here."""
+        """Maps each file's path in the job's folder to its source on this machine."""
         self._bytes = 0
 
     def pack(self, value: Any, key: tuple[str, ...]) -> Any:
-        """Takes what a value names, and returns the value as the job must read it."""
+        """Adds the files that a recipe's value names, and returns the value as the job must read it."""
         if isinstance(value, dict):
-            return {name: self.pack(own, (*key, name)) for name, own in value.items()}
+            return {name: self.pack(item, (*key, name)) for name, item in value.items()}
         if isinstance(value, list):
-            return [self.pack(own, key) for own in value]
+            return [self.pack(item, key) for item in value]
         if not isinstance(value, str):
             return value
         if key == ("env", "name") or (key[:2], key[3:]) == (("env", "parts"), ("name",)):
@@ -91,18 +97,19 @@ class _Cargo:
             require_plain_url(name, value)
         if key[0] == "env" and key[-1] == "python" and "/" in value:
             require(value.startswith(("/", "~")), f"{name} is not sent. Give the interpreter's path on the cluster.")
-        users = key[0] in ("env", "credit") and name != "env.split"
-        helper = "llm" in key[:2] and key[-1] == "model"
-        return self._data(value, name) if users or helper or name in PATH_KEYS else value
+        plugin_option = key[0] in ("env", "credit") and name != "env.split"
+        llm_model = "llm" in key[:2] and key[-1] == "model"
+        return self._data(value, name) if plugin_option or llm_model or name in PATH_KEYS else value
 
     def _code(self, name: str) -> str:
+        """Adds the local code behind `file.py:Name` or `module:Name`, and returns the name that the job must use."""
         source, _, attribute = name.rpartition(":")
         if source.endswith(".py"):
             path = Path(source)
-            if not path.is_file():  # It may be the cluster's own.
+            if not path.is_file():  # It may exist only on the cluster.
                 return name
             self._importable(path.parent, name)
-            self._take(path, Path(path.name), name)
+            self._add(path, Path(path.name), name)
             return f"{path.name}:{attribute}"
         parts = source.split(".")
         if all(map(str.isidentifier, parts)) and parts[0] != "counterturn":
@@ -110,35 +117,38 @@ class _Cargo:
             if module.with_suffix(".py").is_file() or (module / "__init__.py").is_file():
                 self._importable(Path.cwd(), name)
                 if len(parts) > 1:  # Its package may have no __init__.py.
-                    self._take(Path.cwd() / parts[0], Path(parts[0]), name)
+                    self._add(Path.cwd() / parts[0], Path(parts[0]), name)
         return name
 
     def _importable(self, folder: Path, reason: str) -> None:
+        """Adds the modules and packages in a folder, since the user's code may import any of them."""
         for path in _entries(folder):
             if (path.suffix == ".py" and path.is_file()) or os.access(path / "__init__.py", os.F_OK):
-                self._take(path, Path(path.name), reason)
+                self._add(path, Path(path.name), reason)
 
     def _data(self, text: str, key: str) -> str:
+        """Adds the file or folder that a relative path names, and returns the path that the job must use."""
         folder = text.folder if isinstance(text, Located) else Path.cwd()
         if not text or text.startswith(("/", "~")) or "\0" in text:
             return text
         source = Path(os.path.normpath(folder / text))
         if not os.access(source, os.F_OK):
             return text
-        if any(own.resolve().is_relative_to(source.resolve()) for own in (folder, Path.cwd())):
+        if any(base.resolve().is_relative_to(source.resolve()) for base in (folder, Path.cwd())):
             logger.warning(
                 f"{key}={text} is not sent, as that would be your whole folder. If it is a path, name what it needs."
             )
             return text
         # Nothing can lie above the job's folder.
         place = Path(*("_up" if part == ".." else part for part in Path(os.path.normpath(text)).parts))
-        self._take(source, place, f"{key}={text}")
+        self._add(source, place, f"{key}={text}")
         return str(place) if ".." in Path(text).parts else text
 
-    def _take(self, source: Path, place: Path, reason: str, above: tuple[Path, ...] = ()) -> None:
-        if source.is_dir() and source.resolve() not in above:  # A link may lead back up.
+    def _add(self, source: Path, place: Path, reason: str, above: tuple[Path, ...] = ()) -> None:
+        """Adds a file, or a folder's files, at `place` in the job. `reason` names the cause in an error message."""
+        if source.is_dir() and source.resolve() not in above:  # A symbolic link may lead to a parent.
             for path in _entries(source):
-                self._take(path, place / path.name, reason, (*above, source.resolve()))
+                self._add(path, place / path.name, reason, (*above, source.resolve()))
         elif source.is_file() and place in self.files:
             other = self.files[place]
             require(source.samefile(other), f"{other} and {source} would both be {place} in the job. Rename one.")
@@ -155,10 +165,11 @@ class _Cargo:
 
 
 def _entries(folder: Path) -> list[Path]:
+    """Lists a folder without its hidden files, caches, virtual environments and runs."""
     return [
         path
         for path in sorted(folder.iterdir())
         if not path.name.startswith(".")
         and path.name != "__pycache__"
-        and not any(os.access(path / stray, os.F_OK) for stray in STRAYS)
+        and not any(os.access(path / marker, os.F_OK) for marker in SKIP_MARKERS)
     ]

@@ -28,15 +28,17 @@ from counterturn.envs.core.errors import InputError, RunError, require
 logger = logging.getLogger(__name__)
 
 STOP_SECONDS = 600
-"""Between SIGTERM and SIGKILL when a run's job is stopped. Ray's own 3 would not be enough for a checkpoint."""
+"""The time from SIGTERM to SIGKILL when a run's job is stopped. Ray's default of 3 is too short for a checkpoint."""
 LIVE_SECONDS = 3600
+"""How long `ask` waits for `check --live`."""
 ASK_SECONDS = 300
+"""How long `ask` waits for any other command."""
 OUTAGE_SECONDS = 600
 """How long the cluster may stay out of reach while a job is followed."""
 SILENCE_SECONDS = 300
 """A log stream can die without being closed, so one that is silent for this long is opened anew."""
 REQUEST_SECONDS = (15, 120)
-"""To connect, and to wait for an answer."""
+"""The timeouts for connecting and for reading an answer."""
 RETRY_SECONDS = 3
 
 _FAILURES = (OSError, RuntimeError, AuthenticationError)
@@ -44,13 +46,16 @@ _FAILURES = (OSError, RuntimeError, AuthenticationError)
 
 
 def submit(address: str, recipe: str, overrides: Sequence[str], out: Path, *, follow: bool) -> dict[str, Any]:
-    """Starts `train` as a job. `out` is a folder on the cluster's shared file system."""
+    """Starts `train` as a job and returns its id and status, with the run's summary if it is followed to its end.
+
+    `out` is a folder on the cluster's shared file system.
+    """
     out = Path(os.path.normpath(out.absolute()))
     require(out.name, "--out must name a folder for the run.")
     client = _connect(address)
-    with _shipped((recipe, overrides)) as shipped:
-        # The job's supervisor, which does the waiting, runs in the job's environment.
-        runtime = shipped | {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)}}
+    with _packaged((recipe, overrides)) as packaged:
+        # Ray's job supervisor waits between the two signals, and reads this variable from the job's environment.
+        runtime = packaged | {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)}}
         job = _start(client, out.name, ["train", packaging.RECIPE, "--out", str(out)], runtime)
     known = {"job": job, "name": out.name, "out": str(out)}
     if not follow:
@@ -65,10 +70,13 @@ def submit(address: str, recipe: str, overrides: Sequence[str], out: Path, *, fo
 
 
 def ask(address: str, arguments: Sequence[str], recipe: tuple[str, Sequence[str]] | None = None) -> dict[str, Any]:
-    """The result of a short command on the head. A `recipe`, with its overrides, is sent as the last argument."""
+    """Runs a short command as a job on the head node, returns its result, and deletes the job.
+
+    `recipe` is a name and its overrides. It is packaged and passed as the last argument.
+    """
     client = _connect(address)
-    with _shipped(recipe) as shipped:
-        job = _start(client, f"counterturn-{arguments[0]}", [*arguments, *[packaging.RECIPE] * bool(recipe)], shipped)
+    with _packaged(recipe) as packaged:
+        job = _start(client, f"counterturn-{arguments[0]}", [*arguments, *[packaging.RECIPE] * bool(recipe)], packaged)
     try:
         details = _wait(client, job, seconds := LIVE_SECONDS if "--live" in arguments else ASK_SECONDS)
         if details is None:
@@ -82,13 +90,16 @@ def ask(address: str, arguments: Sequence[str], recipe: tuple[str, Sequence[str]
 
 
 class _Client(JobSubmissionClient):
+    """Ray's job client, with a timeout on every request."""
+
     def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
-        """Ray's requests have no deadline of their own."""
+        """Overrides a private method, since Ray's requests have no timeout and no public way to set one."""
         options.setdefault("timeout", REQUEST_SECONDS)
         return super()._do_request(method, endpoint, **options)
 
 
 def _connect(address: str) -> JobSubmissionClient:
+    """Returns a client for the dashboard at `address`, or raises an `InputError` that quotes no secret."""
     # Ray would join a cluster, or import a module, for any other form. The message omits it: it may hold a secret.
     require(
         re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", address),
@@ -96,7 +107,7 @@ def _connect(address: str) -> JobSubmissionClient:
     )
     for module in ("dashboard_sdk", "job.sdk"):
         logging.getLogger(f"ray.dashboard.modules.{module}").setLevel(logging.ERROR)
-    # The causes are left out, since an error about a header quotes it.
+    # The errors are raised without their causes, since an error about a header quotes the token.
     try:
         with environment({"RAY_API_SERVER_ADDRESS": address}):  # It outranks both the argument and RAY_ADDRESS.
             return _Client(address)
@@ -114,8 +125,11 @@ def _connect(address: str) -> JobSubmissionClient:
 
 
 @contextmanager
-def _shipped(recipe: tuple[str, Sequence[str]] | None) -> Iterator[dict[str, Any]]:
-    """The job's runtime environment. Ray sends an archive as it is, where it would filter a folder by ignore rules."""
+def _packaged(recipe: tuple[str, Sequence[str]] | None) -> Iterator[dict[str, Any]]:
+    """Yields the job's runtime environment, with the recipe and its files in an archive.
+
+    Ray sends an archive unchanged, whereas it would filter a folder by its ignore rules.
+    """
     if recipe is None:
         yield {}
         return
@@ -127,6 +141,7 @@ def _shipped(recipe: tuple[str, Sequence[str]] | None) -> Iterator[dict[str, Any
 
 
 def _start(client: JobSubmissionClient, name: str, arguments: Sequence[str], runtime: dict[str, Any]) -> str:
+    """Submits `counterturn ARGUMENTS --json` as a job, and returns its id."""
     # Ray puts the id in URLs and in the names of files as it is.
     stem = re.sub(r"^-|[^A-Za-z0-9_.-]", "_", name)[:100]
     job = f"{stem}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
@@ -138,6 +153,7 @@ def _start(client: JobSubmissionClient, name: str, arguments: Sequence[str], run
 
 
 def _wait(client: JobSubmissionClient, job: str, seconds: float) -> JobDetails | None:
+    """Returns the job's details once it has ended, or None if it is still running after `seconds`."""
     deadline = time.monotonic() + seconds
     while not (details := client.get_job_info(job)).status.is_terminal():
         if time.monotonic() > deadline:
@@ -147,22 +163,25 @@ def _wait(client: JobSubmissionClient, job: str, seconds: float) -> JobDetails |
 
 
 def _remove(client: JobSubmissionClient, job: str) -> None:
+    """Stops a job and deletes its record."""
     for _ in range(120):
         if not client.stop_job(job) and client.get_job_status(job).is_terminal():  # Its supervisor has gone.
             break
         time.sleep(0.25)
-    # Ray's monitor needs two looks, a second apart, to see that. A job that is deleted sooner comes back as failed.
+    # Ray's monitor notices the end after two polls, a second apart. A job that is deleted sooner reappears as failed.
     time.sleep(3)
     client.delete_job(job)
 
 
 def _follow(client: JobSubmissionClient, job: str) -> tuple[JobDetails, str]:
+    """Copies a job's log to standard error until it ends, through outages, and returns its details and whole log."""
     shown = 0
 
     async def stream() -> None:
-        """Each stream starts at the log's first character."""
+        """Prints the part of the log that is new. Ray starts each stream at the log's first character."""
         nonlocal shown
-        read, chunks = 0, client.tail_job_logs(job)
+        read = 0
+        chunks = client.tail_job_logs(job)
         while (chunk := await asyncio.wait_for(anext(chunks, None), SILENCE_SECONDS)) is not None:
             print(chunk[shown - read :], end="", file=sys.stderr, flush=True)
             read += len(chunk)
@@ -173,7 +192,8 @@ def _follow(client: JobSubmissionClient, job: str) -> tuple[JobDetails, str]:
         with suppress(*_FAILURES, aiohttp.ClientError):
             asyncio.run(stream())
         try:
-            details, lost = client.get_job_info(job), None
+            details = client.get_job_info(job)
+            lost = None
             if details.status.is_terminal():
                 logs = _logs(client, details)
                 print(logs[shown:], end="", file=sys.stderr, flush=True)
@@ -195,7 +215,10 @@ def _logs(client: JobSubmissionClient, details: JobDetails) -> str:
 
 
 def _result(details: JobDetails, logs: str) -> dict[str, Any]:
-    """A job's log mixes both of its outputs with Ray's own lines."""
+    """Returns the JSON result in a finished job's log, or raises the error that the command ended with.
+
+    The log mixes the command's standard output and standard error with Ray's own lines.
+    """
     job, code = details.submission_id, details.driver_exit_code
     if details.status == JobStatus.STOPPED:
         raise RunError(f"Job {job} was stopped.")

@@ -1,1 +1,1 @@
-"""The page that shows a run: its curves, its episodes, and the credit of each turn."""
+"""Serves or exports the web page that shows a run's curves, its episodes and each turn's credit."""

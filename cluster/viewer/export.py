@@ -18,9 +18,13 @@ MOST_BYTES = 100_000_000
 
 
 def export(run: RunFolder, wanted: Filter, most: int, file: Path) -> dict[str, Any]:
-    """Holds the newest `most` groups of which an episode passes the filter, each of them whole."""
+    """Writes the page with the newest `most` groups that have a matching episode, and returns the file's summary.
+
+    Each group is exported whole, with its images.
+    """
     require(not file.exists(), f"{file} exists. Remove it, or choose another --export.")
-    about, size = overview(run), 0
+    about = overview(run)
+    size = 0
     groups: list[Shown] = []
     images: dict[str, str] = {}
     for group in _chosen(run, wanted, most):
@@ -35,8 +39,8 @@ def export(run: RunFolder, wanted: Filter, most: int, file: Path) -> dict[str, A
         images |= new
     choice = " ".join(f"--{name} {value}" for name, value in vars(wanted).items() if value)
     require(groups or not choice, f"No episode in {run.path} passes {choice}.")
-    held = {"overview": about | {"live": False}, "groups": groups, "images": images, "most": most, "choice": choice}
-    html = document(held)[0].encode()
+    embedded = {"overview": about | {"live": False}, "groups": groups, "images": images, "most": most, "choice": choice}
+    html = document(embedded)[0].encode()
     try:
         file.write_bytes(html)
     except OSError as error:
@@ -45,6 +49,7 @@ def export(run: RunFolder, wanted: Filter, most: int, file: Path) -> dict[str, A
 
 
 def _chosen(run: RunFolder, wanted: Filter, most: int) -> Iterator[Shown]:
+    """Yields up to `most` groups that have a matching episode, newest step first."""
     tokens = Tokens(run)
     for path in files_of(run, wanted.steps()):
         if identities := list(dict.fromkeys(int(row["group"]) for row in rows_of(path, wanted)))[:most]:
@@ -55,14 +60,14 @@ def _chosen(run: RunFolder, wanted: Filter, most: int) -> Iterator[Shown]:
 
 def _images_of(group: Shown) -> set[str]:
     turns = [turn for episode in group["episodes"] for turn in episode["turns"]]
-    turns += [own for turn in turns for branch in turn["branches"] for own in branch["turns"]]
+    turns += [forked for turn in turns for branch in turn["branches"] for forked in branch["turns"]]
     messages = [message for episode in group["episodes"] for message in episode["prompt"]]
     messages += [message for turn in turns for message in (turn["action"], *turn["observation"])]
     return {name for message in messages for name in message["images"]}
 
 
 def _data_url(run: RunFolder, name: str) -> str:
-    """Empty for an image that the folder lacks, which the page then names."""
+    """Returns an image as a data URL, or an empty string if it is missing. The page then shows its name."""
     path = run.path / "episodes" / IMAGES / name
     return (
         f"data:image/{path.suffix[1:]};base64,{base64.b64encode(path.read_bytes()).decode()}" if path.is_file() else ""

@@ -1,4 +1,4 @@
-"""A group as the page shows it: each turn with its credit, and with what would have happened otherwise."""
+"""Converts a stored group to what the page shows: each turn with its credit and its counterfactual branches."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -14,51 +14,53 @@ from counterturn.envs.core.errors import InputError
 from counterturn.envs.data.store import TurnCredit, read_columns, read_episodes
 
 Shown = dict[str, Any]
-"""Names that come from a run are never keys in it, since JavaScript gives some keys a meaning."""
+"""JSON data for the page. Names from a run are never its keys, since JavaScript treats some keys specially."""
 
 
 def find_group(run: RunFolder, tokens: Tokens, step: int, identity: int) -> Shown:
-    """With the ids of its step's groups, as `siblings`."""
-    homes = {
+    """Returns one group of a step, with the ids of all that step's groups under `siblings`."""
+    files = {
         row["group"]: path for path in files_of(run, range(step, step + 1)) for row in read_columns(path, ["group"])
     }
-    for group in groups_in(homes[identity], [identity], tokens) if identity in homes else ():
-        return group | {"siblings": list(map(str, homes))}
+    for group in groups_in(files[identity], [identity], tokens) if identity in files else ():
+        return group | {"siblings": list(map(str, files))}
     raise InputError(f"Step {step} has no group {identity}. A resume drops the steps after its checkpoint.")
 
 
 def groups_in(path: Path, identities: Collection[int], tokens: Tokens) -> Iterator[Shown]:
+    """Yields the groups with the given ids from one episode file, as the page shows them."""
     for group, credits in read_episodes(path, with_images=False, only=identities):
         yield {
             "step": RunFolder.step_of(path),
             "group": str(group.id),
             "task": group.task,
             "part": group.part,
-            "episodes": [_episode(*own, tokens) for own in zip(group.episodes, credits, strict=True)],
+            "episodes": [_episode(*pair, tokens) for pair in zip(group.episodes, credits, strict=True)],
         }
 
 
 def _episode(episode: Episode, credits: list[TurnCredit], tokens: Tokens) -> Shown:
+    """Returns an episode as the page shows it, with credit, notes and branches attached to their turns."""
     turns: list[Shown] = [_turn(turn) | {"advantage": None, "parts": [], "branches": []} for turn in episode.turns]
-    for number, (own, turn) in enumerate(zip(turns, episode.turns, strict=True)):
+    for number, (view, turn) in enumerate(zip(turns, episode.turns, strict=True)):
         notes = [("reward", turn.reward)] * bool(turn.reward) + [*turn.scores.items(), *turn.info.items()]
         if turn.history is not None:
-            notes.append(("rewritten history", "\n\n".join(f"{own['role']}: {words(own)}" for own in turn.history)))
+            notes.append(("rewritten history", "\n\n".join(f"{item['role']}: {words(item)}" for item in turn.history)))
         if credits:
-            own |= {"advantage": credits[number]["advantage"], "parts": list(credits[number]["parts"].items())}
+            view |= {"advantage": credits[number]["advantage"], "parts": list(credits[number]["parts"].items())}
             following = episode.turns[number + 1].action if number + 1 < len(turns) else []
             for name, detail in credits[number].get("details", {}).items():
                 if name.endswith("next_action") and _are_logprobs(detail, len(following)):
                     pieces = tokens.pieces(following)
-                    own["next_action"] = detail | {"tokens": pieces or [f"#{i}" for i in following], "ids": not pieces}
+                    view["next_action"] = detail | {"tokens": pieces or [f"#{i}" for i in following], "ids": not pieces}
                 elif name.endswith("evidence") and _are_units(detail):
-                    own["evidence"] = detail
+                    view["evidence"] = detail
                 else:
                     notes.append((name, detail))
-        own["notes"] = [(name, value if isinstance(value, float) else as_text(value)) for name, value in notes]
+        view["notes"] = [(name, value if isinstance(value, float) else as_text(value)) for name, value in notes]
     for branch in episode.branches:
         origin = branch.origin or {}
-        # CVT-RL keeps a turn by playing on from the next.
+        # CVT-RL's branch that keeps a turn unchanged starts at the next turn, but belongs to the one it keeps.
         about = origin["turn"] - (origin["method"] == "cvt" and origin.get("label") == KEPT)
         turns[about]["branches"].append(_branch(branch, origin))
     return _outcome(episode) | {"prompt": list(map(shown, episode.prompt)), "turns": turns}
@@ -84,14 +86,15 @@ def _turn(turn: Turn) -> Shown:
 
 
 def _are_logprobs(detail: Any, count: int) -> bool:
-    """A user's method may note anything under the names that InfoPO and ICA use."""
+    """Checks for InfoPO's format, since a user's method may store anything under the same name."""
     return (
         isinstance(detail, dict)
         and set(detail) == {"with", "without"}
-        and all(isinstance(own, list) and 0 < len(own) == count for own in detail.values())
+        and all(isinstance(logprobs, list) and 0 < len(logprobs) == count for logprobs in detail.values())
     )
 
 
 def _are_units(detail: Any) -> bool:
+    """Checks for ICA's format of evidence, since a user's method may store anything under the same name."""
     keys = {"tool", "id", "delta", "kept"}
-    return isinstance(detail, list) and all(isinstance(own, dict) and set(own) == keys for own in detail)
+    return isinstance(detail, list) and all(isinstance(unit, dict) and set(unit) == keys for unit in detail)

@@ -1,4 +1,4 @@
-"""Finds episodes, newest step first, a page at a time and from no more of the files than the page needs."""
+"""Lists and searches episodes a page at a time, newest step first, reading only the files that the page needs."""
 
 import json
 import re
@@ -16,9 +16,9 @@ Row = dict[str, Any]
 
 PAGE_ROWS = 50
 PAGE_FILES, PAGE_EPISODES = 32, 2000
-"""A page ends once it has looked through so many, whatever it has found."""
+"""A page ends after searching this many files or episodes, however few have matched."""
 PREVIEW = 200
-"""Characters."""
+"""The length of an episode's preview, in characters."""
 COLUMNS = ("group", "episode", "task", "part", "reward", "success", "end", "cause")
 OUTCOMES: dict[str, Callable[[Row], bool]] = {
     "success": lambda row: row["end"] != "failed" and row["success"],
@@ -31,10 +31,10 @@ OUTCOMES: dict[str, Callable[[Row], bool]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Filter:
-    """An empty field lets every episode pass."""
+    """The conditions that a listed episode must meet. An empty field matches every episode."""
 
     step: str = ""
-    """One, or the first and last of several, as in 3-7."""
+    """One step, or an inclusive range such as 3-7."""
     part: str = ""
     outcome: str = ""
     text: str = ""
@@ -47,6 +47,7 @@ class Filter:
         )
 
     def steps(self) -> range:
+        """Returns the steps that match, or raises `InputError` if `step` is malformed."""
         if not self.step.strip():
             return range(10**9)
         found = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", self.step)
@@ -56,17 +57,22 @@ class Filter:
 
 
 def files_of(run: RunFolder, steps: range) -> list[Path]:
+    """Returns the episode files of the given steps, newest step first."""
     return sorted((path for path in run.episode_files() if run.step_of(path) in steps), key=_place)
 
 
 def page(run: RunFolder, wanted: Filter, after: str = "") -> dict[str, Any]:
-    """`after` is an earlier page's `next`, which is None on the last. It outlasts files that come and go."""
+    """Returns one page of matching episodes, with a cursor under `next`, which is None on the last page.
+
+    `after` is an earlier page's cursor. It stays valid when files are added or removed.
+    """
     found = re.fullmatch(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", after)
     require(found or not after, f"{after!r} is no place in a list of episodes.")
     start, skipped = ((-int(found[1]), int(found[2])), int(found[3])) if found else (None, 0)
     rows: list[Row] = []
     faults: list[str] = []
-    searched, following = 0, None
+    searched = 0
+    following = None
     paths = [path for path in files_of(run, wanted.steps()) if start is None or _place(path) >= start]
     for opened, path in enumerate(paths):
         step, rank = run.step_of(path), _place(path)[1]
@@ -76,7 +82,7 @@ def page(run: RunFolder, wanted: Filter, after: str = "") -> dict[str, Any]:
         try:
             stored = _read(path, wanted)
         except InputError as error:
-            faults += [str(error)] * path.exists()  # One that a resume has just dropped is no fault.
+            faults += [str(error)] * path.exists()  # A file that a resume has just removed is not an error.
             continue
         for index in range(skipped if _place(path) == start else 0, len(stored)):
             if len(rows) == PAGE_ROWS:
@@ -88,11 +94,12 @@ def page(run: RunFolder, wanted: Filter, after: str = "") -> dict[str, Any]:
 
 
 def rows_of(path: Path, wanted: Filter) -> list[Row]:
-    """All of one file's episodes that pass."""
-    return [row for own in _read(path, wanted) if (row := _match(own, wanted, RunFolder.step_of(path)))]
+    """Returns the rows of all the matching episodes in one file."""
+    return [row for stored in _read(path, wanted) if (row := _match(stored, wanted, RunFolder.step_of(path)))]
 
 
 def _place(path: Path) -> tuple[int, int]:
+    """Returns a file's sort key: newest step first, and then by its number within the step."""
     return -RunFolder.step_of(path), int(path.stem.rpartition("-")[2])
 
 
@@ -109,6 +116,7 @@ def _read(path: Path, wanted: Filter) -> list[Row]:
 
 
 def _match(row: Row, wanted: Filter, step: int) -> Row | None:
+    """Returns an episode's row for the list, or None if it does not match."""
     if wanted.part not in ("", row.get("part")) or (wanted.outcome and not OUTCOMES[wanted.outcome](row)):
         return None
     if wanted.text:
@@ -138,6 +146,7 @@ def _texts(row: Row) -> list[str]:
 
 
 def _around(sought: str, texts: list[str]) -> str | None:
+    """Returns the text around the first match of `sought`, ignoring case, or None if there is none."""
     for text in texts:
         if (at := text.lower().find(sought.lower())) >= 0:
             start = max(0, at - PREVIEW // 8)

@@ -1,4 +1,4 @@
-"""A chat message as the page shows it and as a search reads it."""
+"""Converts a chat message to what the page shows and to the text that a search reads."""
 
 import json
 from typing import Any
@@ -8,20 +8,22 @@ from counterturn.envs.core.protocol import Message
 
 
 def as_text(value: object) -> str:
+    """Returns a string unchanged, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def shown(message: Message) -> dict[str, Any]:
+    """Returns a message's role, text, tool calls and image names, as the page shows them."""
     functions = (call.get("function", call) for call in message.get("tool_calls") or ())
     return {
         "role": as_text(message.get("role", "")),
         "text": as_text(message.get("content") or ""),
-        "calls": [f"{own.get('name', '')}({as_text(own.get('arguments', ''))})" for own in functions],
+        "calls": [f"{function.get('name', '')}({as_text(function.get('arguments', ''))})" for function in functions],
         "images": names_in([message]),
     }
 
 
 def words(message: Message) -> str:
-    """Its text and its tool calls."""
-    own = shown(message)
-    return "\n".join(filter(None, [own["text"], *own["calls"]]))
+    """Returns a message's text and tool calls as one string."""
+    view = shown(message)
+    return "\n".join(filter(None, [view["text"], *view["calls"]]))

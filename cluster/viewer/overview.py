@@ -1,4 +1,4 @@
-"""What the page says of a run as a whole."""
+"""Summarises a whole run for the page."""
 
 import math
 from collections import defaultdict
@@ -10,12 +10,16 @@ from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import MetricsRow, RunFolder
 
 MOST_POINTS = 400
-"""Of a curve, which is about one for each pixel of its width."""
+"""The most points of a curve, which is about one for each pixel of its width."""
 
 
 def overview(run: RunFolder) -> dict[str, Any]:
-    marked, recipe, lines = stamp(run), run.recipe(), run.lines()
-    env, command = recipe.get("env", {}), run.command()
+    """Returns a run's name, settings, progress, episode counts and curves."""
+    marked = stamp(run)  # Taken first, so that a step that arrives during the reading makes the page reload.
+    recipe = run.recipe()
+    lines = run.lines()
+    env = recipe.get("env", {})
+    command = run.command()
     return {
         "stamp": marked,
         "name": run.path.resolve().name,
@@ -34,7 +38,10 @@ def overview(run: RunFolder) -> dict[str, Any]:
 
 
 def stamp(run: RunFolder) -> str:
-    """Changes when a step is added or dropped, and when the trainer starts or ends. It reads no file."""
+    """Returns a string that changes when a step is added or dropped, and when training starts or ends.
+
+    It reads no file's content, so the page can poll it.
+    """
     marks = [int(ControlFiles(run.path).is_held())]
     for name in ("metrics.jsonl", "episodes", "recipe.toml"):
         with suppress(FileNotFoundError):
@@ -44,16 +51,17 @@ def stamp(run: RunFolder) -> str:
 
 
 def curves(lines: list[MetricsRow]) -> list[tuple[str, list[tuple[int, float]]]]:
+    """Returns each numeric metric's name with its (step, value) points, at most `MOST_POINTS` of them."""
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
     for line in lines:
         for name, value in line.items():
             if name != "step" and isinstance(value, int | float) and math.isfinite(value):
                 points[name].append((line["step"], value))
-    return [(name, _thinned(own)) for name, own in points.items()]
+    return [(name, _thinned(curve)) for name, curve in points.items()]
 
 
 def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    """The mean of each stretch of steps, at the last of them."""
+    """Averages consecutive points down to at most `MOST_POINTS`, placing each mean at its last step."""
     width = math.ceil(len(points) / MOST_POINTS)
     stretches = (points[start : start + width] for start in range(0, len(points), width))
-    return [(own[-1][0], fmean(value for _, value in own)) for own in stretches]
+    return [(stretch[-1][0], fmean(value for _, value in stretch)) for stretch in stretches]

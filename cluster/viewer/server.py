@@ -1,4 +1,4 @@
-"""Serves the page, and answers its questions from the run's folder, which it only reads."""
+"""Serves the page and its JSON API from a run's folder, which it never writes to."""
 
 import asyncio
 import ipaddress
@@ -23,7 +23,9 @@ Query = Mapping[str, str]
 
 
 def application(run: RunFolder, host: str) -> web.Application:
-    (html, policy), tokens = document(), Tokens(run)
+    """Returns the web application for a run. It refuses unknown host names, and other users on loopback."""
+    html, policy = document()
+    tokens = Tokens(run)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -33,7 +35,7 @@ def application(run: RunFolder, host: str) -> web.Application:
             raise web.HTTPForbidden(text="Another user of this machine started this viewer.")
         return await handler(request)
 
-    async def confine(_: web.Request, response: web.StreamResponse) -> None:
+    async def add_security_headers(_: web.Request, response: web.StreamResponse) -> None:
         response.headers["Content-Security-Policy"] = f"{policy}; frame-ancestors 'none'"
         response.headers["Cross-Origin-Resource-Policy"] = "same-origin"
         response.headers["X-Content-Type-Options"] = "nosniff"
@@ -55,7 +57,7 @@ def application(run: RunFolder, host: str) -> web.Application:
         return find_group(run, tokens, _number(query, "step"), _number(query, "group"))
 
     app = web.Application(middlewares=[guard])
-    app.on_response_prepare.append(confine)
+    app.on_response_prepare.append(add_security_headers)
     app.router.add_get("/", index)
     app.router.add_get("/images/{name}", image)
     app.router.add_get("/api/stamp", _answering(lambda _: stamp(run)))
@@ -66,7 +68,7 @@ def application(run: RunFolder, host: str) -> web.Application:
 
 
 def listen(host: str, port: int) -> tuple[socket.socket, str]:
-    """With its URL."""
+    """Opens a listening socket, and returns it with its URL."""
     family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
     try:
         listener = socket.create_server((host, port), family=family)
@@ -78,6 +80,8 @@ def listen(host: str, port: int) -> tuple[socket.socket, str]:
 
 
 def _answering(answer: Callable[[Query], object]) -> Callable[[web.Request], Awaitable[web.Response]]:
+    """Wraps a function as a JSON handler that runs in a thread. An `InputError` becomes status 400."""
+
     async def handle(request: web.Request) -> web.Response:
         try:
             return web.json_response(text=await asyncio.to_thread(lambda: as_json(answer(request.query))))
@@ -100,7 +104,10 @@ def _is_from_another_user(connection: asyncio.BaseTransport) -> bool:
 
 
 def _is_ours(header: str, host: str) -> bool:
-    """Another site can point its own name at this machine, but not an address. The port is free, for tunnels."""
+    """Checks the Host header against DNS rebinding: it must be an IP address, localhost or the `--host` name.
+
+    Another site can point its own name at this machine, but not an address. Any port is accepted, for tunnels.
+    """
     name = header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
     try:
         ipaddress.ip_address(name)

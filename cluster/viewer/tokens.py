@@ -1,4 +1,4 @@
-"""The text of each token of an action, by the run's tokenizer and without its model."""
+"""Decodes an action's tokens one by one with the run's tokenizer, without loading its model."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,23 +13,29 @@ from counterturn.cluster.store.run_folder import RunFolder
 
 FILE = "tokenizer.json"
 LONGEST_CHARACTER = 4
-"""Bytes, and so tokens."""
+"""The most bytes of one UTF-8 character, and so the most tokens that it can span."""
 
 
 class Tokens:
+    """A run's tokenizer, which is loaded at the first use that finds one on disk."""
+
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._tokenizer: Tokenizer | None = None
 
     def pieces(self, ids: Sequence[int]) -> list[str] | None:
-        """None without a tokenizer. A character of several tokens is the last one's, and the others are empty."""
+        """Returns the text of each token, or None if there is no tokenizer.
+
+        A character that spans several tokens goes to the last of them, and the others get empty strings.
+        """
         self._tokenizer = self._tokenizer or self._load()
         if not self._tokenizer:
             return None
-        pieces, start, done = [], 0, 0
+        pieces = []
+        start = done = 0
         for end in range(1, len(ids) + 1):
             # Some tokenizers drop a text's first space, so each piece is decoded behind the one before it.
-            before, text = (self._tokenizer.decode(ids[start:own], skip_special_tokens=False) for own in (done, end))
+            before, text = (self._tokenizer.decode(ids[start:stop], skip_special_tokens=False) for stop in (done, end))
             if text.endswith("\ufffd") and end - done < LONGEST_CHARACTER and end < len(ids):
                 pieces.append("")
             else:
@@ -38,7 +44,7 @@ class Tokens:
         return pieces
 
     def _load(self) -> Tokenizer | None:
-        """A run has its own once it has finished. Until then the starting model's serves, and none is downloaded."""
+        """Loads the exported model's tokenizer, or the starting model's until the run ends. It downloads nothing."""
         model = located_model(str(self._run.recipe().get("model", {}).get("path", "")))
         paths = [self._run.model / FILE, self._run.path / model / FILE]
         with suppress(HFValidationError):  # It is a folder, and no name on the Hub.

@@ -1,4 +1,4 @@
-"""Audits each setting's start, with its arms, the other methods and the remedies that were weighed for InfoPO."""
+"""Audits each setting's warm start with its arms, the other methods and the remedies that were tried for InfoPO."""
 
 import json
 
@@ -11,23 +11,26 @@ REMEDIES = {
     "infopo_last_zero": ["credit.method=infopo", "credit.infopo.last_turn=zero"],
 }
 TRAINED_ONLY = ("self_guide", "cvt")
-"""Each would need episodes and forks of its own."""
+"""These are not audited, since each would need separate episodes and forks."""
 
 
 def audit(folder, name):
-    setting, out = SETTINGS[name], folder / "audits" / name
+    """Returns the audit's row for each of a setting's methods, and caches the result in `folder`."""
+    setting = SETTINGS[name]
+    out = folder / "audits" / name
     if (kept := out.with_suffix(".json")).exists():
         return json.loads(kept.read_text())
     rows = {arm: ARMS[arm] for arm in setting.arms if arm not in TRAINED_ONLY}
     rows |= REMEDIES if "infopo_priced" in setting.arms else {}
     rows |= {method: measured(method) for method in setting.audited}
-    common, scores = [*setting.common(folder / "starts"), f"seed={TUNING_SEED}"], {}
+    common = [*setting.common(folder / "starts"), f"seed={TUNING_SEED}"]
+    scores = {}
     for label, keys in rows.items():
         method = keys[0].partition("=")[2]
         groups = GROUPS * (4 if name == "hard" else 1)  # Its episodes are short, and few are worth anything.
         flags = ["--methods", method, "--groups", groups, "--forks", FORKS, "--out", out, "--debug", "--json"]
         result = here("audit", setting.recipe, *common, *keys, *flags).json()
         scores[label] = result["methods"].pop(method)
-        scores = scores | {control: own for control, own in result["methods"].items() if control not in scores}
+        scores = scores | {control: row for control, row in result["methods"].items() if control not in scores}
     kept.write_text(json.dumps(scores))
     return scores

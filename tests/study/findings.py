@@ -1,4 +1,4 @@
-"""The Akinator report's two findings on the starter policy, and a pretrained model on a real table."""
+"""Tests the Akinator report's two findings on the starter policy, and trains a pretrained model on a real table."""
 
 from collections import defaultdict
 from unittest import mock
@@ -24,14 +24,15 @@ def _baseline(folder):
 
 
 def without_cost(folder):
+    """Trains the baseline without a cost for each question, and returns its runs."""
     return over_seeds("akinator", [*_baseline(folder), "env.question_cost=0"], folder / "free")
 
 
 def penalised_decode(model, requests, *rest):
-    """A sampler with a presence penalty, which no recipe can ask for."""
+    """Decodes with a presence penalty, which no recipe can ask for."""
     if requests[0].episode == SELF_CHECK:  # It would notice the penalty, and stop the run.
         return decoding.decode(model, requests, *rest)
-    # `sample` is told nothing of its rows but their random numbers, which a request's seed gives away.
+    # `sample` gets only each row's random number, so the row's request is found from the numbers that its seed gives.
     owners = {
         number: index
         for index, request in enumerate(requests)
@@ -41,11 +42,11 @@ def penalised_decode(model, requests, *rest):
 
     def sample(logits, settings, uniforms):
         rows, logits = [said[owners[number]] for number in uniforms], logits.clone()
-        for row, own in enumerate(rows):
-            logits[row, list(own)] -= PENALTY
+        for row, seen in enumerate(rows):
+            logits[row, list(seen)] -= PENALTY
         tokens, logprobs = plain(logits, settings, uniforms)
-        for own, token in zip(rows, tokens, strict=True):
-            own.add(token)
+        for seen, token in zip(rows, tokens, strict=True):
+            seen.add(token)
         return tokens, logprobs
 
     with mock.patch.object(decoding, "sample", sample):
@@ -53,13 +54,14 @@ def penalised_decode(model, requests, *rest):
 
 
 def with_penalty(folder):
+    """Trains the baseline with a presence penalty in the sampler, and returns its runs."""
     keys = _baseline(folder)
     with mock.patch.object(embedded_engine, "decode", penalised_decode):
         return over_seeds("akinator", keys, folder / "penalty")
 
 
 def on_table(folder, table):
-    """`table` is the UCI Adult table, with a header line."""
+    """Warm-starts and trains the pretrained model on `table`, the UCI Adult table with a header line."""
     start, out = folder / "starts" / "pretrained", folder / "pretrained"
     game = [f"env.data={table}", f"env.columns={COLUMNS}", "env.question_cost=0.02", "sampling.max_tokens=48"]
     if not (start / "model").exists():

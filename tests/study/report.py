@@ -1,4 +1,4 @@
-"""The study's tables, as Markdown, and its picture."""
+"""Writes the study's tables as Markdown, and draws its figure."""
 
 from statistics import fmean
 
@@ -12,6 +12,7 @@ from support.commands import metrics
 
 
 def table(header, rows):
+    """Returns a Markdown table."""
     lines = [header, ["---"] * len(header), *rows]
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
@@ -30,6 +31,7 @@ def _tied_share(run):
 
 
 def learning(comparisons, arms, sizes):
+    """Returns the table that compares each arm's training with GRPO's."""
     rows = []
     for name, result in comparisons.items():
         for arm, group in result["groups"].items():
@@ -63,25 +65,28 @@ def learning(comparisons, arms, sizes):
 
 
 def audited(audits):
+    """Returns the table of each setting's audit, with the controls last."""
     rows = [
         [
             f"`{name}`" if index == 0 else "",
             f"`{label}`",
-            _number(own["correlation"]),
-            _within(own["beyond_outcome"], own["intervals"]["beyond_outcome"]),
-            _number(own.get("bits")),
-            f"{own['signal']:.0%}",
-            _within(pay["effect"], pay["interval"], "+.2f") if (pay := own["pays"]["ending"]) else "",
-            ", ".join(own["flags"]),
+            _number(score["correlation"]),
+            _within(score["beyond_outcome"], score["intervals"]["beyond_outcome"]),
+            _number(score.get("bits")),
+            f"{score['signal']:.0%}",
+            _within(pay["effect"], pay["interval"], "+.2f") if (pay := score["pays"]["ending"]) else "",
+            ", ".join(score["flags"]),
         ]
         for name, scores in audits.items()
-        for index, (label, own) in enumerate(sorted(scores.items(), key=lambda row: row[0] in CONTROLS))
+        for index, (label, score) in enumerate(sorted(scores.items(), key=lambda row: row[0] in CONTROLS))
     ]
     header = ["Setting", "Method", "Correlation", "Beyond the outcome (95%)", "With the bits", "Groups with signal"]
     return table([*header, "Pay for ending (99%)", "Flags"], rows)
 
 
 def findings(variants):
+    """Returns the table of how each variant's metrics changed over its runs."""
+
     def spread(runs, key, line):
         values = [metrics(run)[line][key] for run in runs]
         return _within(fmean(values), [min(values), max(values)] if len(runs) > 1 else None)
@@ -100,11 +105,12 @@ def findings(variants):
 
 
 def draw(comparisons, path):
+    """Saves a figure of held-out success against episodes, with a plot for each setting."""
     colours = {arm: f"C{index}" for index, arm in enumerate(list(ARMS)[1:])}
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     for axes, (name, result) in zip(figure.subplots(1, len(comparisons)), comparisons.items(), strict=True):
         draw_groups(axes, result, "episodes", colours=colours)
-        for band in list(axes.collections):  # Those of three seeds hide the curves. The table has the intervals.
+        for band in list(axes.collections):  # Bands from three seeds hide the curves. The table has the intervals.
             band.remove()
         axes.set(title=name, ylabel="held-out success", ylim=(0, 1))
         axes.legend(frameon=False, loc="upper left" if name == "hard" else "lower right")

@@ -25,10 +25,12 @@ from study.training import train_arm
 
 
 def absolute(text):
+    """Returns an argument as an absolute path."""
     return Path(text).resolve()
 
 
 def results(futures):
+    """Waits for each future in a dict, and returns their results under the same keys."""
     done = {}
     for key, future in futures.items():
         done[key] = future.result()
@@ -37,6 +39,7 @@ def results(futures):
 
 
 def main():
+    """Runs whatever the folder lacks of the study, and writes its tables and figure."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=absolute)
     parser.add_argument("--table", type=absolute, help="The UCI Adult table, for the run with a pretrained model.")
@@ -44,8 +47,9 @@ def main():
     options = parser.parse_args()
     folder = options.folder
 
+    warm_starts = [setting.start for setting in SETTINGS.values()]
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        results({own.start: pool.submit(starts.build, folder / "starts", own.start) for own in SETTINGS.values()})
+        results({start: pool.submit(starts.build, folder / "starts", start) for start in warm_starts})
         pairs = [(name, arm) for name, setting in SETTINGS.items() for arm in setting.arms]
         # The longest job begins first, so that no core waits for it at the end.
         real = {"SmolLM2-135M on Adult": pool.submit(findings.on_table, folder, options.table)} if options.table else {}
@@ -61,9 +65,9 @@ def main():
 
     arms = {name: {arm: trained[name, arm] for arm in setting.arms} for name, setting in SETTINGS.items()}
     comparisons = {
-        name: compare({arm: own["runs"] for arm, own in each.items()}, baseline=BASELINE) for name, each in arms.items()
+        name: compare({arm: row["runs"] for arm, row in each.items()}, baseline=BASELINE) for name, each in arms.items()
     }
-    sizes = {name: load_recipe(own.recipe, own.keys).rollout.group_size for name, own in SETTINGS.items()}
+    sizes = {name: load_recipe(each.recipe, each.keys).rollout.group_size for name, each in SETTINGS.items()}
     text = "\n".join([report.learning(comparisons, arms, sizes), report.audited(scores), report.findings(variants)])
     (folder / "study.md").write_text(text, encoding="utf-8")
     report.draw(comparisons, folder / "study.png")

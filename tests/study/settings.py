@@ -1,4 +1,4 @@
-"""What the study trains: its settings, and the methods that meet in each."""
+"""Defines the study's settings, and the arms (a credit method with its keys) that are compared in each."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ BASELINE = "grpo"
 
 PRICED = ["credit.method=infopo", "credit.infopo.price=0.5", "credit.infopo.beta=1"]
 GUIDANCE = {"cue": "Progress?", "then": "Act."}
-"""Short, since the starter policy's tokenizer spells out every word that it does not know."""
+"""Self-Guide's prompts, kept short since the starter policy's tokenizer spells out every unknown word."""
 CVT = ["credit.cvt.nli=", "credit.cvt.pccc.outcome_model=", "credit.cvt.pccc.selection_model="]
 FORMS = {
     "gigpo": ["standardize=outcome"],
@@ -39,16 +39,19 @@ ARMS = {
 
 @dataclass(frozen=True)
 class Setting:
+    """A task with its warm start, and the arms that are trained and audited on it."""
+
     recipe: str
     start: str
     """The name of its warm start."""
     keys: tuple[str, ...]
     arms: tuple[str, ...]
     audited: tuple[str, ...]
-    """Beside the arms."""
+    """The methods that are audited in addition to the arms."""
     rates: tuple[float, ...] = (3e-4, 6e-4)
 
     def common(self, starts):
+        """Returns the overrides that all of the setting's runs share."""
         return [f"model.path={starts / self.start / 'model'}", "eval.episodes=200", "checkpoint.every=0", *self.keys]
 
 

@@ -1,4 +1,4 @@
-"""The warm starts. All the arms of a setting begin from the same one."""
+"""Builds the warm starts by supervised training. All the arms of a setting begin from the same one."""
 
 import json
 import random
@@ -12,7 +12,7 @@ SHORT = ["rollout.groups=8", "rollout.group_size=3", "learner.schedule=linear"]
 
 
 def guided_messages(game, task, seed):
-    """A demonstration in which each action follows a true word on whether the last question ruled out a row."""
+    """Returns a demonstration. With an odd seed, a label before each action says if the last question helped."""
     guided, seen, label, done = seed % 2, game.reset(task, seed).messages, "neutral", False
     messages = []
     while not done:
@@ -27,7 +27,7 @@ def guided_messages(game, task, seed):
 
 
 def _guided(starts):
-    """Half of the games have guidance, so that the policy can play with it and without."""
+    """Returns `sft`'s arguments. Half of the games have guidance, so that the policy can play with it and without."""
     game, rng, path = Akinator(silence=0.1), random.Random(0), starts / "guided.jsonl"
     lines = [{"messages": guided_messages(game, rng.choice(game.tasks("train")), seed)} for seed in range(3600)]
     path.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
@@ -43,6 +43,7 @@ def _reader(starts):
 
 
 def build(starts, name):
+    """Trains the named warm start, unless it exists."""
     starts.mkdir(parents=True, exist_ok=True)
     if not (starts / name / "model").exists():
         arguments = {"guided": _guided, "hasty": _hasty, "reader": _reader}[name](starts)

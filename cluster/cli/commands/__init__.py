@@ -1,1 +1,1 @@
-"""Each command imports what it needs, so that `--help` loads neither torch nor Ray."""
+"""Defines the commands. Each imports what it needs when it runs, so that `--help` loads neither torch nor Ray."""

@@ -1,4 +1,4 @@
-"""The arguments that commands share, and how each prints its result."""
+"""Defines the arguments that commands share, and how a command prints its result."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from counterturn.cluster.cli import render as reports
+from counterturn.cluster.cli.render import Emit, Render
 
 if TYPE_CHECKING:
     from counterturn.cluster.config.schema import Recipe
@@ -29,8 +29,8 @@ Run = Annotated[
 
 
 @contextmanager
-def results(as_json: bool, render: reports.Render) -> Iterator[reports.Emit]:
-    """Gives the function that prints a result. With `--json`, whatever else is printed goes to standard error."""
+def results(as_json: bool, render: Render) -> Iterator[Emit]:
+    """Yields the function that prints a result. With `--json`, all other output goes to standard error."""
     stdout = sys.stdout
 
     def emit(result: dict[str, Any]) -> None:
@@ -41,6 +41,7 @@ def results(as_json: bool, render: reports.Render) -> Iterator[reports.Emit]:
 
 
 def read_recipe(name: str, overrides: list[str] | None) -> "Recipe":
+    """Loads and validates the recipe that a command names, with its overrides applied."""
     from counterturn.cluster.config.parse import load_recipe
 
     return load_recipe(name, overrides or ())

@@ -1,4 +1,4 @@
-"""The command that scores credit methods against forks."""
+"""Defines `audit`, which scores credit methods against forked rollouts."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The commands that play or score episodes, and train nothing."""
+"""Defines `eval`, `play` and `credit`, which play or score episodes and train nothing."""
 
 from pathlib import Path
 from typing import Annotated
@@ -50,11 +50,11 @@ def play(
 ) -> None:
     """Play one task yourself."""
     with results(as_json, render.played if actions else render.outcome) as emit:
-        from counterturn.cluster.evaluation import play as playing
+        from counterturn.cluster.evaluation import play
 
-        script = iter(playing.read_actions(actions)) if actions else None
+        script = iter(play.read_actions(actions)) if actions else None
         act = render.ask_person if script is None else lambda _: next(script, None)
-        episode = playing.play(read_recipe(recipe, overrides), task, act)
+        episode = play.play(read_recipe(recipe, overrides), task, act)
         result = {"success": episode.success, "reward": episode.reward, "turns": len(episode.turns), "end": episode.end}
         emit(result | {"messages": episode.messages()})
 

@@ -1,4 +1,4 @@
-"""The commands that write a user's first files."""
+"""Defines `new` and `draft`, which write a user's first files."""
 
 import enum
 import os
@@ -19,9 +19,12 @@ NEXT = {
     "method": ("train my_method.toml --out runs/my_method", "audit my_method.toml --out audits/my_method"),
     "support": ("play support.toml", "train support.toml --out runs/support"),
 }
+"""The commands that `new` suggests after writing each template."""
 
 
 class Kind(enum.StrEnum):
+    """A template that `new` can write. Each is a folder of `TEMPLATES`."""
+
     ENV = "env"
     METHOD = "method"
     SUPPORT = "support"
@@ -35,7 +38,8 @@ def new(
 ) -> None:
     """Write a working example to edit, with its recipe."""
     with results(as_json, _written) as emit:
-        files = {folder / own.name: own.read_bytes() for own in sorted((TEMPLATES / kind).iterdir()) if own.is_file()}
+        sources = sorted((TEMPLATES / kind).iterdir())
+        files = {folder / source.name: source.read_bytes() for source in sources if source.is_file()}
         for path in files:
             require(not os.path.lexists(path), f"{path} exists, so nothing was written. Name another folder.")
         try:
@@ -46,7 +50,7 @@ def new(
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
         commands = [f"cd {shlex.quote(str(folder))}"] * (folder != Path())
-        emit({"files": list(map(str, files)), "next": commands + [f"counterturn {own}" for own in NEXT[kind]]})
+        emit({"files": list(map(str, files)), "next": commands + [f"counterturn {line}" for line in NEXT[kind]]})
 
 
 def _written(result: dict[str, Any]) -> str:

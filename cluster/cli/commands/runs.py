@@ -1,4 +1,4 @@
-"""The commands that start, check and steer a run."""
+"""Defines the commands that start, check, inspect and resize a run."""
 
 import logging
 from pathlib import Path
@@ -54,9 +54,9 @@ def submit(
 ) -> None:
     """Train as a Ray job on a cluster. The same command resumes the run."""
     with results(as_json, render.submitted) as emit:
-        from counterturn.cluster.jobs import submit as jobs
+        from counterturn.cluster.jobs import submit
 
-        emit(jobs.submit(address, recipe, overrides or (), out, follow=follow))
+        emit(submit.submit(address, recipe, overrides or (), out, follow=follow))
 
 
 @app.command()
@@ -89,9 +89,10 @@ def scale(
 
 
 def _on_head(address: str, *arguments: str) -> dict[str, Any]:
-    from counterturn.cluster.jobs import submit as jobs
+    """Runs a short command on the cluster's head node, and returns its result."""
+    from counterturn.cluster.jobs.submit import ask
 
-    return jobs.ask(address, arguments)
+    return ask(address, arguments)
 
 
 @app.command()
@@ -110,10 +111,10 @@ def check(
     """Check the recipe, its data, its model and the machine or cluster, without training."""
     with results(as_json, render.plan) as emit:
         if address and "://" in address:
-            from counterturn.cluster.jobs import submit as jobs
+            from counterturn.cluster.jobs.submit import ask
 
             flags = ["--live"] * live + ["--conformance"] * conformance
-            result = jobs.ask(address, ["check", *flags], (recipe, overrides or ()))
+            result = ask(address, ["check", *flags], (recipe, overrides or ()))
         else:
             from counterturn.cluster.checks.check import check_recipe
 

@@ -1,4 +1,4 @@
-"""The commands that queue many runs, and set them side by side."""
+"""Defines `sweep` and `compare`, which train many runs and compare them."""
 
 from pathlib import Path
 from typing import Annotated
@@ -27,10 +27,10 @@ def sweep(
 ) -> None:
     """Train every combination of some keys' values. The same command resumes, and two at once share the work."""
     with results(as_json, render.sweep) as emit:
-        from counterturn.cluster.experiments import sweep as queue
+        from counterturn.cluster.experiments import sweep
         from counterturn.cluster.experiments.grid import combinations
 
-        runs = list(queue.sweep(combinations(recipe, overrides or (), over), out, address, debug))
+        runs = list(sweep.sweep(combinations(recipe, overrides or (), over), out, address, debug))
         emit({"runs": runs})
         if failed := sum(run["state"] == "failed" for run in runs):
             raise RunError(f"{failed} of {len(runs)} runs failed. The same command tries them again.")
@@ -54,12 +54,11 @@ def compare(
 ) -> None:
     """Group runs by what differs in their recipes, and compare the groups over seeds, by steps and by tokens."""
     with results(as_json, render.comparison) as emit:
-        from counterturn.cluster.experiments import compare as comparison
-        from counterturn.cluster.experiments import grouping
+        from counterturn.cluster.experiments import compare, grouping
         from counterturn.cluster.experiments.load_runs import find_runs
 
         groups = grouping.group_runs(find_runs(runs), strata or grouping.STRATA)
-        result = comparison.compare(groups, metric, baseline, lower_is_better=lower_is_better, finished_only=finished)
+        result = compare.compare(groups, metric, baseline, lower_is_better=lower_is_better, finished_only=finished)
         if plot:
             from counterturn.cluster.experiments.comparison_plot import draw_comparison
 

@@ -1,4 +1,4 @@
-"""The command that shows a run in a browser."""
+"""Defines `view`, which shows a run in a browser or exports it as one HTML file."""
 
 import ipaddress
 import logging
@@ -47,7 +47,8 @@ def view(
             inside = sorted(filter(is_run, folder.glob("*/")))
             hint = f" Give one of the runs in it, such as {inside[0]}." if inside else ""
             raise InputError(f"{folder} is not a run's folder, which holds run.json and recipe.toml.{hint}")
-        run, wanted = RunFolder(folder), Filter(step=step, part=part, outcome=outcome, text=text)
+        run = RunFolder(folder)
+        wanted = Filter(step=step, part=part, outcome=outcome, text=text)
         parts = overview(run)["parts"]
         require(not part or part in parts, f"{folder} has no part {part!r}. {suggest(part, parts)}")
         if file:

@@ -38,13 +38,13 @@ def no_play(monkeypatch):
 
 def test_the_controls_and_a_method_that_knows_the_game(kept):
     methods = kept[1]["methods"]
-    chance, forks, own = methods["random"], methods["independent_forks"], methods["first_pin"]
+    chance, forks, mine = methods["random"], methods["independent_forks"], methods["first_pin"]
     assert abs(chance["correlation"]) < 0.2 and forks["ceilings"]["correlation"] > 0.6
     assert forks["correlation"] == pytest.approx(forks["ceilings"]["correlation"], abs=0.1)
     assert (
-        own["ceilings"]["correlation"] == kept[1]["ceiling"] == pytest.approx(forks["ceilings"]["correlation"] ** 0.5)
+        mine["ceilings"]["correlation"] == kept[1]["ceiling"] == pytest.approx(forks["ceilings"]["correlation"] ** 0.5)
     )
-    assert own["intervals"]["beyond_outcome"][0] > 0.3 and methods["grpo"]["beyond_outcome"] == 0
+    assert mine["intervals"]["beyond_outcome"][0] > 0.3 and methods["grpo"]["beyond_outcome"] == 0
 
 
 def test_it_says_what_it_skipped_and_why(kept):
@@ -57,7 +57,7 @@ def test_it_counts_tokens(kept):
     out, result = kept
     played = [group for path in out.glob("plain/*") for group, _ in read_episodes(path)]
     forks = [branch for group in played for episode in group.episodes for branch in episode.branches]
-    control = sum(len(own.turns) for own in forks if own.origin["label"] == "control")
+    control = sum(len(fork.turns) for fork in forks if fork.origin["label"] == "control")
     assert result["tokens"] == {"episodes": 12 * 4 * 3, "forks": 3 * control}
     assert result["methods"]["independent_forks"]["tokens"]["branches"] == control
     assert result["methods"]["infopo"]["tokens"]["probes"] > 0 == sum(result["methods"]["grpo"]["tokens"].values())
@@ -129,7 +129,7 @@ def test_mistakes_are_refused_before_any_play(lock, tmp_path, no_play, arguments
 
 
 def test_methods_that_take_part_in_playing_get_episodes_of_their_own(lock, tmp_path, request):
-    keys = [f"credit.cvt.{own}=" for own in ("nli", "pccc.outcome_model", "pccc.selection_model")]
+    keys = [f"credit.cvt.{key}=" for key in ("nli", "pccc.outcome_model", "pccc.selection_model")]
     keys += ["credit.cvt.pccc.budget=9", "credit.fork.replays=1", "--methods", "fork,cvt,self_guide"]
     methods = audit(*lock, *keys, "--groups", 1, "--forks", 1, "--out", tmp_path).json()["methods"]
     assert methods["fork"]["tokens"]["branches"] == 4 * (3 + 2 + 1) and methods["cvt"]["tokens"]["branches"] > 0

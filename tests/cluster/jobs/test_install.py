@@ -1,4 +1,4 @@
-"""Fault 19: the base install trains, with no GPU, compiler, vLLM or flash-attn.
+"""The base install trains, with no GPU, compiler, vLLM or flash-attn.
 
 What is committed is installed into a new environment, and used from a folder with an `envs` package of its own.
 """
@@ -64,7 +64,7 @@ def root(tmp_path_factory):
         (root / "mine" / "envs" / name).write_text(text)
     for kind in ("env", "method", "support"):
         written = counterturn(root, "new", kind, "--json").json()["files"]
-        assert written == sorted(own.name for own in (root / "source" / "cluster" / "templates" / kind).iterdir())
+        assert written == sorted(path.name for path in (root / "source" / "cluster" / "templates" / kind).iterdir())
     return root
 
 

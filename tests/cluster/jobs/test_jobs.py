@@ -51,7 +51,7 @@ print("{ a last word", 7, sep="\\n", file=sys.stderr)
 CALLER = """
 import json, signal, sys
 from pathlib import Path
-from counterturn.cluster import jobs
+from counterturn.cluster.jobs import submit
 from counterturn.envs.core.errors import InputError, RunError
 signal.signal(signal.SIGINT, signal.default_int_handler)
 url, *given = sys.argv[1:]
@@ -61,9 +61,9 @@ except (InputError, RunError, KeyboardInterrupt) as error:
     result = {type(error).__name__: str(error)}
 print(json.dumps(result))
 """
-SUBMIT = "result = jobs.submit(url, 'demo', given[1:], Path(given[0]), follow=True)"
-ASK = "result = jobs.ask(url, given)"
-LIST = "result = {job.submission_id: job.status for job in jobs._connect(url).list_jobs()}"
+SUBMIT = "result = submit.submit(url, 'demo', given[1:], Path(given[0]), follow=True)"
+ASK = "result = submit.ask(url, given)"
+LIST = "result = {job.submission_id: job.status for job in submit._connect(url).list_jobs()}"
 
 GAME = """
 from dataclasses import dataclass
@@ -129,7 +129,7 @@ def outcome(process):
 
 
 def job_named(cluster, name):
-    (found,) = (own for own in call(cluster, LIST).json().items() if own[0].startswith(name))
+    (found,) = (job for job in call(cluster, LIST).json().items() if job[0].startswith(name))
     return found
 
 
@@ -148,7 +148,7 @@ def test_hostile_text_stays_text(cluster):
 
 
 def test_each_submission_is_a_new_job_and_need_not_be_followed(cluster):
-    code = "result = [jobs.submit(url, 'demo', [], Path('wait-twice'), follow=False) for _ in range(2)]"
+    code = "result = [submit.submit(url, 'demo', [], Path('wait-twice'), follow=False) for _ in range(2)]"
     first, second = call(cluster, code).json()
     (cluster.shared / "wait-twice.go").touch()
     assert first["out"] == str(cluster.shared / "wait-twice")
@@ -173,14 +173,14 @@ def test_the_real_command_runs_the_users_code_from_the_job(cluster):
     (project / "code" / "game.py").write_text(GAME)
     (project / "code" / "rules.py").write_text("shout = str.upper")
     (project / "words.txt").write_text("hello")
-    code = "result = jobs.ask(url, ['check'], ('demo', given))"
+    code = "result = submit.ask(url, ['check'], ('demo', given))"
     result = call(cluster, code, "env.name=code/game.py:Game", "env.data=words.txt", cwd=project).json()
     assert result.get("InputError", "").startswith("HELLO from /tmp/ray/"), result
 
 
 def test_asking_is_quiet_goes_to_the_given_address_and_leaves_no_job(cluster):
     elsewhere = [f"{name}=http://127.0.0.1:1" for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")]
-    done = call(cluster, "result = jobs.ask(url, given, ('demo', []))", "status", "a b;c", env=elsewhere)
+    done = call(cluster, "result = submit.ask(url, given, ('demo', []))", "status", "a b;c", env=elsewhere)
     assert done.json()["arguments"] == ["status", "a b;c", "recipe.toml", "--json"]
     assert done.err == ""
     assert not [job for job in call(cluster, LIST).json() if job.startswith("counterturn-")]
@@ -193,7 +193,7 @@ def test_asking_is_quiet_goes_to_the_given_address_and_leaves_no_job(cluster):
         (ASK, "exit1", "RunError", "It went\nwrong."),
         (ASK, "exit127", "RunError", "Install it there."),
         (ASK, "crash", "RunError", "KeyError: 'the cause'"),
-        (f"jobs.ASK_SECONDS = 0; {ASK}", "wait-always", "RunError", "within 0 seconds."),
+        (f"submit.ASK_SECONDS = 0; {ASK}", "wait-always", "RunError", "within 0 seconds."),
     ],
     ids=["input", "run", "absent", "crash", "deadline"],
 )
@@ -242,14 +242,14 @@ def test_a_bad_address_is_refused(cluster, url, message):
 def test_a_stopped_job_has_time_to_save(cluster):
     with following(cluster, "wait-stop") as (process, _):
         job, _ = job_named(cluster, "wait-stop")
-        assert call(cluster, "result = jobs._connect(url).stop_job(given[0])", job).json()
+        assert call(cluster, "result = submit._connect(url).stop_job(given[0])", job).json()
         assert outcome(process) == {"RunError": f"Job {job} was stopped."}
     assert (cluster.shared / "wait-stop.saved").exists()
 
 
 def test_an_interrupt_leaves_the_job_running(cluster):
     with following(cluster, "wait-interrupt") as (process, log):
-        (python,) = (own for own in cluster.hosts[0].processes() if own.info["ppid"] == process.pid)
+        (python,) = (child for child in cluster.hosts[0].processes() if child.info["ppid"] == process.pid)
         python.send_signal(signal.SIGINT)
         assert "KeyboardInterrupt" in outcome(process)
         job, status = job_named(cluster, "wait-interrupt")
@@ -273,7 +273,7 @@ def dashboard_cut_off(cluster):
 
 
 def test_following_outlasts_an_outage_and_shows_each_line_once(cluster):
-    with following(cluster, "wait-outage", "jobs.SILENCE_SECONDS = 4;") as (process, log):
+    with following(cluster, "wait-outage", "submit.SILENCE_SECONDS = 4;") as (process, log):
         with dashboard_cut_off(cluster):
             until(lambda: "Trying again" in log.read_text())
         (cluster.shared / "wait-outage.go").touch()
@@ -282,6 +282,6 @@ def test_following_outlasts_an_outage_and_shows_each_line_once(cluster):
 
 
 def test_following_gives_up_on_a_cluster_that_stays_away(cluster):
-    impatient = "jobs.SILENCE_SECONDS = 4; jobs.OUTAGE_SECONDS = 0;"
+    impatient = "submit.SILENCE_SECONDS = 4; submit.OUTAGE_SECONDS = 0;"
     with following(cluster, "wait-lost", impatient) as (process, _), dashboard_cut_off(cluster):
         assert "may still be running" in outcome(process)["RunError"]

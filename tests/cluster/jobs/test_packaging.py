@@ -1,3 +1,5 @@
+"""What a job is sent: the recipe, the user's code and the files that the recipe names."""
+
 import shutil
 import sys
 import tomllib
@@ -103,10 +105,10 @@ def test_every_setting_that_is_a_path_is_listed():
     def paths(hint, key):
         if hint is Path:
             yield key[1:]
-        for own in typing.get_args(hint):
-            yield from paths(own, key)
-        for name, own in typing.get_type_hints(hint).items() if isinstance(hint, type) else ():
-            yield from paths(own, f"{key}.{name}")
+        for inner in typing.get_args(hint):
+            yield from paths(inner, key)
+        for name, inner in typing.get_type_hints(hint).items() if isinstance(hint, type) else ():
+            yield from paths(inner, f"{key}.{name}")
 
     assert {"model.path", *paths(Settings, "")} == set(packaging.PATH_KEYS)
 
@@ -167,8 +169,8 @@ def test_too_much_is_refused_before_anything_is_copied(tmp_path_factory, monkeyp
 def test_neither_torch_nor_the_users_code_is_imported(tmp_path):
     write("game.py", text="import only_on_the_cluster")
     script = (
-        "import pathlib, sys; from counterturn.cluster import jobs;"
-        "jobs.shipping.stage('demo', ['env.name=game.py:Game'], pathlib.Path(sys.argv[1]));"
+        "import pathlib, sys; from counterturn.cluster.jobs import submit;"
+        "submit.packaging.stage('demo', ['env.name=game.py:Game'], pathlib.Path(sys.argv[1]));"
         "print('torch' in sys.modules)"
     )
     result = apart(tmp_path, command=[sys.executable, "-c", script])

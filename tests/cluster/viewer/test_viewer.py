@@ -44,8 +44,8 @@ def get(url, path, host=None):
 def pages(run, wanted):
     after = ""
     while after is not None:
-        yield (own := page(run, wanted, after))
-        after = own["next"]
+        yield (listed := page(run, wanted, after))
+        after = listed["next"]
 
 
 def held_by(file):
@@ -62,7 +62,7 @@ def test_pages_give_each_episode_once(mixed, monkeypatch, limit):
     whole = page(mixed, Filter())["rows"]
     monkeypatch.setattr(listing, *limit)
     paged = list(pages(mixed, Filter()))
-    assert len(paged) > 1 and len(whole) == 12 and [row for own in paged for row in own["rows"]] == whole
+    assert len(paged) > 1 and len(whole) == 12 and [row for listed in paged for row in listed["rows"]] == whole
 
 
 def test_a_run_of_100_000_episodes_is_read_a_few_files_at_a_time(tmp_path, monkeypatch):
@@ -137,9 +137,9 @@ def test_tokens_are_decoded_by_the_tokenizer_that_is_at_hand(tmp_path, monkeypat
 def test_cvts_kept_arm_stands_at_the_turn_that_it_keeps():
     run = RunFolder(STORED / "run-5")
     places = {(row["step"], int(row["group"])) for row in page(run, Filter())["rows"]}
-    episodes = [own for place in places for own in find_group(run, Tokens(run), *place)["episodes"]]
-    turns = [pair for own in episodes for pair in enumerate(own["turns"])]
-    starts = {(branch["label"], branch["first"] - number) for number, own in turns for branch in own["branches"]}
+    episodes = [episode for place in places for episode in find_group(run, Tokens(run), *place)["episodes"]]
+    turns = [pair for episode in episodes for pair in enumerate(episode["turns"])]
+    starts = {(branch["label"], branch["first"] - number) for number, turn in turns for branch in turn["branches"]}
     assert starts == {("deletion", 0), ("perturbation", 0), ("kept", 1)}
 
 
@@ -185,7 +185,7 @@ def test_the_command_serves_on_loopback_without_torch_and_writes_nothing(mixed, 
     with started(tmp_path / "log", "view", mixed.path, "--json", command=[sys.executable, "-c", code]) as process:
         url = json.loads(until(lambda: (text := process.log.read_text()).endswith("\n") and text, process))["url"]
         assert json.loads(get(url, "/api/group?step=2&group=4")[2])["episodes"][0]["reward"] == 1
-        assert {own.laddr.ip for own in psutil.Process(process.pid).net_connections()} == {"127.0.0.1"}
+        assert {link.laddr.ip for link in psutil.Process(process.pid).net_connections()} == {"127.0.0.1"}
         process.send_signal(signal.SIGINT)
         assert process.wait() == 0
     assert contents(mixed.path) == before
@@ -195,7 +195,7 @@ def test_an_export_holds_whole_groups_up_to_its_limit(mixed, tmp_path):
     file = tmp_path / "run.html"
     result = here("view", mixed.path, "--export", file, "--outcome", "failed", "--groups", 2)
     assert "2 groups" in result.out
-    held = [(own["step"], own["group"], len(own["episodes"])) for own in held_by(file)["groups"]]
+    held = [(group["step"], group["group"], len(group["episodes"])) for group in held_by(file)["groups"]]
     assert held == [(3, str(2**60 + 3), 2), (2, str(2**60 + 2), 2)]
 
 

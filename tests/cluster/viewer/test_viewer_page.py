@@ -49,7 +49,7 @@ def show(tab, tmp_path):
     faults = []
     listeners = {
         "pageerror": lambda error: faults.append(error),
-        "console": lambda own: faults.extend(re.findall(".*(?:Security Policy|Trusted).*", own.text)),
+        "console": lambda message: faults.extend(re.findall(".*(?:Security Policy|Trusted).*", message.text)),
     }
     for event, listener in listeners.items():
         tab.on(event, listener)
@@ -78,7 +78,7 @@ def go(page, view, **query):
 
 def cells(page, selector):
     page.wait_for_selector(selector)
-    return page.eval_on_selector_all(selector, "rows => rows.map(row => [...row.cells].map(own => own.textContent))")
+    return page.eval_on_selector_all(selector, "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))")
 
 
 def figure(text):
@@ -166,15 +166,17 @@ def test_a_search_goes_on_through_pages_that_find_nothing(show, tmp_path, monkey
 def test_a_demo_run_shows_each_turns_advantage_and_the_tokens_behind_its_gain(show, demo):
     ((played, credits),) = read_episodes(demo.episode_file(1, 0))
     page = show(demo, "group?step=1&group=0")
-    advantages = [own["advantage"] for turns in credits for own in turns]
+    advantages = [turn["advantage"] for turns in credits for turn in turns]
     expect(page.locator(".turn")).to_have_count(len(advantages))
     assert list(map(figure, page.locator(".head b").all_text_contents())) == pytest.approx(advantages, abs=0.006)
-    colours = page.eval_on_selector_all(".turn .action", "all => all.map(own => getComputedStyle(own).backgroundColor)")
-    blueness = [float(blue) - float(red) for red, _, blue in (re.findall(r"[\d.]+", own) for own in colours)]
+    colours = page.eval_on_selector_all(
+        ".turn .action", "all => all.map(node => getComputedStyle(node).backgroundColor)"
+    )
+    blueness = [float(blue) - float(red) for red, _, blue in (re.findall(r"[\d.]+", colour) for colour in colours)]
     assert min(blueness) < 0 < max(blueness)
-    assert [own for _, own in sorted(zip(advantages, blueness, strict=True))] == sorted(blueness)
+    assert [blue for _, blue in sorted(zip(advantages, blueness, strict=True))] == sorted(blueness)
 
-    index = max(range(8), key=lambda own: credits[own][0]["parts"].get("gain", 0))
+    index = max(range(8), key=lambda episode: credits[episode][0]["parts"].get("gain", 0))
     page.click(f".episode >> nth={index} >> .turn")
     following, credit = played.episodes[index].turns[1], credits[index][0]
     tokens = page.locator(".tokens .token").all_text_contents()
@@ -193,14 +195,14 @@ def test_a_demo_run_shows_each_turns_advantage_and_the_tokens_behind_its_gain(sh
 @pytest.mark.parametrize("path", sorted(STORED.glob("run-*")), ids=lambda path: path.name)
 def test_every_stored_run_opens(show, path):
     run = RunFolder(path)
-    stored = [own for file in run.episode_files() for own, _ in read_episodes(file)]
+    stored = [group for file in run.episode_files() for group, _ in read_episodes(file)]
     page = show(run)
     expect(page.locator(".chart .name").first).to_have_text("success")
     go(page, "episodes")
-    expect(page.locator("tbody tr")).to_have_count(sum(len(own.episodes) for own in stored))
+    expect(page.locator("tbody tr")).to_have_count(sum(len(group.episodes) for group in stored))
     go(page, "group", step=1, group=stored[0].id)
-    expect(page.locator(".turn")).to_have_count(sum(len(own.turns) for own in stored[0].episodes))
-    page.eval_on_selector_all(".turn", "all => all.forEach(own => own.click())")
+    expect(page.locator(".turn")).to_have_count(sum(len(episode.turns) for episode in stored[0].episodes))
+    page.eval_on_selector_all(".turn", "all => all.forEach(node => node.click())")
     expect(page.locator(".panel h2")).to_contain_text(f"Episode {len(stored[0].episodes)}")
 
 
@@ -226,8 +228,8 @@ def test_snapshots_show_with_their_delta(show, exported):
     index, at = next(
         (index, at)
         for index, turns in enumerate(credits)
-        for at, own in enumerate(turns)
-        if any(unit["delta"] for unit in own.get("details", {}).get("evidence", ()))
+        for at, turn in enumerate(turns)
+        if any(unit["delta"] for unit in turn.get("details", {}).get("evidence", ()))
     )
     (unit,), (name,) = (
         credits[index][at]["details"]["evidence"],
@@ -238,7 +240,7 @@ def test_snapshots_show_with_their_delta(show, exported):
     assert (row[0], figure(row[3])) == (unit["id"], unit["delta"])
     page.click(".panel img")
     size = page.eval_on_selector(
-        "dialog img", "own => own.decode().then(() => `-${own.naturalWidth}x${own.naturalHeight}.`)"
+        "dialog img", "image => image.decode().then(() => `-${image.naturalWidth}x${image.naturalHeight}.`)"
     )
     assert size in name
 
@@ -249,7 +251,7 @@ def test_an_sft_folder_shows_its_curve(show, tmp_path):
         run.record({"step": step, "loss": loss})
     page = show(run)
     expect(page.locator("figcaption")).to_have_text("loss0.5")
-    heights = [float(own.split(",")[1]) for own in page.get_attribute("g.training polyline", "points").split()]
+    heights = [float(point.split(",")[1]) for point in page.get_attribute("g.training polyline", "points").split()]
     assert (heights[2] - heights[1]) / (heights[1] - heights[0]) == pytest.approx(1.5)
     expect(page.locator("nav a")).to_have_text(["Curves"])
 
