@@ -18,7 +18,8 @@ KEYS = {
     "learner": {"infopo_over_grpo", "infopo_over_flat_grpo", "flat_infopo_over_infopo", "prototype"},
     "memory": {"memory_growth_10x_turns", "memory_growth_10x_turns_thinking", "memory_growth_10x_vocab"},
     "peer": {"speedup_over_trl", "starter"},
-    "pipeline": {"share_of_in_process", "scaling_efficiency", "async_speedup", "slow_user_efficiency"},
+    "pipeline": {"share_of_in_process", "scaling_efficiency", "async_speedup", "slow_user_efficiency"}
+    | {"tail_efficiency", "tail_mean_lag"},
     "self_check": {"checks", "false_stops", "caught"},
     "snapshots": {"tokens", "tokens_of_long_pages", "cache_speedup"},
     "soak": {"driver_growth", "raylet_growth", "gcs_growth", "object_store_growth"},
@@ -53,10 +54,10 @@ def test_a_benchmark_runs_and_prints_its_figures(script, tmp_path):
 def test_the_comparison_with_trl_ends_with_the_error_of_pools_that_cannot_start(tmp_path):
     fail_for_trl = """
 from counterturn.cluster.runtime.pools import ActorPools
-async def whole(self, real=ActorPools.whole):
-    assert self._ranks, "The pools broke."
+async def whole(self, real=ActorPools.wait_ready):
+    assert self._plan.placement.sizes["learner"], "The pools broke."
     await real(self)
-ActorPools.whole = whole
+ActorPools.wait_ready = whole
 """
     result = run_toy(FOLDER / "peer.py", tmp_path, fail_for_trl)
     assert result.code == 1

@@ -15,8 +15,8 @@ from counterturn.cluster.runtime.ray_session import cluster_in_use
 from counterturn.cluster.signals import stop_if_interrupted
 from counterturn.cluster.store.export import as_model
 from counterturn.cluster.store.run_folder import RunFolder
-from counterturn.cluster.training import trainer
 from counterturn.cluster.training.resuming import as_begun, with_pinned_model
+from counterturn.cluster.training.run import run_training
 from counterturn.envs.core.errors import require
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def train(table: Table, out: Path, address: str | None, debug: bool) -> dict[str
     """Plans the run, trains or resumes it in `out`, and returns its summary."""
     recipe = as_begun(parse_recipe(table), RunFolder(out))
     with cluster_in_use(address, debug) as cluster:
-        return trainer.train(_planned(recipe, True, cluster), out, debug)
+        return run_training(_planned(recipe, True, cluster), out, debug)
 
 
 def evaluate(

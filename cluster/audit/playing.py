@@ -55,7 +55,7 @@ def _plan(entry: Entry, forks: int, cluster: Capacity | None) -> Plan:
     return make_plan(recipe, training=True, with_learner=False, cluster=cluster)
 
 
-async def _play(plan: Plan, folder: AuditFolder, play: str, batches: Dispatcher) -> None:
+async def _play(plan: Plan, folder: AuditFolder, play: str, dispatcher: Dispatcher) -> None:
     """Rolls out the missing groups of one episode set, and stores each step's batch as it finishes."""
     size = plan.recipe.rollout.groups
     missing = set(folder.missing(play))
@@ -67,7 +67,7 @@ async def _play(plan: Plan, folder: AuditFolder, play: str, batches: Dispatcher)
         requests = [
             request for request in training_requests(plan.recipe, plan.train_tasks, step) if request.id in missing
         ]
-        batch = await batches.play(requests, params)
+        batch = await dispatcher.play_batch(requests, params)
         report_failures(batch.total, plan)
         payloads = [
             group.payload if isinstance(group.payload, bytes) else await group.payload for group in batch.groups

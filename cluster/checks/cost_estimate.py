@@ -56,10 +56,10 @@ async def _mean_episode(plan: Plan, runtime: Runtime) -> dict[str, float]:
     budget = LLMBudget(plan.recipe.roles, pools)
     mean: dict[str, float] = {}
     async with pools.running():
-        await pools.whole()
+        await pools.wait_ready()
         for component in plan.train_tasks:
             before = budget.tokens()
-            batch = await dispatcher.play(
+            batch = await dispatcher.play_batch(
                 training_requests(plan.recipe, [component], 1)[:1], plan.rollout_params(evaluating=False)
             )
             await budget.count()

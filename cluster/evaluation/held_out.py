@@ -63,7 +63,7 @@ def summarize(stats: RolloutStats, attempts: int) -> dict[str, Any]:
     return counts | {"tasks": len(set(tasks))} | means | {"intervals": intervals}
 
 
-async def play_held_out(plan: Plan, batches: Dispatcher) -> RolloutStats:
+async def play_held_out(plan: Plan, dispatcher: Dispatcher) -> RolloutStats:
     """Rolls out the held-out episodes and returns their statistics.
 
     It runs a training batch's worth of episodes at a time (at least 32), because the pools were sized for that.
@@ -73,7 +73,9 @@ async def play_held_out(plan: Plan, batches: Dispatcher) -> RolloutStats:
     size = max(1, size // plan.recipe.eval.attempts)
     total = RolloutStats()
     for start in range(0, len(requests), size):
-        total += (await batches.play(requests[start : start + size], plan.rollout_params(evaluating=True))).total
+        total += (
+            await dispatcher.play_batch(requests[start : start + size], plan.rollout_params(evaluating=True))
+        ).total
     report_failures(total, plan)
     return total
 

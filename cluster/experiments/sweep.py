@@ -16,8 +16,8 @@ from counterturn.cluster.runtime.ray_host import joined
 from counterturn.cluster.signals import stoppable
 from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder, is_run
-from counterturn.cluster.training import trainer
 from counterturn.cluster.training.resuming import as_begun
+from counterturn.cluster.training.run import require_debuggable, run_training
 from counterturn.envs.core.errors import InputError, RunError, require
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def _check(recipes: Mapping[str, Recipe], out: Path, address: str | None, debug:
     for name, recipe in recipes.items():
         run = RunFolder(out / name)
         with naming(name):
-            trainer.require_debuggable(recipe, debug)
+            require_debuggable(recipe, debug)
             if not (is_run(run.path) and ControlFiles(run.path).is_held()):
                 run.require_fit(recipe, "train")
         unseeded = replace(recipe, seed=0)
@@ -107,7 +107,7 @@ def _train_unless_claimed(run: RunFolder, recipe: Recipe, title: str, address: s
             plan = make_plan(recipe, training=True, cluster=cluster)
             for warning in plan.warnings:
                 logger.warning(warning)
-            trainer.train(plan, run.path, debug)
+            run_training(plan, run.path, debug)
         return "trained"
     finally:
         claim.release()

@@ -49,13 +49,13 @@ class Monitor:
         self.exporter = exporter
         self._control = ControlFiles(run.path)
         self._stage = "starting"
-        self.queued_bytes: Callable[[], int] = int
-        self.begin(TaskQuarantine())
+        self.begin(TaskQuarantine(), queued_bytes=lambda: 0)
 
-    def begin(self, quarantine: TaskQuarantine) -> None:
+    def begin(self, quarantine: TaskQuarantine, queued_bytes: Callable[[], int]) -> None:
         """Resets to the history in the run's folder, which after a lost learner ends at the last checkpoint."""
         lines = self._run.lines()
         self.quarantine = quarantine
+        self._queued_bytes = queued_bytes
         self._alarms = Alarms(lines)
         self._recent = deque(lines, RECENT_STEPS)
         self.saved()
@@ -128,7 +128,7 @@ class Monitor:
         return sizes
 
     def _status(self, pools: ActorPools, ranks: LearnerGroup) -> dict[str, Any]:
-        def described(actor: Actor) -> dict[str, Any]:
+        def described(actor: Actor[Any]) -> dict[str, Any]:
             place = {"number": actor.number, "state": actor.state, "node": actor.node, "pid": actor.pid}
             return place | {name: actor.work[name] for name in WORK}
 
@@ -141,7 +141,7 @@ class Monitor:
             "step": self._recent[-1]["step"] if self._recent else 0,
             "steps": self._plan.recipe.steps,
             **pace(self._recent, self._plan.placement.max_lag > 0),
-            "queue_bytes": self.queued_bytes(),
+            "queue_bytes": self._queued_bytes(),
             "pools": {
                 name: {"size": pool.size, "actors": list(map(described, pool.actors))}
                 | {key: pool.work[key] for key in ("restarts", *WORK)}

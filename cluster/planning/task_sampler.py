@@ -85,14 +85,17 @@ def _request(
     )
 
 
+def training_request(recipe: Recipe, components: Sequence[MixtureComponent], number: int) -> GroupRequest:
+    """Returns the request for the run's group with this number. Groups count from 0."""
+    component, task = _task(components, number, "train", recipe.seed)
+    seed = derive_seed("train", recipe.seed, task, number)
+    return _request(number, component, task, seed, derive_seed(seed), recipe.rollout.group_size)
+
+
 def training_requests(recipe: Recipe, components: Sequence[MixtureComponent], step: int) -> list[GroupRequest]:
-    """Returns the requests for the `rollout.groups` groups of a training step. Steps count from 1."""
-    requests = []
-    for position in range((step - 1) * recipe.rollout.groups, step * recipe.rollout.groups):
-        component, task = _task(components, position, "train", recipe.seed)
-        seed = derive_seed("train", recipe.seed, task, position)
-        requests.append(_request(position, component, task, seed, derive_seed(seed), recipe.rollout.group_size))
-    return requests
+    """Returns the requests for the groups that a synchronous run trains on in a step. Steps count from 1."""
+    numbers = range((step - 1) * recipe.rollout.groups, step * recipe.rollout.groups)
+    return [training_request(recipe, components, number) for number in numbers]
 
 
 def replacement(recipe: Recipe, components: Sequence[MixtureComponent], dropped: GroupRequest) -> GroupRequest:

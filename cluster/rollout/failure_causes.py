@@ -11,7 +11,7 @@ from counterturn.envs.hosting.tracebacks import kind_of
 logger = logging.getLogger(__name__)
 
 MOST_KINDS = 5
-"""How many kinds of cause one warning shows. Every episode keeps its own."""
+"""How many kinds of cause one warning shows. Every episode keeps its outcome."""
 RECENT_EPISODES = 64
 """A run is judged by at least so many of its latest episodes, once it has played them."""
 FEWEST_OF_A_PART = 16
@@ -28,13 +28,14 @@ def by_kind(causes: Iterable[str]) -> list[tuple[str, int]]:
     kinds: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for cause, count in Counter(causes).items():
         kinds[kind_of(cause)][cause] = count
-    return sorted(((own.most_common(1)[0][0], own.total()) for own in kinds.values()), key=lambda own: -own[1])
+    examples = ((counts.most_common(1)[0][0], counts.total()) for counts in kinds.values())
+    return sorted(examples, key=lambda example: -example[1])
 
 
 def listed(causes: Iterable[str], shown: set[str]) -> str:
     """Returns the kinds of cause with their counts. A kind that is in `shown` gets its last line, not its traceback."""
     kinds, lines = by_kind(causes), []
-    new_first = sorted(kinds, key=lambda own: kind_of(own[0]) in shown)
+    new_first = sorted(kinds, key=lambda example: kind_of(example[0]) in shown)
     for cause, count in new_first[:MOST_KINDS]:
         lines.append(f"{count} × {cause.splitlines()[-1] if kind_of(cause) in shown else cause}")
         shown.add(kind_of(cause))
@@ -50,15 +51,16 @@ class Forfeits:
     """
 
     def __init__(self, most_share: float, shown: set[str]) -> None:
-        self._most_share, self._shown = most_share, shown
+        self._most_share = most_share
+        self._shown = shown
         self._recent: defaultdict[str, deque[list[str]]] = defaultdict(deque)
         """For the whole run and for each part of a mixture: each batch's causes, which are empty for no forfeit."""
 
     def review(self, stats: RolloutStats) -> None:
         """Warns of the batch's forfeits, or raises `RunError` if nearly all recent episodes end in one exception."""
-        for part in sorted({"", *(own.part for own in stats.outcomes)}):
-            self._judge(part, [own.forfeit_cause for own in stats.outcomes if part in ("", own.part)])
-        episodes = [own.forfeit_cause for own in stats.outcomes if own.forfeit_cause]
+        for part in sorted({"", *(outcome.part for outcome in stats.outcomes)}):
+            self._judge(part, [outcome.forfeit_cause for outcome in stats.outcomes if part in ("", outcome.part)])
+        episodes = [outcome.forfeit_cause for outcome in stats.outcomes if outcome.forfeit_cause]
         for kind, causes in (("episodes", episodes), ("branches", list(stats.branch_forfeits.elements()))):
             if causes:
                 logger.warning(

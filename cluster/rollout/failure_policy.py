@@ -23,7 +23,7 @@ LOST_HINT = (
 def report_failures(stats: RolloutStats, plan: Plan, forfeits: Forfeits | None = None) -> None:
     """Warns of a few failed or forfeited episodes, and stops the run for too many.
 
-    Training outlasts the episodes that deaths took. `forfeits` remembers earlier batches.
+    In training, episodes that were lost with an actor do not count toward that. `forfeits` remembers earlier batches.
     """
     share, played = plan.recipe.rollout.max_failed_share, stats.counts["episodes"]
     if stats.causes[LOST]:
@@ -52,31 +52,35 @@ def report_causes(kind: str, causes: Counter[str], played: int, share: float, sh
 
 
 class FailurePolicy:
-    """Of a training run, step after step."""
+    """Reviews each step of a training run, and stops the run when failures are too many or keep coming."""
 
     def __init__(self, plan: Plan, quarantine: TaskQuarantine) -> None:
-        self._plan, self._quarantine = plan, quarantine
-        self._barren = self._skipped = 0
+        self._plan = plan
+        self._quarantine = quarantine
+        self._empty_steps = 0
+        self._skipped = 0
         self._forfeits = Forfeits(plan.recipe.rollout.max_forfeited_share, plan.shown)
 
     def review(self, batch: Batch) -> None:
+        """Reports a batch's failures, and quarantines the tasks whose episodes all keep failing."""
         report_failures(batch.total, self._plan, self._forfeits)
         causes: dict[int, str | None] = {}
         for group in batch.groups:
-            task, own = group.request.task, group.stats.causes
-            if not (group.lost or SET_ASIDE in own):
-                causes[task] = None if group.stats.tasks or not causes.get(task, True) else next(iter(own), None)
+            task, failures = group.request.task, group.stats.causes
+            if not (group.lost or SET_ASIDE in failures):
+                causes[task] = None if group.stats.tasks or not causes.get(task, True) else next(iter(failures), None)
         self._quarantine.note_failures(causes)
 
         gone = batch.total.causes[LOST] + batch.total.causes[SET_ASIDE]
-        self._barren = self._barren + 1 if gone == batch.total.counts["episodes"] else 0
-        if self._barren > (most := self._plan.recipe.cluster.max_restarts):
+        self._empty_steps = self._empty_steps + 1 if gone == batch.total.counts["episodes"] else 0
+        if self._empty_steps > (most := self._plan.recipe.cluster.max_restarts):
             raise RunError(
-                f"In {self._barren} steps in a row, more than cluster.max_restarts={most}, every episode was lost "
+                f"In {self._empty_steps} steps in a row, more than cluster.max_restarts={most}, every episode was lost "
                 "with an actor or had been set aside. The environment may be killing its sandbox."
             )
 
     def review_updates(self, step: int, skipped: int) -> None:
+        """Warns of a step whose gradient was not finite, and stops the run after several in a row."""
         self._skipped = self._skipped + 1 if skipped else 0
         message = f"The gradient of step {step} is not finite, and was not applied."
         if self._skipped >= min(MOST_SKIPPED_STEPS, self._plan.recipe.steps):

@@ -1,4 +1,4 @@
-"""Plays with the pools and no learner, as `eval` and `audit` do."""
+"""Runs rollouts with the actor pools and no learner, as `eval` and `audit` do."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -18,13 +18,16 @@ T = TypeVar("T")
 def with_pools(
     plan: Plan, what: str, work: Callable[[Dispatcher], Coroutine[Any, Any, T]], debug: bool
 ) -> tuple[T, dict[str, int]]:
-    """The result, and the helper LLMs' tokens. A budget ends the work, which the message then calls `what`."""
+    """Starts the pools, and returns the result of `work` with the helper LLMs' token counts.
+
+    Reaching a budget ends the work with an error that calls it `what`.
+    """
 
     async def run() -> tuple[T, dict[str, int]]:
         pools = ActorPools(plan, runtime)
         budget = LLMBudget(plan.recipe.roles, pools)
         async with pools.running():
-            await pools.whole()
+            await pools.wait_ready()
             working = asyncio.create_task(work(Dispatcher(plan, runtime, pools, TaskQuarantine())))
             with budget.watching(working.cancel):
                 await asyncio.wait([working])

@@ -16,8 +16,10 @@ from counterturn.cluster.runtime.local_ray import LOOPBACK
 
 
 class InProcessHost:
+    """Hosts actors as plain objects. Their synchronous methods run on a thread each, and nothing is ever restarted."""
+
     cores = torch.get_num_threads()
-    """At import, when it still follows the machine and OMP_NUM_THREADS."""
+    """It is read at import, while it still follows the machine and OMP_NUM_THREADS."""
 
     async def reserve(self, placement: Placement, wait: float) -> None:
         pass
@@ -33,12 +35,14 @@ class InProcessHost:
 
 
 def in_foreground(actor: object) -> Any:
-    """A handle whose methods are called as Ray's are."""
+    """Returns a handle on an object of this process, whose methods are called as Ray's are."""
     return _Handle(actor, ThreadPoolExecutor(1))
 
 
 @dataclass(frozen=True)
 class _Handle:
+    """Imitates Ray's actor handle."""
+
     actor: object
     thread: ThreadPoolExecutor
 
@@ -48,6 +52,8 @@ class _Handle:
 
 @dataclass(frozen=True)
 class _Method:
+    """Imitates Ray's actor method. As on Ray, an argument that is a pending result is awaited first."""
+
     function: Callable[..., Any]
     thread: ThreadPoolExecutor
     num_returns: int = 1

@@ -1,20 +1,24 @@
-"""The driver's side of the learner."""
+"""Calls all the ranks of the learner together."""
 
 import asyncio
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from counterturn.actors.learner.actor import LearnerActor, LearnerActorOptions, StepStats
 from counterturn.actors.rpc.actor import ActorDied, ObjectLost, remote_result
 from counterturn.actors.weight_sync.broadcast import Manifest, Rendezvous
 from counterturn.cluster.planning.plan import Plan
 from counterturn.cluster.runtime.batch import Batch, PlayedGroup
+from counterturn.cluster.runtime.clients import RemoteRank
 from counterturn.cluster.runtime.pool import Actor
-from counterturn.cluster.runtime.pools import threads_for
 from counterturn.cluster.runtime.runtime import DeadlineExceeded, Runtime, Stuck
+from counterturn.cluster.runtime.startup import threads_for
+from counterturn.learner.tree.prefix_tree import TokenSequence
+
+T = TypeVar("T")
 
 
 class LearnerLost(Exception):
@@ -22,18 +26,18 @@ class LearnerLost(Exception):
 
 
 class LearnerHung(LearnerLost):
-    """Raised when a rank that has started does not finish a call within `deadline`."""
+    """A rank that has started did not finish a call within `deadline`."""
 
 
 def balance(sizes: Sequence[int], ranks: int) -> list[list[int]]:
-    """Indices for each rank, such that the sums of their sizes are about equal."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
+    """Returns the indices for each rank, such that the sums of their sizes are about equal."""
+    shards: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         lightest = loads.index(min(loads))
-        shares[lightest].append(index)
+        shards[lightest].append(index)
         loads[lightest] += sizes[index]
-    return [sorted(share) for share in shares]
+    return [sorted(shard) for shard in shards]
 
 
 def _ids(groups: Iterable[PlayedGroup]) -> list[int]:
@@ -41,20 +45,26 @@ def _ids(groups: Iterable[PlayedGroup]) -> list[int]:
 
 
 class LearnerGroup:
+    """Owns the learner's ranks, and splits each batch among them. A call raises `LearnerLost` if any rank dies."""
+
     def __init__(self, plan: Plan, runtime: Runtime) -> None:
-        self._plan, self._runtime, self.size = plan, runtime, plan.recipe.learner.ranks
-        self.actors: list[Actor] = []
+        self._plan = plan
+        self._runtime = runtime
+        self.size = plan.recipe.learner.ranks
+        self.actors: list[Actor[RemoteRank]] = []
         self.work: Counter[str] = Counter()
-        """As a pool's."""
+        """The tokens, turns and episodes that have been trained on, and the `restarts`."""
 
     async def start(self) -> Manifest:
+        """Starts new ranks with the recipe's model, and returns the names and shapes of the trained weights."""
         recipe, host, placement = self._plan.recipe, self._runtime.host, self._plan.placement
-        self.actors = [
-            Actor(rank, host.spawn(LearnerActor, placement.needs["learner"], rank=rank)) for rank in range(self.size)
-        ]
+        self.work["restarts"] += bool(self.actors)
+        handles = (host.spawn(LearnerActor, placement.needs["learner"], rank=rank) for rank in range(self.size))
+        self.actors = [Actor(rank, RemoteRank(handle)) for rank, handle in enumerate(handles)]
         places = await self._wait("Placing the learner", (host.locate(actor.handle) for actor in self.actors))
         for actor, place in zip(self.actors, places, strict=True):
-            actor.state, (actor.node, actor.pid) = "starting", place
+            actor.node, actor.pid = place
+            actor.state = "starting"
         options = LearnerActorOptions(
             model=recipe.model,
             learner=recipe.learner,
@@ -66,78 +76,109 @@ class LearnerGroup:
             threads=threads_for(self._plan, self._runtime, self.size, recipe.rollout.replicas),
         )
         peers = self.rendezvous(self.size, recipe.deadline)
-        starts = (actor.handle.start.remote(options, actor.number, peers) for actor in self.actors)
-        manifest: Manifest = (await self._wait("Starting the learner", starts))[0]
+        starts = (actor.client.start(options, actor.number, peers) for actor in self.actors)
+        manifests = await self._wait("Starting the learner", starts)
         for actor in self.actors:
             actor.state = "serving"
-        return manifest
+        return manifests[0]
 
     def stop(self) -> None:
-        """The survivors of a death may wait in a collective for ever, so all ranks go together."""
+        """Kills every rank, since the survivors of a death may wait in a collective for ever."""
         for actor in self.actors:
             actor.state = "waiting"
             self._runtime.host.kill(actor.handle)
 
-    def rendezvous(self, size: int, meeting: float) -> Rendezvous:
-        return Rendezvous(str(self._runtime.scratch / uuid.uuid4().hex), size, self._plan.recipe.deadline, meeting)
+    def rendezvous(self, size: int, join_timeout: float) -> Rendezvous:
+        """Returns a new place for `size` processes to form a process group."""
+        return Rendezvous(str(self._runtime.scratch / uuid.uuid4().hex), size, self._plan.recipe.deadline, join_timeout)
 
     async def deliver(self, batch: Batch) -> set[int]:
-        """Hands each rank its groups. Gives the ids of those that were in the object store of a node that died."""
+        """Sends each rank its groups. Returns the ids of those that were in the object store of a node that died."""
 
-        async def gone(actor: Actor, group: PlayedGroup) -> int | None:
+        async def lost_ids(rank: RemoteRank, group: PlayedGroup) -> set[int]:
             try:
-                await remote_result(actor.handle.take.remote(group.payload))
+                await remote_result(rank.take(group.payload))
             except ObjectLost:
-                return group.request.id
-            return None
+                return {group.request.id}
+            return set()
 
-        calls = (gone(actor, group) for actor, share in self._shares(batch) for group in share)
-        return set(await self._wait("Handing a batch to the learner", calls)) - {None}
+        calls = (lost_ids(actor.client, group) for actor, shard in self._shards(batch) for group in shard)
+        return set().union(*await self._wait("Handing a batch to the learner", calls))
 
     async def zero_advantage_groups(self, step: int, batch: Batch) -> set[int]:
-        """Of a batch that has been delivered, the ids of the groups that would teach nothing."""
-        calls = (
-            actor.handle.zero_advantage_groups.remote(step, self._plan.recipe.schedule_length(step), _ids(share))
-            for actor, share in self._shares(batch)
-        )
+        """Returns the ids of the groups of a delivered batch whose advantages are all zero."""
+        steps = self._plan.recipe.schedule_length(step)
+        calls = (actor.client.zero_advantage_groups(step, steps, _ids(shard)) for actor, shard in self._shards(batch))
         return set().union(*await self._wait(f"Scoring the groups of step {step}", calls))
 
-    async def step(self, step: int, batch: Batch, episodes: Callable[[int, int], Path]) -> list[StepStats]:
-        """Trains on a batch that has been delivered. `episodes` names the file of a step and a rank."""
-        steps, shares = self._plan.recipe.schedule_length(step), self._shares(batch)
+    async def step(self, step: int, batch: Batch, episode_file: Callable[[int, int], Path]) -> list[StepStats]:
+        """Trains on a delivered batch. Each rank writes its episodes to `episode_file(step, rank)`."""
+        steps = self._plan.recipe.schedule_length(step)
+        shards = self._shards(batch)
         calls = (
-            actor.handle.step.remote(step, steps, episodes(step, actor.number), _ids(share), batch.dropped)
-            for actor, share in shares
+            actor.client.step(step, steps, episode_file(step, actor.number), _ids(shard), batch.dropped)
+            for actor, shard in shards
         )
-        reports = await self._wait(f"Training step {step}", calls)
-        for actor, share in shares:
-            for counts in (group.stats.counts for group in share):
+        stats = await self._wait(f"Training step {step}", calls)
+        for actor, shard in shards:
+            for counts in (group.stats.counts for group in shard):
                 for total in (actor.work, self.work):
                     total.update(tokens=counts["sampled_tokens"], turns=counts["turns"], episodes=counts["episodes"])
-        return reports
+        return stats
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        """Calls every rank alike, and gives rank 0's answer."""
-        calls = (getattr(actor.handle, method).remote(*arguments) for actor in self.actors)
-        return (await self._wait(f"The learner's {method}", calls))[0]
-
-    async def hold(self, step: int) -> bool:
+    async def holds(self, step: int) -> bool:
         """Returns whether every rank is idle and has the weights of exactly this step, so that they can be saved."""
-        calls = (remote_result(actor.handle.whole_step.remote()) for actor in self.actors)
+        calls = (remote_result(actor.client.whole_step()) for actor in self.actors)
         try:  # A rank that does not answer is waiting in a collective for one that has failed.
             return set(await asyncio.wait_for(asyncio.gather(*calls), self._runtime.patience)) == {step}
         except TimeoutError:
             return False
 
-    def _shares(self, batch: Batch) -> list[tuple[Actor, list[PlayedGroup]]]:
-        sizes = [own.stats.counts["sampled_tokens"] + own.stats.counts["context_tokens"] for own in batch.groups]
-        trained = [size * (own.request.id not in batch.dropped) for size, own in zip(sizes, batch.groups, strict=True)]
-        shares = balance(trained, self.size)
-        return [(actor, [batch.groups[i] for i in share]) for actor, share in zip(self.actors, shares, strict=True)]
+    async def score(self, sequences: Sequence[TokenSequence]) -> list[list[float]]:
+        """Returns the log-probabilities of each sequence's scored tokens under the current weights."""
+        return await self._on_all("Scoring the self-check", lambda rank: rank.score(sequences))
 
-    async def _wait(self, what: str, calls: Iterable[Awaitable[Any]]) -> list[Any]:
+    async def freeze(self) -> None:
+        """Keeps a copy of the current weights as the frozen policy."""
+        await self._on_all("Freezing the policy", lambda rank: rank.freeze())
+
+    async def free_memory(self) -> None:
+        """Gives the GPU memory that torch has cached back to a colocated replica."""
+        await self._on_all("Freeing the learner's memory", lambda rank: rank.free_memory())
+
+    async def save(self, folder: Path) -> dict[str, Any]:
+        """Writes the weights and the optimizer's state, and returns each credit method's state."""
+        return await self._on_all("Saving a checkpoint", lambda rank: rank.save(folder))
+
+    async def load(self, folder: Path, method_states: Mapping[str, Any]) -> None:
+        """Restores what `save` wrote and returned."""
+        await self._on_all("Loading a checkpoint", lambda rank: rank.load(folder, method_states))
+
+    async def export(self, folder: Path) -> None:
+        """Writes the policy as a Hugging Face model, with any adapter merged in."""
+        await self._on_all("Exporting the model", lambda rank: rank.export(folder))
+
+    async def export_adapter(self, folder: Path) -> None:
+        """Writes the LoRA adapter alone."""
+        await self._on_all("Exporting the adapter", lambda rank: rank.export_adapter(folder))
+
+    async def _on_all(self, what: str, call: Callable[[RemoteRank], Awaitable[T]]) -> T:
+        """Makes the same call on every rank, and returns rank 0's result."""
+        return (await self._wait(what, (call(actor.client) for actor in self.actors)))[0]
+
+    def _shards(self, batch: Batch) -> list[tuple[Actor[RemoteRank], list[PlayedGroup]]]:
+        """Splits a batch among the ranks by the tokens that they will train on."""
+
+        def trained_tokens(group: PlayedGroup) -> int:
+            counts = group.stats.counts
+            return 0 if group.request.id in batch.dropped else counts["sampled_tokens"] + counts["context_tokens"]
+
+        shards = balance(list(map(trained_tokens, batch.groups)), self.size)
+        return [(actor, [batch.groups[i] for i in shard]) for actor, shard in zip(self.actors, shards, strict=True)]
+
+    async def _wait(self, what: str, calls: Iterable[Awaitable[T]]) -> list[T]:
         try:
-            results = await self._runtime.settle(what, calls, past_deaths=False)
+            results = await self._runtime.wait_collective(what, calls, past_deaths=False)
         except DeadlineExceeded as error:
             if self.actors[0].state != "serving":
                 raise

@@ -1,152 +1,117 @@
-"""The driver's side of the replicas, sandboxes, rollout workers, scorers and helper LLMs."""
+"""Keeps the replicas, sandboxes, rollout workers, scorers and helper LLMs running."""
 
 import asyncio
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from counterturn.actors.inference.actor import Replica
-from counterturn.actors.inference.engine import EngineOptions
 from counterturn.actors.llm.actor import LLMServer
-from counterturn.actors.llm.roles import RoleGroup, pool_of, role_groups
+from counterturn.actors.llm.roles import pool_of, role_groups
 from counterturn.actors.rollout.worker import Worker
 from counterturn.actors.rpc.actor import ActorDied, remote_result
 from counterturn.actors.rpc.registry import Endpoints
-from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
-from counterturn.actors.scorer.actor import POOLS, ScorerHost, ScorerOptions
-from counterturn.cluster.config.llm_section import engine_options
+from counterturn.actors.sandbox.actor import Sandbox
+from counterturn.actors.scorer.actor import POOLS, ScorerHost
 from counterturn.cluster.planning.plan import Plan
-from counterturn.cluster.runtime.pool import Pool
+from counterturn.cluster.runtime.clients import (
+    RemoteLLM,
+    RemotePoolActor,
+    RemoteReplica,
+    RemoteSandbox,
+    RemoteScorer,
+    RemoteWorker,
+)
+from counterturn.cluster.runtime.pool import Actor, Client, Pool
 from counterturn.cluster.runtime.runtime import Runtime
+from counterturn.cluster.runtime.startup import ActorStarter
 from counterturn.envs.core.errors import require, suggest
 
-MOST_THREADS = 8
-"""Models that are small enough for a CPU get slower with more."""
 LEAST_SILENCE = 5
 """Seconds that even a busy machine's actors get to answer."""
 NOUNS = {"replicas": "Replica", "frozen": "Frozen replica", "workers": "Worker", "sandboxes": "Sandbox"}
 NOUNS |= {POOLS[False]: "Scorer", POOLS[True]: "Learned scorer"}
 
 
-def threads_for(plan: Plan, runtime: Runtime, own_kind: int, other_kind: int) -> int:
-    """CPU threads for one of `own_kind` processes. Replicas and ranks share the cores only where they overlap."""
-    busy = own_kind + (other_kind if plan.placement.max_lag else 0)
-    return max(1, min(MOST_THREADS, runtime.host.cores // busy))
-
-
 class ActorPools:
-    def __init__(self, plan: Plan, runtime: Runtime) -> None:
-        self._plan, self._runtime, placement = plan, runtime, plan.placement
-        self._ranks = placement.sizes["learner"]
+    """Owns the life cycle of every actor but the learner's, and tells the actors where to reach each other.
+
+    `last_checkpoint` gives the folder from which a learned scorer starts.
+    """
+
+    def __init__(self, plan: Plan, runtime: Runtime, last_checkpoint: Callable[[], Path | None] = lambda: None) -> None:
+        self._plan = plan
+        self._runtime = runtime
         self.change: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Done at the next change of an actor's state."""
         self._revisions = itertools.count(1)
         self._uses: set[asyncio.Future[None]] = set()
-        self._opened = self._was_whole = False
-        self.checkpoint: Path | None = None
-        """What learned scorers start from."""
-        self._write_log = plan.data.watch(runtime.scratch)
+        self._opened = False
+        self._was_ready = False
 
-        def pool(name: str, kind: type, start: Callable[[Any], Awaitable[None]]) -> Pool:
-            beside = placement.shared and name == "replicas"
-            return Pool(
-                noun=NOUNS.get(name, name),
-                size=placement.sizes[name],
-                runtime=runtime,
-                spawn=partial(runtime.host.spawn, kind, placement.needs[name], beside_learner=beside),
-                start=start,
-                changed=self._changed,
-                drained=self._drained,
-                options=plan.recipe.cluster,
-                serves_at_once=not (kind is Replica and self._ranks),
-            )
-
-        self.policies: dict[str, Pool] = {
-            name: pool(name, Replica, partial(self._start_replica, name))
+        self.by_name: dict[str, Pool[Any]] = {}
+        start = ActorStarter(plan, runtime, self.by_name, last_checkpoint)
+        self.policies: dict[str, Pool[RemoteReplica]] = {
+            name: self._add(name, Replica, RemoteReplica, partial(start.replica, name))
             for name in ("replicas", "frozen")
-            if name in placement.sizes
+            if name in plan.placement.sizes
         }
         self.replicas = self.policies["replicas"]
-        self.workers = pool("workers", Worker, self._start_worker)
-        self.sandboxes = pool("sandboxes", Sandbox, self._start_sandbox)
-        self.helpers = {
-            name: pool(name, LLMServer, partial(self._start_helper, name, cast))
-            for name, cast in role_groups(plan.recipe.roles).items()
-        }
+        self.workers = self._add("workers", Worker, RemoteWorker, start.worker)
+        self.sandboxes = self._add("sandboxes", Sandbox, RemoteSandbox, start.sandbox)
         self.scorers = {
-            name: pool(name, ScorerHost, partial(self._start_scorer, learned))
+            name: self._add(name, ScorerHost, RemoteScorer, partial(start.scorer, learned))
             for learned, name in POOLS.items()
-            if name in placement.sizes
+            if name in plan.placement.sizes
         }
-        self.by_name = {**self.policies, "workers": self.workers, "sandboxes": self.sandboxes}
-        self.by_name |= self.scorers | self.helpers
-        if runtime.deadline:
-            rollout = plan.recipe.rollout
-            for name, own in self.by_name.items():
-                # Workers and scorers run a method's code on their event loop, where engines compute beside it.
-                seconds = runtime.patience + rollout.step_deadline * (name == "workers" or name in self.scorers)
-                own.longest_silence = max(LEAST_SILENCE, min(seconds, runtime.deadline / 2))
-            self.sandboxes.is_spent = lambda work: work["hung"] > 0 or 0 < rollout.recycle <= work["episodes"]
-            # An async environment that never yields keeps its sandbox from noticing the deadline.
-            self.sandboxes.longest_silence = rollout.step_deadline + runtime.patience
+        self.llms = {
+            name: self._add(name, LLMServer, RemoteLLM, partial(start.llm, name, roles))
+            for name, roles in role_groups(plan.recipe.roles).items()
+        }
 
-    async def _start_replica(self, name: str, handle: Any) -> None:
-        recipe, placement = self._plan.recipe, self._plan.placement
-        processes = sum(pool.size for pool in self.policies.values()) * recipe.rollout.tensor_parallel
-        engine = EngineOptions(
-            path=recipe.model.path,
-            device=placement.device,
-            dtype=recipe.model.compute_dtype(placement.device),
-            max_context=self._plan.max_context,
-            threads=threads_for(self._plan, self._runtime, processes, self._ranks),
-            transport=placement.transport,
-            lora=recipe.learner.lora if self._ranks else None,
-            max_lag=placement.max_lag,
-            tensor_parallel=recipe.rollout.tensor_parallel,
-            gpu_memory=placement.gpu_memory,
-            sleeps=placement.shared and name == "replicas",
-            images=recipe.model.images,
-            patience=self.policies[name].longest_silence,
+    def _add(
+        self, name: str, kind: type, client: Callable[[Any], Client], start: Callable[[Client], Awaitable[None]]
+    ) -> Pool[Client]:
+        placement = self._plan.placement
+        recycle = self._plan.recipe.rollout.recycle
+        recycles = kind is Sandbox and self._runtime.deadline is not None
+        colocated = placement.shared and name == "replicas"
+        pool = self.by_name[name] = Pool(
+            noun=NOUNS.get(name, name),
+            size=placement.sizes[name],
+            runtime=self._runtime,
+            spawn=lambda: client(self._runtime.host.spawn(kind, placement.needs[name], beside_learner=colocated)),
+            start=start,
+            changed=self._changed,
+            drained=self._drained,
+            options=self._plan.recipe.cluster,
+            serves_at_once=not (kind is Replica and placement.sizes["learner"]),
+            is_spent=lambda work: recycles and (work["hung"] > 0 or 0 < recycle <= work["episodes"]),
+            longest_silence=self._longest_silence(kind),
         )
-        await handle.start.remote(recipe.rollout.engine, engine, self._ranks > 0)
+        return pool
 
-    async def _start_worker(self, handle: Any) -> None:
-        recipe, methods = self._plan.recipe, self._plan.recipe.credit_pipeline
-        asking = {name: recipe.methods[name] for name in (*methods.requiring("fork"), *methods.examining)}
-        await handle.start.remote(recipe.model, recipe.rollout.engine == "embedded", asking)
-
-    async def _start_scorer(self, learned: bool, handle: Any) -> None:
-        recipe, processes = self._plan.recipe, sum(pool.size for pool in self.scorers.values())
-        options = ScorerOptions(
-            methods={name: recipe.methods[name] for name in recipe.credit_pipeline.examining},
-            learned=learned,
-            device="cuda" if self._plan.placement.needs[POOLS[learned]].gpus else "cpu",
-            threads=threads_for(self._plan, self._runtime, processes, self._ranks + self.replicas.size),
-        )
-        await handle.start.remote(options, loaded := self.checkpoint)
-        while learned and loaded != self.checkpoint:  # A newer one may have taken its place before it was read.
-            await handle.restore.remote(loaded := self.checkpoint)
-
-    async def _start_sandbox(self, handle: Any) -> None:
-        recipe, apart = self._plan.recipe, self._runtime.deadline is not None
-        environments = {name: part.plugin for name, part in recipe.environments.items()}
-        deadline = recipe.rollout.step_deadline if apart else None
-        options = SandboxOptions(environments, deadline, pool_of(recipe.roles), apart, write_log=self._write_log)
-        await handle.start.remote(options)
-
-    async def _start_helper(self, name: str, cast: RoleGroup, handle: Any) -> None:
-        device = "cuda" if self._plan.placement.needs[name].gpus else "cpu"
-        threads = threads_for(self._plan, self._runtime, self.helpers[name].size, self._ranks + self.replicas.size)
-        engine = engine_options(cast, device, threads)
-        await handle.start.remote(cast, engine and replace(engine, patience=self.helpers[name].longest_silence))
+    def _longest_silence(self, kind: type) -> float | None:
+        """Returns the seconds after which a silent actor is killed. Under `--debug` none ever is."""
+        deadline, patience = self._runtime.deadline, self._runtime.patience
+        step_deadline = self._plan.recipe.rollout.step_deadline
+        if not deadline:
+            return None
+        if kind is Sandbox:  # An async environment that never yields keeps its sandbox from noticing the deadline.
+            return step_deadline + patience
+        # Workers and scorers run a method's code on their event loop, while engines compute on another thread.
+        seconds = patience + (step_deadline if kind in (Worker, ScorerHost) else 0)
+        return max(LEAST_SILENCE, min(seconds, deadline / 2))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """A pool that cannot be kept up ends the body with its error. The actors come with `open`."""
+        """Reserves the plan's resources, and stops every actor at the end. `open` starts them.
+
+        A pool that cannot be kept up ends the block with its error.
+        """
         await self._runtime.host.reserve(self._plan.placement, self._plan.recipe.cluster.wait)
         try:
             async with asyncio.TaskGroup() as self._tasks:
@@ -160,34 +125,39 @@ class ActorPools:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
     def open(self) -> None:
+        """Begins to start the actors, without waiting for them."""
         if not self._opened:
             self._opened = True
             for pool in self.by_name.values():
                 pool.open(self._tasks)
 
-    async def whole(self) -> None:
-        """A run begins with every actor, since what shares a batch depends on their number. Later it makes do."""
+    async def wait_ready(self) -> None:
+        """Waits until every actor has started, since what shares a batch depends on their number.
+
+        Only the first call waits. After that, a run goes on with the actors that it has.
+        """
         self.open()
-        if not self._was_whole:
+        if not self._was_ready:
             sizes = {name: pool.size for name, pool in self.by_name.items()}
-            whole = self.until(
-                lambda: all(len(own.started()) >= min(sizes[name], own.size) for name, own in self.by_name.items())
+            ready = self.until(
+                lambda: all(len(pool.started()) >= min(sizes[name], pool.size) for name, pool in self.by_name.items())
             )
-            await self._runtime.wait("Starting the replicas, sandboxes and workers", [whole])
-            self._was_whole = True
+            await self._runtime.wait("Starting the replicas, sandboxes and workers", [ready])
+            self._was_ready = True
             await self.announce()
 
     @asynccontextmanager
     async def offloaded(self) -> AsyncIterator[None]:
-        """The replicas leave their GPU's memory to the learner."""
-        sleepers = [actor.handle for actor in self.replicas.started()]
-        await self.tell("The replicas' sleep", [own.sleep.remote() for own in sleepers])
+        """Puts the replicas to sleep for the block, so that a colocated learner has the GPU's memory."""
+        replicas = [actor.client for actor in self.replicas.started()]
+        await self.call_all("The replicas' sleep", [replica.sleep() for replica in replicas])
         try:
             yield
         finally:
-            await self.tell("The replicas' wake", [own.wake.remote() for own in sleepers])
+            await self.call_all("The replicas' wake", [replica.wake() for replica in replicas])
 
     def resize(self, sizes: Mapping[str, int]) -> None:
+        """Scales the named pools, or raises `InputError` and changes none."""
         placement, roles = self._plan.placement, self._plan.recipe.roles
         for name in sizes:
             known = [*self.by_name, *roles]
@@ -207,42 +177,48 @@ class ActorPools:
             self.by_name[name].resize(size)
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """For a condition on the actors' states."""
+        """Waits until a condition on the actors' states holds."""
         while not condition():
             await asyncio.wait([self.change])
 
-    async def tell(self, what: str, calls: Iterable[Awaitable[object]]) -> bool:
-        """Waits for calls that a death makes needless, and says whether all arrived."""
+    async def call_all(self, what: str, calls: Iterable[Awaitable[object]]) -> bool:
+        """Waits for calls that an actor's death makes needless, and returns whether all were answered."""
 
-        async def arrived(call: Awaitable[object]) -> bool:
+        async def answered(call: Awaitable[object]) -> bool:
             with suppress(ActorDied):
                 await remote_result(call)
                 return True
             return False
 
-        return all(await self._runtime.wait(what, map(arrived, calls)))
+        return all(await self._runtime.wait(what, map(answered, calls)))
 
     async def announce(self) -> None:
         """Tells the workers which replicas, scorers and sandboxes serve, and the sandboxes which helper LLMs do."""
-        revision, calls, for_workers = next(self._revisions), [], [*self.policies, *self.scorers, "sandboxes"]
-        for callers, called in ((self.workers, for_workers), (self.sandboxes, list(self.helpers))):
-            handles = {name: {own.name: own.handle for own in self.by_name[name].serving()} for name in called}
-            listing = Endpoints(revision, handles)
-            calls += [actor.handle.use.remote(listing) for actor in callers.actors if actor.started and called]
-        await self.tell("Reaching the workers", calls)
+        revision = next(self._revisions)
+
+        def endpoints(*pools: str) -> Endpoints:
+            serving = {name: self.by_name[name].serving() for name in pools}
+            return Endpoints(revision, {name: {actor.name: actor.handle for actor in serving[name]} for name in pools})
+
+        for_workers = endpoints(*self.policies, *self.scorers, "sandboxes")
+        calls = [actor.client.use(for_workers) for actor in self.workers.actors if actor.started]
+        if self.llms:
+            calls += [actor.client.use(endpoints(*self.llms)) for actor in self.sandboxes.actors if actor.started]
+        await self.call_all("Reaching the workers", calls)
 
     async def health_check(self) -> None:
         """Returns once the workers know of no actor that is dead, so that the next loss is a new one."""
-        while not await self.tell(
-            "Reaching the pools",
-            [actor.handle.report.remote(0) for pool in self.by_name.values() for actor in pool.serving()],
-        ):
+
+        def serving() -> list[Actor[RemotePoolActor]]:
+            return [actor for pool in self.by_name.values() for actor in pool.serving()]
+
+        while not await self.call_all("Reaching the pools", [actor.client.report(0) for actor in serving()]):
             await asyncio.sleep(0.1)
         await self.announce()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """No actor that serves now is retired before this ends."""
+        """Keeps every actor that serves now from being retired before the block ends."""
         self._uses.add(use := asyncio.get_running_loop().create_future())
         try:
             yield
@@ -250,14 +226,14 @@ class ActorPools:
             self._uses.remove(use)
             use.set_result(None)
 
-    async def quiet(self) -> None:
-        """Waits for the uses that have begun."""
+    async def drain(self) -> None:
+        """Waits for the `in_use` blocks that have begun."""
         if self._uses:
             await asyncio.wait(set(self._uses))
 
     async def _drained(self) -> None:
         await self.announce()
-        await self.quiet()
+        await self.drain()
 
     def _changed(self) -> None:
         self.change.set_result(None)

@@ -1,4 +1,4 @@
-"""Where actors live, and how the driver waits for them."""
+"""Chooses where actors run, and bounds every wait for them by a deadline."""
 
 import asyncio
 import tempfile
@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from counterturn.actors.rpc.actor import ActorDied, remote_result
 from counterturn.cluster.planning.capacity import Capacity, Need, this_machine
@@ -18,27 +18,32 @@ from counterturn.cluster.runtime.ray_host import RayHost, cluster_capacity
 from counterturn.cluster.runtime.ray_session import SessionHost
 from counterturn.envs.core.errors import InputError, RunError
 
+T = TypeVar("T")
+
 
 class Host(Protocol):
+    """Creates and kills actors: on a local Ray, on a cluster, or in this process."""
+
     cores: int
 
     async def reserve(self, placement: Placement, wait: float) -> None:
-        """Makes sure that the whole plan fits, and holds the learner's share."""
+        """Makes sure that the whole plan fits, and reserves the learner's resources."""
 
     def spawn(self, kind: type, need: Need, *, rank: int | None = None, beside_learner: bool = False) -> Any:
-        """A handle whose methods are called as Ray's are: `handle.method.remote(...)`.
+        """Creates an actor, and returns a handle with Ray's interface for a client in `clients.py` to wrap.
 
         A `rank` takes one call at a time, and stays dead. Any other actor is restarted.
         """
 
     async def locate(self, handle: Any) -> tuple[str, int]:
-        """Waits until the actor has a process, and gives its node and id."""
+        """Waits until the actor has a process, and returns its node and process id."""
 
-    def kill(self, handle: Any, *, restart: bool = False) -> None: ...
+    def kill(self, handle: Any, *, restart: bool = False) -> None:
+        """Ends the actor's process, and with `restart` lets Ray start a new one."""
 
 
 class Stuck(Exception):
-    """In place of the result of a call that did not end after one beside it had failed."""
+    """Stands for the result of a call that did not end after another in the same collective had failed."""
 
 
 class DeadlineExceeded(RunError):
@@ -47,18 +52,23 @@ class DeadlineExceeded(RunError):
 
 @dataclass(frozen=True)
 class Runtime:
+    """The host of a run's actors, with the time limits for calls to them."""
+
     host: Host
     deadline: float | None
     """Seconds that any wait may take. None under a debugger."""
     scratch: Path
     """A folder that every actor sees, and that ends with the run."""
     patience: float = 60
+    """Seconds that a healthy actor may take to answer."""
     on_cluster: bool = False
 
     def capacity(self) -> Capacity:
+        """Returns the cores and GPUs that the cluster, or this machine, has now."""
         return cluster_capacity() if self.on_cluster else this_machine()
 
-    async def wait(self, what: str, calls: Iterable[Awaitable[Any]]) -> list[Any]:
+    async def wait(self, what: str, calls: Iterable[Awaitable[T]]) -> list[T]:
+        """Returns the calls' results, or raises `DeadlineExceeded` with a message that begins with `what`."""
         try:
             async with asyncio.timeout(self.deadline) as deadline:
                 return await asyncio.gather(*map(remote_result, calls))
@@ -67,8 +77,8 @@ class Runtime:
                 raise DeadlineExceeded(f"{what} took more than deadline={self.deadline} seconds.") from None
             raise
 
-    async def settle(self, what: str, calls: Iterable[Awaitable[Any]], *, past_deaths: bool) -> list[Any]:
-        """Each call's result or exception, for calls that wait for each other.
+    async def wait_collective(self, what: str, calls: Iterable[Awaitable[Any]], *, past_deaths: bool) -> list[Any]:
+        """Returns each call's result or exception, for calls that wait for each other.
 
         When one dies the others fail too, and may be heard from first. So after a failure the rest get `patience`
         seconds, which a death cuts short unless the survivors matter: `past_deaths`.
@@ -95,8 +105,13 @@ class Runtime:
 
 @contextmanager
 def start_runtime(plan: Plan, debug: bool = False, shared: Path | None = None) -> Iterator[Runtime]:
-    """Training on a cluster needs `shared`, a folder that all its nodes see."""
-    recipe, patience, parent = plan.recipe, plan.recipe.cluster.patience, shared if plan.on_cluster else None
+    """Joins the cluster, starts a local Ray, or with `debug` uses this process.
+
+    Training on a cluster needs `shared`, a folder that all its nodes see.
+    """
+    recipe = plan.recipe
+    patience = recipe.cluster.patience
+    parent = shared if plan.on_cluster else None
     with tempfile.TemporaryDirectory(prefix="counterturn-", dir=parent, ignore_cleanup_errors=True) as folder:
         scratch = Path(folder)
         if plan.on_cluster:

@@ -46,6 +46,10 @@ class Checkpoints:
         """Returns the step of the newest checkpoint, or 0 if there is none."""
         return max(self.steps(), default=0)
 
+    def last_folder(self) -> Path | None:
+        """Returns the folder of the newest checkpoint, if there is one."""
+        return self.folder(step) if (step := self.last()) else None
+
     def folder(self, step: int) -> Path:
         """Returns the folder of a step's checkpoint, whether or not it exists."""
         return self.path / f"step-{step:06d}"

@@ -1,24 +1,64 @@
-"""A step's line in `metrics.jsonl`."""
+"""Computes and records each step's row of `metrics.jsonl`."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from counterturn.actors.learner.actor import StepStats
 from counterturn.actors.rollout.stats import RolloutStats
+from counterturn.cluster.monitoring.monitor import Monitor
 from counterturn.cluster.monitoring.status import POOLS
+from counterturn.cluster.rollout.failure_policy import FailurePolicy
+from counterturn.cluster.rollout.llm_budget import LLMBudget
 from counterturn.cluster.runtime.batch import Batch
 from counterturn.cluster.store.run_folder import MetricsRow
-from counterturn.cluster.training.publisher import SyncCheck
+from counterturn.cluster.training.broadcaster import SyncCheck
+from counterturn.cluster.training.trainer import TrainedStep
 
 SUMMARIES: dict[str, dict[str, Callable[[list[float]], Any]]] = {
     "sum": {"": sum},
     "mean": {"": np.mean},
     "spread": {"": np.mean, "_std": np.std, "_min": min, "_max": max},
 }
+
+
+@dataclass
+class StepRecord:
+    """The results of the stages after the learner's step. Each keeps its default if its stage does not finish."""
+
+    sync: SyncCheck = field(default_factory=SyncCheck)
+    evaluation: MetricsRow = field(default_factory=dict)
+
+
+class StepRecorder:
+    """Writes each trained step's metrics, and stops the run if its gradients are not finite or a budget is used up."""
+
+    def __init__(
+        self, steps: int, monitor: Monitor, failures: FailurePolicy, budget: LLMBudget, stop: Callable[[], None]
+    ) -> None:
+        self._steps = steps
+        self._monitor = monitor
+        self._failures = failures
+        self._budget = budget
+        self._stop = stop
+
+    @asynccontextmanager
+    async def recording(self, step: int, batch: Batch, trained: TrainedStep) -> AsyncIterator[StepRecord]:
+        """Gives a record to fill in, and writes the step's row when the block ends, even by an error."""
+        record = StepRecord()
+        try:
+            self._failures.review_updates(step, trained.ranks[0].skipped_updates)
+            yield record
+            await self._budget.count()
+        finally:
+            self._monitor.exporter.observe_turns(batch.total.seconds)
+            self._monitor.record(step_row(step, batch, trained, record.sync) | record.evaluation | self._budget.line())
+        if step < self._steps and self._budget.excess():
+            self._stop()
 
 
 def _total(counters: Iterable[Counter[str]]) -> Counter[str]:
@@ -39,6 +79,7 @@ def _branches(total: RolloutStats) -> MetricsRow:
 
 
 def _reported(total: RolloutStats) -> MetricsRow:
+    """Returns the metrics that methods reported while they examined the groups."""
     line: MetricsRow = {}
     for (name, summary), values in total.reports.items():
         for suffix, function in SUMMARIES[summary].items():
@@ -47,13 +88,14 @@ def _reported(total: RolloutStats) -> MetricsRow:
     return line
 
 
-def step_line(
-    step: int, batch: Batch, reports: Sequence[StepStats], agreement: SyncCheck, seconds: Mapping[str, float]
-) -> MetricsRow:
-    """A mean over nothing is None, as is one that is not finite."""
-    counts, sums = batch.total.counts, _total(report.sums for report in reports)
-    parts, turns = _total(own.part_sums for own in reports), _total(own.part_counts for own in reports)
-    oldest = batch.total.oldest_version
+def step_row(step: int, batch: Batch, trained: TrainedStep, sync: SyncCheck) -> MetricsRow:
+    """Returns a step's metrics. A mean over nothing is None, as is one that is not finite."""
+    counts = batch.total.counts
+    sums = _total(rank.sums for rank in trained.ranks)
+    parts = _total(rank.part_sums for rank in trained.ranks)
+    turns = _total(rank.part_counts for rank in trained.ranks)
+    versions = (group.stats.oldest_version for group in batch.groups)
+    lags = [step - 1 - version for version in versions if version is not None] or [0]
 
     def mean(total: float, count: float) -> float | None:
         return total / count if count and math.isfinite(total) else None
@@ -64,17 +106,18 @@ def step_line(
         **batch.total.means(),
         "entropy": mean(sums["entropy"], sums["tokens"]),
         # Only tokens that both sides computed under the same weights say whether the two agree.
-        "mismatch_kl": mean(sums["fresh_kl"] + agreement.kl_sum, sums["fresh_tokens"] + agreement.tokens),
+        "mismatch_kl": mean(sums["fresh_kl"] + sync.kl_sum, sums["fresh_tokens"] + sync.tokens),
         "stale_kl": mean(sums["stale_kl"], sums["tokens"] - sums["fresh_tokens"]),
-        "self_check_gap": agreement.gap,
+        "self_check_gap": sync.gap,
         "loss": mean(sums["loss"], sums["tokens"]),
         "clipped_share": mean(sums["clipped"], sums["tokens"]),
         "masked_share": mean(sums["masked"], sums["tokens"]),
-        "grad_norm": reports[0].grad_norm,
-        "skipped_updates": reports[0].skipped_updates,
+        "grad_norm": trained.ranks[0].grad_norm,
+        "skipped_updates": trained.ranks[0].skipped_updates,
         **{f"credit_{name}": mean(total, turns[name]) for name, total in parts.items()},
         **_reported(batch.total),
-        "lag": 0 if oldest is None else step - 1 - oldest,
+        "lag": max(lags),
+        "mean_lag": sum(lags) / len(lags),
         "episodes": counts["episodes"],
         "tied_groups": counts["tied_groups"],
         "dropped_groups": len(batch.dropped),
@@ -86,13 +129,14 @@ def step_line(
         "tree_tokens": sums["tree_tokens"],
         **(_branches(batch.total) if counts["asked_branches"] else {}),
         "rollout_seconds": batch.seconds,
-        **{f"{stage}_seconds": own for stage, own in seconds.items()},
-        "sync_seconds": agreement.sync_seconds,
-        "check_seconds": agreement.check_seconds,
+        "wait_seconds": batch.wait_seconds,
+        "learner_seconds": trained.seconds,
+        "sync_seconds": sync.sync_seconds,
+        "check_seconds": sync.check_seconds,
         **({"turn_llm_seconds": mean(batch.total.llm_seconds, counts["turns"])} if batch.total.llm_seconds else {}),
         **{
-            f"turn_{pool}_seconds": mean(sum(own), len(own))
+            f"turn_{pool}_seconds": mean(sum(seconds), len(seconds))
             for pool in POOLS
-            for own in [batch.total.seconds.get(pool, [])]
+            for seconds in [batch.total.seconds.get(pool, [])]
         },
     }

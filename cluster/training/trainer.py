@@ -1,108 +1,123 @@
-"""What surrounds the training loop: the run's folder, its outputs, Ray, and the summary."""
+"""The driver's side of a learner step."""
 
-import logging
+import asyncio
 import time
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from counterturn.cluster.config.parse import parse_recipe, recipe_table
-from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.console import displaying
-from counterturn.cluster.intervals import success_of
+from counterturn.actors.learner.actor import StepStats
+from counterturn.actors.weight_sync.broadcast import Manifest
 from counterturn.cluster.monitoring.monitor import Monitor
-from counterturn.cluster.monitoring.plots import draw_curves
-from counterturn.cluster.monitoring.prometheus import Exporter
-from counterturn.cluster.monitoring.wandb_log import wandb_log
-from counterturn.cluster.planning.data_record import FILE
 from counterturn.cluster.planning.plan import Plan
-from counterturn.cluster.planning.task_splits import has_trained_other_tasks
-from counterturn.cluster.runtime.runtime import start_runtime
-from counterturn.cluster.signals import run_interruptibly
-from counterturn.cluster.store.control_files import ControlFiles
-from counterturn.cluster.store.job_code import job_folder
-from counterturn.cluster.store.run_folder import RunFolder, is_run
-from counterturn.cluster.training.recovery import run_steps
-from counterturn.cluster.training.resuming import explaining_ends
-from counterturn.cluster.training.schedule import with_stored_schedule
-from counterturn.envs.core.errors import require
-
-logger = logging.getLogger(__name__)
-
-COUNTS = ("episodes", "failed_episodes", "forfeited_episodes")
-OTHER_TASKS = (
-    "The run in {run} was trained on other tasks than its environment gives now. Either its data has changed, or the "
-    "release that began it pooled the data's train and test splits, and so trained on test rows. Choose another --out. "
-    "The same command with steps={done} exports its model."
-)
+from counterturn.cluster.runtime.batch import Batch
+from counterturn.cluster.runtime.learner_group import LearnerGroup
+from counterturn.cluster.runtime.pools import ActorPools
+from counterturn.cluster.signals import uninterrupted
+from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.cluster.training.scorer_training import LearnedScorers
+from counterturn.envs.core.errors import RunError
 
 
-def require_debuggable(recipe: Recipe, debug: bool) -> None:
-    require(
-        not (debug and recipe.learner.sharded),
-        "--debug runs in one process, so it needs learner.ranks=1 and learner.cpu_offload=false.",
-    )
+@dataclass(frozen=True)
+class TrainedStep:
+    """What each rank reported of a step, and how long the step took."""
+
+    ranks: list[StepStats]
+    seconds: float
 
 
-def train(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
-    """Trains or resumes the run in `out`, and gives its summary."""
-    recipe, run, began, shipped = plan.recipe, RunFolder(out), time.perf_counter(), job_folder()
-    require_debuggable(recipe, debug)
-    require(  # Nothing gives an actor a GPU of its own there, and NCCL refuses two members on one.
-        not (debug and plan.placement.device == "cuda") or plan.placement.shared,
-        "--debug computes on the first GPU alone, so it needs rollout.share_gpu=true or device=cpu.",
-    )
-    require(
-        not (shipped and run.path.resolve().is_relative_to(shipped)),
-        f"--out {out} is in the job's own folder, which Ray removes. Give an absolute path that every node sees.",
-    )
-    exporter, live = Exporter(run.path.name), ControlFiles(run.path)
-    require(not (is_run(run.path) and live.is_held()), f"Another process is training in {run.path}.")
-    run.require_fit(recipe, "train", shipped)
-    if resumed := run.checkpoints.last() > 0:
-        plan.data.require_as_stored(run.path, shipped)
-    strayed = resumed and not (run.path / FILE).exists() and has_trained_other_tasks(recipe, plan.train_tasks, run)
-    if strayed:
-        require(recipe.steps == (done := run.checkpoints.last()), OTHER_TASKS.format(run=run.path, done=done))
-        plan = replace(plan, eval_episodes=0)  # It may have trained on today's held-out tasks.
-    recipe = with_stored_schedule(recipe, run)
-    plan = replace(plan, recipe=recipe)
-    with explaining_ends(run), ExitStack() as stack:
-        stack.enter_context(exporter.serving(recipe.metrics))
-        stack.enter_context(run.opened(recipe, "train", shipped))
-        if not strayed:
-            plan.data.store(run.path, shipped, resumed)
-        stack.enter_context(live.held())
-        if shipped:
-            plan = replace(plan, recipe=parse_recipe(run.recipe()))
-        outputs = []
-        if recipe.metrics.wandb:
-            outputs.append(stack.enter_context(wandb_log(recipe.metrics.wandb, run.path, recipe_table(recipe))))
-        done = run.checkpoints.last()
-        logger.info(f"{f'Resuming after step {done}' if done else 'Training'} in {out}. Metrics: {exporter.address}")
+class Trainer:
+    """Updates all that learns: the policy on the learner's ranks, and any learned scorers beside it.
 
-        stack.callback(_draw, run)
-        monitor = Monitor(
-            plan, run, stack.enter_context(displaying(recipe.steps, done, live=not debug)), exporter, outputs
-        )
-        runtime = stack.enter_context(start_runtime(plan, debug, live.path))
-        stack.callback(plan.data.release_written)  # An environment may write its cache only as it closes.
-        restarts = run_interruptibly(run_steps(plan, run, runtime, monitor))
+    A colocated replica is offloaded whenever the learner computes.
+    """
 
-    lines = run.lines()
-    evaluations = [line for line in lines if "eval_success" in line]
-    summary = {"steps": recipe.steps, "seconds": time.perf_counter() - began}
-    summary |= {name: sum(line.get(name, 0) for line in lines) for name in COUNTS}
-    if evaluations:
-        summary |= {
-            "eval_success_before": success_of(evaluations[0], "eval_"),
-            "eval_success": success_of(evaluations[-1], "eval_"),
-        }
-    kept = {"model": str(run.model), "curve": str(run.curve), "best_checkpoint": run.best()}
-    return summary | kept | {"restarts": restarts, "set_aside": monitor.quarantine.set_aside}
+    def __init__(
+        self,
+        plan: Plan,
+        run: RunFolder,
+        learner: LearnerGroup,
+        scorers: LearnedScorers,
+        pools: ActorPools,
+        monitor: Monitor,
+    ) -> None:
+        self._plan = plan
+        self._run = run
+        self._learner = learner
+        self._scorers = scorers
+        self._pools = pools
+        self._monitor = monitor
+        self._checked_actors: set[tuple[str, str]] = set()
 
+    async def start(self, checkpoint: Path | None, method_states: dict[str, Any]) -> Manifest:
+        """Starts the learner from a checkpoint or the recipe's model, and waits for the pools."""
+        await self._scorers.restore(checkpoint)
+        # vLLM measures its GPU's free memory as it starts, and a learner on the same GPU must not change it meanwhile.
+        if not self._plan.placement.shared:
+            self._pools.open()
+        manifest = await self._learner.start()
+        await self._pools.wait_ready()
+        await self._require_same_model()
+        if checkpoint:
+            await self._learner.load(checkpoint, method_states)
+        return manifest
 
-def _draw(run: RunFolder) -> None:
-    if lines := run.lines():
-        draw_curves(lines, ("success", "reward", "turns", "entropy"), run.curve)
+    async def deliver(self, batch: Batch) -> set[int]:
+        """Sends the ranks their groups. Returns the ids of those that were lost with a node."""
+        return await self._learner.deliver(batch)
+
+    async def zero_advantage_groups(self, step: int, batch: Batch) -> set[int]:
+        """Returns the ids of the groups of a delivered batch that would give no gradient."""
+        async with self._gpu_to_learner():
+            return await self._learner.zero_advantage_groups(step, batch)
+
+    async def step(self, step: int, batch: Batch) -> TrainedStep:
+        """Trains on a delivered batch, and finishes the step even if the run is cancelled meanwhile."""
+
+        async def train() -> list[StepStats]:
+            async with self._gpu_to_learner(), self._scorers.learning(step, batch):
+                return await self._learner.step(step, batch, self._run.episode_file)
+
+        began = time.perf_counter()
+        self._monitor.stage("learning")
+        await self._require_same_model()
+        return TrainedStep(await uninterrupted(train()), time.perf_counter() - began)
+
+    async def holds(self, step: int) -> bool:
+        """Returns whether the policy and the scorers are exactly as `step` left them, and so can be saved."""
+        return not self._scorers.mid_step and await self._learner.holds(step)
+
+    async def save(self, folder: Path) -> dict[str, Any]:
+        """Writes the tensors of a checkpoint, and returns the credit methods' states."""
+        method_states = await self._learner.save(folder)
+        await self._scorers.save(folder, self._run.checkpoints.last_folder())
+        return method_states
+
+    async def export(self) -> None:
+        """Writes the run's final model, and its adapter if it has one."""
+        if self._plan.recipe.learner.lora:
+            with self._run.new_adapter() as folder:
+                await self._learner.export_adapter(folder)
+        with self._run.new_model() as folder:
+            await self._learner.export(folder)
+
+    @asynccontextmanager
+    async def _gpu_to_learner(self) -> AsyncIterator[None]:
+        if not self._plan.placement.shared:
+            yield
+            return
+        async with self._pools.offloaded():
+            yield
+            await self._learner.free_memory()
+
+    async def _require_same_model(self) -> None:
+        """Stops the run if an actor has started since the last call, and may have loaded a model that has changed."""
+        pools = (*self._pools.policies.values(), self._pools.workers)
+        actors = {(pool.noun, actor.name) for pool in pools for actor in pool.started()}
+        if actors - self._checked_actors:
+            if change := await asyncio.to_thread(self._run.starting_model.change, self._plan.recipe.model.path):
+                raise RunError(f"{change} Put it back, and the same command goes on.")
+            self._checked_actors = actors

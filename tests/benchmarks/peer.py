@@ -92,7 +92,7 @@ def served(recipe, runtime):
     async def serve():
         pools = ActorPools(plan, runtime)
         async with pools.running():
-            await pools.whole()
+            await pools.wait_ready()
             opened.set_result(pools)
             await asyncio.Event().wait()  # Until the runner closes.
 

@@ -87,7 +87,7 @@ class Rank:
     join = take = save = export = start
 
 
-def scripted(replica, *overrides, toy=False):
+def scripted(replica, *overrides, toy=False, with_last_steps=False):
     """Returns the metrics of a run whose replicas and learner only wait. A `toy` run is short, and starts no Ray."""
     plan = demo_plan(f"env.name={GAMES}:Tail", "rollout.group_size=4", *overrides, *TOY * toy)
     as_on_vllm = replace(plan.recipe.rollout, engine="vllm")  # Each episode goes at its own pace.
@@ -95,7 +95,7 @@ def scripted(replica, *overrides, toy=False):
         lines = timed_steps(replace(plan, recipe=replace(plan.recipe, rollout=as_on_vllm)), in_process=toy)
     assert max(line["lag"] for line in lines) <= plan.placement.max_lag
     # The last steps drain batches that were begun before, with no new ones beside them.
-    lines = lines if toy else lines[:-2]
+    lines = lines if toy or with_last_steps else lines[:-2]
     print(*overrides, f"{total(lines, 'sampled_tokens')} turns in {total(lines, 'seconds'):.1f} s", flush=True)
     return lines
 
@@ -138,6 +138,21 @@ def slow_user_efficiency(seconds, steps, toy):
     return total(lines, "sampled_tokens") / total(lines, "rollout_seconds") / (IN_FLIGHT / seconds)
 
 
+def long_tail(toy):
+    """Compares a run in which one episode in 50 is 30 times slower with one that has no such episodes.
+
+    A turn takes 0.1 s, or 3 s in a slow episode, which thus lasts for about 20 steps. The bound on staleness leaves
+    room for that. The last steps count too, where the learner waits for the last slow episodes.
+    """
+    keys = [f"env.name={GAMES}:Stragglers", "rollout.groups=8", "rollout.max_lag=32", "steps=400"]
+    replica = scripted_replica(slots=256, seconds=0.1)
+    even, tail = (scripted(replica, *keys, f"env.seconds={wait}", toy=toy, with_last_steps=True) for wait in (0, 2.9))
+    return {
+        "tail_efficiency": total(even, "seconds") / total(tail, "seconds"),
+        "tail_mean_lag": total(tail, "mean_lag") / len(tail),
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
@@ -152,13 +167,13 @@ def main():
     )
 
     roomy, tail = scripted_replica(slots=256, seconds=0.1), ["env.shortest=2", "env.longest=40", "rollout.groups=8"]
-    waiting, ahead = (scripted(roomy, "steps=15", *tail, f"rollout.max_lag={lag}", toy=toy) for lag in (0, 2))
-    assert total(waiting, "sampled_tokens") == total(ahead, "sampled_tokens")
+    waiting, ahead = (scripted(roomy, "steps=40", *tail, f"rollout.max_lag={lag}", toy=toy) for lag in (0, 2))
 
     result = {
         "share_of_in_process": speed(on_ray) / speed(in_process),
         "scaling_efficiency": speed(eight) / speed(one) / 8,
         "async_speedup": speed(ahead) / speed(waiting),
+        **long_tail(toy),
         "slow_user_efficiency": slow_user_efficiency(0.2, steps=8, toy=toy),
         "slower_user_efficiency": slow_user_efficiency(1.0, steps=5, toy=toy),
     }

@@ -27,13 +27,18 @@ from counterturn.cluster.monitoring.prometheus import Exporter
 from counterturn.cluster.runtime.runtime import start_runtime
 from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder
-from counterturn.cluster.training.recovery import run_steps
+from counterturn.cluster.training.session import run_session
 
 from support.commands import GAMES
 from support.models import write_model
 from support.timing import demo_plan
 
-PROCESSES = {"ray::Rank": "learner", "ray::Replica": "replicas", "ray::Worker": "workers", "ray::Sandbox": "sandboxes"}
+PROCESSES = {
+    "ray::LearnerActor": "learner",
+    "ray::Replica": "replicas",
+    "ray::Worker": "workers",
+    "ray::Sandbox": "sandboxes",
+}
 PROCESSES |= {"raylet": "raylet", "gcs_server": "gcs"}
 
 
@@ -79,7 +84,7 @@ def main():
             # A mock would remember every call, and be the leak.
             display = mock.NonCallableMock(stage=lambda _: None, show=lambda _: None)
             restarts = asyncio.run(
-                run_steps(plan, run, runtime, Monitor(plan, run, display, Exporter("soak"), [record]))
+                run_session(plan, run, runtime, Monitor(plan, run, display, Exporter("soak"), [record]))
             )
         assert not any(restarts.values()) and len(run.lines()) == steps + 1
     tenth = len(samples) // 10

@@ -21,7 +21,7 @@ from counterturn.actors.inference.actor import Replica
 from counterturn.actors.learner.actor import LearnerActor
 from counterturn.cluster.runtime import learner_group, pools
 from counterturn.cluster.runtime.runtime import start_runtime
-from counterturn.cluster.training.publisher import Publisher
+from counterturn.cluster.training.broadcaster import Broadcaster
 
 from support.timing import demo_plan
 
@@ -44,15 +44,15 @@ class Receiver(Replica):
 async def measure(plan, runtime, rounds):
     learner, rollouts = learner_group.LearnerGroup(plan, runtime), pools.ActorPools(plan, runtime)
     async with rollouts.running():
-        manifest, _ = await asyncio.gather(learner.start(), rollouts.whole())
-        publisher = Publisher(plan, runtime, learner, rollouts, manifest)
-        await publisher.publish(0)
+        manifest, _ = await asyncio.gather(learner.start(), rollouts.wait_ready())
+        broadcaster = Broadcaster(plan, runtime, learner, rollouts, manifest, "replicas")
+        await broadcaster.send(0)
         size, ratios = sum(math.prod(shape) for _, shape in manifest), []
         for version in range(1 + rounds):
             began = time.perf_counter()
             await asyncio.gather(*(own.handle.bare.remote(size) for own in learner.actors + rollouts.replicas.actors))
             bare = time.perf_counter() - began
-            update = (await publisher.publish(version)).sync_seconds  # It raises unless the weights arrived.
+            update = (await broadcaster.send(version)).sync_seconds  # It raises unless the weights arrived.
             print(f"{4 * size / 2**20:.0f} MiB: bare {bare:.3f} s, update {update:.3f} s", flush=True)
             ratios.append(update / bare)
     return statistics.median(ratios[1:])

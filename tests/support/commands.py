@@ -50,7 +50,7 @@ def here(*arguments):
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     with (
         mock.patch.object(sys, "argv", ["counterturn", *map(str, arguments)]),
-        mock.patch("counterturn.cluster.training.trainer.draw_curves"),
+        mock.patch("counterturn.cluster.training.run.draw_curves"),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):

@@ -121,6 +121,48 @@ class Tail(Environment):
 
 
 @dataclass
+class Stragglers(Environment):
+    """Episodes of two turns, of which one in `one_in` waits `seconds` at each turn."""
+
+    one_in: int = 50
+    seconds: float = 0.0
+
+    def task_count(self):
+        return 1000
+
+    def reset(self, task, seed):
+        self.seed, self.turns = seed, 0
+        return Start([{"role": "user", "content": "Go."}])
+
+    async def step(self, action):
+        if not self.turns:  # The first action decides, so that the episodes of a group differ.
+            self.slow = random.Random(f"{self.seed} {action['content']}").random() < 1 / self.one_in
+        self.turns += 1
+        await asyncio.sleep(self.seconds * self.slow)
+        return Step([{"role": "user", "content": "Go on."}], done=self.turns == 2)
+
+
+@dataclass
+class Gate(Environment):
+    """Episodes of one turn. Those of the task `blocked` wait for as long as the file that GATE names exists."""
+
+    blocked: int = 0
+    replay_safe = True
+
+    def task_count(self):
+        return 100
+
+    def reset(self, task, seed):
+        self.task = task
+        return Start([{"role": "user", "content": "Go."}])
+
+    async def step(self, action):
+        while self.task == self.blocked and Path(os.environ["GATE"]).exists():
+            await asyncio.sleep(0.05)
+        return Step(reward=len(action["content"]) % 2, done=True)
+
+
+@dataclass
 class Noise(Method):
     """Draws from the global generators, as a careless method would."""
 

@@ -14,9 +14,9 @@ COUNTED = f"credit.method=infopo,{GAMES}:TurnCounter"
 
 def assert_each_group_was_trained_once(out, steps, per_step):
     """For a run with `COUNTED`. The method's state and Adam's must have seen just what the stored episodes hold."""
-    lines, stored = [line for line in metrics(out) if line["step"]], sorted(groups(out), key=lambda group: group.id)
+    lines, stored = [line for line in metrics(out) if line["step"]], groups(out)
     assert [line["step"] for line in lines] == list(range(1, steps + 1))
-    assert [group.id for group in stored] == list(range(steps * per_step))
+    assert sorted(group.id for group in stored) == list(range(steps * per_step))
     assert {episode.end for group in stored for episode in group.episodes} <= {"finished", "truncated"}
 
     turns = [sum(len(episode.turns) for episode in group.episodes) for group in stored]

@@ -12,7 +12,7 @@ from counterturn.cluster.monitoring.prometheus import Exporter
 from counterturn.cluster.planning.plan import make_plan
 from counterturn.cluster.runtime.runtime import start_runtime
 from counterturn.cluster.store.run_folder import RunFolder
-from counterturn.cluster.training.recovery import run_steps
+from counterturn.cluster.training.session import run_session
 
 
 def demo_plan(*overrides):
@@ -28,7 +28,7 @@ def timed_steps(plan, in_process=False):
             lines.append(line | {"ended": time.perf_counter()})
 
         run = RunFolder(Path(out))
-        asyncio.run(run_steps(plan, run, runtime, Monitor(plan, run, mock.Mock(), Exporter("timed"), [record])))
+        asyncio.run(run_session(plan, run, runtime, Monitor(plan, run, mock.Mock(), Exporter("timed"), [record])))
     return [line | {"seconds": line["ended"] - before["ended"]} for before, line in zip(lines, lines[1:])]  # noqa: B905, RUF007
 
 

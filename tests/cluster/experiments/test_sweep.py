@@ -11,7 +11,6 @@ from counterturn.cluster.experiments import sweep as queue
 from counterturn.cluster.experiments.grid import combinations, folder_name, split_values
 from counterturn.cluster.monitoring.monitor import Monitor
 from counterturn.cluster.store.control_files import ControlFiles
-from counterturn.cluster.training import trainer
 
 from support.commands import GAMES, contents, here, metrics, untimed, weights
 from support.made_up_runs import write_run
@@ -23,7 +22,7 @@ TINY += (f"env.name={GAMES}:Chatter",)
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
     """They take longer than these runs."""
-    monkeypatch.setattr(trainer, "draw_curves", lambda *_: None)
+    monkeypatch.setattr("counterturn.cluster.training.run.draw_curves", lambda *_: None)
 
 
 def sweep(out, *more):

@@ -28,7 +28,7 @@ KEY = "sk-secret-1234"
 
 
 @pytest.mark.parametrize("kind", ["Interview", "AsyncInterview", "Careless"])
-def test_fault_16_a_simulators_error_is_no_loss_even_where_the_environment_swallows_it(tmp_path, kind):
+def test_a_simulators_error_is_no_loss_even_where_the_environment_swallows_it(tmp_path, kind):
     replies = iter(["good", "bad", web.Response(status=400, text="no"), "good"])
     settings = [f"env.name={TALKS}:{kind}", "env.turns=1", "steps=1", "rollout.groups=1", "eval.every=0"]
     with simulator(lambda _: next(replies)) as server:
@@ -37,7 +37,7 @@ def test_fault_16_a_simulators_error_is_no_loss_even_where_the_environment_swall
     assert (metrics(tmp_path)[0]["reward"], metrics(tmp_path)[0]["llm_user_tokens"]) == (2 / 3, 30)
 
 
-def test_fault_16_a_dead_simulator_stops_the_run_and_its_key_is_nowhere(tmp_path, monkeypatch):
+def test_a_dead_simulator_stops_the_run_and_its_key_is_nowhere(tmp_path, monkeypatch):
     monkeypatch.setenv("TEST_KEY", KEY)
     with simulator(lambda _: "good" if len(server.requests) < 25 else web.Response(status=401, text=KEY)) as server:
         result = train(tmp_path, INTERVIEW, *server.keys_for("user"), "llm.user.key=TEST_KEY", "eval.every=0")

@@ -86,7 +86,7 @@ def test_helper_llms_are_reached_from_another_interpreter(tmp_path, python, kind
     assert (metrics(tmp_path)[0]["reward"], metrics(tmp_path)[0]["llm_user_tokens"]) == (1, 60)
 
 
-def test_fault_15_a_subprocess_that_hangs_is_killed_with_its_tree_and_gets_no_second_step(tmp_path, python):
+def test_a_subprocess_that_hangs_is_killed_with_its_tree_and_gets_no_second_step(tmp_path, python):
     log = tmp_path / "log"
 
     async def run():
@@ -103,9 +103,7 @@ def test_fault_15_a_subprocess_that_hangs_is_killed_with_its_tree_and_gets_no_se
 
 
 @pytest.mark.parametrize(("kind", "end", "count"), [("Trap", "forfeited", 1), ("AsyncTrap", "failed", 4)])
-def test_fault_15_a_sandbox_whose_step_never_returns_is_ended_with_its_tree_while_the_run_goes_on(
-    tmp_path, kind, end, count
-):
+def test_a_sandbox_whose_step_never_returns_is_ended_with_its_tree_while_the_run_goes_on(tmp_path, kind, end, count):
     out, log = tmp_path / "run", tmp_path / "trap"
     settings = [f"env.name={TALKS}:{kind}", f"env.log={log}", "rollout.step_deadline=8", "cluster.patience=8"]
     settings += ["rollout.groups=1", "steps=100000", "eval.every=0"]
@@ -119,7 +117,7 @@ def test_fault_15_a_sandbox_whose_step_never_returns_is_ended_with_its_tree_whil
     assert [line[f"{end}_episodes"] for line in metrics(out)] == [count] + [0] * (len(metrics(out)) - 1)
 
 
-def test_fault_15_what_1000_resets_leak_is_bounded_by_recycling(tmp_path):
+def test_what_1000_resets_leak_is_bounded_by_recycling(tmp_path):
     settings = [f"env.name={TALKS}:Leak", "rollout.recycle=100", "rollout.groups=10", "steps=25", "eval.every=0"]
     result = forked("train", "demo", *SMALL, *settings, "sampling.max_tokens=1", "--out", tmp_path, "--json").json()
     leaked = [episode.turns[0].info["leaked"] for group in groups(tmp_path) for episode in group.episodes]

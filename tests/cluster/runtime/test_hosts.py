@@ -112,7 +112,7 @@ def test_a_users_code_is_shipped_and_its_run_resumed_by_a_plain_ray_job(cluster)
     assert [(line["step"], line.get("failed_episodes")) for line in metrics(out)] == [(0, None), (1, 0), (2, 0), (3, 0)]
 
 
-def test_fault_14_a_plan_that_cannot_be_placed_ends_with_both_numbers(cluster):
+def test_a_plan_that_cannot_be_placed_ends_with_both_numbers(cluster):
     head, large = cluster.hosts[0], ["demo", "device=cuda", "learner.ranks=4", "rollout.replicas=4"]
     refused = counterturn(head, "check", *large, "--address", cluster.url)
     assert refused.code == 2 and "needs 8 GPUs" in refused.err and "the cluster has 0" in refused.err

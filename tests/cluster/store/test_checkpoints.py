@@ -14,7 +14,7 @@ from counterturn.cluster.store import export as saved_model
 from counterturn.cluster.store.checkpoints import best_step
 from counterturn.cluster.store.export import as_model
 from counterturn.cluster.store.run_folder import RunFolder
-from counterturn.cluster.training import loop as training
+from counterturn.cluster.training import evaluator
 
 from support import faults
 from support.commands import (
@@ -48,7 +48,7 @@ def assert_same_run(one, other):
 
 
 def test_sigkill_and_sigterm_leave_the_same_weights_as_a_run_that_never_stopped(tmp_path):
-    """Fault 13. Real Ray, and a method that draws from the global random generator."""
+    """Real Ray, and a method that draws from the global random generator."""
     whole, stopped, log = tmp_path / "whole", tmp_path / "stopped", tmp_path / "log"
     settings = ["train", "demo", *SMALL, "steps=9", "checkpoint.every=2", "eval.every=3"]
     settings += [f"{COUNTED},support.games:Noise"]
@@ -87,7 +87,7 @@ def test_a_stop_during_the_last_evaluation_saves_and_the_resumed_run_evaluates(t
         return await held_out.play_held_out(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(training, "play_held_out", interrupted)
+        patch.setattr(evaluator, "play_held_out", interrupted)
         assert train(stopped).code == 143
     assert "eval_success" not in metrics(stopped)[2] and not (stopped / "model").exists()
     train(stopped).json()
@@ -98,9 +98,9 @@ def test_a_stop_during_the_last_evaluation_saves_and_the_resumed_run_evaluates(t
 def kept(tmp_path_factory):
     """Seven steps, of which the second was the best."""
     out, scores = tmp_path_factory.mktemp("kept"), iter([0.1, 0.2, 0.9, 0.3, 0.3, 0.5, 0.4, 0.4])
-    line = training.evaluation_line
+    line = evaluator.evaluation_line
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "evaluation_line", lambda *given: line(*given) | {"eval_success": next(scores)})
+        patch.setattr(evaluator, "evaluation_line", lambda *given: line(*given) | {"eval_success": next(scores)})
         summary = train(out, "steps=7", "eval.every=1", "checkpoint.every=3", "checkpoint.keep=2").json()
     assert summary["best_checkpoint"] == 2
     return out
@@ -167,7 +167,7 @@ def test_a_checkpoint_that_cannot_be_read_is_named_and_nothing_is_dropped(kept, 
     [("15m", 3, ["--debug"], [1]), ("12m", 1, ["--debug"], [1]), ("28k", 1, [], [])],
     ids=["at the second checkpoint", "at the model", "at a rank's episodes"],
 )
-def test_fault_13_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, size, steps, flags, saved):
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, size, steps, flags, saved):
     require_namespaces()
     (tmp_path / "small").mkdir()
     settings = [f"steps={steps}", "checkpoint.every=1", "eval.every=0", COUNTED, "model.path=builtin:starter"]
@@ -181,7 +181,7 @@ def test_fault_13_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, size, s
     assert_each_group_was_trained_once(out, steps, 3)
 
 
-def test_fault_13_another_number_of_ranks_goes_on_with_the_same_optimiser_and_schedule(tmp_path):
+def test_another_number_of_ranks_goes_on_with_the_same_optimiser_and_schedule(tmp_path):
     settings = [COUNTED, "steps=3", "eval.every=0", "learner.warmup=9"]
     train(tmp_path / "one", *settings).json()
     train(tmp_path / "mixed", *settings, "steps=1").json()

@@ -17,12 +17,13 @@ from counterturn.actors.scorer.actor import ScorerHost
 from counterturn.actors.scorer.cross_encoder import CrossEncoder, LearnedCrossEncoder
 from counterturn.cluster.config.parse import load_recipe
 from counterturn.cluster.planning.plan import make_plan
+from counterturn.cluster.runtime.clients import RemoteScorer
 from counterturn.cluster.runtime.in_process import InProcessHost
 from counterturn.cluster.runtime.learner_group import LearnerLost
 from counterturn.cluster.runtime.pools import ActorPools
 from counterturn.cluster.runtime.runtime import Runtime
 from counterturn.cluster.store.run_folder import RunFolder
-from counterturn.cluster.training import loop as training
+from counterturn.cluster.training import step_metrics
 from counterturn.credit import Scorer
 from counterturn.envs.benchmarks.longqa.game import LongQA
 
@@ -113,7 +114,7 @@ def test_the_models_survive_a_resume(tmp_path, whole, learning):
 
 
 def test_the_models_forget_the_steps_that_are_played_again_after_the_learners_death(tmp_path, whole, learning):
-    line, deaths = training.step_line, [LearnerLost("Gone.")]
+    line, deaths = step_metrics.step_row, [LearnerLost("Gone.")]
 
     def dying(step, *arguments):
         if step == 2 and deaths:
@@ -121,7 +122,7 @@ def test_the_models_forget_the_steps_that_are_played_again_after_the_learners_de
         return line(step, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "step_line", dying)
+        patch.setattr(step_metrics, "step_row", dying)
         assert train(tmp_path, *learning).json()["restarts"]["learner"] == 1
     assert_same_run(whole, tmp_path)
 
@@ -139,14 +140,17 @@ def test_an_actor_whose_checkpoint_is_pruned_while_it_starts_takes_the_newer_one
     plan, runtime = make_plan(load_recipe("demo", learning), training=True), Runtime(InProcessHost(), None, tmp_path)
 
     async def restart():
-        pools, actor = ActorPools(plan, runtime), runtime.host.spawn(ScorerHost, None)
-        pools.checkpoint = tmp_path / "pruned"
+        checkpoints = [tmp_path / "pruned"]
+        pools, actor = (
+            ActorPools(plan, runtime, lambda: checkpoints[-1]),
+            RemoteScorer(runtime.host.spawn(ScorerHost, None)),
+        )
         starting = asyncio.create_task(pools.scorers["learned_scorers"].start(actor))
         await asyncio.sleep(0)
-        pools.checkpoint = RunFolder(whole).checkpoints.folder(3)
+        checkpoints.append(RunFolder(whole).checkpoints.folder(3))
         await starting
-        await actor.save.remote(tmp_path)
-        await actor.close.remote()
+        await actor.save(tmp_path)
+        await actor.close()
 
     asyncio.run(restart())
     saved = {path.name: load_file(path) for path in tmp_path.glob("scorers/*")}

@@ -1,4 +1,4 @@
-"""Deaths, poisonous tasks and gradients that are not finite, on one machine."""
+"""Deaths, tasks that kill their sandbox and gradients that are not finite, on one machine."""
 
 import asyncio
 import os
@@ -14,14 +14,31 @@ from counterturn.actors.inference.hf.engine import EmbeddedEngine
 from counterturn.actors.rpc.actor import ActorDied
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
 from counterturn.actors.sandbox.env_instance import EnvCall
+from counterturn.cluster.config.parse import load_recipe
+from counterturn.cluster.planning.plan import make_plan
+from counterturn.cluster.planning.task_sampler import training_request
 from counterturn.cluster.store.quarantine import SET_ASIDE, TaskQuarantine
+from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs.hosting.plugins import Plugin
 from counterturn.learner.losses.policy import LossOptions
 
 from support import faults
-from support.commands import GAMES, SMALL, apart, forked, groups, here, metrics, started, train, until, weights
+from support.commands import (
+    GAMES,
+    SMALL,
+    apart,
+    forked,
+    groups,
+    here,
+    metrics,
+    started,
+    survivors,
+    train,
+    until,
+    weights,
+)
 from support.history import COUNTED, assert_each_group_was_trained_once
-from support.warm import warm
+from support.warm import ray_run, warm
 
 
 def with_faults(tmp_path, planted, *settings):
@@ -35,7 +52,7 @@ def with_faults(tmp_path, planted, *settings):
     return out, result
 
 
-def test_fault_12_a_broadcast_that_loses_a_replica_is_formed_again_and_the_learner_lives(tmp_path):
+def test_a_broadcast_that_loses_a_replica_is_formed_again_and_the_learner_lives(tmp_path):
     """First one of three dies with half of the weights sent, and then another while the new group meets."""
     planted = [("replica_broadcast", 1, 9), ("replica_join", 1)]
     pools = ["rollout.replicas=3", "learner.ranks=2", "rollout.max_lag=1", "cluster.patience=20"]
@@ -56,13 +73,40 @@ def test_the_only_replica_worker_sandbox_and_rank_die_and_the_weights_end_the_sa
     torch.testing.assert_close(weights(out), weights(tmp_path / "calm"), atol=0, rtol=0)
 
 
+def test_a_slow_group_is_overtaken_and_still_trained_once_through_a_lost_learner_a_kill_and_a_resume(tmp_path):
+    out, gate = tmp_path / "run", tmp_path / "gate"
+    keys = [*SMALL, COUNTED, f"env.name={GAMES}:Gate", "eval.every=0", "checkpoint.every=1"]
+    keys += ["rollout.max_lag=8", "steps=12"]
+    plan = make_plan(load_recipe("demo", keys), training=True)
+    slow = training_request(plan.recipe, plan.train_tasks, 4)
+    arguments = ["train", "demo", *keys, f"env.blocked={slow.task}", "--out", out]
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "FAULTS": str(tmp_path), "GATE": str(gate)}
+
+    gate.touch()
+    faults.plant(tmp_path, out, "rank_step", 2)
+    faults.plant(tmp_path, out, "rank_checkpoint", 5, victim="trainer")
+    with started(tmp_path / "log", *arguments, command=warm("-m", "support.faults"), env=env) as run:
+        until(lambda: list(tmp_path.glob("*.waiting")), run)
+        processes = [own for own, name in ray_run()[1].items() if name.startswith("ray::Learner")]
+    assert survivors(processes, 120) == []
+    assert "starts again after step 2" in run.log.read_text()
+    assert RunFolder(out).checkpoints.steps() == [4]
+    assert slow.id in RunFolder(out).checkpoints.state(4)["pending"]
+
+    gate.unlink()
+    assert "Resuming after step 4" in forked(*arguments, env=env).err
+    assert_each_group_was_trained_once(out, 12, 3)
+    assert RunFolder(out).checkpoints.state(12)["pending"] == []
+    assert max(line["lag"] for line in metrics(out)) <= 8
+
+
 def test_a_learner_that_dies_at_the_same_step_each_time_ends_the_run(tmp_path):
     method = f"credit.method={GAMES}:Crash"
     result = forked("train", "demo", *SMALL, method, "eval.every=0", "cluster.max_restarts=1", "--out", tmp_path)
     assert result.code == 1 and "The learner died 2 times in a row" in result.err and "Traceback" not in result.err
 
 
-def test_fault_12_a_restarted_replica_serves_nothing_until_it_has_weights_or_once_its_engine_is_dead(tiny):
+def test_a_restarted_replica_serves_nothing_until_it_has_weights_or_once_its_engine_is_dead(tiny):
     async def run():
         replica, request = Replica(), GenerationRequest(episode="e", prompt=[1, 2], max_tokens=1, stops=(), seed=0)
         with pytest.raises(ActorDied):
@@ -111,6 +155,14 @@ def test_a_task_that_kills_its_sandbox_is_set_aside_and_no_other(tmp_path, repla
     assert {group.episodes[0].cause for group in groups(out)[12:] if group.task == 2} == {SET_ASIDE}
 
 
+def test_groups_that_run_independently_lose_only_the_task_that_kills_their_sandbox(tmp_path):
+    keys = [f"env.name={GAMES}:SafeMinefield", "rollout.groups=4", "rollout.group_size=2", "rollout.max_lag=1"]
+    result = forked("train", "demo", *SMALL, *keys, "eval.every=0", "steps=3", "--out", tmp_path, "--json")
+    assert list(result.json()["set_aside"]) == ["2"]
+    assert sorted(group.id for group in groups(tmp_path)) == list(range(12))
+    assert {group.task for group in groups(tmp_path) if group.episodes[0].end == "failed"} == {2}
+
+
 def test_where_every_task_kills_its_sandbox_none_is_blamed_and_the_run_ends(tmp_path):
     game = [f"env.name={GAMES}:SafeMinefield", "env.mines=0,1,2,3", "rollout.groups=2", "eval.every=0"]
     result = forked("train", "demo", *SMALL, *game, "cluster.max_restarts=1", "--out", tmp_path)
@@ -131,7 +183,7 @@ def test_a_new_replica_that_cannot_start_is_given_up_and_the_run_goes_on(tmp_pat
         assert run.wait(120) == 143
 
 
-def test_fault_4_a_replica_that_fails_at_every_update_is_named_with_its_error(tmp_path, monkeypatch):
+def test_a_replica_that_fails_at_every_update_is_named_with_its_error(tmp_path, monkeypatch):
     def fail(self, manifest, version):
         self._channel.close()
         raise MemoryError("no room")

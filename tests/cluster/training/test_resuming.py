@@ -14,7 +14,8 @@ from counterturn.cluster.config.parse import load_recipe, recipe_table
 from counterturn.cluster.config.validation import flatten
 from counterturn.cluster.store.earlier_defaults import CHANGES
 from counterturn.cluster.store.run_folder import RunFolder
-from counterturn.cluster.training.life import Life
+from counterturn.cluster.training.trainer import Trainer
+from counterturn.cluster.training.weight_sync import WeightSync
 
 from support.commands import TERSE, contents, here, train, weights
 
@@ -61,14 +62,14 @@ def test_a_model_that_changes_during_a_run_has_no_effect_or_stops_it_once_an_act
 ):
     model, out = shutil.copytree(TERSE, tmp_path / "model"), tmp_path / "run"
 
-    async def publish(self, step, real=Life.publish):
+    async def update(self, step, real=WeightSync.update):
         if step == 1:
             change_weights(model)
             (model / "tokenizer.json").write_text("{}")
-            self._pools.workers.actors[0].life += restarted
+            self._broadcasters["replicas"]._pools.workers.actors[0].deaths += restarted
         return await real(self, step)
 
-    monkeypatch.setattr(Life, "publish", publish)
+    monkeypatch.setattr(WeightSync, "update", update)
     result = train(out, *LORA, f"model.path={model}")
     if restarted:
         assert (result.code, RunFolder(out).checkpoints.steps()) == (1, [1])
@@ -96,11 +97,11 @@ def hub(tmp_path, monkeypatch):
 def test_a_new_revision_on_the_hub_has_no_effect_on_a_run_or_its_resume(tmp_path, monkeypatch, hub, unchanged):
     out, keys = tmp_path / "run", [*LORA, f"model.path={hub.name}"]
 
-    async def start(self, real=Life.start):
+    async def start(self, *arguments, real=Trainer.start):
         hub.main.write_text(hub.new)  # After the plan, and before any actor loads the model.
-        return await real(self)
+        return await real(self, *arguments)
 
-    monkeypatch.setattr(Life, "start", start)
+    monkeypatch.setattr(Trainer, "start", start)
     train(out, *keys, "steps=1").json()
     train(out, *keys).json()
     torch.testing.assert_close(weights(out), weights(unchanged), atol=0, rtol=0)

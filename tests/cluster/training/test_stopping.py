@@ -15,9 +15,10 @@ from counterturn.cluster.rollout.failure_policy import FailurePolicy
 from counterturn.cluster.runtime.pool import Pool
 from counterturn.cluster.runtime.runtime import Runtime
 from counterturn.cluster.store.run_folder import RunFolder
-from counterturn.cluster.training import loop as training
 from counterturn.cluster.training import sft
-from counterturn.cluster.training.life import Life
+from counterturn.cluster.training.evaluator import Evaluator
+from counterturn.cluster.training.session import TrainingSession
+from counterturn.cluster.training.weight_sync import WeightSync
 from counterturn.envs import RunError
 from counterturn.learner.losses.policy import LossOptions
 
@@ -86,8 +87,8 @@ def test_an_interrupt_from_python_saves_before_it_is_raised(tmp_path, unbroken):
 
     with pytest.MonkeyPatch.context() as patch:
         on_call(patch, LossOptions, "__call__", 4, interrupt)
-        on_call(patch, Life, "halt", 1, heard.set)
-        patch.setattr("counterturn.cluster.training.trainer.draw_curves", lambda *_: None)
+        on_call(patch, TrainingSession, "request_stop", 1, heard.set)
+        patch.setattr("counterturn.cluster.training.run.draw_curves", lambda *_: None)
         with pytest.raises(KeyboardInterrupt):
             cluster.train("demo", [*SMALL, *KEYS], out=tmp_path, debug=True)
     assert_resumes(tmp_path, unbroken, 2)
@@ -95,7 +96,12 @@ def test_an_interrupt_from_python_saves_before_it_is_raised(tmp_path, unbroken):
 
 @pytest.mark.parametrize(
     ("owner", "name", "number"),
-    [(FailurePolicy, "review", 3), (Life, "publish", 2), (training, "_evaluate", 3), (LossOptions, "__call__", 5)],
+    [
+        (FailurePolicy, "review", 3),
+        (WeightSync, "update", 2),
+        (Evaluator, "evaluate_if_due", 3),
+        (LossOptions, "__call__", 5),
+    ],
     ids=["in the next batch", "in the self-check", "in an evaluation", "in the next step before its first update"],
 )
 def test_an_error_saves_the_last_whole_step(tmp_path, unbroken, owner, name, number):
@@ -154,13 +160,13 @@ def test_a_batch_that_passes_the_deadline_ends_the_run_after_a_save(tmp_path, un
 def test_a_learner_that_hangs_starts_again_and_saves_before_the_same_step(tmp_path, unbroken, hangs):
     left = iter(range(hangs))
 
-    async def settle(self, what, calls, real=Runtime.settle, **keywords):
+    async def wait_collective(self, what, calls, real=Runtime.wait_collective, **keywords):
         if what == "Training step 3" and next(left, None) is not None:
             self, calls = Runtime(self.host, 0.01, self.scratch), [asyncio.Future()]
         return await real(self, what, calls, **keywords)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Runtime, "settle", settle)
+        patch.setattr(Runtime, "wait_collective", wait_collective)
         result = train(tmp_path, *KEYS)
     if hangs == 1:
         assert result.json()["restarts"]["learner"] == 1
@@ -181,7 +187,7 @@ def test_sigterm_ends_a_python_program_only_after_its_run_has_saved(tmp_path):
 
 
 def test_the_checkpoint_before_an_error_is_kept_since_the_weights_may_have_diverged(tmp_path, monkeypatch):
-    on_call(monkeypatch, Life, "publish", 2, fail)
+    on_call(monkeypatch, WeightSync, "update", 2, fail)
     assert train(tmp_path, *KEYS, "checkpoint.every=1").code == 1
     assert RunFolder(tmp_path).checkpoints.steps() == [1, 2]
 
@@ -218,7 +224,7 @@ def test_sft_saves_and_resumes_to_the_same_model(tmp_path, monkeypatch, start, e
 def test_a_second_ctrl_c_ends_a_step_that_would_never_finish(tmp_path):
     program = f"""
 import signal, time
-from counterturn.cluster import stopping
+from counterturn.cluster import signals as stopping
 from counterturn.learner.losses.policy import PPO
 signal.signal(signal.SIGINT, signal.default_int_handler)
 stopping.CLEANUP_SECONDS = 1

@@ -3,23 +3,17 @@
 import asyncio
 import json
 import shutil
-from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
-from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
 from counterturn.actors.sandbox.env_instance import EnvCall
 from counterturn.cluster.config.parse import MODELS, load_recipe
-from counterturn.cluster.config.schema import RolloutOptions
 from counterturn.cluster.monitoring.alarms import Alarms
-from counterturn.cluster.runtime.batch import Batch, PlayedGroup
 from counterturn.cluster.runtime.runtime import Runtime
 from counterturn.cluster.store.run_folder import RunFolder
-from counterturn.cluster.training.lookahead import Lookahead
 from counterturn.envs.core.errors import RunError
 from counterturn.envs.hosting.plugins import Plugin
 
@@ -38,7 +32,7 @@ def run(tmp_path_factory):
     return out
 
 
-def test_fault_10_a_seed_gives_one_run_and_a_group_differing_episodes(run, tmp_path):
+def test_a_seed_gives_one_run_and_a_group_differing_episodes(run, tmp_path):
     train(tmp_path / "same").json()
     train(tmp_path / "other", "seed=1").json()
     assert (untimed(tmp_path / "same"), groups(tmp_path / "same")) == (untimed(run), groups(run))
@@ -50,7 +44,7 @@ def test_fault_10_a_seed_gives_one_run_and_a_group_differing_episodes(run, tmp_p
 
 
 @pytest.mark.parametrize("history", ["append", "rerender"])
-def test_fault_1_the_learner_scores_what_was_sampled_where_it_was_sampled(tmp_path, history):
+def test_the_learner_scores_what_was_sampled_where_it_was_sampled(tmp_path, history):
     """A random model samples odd pieces and broken characters, and is cut off before its end token."""
     path, out = write_model(tmp_path / "model", template=FORGETFUL), tmp_path / "run"
     train(out, CHATTER, f"model.path={path}", f"model.history={history}", "steps=1", "sampling.temperature=0.7").json()
@@ -81,7 +75,9 @@ def test_a_resumed_run_ends_as_one_that_never_stopped(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(RunFolder, "record", fail_after_step_3)
-        patch.setattr("counterturn.cluster.training.life.Life.save_after_error", lambda _: asyncio.sleep(0))
+        patch.setattr(
+            "counterturn.cluster.training.checkpointer.Checkpointer.save_after_error", lambda _: asyncio.sleep(0)
+        )
         assert train(stopped, *settings).code == 1
     assert "Resuming after step 2" in train(stopped, *settings).err
     assert (untimed(stopped), groups(stopped)) == (untimed(whole), groups(whole))
@@ -108,7 +104,7 @@ def test_a_finished_run_without_its_checkpoint_is_not_begun_again(run, tmp_path)
     assert contents(out) == before
 
 
-def test_fault_4_weights_that_never_arrive_stop_the_run_and_name_the_replica(tmp_path, monkeypatch):
+def test_weights_that_never_arrive_stop_the_run_and_name_the_replica(tmp_path, monkeypatch):
     join = EmbeddedEngine.join
 
     async def deafen_the_second(self, rendezvous, rank):
@@ -122,7 +118,7 @@ def test_fault_4_weights_that_never_arrive_stop_the_run_and_name_the_replica(tmp
     assert result.code == 1 and "Replica 1 does not hold the weights of version 1" in result.err
 
 
-def test_fault_3_a_stale_prefix_cache_stops_the_run(tmp_path, monkeypatch):
+def test_a_stale_prefix_cache_stops_the_run(tmp_path, monkeypatch):
     receive = EmbeddedEngine._receive
 
     def keep_the_cache(self, manifest, version):
@@ -136,7 +132,7 @@ def test_fault_3_a_stale_prefix_cache_stops_the_run(tmp_path, monkeypatch):
     assert result.code == 1 and "Replica 0 and the learner disagree at version 1" in result.err
 
 
-def test_fault_9_an_overflow_is_truncated_counted_scored_and_kept_whole(tmp_path):
+def test_an_overflow_is_truncated_counted_scored_and_kept_whole(tmp_path):
     train(tmp_path, CHATTER, "env.trouble=flood", "rollout.max_context=300", "steps=1").json()
     line, episode = metrics(tmp_path)[1], groups(tmp_path)[0].episodes[0]
     assert (line["truncated_episodes"], line["failed_episodes"], line["reward"]) == (12, 0, 0.5)
@@ -174,24 +170,6 @@ def test_every_wait_has_a_deadline():
         assert "rollout.step_deadline" in answer.failure
         with pytest.raises(RunError, match="Waiting took more than deadline"):
             await Runtime(None, 0.01, None).wait("Waiting", [asyncio.Event().wait()])
-
-    asyncio.run(run())
-
-
-@pytest.mark.parametrize(("max_lag", "queue", "ahead"), [(0, 10_000, 0), (3, 10_000, 3), (3, 250, 2), (3, 0, 0)])
-def test_fault_14_rollouts_run_ahead_as_far_as_lag_and_bytes_allow(max_lag, queue, ahead):
-    begun = []
-
-    async def play(step):
-        begun.append(step)
-        return Batch([PlayedGroup(SimpleNamespace(part=""), None, RolloutStats(counts=Counter(bytes=100)))], 0)
-
-    async def run():
-        async with Lookahead(play, RolloutOptions(max_lag=max_lag, max_queue_bytes=queue), 6) as batches:
-            for step in range(1, 7):
-                await batches.take(step)
-                await asyncio.sleep(0)
-                assert begun == list(range(1, min(6, step + ahead) + 1))
 
     asyncio.run(run())
 

@@ -90,7 +90,7 @@ def test_one_role_is_behind_vllms_openai_server_and_another_in_a_vllm_pool(tmp_p
     assert all(own["content"] and 0 < own["completion_tokens"] <= 4 for own in replies)
 
 
-def test_fault_12_on_a_cluster_a_replica_dies_in_a_broadcast_and_then_the_others_engine(tmp_path):
+def test_on_a_cluster_a_replica_dies_in_a_broadcast_and_then_the_others_engine(tmp_path):
     out, folder = tmp_path / "shared" / "run", tmp_path / "faults"
     env = {"PYTHONPATH": str(Path(__file__).parents[2]), "FAULTS": str(folder), "RAY_worker_niceness": "0"}
     faults.plant(folder, out, "replica_receive", 2)
