@@ -184,10 +184,12 @@ def test_ranks_and_replicas_get_gpus_of_one_node_and_the_others_a_cpu_node(tmp_p
     """Ray only counts these GPUs, so the actors are placed and not started."""
     program = """
 import asyncio, json
-from counterturn.cluster import placement, ray_host, recipe
+from counterturn.cluster.config.parse import load_recipe
+from counterturn.cluster.planning import placement
+from counterturn.cluster.runtime import ray_host
 async def main(capacity):
     own = ["device=cuda", "learner.ranks=5", "rollout.engine=vllm", "rollout.tensor_parallel=2", "rollout.sandboxes=3"]
-    plan, host = placement.place(recipe.load_recipe("demo", own), capacity, training=True), ray_host.ClusterHost()
+    plan, host = placement.place(load_recipe("demo", own), capacity, training=True), ray_host.ClusterHost()
     await host.reserve(plan, 0)
     class Idle:
         async def close(self): ...  # Ray gives a class with no async method a thread for each call it may take.

@@ -224,10 +224,10 @@ def test_sft_saves_and_resumes_to_the_same_model(tmp_path, monkeypatch, start, e
 def test_a_second_ctrl_c_ends_a_step_that_would_never_finish(tmp_path):
     program = f"""
 import signal, time
-from counterturn.cluster import signals as stopping
+from counterturn.cluster import signals
 from counterturn.learner.losses.policy import PPO
 signal.signal(signal.SIGINT, signal.default_int_handler)
-stopping.CLEANUP_SECONDS = 1
+signals.CLEANUP_SECONDS = 1
 PPO.__call__ = lambda *_: (print("hanging", flush=True), time.sleep(10**6))
 {CLI[-1]}"""
     arguments = ["train", "demo", *SMALL, "eval.every=0", "--out", tmp_path / "run", "--debug"]
