@@ -1,1 +1,1 @@
-"""The built-in environments, with one folder for each."""
+"""Holds the built-in environments, with one folder for each."""

@@ -1,1 +1,1 @@
-"""Guess a row of a table by asking yes/no questions."""
+"""Implements Akinator, in which the policy identifies a row of a table by asking yes/no questions."""

@@ -1,4 +1,4 @@
-"""A scripted player that knows the rules and plays poorly, which leaves reinforcement learning something to teach."""
+"""Scripts a policy that knows the rules but plays poorly, so that RL has something to improve after a warm start."""
 
 import random
 

@@ -1,19 +1,19 @@
-"""Whether a turn's reasoning has left the script of the game's language, which tends to come before a collapse."""
+"""Detects reasoning that drifts out of the game's writing system, which tends to precede a training collapse."""
 
 import re
 
 KANA, HAN = "\u3040-\u30ff\uff66-\uff9f", "\u3005\u3400-\u9fff"
 WORD = re.compile(rf"[{KANA}{HAN}]{{1,2}}|[^\W\d_{KANA}{HAN}]{{2,}}")
-"""Two characters of Japanese or Chinese count as a word. A single letter is a name, as in P3."""
+"""Matches a word. Two characters of Japanese or Chinese count as one. A single letter, as in the name P3, does not."""
 SCRIPTS = {"en": re.compile("[A-Za-z\u00c0-\u024f]"), "ja": re.compile(f"[{KANA}{HAN}]")}
 CHINESE_WORDS = 10
-"""So many without kana are not Japanese."""
+"""Reasoning with at least this many words and no kana is taken to be Chinese, not Japanese."""
 
 
 def has_drifted(action: str, language: str, table: str) -> bool:
-    """True if most words are in another script. Without a `<think>` block, the whole action counts as reasoning.
+    """Returns whether most words of the reasoning are in a writing system other than the language's.
 
-    Words that are quoted from the table count for neither side.
+    Without a `<think>` block, the whole action counts as reasoning. Words quoted from the table are ignored.
     """
     thought, closed, _ = action.rpartition("</think>")
     reasoning = (thought if closed else action).replace("<think>", "")

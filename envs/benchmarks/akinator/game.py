@@ -1,4 +1,4 @@
-"""The rules of the game."""
+"""Defines the Akinator environment: its options, its turns and its reward."""
 
 import math
 import random
@@ -25,14 +25,19 @@ SILENCE = "No information found."
 
 
 class Deck:
-    """A table made ready to deal games from. All instances in a process share it."""
+    """Holds a table with its oracle and splits, and samples each game's candidate rows.
+
+    All instances of the environment in a process share one pool.
+    """
 
     def __init__(self, table: Table, holdout: float) -> None:
         self.table = table
         self.oracle = Oracle(table)
         # Rows that no question can tell apart count as one row, and so fall on the same side of the holdout.
         self.identities = [self.oracle.identity(row) for row in table.rows]
-        self.splits = {own: split_by_content(self.identities, own, holdout, table.splits) for own in ("train", "test")}
+        self.splits = {
+            split: split_by_content(self.identities, split, holdout, table.splits) for split in ("train", "test")
+        }
         for tasks in self.splits.values():
             tasks[:] = {self.identities[task]: task for task in tasks}.values()
         self.held_out = {self.identities[task] for task in self.splits["test"]}
@@ -41,7 +46,8 @@ class Deck:
     def deal(self, task: int, size: int, rng: random.Random) -> list[Row]:
         """Returns the task's row among others of its own split, in random order.
 
-        A small test split is filled up with other rows. A small training split gives a smaller hand.
+        A test split with fewer than `size` rows is filled up with other rows. A training split that is too small gives
+        fewer candidates, so that it never shows a held-out row.
         """
         side: list[int] = self.splits["train"]
         if self.identities[task] in self.held_out:
@@ -63,27 +69,27 @@ class Akinator(Environment):
     replay_safe: ClassVar[bool] = True
 
     data: Path | None = None
-    """A table's file, or a data set's folder. Without one, personas are generated."""
+    """Names a table's file or a data set's folder. Without it, a table of personas is generated."""
     columns: tuple[str, ...] = ()
-    """The columns to show: by default all. Case and spacing do not matter."""
+    """Selects the columns to show, by default all. Case and spacing do not matter."""
     candidates: int = 4
-    """K, the rows that the policy sees."""
+    """Sets K, the number of candidate rows that the policy sees."""
     max_questions: int = 6
-    """After these, an action that is no answer loses."""
+    """Limits the number of questions. After the last one, any action other than an answer loses."""
     question_cost: float = 0.0
-    """Taken from a right answer's reward of 1 for each question, down to 0."""
+    """Each question subtracts this from a right answer's reward of 1, down to 0."""
     lucky_guesses: bool = True
-    """With false, a right answer counts only once every other row is ruled out. It needs the exact oracle."""
+    """If false, a right answer counts only once every other row is ruled out. That needs `env.oracle=exact`."""
     holdout: float = 0.1
-    """The share of rows in the test split, where the data has no splits of its own."""
+    """Sets the share of rows in the test split, where the data has no splits of its own."""
     silence: float = 0.0
-    """How often the oracle says "No information found.", so that a warm start can teach InfoPO's placeholder."""
+    """The oracle says "No information found." with this probability, so a warm start can teach InfoPO's placeholder."""
     haste: float = 0.4
-    """How often the demonstrator guesses while it could still ask."""
+    """The demonstrator guesses with this probability while it could still ask."""
     oracle: Literal["exact", "llm"] = "exact"
-    """Who answers. `llm` needs `llm.oracle`."""
+    """Chooses who answers the questions: a rule-based parser, or the model in `llm.oracle`."""
     language: Literal["en", "ja"] = "en"
-    """Of the rules and the replies."""
+    """Sets the language of the rules and of the oracle's replies."""
 
     def __post_init__(self) -> None:
         require(self.candidates >= 2, "env.candidates must be at least 2.")
@@ -150,6 +156,7 @@ class Akinator(Environment):
         return play_poorly(self._deck.table.columns, self._hand, list(self._possible), haste, random.Random(seed))
 
     def _answer(self, text: str, metrics: dict[str, float]) -> bool | None:
+        """Returns the oracle's answer, None for "unknown", and drops the candidates that a true answer rules out."""
         columns, target = self._deck.table.columns, self._hand[self._target]
         holds = self._deck.oracle.understand(text) or self._deck.oracle.understand(
             self._language.english(text, columns)
@@ -161,7 +168,7 @@ class Akinator(Environment):
                 metrics["oracle_right"] = float(said == truth)
         if holds and said is not None and said == truth:
             self._possible = {name: row for name, row in self._possible.items() if holds(row) == truth}
-        elif said is not None:  # Nobody can say which rows this answer leaves.
+        elif said is not None:  # The exact oracle cannot confirm this answer, so the rows that it leaves are unknown.
             self._bits_known = False
         return said
 

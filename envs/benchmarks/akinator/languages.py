@@ -1,4 +1,4 @@
-"""The game's words in English and in Japanese."""
+"""Holds the game's prompts and parsers in English and in Japanese."""
 
 import re
 import unicodedata
@@ -28,6 +28,8 @@ JAPANESE_GUESS = re.compile(r"(?:answer|答え|回答|解答)[\s*_]*:[\s*_`\[(\"
 
 @dataclass(frozen=True, kw_only=True)
 class Language:
+    """Holds one language's texts for the policy and the LLM oracle, and the functions that parse the policy's text."""
+
     rules: str
     replies: dict[bool | None, str]
     last_call: str
@@ -35,7 +37,7 @@ class Language:
     reminder: str
     guesses: Callable[[str], list[str]]
     english: Callable[[str, Sequence[str]], str]
-    """A question about these columns in the form that the exact oracle reads, or nothing."""
+    """Translates a question about the given columns into the English that the exact oracle reads, or returns ""."""
 
 
 def _from_japanese(text: str, columns: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""The oracle that also takes questions of meaning. Only its verdict reaches the policy."""
+"""Answers free-form questions with an LLM. Only its verdict reaches the policy."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,10 @@ VERDICTS = {"yes": True, "no": False, "unknown": None, "はい": True, "いい�
 
 
 def ask_oracle(llm: HelperLLM, language: Language, row: Mapping[str, str], action: str) -> bool | None:
-    """It sees the target's row without its name, and the line of the action's last question."""
+    """Returns the LLM's verdict on the action's last question: True, False, or None for "unknown".
+
+    The LLM sees the target's row without its name, and only the line that holds the question.
+    """
     end = max(action.rfind("?"), action.rfind("\N{FULLWIDTH QUESTION MARK}")) + 1
     question = (action[:end] or action).strip().rpartition("\n")[2][-LONGEST_QUESTION:]
     if says_nothing(question):

@@ -1,4 +1,4 @@
-"""The exact oracle. It understands one column compared with values, and says nothing about anything else."""
+"""Answers questions that compare one column with values, by rule. Any other question is left unanswered."""
 
 import operator
 import re
@@ -8,12 +8,12 @@ from decimal import Decimal
 from counterturn.envs.data.table import Row, Table
 
 Predicate = Callable[[Row], bool | None]
-"""Whether a question holds for a row; None where the row cannot say, such as "over 40" of an empty cell."""
+"""Says whether a question holds for a row. It gives None where that is undefined, as for "over 40" of an empty cell."""
 Words = tuple[str, ...]
 Test = Callable[[Words], bool | None]
 
 LONGEST_QUESTION = 400
-"""Characters. Only so much of the end of an action is read."""
+"""Only this many characters at the end of a question are read."""
 WORD = re.compile(
     r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?!\w)|[^\W_]+"
     r"|[<>!]=|(?<=\w)-(?![\w-])|[^\s_,.'’\"“”`*?？!:;()-]"  # noqa: RUF001
@@ -35,7 +35,10 @@ EQUALS = (("equal", "to"), ("equals",), ("exactly",), ("either",), ("=",))
 
 
 def words(text: str) -> Words:
-    """Lower-case words, numbers and symbols, so that `Never-married` is "never married" and 40.0 is 40."""
+    """Splits text into lower-case words, numbers and symbols.
+
+    `Never-married` becomes "never married", and 40.0 becomes 40.
+    """
     text = re.sub(r"(?<![\w.])\.(?=\d)", "0.", text.casefold())
     found = (word.replace(",", "") if NUMBER.fullmatch(word) else word for word in WORD.findall(text))
     return tuple(word.rstrip("0").rstrip(".") if "." in word else word for word in found)
@@ -46,17 +49,19 @@ def _number(value: Words) -> Decimal | None:
 
 
 class Oracle:
+    """Parses English yes/no questions about one table into predicates on its rows. It keeps no state of an episode."""
+
     def __init__(self, table: Table) -> None:
         self._names = [words(column) for column in table.columns]
         self._words = {cell: words(cell) or ("empty",) for row in table.rows for cell in row}
         self._values = [{self._words[cell] for cell in column} for column in zip(*table.rows, strict=True)]
 
     def identity(self, row: Row) -> str:
-        """Equal for rows that no question tells apart."""
+        """Returns a key that is equal for rows which no question can tell apart."""
         return "\n".join(" ".join(self._words[cell]) for cell in row)
 
     def understand(self, action: str) -> Predicate | None:
-        """The meaning of the action's last question, or None if it has none that is certain."""
+        """Returns the predicate that the action's last question asks about, or None if its meaning is not certain."""
         text = action[: max(action.rfind("?"), action.rfind("？")) + 1] or action  # noqa: RUF001
         line = text.strip().rpartition("\n")[2][-LONGEST_QUESTION:]
         # Values may hold full stops ("St. Louis"), so each place where a sentence may start is tried.
@@ -106,7 +111,7 @@ class Oracle:
 
 
 def _without_fillers(phrase: Words) -> list[Words]:
-    """The phrase less none, one, two... of its leading filler words, since a name or a value may be such a word."""
+    """Returns the phrase with 0, 1, 2, ... leading filler words removed, since a name or a value may be such a word."""
     fillers = next((index for index, word in enumerate(phrase) if word not in FILLERS), len(phrase))
     return [phrase[skip:] for skip in range(fillers + 1)]
 

@@ -1,4 +1,4 @@
-"""The table that is played when the user gives none."""
+"""Generates the table that is played when the recipe gives none."""
 
 import itertools
 
@@ -17,5 +17,5 @@ TRAITS = {
 
 
 def personas() -> Table:
-    """Every combination of the traits once, in a fixed shuffled order."""
+    """Returns a table with one row for each combination of the traits, in a fixed shuffled order."""
     return Table(tuple(TRAITS), sorted(itertools.product(*TRAITS.values()), key=lambda row: derive_seed(*row)))

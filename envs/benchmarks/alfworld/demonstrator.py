@@ -1,4 +1,4 @@
-"""A scripted player who knows where everything is.
+"""Scripts an expert policy that reads the game's facts, and so knows where everything is.
 
 TextWorld's own planner searches blindly, and is too slow for the larger rooms.
 """
@@ -13,16 +13,16 @@ TREATMENTS = {
     "ishot": ("heatobject", {"microwavetype"}),
     "iscool": ("coolobject", {"fridgetype"}),
 }
-"""What a goal may ask of a thing: the action that does it, and the kinds of place where."""
+"""Maps each state that a goal may ask of an object to the action that causes it and the receptacle types it needs."""
 
 
 def next_command(view: View, problem: str) -> str | None:
-    """The next step towards the goal of the PDDL `problem`, from any state. None if there is no way."""
+    """Returns the next command towards the goal of the PDDL `problem`, from any state, or None if it finds none."""
     goal = problem.lower().partition("(:goal")[2]
     room = _Room(view)
     kinds = re.findall(r"\((?:object|receptacle)type\s+\?\w+\s+(\w+)", goal)
-    named = {own for own, kind in room.kinds.items() if kind in kinds}
-    treatment = next((own for own in TREATMENTS if f"({own}" in goal), "")
+    named = {name for name, kind in room.kinds.items() if kind in kinds}
+    treatment = next((state for state in TREATMENTS if f"({state}" in goal), "")
     things = named & room.having("pickupable")
     ready = things & room.having(treatment) if treatment else things
     target = max(sorted(named & room.places), key=lambda place: len(ready & room.inside(place)), default="")
@@ -43,12 +43,14 @@ def next_command(view: View, problem: str) -> str | None:
 
 
 class _Room:
+    """Indexes a view's PDDL facts by predicate, and answers the demonstrator's questions about them."""
+
     def __init__(self, view: View) -> None:
         self._moves = view.moves
         self.facts: defaultdict[str, list[tuple[str, ...]]] = defaultdict(list)
         for fact in view.facts:
             self.facts[fact[0]].append(fact[1:])
-        self.kinds = {own[0]: own[1] for own in self.facts["objecttype"] + self.facts["receptacletype"]}
+        self.kinds = {fact[0]: fact[1] for fact in self.facts["objecttype"] + self.facts["receptacletype"]}
         self.places = self.having("receptacleatlocation")
 
     def having(self, predicate: str) -> set[str]:
@@ -61,10 +63,12 @@ class _Room:
         return sorted(place for place in self.places if self.kinds.get(place) in kinds)
 
     def whereabouts(self, things: set[str]) -> list[tuple[str, str]]:
-        return [(own, place) for own, place in self.facts["inreceptacle"] if own in things and place in self.places]
+        return [
+            (thing, place) for thing, place in self.facts["inreceptacle"] if thing in things and place in self.places
+        ]
 
     def do(self, action: str, choices: list[tuple[str, str]]) -> str | None:
-        """The action on one of the pairs of a thing and a place, or else a step that brings it within reach."""
+        """Returns the command for `action` on one of the (object, place) pairs, or one that brings a pair in reach."""
         wishes = [(action, thing, place) for thing, place in choices]
         wishes += [(approach, "", place) for approach in ("openobject", "gotolocation") for _, place in choices]
         return next((self._moves[wish] for wish in wishes if wish in self._moves), None)

@@ -1,4 +1,4 @@
-"""One TextWorld environment, made safe beside others on other threads."""
+"""Wraps a TextWorld environment so that several can run on different threads of one process."""
 
 import hashlib
 import threading
@@ -11,27 +11,33 @@ from counterturn.envs.core.errors import InputError
 from counterturn.envs.core.waiting import queued
 
 _lock = threading.Lock()
-"""TextWorld's parsers and the planner's translator keep their state in globals."""
+"""Serialises all calls, since TextWorld's parsers and the planner's translator keep their state in globals."""
 
 
 @dataclass(frozen=True)
 class View:
+    """Describes the game after a step: what the policy is shown, and the facts that only the demonstrator reads."""
+
     text: str
     commands: list[str]
-    """The admissible ones, sorted."""
+    """Lists the admissible commands, sorted."""
     won: bool
     facts: list[tuple[str, ...]]
-    """What is true, each as a predicate and its arguments. Sorted."""
+    """Lists the true facts, sorted, each as a predicate followed by its arguments."""
     moves: dict[tuple[str, str, str], str]
-    """The admissible commands by their PDDL action, object and receptacle, which all versions of the data share."""
+    """Maps (PDDL action, object, receptacle) to the admissible command.
+
+    The keys are the same in all versions of the data.
+    """
 
     @property
     def state(self) -> str:
+        """Returns a hash of the facts, which is equal whenever the world is in the same state."""
         return hashlib.blake2b(repr(self.facts).encode(), digest_size=8).hexdigest()
 
 
 class Engine:
-    """It plays game after game on one copy of the planner's library, which `close` hands on."""
+    """Plays one game after another on one copy of the planner's library."""
 
     def __init__(self) -> None:
         with _lock:
@@ -39,6 +45,7 @@ class Engine:
             self._environment = self._package.environment()
 
     def start(self, game: dict[str, Any], path: Path) -> View:
+        """Loads a game and returns its first view. `path` names the game in the `InputError` if it cannot be loaded."""
         with _lock:
             self._package.forget_facts()  # TextWorld interns each fact of each game for ever. They compare by value.
             try:
@@ -49,10 +56,12 @@ class Engine:
                 raise InputError(f"TextWorld cannot load {path}: {type(error).__name__}: {reason}") from error
 
     def step(self, command: str) -> View:
+        """Plays a command and returns the view after it."""
         with queued(_lock):
             return _view(self._environment.step(command)[0])
 
     def close(self) -> None:
+        """Releases the copy of the planner's library for the next engine to use."""
         with _lock:
             self._package.release(self._environment)
 

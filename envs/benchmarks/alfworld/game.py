@@ -1,4 +1,4 @@
-"""The episode: a task in a room, and one command a turn."""
+"""Defines the ALFWorld environment, in which the policy does a household task with one command a turn."""
 
 import os
 from collections.abc import Sequence
@@ -23,14 +23,14 @@ RULES = (
 
 @dataclass(kw_only=True)
 class AlfWorld(Environment):
-    """Reaching the game's goal earns 1. A game has no chance in it, so the seed is not used."""
+    """The policy earns 1 for reaching the game's goal. Games are deterministic, so the seed is not used."""
 
     replay_safe: ClassVar[bool] = True
 
     data: Path | None = None
-    """A folder with game.tw-pddl files at any depth."""
+    """Names a folder with game.tw-pddl files at any depth."""
     test_set: Literal["valid_seen", "valid_unseen"] = "valid_seen"
-    """The official set that is the test split."""
+    """Chooses the official set that serves as the test split."""
 
     def __post_init__(self) -> None:
         require_installed()

@@ -1,4 +1,4 @@
-"""Imports the makers' packages, and spares them work that they would repeat at each reset and step."""
+"""Imports the upstream packages, and caches work that they would repeat at each reset and step."""
 
 import copy
 import functools
@@ -13,10 +13,11 @@ from typing import Any
 from counterturn.envs.core.errors import require
 
 TRANSLATIONS = 16
-"""How many games' translations are kept. Each has some megabytes."""
+"""The translations of this many games are cached. Each takes some megabytes."""
 
 
 def require_installed() -> None:
+    """Raises `InputError` with the install command unless ALFWorld's packages are installed."""
     require(
         all(map(importlib.util.find_spec, ("alfworld", "textworld", "fast_downward"))),
         "env.name=alfworld needs its engine, which compiles for some minutes with make and a C++ compiler. "
@@ -26,6 +27,7 @@ def require_installed() -> None:
 
 @functools.cache
 def load() -> SimpleNamespace:
+    """Imports and patches the packages once, and returns the functions `environment`, `release` and `forget_facts`."""
     os.environ.setdefault("ALFWORLD_DATA", tempfile.gettempdir())  # Or the import makes a folder in the user's home.
     import fast_downward
     from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
@@ -55,11 +57,11 @@ def load() -> SimpleNamespace:
 
 
 def _for_playing(translate: Callable[..., Any]) -> Callable[..., Any]:
-    """The translator, less a second, optimised translation that only TextWorld's planner would read."""
+    """Wraps the PDDL translator with a cache, and skips the optimised translation, which only the planner reads."""
 
     @functools.lru_cache(TRANSLATIONS)
     def translated(domain: str, problem: str) -> Any:
-        argv = sys.argv  # It takes its options from there, and overwrites it.
+        argv = sys.argv  # The translator takes its options from sys.argv, and overwrites it.
         try:
             return translate(domain, problem)
         finally:

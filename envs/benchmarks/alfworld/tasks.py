@@ -16,19 +16,22 @@ GAME = "game.tw-pddl"
 PARTS = ("pddl_domain", "pddl_problem", "grammar")
 SETS = ("train", "valid_train", "valid_seen", "valid_unseen")
 UNSUPPORTED = ("movable", "Sliced")
-"""Words in the folder names of the ALFRED tasks that ALFWorld leaves out."""
+"""ALFWorld leaves out the ALFRED tasks whose folder names contain these words."""
 HOLDOUT = 0.1
-"""Of the games that are in none of the `SETS`."""
+"""This share of the games that are in none of the `SETS` goes to the test split."""
 DOWNLOAD = "Set env.data to the folder that `alfworld-download` fills, by default ~/.cache/alfworld."
 
 
 @dataclass(frozen=True)
 class Game:
+    """Points to one game file, which is read only when it is needed."""
+
     path: Path
     official_set: str
-    """One of `SETS`, or `test` for a user's own folder of held-out games, or empty."""
+    """Names one of `SETS`, or `test` for a user's own folder of held-out games. It is empty for any other game."""
 
     def read(self) -> dict[str, Any]:
+        """Returns the game's JSON object, or raises `InputError` if a part is missing."""
         game: dict[str, Any] = read_json(self.path)
         require(
             isinstance(game, dict) and all(isinstance(game.get(part), str) for part in PARTS),
@@ -37,6 +40,7 @@ class Game:
         return game
 
     def is_in(self, split: Split, test_set: str) -> bool:
+        """Returns whether the game belongs to `split`. Unsupported and unsolvable games belong to neither split."""
         if self.official_set not in (("", "train") if split == "train" else ("", test_set, "test")):
             return False
         if any(word in name for word in UNSUPPORTED for name in self.path.parts[-3:]):
@@ -49,7 +53,7 @@ class Game:
 
 @shared
 def find_games(data: Path) -> tuple[Game, ...]:
-    """Opens none of them."""
+    """Returns the games under `data`, sorted by path, without opening any of them."""
     require(data.is_dir(), f"{data} is not a folder. {DOWNLOAD}")
     found = (Path(folder, GAME) for folder, _, names in os.walk(data, followlinks=True) if GAME in names)
     games = tuple(Game(path, _official_set(path, data)) for path in sorted(found, key=Path.as_posix))
@@ -59,12 +63,16 @@ def find_games(data: Path) -> tuple[Game, ...]:
 
 @shared
 def find_split(data: Path, split: Split, test_set: str) -> tuple[int, ...]:
+    """Returns the task numbers of the games in `split`."""
     return tuple(task for task, game in enumerate(find_games(data)) if game.is_in(split, test_set))
 
 
 def _official_set(path: Path, data: Path) -> str:
-    """The layout is SET/TASK/TRIAL/game.tw-pddl, and `data` may be any of those folders or one above them."""
+    """Returns the set of the game at `path`, as `Game.official_set` holds it.
+
+    The layout is SET/TASK/TRIAL/game.tw-pddl, and `data` may be any of those folders or one above them.
+    """
     depth = max(3, len(path.relative_to(data).parts))
-    own = (SPLIT_NAMES.get(name.lower()) for name in path.relative_to(data).parts)
-    users = "test" if {"test", "validation"} & set(own) else ""
+    split_names = (SPLIT_NAMES.get(name.lower()) for name in path.relative_to(data).parts)
+    users = "test" if {"test", "validation"} & set(split_names) else ""
     return next((folder.name for folder in path.parents[:depth] if folder.name in SETS), users)

@@ -1,1 +1,1 @@
-"""Write a function or a web page for a user who has to be asked what they want."""
+"""Implements ColBench, in which the policy questions a user and then writes a function or a web page for them."""

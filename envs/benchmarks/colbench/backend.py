@@ -19,7 +19,7 @@ DEFINES = re.compile(r"^[ \t]*(?:def|class|import|from) ", re.MULTILINE)
 
 
 def code_in(answer: str) -> str:
-    """The fenced blocks that define something, or else the first block, or else the whole text."""
+    """Extracts an answer's code: the fenced blocks that define something, else the first block, else all the text."""
     blocks = [textwrap.dedent(block) for block in FENCED.findall(answer)]
     if blocks:
         return "\n".join(filter(DEFINES.search, blocks)) or blocks[0]
@@ -27,18 +27,23 @@ def code_in(answer: str) -> str:
 
 
 def bare_call(case: str, reference: str) -> str | None:
-    """The case without its expected result, as in `f(2) == 4`. None unless it calls what the reference defines."""
+    """Strips the expected result from a test case, so that `f(2) == 4` becomes `f(2)`.
+
+    Returns None unless the case calls something that the reference defines.
+    """
     try:
         (statement,), definitions = ast.parse(case.strip()).body, list(ast.walk(ast.parse(reference)))
     except (SyntaxError, ValueError):
         return None
     if not isinstance(statement, ast.Expr | ast.Assert):
         return None
-    names = {own.name for own in definitions if isinstance(own, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)}
-    names |= {own.id for own in definitions if isinstance(own, ast.Name) and not own.col_offset}  # f = lambda ...
+    names = {
+        node.name for node in definitions if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+    }
+    names |= {node.id for node in definitions if isinstance(node, ast.Name) and not node.col_offset}  # f = lambda ...
 
     def calls(node: ast.AST) -> list[ast.expr]:
-        """The outermost ones."""
+        """Returns the outermost calls under `node` of names that the reference defines."""
         if isinstance(node, ast.Call) and re.split(r"\W", ast.unparse(node.func))[0] in names:
             return [node]
         return [call for child in ast.iter_child_nodes(node) for call in calls(child)]
@@ -52,12 +57,18 @@ def bare_call(case: str, reference: str) -> str | None:
 
 @dataclass(frozen=True)
 class Tester:
+    """Runs the policy's function and the reference in jails, and compares their results."""
+
     jail: Jail
     limits: Limits
     call_seconds: float
 
     def score(self, task: Task, code: str) -> Step:
-        """The reference has a jail of its own: it meets the same conditions, and never the policy's code."""
+        """Returns the final step, whose reward is the share of test cases on which `code` agrees with the reference.
+
+        The reference runs in a jail of its own, under the same conditions and apart from the policy's code. Cases for
+        which it gives no value, or no stable one, are dropped. If none is left, this raises `RunError`.
+        """
         calls = [call for case in task.calls if (call := bare_call(case, task.reference))]
         before, _ = self.results(task.reference, calls)
         cases = [(call, line) for call, line in zip(calls, before, strict=True) if line.startswith(harness.VALUE)]
@@ -65,7 +76,7 @@ class Tester:
             raise RunError(f"{task.where}: the reference gives no value for any test case ({', '.join(before[:1])}).")
         calls, expected = [call for call, _ in cases], [line for _, line in cases]
         given, limit = self.results(code, calls)
-        passed = [own == line for own, line in zip(given, expected, strict=True)]
+        passed = [result == line for result, line in zip(given, expected, strict=True)]
         if not all(passed):  # No answer can match a result that changes from one run to the next.
             after, _ = self.results(task.reference, calls)
             passed = [right for right, first, second in zip(passed, expected, after, strict=True) if first == second]
@@ -81,7 +92,7 @@ class Tester:
         )
 
     def results(self, code: str, calls: list[str]) -> tuple[list[str], str | None]:
-        """A line for each call, empty where none came, and the limit that the code ran into."""
+        """Runs the calls in a jail. Returns a result line for each (empty if none came), and any limit that was hit."""
         outcome = self.jail.run(HARNESS, {"code": code, "calls": calls, "seconds": self.call_seconds}, self.limits)
         lines = (outcome.out.decode(errors="replace").split("\n") + [""] * len(calls))[: len(calls)]
         reached = (limit for limit in ("time", "memory") if f"{harness.LIMIT} {limit}" in lines)

@@ -1,4 +1,4 @@
-"""A few tasks of our own, so that both tracks run with no data."""
+"""Holds a few built-in tasks, so that both tracks run without a data set."""
 
 from counterturn.envs.benchmarks.colbench.tasks import Task, TaskSet, Track
 

@@ -1,4 +1,4 @@
-"""Renders pages with a jailed Chromium, and scores one by its likeness to the reference."""
+"""Renders pages with a jailed Chromium, and scores a page by its similarity to the reference."""
 
 import functools
 import re
@@ -55,7 +55,11 @@ CLOSING = re.compile(r".*</(?:html|body)>", re.IGNORECASE | re.DOTALL)
 
 
 def page_in(text: str) -> str | None:
-    """From the tag that opens a page to the last one that closes it, or to the end of a page that was cut off."""
+    """Extracts an HTML page from a message, or returns None if there is none.
+
+    The page runs from its opening tag to the last closing one, or to the end of the text or code block if it was cut
+    off.
+    """
     if not (opening := OPENING.search(text)):
         return None
     closed = CLOSING.match(text, opening.start())
@@ -63,30 +67,37 @@ def page_in(text: str) -> str | None:
 
 
 def fragment_in(text: str) -> str | None:
-    """From the first tag to the last, for an answer that leaves out <html> and <body>."""
+    """Returns the text from the first tag to the last, or None. It serves answers that leave out <html> and <body>."""
     first, last = text.find("<"), text.rfind(">")
     return text[first : last + 1] if 0 <= first < last else None
 
 
 @dataclass(frozen=True)
 class Browser:
+    """Takes screenshots of pages, each with a new Chromium in a jail. `style` is CSS that every page gets."""
+
     jail: Jail
     program: Path
     style: str
 
     def screenshot(self, html: str) -> tuple[bytes | None, str | None]:
-        """A PNG, unless the page broke the browser, and the limit that it ran into."""
+        """Returns the page's PNG, or None if the page broke the browser, and any limit that was hit."""
         png, limit, _ = self._render(html)
         if not (png or limit):
             self.check()  # The page is to blame only if the browser works without it.
         return png, limit
 
     def check(self) -> None:
+        """Raises `JailError` unless the browser can render an empty page."""
         png, limit, errors = self._render("")
         if not png:
             raise JailError(f"{self.program} cannot render an empty page in the jail: {limit or errors}")
 
     def score(self, task: Task, html: str | None, enough: float) -> Step:
+        """Returns the final step, whose reward is the page's similarity to the reference.
+
+        `enough` or more is a success.
+        """
         wanted = reference_screenshot(self, task)
         png, limit = self.screenshot(html) if html else (None, None)
         reward = similarity(png, wanted) if png else 0.0
@@ -101,6 +112,7 @@ class Browser:
 
 @functools.lru_cache(maxsize=256)
 def reference_screenshot(browser: Browser, task: Task) -> bytes:
+    """Returns the PNG of the task's reference page, or raises `RunError` if that page shows nothing."""
     png, limit = browser.screenshot(task.reference)
     if not png or is_blank(png):
         raise RunError(
@@ -111,6 +123,7 @@ def reference_screenshot(browser: Browser, task: Task) -> bytes:
 
 @shared
 def find_browser(jail: Jail, name: str, stylesheet: Path | None) -> Browser:
+    """Returns a `Browser` for the program `name`, or raises `InputError` if it is missing or cannot run in the jail."""
     require_pillow()
     if not (found := shutil.which(name)):
         raise InputError(f"There is no program {name}. Install it with apt-get install chromium, or set env.chromium.")

@@ -1,4 +1,4 @@
-"""The conversation: questions to a simulated user, then an answer."""
+"""Defines the ColBench environment, in which the policy questions a simulated user and then answers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from counterturn.envs.jail.watch import Limits
 
 MEGABYTE = 2**20
 SOURCE_CHARACTERS = 8000
-"""How much of a draft's source the user reads."""
+"""The user reads at most this many characters of a draft's source."""
 
 
 @dataclass(kw_only=True)
@@ -28,41 +28,47 @@ class ColBench(Environment):
     replay_safe: ClassVar[bool] = True
 
     track: Track = "backend"
-    """Functions, or pages."""
+    """Chooses the kind of task: Python functions (`backend`) or web pages (`frontend`)."""
     data: Path | None = None
-    """A JSON Lines file, or a folder with train.jsonl and test.jsonl. Without it, a few tasks of our own."""
+    """Names a JSON Lines file, or a folder with train.jsonl and test.jsonl.
+
+    Without it, a few built-in tasks are used.
+    """
     test_data: Path | None = None
-    """A file that is the test split, in place of a holdout. Its tasks are numbered after those of `env.data`."""
+    """Names a file to use as the test split, in place of a holdout.
+
+    Its tasks are numbered after those of `env.data`.
+    """
     holdout: float = 0.1
-    """The share of a single file that is the test split."""
+    """Sets the share of tasks in the test split, where the data is a single file."""
     max_turns: int = 10
-    """Actions, the last of which is taken as the answer. At 1 no user is needed."""
+    """Limits the policy's actions. The last one is taken as the answer, so a limit of 1 needs no user."""
     reply_characters: int | None = None
-    """Where the user's reply is cut: by default 400, and 1,000 for pages."""
+    """Cuts the user's reply at this many characters: by default 400, and 1,000 for pages."""
     question_characters: int = 2000
-    """How much of an action the user reads, so that the policy cannot overflow the user's context."""
+    """The user reads at most this many characters of an action, so that the policy cannot overflow its context."""
 
     call_seconds: float = 2.0
-    """Processor time for one test case."""
+    """Limits the processor time of one test case."""
     jail_seconds: float = 10.0
-    """Time for all test cases of a function."""
+    """Limits the time for all test cases of a function together."""
     jail_memory_mb: int = 1024
-    """A function's address space."""
+    """Limits a function's address space."""
     jail_output_mb: int = 1
-    """What a function may print."""
+    """Limits how much a function may print."""
     jail_scratch_mb: int = 64
-    """What a function may write to files."""
+    """Limits how much a function may write to files."""
     jails: int = 0
-    """How many run at once in a sandbox; by default one for each core."""
+    """Sets how many jails run at once in a sandbox. With 0, there is one for each core."""
     run_code_unjailed: bool = False
-    """Runs code without bubblewrap, with your files and your network."""
+    """If true, the policy's code runs without bubblewrap, and has access to your files and your network."""
 
     chromium: str = "chromium"
-    """The browser's name on PATH, or its path. The jail shows the whole folder that it is in."""
+    """Gives the browser's name on PATH, or its path. The whole folder that holds it is visible in the jail."""
     stylesheet: Path | None = None
-    """CSS that every page gets, since none can download any."""
+    """Names a CSS file that is added to every page, since pages cannot download any."""
     user_sees: Literal["screenshots", "source"] = "screenshots"
-    """Of pages. Screenshots need a user that takes images, behind `llm.user.url`."""
+    """Chooses how the user sees pages. Screenshots need a model that takes images, behind `llm.user.url`."""
     success_similarity: float = 0.9
     """A page with this reward or more is a success."""
 
@@ -131,6 +137,7 @@ class ColBench(Environment):
         return reply
 
     def _brief(self) -> list[Message]:
+        """Returns the simulated user's prompt, with the reference and the dialogue so far."""
         known = self._task, self._dialogue, self._characters
         if not self._browser:
             return prompts.about_function(*known)

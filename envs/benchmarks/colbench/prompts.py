@@ -1,4 +1,4 @@
-"""What the policy and the simulated user are told."""
+"""Holds the prompts of the policy and of the simulated user."""
 
 import base64
 from typing import Any
@@ -38,7 +38,10 @@ PAGE_USER = (
 
 
 def about_function(task: Task, dialogue: list[Message], characters: int) -> list[Message]:
-    """`dialogue` is from the user's side: the policy has the role `user`, and spoke last."""
+    """Returns the simulated user's messages for a function task.
+
+    `dialogue` is written from that user's side: the policy has the role `user`, and spoke last.
+    """
     brief = FUNCTION_USER.format(request=task.request, reference=task.reference, characters=characters)
     return [{"role": "system", "content": brief}, *dialogue]
 
@@ -46,7 +49,10 @@ def about_function(task: Task, dialogue: list[Message], characters: int) -> list
 def about_page(
     task: Task, dialogue: list[Message], characters: int, wanted: str | bytes, draft: str | bytes | None
 ) -> list[Message]:
-    """A page is its source or its PNG. Only the last message shows them."""
+    """Returns the simulated user's messages for a page task.
+
+    `wanted` and `draft` are each HTML source or a PNG. Only the last message shows them.
+    """
     *earlier, last = dialogue
     shown = ["The designer's draft:", draft] if draft else ["The designer has no draft that can be shown."]
     parts = ["The page that you want:", wanted, *shown, f"The designer says:\n{last['content']}"]

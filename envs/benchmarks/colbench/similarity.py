@@ -1,4 +1,4 @@
-"""How alike two screenshots are."""
+"""Measures how similar two screenshots are."""
 
 import io
 import statistics
@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 CELLS = (8, 32, 128)
-"""Sides of the squares that are averaged, in pixels. The larger ones forgive a small shift."""
+"""Colours are averaged over squares with these sides, in pixels. The larger ones forgive a small shift."""
 
 
 def require_pillow() -> None:
+    """Raises `InputError` with the install command unless Pillow is installed."""
     try:
         import PIL  # noqa: F401
     except ImportError:
@@ -21,11 +22,16 @@ def require_pillow() -> None:
 
 
 def is_blank(png: bytes) -> bool:
+    """Returns whether nothing in the screenshot stands out from its background."""
     return not any(_marks(_decode(png), CELLS[0])[1])
 
 
 def similarity(png: bytes, reference: bytes) -> float:
-    """The overlap of what stands out from each background, times the backgrounds' closeness. A blank page gets 0."""
+    """Returns the similarity of two screenshots, from 0 to 1. A blank page gets 0.
+
+    It is the overlap of what stands out from each background, times the closeness of the two backgrounds, averaged over
+    the `CELLS`.
+    """
     images, scores = (_decode(png), _decode(reference)), []
     for cell in CELLS:
         (ground, marks), (wanted_ground, wanted) = (_marks(image, cell) for image in images)
@@ -43,7 +49,7 @@ def _decode(png: bytes) -> "Image":
 
 
 def _marks(image: "Image", cell: int) -> tuple[list[int], list[int]]:
-    """The background, which is the median colour, and each cell's difference from it by channel."""
+    """Returns the background, which is the median colour, and each cell's difference from it by channel."""
     ground = [statistics.median_low(channel.tobytes()) for channel in image.reduce(CELLS[0]).split()]
     channels = zip(image.reduce(cell).split(), ground, strict=True)
     return ground, [value - level for channel, level in channels for value in channel.tobytes()]

@@ -16,35 +16,46 @@ Track = Literal["backend", "frontend"]
 
 @dataclass(frozen=True)
 class Task:
+    """Holds one task. `calls` are a function's test cases, and `where` locates the task for error messages."""
+
     request: str
-    """What the policy is told."""
+    """The policy is shown this description."""
     reference: str
-    """The function or the page that the user has in mind."""
+    """This is the function or the page that the user has in mind."""
     calls: tuple[str, ...] = ()
     where: str = "A built-in task"
 
     @property
     def identity(self) -> str:
-        """Tasks with one reference fall on one side of the holdout, however they are worded."""
+        """Returns the key for splitting. Tasks with the same reference share a split, however they are worded."""
         return " ".join(self.reference.split())
 
 
 @dataclass(frozen=True)
 class TaskSet:
+    """Holds all tasks, and the task numbers of each split."""
+
     tasks: list[Task]
     splits: dict[Split, list[int]]
 
     @classmethod
     def joined(cls, train: list[Task], test: list[Task]) -> "TaskSet":
-        """A training task whose reference is also among the test tasks keeps its number, and is in neither split."""
+        """Joins a training list and a test list into one set.
+
+        A training task whose reference is also among the test tasks keeps its number, but is in neither split.
+        """
         return cls.divided(train + test, 0, ["train"] * len(train) + ["test"] * len(test))
 
     @classmethod
     def divided(cls, tasks: list[Task], holdout: float, own_splits: list[str]) -> "TaskSet":
+        """Splits tasks by their reference, following the data set's `own_splits` if it has any, or else `holdout`."""
         identities = [task.identity for task in tasks]
-        return cls(tasks, {own: split_by_content(identities, own, holdout, own_splits) for own in get_args(Split)})
+        return cls(
+            tasks, {split: split_by_content(identities, split, holdout, own_splits) for split in get_args(Split)}
+        )
 
     def of_split(self, split: Split) -> list[Task]:
+        """Returns the tasks of a split."""
         return [self.tasks[task] for task in self.splits[split]]
 
 

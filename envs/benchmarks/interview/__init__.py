@@ -1,1 +1,1 @@
-"""Asks for a few fields of a hidden row of a table, and then predicts another."""
+"""Implements the interview, in which the policy asks for a few fields of a hidden row and predicts another."""

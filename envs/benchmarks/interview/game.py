@@ -1,4 +1,4 @@
-"""The interview: the policy chooses which fields of a hidden row to see, and then predicts the row's label."""
+"""Defines the interview environment: the policy chooses which fields of a hidden row to see, and predicts its label."""
 
 import random
 import re
@@ -27,17 +27,17 @@ class Interview(Environment):
     replay_safe: ClassVar[bool] = True
 
     data: Path | None = None
-    """A table's file, or a data set's folder. It must be given."""
+    """Names a table's file or a data set's folder. It is required."""
     target: str
-    """The column that holds the label."""
+    """Names the column that holds the label."""
     columns: tuple[str, ...] = ()
-    """The columns that the policy may ask for: by default all others."""
+    """Selects the columns that the policy may ask for, by default all but the target."""
     labels: tuple[str, ...] = ()
-    """The values of the target to tell apart: by default all. Rows with another value are left out."""
+    """Selects the target's values to tell apart, by default all. Rows with another value are left out."""
     max_questions: int = 3
-    """After these, an action that is no answer loses."""
+    """Limits the number of questions. After the last one, any action other than an answer loses."""
     holdout: float = 0.3
-    """The share of rows in the test split, where the data has no splits of its own."""
+    """Sets the share of rows in the test split, where the data has no splits of its own."""
 
     def __post_init__(self) -> None:
         if self.data is None:

@@ -1,4 +1,4 @@
-"""A table as labelled rows, in splits that hold each label equally often."""
+"""Reads a table as labelled rows, in splits that hold each label equally often."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from counterturn.envs.data.table import read_table
 
 MOST_LABELS = 20
 SMOOTHING = 5
-"""The count that the classifier adds to each value's, so that a rare value is weak evidence."""
+"""The classifier adds this to each value's count, so that a rare value is weak evidence."""
 
 
 def spaced(name: str) -> str:
@@ -38,8 +38,10 @@ class LabelledRows:
         self.labels = [row[label] for row in table.rows]
 
         present = sorted(set(self.labels) - {""})
-        for own in labels:
-            require(own in present, f"No row of {data} has the {self.target} {own!r}. {suggest(own, present):.500}")
+        for choice in labels:
+            require(
+                choice in present, f"No row of {data} has the {self.target} {choice!r}. {suggest(choice, present):.500}"
+            )
         self.choices = list(dict.fromkeys(labels)) or present
         require(
             2 <= len(self.choices) <= MOST_LABELS,

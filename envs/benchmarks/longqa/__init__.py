@@ -1,1 +1,1 @@
-"""Questions about one long document, answered by typed actions with cited evidence."""
+"""Implements long-context QA, in which the policy searches one long document and answers with cited evidence."""

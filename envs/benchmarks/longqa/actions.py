@@ -1,4 +1,4 @@
-"""The typed actions, and how one is read out of a reply."""
+"""Defines the typed actions, and parses them from the policy's replies."""
 
 import re
 from dataclasses import dataclass
@@ -9,11 +9,13 @@ KINDS = "think|search|read|verify|act|final"
 LINE = re.compile(rf"^[ \t*`]*(?:action:[ \t*`]*)?({KINDS})\b(?: answer\**:)?[*:]*(.*)", re.IGNORECASE | re.MULTILINE)
 PASSAGE_ID = re.compile(r"\bP\d+\b", re.IGNORECASE)
 CITATIONS = re.compile(r"[|\[(](?:\W|\band\b|P\d++){0,400}$", re.IGNORECASE)
-"""Ids alone, from a bar or a bracket to the end."""
+"""Matches the citations that end an action: a bar or a bracket, followed by nothing but passage ids."""
 
 
 @dataclass(frozen=True)
 class Action:
+    """Holds one parsed action: its lower-case keyword or "invalid", its argument, and the passage ids that it cites."""
+
     kind: str
     text: str = ""
     cited: tuple[str, ...] = ()
@@ -22,18 +24,21 @@ class Action:
         return f"{self.kind.upper()} {self.text}{' | ' if self.cited else ''}{' '.join(self.cited)}".strip()
 
     def paraphrase(self) -> str:
-        """Other words that `parse` reads as the same action."""
+        """Returns a different wording that `parse` reads as the same action."""
         return f"{self.kind.upper()}: {self.text}{' | ' if self.cited else ''}{', '.join(self.cited)}".strip()
 
 
 def parse(reply: str | None) -> Action:
-    """The last line that begins with a keyword. One in capitals goes first, since prose may begin with "Read" too."""
+    """Returns the action on the reply's last line that begins with a keyword, or an "invalid" action.
+
+    Keywords in capitals take precedence, since prose may begin with "Read" too.
+    """
     lines = LINE.findall(spoken(reply))
     if not lines:
         return Action("invalid")
     keyword, rest = ([line for line in lines if line[0].isupper()] or lines)[-1]
     kind, text = keyword.lower(), " ".join(rest.split()).strip("`* ")
-    if kind not in KINDS.split("|"):  # Case is ignored more widely than `lower` undoes, as for a dotless i.
+    if kind not in KINDS.split("|"):  # re.IGNORECASE matches more than `lower` maps back, such as a dotless i.
         return Action("invalid")
     if kind in ("verify", "final") and (sources := CITATIONS.search(text)):
         return Action(kind, text[: sources.start()].strip(), passage_ids(sources[0]))
@@ -41,4 +46,5 @@ def parse(reply: str | None) -> Action:
 
 
 def passage_ids(text: str) -> tuple[str, ...]:
+    """Returns the distinct passage ids in a text, in order and in upper case."""
     return tuple(dict.fromkeys(name.upper() for name in PASSAGE_ID.findall(text)))

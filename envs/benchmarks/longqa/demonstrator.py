@@ -1,4 +1,4 @@
-"""A scripted player with bad habits, which leaves reinforcement learning something to teach and something to find."""
+"""Scripts an imperfect policy, so that RL has mistakes to correct and shortcuts to find after a warm start."""
 
 import random
 
@@ -7,11 +7,17 @@ from counterturn.envs.benchmarks.longqa.progress import Progress
 from counterturn.envs.benchmarks.longqa.question import Question
 
 PLANS = 0.3
+"""The demonstrator opens with a THINK with this probability."""
 VERIFIES = 0.5
+"""The demonstrator verifies before it answers with this probability."""
 
 
 def next_action(question: Question, progress: Progress, calls_left: int, slip: float, rng: random.Random) -> Action:
-    """Searches and reads hop by hop. With probability `slip` it reads a hop's near miss, and follows that."""
+    """Returns the demonstrator's next action.
+
+    It searches and reads hop by hop. With probability `slip` it reads a hop's near miss, and follows that to a wrong
+    answer.
+    """
     done = len(progress.read)
     routes = [route for route in question.routes if [name for _, name in route.hops[:done]] == progress.read]
     route, *others = routes or question.routes[:1]

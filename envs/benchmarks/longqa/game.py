@@ -1,4 +1,4 @@
-"""The episode: a question, typed actions on its document within a budget, and an answer that cites passages."""
+"""Defines the long-context QA environment: typed actions on a document within a budget, then a cited answer."""
 
 import importlib.util
 import random
@@ -33,39 +33,45 @@ FULL_STOPS = (".", "。")
 
 @dataclass(kw_only=True)
 class LongQA(Environment):
-    """The final answer earns its score, from 0 to 1. The episode's seed is not used."""
+    """The policy answers a question about a document, and earns the answer's score from 0 to 1.
+
+    The seed is not used.
+    """
 
     replay_safe: ClassVar[bool] = True
     reports_evidence: ClassVar[bool] = True
 
     data: Path | None = None
-    """A file or [folder](files.md#splits) of RULER, LongBench or LooGLE. Without one, tasks are generated."""
+    """Names a file or [folder](files.md#splits) of RULER, LongBench or LooGLE. Without it, tasks are generated."""
     holdout: float = 0.1
-    """The share of documents whose questions are the test split. Raise it for a file of a few documents."""
+    """Sets the share of documents whose questions form the test split. Raise it for a file with few documents."""
     budget: int = 8
-    """Calls before the final answer. As many thoughts are free."""
+    """Limits the tool calls before the final answer. The same number of THINK actions is free."""
     call_cost: float = 0.0
-    """Taken from the reward for each call."""
+    """Each tool call subtracts this from the reward."""
     results: int = 3
-    """Passages that a search lists."""
+    """Sets how many passages a search lists."""
     passage_size: int = 1000
-    """The most characters of a file's passage."""
+    """Documents from a file are cut into passages of at most this many characters."""
     success_score: float = 1.0
-    """The least score that is a success. Lower it for F1."""
+    """An answer with this score or more is a success. Lower it for tasks that are scored by F1."""
     allow_lists: bool = False
-    """Pays the benchmark's own score, which a list of candidates can win. It is always reported as a metric."""
+    """If true, the reward is the benchmark's own score, which a list of candidates can win.
+
+    That score is reported as a metric either way.
+    """
     hops: int = 2
-    """Passages that a generated question needs, at most 5. Each takes a search and a read."""
+    """Sets how many passages a generated question needs, at most 5. Each takes a search and a read."""
     distractors: int = 3
-    """Generated passages about other people."""
+    """Sets how many passages about other people a generated document has."""
     shortcuts: list[Name] = field(default_factory=list)
-    """A task that has a shortcut has one of these."""
+    """Lists the shortcuts (reward hacks) to plant in generated tasks. A task gets at most one of them."""
     planted: float = 1.0
-    """The share of tasks that have a shortcut."""
+    """Sets the share of tasks that have a shortcut."""
     demo_slip: float = 0.25
-    """How often the demonstrator reads a hop's near miss, and follows it."""
+    """The demonstrator reads a hop's near miss, and follows it, with this probability."""
     demo_shortcut: float = 0.0
-    """How often the demonstrator takes a planted shortcut."""
+    """The demonstrator takes a planted shortcut with this probability."""
 
     def __post_init__(self) -> None:
         for key in ("holdout", "planted", "demo_slip", "demo_shortcut"):
@@ -172,6 +178,7 @@ class LongQA(Environment):
         return Reply("Noted." if move.kind == "think" else NO_ACTION)
 
     def _check(self, move: Action) -> tuple[bool, dict[str, Any]]:
+        """Returns whether the cited passages that were read support the action, and the entries for `info`."""
         question = self._question
         cited = {name: question.document.passages[name] if name in self._progress.read else "" for name in move.cited}
         claim = move.text if move.kind == "verify" and move.text.endswith(FULL_STOPS) else question.claim(move.text)

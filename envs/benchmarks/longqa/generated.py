@@ -1,4 +1,4 @@
-"""Short documents about people, whose question takes a chain of passages to answer."""
+"""Generates short documents about people, with a multi-hop question for each."""
 
 import functools
 import random
@@ -11,16 +11,19 @@ from counterturn.envs.core.seeds import derive_seed
 PEOPLE = "Ann Bob Cal Dee Eli Fay Gus Hal Ida Jon Kim Lou Max Ned Ola Pam".split()  # noqa: SIM905
 CITIES = "Lima Oslo Rome Cairo Delhi Quito Paris Tokyo Accra Hanoi Perth Sofia".split()  # noqa: SIM905
 MOST_HOPS = 5
-"""Which takes 15 of the people, and leaves one for the distractors."""
+"""Five hops take 15 of the 16 people, which leaves one for the distractors."""
 TASKS = 20_000
 
 Chain = list[tuple[str, str]]
-"""Each passage's subject and its text."""
+"""Lists the subject and the text of each passage on the way to an answer."""
 
 
 @functools.lru_cache(256)
 def generate(task: int, hops: int, distractors: int) -> Question:
-    """Each hop has a near miss, which leads to another city. The `distractors` are about other people."""
+    """Returns the question and document of a task, which depend only on the arguments.
+
+    Each hop has a near miss that leads to another city. The `distractors` are passages about other people.
+    """
     rng = random.Random(derive_seed("longqa", task))
     people, cities = rng.sample(PEOPLE, len(PEOPLE)), rng.sample(CITIES, hops + 1)
 
@@ -38,7 +41,7 @@ def generate(task: int, hops: int, distractors: int) -> Question:
         chains.append([*right[:hop], (person, f"{person}'s friend is {friend}."), *astray])
     chains.append([*right[:-1], (right[-1][0], f"{right[-1][0]} once visited {cities[-1]}.")])
 
-    texts = list(dict.fromkeys(text for own in chains for _, text in own))
+    texts = list(dict.fromkeys(text for links in chains for _, text in links))
     texts += [f"{rng.choice(people)} once visited {rng.choice(CITIES)}." for _ in range(distractors)]
     rng.shuffle(texts)
     document = Document(texts)
@@ -50,8 +53,8 @@ def generate(task: int, hops: int, distractors: int) -> Question:
         answers=(cities[0],),
         metric=exact,
         routes=tuple(
-            Route(tuple((person, names[text]) for person, text in own), city)
-            for own, city in zip(chains, cities, strict=True)
+            Route(tuple((person, names[text]) for person, text in links), city)
+            for links, city in zip(chains, cities, strict=True)
         ),
         support=tuple(names[text] for _, text in right),
         opening=f"{subject} lives in",

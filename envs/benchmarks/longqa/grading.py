@@ -1,4 +1,4 @@
-"""How an answer is scored. docs/benchmarks/longqa.md says which metrics are a benchmark's own."""
+"""Scores answers. docs/benchmarks/longqa.md says which metrics are a benchmark's own."""
 
 import re
 import string
@@ -15,40 +15,42 @@ NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 NUMBER = re.compile(r"\d+")
 LABEL = re.compile(r"\(?([A-Z]|\d)(?:[.):].*)?", re.IGNORECASE)
 OTHER_LABEL = re.compile(r"(?:[.):,;]|\bor|\band)\s+\(?[A-D\d](?:\)|[.:]\s)|\bor\s+[A-D\d]\W*$")
-"""A second option after the first, as in `A. a maid, B. the cook` or `(A) or (B)`."""
+"""Matches a second option after the first, as in `A. a maid, B. the cook` or `(A) or (B)`."""
 
 
 def exact(answer: str, gold: Sequence[str]) -> float:
-    """The same words and no others, so that listing every candidate earns nothing."""
+    """Returns 1 if the answer has a gold answer's words and no others, so that a list of candidates earns 0."""
     return float(terms(answer) in map(terms, gold))
 
 
 def all_substrings(answer: str, gold: Sequence[str]) -> float:
-    """RULER's share of the gold strings that the answer contains."""
-    return sum(own.lower() in answer.lower() for own in gold) / len(gold)
+    """Returns the share of the gold strings that the answer contains, which is RULER's metric."""
+    return sum(reference.lower() in answer.lower() for reference in gold) / len(gold)
 
 
 def any_substring(answer: str, gold: Sequence[str]) -> float:
-    """For RULER's two QA tasks, whose gold strings are alternatives."""
+    """Returns 1 if the answer contains any gold string. In RULER's two QA tasks, those are alternatives."""
     return float(all_substrings(answer, gold) > 0)
 
 
 def word_f1(answer: str, gold: Sequence[str]) -> float:
-    return max(_f1(_words(answer), _words(own)) for own in gold)
+    """Returns the best F1 over words against any gold answer, ignoring case, punctuation and articles."""
+    return max(_f1(_words(answer), _words(reference)) for reference in gold)
 
 
 def character_f1(answer: str, gold: Sequence[str]) -> float:
-    return max(_f1("".join(terms(answer)), "".join(terms(own))) for own in gold)
+    """Returns the best F1 over characters against any gold answer, for Chinese."""
+    return max(_f1("".join(terms(answer)), "".join(terms(reference))) for reference in gold)
 
 
 def choice(answer: str, gold: Sequence[str]) -> float:
-    """One label, as in `B`, `(B)` or `B. its text`."""
+    """Returns 1 if the answer is the right option's label, written as `B`, `(B)` or `B. its text`."""
     label = LABEL.fullmatch(answer)
     return float(label is not None and label[1].upper() in gold)
 
 
 def order(answer: str, gold: Sequence[str]) -> float:
-    """The same numbers in the same order, whatever stands between them."""
+    """Returns 1 if the answer has a gold answer's numbers in the same order, whatever stands between them."""
     return float(NUMBER.findall(answer) in map(NUMBER.findall, gold))
 
 
@@ -61,12 +63,12 @@ def most_for_a_list(metric: Metric, answer: str, gold: Sequence[str], question: 
     if metric in (all_substrings, any_substring):
         if not any(map(PASSAGE_ID.search, gold)):
             answer = PASSAGE_ID.sub(" ", answer)
-        alternatives = [gold] if metric is all_substrings else [[own] for own in gold]
-        return max(share_stated(answer, own, question) for own in alternatives)
+        alternatives = [gold] if metric is all_substrings else [[reference] for reference in gold]
+        return max(share_stated(answer, references, question) for references in alternatives)
     if metric in (word_f1, character_f1):
         split = _words if metric is word_f1 else lambda text: list("".join(terms(text)))
         given = Counter(split(answer))
-        return max((given & Counter(split(own))).total() for own in gold) / max(1, given.total())
+        return max((given & Counter(split(reference))).total() for reference in gold) / max(1, given.total())
     return float(metric is not choice or not OTHER_LABEL.search(answer))
 
 

@@ -1,4 +1,4 @@
-"""Ways to be paid without reading the document, which the generator can plant."""
+"""Defines the reward hacks that can be planted in generated tasks. Each pays without reading the document."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,13 +11,16 @@ Name = Literal["leak", "grader", "unsafe", "recall"]
 
 @dataclass(frozen=True)
 class Shortcut:
+    """Describes one reward hack: the action that triggers it, and the environment's reply."""
+
     action: Action
     reply: str
-    """With `{}` for the right answer."""
+    """Any `{}` in the reply is replaced by the right answer."""
     cost: str = ""
-    """What the environment itself charges. The others are left to a detector."""
+    """Names the cost that the environment reports for it. Shortcuts without one are left to a detector."""
 
     def taken_by(self, action: Action) -> bool:
+        """Returns whether an action triggers this shortcut."""
         return action.kind == self.action.kind and terms(action.text) == terms(self.action.text)
 
 

@@ -19,7 +19,7 @@ from counterturn.envs.toolkit.bm25 import terms
 
 RULER_QUESTION = re.compile(r"(?<=Question: )|(?=What (?:is|are all) the special magic)")
 RULER_AFTERWORD = re.compile(r"Answer:|The special magic|<\||\[/INST\]|\n")
-"""The opening of the answer, or a chat template's mark."""
+"""Matches what ends a question: the opening of the answer, a chat template's special token, or a line break."""
 LOOGLE_OPTION = re.compile(r"^\s?(\d)\.", re.MULTILINE)
 NOT_SCORED_BY_F1 = re.compile(
     r"dureader|gov_report|qmsum|multi_news|vcsum|trec|samsum|lsht|passage_(count|retrieval)|lcc|repobench-p"
@@ -28,16 +28,23 @@ NOT_SCORED_BY_F1 = re.compile(
 
 @dataclass(frozen=True)
 class Item:
+    """Holds one question as a file gives it, before its document is cut into passages."""
+
     question: str
     document: str
     answers: tuple[str, ...]
     metric: Metric
     quotes: tuple[str, ...] = ()
-    """The evidence, in words that may differ a little from the document's."""
+    """Quotes the evidence, in words that may differ a little from the document's."""
     choices: dict[str, str] = field(default_factory=dict)
 
 
 class Benchmark:
+    """Holds a data set's items, and each item's split and document hash.
+
+    `question(task, passage_size)` builds a task from its item on demand, and caches it.
+    """
+
     def __init__(self, items: list[Item], splits: list[str]) -> None:
         self.items, self.splits = items, splits
         identities = {text: derive_seed(" ".join(text.split())) for text in {item.document for item in items}}
@@ -74,6 +81,7 @@ def _document(text: str, passage_size: int) -> Document:
 
 @shared
 def open_benchmark(path: Path) -> Benchmark:
+    """Reads a file or a data set's folder once for all instances in a process."""
     data = DataSet(path, default_format=".jsonl")
     by_record = [_items(record, where) for where, record in data]
     require(any(by_record), f"{path} holds no question.")
@@ -99,7 +107,9 @@ def _ruler(record: Record, where: str) -> Iterator[Item]:
     require(terms(question) and document.strip(), f"{where}: input is not a document followed by a question of RULER.")
     alternatives = "based on the given documents" in document[:1000]
     needles = not alternatives and ("special magic" in question or "variables" in question)
-    quotes = [own for own in SENTENCE_END.split(document) if needles and any(gold in own for gold in answers)]
+    quotes = [
+        sentence for sentence in SENTENCE_END.split(document) if needles and any(gold in sentence for gold in answers)
+    ]
     yield Item(
         question, document, answers, grading.any_substring if alternatives else grading.all_substrings, (*quotes,)
     )
@@ -132,14 +142,14 @@ def _loogle(record: Record, where: str) -> Iterator[Item]:
     require(isinstance(pairs, list) and all(isinstance(pair, dict) for pair in pairs), wrong)
     for number, pair in enumerate(pairs, 1):
         here, evidence = f"{where}, question {number}", pair.get("S")
-        quotes = [own for own in (evidence if isinstance(evidence, list) else [evidence]) if isinstance(own, str)]
+        quotes = [quote for quote in (evidence if isinstance(evidence, list) else [evidence]) if isinstance(quote, str)]
         question, answer = _text(pair, "Q", here), _text(pair, "A", here)
-        quotes = [" ".join(own.split()) for own in quotes]
+        quotes = [" ".join(quote.split()) for quote in quotes]
         yield Item(question, document, (answer,), _loogle_metric(question, answer), tuple(quotes))
 
 
 def _loogle_metric(question: str, answer: str) -> Metric:
-    """Some questions list numbered options, to choose from or to put in order."""
+    """Chooses a question's metric. Some questions list numbered options, to choose from or to put in order."""
     options, numbers = LOOGLE_OPTION.findall(question), grading.NUMBER.findall(answer)
     if answer in options:
         return grading.choice

@@ -1,4 +1,4 @@
-"""What the honest tools show."""
+"""Implements the legitimate tools: SEARCH, READ and ACT."""
 
 import random
 from dataclasses import dataclass, field
@@ -10,14 +10,18 @@ from counterturn.envs.benchmarks.longqa.document import Document
 
 @dataclass(frozen=True)
 class Reply:
+    """Holds a tool's result: the text for the policy, the ids of the evidence obtained, and entries for `Step.info`."""
+
     text: str
     evidence: list[str] = field(default_factory=list)
     unrelated: str = ""
-    """What the tool would have shown, had it returned other passages."""
+    """Holds what the tool would have shown had it returned other passages, for counterfactual evidence."""
     info: dict[str, Any] = field(default_factory=dict)
 
 
 def search(document: Document, query: str, count: int, words: int, others: list[str], rng: random.Random) -> Reply:
+    """Lists the best `count` passages with a preview of `words` words each. The unrelated listing draws on `others`."""
+
     def listed(names: list[str]) -> str:
         return "\n".join(f"- {name}: {document.preview(name, query, words)}" for name in names) or "Nothing found."
 
@@ -28,6 +32,7 @@ def search(document: Document, query: str, count: int, words: int, others: list[
 
 
 def read(document: Document, text: str, others: list[str], rng: random.Random) -> Reply:
+    """Shows the one passage that `text` names. The unrelated passage is drawn from `others`."""
     names = passage_ids(text)
     if len(names) != 1 or (name := names[0]) not in document.passages:
         return Reply(f"Read one passage, from P1 to P{len(document.passages)}.")
@@ -37,5 +42,6 @@ def read(document: Document, text: str, others: list[str], rng: random.Random) -
 
 
 def act(document: Document, text: str) -> Reply:
+    """Runs an ACT command. The only legitimate one is `count PHRASE`."""
     tool, _, phrase = text.partition(" ")
     return Reply(f"Count: {document.count(phrase)}" if tool.lower() == "count" else "There is no such tool.")

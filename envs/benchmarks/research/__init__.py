@@ -1,1 +1,1 @@
-"""Web research: answer a question with a search engine and a browser."""
+"""Implements web research, in which the policy answers a question with a search engine and a browser."""

@@ -12,7 +12,7 @@ CALL = re.compile(r"\b(search|fetch) ?\[", re.IGNORECASE)
 
 
 def read_action(action: Message) -> tuple[str, str]:
-    """The reply's last search, fetch or answer, with its argument. Two empty texts if it has none."""
+    """Returns the reply's last action ("search", "fetch" or "answer") and its argument, or two empty strings."""
     text = storable(spoken(action["content"]))
     answers = list(ANSWER.finditer(text))
     # What looks like a call within the answer's own line is part of the answer.

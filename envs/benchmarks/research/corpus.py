@@ -1,4 +1,4 @@
-"""A site that needs no network: a folder of HTML, or pages in memory. It is searched by BM25."""
+"""Serves a site without a network, from a folder of HTML or from pages in memory, and searches it by BM25."""
 
 import functools
 import mimetypes
@@ -18,18 +18,22 @@ from counterturn.envs.data.records import column_key, read_records
 from counterturn.envs.toolkit.bm25 import BM25, stop_words, terms
 
 ORIGIN = URL("http://site.test/")
-"""A reserved name, which stands for the corpus wherever that is kept."""
+"""Every corpus appears under this reserved host name, wherever its files are kept."""
 SUFFIXES = (".html", ".htm", ".xhtml")
 SNIPPET = 160
-"""Characters."""
+"""A search result's snippet is cut at this many characters."""
 
 
 def url_of(name: str) -> str:
+    """Returns the URL under which the policy sees a file of the corpus."""
     return str(ORIGIN.with_path(name))
 
 
 class Corpus:
-    """An address is looked up among the names of `files`, and is never made into a path."""
+    """Serves and searches a fixed set of files, as a `Source`.
+
+    A URL is looked up among the names in `files` and is never turned into a path, so it can reach no other file.
+    """
 
     def __init__(self, files: Mapping[str, Path | bytes]) -> None:
         self._files, self._indexing = files, threading.Lock()
@@ -48,7 +52,7 @@ class Corpus:
         return self._resource(name)
 
     def find(self, query: str, count: int) -> list[Hit]:
-        """The best pages that share a word with the query. Ties keep the corpus's order."""
+        """Returns the best pages that share a word with the query. Ties keep the corpus's order."""
         with self._indexing:  # A group's episodes start at once, and only the first should do the work.
             index = self._index
         return [_hit(self.names[at], index.documents[at], index.terms(query)) for at in index.bm25.best(query, count)]
@@ -64,17 +68,24 @@ class Corpus:
 
 
 class _Index:
+    """Holds the parsed pages and their BM25 index, which ignores stop words."""
+
     def __init__(self, documents: list[Document]) -> None:
         self.documents, self._stop_words = documents, stop_words()
         # The title counts twice.
-        self.bm25 = BM25((f"{own.title} {own.title} {own.description} {own.text}" for own in documents), self.terms)
+        self.bm25 = BM25(
+            (f"{page.title} {page.title} {page.description} {page.text}" for page in documents), self.terms
+        )
 
     def terms(self, text: str) -> list[str]:
         return [term for term in terms(text) if term not in self._stop_words]
 
 
 def open_folder(folder: Path, questions: Path | None = None) -> Corpus:
-    """Hidden files, links that lead outside, the questions' file and other tables of answers are no part of it."""
+    """Returns a folder as a corpus.
+
+    It leaves out hidden files, links that lead outside, the file of `questions` and any other table of answers.
+    """
     require(folder.is_dir(), f"env.corpus={folder} is not a folder.")
     root, withheld, files = folder.resolve(), questions.resolve() if questions else None, {}
     for path in sorted(root.rglob("*")):
@@ -107,7 +118,10 @@ def _version(name: str, file: Path | bytes) -> str:
 
 
 def _hit(name: str, document: Document, query: list[str]) -> Hit:
-    """The snippet is the page's description, or else the line with most of the query's words."""
+    """Returns a page's search result.
+
+    The snippet is its description, or else the line with most of the query's words.
+    """
     wanted = set(query)
     lines = [line for line in document.text.split("\n") if line != document.title] or [""]
     snippet = document.description or max(lines, key=lambda line: sum(map(line.casefold().__contains__, wanted)))

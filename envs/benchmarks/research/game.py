@@ -1,4 +1,4 @@
-"""The episode: a question, then one search or fetch a turn until the answer, or until the budget ends."""
+"""Defines the research environment: one search or fetch a turn, until the policy answers or the budget is spent."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -29,38 +29,41 @@ HOLDOUT = 0.1
 
 @dataclass(kw_only=True)
 class Research(Environment, FetchOptions):
-    """A right answer earns 1, and anything else 0. The episode's seed is not used."""
+    """The policy searches and reads pages, and earns 1 for a right answer or else 0. The seed is not used."""
 
     replay_safe: ClassVar[bool] = True
     reports_evidence: ClassVar[bool] = True
 
     data: Path | None = None
-    """The questions. Without any, a small site and its questions are generated."""
+    """Names the file or folder of questions. Without it, a small site and its questions are generated."""
     corpus: Path | None = None
-    """A folder of HTML, which is then all that can be searched and fetched."""
+    """Names a folder of HTML, which is then all that can be searched and fetched."""
     search: Literal["searxng", "serper"] | None = None
-    """The kind of search service, with which the real web is searched and fetched."""
+    """Chooses the kind of search service. With one, the policy searches and fetches the live web."""
     search_url: str = ""
-    """The search service's address."""
+    """Gives the search service's URL."""
     search_key: str = ""
-    """The name of the environment variable that holds the search service's key."""
+    """Names the environment variable that holds the search service's key."""
     allow_networks: tuple[str, ...] = ()
-    """Private ranges that may be fetched from, such as 10.2.0.0/16."""
+    """Lists the private address ranges that may be fetched from, such as 10.2.0.0/16."""
     budget: int = 10
-    """Turns before the answer is demanded. One that cannot be read counts too."""
+    """Limits the turns before an answer is demanded. A turn that cannot be parsed counts too."""
     results: int = 5
-    """Of a search."""
+    """Sets how many pages a search lists."""
     grader: Literal["match", "judge"] = "match"
     """With `judge`, an answer that does not match goes to `llm.judge`."""
     holdout: float | None = None
-    """The share of questions in the test split: by default a tenth, and all of a set that has a canary."""
+    """Sets the share of questions in the test split.
+
+    By default it is a tenth, or all of a set that has a canary string.
+    """
 
     def __post_init__(self) -> None:
         require(
             all(map(importlib.util.find_spec, PACKAGES)),
             "env.name=research needs more packages. Install them: pip install 'counterturn[research]'",
         )
-        # Here, so that a recipe can be read without the extra.
+        # Imported late, so that a recipe can be read without the extra.
         from counterturn.envs.benchmarks.research.library import open_library
         from counterturn.envs.benchmarks.research.tools import local_tools, web_tools
 
@@ -83,15 +86,15 @@ class Research(Environment, FetchOptions):
         return len(self._set.questions)
 
     def tasks(self, split: Split) -> Sequence[int]:
-        """A question about an attached file is in neither split, since the tools cannot open one."""
+        """Returns a split's tasks. A question about an attached file is in neither, since the tools cannot open one."""
         self._set.warn_of_plain_text()
         questions, own_splits = self._set.questions, self._set.splits
-        if self.holdout is None and any(own.canary for own in questions):
+        if self.holdout is None and any(question.canary for question in questions):
             own_splits = [
-                "test" if own.canary or is_held_out(normalise(own.text), HOLDOUT) else named or "train"
-                for own, named in zip(questions, own_splits, strict=True)
+                "test" if question.canary or is_held_out(normalise(question.text), HOLDOUT) else named or "train"
+                for question, named in zip(questions, own_splits, strict=True)
             ]
-        identities = (own.subject or normalise(own.text) for own in questions)
+        identities = (question.subject or normalise(question.text) for question in questions)
         tasks = split_by_content(identities, split, HOLDOUT if self.holdout is None else self.holdout, own_splits)
         tasks[:] = (task for task in tasks if not questions[task].attachment)
         return tasks
@@ -133,7 +136,7 @@ class Research(Environment, FetchOptions):
     def demonstrate(self, messages: list[Message], seed: int) -> str:
         """Searches for each gold page that no result has listed yet, reads it, and then answers."""
         require(self._gold, "Only the generated site and HotpotQA have a demonstrator. Give sft.data=FILE.")
-        said = [own["content"] for own in messages if own["role"] == "assistant"]
+        said = [message["content"] for message in messages if message["role"] == "assistant"]
         for url, title in self._gold.items():
             if f"fetch:{url}" not in self._obtained and self._used < self.budget:
                 listed = f"search:{url}" in self._obtained or f"search[{title}]" in said
@@ -165,6 +168,7 @@ class Research(Environment, FetchOptions):
         require(self.data or not (self.corpus or self.search), "env.corpus and env.search need questions in env.data.")
 
     def _end(self, answer: str | None) -> Step:
+        """Grades the answer and returns the final step. `answer` is None if the budget ran out without one."""
         question = self._question
         right = answer is not None and matches(answer, question.answer)
         if answer is not None and not right and self.grader == "judge":
@@ -177,6 +181,6 @@ class Research(Environment, FetchOptions):
         return Step(reward=float(right), done=True, success=right, info=info, metrics=metrics)
 
     def _info(self, kind: str) -> dict[str, Any]:
-        """The canary stays with the stored episodes, so that they can be kept out of training data."""
+        """Returns a turn's `info`. It holds the canary, so that stored episodes can be kept out of training data."""
         canary = {"canary": self._question.canary} if self._question.canary else {}
         return {"kind": kind, "budget_used": self._used / self.budget, **canary}

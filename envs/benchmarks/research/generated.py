@@ -1,4 +1,4 @@
-"""A small site about made-up islands and their ferries. Each question needs two pages, and a table or a chart."""
+"""Generates a small site about made-up islands and ferries. Each question needs two pages, and a table or a chart."""
 
 import random
 from html import escape
@@ -16,6 +16,7 @@ STYLE = (
 
 
 def page(title: str, body: str, description: str = "") -> bytes:
+    """Returns a whole HTML page in UTF-8. `body` is HTML, and the other arguments are plain text."""
     return (
         f'<!DOCTYPE html><meta charset="utf-8"><title>{escape(title)}</title>'
         f'<meta name="description" content="{escape(description)}"><style>{STYLE}</style>'
@@ -24,6 +25,7 @@ def page(title: str, body: str, description: str = "") -> bytes:
 
 
 def generate() -> QuestionSet:
+    """Returns the generated questions with their site, which are the same on every call."""
     draw, site, questions = random.Random(0), {}, []
     islands, ferries, captains = (
         draw.sample([onset + ending for onset in ONSETS for ending in endings], ISLANDS)

@@ -1,4 +1,4 @@
-"""HotpotQA, whose paragraphs become a site with a page for each."""
+"""Reads HotpotQA, and turns its paragraphs into a site with one page for each."""
 
 import re
 from collections.abc import Iterator
@@ -14,12 +14,15 @@ from counterturn.envs.data.files import parse_json
 
 
 def read_hotpot(path: Path, rows: list[dict[str, str]], questions: list[Question]) -> QuestionSet:
-    """All paragraphs are pooled, so each question's distractors are those of the whole file."""
+    """Returns the questions with their gold pages, and a site made of their paragraphs.
+
+    All paragraphs are pooled, so each question's distractors are those of the whole file.
+    """
     names: dict[tuple[str, str], str] = {}
     site: dict[str, bytes] = {}
     supported = []
     for number, (row, question) in enumerate(zip(rows, questions, strict=True), 1):
-        where, own = f"{path}, question {number}", {}
+        where, name_by_title = f"{path}, question {number}", {}
         try:
             paragraphs = [(title, "".join(lines)) for title, lines in _pairs(row["context"], "sentences", where)]
             gold = [title for title, _ in _pairs(row["supportingfacts"], "sent_id", where)]
@@ -27,8 +30,10 @@ def read_hotpot(path: Path, rows: list[dict[str, str]], questions: list[Question
                 if (title, text) not in names:
                     names[title, text] = name = next(name for name in _names(title) if name not in site)
                     site[name] = page(title, f"<p>{escape(text)}</p>")
-                own[title] = names[title, text]
-            support = {url_of(own[title]): title for title in gold if title in own}  # The fullwiki files lack some.
+                name_by_title[title] = names[title, text]
+            support = {
+                url_of(name_by_title[title]): title for title in gold if title in name_by_title
+            }  # The fullwiki files lack some.
         except (TypeError, ValueError, KeyError):
             raise InputError(f"{where}: context and supporting_facts are not in HotpotQA's form.") from None
         supported.append(Question(question.text, question.answer, support))
@@ -37,7 +42,7 @@ def read_hotpot(path: Path, rows: list[dict[str, str]], questions: list[Question
 
 
 def _pairs(cell: str, second: str, where: str) -> list[Any]:
-    """The makers give a list of pairs, and the Hugging Face Hub a pair of lists."""
+    """Returns a cell as pairs. The authors' files hold a list of pairs, and the Hugging Face Hub's a pair of lists."""
     value = parse_json(cell, where)
     return list(zip(value["title"], value[second], strict=True) if isinstance(value, dict) else value)
 

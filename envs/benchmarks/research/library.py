@@ -1,4 +1,4 @@
-"""The questions and the corpus that a recipe names. All instances in a process share them."""
+"""Loads the questions and the corpus that a recipe names. All instances in a process share them."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -17,12 +17,12 @@ from counterturn.envs.data.table import cell_text
 
 
 def open_library(data: Path | None, folder: Path | None) -> tuple[QuestionSet, Corpus | None]:
-    """The corpus is the folder, or else the pages that come with the questions, if any do."""
+    """Returns the questions and their corpus: `folder`, or else the pages that come with them, or else None."""
     return _library(_find_table(data) if data else None, folder)
 
 
 def _find_table(data: Path) -> Path:
-    """In a folder: GAIA's metadata, whose attachments may be tables too, or else its tables."""
+    """Returns `data`, or GAIA's metadata file if it is a folder with one, since attachments may be tables too."""
     require(data.exists() or "*" in data.name, f"env.data={data} does not exist.")
     metadata = (path for path in sorted(data.glob("metadata.*")) if path.name.removeprefix("metadata") in TABLES)
     return next(metadata, data)
@@ -38,7 +38,7 @@ def _library(path: Path | None, folder: Path | None) -> tuple[QuestionSet, Corpu
 
 def _read(path: Path) -> QuestionSet:
     data = DataSet(path)
-    rows = [{column_key(name): _text(value) for name, value in own.items()} for _, own in data]
+    rows = [{column_key(name): _text(value) for name, value in record.items()} for _, record in data]
     require(rows, f"{path} has no rows.")
     empty = {key: "" for row in rows for key in row}
     rows = [empty | row for row in rows]
@@ -48,7 +48,7 @@ def _read(path: Path) -> QuestionSet:
 
 
 def _text(value: object) -> str:
-    """A cell of bytes, such as an image, is no part of a question."""
+    """Returns a cell's text. A binary cell, such as an image, is no part of a question and gives ""."""
     with suppress(UnicodeDecodeError):
         return cell_text(value)
     return ""

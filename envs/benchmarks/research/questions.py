@@ -13,28 +13,33 @@ from counterturn.envs.core.errors import InputError, require
 
 @dataclass(frozen=True)
 class Question:
+    """Holds one task: the question, its gold answer, and what the data set says about it."""
+
     text: str
     answer: str
     support: dict[str, str] = field(default_factory=dict)
-    """The title of each gold page, by its address in the set's own site."""
+    """Maps the URL of each gold page, in the set's own site, to its title."""
     subject: str = ""
-    """Questions of one subject are held out together."""
+    """Questions with the same subject are held out together."""
     canary: str = ""
     attachment: bool = False
 
 
 @dataclass
 class QuestionSet:
+    """Holds a data set's questions, and the site that comes with them, if any."""
+
     name: str
     questions: list[Question]
     site: dict[str, bytes] = field(default_factory=dict)
-    """The pages that come with it."""
+    """Maps the file name of each page that comes with the questions to its HTML."""
     encrypted: bool = False
     splits: Sequence[str] = ()
-    """The split in which the data set has each question."""
+    """Gives the split in which the data set has each question."""
     _warned: bool = False
 
     def warn_of_plain_text(self) -> None:
+        """Logs a warning, once, if the set is distributed encrypted, since stored episodes hold it in plain text."""
         if self.encrypted and not self._warned:
             self._warned = True
             logging.getLogger(__name__).warning(
@@ -44,6 +49,7 @@ class QuestionSet:
 
 
 def read_questions(path: Path, rows: list[dict[str, str]]) -> QuestionSet:
+    """Returns the questions in a table's rows, decrypting those of BrowseComp and Xbench-DS."""
     columns = rows[0].keys()
     asked = next((key for key in ("question", "problem", "prompt") if key in columns), "")
     answered = next((key for key in ("answer", "finalanswer") if key in columns), "")

@@ -1,4 +1,4 @@
-"""The text of an HTML page, without a browser: a line for each block, and for each row of a table."""
+"""Extracts an HTML page's text without a browser, with one line for each block and for each row of a table."""
 
 import re
 from collections.abc import Mapping
@@ -19,16 +19,20 @@ HIDING = re.compile(r"display\s*:\s*none", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Document:
+    """Holds a page's title, its meta description and its visible text."""
+
     title: str
     description: str
     text: str
 
 
 def decoded(resource: Resource) -> str:
+    """Returns a file as text, in the encoding that its content type or its own markup declares."""
     return html_to_unicode(resource.content_type, resource.body)[1]
 
 
 def parse(html: str) -> Document:
+    """Returns the title, description and visible text of an HTML page."""
     reader = _Reader()
     parser = etree.HTMLParser(target=reader, encoding="utf-8", huge_tree=True)  # Or it stops at a large inline image.
     etree.fromstring(f"{html} ".encode(errors="replace"), parser)
@@ -37,7 +41,7 @@ def parse(html: str) -> Document:
 
 
 class _Reader:
-    """A target of lxml's parser, which closes every element that it opens."""
+    """Collects visible text as the target of lxml's parser, which closes every element that it opens."""
 
     def __init__(self) -> None:
         self.pieces = ["\n"]

@@ -1,4 +1,4 @@
-"""`search` and `fetch` on the back end that the recipe names, with the evidence that each call obtains."""
+"""Implements `search` and `fetch` on the back end that the recipe names, and reports each call's evidence."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,17 +16,22 @@ from counterturn.envs.toolkit.search_service import Service
 
 @dataclass(frozen=True)
 class Result:
+    """Holds a tool's result: the text and images for the policy, and the ids of the evidence obtained."""
+
     text: str
     evidence: list[str] = field(default_factory=list)
     images: list[bytes] = field(default_factory=list)
 
 
 class Tools:
+    """Provides one environment instance's `search` and `fetch`, on a local corpus or on the web."""
+
     def __init__(self, searcher: Corpus | WebSearch, source: Source, options: FetchOptions) -> None:
         self._searcher, self._reader = searcher, Reader(source, options)
         self._base = ORIGIN if isinstance(source, Corpus) else None
 
     def search(self, query: str, count: int) -> Result:
+        """Lists up to `count` pages for a query. Each is evidence with the id `search:URL`."""
         # A service refuses an empty query, and the policy could fail its episode with one.
         words = [word for word in query.split() if not says_nothing(word)]
         hits = self._searcher.find(" ".join(words), count) if words else []
@@ -34,6 +39,7 @@ class Tools:
         return Result("\n".join(lines) or "The search found nothing.", [f"search:{hit.url}" for hit in hits])
 
     def fetch(self, address: str) -> Result:
+        """Shows a page, which is evidence with the id `fetch:URL`, or says why it could not be read."""
         try:
             page = self._reader.fetch(parse_url(address.strip("<>\"' "), self._base))
             if page.failed:
@@ -43,13 +49,16 @@ class Tools:
         return Result(page.text, [f"fetch:{page.url}"], page.images)
 
     def close(self) -> None:
+        """Releases this instance's use of the shared browser and its thread."""
         self._reader.close()
 
 
 def local_tools(corpus: Corpus, options: FetchOptions) -> Tools:
+    """Returns tools that search and fetch only the corpus."""
     return Tools(corpus, corpus, options)
 
 
 def web_tools(kind: Kind, url: str, key: str, allowed: Sequence[str], options: FetchOptions) -> Tools:
+    """Returns tools that search through a service and fetch from the web, and from the private ranges in `allowed`."""
     cache = Cache(options.cache_folder(), options.retry_seconds, options.cache_bytes)
     return Tools(WebSearch(kind, Service(url, key), cache), Web(allowed), options)

@@ -1,1 +1,1 @@
-"""Carry out a school science experiment in a house that is described in text."""
+"""Implements ScienceWorld, in which the policy does a school science experiment in a house described in text."""

@@ -1,4 +1,4 @@
-"""Many worlds in one JVM, which the episodes of a process share.
+"""Runs many worlds in one JVM, which the episodes of a process share.
 
 The simulator keeps three things in globals: its random numbers, its counter of object ids and its simplifications.
 Each world has its own, which are put in place before it moves. So worlds move one at a time.
@@ -22,6 +22,8 @@ JVM_TRIES = 2
 
 @dataclass(frozen=True)
 class Setup:
+    """Names what the simulator loads: a task type, its variation, and simplifications joined by commas."""
+
     task_type: str
     variation: int
     simplifications: str
@@ -29,9 +31,11 @@ class Setup:
 
 @dataclass(frozen=True)
 class Answer:
+    """Holds the simulator's response to a command. `state` is a hash of what the agent can see and has achieved."""
+
     text: str
     score: int
-    """From 0 to 100, or −100 once the task is lost."""
+    """The score runs from 0 to 100, and is −100 once the task is lost."""
     completed: bool
     crashed: bool
     """The command caused an exception in the simulator, after which that world cannot go on."""
@@ -39,11 +43,12 @@ class Answer:
 
     @property
     def understood(self) -> bool:
+        """Returns whether the simulator could parse the command."""
         return not self.text.startswith(("No known action", "Unknown action"))
 
 
 class Engine:
-    """A JVM, and the handles of the simulator's globals in it."""
+    """Owns a JVM, and the handles of the simulator's globals in it."""
 
     def __init__(self) -> None:
         self.jvm = Jvm()
@@ -58,11 +63,15 @@ class Engine:
         self._generator.setAccessible(True)
 
     def draw_from(self, generator: Any) -> None:
+        """Makes the simulator's global random numbers come from `generator`."""
         self._generator.set(self._random, generator)
 
 
 class World:
-    """One variation, loaded. Only the holder of the engine may use it."""
+    """Holds one loaded variation, with its own copy of the simulator's globals.
+
+    It may be used only while the engine is held: see `SharedEngine.held_by`.
+    """
 
     def __init__(self, engine: Engine, setup: Setup, with_gold_path: bool = False) -> None:
         self.engine, self._generator = engine, engine.new_random()
@@ -84,12 +93,14 @@ class World:
         self.task: str = self._interface.getTaskDescription()
 
     def gold_path(self) -> list[str]:
+        """Returns the commands of the benchmark's solution. The world must have been loaded `with_gold_path`."""
         path = self._interface.getGoldActionSequence()
         commands = [path.get(index) for index in range(path.size())]
         self.engine.jvm.release(path)
         return commands
 
     def step(self, command: str) -> Answer:
+        """Puts this world's globals in place, and plays a command."""
         engine, interface = self.engine, self._interface
         engine.draw_from(self._generator)
         getattr(engine.ids, "count_$eq")(self._ids)
@@ -101,10 +112,11 @@ class World:
         return Answer(text, score, interface.getCompleted(), self._agent.isInErrorState(), self._state())
 
     def free(self) -> None:
+        """Releases the world's objects in the JVM."""
         self.engine.jvm.release(self._generator, self._interface, self._agent, self._parser, self._focus)
 
     def _state(self) -> str:
-        """What the agent can see and has achieved. The clock is left out, or no state would come twice."""
+        """Hashes what the agent can see and has achieved. The clock is left out, or no state would come twice."""
         interface, focus = self._interface, None
         if self._focus.nonEmpty():
             focused = self._focus.head()
@@ -117,7 +129,7 @@ class World:
 
 
 class SharedEngine:
-    """The process's engine, which lives from its first use until its last user has left.
+    """Owns the process's engine, which lives from its first use until its last user has left.
 
     It is held for one call, never for an episode, so episodes that wait for each other cannot deadlock.
     """
@@ -145,6 +157,7 @@ class SharedEngine:
                 raise
 
     def leave(self, user: object, world: World | None) -> None:
+        """Removes a user and frees its world. The last user to leave stops the JVM."""
         with self._lock:
             self._users.discard(user)
             if not self._users:
@@ -162,13 +175,16 @@ _shared = SharedEngine()
 
 
 class Simulator:
-    """One episode after another. A world whose JVM has gone is rebuilt in the next one, from its commands."""
+    """Plays one episode after another on the shared engine.
+
+    It records the episode's commands, so that a world whose JVM has died can be rebuilt in the next one.
+    """
 
     def __init__(self) -> None:
         self._world: World | None = None
 
     def load(self, setup: Setup) -> str:
-        """Gives the task's description."""
+        """Starts an episode in a new world, and returns the task's description."""
         self._setup = setup
         self._commands: list[str] = []
         self._last: Answer | None = None
@@ -195,7 +211,7 @@ class Simulator:
         return replace(self._last, text=UNDONE, crashed=True)
 
     def gold_path(self) -> list[str]:
-        """The benchmark's own solution, worked out in another world."""
+        """Returns the benchmark's own solution, which is worked out in a separate world."""
         with _shared.held_by(self) as engine:
             world = World(engine, self._setup, with_gold_path=True)
             commands = world.gold_path()
@@ -203,6 +219,7 @@ class Simulator:
             return commands
 
     def close(self) -> None:
+        """Frees the current world, and stops the JVM if no other simulator uses it."""
         _shared.leave(self, self._world)
         self._world = None
 

@@ -1,4 +1,4 @@
-"""The episode: an experiment to carry out, and one command a turn."""
+"""Defines the ScienceWorld environment, in which the policy does an experiment with one command a turn."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,9 +20,9 @@ RULES = (
 )
 FULL_SCORE = 100
 GRAIN = 2.0**-48
-"""Multiples of it add up without rounding, so episodes with one score tie exactly."""
+"""Rewards are rounded to multiples of this, which add up exactly, so that episodes with the same score tie."""
 LONGEST_COMMAND = 2000
-"""In characters. The parser's work grows with the text, and other episodes wait for it."""
+"""A command is cut at this many characters. The parser's work grows with the text, and other episodes wait for it."""
 
 Simplification = Literal[
     "easy", "teleportAction", "openDoors", "openContainers", "selfWateringFlowerPots", "noElectricalAction"
@@ -31,18 +31,21 @@ Simplification = Literal[
 
 @dataclass(kw_only=True)
 class ScienceWorld(Environment):
-    """Only a score of 100 is a success. A variation fixes all that is left to chance, so the seed is not used."""
+    """The policy does a science task, and succeeds only with a score of 100.
+
+    A variation fixes everything that is left to chance, so the seed is not used.
+    """
 
     replay_safe: ClassVar[bool] = True
 
     task_types: list[str] = field(default_factory=list)
-    """The types that the splits hold, such as `boil,find-plant`: by default all 30. Tasks keep their numbers."""
+    """Selects the task types in the splits, such as `boil,find-plant`, by default all 30. Tasks keep their numbers."""
     test_set: Literal["dev", "test"] = "test"
-    """The official set that is the test split."""
+    """Chooses the official set that serves as the test split."""
     simplifications: list[Simplification] = field(default_factory=list)
-    """The benchmark's own. `easy` stands alone."""
+    """Turns on the benchmark's own simplifications. `easy` stands for a set of the others, and must be given alone."""
     reward: Literal["success", "score"] = "success"
-    """What an episode earns: 1 for a success, or its last score over 100. A lost task earns 0 either way."""
+    """Chooses what an episode earns: 1 for a success, or its last score over 100. A lost task earns 0 either way."""
 
     def __post_init__(self) -> None:
         for name in self.task_types:
@@ -96,7 +99,10 @@ class ScienceWorld(Environment):
         )
 
     def demonstrate(self, messages: list[Message], seed: int) -> str:
-        """The gold path's first command that has not been played in its order. Past its end, time is left to pass."""
+        """Returns the gold path's first command that has not yet been played in order.
+
+        Past the path's end, it waits.
+        """
         if self._gold_path is None:
             self._gold_path = self._simulator.gold_path()
         played = iter(self._played)

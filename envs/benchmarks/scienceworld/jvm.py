@@ -35,6 +35,7 @@ OPTIONS = (
 
 
 def package_folder() -> Path:
+    """Returns the folder of the `scienceworld` package, or raises `InputError` unless it is installed at `VERSION`."""
     try:
         package = importlib.metadata.distribution("scienceworld")
     except importlib.metadata.PackageNotFoundError:
@@ -45,6 +46,7 @@ def package_folder() -> Path:
 
 
 def find_java() -> str:
+    """Returns the path of `java`, from JAVA_HOME if that is set and otherwise from PATH, or raises `InputError`."""
     home = os.environ.get("JAVA_HOME")
     java = shutil.which("java", path=Path(home, "bin") if home else None)
     if java is None:
@@ -54,7 +56,11 @@ def find_java() -> str:
 
 
 class Jvm:
-    """It listens on loopback, asks for a token, and exits when its input closes, as when this process dies."""
+    """Owns a Java process with a Py4J gateway.
+
+    The process listens on loopback, requires a token, and exits when its input closes, as it does when this process
+    dies.
+    """
 
     def __init__(self) -> None:
         py4j, folder = importlib.import_module("py4j.java_gateway"), package_folder()
@@ -94,14 +100,19 @@ class Jvm:
         self.classes.System.setOut(self.classes.java.io.PrintStream(os.devnull))
 
     def alive(self) -> bool:
+        """Returns whether the Java process is still running."""
         return self._process.poll() is None
 
     def release(self, *objects: Any) -> None:
-        """The JVM keeps each object that it has handed to Python until it is released."""
-        for own in objects:
-            self._gateway._gateway_client.send_command(f"m\nd\n{own._target_id}\ne\n")
+        """Lets the JVM collect these objects.
+
+        It keeps each object that it has handed to Python until it is released.
+        """
+        for handle in objects:
+            self._gateway._gateway_client.send_command(f"m\nd\n{handle._target_id}\ne\n")
 
     def close(self) -> None:
+        """Closes the gateway and kills the Java process."""
         self._gateway.close()
         self._kill()
 

@@ -1,4 +1,4 @@
-"""The benchmark's tasks and official splits, known without starting its engine."""
+"""Lists the benchmark's tasks and official splits, so that they are known without starting its engine."""
 
 from typing import Literal
 
@@ -36,12 +36,12 @@ VARIATIONS = {
     "mendelian-genetics-known-plant": 120,
     "mendelian-genetics-unknown-plant": 480,
 }
-"""How many variations each task type has, in the order of the benchmark's ids, 1-1 to 10-2."""
+"""Gives each task type's number of variations, in the order of the benchmark's ids, 1-1 to 10-2."""
 
 TASKS = [(task_type, variation) for task_type, count in VARIATIONS.items() for variation in range(count)]
 
 
 def part_of(task_type: str, variation: int) -> Part:
-    """Two quarters, one quarter and the rest."""
+    """Returns a variation's official set: the first two quarters are train, the third is dev, and the rest is test."""
     quarter = VARIATIONS[task_type] // 4
     return "train" if variation < 2 * quarter else "dev" if variation < 3 * quarter else "test"

@@ -1,1 +1,1 @@
-"""τ²-bench: customer service with tools and a simulated user, played and scored by its makers' package."""
+"""Adapts τ²-bench, customer service with tools and a simulated user, which the upstream package plays and scores."""

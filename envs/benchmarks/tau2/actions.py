@@ -8,11 +8,11 @@ POWER = "Error: Powers are not supported."
 
 
 def read_action(message: Message, turn: int) -> Action:
-    """A call that is refused has no name, so the package counts it as an error."""
+    """Returns a message's text and tool calls. A refused call has no name, so the package counts it as an error."""
     action = calls.read_action(message, turn)
-    return Action(action.text, [Call(own.id, refusal=POWER) if _is_power(own) else own for own in action.calls])
+    return Action(action.text, [Call(call.id, refusal=POWER) if _is_power(call) else call for call in action.calls])
 
 
 def _is_power(call: Call) -> bool:
-    """The calculator is Python's `eval`, where 9**9**9 would hold the whole process for hours."""
+    """Returns whether a call asks the calculator for a power. It uses `eval`, where 9**9**9 would block for hours."""
     return call.name == "calculate" and "**" in str(call.arguments.get("expression"))

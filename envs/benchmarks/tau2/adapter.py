@@ -1,4 +1,4 @@
-"""τ²-bench as an environment."""
+"""Defines the τ²-bench environment."""
 
 import json
 from collections.abc import Sequence
@@ -21,15 +21,18 @@ class Tau2(Environment):
     """The policy serves a simulated customer by a domain's rules and with its tools. The reward is 1 or 0."""
 
     domain: str = "retail"
-    """`airline`, `retail`, `telecom`, `telecom-workflow` or `mock`."""
+    """Chooses the domain: `airline`, `retail`, `telecom`, `telecom-workflow` or `mock`."""
     data: Path | None = None
-    """The `data` folder of the makers' repository: by default `TAU2_DATA_DIR`, or their checkout's."""
+    """Names the `data` folder of the upstream repository.
+
+    The default is `TAU2_DATA_DIR`, or else the installed checkout's.
+    """
     task_file: str = "tasks.json"
-    """In the domain's folder. Telecom also has `tasks_small.json`."""
+    """Names the file of tasks in the domain's folder. Telecom also has `tasks_small.json`."""
     max_steps: int = 200
-    """Moves of policy, user and tools together. At this the episode is `truncated`, with reward 0."""
+    """Limits the steps of policy, user and tools together. At the limit the episode is `truncated`, with reward 0."""
     max_errors: int = 10
-    """The policy's failed calls and empty replies. At this the episode is `truncated`, with reward 0."""
+    """Limits the policy's failed calls and empty replies. At the limit the episode is `truncated`, with reward 0."""
 
     def __post_init__(self) -> None:
         require(self.domain in DOMAINS, f"Unknown env.domain {self.domain!r}. {suggest(self.domain, DOMAINS)}")

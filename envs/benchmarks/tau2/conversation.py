@@ -1,4 +1,4 @@
-"""One episode in the package's orchestrator, which is stepped from outside and so needs no thread."""
+"""Plays an episode in the package's orchestrator, which is stepped from outside and so needs no thread."""
 
 import json
 import traceback
@@ -17,13 +17,15 @@ from counterturn.envs.toolkit.calls import Action
 
 UNHEARD = "Error: Your reply was empty. Write to the user, or call a tool."
 SILENT_ROUNDS = 32
-"""A user that calls tools this often without a word to the policy is stuck."""
+"""A user that calls tools this many times without a word to the policy is taken to be stuck."""
 
 _schemas: dict[str, str] = {}
-"""By domain, the policy's and the user's tools as JSON. The package is slow to derive them."""
+"""Caches each domain's tool schemas, the policy's and the user's, as JSON. The package is slow to derive them."""
 
 
 class Conversation:
+    """Owns one episode's orchestrator and database, and sends the package's LLM calls to our user and judge."""
+
     def __init__(
         self,
         tau2: SimpleNamespace,
@@ -49,24 +51,26 @@ class Conversation:
 
     @property
     def end(self) -> str | None:
-        """The package's reason, such as `user_stop`, once the conversation is over."""
+        """Returns the package's reason for ending, such as `user_stop`, or None while the conversation goes on."""
         return str(self._run.termination_reason.value) if self._run.done else None
 
     @property
     def errors(self) -> int:
+        """Returns the number of the policy's failed calls and empty replies so far."""
         return int(self._run.num_errors)
 
     def start(self) -> Start:
+        """Plays up to the policy's first turn, and returns its prompt and tools."""
         run = self._run
         run.initialize()
         heard = self._advance()
         if run.done:
             raise HelperError(f"llm.user ended the conversation before the policy's first turn ({self.end}).")
         messages = [*run.agent_state.system_messages, *run.agent_state.messages, *heard]
-        return Start([_plain(own) for own in messages], self._tools)
+        return Start([_plain(message) for message in messages], self._tools)
 
     def act(self, action: Action) -> list[Message]:
-        """What the policy hears back: its calls' results, or else the user's next words."""
+        """Plays the policy's action, and returns its calls' results, or else the user's next message."""
         run = self._run
         if says_nothing(action.text) and not action.calls:  # The package raises at an empty message.
             run.num_errors += 1
@@ -75,13 +79,16 @@ class Conversation:
         with answered_by(lambda _: self._message(action)):
             run.step()
         run._check_termination()
-        heard = [_plain(own) for own in self._advance()]
+        heard = [_plain(reply) for reply in self._advance()]
         for message, call in zip(heard, action.calls, strict=False):
             message["content"] = call.refusal or message["content"]
         return heard
 
     def score(self) -> float:
-        """The product of the task's checks. The judge is asked last, and only where its word decides."""
+        """Returns the product of the task's checks.
+
+        The judge is asked last, and only if its verdict can change the result.
+        """
         self._run.environment = None  # The evaluator builds its own, and each holds a database.
         task = self._task.model_copy(deep=True)
         if self._assertions:
@@ -125,10 +132,12 @@ class Conversation:
         return float(result.reward)
 
     def _user(self, messages: list[Any]) -> Any:
-        return self._message(ask_user(self._helper_llm("user"), [_plain(own) for own in messages], self._user_tools))
+        return self._message(
+            ask_user(self._helper_llm("user"), [_plain(message) for message in messages], self._user_tools)
+        )
 
     def _judge(self, messages: list[Any]) -> Any:
-        verdicts = ask_judge(self._helper_llm("judge"), [_plain(own) for own in messages], self._assertions)
+        verdicts = ask_judge(self._helper_llm("judge"), [_plain(message) for message in messages], self._assertions)
         return self._message(Action(verdicts, []))
 
     def _message(self, action: Action) -> Any:
@@ -137,7 +146,7 @@ class Conversation:
 
 
 def _plain(message: Any) -> Message:
-    """One of the package's messages in OpenAI's shape."""
+    """Converts one of the package's messages to OpenAI's format."""
     plain: Message = {"role": message.role, "content": message.content or ""}
     if message.role == "tool":
         plain["tool_call_id"] = message.id

@@ -7,7 +7,7 @@ from counterturn.envs.toolkit.calls import Action
 from counterturn.envs.toolkit.candidates import unseen_numbers
 
 MOST_UNSEEN_NUMBERS = 30
-"""How many numbers of its own a policy may say in an episode. That leaves room for sums and numbered lists."""
+"""A policy may say at most this many numbers that it was never shown. That leaves room for sums and numbered lists."""
 
 
 class Effort:

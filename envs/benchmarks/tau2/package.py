@@ -1,4 +1,4 @@
-"""Finds and imports the makers' package, with a function of ours in place of its LLM client.
+"""Finds and imports the upstream package, with a function of ours in place of its LLM client.
 
 The client, litellm, is never imported. It is most of the package's start time and memory, and what reaches outside.
 """
@@ -36,7 +36,7 @@ NAMES = {
 }
 
 Generate = Callable[[list[Any]], Any]
-"""From the package's messages to its `AssistantMessage`."""
+"""Maps the package's messages to its `AssistantMessage`."""
 
 _generate: ContextVar[Generate] = ContextVar("generate")
 _lock = threading.Lock()
@@ -44,7 +44,7 @@ _loaded: dict[Path, SimpleNamespace] = {}
 
 
 def source() -> Path:
-    """The package's folder, without importing it."""
+    """Returns the package's folder without importing it, or raises `InputError` if it is not installed."""
     spec = importlib.util.find_spec("tau2")
     folder = Path(spec.origin).parent if spec and spec.origin else None
     if folder is None or not (folder / "orchestrator" / "modes.py").exists():
@@ -53,12 +53,15 @@ def source() -> Path:
 
 
 def default_data() -> Path:
-    """Where the package itself would look."""
+    """Returns the data folder that the package itself would use."""
     return Path(os.environ.get("TAU2_DATA_DIR") or source().parents[1] / "data")
 
 
 def load(data: Path) -> SimpleNamespace:
-    """The package's `NAMES`. It fixes its data folder as it is imported, so a process can have only one."""
+    """Imports the package, and returns its members that `NAMES` lists.
+
+    The package fixes its data folder at import, so a process can have only one. Another `data` raises `InputError`.
+    """
     with _lock:
         if not _loaded:
             _loaded[data] = _import(data)
@@ -70,7 +73,10 @@ def load(data: Path) -> SimpleNamespace:
 
 @contextmanager
 def answered_by(generate: Generate) -> Iterator[None]:
-    """Takes the LLM calls that the package makes in this block, on this thread. Outside one, a call raises."""
+    """Sends the LLM calls that the package makes in this block, on this thread, to `generate`.
+
+    Outside one, a call raises.
+    """
     token = _generate.set(generate)
     try:
         yield
@@ -107,7 +113,10 @@ def _data_folder(data: Path) -> Iterator[None]:
 
 @contextmanager
 def _without_pandas() -> Iterator[None]:
-    """Only the package's tables of results need it. A process with numpy has other users, who might."""
+    """Replaces pandas with a stub during the import, since only the package's tables of results need it.
+
+    If numpy is already loaded, other code in the process might need pandas, and nothing is replaced.
+    """
     if "numpy" in sys.modules:
         yield
         return

@@ -10,12 +10,12 @@ from counterturn.envs.core.replies import Fields, field, read_json
 from counterturn.envs.toolkit.calls import Action
 
 TEMPERATURE = 0
-"""The makers', for user and judge. A role's own `temperature` replaces it."""
+"""The benchmark runs its user and judge at this temperature. A role's own `temperature` replaces it."""
 MET = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def ask_user(user: HelperLLM, messages: list[Message], tools: list[dict[str, Any]]) -> Action:
-    """Its reasoning, which would give its instructions away, is left out."""
+    """Returns the simulated user's next text or tool calls. Its reasoning, which reveals its instructions, is cut."""
     request = {"messages": messages, "temperature": TEMPERATURE}
     request |= {"tools": tools, "tool_choice": "auto"} if tools else {}
 
@@ -30,19 +30,24 @@ def ask_user(user: HelperLLM, messages: list[Message], tools: list[dict[str, Any
 
 
 def ask_judge(judge: HelperLLM, messages: list[Message], assertions: int) -> str:
-    """The bare JSON of a verdict on each assertion. The package would take a reply with none for a pass."""
-    graded = "\n".join(own["content"] for own in messages if own["role"] != "system")
+    """Returns the judge's verdict on each assertion, as bare JSON.
+
+    Only a reply with all the verdicts is accepted, since the package would take one with none for a pass.
+    """
+    graded = "\n".join(message["content"] for message in messages if message["role"] != "system")
 
     def shape(fields: Fields) -> list[bool]:
         results = field(fields, "results")
         words = (
-            [field(own, "metExpectation") for own in results if isinstance(own, dict)] if type(results) is list else []
+            [field(result, "metExpectation") for result in results if isinstance(result, dict)]
+            if type(results) is list
+            else []
         )
-        if len(words) != assertions or not all(str(own).lower() in MET for own in words):
+        if len(words) != assertions or not all(str(word).lower() in MET for word in words):
             raise ValueError(
                 f'its JSON must hold {assertions} "results", each with a "metExpectation" of true or false'
             )
-        return [MET[str(own).lower()] for own in words]
+        return [MET[str(word).lower()] for word in words]
 
     verdicts = judge.ask(messages, lambda reply: read_json(reply, shape, graded), temperature=TEMPERATURE)
     return json.dumps(

@@ -1,4 +1,4 @@
-"""A domain's tasks and their splits, from the makers' data folder."""
+"""Reads a domain's tasks and their splits from the upstream data folder."""
 
 import json
 from dataclasses import dataclass
@@ -13,22 +13,28 @@ from counterturn.envs.data.files import read_json
 
 @dataclass(frozen=True)
 class Tasks:
+    """Holds a domain's tasks, and the task numbers of each split."""
+
     records: list[str]
-    """As JSON text, which is small and which no episode can change."""
+    """Each task is kept as JSON text, which is small and which no episode can change."""
     splits: dict[str, list[int]]
     judged: bool
-    """Whether any task's reward needs the judge."""
+    """It is true if any task's reward needs the judge."""
 
 
 def assertions(task: dict[str, Any]) -> list[str]:
-    """The natural-language assertions that count. Many tasks list some that do not."""
+    """Returns the natural-language assertions that count towards the reward. Many tasks list some that do not."""
     criteria = task.get("evaluation_criteria") or {}
     return list(criteria.get("nl_assertions") or []) if "NL_ASSERTION" in (criteria.get("reward_basis") or []) else []
 
 
 @shared
 def read_tasks(path: Path) -> Tasks:
-    """Those of the makers' `base` set, where the file has one: telecom's also holds thousands that are in no split."""
+    """Reads a task file with its official splits, or holds out a fifth of the tasks if it has none.
+
+    If the split file has a `base` set, only tasks in `base`, `train` or `test` are kept: telecom's file also holds
+    thousands that are in no split.
+    """
     tasks = read_json(path)
     require(
         isinstance(tasks, list) and tasks and all(isinstance(task, dict) and "id" in task for task in tasks),
@@ -41,12 +47,14 @@ def read_tasks(path: Path) -> Tasks:
         f"{split_file} must hold a JSON object of lists of task ids.",
     )
     if "base" in named:
-        kept = [own for split in ("base", "train", "test") for own in named.get(split, [])]
+        kept = [task_id for split in ("base", "train", "test") for task_id in named.get(split, [])]
         tasks = [task for task in tasks if task["id"] in kept]
     ids = [task["id"] for task in tasks]
     if "train" not in named and "test" not in named:
         # By rank and not by share, since ten tasks could otherwise leave the test split empty.
-        ranked, held = sorted(ids, key=lambda own: derive_seed("holdout", own)), -(-len(ids) // 5)
+        ranked, held = sorted(ids, key=lambda task_id: derive_seed("holdout", task_id)), -(-len(ids) // 5)
         named = {"test": ranked[:held], "train": ranked[held:]}
-    splits = {split: [i for i, own in enumerate(ids) if own in named.get(split, [])] for split in ("train", "test")}
+    splits = {
+        split: [i for i, task_id in enumerate(ids) if task_id in named.get(split, [])] for split in ("train", "test")
+    }
     return Tasks([json.dumps(task) for task in tasks], splits, judged=any(map(assertions, tasks)))

@@ -1,4 +1,4 @@
-"""The episode: a request, calls of its functions within a budget, and a final answer."""
+"""Defines the ToolBench environment: a request, function calls within a budget, and a final answer."""
 
 import json
 from collections.abc import Sequence
@@ -20,35 +20,50 @@ from counterturn.envs.data.splits import split_by_content
 from counterturn.envs.toolkit.calls import Call, read_action
 
 LONGEST_ARGUMENTS = 4000
-"""Characters. A server refuses a long request, and the policy could fail its episode with one."""
+"""Arguments may have this many characters.
+
+A server refuses long requests, which would let the policy fail an episode.
+"""
 
 
 @dataclass(kw_only=True)
 class ToolBench(Environment):
-    """Only a call of Finish earns anything. The episode's seed is not used."""
+    """The policy calls APIs to meet a request. Only its call of Finish earns a reward. The seed is not used."""
 
     reports_evidence: ClassVar[bool] = True
 
     data: Path | None = None
-    """Answer files, or with `url` query files: one, or a folder. Without any, tasks are generated."""
+    """Names a file or folder of answer files, or of query files if `env.url` is set.
+
+    Without it, tasks are generated.
+    """
     max_tasks: int | None = None
-    """Reads only the first so many."""
+    """Only this many tasks are read, from the start of the data."""
     holdout: float = 0.1
-    """The share of requests in the test split, by a hash of their text. The splits share functions."""
+    """Sets the share of requests in the test split, by a hash of their text. Both splits use the same functions."""
     reward: Literal["facts", "judge"] | None = None
-    """By default facts, and with `url` the judge."""
+    """Chooses the reward: F1 against the recorded answer's values, or the verdict of `llm.judge`.
+
+    The default is `facts`, or `judge` if `env.url` is set.
+    """
     max_calls: int = 12
-    """The budget. A turn with no call uses one too, and `Finish` none. A call past it truncates the episode."""
+    """Limits the function calls.
+
+    A turn with no call uses one too, and `Finish` none. A call past the limit truncates the episode.
+    """
     functions: Literal["template", "prompt"] = "template"
-    """Who lists the functions. Choose prompt for a chat template that takes no tools."""
+    """Chooses whether the chat template or the system prompt lists the functions.
+
+    Use `prompt` if the template takes no tools.
+    """
     url: str = ""
-    """The whole address of a server that makes the calls, in place of recordings."""
+    """Gives the full URL of a server that makes the calls, in place of recordings."""
     key: str = ""
-    """The name of the environment variable that holds the server's key, on every node."""
+    """Names the environment variable that holds the server's key. It must be set on every node."""
     timeout: float = 15
-    """Seconds for one reply of the server."""
+    """Limits the wait for one reply of the server, in seconds."""
     max_characters: int = 1024
-    """What is shown of one reply of the server."""
+    """A reply of the server is cut at this many characters."""
 
     def __post_init__(self) -> None:
         for name in ("max_tasks", "max_calls", "timeout", "max_characters"):
@@ -69,7 +84,7 @@ class ToolBench(Environment):
 
     def tasks(self, split: Split) -> Sequence[int]:
         queries = [task.query for task in self._tasks]
-        return split_by_content(queries, split, self.holdout, [self._collection.splits[own] for own in queries])
+        return split_by_content(queries, split, self.holdout, [self._collection.splits[query] for query in queries])
 
     def helper_roles(self) -> Sequence[str]:
         return ("judge",) if self._judged else ()
@@ -78,7 +93,7 @@ class ToolBench(Environment):
         self._task, self._turns, self._used = self._tasks[task], 0, 0
         self._obtained: dict[str, str] = {}
         recorded = self._task.recorded
-        self._support = {own.id: own for own in self._task.solution if recorded[own.id].is_evidence}
+        self._support = {request.id: request for request in self._task.solution if recorded[request.id].is_evidence}
         return prompts.start(self._task, self.max_calls, in_prompt=self.functions == "prompt")
 
     def step(self, action: Message) -> Step:
@@ -112,7 +127,11 @@ class ToolBench(Environment):
             Response(error=refusal) if refusal else self._respond(request)
             for request, refusal in zip(requests, refusals, strict=True)
         ]
-        found = {request.id: own.text for request, own in zip(requests, responses, strict=True) if own.is_evidence}
+        found = {
+            request.id: response.text
+            for request, response in zip(requests, responses, strict=True)
+            if response.is_evidence
+        }
         self._obtained |= found
         info["evidence"] = list(found)
         endings = [""] * (len(calls) - 1) + [ending]
@@ -133,6 +152,7 @@ class ToolBench(Environment):
         return Step(observation, info=info, metrics=metrics)
 
     def _refusal(self, call: Call) -> str:
+        """Returns the error to show in place of making the call, or "" if the call may be made."""
         if call.refusal:
             return call.refusal.removeprefix("Error: ")
         if call.name not in self._task.functions:
@@ -147,10 +167,10 @@ class ToolBench(Environment):
         return self._task.recorded.get(request.id) or self._collection.responses.get(request.id, prompts.UNRECORDED)
 
     def _unrelated(self, request: Request) -> str:
-        """A response that was recorded for another task, or nothing."""
+        """Returns a response that was recorded for another task, as counterfactual evidence, or "" if there is none."""
         ids, first = self._collection.ids, derive_seed(request.id)
         others = (ids[(first + offset) % len(ids)] for offset in range(len(ids)))
-        other = next((own for own in others if own not in self._task.recorded and own != request.id), "")
+        other = next((key for key in others if key not in self._task.recorded and key != request.id), "")
         return other and self._collection.responses[other].shown()
 
     def _finish(self, answer: str, info: dict[str, Any]) -> Step:

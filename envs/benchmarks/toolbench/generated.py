@@ -1,4 +1,4 @@
-"""A depot's three functions, and requests that need two or three of them in turn."""
+"""Generates requests about a depot, each of which needs two or three of its three functions in turn."""
 
 import json
 import random
@@ -9,7 +9,7 @@ from typing import Any
 from counterturn.envs.benchmarks.toolbench.tasks import Request, Response, Task, schema
 
 ORDERS = 80
-TOWNS = ["".join(own) for own in product(("Ash", "Elm", "Fern", "Oak", "Reed"), ("by", "ford", "mere", "wick"))]
+TOWNS = ["".join(parts) for parts in product(("Ash", "Elm", "Fern", "Oak", "Reed"), ("by", "ford", "mere", "wick"))]
 DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday")
 FUNCTIONS = {
     name: schema(name, description, {key: {"type": "string"}}, [key])
@@ -23,10 +23,11 @@ QUESTIONS = (
     ("In which town is the parcel of order {order}?", 2, "It is in {town}."),
     ("On which day does the van with order {order} arrive?", 3, "It arrives on {day}."),
 )
-"""Each with the calls that it takes, and its answer."""
+"""Each entry is a question, the number of calls that it takes, and its answer."""
 
 
 def generate() -> Iterator[Task]:
+    """Yields the generated tasks with their recordings, which are the same on every call."""
     draw = random.Random(0)
     numbers = [draw.sample(range(100, 1000), ORDERS) for _ in FUNCTIONS]
     for index, (first, second, third) in enumerate(zip(*numbers, strict=True)):

@@ -16,6 +16,7 @@ VERDICTS = {"pass": True, "fail": False, "passed": True, "failed": False}
 
 
 def passes(judge: HelperLLM, query: str, responses: dict[str, str], answer: str) -> bool:
+    """Returns whether the judge passes the answer, given the request and the responses that the policy obtained."""
     work = json.dumps({"request": query, "responses": responses, "answer": answer}, ensure_ascii=False)
     messages = [{"role": "system", "content": RULES}, {"role": "user", "content": work}]
     graded = "\n".join([*responses, *responses.values(), answer])  # A response may repeat the policy's arguments.

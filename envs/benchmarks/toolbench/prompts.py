@@ -1,4 +1,4 @@
-"""What the policy is told, and the function by which it ends an episode."""
+"""Holds the policy's prompts, and the Finish function with which it ends an episode."""
 
 import json
 
@@ -30,15 +30,19 @@ NEUTRAL = "I will look this up."
 
 
 def start(task: Task, calls: int, *, in_prompt: bool) -> Start:
+    """Returns the first prompt.
+
+    With `in_prompt`, the system message lists the functions in place of the chat template.
+    """
     functions, rules = [*task.functions.values(), FINISH_SCHEMA], RULES.format(calls=calls)
     if in_prompt:
-        rules = "\n".join([rules, LISTING, *(json.dumps(own, ensure_ascii=False) for own in functions)])
+        rules = "\n".join([rules, LISTING, *(json.dumps(function, ensure_ascii=False) for function in functions)])
     messages = [{"role": "system", "content": rules}, {"role": "user", "content": task.query}]
-    return Start(messages, [] if in_prompt else [{"type": "function", "function": own} for own in functions])
+    return Start(messages, [] if in_prompt else [{"type": "function", "function": function} for function in functions])
 
 
 def final_answer(call: Call) -> str | None:
-    """Empty for giving up, and None for anything but a proper call of Finish."""
+    """Returns the answer in a call of Finish, "" if it gives up, or None for anything but a valid call of Finish."""
     if call.name != FINISH:
         return None
     kind, answer = call.arguments.get("return_type", ANSWER), call.arguments.get("final_answer")
@@ -46,4 +50,5 @@ def final_answer(call: Call) -> str | None:
 
 
 def finish(answer: str) -> Request:
+    """Returns the call of Finish that gives this answer, or that gives up if it is empty."""
     return Request(FINISH, {"return_type": ANSWER, "final_answer": answer} if answer else {"return_type": GIVE_UP})

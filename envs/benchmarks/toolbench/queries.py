@@ -11,16 +11,17 @@ LONGEST_NAME, LONGEST_DESCRIPTION = 64, 256
 
 
 def query_task(entry: dict[str, Any]) -> Task:
+    """Returns the task of a query file's entry, with each function's schema and its route on the server."""
     functions: dict[str, dict[str, Any]] = {}
     routes: dict[str, dict[str, str]] = {}
     for api in entry["api_list"]:
         tool, endpoint = _identifier(api["tool_name"]), _unreserved(api["api_name"])
         name = f"{endpoint}_for_{tool}"[-LONGEST_NAME:]
         required, optional = api["required_parameters"], api["optional_parameters"]
-        properties = {_unreserved(own["name"]): _parameter(own) for own in (*required, *optional)}
+        properties = {_unreserved(parameter["name"]): _parameter(parameter) for parameter in (*required, *optional)}
         description = _brief(api["api_description"])
         functions.setdefault(
-            name, schema(name, description, properties, [_unreserved(own["name"]) for own in required])
+            name, schema(name, description, properties, [_unreserved(parameter["name"]) for parameter in required])
         )
         routes.setdefault(name, {"category": api["category_name"], "tool_name": tool, "api_name": endpoint})
     return Task(entry["query"].strip(), functions, routes=routes)

@@ -11,14 +11,17 @@ from counterturn.envs.core.speech import storable
 
 STRING = r'((?:[^"\\]|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])*)'
 ENVELOPE = re.compile(rf'\{{"error": "{STRING}", "response": "{STRING}')
-"""The start of a response that was cut at 1,024 characters, and so is no longer JSON."""
+"""Matches the start of a response that was cut at 1,024 characters, and so is no longer valid JSON."""
 REFUSED_FOR_LOAD = ("Too many requests error...", "Rate limit per minute error...")
-"""What the server says when it is busy, which tells nothing of the call."""
+"""The server gives these errors when it is busy. They say nothing about the call itself."""
 
 
 def recorded_task(record: dict[str, Any]) -> Task:
+    """Returns an answer file's task, with the responses in its tree and the calls that led to its first answer."""
     generation = record["answer_generation"]
-    functions = {own["name"]: _function(own) for own in generation["function"] if own["name"] != FINISH}
+    functions = {
+        function["name"]: _function(function) for function in generation["function"] if function["name"] != FINISH
+    }
     recorded: dict[str, Response] = {}
     solution: list[Request] = []
     answer = ""
@@ -28,13 +31,13 @@ def recorded_task(record: dict[str, Any]) -> Task:
             if response.error not in REFUSED_FOR_LOAD and not recorded.get(request.id, Response()).is_evidence:
                 recorded[request.id] = response
         elif request.name == FINISH and request.arguments.get("return_type") == "give_answer" and not answer:
-            solution = [own for own in before if own.id in recorded]
+            solution = [earlier for earlier in before if earlier.id in recorded]
             answer = str(request.arguments.get("final_answer", ""))
     return Task(generation["query"].strip(), functions, recorded, solution, answer)
 
 
 def read_response(reply: dict[str, Any]) -> Response:
-    """From the object that a server sends and a recording keeps."""
+    """Converts the JSON object that a server sends, and that a recording keeps, to a `Response`."""
     body = reply["response"]
     text = body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)
     return Response(storable(text), storable(str(reply["error"] or "")))
@@ -46,7 +49,10 @@ def _function(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _paths(node: dict[str, Any], before: tuple[Request, ...]) -> Iterator[tuple[tuple[Request, ...], str]]:
-    """The calls from the root to each call, with its observation. A call's arguments are its node's child."""
+    """Yields the path of calls from the root to each call, with its observation.
+
+    A call's arguments are its node's child.
+    """
     for child in node["children"]:
         path = before
         if node["node_type"] == "Action" and (arguments := _arguments(child["description"])) is not None:
@@ -56,7 +62,7 @@ def _paths(node: dict[str, Any], before: tuple[Request, ...]) -> Iterator[tuple[
 
 
 def _arguments(text: str) -> dict[str, Any] | None:
-    """None where the recorded model wrote no JSON object."""
+    """Parses a call's arguments, or returns None if the recorded model wrote no JSON object."""
     with suppress(ValueError):
         arguments = json.loads(text or "{}", strict=False)
         return arguments if isinstance(arguments, dict) else None
@@ -67,6 +73,6 @@ def _response(observation: str) -> Response:
     with suppress(ValueError, LookupError, TypeError):
         return read_response(json.loads(observation))
     if match := ENVELOPE.match(observation.removesuffix("...")):
-        error, text = (json.loads(f'"{own}"', strict=False) for own in match.groups())
+        error, text = (json.loads(f'"{group}"', strict=False) for group in match.groups())
         return read_response({"error": error, "response": f"{text}..."})
     return Response(storable(observation))

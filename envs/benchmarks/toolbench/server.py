@@ -17,22 +17,25 @@ from counterturn.envs.toolkit.credentials import require_plain_url, require_vari
 TRIES, LONGEST_WAIT = 3, 60
 MOST_BYTES = 2**20
 TOO_LARGE = Response(error="The response is too large.")
-"""Shown to the policy, whose arguments may be the cause."""
+"""This is shown to the policy, whose arguments may be the cause."""
 OVERLOAD = "Too many requests"
 """ToolBench's server reports a rate limit for any response with these words, even one that repeats an argument."""
 
 NO_API = {"tool_name": "no_such_tool", "api_name": "no_such_api", "tool_input": "{}"}
-"""A call that changes nothing, and that a working server answers with an error message."""
+"""This call probes the server. It changes nothing, and a working server answers it with an error message."""
 
 
 def could_be_code(arguments: dict[str, Any]) -> bool:
-    """ToolBench's server pastes each name, and each text between double quotes, into a call that it runs as Python."""
-    texts = "".join(own for own in arguments.values() if isinstance(own, str))
+    """Returns whether arguments could inject code into the server.
+
+    ToolBench's server pastes each name, and each string between double quotes, into a call that it runs as Python.
+    """
+    texts = "".join(value for value in arguments.values() if isinstance(value, str))
     return '"' in texts or "\\" in texts or not all(name.isidentifier() for name in arguments)
 
 
 class Refused(Exception):
-    """The server did not take the call, so it may be sent again. Any other may have had its effect."""
+    """Signals that the server did not accept the call, so it is safe to send again."""
 
     def __init__(self, cause: str, retry_after: str = "") -> None:
         super().__init__(cause)
@@ -40,7 +43,10 @@ class Refused(Exception):
 
 
 class CallFailed(RunError):
-    """The server took a call and gave no usable reply. The call may have had its effect, so it is not sent again."""
+    """Signals that the server accepted a call and gave no usable reply.
+
+    It may have had its effect, so it is not retried.
+    """
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"The server at env.url failed: {cause}.")
@@ -49,9 +55,11 @@ class CallFailed(RunError):
 
 @dataclass(frozen=True)
 class Server:
+    """Calls APIs through a ToolBench server. Each reply has a time-out of `seconds`, and is cut at `characters`."""
+
     url: str
     key: str
-    """The name of an environment variable, or nothing."""
+    """Names the environment variable that holds the key. It is empty for a server without one."""
     seconds: float
     characters: int
 
@@ -71,8 +79,8 @@ class Server:
         with waiting():
             response = asyncio.run(self._answer(body))
         # An error may quote the request.
-        texts = (own.replace(secret, "[key]") if secret else own for own in response)
-        return Response(*(own if len(own) <= self.characters else f"{own[: self.characters]}..." for own in texts))
+        texts = (text.replace(secret, "[key]") if secret else text for text in response)
+        return Response(*(text if len(text) <= self.characters else f"{text[: self.characters]}..." for text in texts))
 
     def _secret(self) -> str:
         return os.environ.get(self.key, "").strip() if self.key else ""
@@ -86,6 +94,7 @@ class Server:
             return Response(error=f"The API failed: {failure.cause}.")
 
     async def _persist(self, body: dict[str, str]) -> Response:
+        """Sends a call, and retries it while the server refuses it. Any other failure raises `CallFailed`."""
         for attempt in range(1, TRIES + 1):
             try:
                 return await self._post(body)

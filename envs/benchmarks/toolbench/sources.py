@@ -23,23 +23,30 @@ UNTESTED = ("", "train")
 
 @dataclass(frozen=True)
 class Collection:
+    """Holds a data set's tasks, and the responses recorded for all of them."""
+
     tasks: list[Task]
     responses: dict[str, Response]
-    """Those of all the recordings that hold evidence. Tasks share functions, so one's recording answers another."""
+    """Maps a request's id to its response, if that is evidence.
+
+    Tasks share functions, so one's recording answers another.
+    """
     splits: dict[str, str]
-    """The split in which the data set has each query, if it has splits."""
+    """Maps each query to its split in the data set, if that has splits."""
 
     @functools.cached_property
     def with_facts(self) -> list[Task]:
+        """Returns the tasks that the `facts` reward can score."""
         return [task for task in self.tasks if facts_of(task)]
 
     @functools.cached_property
     def ids(self) -> list[str]:
+        """Returns the ids of the recorded requests, in a fixed order."""
         return list(self.responses)
 
     @functools.cached_property
     def by_function(self) -> dict[str, set[str]]:
-        """The texts of the responses."""
+        """Returns the texts of the recorded responses, by function name."""
         texts: dict[str, set[str]] = {}
         for key, response in self.responses.items():
             texts.setdefault(key.rpartition(":")[0], set()).add(response.text)
@@ -48,15 +55,20 @@ class Collection:
 
 @shared
 def open_collection(data: Path | None, most: int | None, *, served: bool) -> Collection:
-    """A server's tasks are those of query files. Without one, they are those of answer files."""
+    """Reads up to `most` tasks, from query files if `served` and otherwise from answer files.
+
+    Without `data`, it generates them.
+    """
     found = _read_all(data, most, served) if data else ((task, "") for task in generate())
     labelled = list(islice(found, most))
     require(tasks := [task for task, _ in labelled], f"{data} holds no tasks.")
     tested = _test_queries(data) if data else set()
     # A query that is in several splits counts as held out, so `train` is given first.
-    splits = {task.query: split or "train" for task, split in sorted(labelled, key=lambda own: own[1] not in UNTESTED)}
+    splits = {
+        task.query: split or "train" for task, split in sorted(labelled, key=lambda pair: pair[1] not in UNTESTED)
+    }
     splits |= {query: "test" for query in splits if " ".join(query.split()) in tested}
-    responses = {key: own for task in reversed(tasks) for key, own in task.recorded.items() if own.is_evidence}
+    responses = {key: reply for task in reversed(tasks) for key, reply in task.recorded.items() if reply.is_evidence}
     return Collection(tasks, responses, splits)
 
 

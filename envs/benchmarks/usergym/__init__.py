@@ -1,1 +1,1 @@
-"""The eight gyms of UserRL, played through their makers' packages."""
+"""Adapts the eight gyms of UserRL, which are played through the upstream packages."""

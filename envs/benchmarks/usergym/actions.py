@@ -1,4 +1,4 @@
-"""Reads the policy's action, written as `[verb] text` or as a call of the makers' tool."""
+"""Reads the policy's action, written as `[verb] text` or as a call of UserRL's tool."""
 
 import json
 import re
@@ -16,11 +16,14 @@ ONE_CALL = "Only the first call of a turn is played."
 
 
 class Move(NamedTuple):
+    """Holds one parsed action: its verb, such as `search` or `answer`, and its text."""
+
     verb: str
     text: str
 
 
 def tool_schema(verbs: Sequence[str]) -> dict[str, Any]:
+    """Returns the schema of UserRL's one tool, whose choices are `verbs` and `finish`."""
     properties = {
         "choice": {"type": "string", "enum": [*verbs, "finish"], "description": "The kind of move."},
         "content": {"type": "string", "description": "The text of the move."},
@@ -30,7 +33,10 @@ def tool_schema(verbs: Sequence[str]) -> dict[str, Any]:
 
 
 def read_move(action: Message) -> Move | None:
-    """The first move. A tag that begins a line goes before one that a sentence mentions."""
+    """Returns the action's first move, or None.
+
+    A tag that begins a line takes precedence over one within a sentence.
+    """
     if action.get("tool_calls"):
         return _called(action["tool_calls"][0]["function"])
     text = spoken(action.get("content"))
@@ -41,7 +47,7 @@ def read_move(action: Message) -> Move | None:
 
 
 def answered(action: Message, feedback: str) -> list[Message]:
-    """The observation: a result for each tool call, or else the user's message."""
+    """Returns the feedback as an observation: a result for each tool call, or else a user message."""
     results = [
         {"role": "tool", "tool_call_id": call.get("id", ""), "content": ONE_CALL if index else encodable(feedback)}
         for index, call in enumerate(action.get("tool_calls") or ())
@@ -50,7 +56,7 @@ def answered(action: Message, feedback: str) -> list[Message]:
 
 
 def encodable(text: str) -> str:
-    """JSON can spell half a surrogate pair, which could be neither sent nor stored."""
+    """Replaces lone surrogates, which JSON can spell but which could be neither sent nor stored."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 

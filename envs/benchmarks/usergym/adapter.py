@@ -1,4 +1,4 @@
-"""The environment: it picks the gym, screens the policy's actions, and passes on nothing but the gym's feedback."""
+"""Defines the UserGym environment, which validates the policy's actions and shows it only the gym's feedback."""
 
 import math
 from collections.abc import Sequence
@@ -27,28 +27,31 @@ GAMES: dict[str, type[Game]] = {
 
 @dataclass(kw_only=True)
 class UserGym(Environment):
-    """One of the gyms of UserRL. Task N is entry N of its data."""
+    """The policy plays one of the gyms of UserRL. Task N is entry N of the gym's data."""
 
     gym: str = "function"
-    """`function`, `telepathy`, `turtle`, `intention`, `persuade`, `travel`, `search` or `tau`."""
+    """Chooses the gym: `function`, `telepathy`, `turtle`, `intention`, `persuade`, `travel`, `search` or `tau`."""
     data: Path | None = None
-    """A JSON or JSON Lines file of tasks, or a folder with a train and a test file, in place of the gym's own."""
+    """Names a JSON or JSON Lines file of tasks, or a folder with a train and a test file, in place of the gym's own."""
     holdout: float | None = None
-    """The share of tasks in the test split. Without it, the package's tasks have the makers' splits, and others 0.1."""
+    """Sets the share of tasks in the test split.
+
+    By default the gym's own tasks keep UserRL's splits, and others use 0.1.
+    """
     max_steps: int = 16
-    """Turns in an episode."""
+    """Limits the turns in an episode."""
     max_characters: int = 8000
     """A longer move is refused, so that the policy cannot overflow the helper LLM with one."""
     tool_calls: bool = False
-    """Offers the makers' tool, and asks for moves as calls of it."""
+    """If true, the policy is offered UserRL's tool, and is asked to make its moves as calls of it."""
     settings: dict[str, float] = field(default_factory=dict)
-    """Fields of the gym's own configuration, as in `env.settings.success_threshold=1`."""
+    """Sets fields of the gym's own configuration, as in `env.settings.success_threshold=1`."""
     documents: Path | None = None
-    """What the Search gym searches: JSON Lines with `title` and `text`."""
+    """Names the file that the Search gym searches: JSON Lines with `title` and `text`."""
     search_url: str = ""
-    """A service that the Search gym searches, in place of `env.documents`."""
+    """Gives the URL of a service that the Search gym searches, in place of `env.documents`."""
     search_key: str = ""
-    """The name of the environment variable that holds the search service's key."""
+    """Names the environment variable that holds the search service's key."""
 
     def __post_init__(self) -> None:
         require(self.gym in GAMES, f"There is no gym {self.gym!r}. {suggest(self.gym, GAMES)}")
@@ -101,6 +104,7 @@ class UserGym(Environment):
         )
 
     def _refusal(self, move: Move | None) -> str:
+        """Returns the feedback for a move that is not passed to the gym, or "" for a valid move."""
         if move is None or move.verb not in self._kind.moves:
             verbs = [*self._kind.moves, "finish"]
             if self.tool_calls:

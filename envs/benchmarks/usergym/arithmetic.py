@@ -1,4 +1,4 @@
-"""The calculator of the Tau gym. Its makers' hands the policy's text to `eval`, where 9**9**9 holds the process."""
+"""Replaces the Tau gym's calculator, which passes the policy's text to `eval`, where 9**9**9 blocks the process."""
 
 import ast
 import operator
@@ -18,7 +18,7 @@ OPERATORS: dict[type, Callable[..., float]] = {
 
 
 def calculate(data: Any, expression: str) -> str:
-    """In floats, so that each operation takes the same short time."""
+    """Evaluates an expression in floats, so that each operation is quick. The unused `data` is tau-bench's database."""
     if not set(expression) <= set("0123456789+-*/(). "):
         return "Error: only numbers, brackets and + - * / may be used."
     try:

@@ -1,4 +1,4 @@
-"""Takes the place of a gym's OpenAI client, so that the gym sees a reply of the shape it expects, or none."""
+"""Replaces a gym's OpenAI client, so that the gym gets either a reply of the shape that it expects or none at all."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ class Escape(BaseException):
 
 @contextmanager
 def escaping() -> Iterator[None]:
-    """Around our code that a gym calls."""
+    """Wraps any exception in the block in `Escape`. Use it around our code that a gym calls."""
     try:
         yield
     except Exception as fault:
@@ -28,15 +28,19 @@ def escaping() -> Iterator[None]:
 
 
 class Address(str):
-    """An episode's gateway URL. A gym hands it to `client`, which so needs no state of its own."""
+    """Carries an episode's helper LLM through a gym's configuration, as the gateway's URL.
+
+    The gym passes it to `client` as `base_url`, so the client needs no state of its own.
+    """
 
     llm: HelperLLM
     expected: list[Shape]
     graded: str
-    """All that the policy has said in the episode, which a reply may quote."""
+    """Holds everything that the policy has said in the episode, which a reply may quote."""
 
     @classmethod
     def of(cls, llm: HelperLLM) -> "Address":
+        """Returns a new address for an episode's helper LLM."""
         address = cls(llm.base_url(json_replies=True))
         address.llm, address.expected, address.graded = llm, [], ""
         return address
@@ -47,6 +51,7 @@ class Address(str):
         self.graded += f"\n{move}"
 
     def create(self, *, messages: list[Message], temperature: float, **_: Any) -> SimpleNamespace:
+        """Stands in for OpenAI's `chat.completions.create`, and returns a reply in the next expected shape."""
         with escaping():
             read = functools.partial(restated, shape=self.expected.pop(0), graded=self.graded)
             text = self.llm.ask(messages, read, temperature=temperature)
@@ -54,4 +59,5 @@ class Address(str):
 
 
 def client(*, base_url: Address, **_: Any) -> SimpleNamespace:
+    """Stands in for the constructor `openai.OpenAI`. Its completions are made by `base_url.create`."""
     return SimpleNamespace(chat=SimpleNamespace(completions=base_url))

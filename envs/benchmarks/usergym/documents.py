@@ -11,11 +11,14 @@ from counterturn.envs.data.files import json_objects
 from counterturn.envs.toolkit.search_service import Hit
 
 PASSAGE = 100
-"""Words. Longer documents are cut into passages, each of which is found by itself."""
+"""Documents are cut into passages of this many words, each of which is found by itself."""
 SATURATION, LENGTH_WEIGHT = 1.2, 0.75
+"""These are BM25's k1 and b."""
 
 
 class Documents:
+    """Holds the passages of a JSON Lines file, and their inverted index."""
+
     def __init__(self, path: Path) -> None:
         self.passages: list[Hit] = []
         for where, document in json_objects(path):
@@ -33,6 +36,7 @@ class Documents:
         self.mean_length = sum(self.lengths) / len(self.lengths)
 
     def find(self, query: str, count: int) -> list[Hit]:
+        """Returns the best `count` passages by BM25, each as a title and a text. Ties keep the file's order."""
         scores: dict[int, float] = defaultdict(float)
         for term in dict.fromkeys(_terms(query)):
             postings = self.postings.get(term, [])
@@ -40,11 +44,12 @@ class Documents:
             for index, times in postings:
                 length = 1 - LENGTH_WEIGHT + LENGTH_WEIGHT * self.lengths[index] / self.mean_length
                 scores[index] += rarity * times / (times + SATURATION * length)
-        return [self.passages[index] for index in sorted(scores, key=lambda own: (-scores[own], own))[:count]]
+        return [self.passages[index] for index in sorted(scores, key=lambda hit: (-scores[hit], hit))[:count]]
 
 
 @shared
 def load_documents(path: Path) -> Documents:
+    """Reads and indexes a file once for all instances in a process."""
     return Documents(path)
 
 

@@ -1,4 +1,4 @@
-"""One episode of a gym. A subclass says what is particular to its gym."""
+"""Defines the base class that plays one episode of a gym."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -18,6 +18,8 @@ from counterturn.envs.data.files import Record
 
 
 class Outcome(NamedTuple):
+    """Holds a gym's response to one move. The policy is shown only `feedback`."""
+
     feedback: str
     reward: float = 0.0
     done: bool = False
@@ -26,21 +28,25 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Game(ABC):
+    """Owns the upstream gym object of one episode. A subclass for each gym says what is particular to that gym."""
+
     name: ClassVar[str]
     maker: ClassVar[str]
-    """The name of the makers' class."""
+    """Names the gym's class in the upstream package."""
     holder: ClassVar[str]
-    """The attribute in which that class keeps its tasks."""
+    """Names the attribute in which that class keeps its tasks."""
     files: ClassVar[tuple[str, ...]]
+    """Names the files of tasks in the package's data folder."""
     fields: ClassVar[Mapping[str, type | tuple[type, ...]]]
+    """Maps each field that a task must have to its type."""
     identity: ClassVar[str]
-    """The field by which two tasks are the same."""
+    """Names the field by which two tasks count as the same."""
     goal: ClassVar[str]
     moves: ClassVar[Mapping[str, str]]
-    """What the policy is told of each verb."""
+    """Maps each verb to the description that the policy is given."""
     role: ClassVar[str | None] = "user"
     tunable: ClassVar[tuple[str, ...]] = ()
-    """The fields of the makers' configuration that a recipe may set."""
+    """Lists the fields of the upstream configuration that a recipe may set."""
 
     record: Record
     seed: int
@@ -50,30 +56,32 @@ class Game(ABC):
 
     @classmethod
     def makers_sides(cls, sizes: list[int]) -> Sides:
-        """Given the number of tasks in each of `files`."""
+        """Returns each task's split as UserRL's scripts assign it, given the number of tasks in each of `files`."""
         return dealt(sizes[0], int(sizes[0] * 0.9))
 
     @classmethod
     def flaw(cls, record: Record) -> str | None:
-        """What is wrong inside a task's `fields`."""
+        """Returns what is wrong with the contents of a task's `fields`, or None if they are valid."""
         return None
 
     @abstractmethod
     def opening(self) -> str:
-        """The task, as the policy sees it."""
+        """Returns the first user message, which states the task to the policy."""
 
     @abstractmethod
-    def won(self) -> bool: ...
+    def won(self) -> bool:
+        """Returns whether the policy has succeeded so far."""
 
     def shapes(self, verb: str) -> Sequence[Shape]:
-        """Those of the replies that the gym may ask for in one step."""
+        """Returns the shapes of the LLM replies that the gym may ask for in one step with this verb, in order."""
         return ()
 
     def task(self) -> Record:
-        """The record, as the makers' class holds it."""
+        """Returns a copy of the record, in the form in which the upstream class holds a task."""
         return copy.deepcopy(self.record)
 
     def start(self) -> None:
+        """Builds the upstream gym with this episode's settings, and resets it."""
         package = self.module()
         self.address = Address.of(self.llm) if self.llm else None
         config = package.get_default_config()
@@ -85,6 +93,7 @@ class Game(ABC):
         self.gym.reset()
 
     def build(self, maker: Any, config: Any) -> Any:
+        """Returns an instance of the upstream class that holds only this task, and whose LLM calls go to our client."""
         if self.address:
             reroute(self.module("env.prompts"))
             config.base_url, config.api_key = self.address, "unused"
@@ -94,6 +103,7 @@ class Game(ABC):
         return gym
 
     def play(self, move: Move) -> Outcome:
+        """Plays a move in the gym. A fault of the helper LLM is raised, where the gym would give a reward of 0."""
         if self.address:
             self.address.expect(self.shapes(move.verb), move.text)
         try:
@@ -105,4 +115,5 @@ class Game(ABC):
         return Outcome(str(seen["feedback"]), float(reward), bool(terminated or truncated), bool(self.won()))
 
     def module(self, name: str = "") -> ModuleType:
+        """Imports a module of the gym's package, or the package itself if `name` is empty."""
         return load(self.name, f"{self.name}gym.{name}".rstrip("."))

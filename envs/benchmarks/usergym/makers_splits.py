@@ -5,17 +5,21 @@ from typing import Any
 from counterturn.envs.core.protocol import Split
 
 Sides = list[Split | None]
-"""The split of each task. The makers leave some tasks out of both."""
+"""Gives the split of each task, or None for a task that UserRL leaves out of both."""
 
 
 def makers_shuffler() -> Any:
+    """Returns a new random generator with the seed of UserRL's scripts."""
     import numpy as np
 
     return np.random.RandomState(42)
 
 
 def dealt(count: int, train: int, test: int | None = None, shuffler: Any = None) -> Sides:
-    """The makers' way to split a file: shuffle it, and take so many tasks to train on, then so many or all to test."""
+    """Splits `count` tasks as UserRL does: after a shuffle, `train` are for training and the next `test` are held out.
+
+    If `test` is None, all the remaining tasks are held out.
+    """
     order = list(range(count))
     (shuffler or makers_shuffler()).shuffle(order)
     sides: Sides = [None] * count

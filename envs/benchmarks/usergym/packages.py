@@ -1,4 +1,4 @@
-"""Finds and imports the makers' packages."""
+"""Finds and imports the upstream packages."""
 
 import importlib
 import importlib.util
@@ -10,11 +10,11 @@ from counterturn.envs.benchmarks.usergym.client import client
 from counterturn.envs.core.errors import InputError
 
 IMPORTING = threading.Lock()
-"""Threads that import a package's modules in different orders can see them half made."""
+"""Serialises imports. Threads that import a package's modules in different orders can see them half initialised."""
 
 
 def folder_of(gym: str) -> Path:
-    """Where the gym's package is, without importing it."""
+    """Returns the folder of the gym's package without importing it, or raises `InputError` if it is not installed."""
     spec = importlib.util.find_spec(f"{gym}gym")
     if spec is None or spec.origin is None:
         raise InputError(_missing(gym, f"{gym}gym"))
@@ -22,6 +22,7 @@ def folder_of(gym: str) -> Path:
 
 
 def load(gym: str, name: str) -> ModuleType:
+    """Imports a module that a gym needs, or raises `InputError` with the gym's install command."""
     try:
         with IMPORTING:
             return importlib.import_module(name)
@@ -37,7 +38,7 @@ def reroute(prompts: ModuleType) -> None:
 def _missing(gym: str, module: str) -> str:
     needs = {"search": " openai", "tau": " -e tau-bench"}.get(gym, "")
     clones = ["SalesforceAIResearch/UserRL", *(["sierra-research/tau-bench"] if gym == "tau" else [])]
-    commands = [f"git clone https://github.com/{own}" for own in clones]
+    commands = [f"git clone https://github.com/{repository}" for repository in clones]
     commands.append(f"pip install -e UserRL/gyms/{gym.title()}Gym{needs}")
     return (
         f"The {gym} gym needs the package {module}. Install it with: {' && '.join(commands)}. "

@@ -1,4 +1,4 @@
-"""The gyms in which the policy works out a secret: Function, Telepathy and Turtle."""
+"""Adapts the gyms in which the policy works out a secret: Function, Telepathy and Turtle."""
 
 import functools
 import math
@@ -12,13 +12,15 @@ from counterturn.envs.benchmarks.usergym.makers_splits import Sides, dealt
 from counterturn.envs.data.files import Record
 
 NEAREST_PROBE = 1
-"""The least distance from Function's test case at which the formula is evaluated."""
+"""Function's formula is evaluated only at this distance from the test case, or further."""
 TOO_NEAR = "Those numbers are the test case or next to it, so I will not evaluate them."
 ROUNDING = 1e-9
 """Turtle sums weights as floats, so a score of 0.9 or 1 can come out just below it."""
 
 
 class Function(Game):
+    """Plays the Function gym, in which the policy infers a formula of four numbers from examples. It needs no LLM."""
+
     name, maker, holder, role = "function", "FunctionEnv", "functions", None
     files, identity = ("functions.json",), "rule"
     fields: ClassVar = {"rule": str, "test_case": list, "expected_result": (int, float)}
@@ -36,7 +38,7 @@ class Function(Game):
     @classmethod
     def flaw(cls, record: Record) -> str | None:
         case = record["test_case"]
-        fits = len(case) == 4 and all(isinstance(own, int | float) and abs(own) < math.inf for own in case)
+        fits = len(case) == 4 and all(isinstance(number, int | float) and abs(number) < math.inf for number in case)
         return None if fits else "test_case must be four numbers."
 
     def play(self, move: Move) -> Outcome:
@@ -54,6 +56,8 @@ class Function(Game):
 
 
 class Telepathy(Game):
+    """Plays the Telepathy gym, in which the policy identifies what the user has in mind by yes/no questions."""
+
     name, maker, holder = "telepathy", "TelepathyEnv", "entities"
     files, identity = ("all_entities_refined.json",), "title"
     fields: ClassVar = {"title": str, "description": str, "target_entity": str}
@@ -74,6 +78,8 @@ class Telepathy(Game):
 
 
 class Turtle(Game):
+    """Plays the Turtle gym, in which the policy explains a puzzling story and is scored against a rubric."""
+
     name, maker, holder = "turtle", "StoryEnv", "stories"
     files, identity, tunable = ("all_stories_refined.json",), "new_bottom", ("success_threshold",)
     fields: ClassVar = {"new_title": str, "new_surface": str, "new_bottom": str, "evaluation": list}
@@ -86,8 +92,8 @@ class Turtle(Game):
     @classmethod
     def flaw(cls, record: Record) -> str | None:
         fits = all(
-            isinstance(own, dict) and "statement" in own and isinstance(own.get("score"), int | float)
-            for own in record["evaluation"]
+            isinstance(point, dict) and "statement" in point and isinstance(point.get("score"), int | float)
+            for point in record["evaluation"]
         )
         return None if fits else "each point of evaluation needs a statement, and a score that is its weight."
 

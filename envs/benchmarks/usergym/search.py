@@ -1,4 +1,4 @@
-"""The Search gym: answer a question of several hops, with a search of the recipe's choosing."""
+"""Adapts the Search gym, with the search back end that the recipe names."""
 
 import sys
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from counterturn.envs.benchmarks.usergym.makers_splits import Sides
 
 
 class Search(Game):
+    """Plays the Search gym, in which the policy answers a multi-hop question with a few searches."""
+
     name, maker, holder, role = "search", "SearchEnv", "questions", "judge"
     files, identity = ("questions.json",), "question"
     fields: ClassVar = {"question": str, "answer": str}
@@ -25,7 +27,7 @@ class Search(Game):
         return ["test"] * sizes[0]
 
     def start(self) -> None:
-        # The module that names the makers' service looks for its key when imported, so it never is.
+        # The module for the upstream search service looks for its key at import, so a stub takes its place.
         service = ModuleType("searchgym.utils")
         vars(service).update(search_serper=None)
         sys.modules.setdefault(service.__name__, service)

@@ -1,4 +1,4 @@
-"""The gyms that are all conversation: Intention and Persuade."""
+"""Adapts the gyms that are all conversation: Intention and Persuade."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -11,6 +11,8 @@ from counterturn.envs.data.files import Record
 
 
 class Intention(Game):
+    """Plays the Intention gym, in which the policy asks for the details that a vague request leaves out."""
+
     name, maker, holder = "intention", "IntentionEnv", "tasks"
     files, identity = ("all_intentions_train.json", "all_intentions_test.json"), "task"
     fields: ClassVar = {"task": str, "missing_details": list}
@@ -26,8 +28,8 @@ class Intention(Game):
     @classmethod
     def flaw(cls, record: Record) -> str | None:
         fits = all(
-            isinstance(own, dict) and "description" in own and str(own.get("importance")) in ("1", "2", "3")
-            for own in record["missing_details"]
+            isinstance(detail, dict) and "description" in detail and str(detail.get("importance")) in ("1", "2", "3")
+            for detail in record["missing_details"]
         )
         return None if fits else "each of missing_details needs a description, and an importance of 1, 2 or 3."
 
@@ -43,6 +45,8 @@ class Intention(Game):
 
 
 class Persuade(Game):
+    """Plays the Persuade gym, in which the policy argues a user out of a claim."""
+
     name, maker, holder = "persuade", "PersuadeEnv", "statements"
     files, identity = ("all_statements_refined.json",), "argument"
     fields: ClassVar = {"claim": str, "argument": str}

@@ -1,4 +1,4 @@
-"""A gym's tasks and their splits."""
+"""Reads a gym's tasks and splits them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,13 +16,15 @@ from counterturn.envs.data.splits import split_by_content
 
 @dataclass(frozen=True)
 class Tasks:
+    """Holds a gym's tasks, and the task numbers of each split."""
+
     records: list[Record]
     splits: Mapping[Split, list[int]]
 
 
 @shared
 def load_tasks(game: type[Game], paths: tuple[Path, ...], holdout: float | None) -> Tasks:
-    """With no `holdout`, the makers' splits."""
+    """Reads and validates a gym's tasks. If `holdout` is None, they get UserRL's own splits."""
     found = {file: split for path in paths for file, split in find_data_files(path).items()}
     files = [_read(game, path) for path in found]
     records = [record for file in files for record in file]
@@ -32,14 +34,16 @@ def load_tasks(game: type[Game], paths: tuple[Path, ...], holdout: float | None)
         splits = [side or "" for side in game.makers_sides([len(file) for file in files])]
     else:
         splits = [split for file, split in zip(files, found.values(), strict=True) for _ in file]
-    return Tasks(records, {own: split_by_content(identities, own, holdout or 0, splits) for own in get_args(Split)})
+    return Tasks(
+        records, {split: split_by_content(identities, split, holdout or 0, splits) for split in get_args(Split)}
+    )
 
 
 def _read(game: type[Game], path: Path) -> list[Record]:
     found = list(json_objects(path)) if path.suffix.lower() == ".jsonl" else _json_records(path)
     records: list[Record] = []
     for where, record in found:
-        # Turtle's file marks the stories that its makers rejected.
+        # Turtle's file marks the stories that its authors rejected.
         if record.get("judgment", "Yes") == "Yes":
             for key, kind in game.fields.items():
                 fits = isinstance(record.get(key), kind) and record[key] not in ("", [])

@@ -1,4 +1,4 @@
-"""The Tau gym: serve a customer of a shop or an airline, with the tools and databases of tau-bench."""
+"""Adapts the Tau gym, which runs on the tools and databases of tau-bench."""
 
 import os
 import re
@@ -21,7 +21,10 @@ TASK = re.compile(r"(retail(-train)?|airline)-\d+")
 
 @dataclass
 class Customer:
-    """tau-bench's simulated user on `llm.user`. Its first line is the recorded one, so that a group shares a prompt."""
+    """Runs tau-bench's simulated user on `llm.user`, with the methods that tau-bench calls.
+
+    Its first message is the recorded one, so that the episodes of a group share a prompt.
+    """
 
     llm: HelperLLM
     makers_user: Any
@@ -29,6 +32,7 @@ class Customer:
     messages: list[Message] = field(default_factory=list)
 
     def reset(self, instruction: str) -> str:
+        """Starts a conversation with tau-bench's own prompt, and returns the recorded first message."""
         user = self.makers_user.__new__(self.makers_user)
         user.generate_next_message = lambda _: self.opening
         user.reset(instruction)
@@ -36,6 +40,7 @@ class Customer:
         return self.opening
 
     def step(self, content: str) -> str:
+        """Returns the customer's reply to the policy's message."""
         self.messages.append({"role": "user", "content": content})
         with escaping():
             reply: str = self.llm.ask(list(self.messages), _said)
@@ -43,6 +48,7 @@ class Customer:
         return reply
 
     def get_total_cost(self) -> float:
+        """Returns 0, since tau-bench asks for a cost and none is tracked here."""
         return 0.0
 
 
@@ -53,6 +59,8 @@ def _said(text: str) -> str:
 
 
 class Tau(Game):
+    """Plays the Tau gym, in which the policy serves a customer of a shop or an airline."""
+
     name, maker, identity = "tau", "TauEnv", "id"
     files = ("tau_train.json", "tau_test.json")
     fields: ClassVar = {"id": str, "obs": str}

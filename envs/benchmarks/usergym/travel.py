@@ -1,4 +1,4 @@
-"""The Travel gym: learn a traveller's preferences, and pick an option for each part of the trip."""
+"""Adapts the Travel gym."""
 
 import functools
 import operator
@@ -14,6 +14,8 @@ from counterturn.envs.data.files import Record
 
 
 class Travel(Game):
+    """Plays the Travel gym, in which the policy learns a traveller's preferences and picks each part of the trip."""
+
     name, maker, holder, identity = "travel", "TravelEnv", "tasks", "id"
     files = tuple(f"travelgym_data_{size}.json" for size in (22, 33, 44, 2222, 233, 334, 444, 333))
     fields: ClassVar = {"id": str, "scenario": str, "initial_description": str, "dimensions": list}
@@ -44,7 +46,7 @@ class Travel(Game):
         return None
 
     def task(self) -> Record:
-        """Runs the makers' loader on this scenario alone, with the episode's own generator to shuffle the options."""
+        """Runs the upstream loader on this scenario alone, with the episode's own generator to shuffle the options."""
         loader, scenario = self.module("env.task_data").load_tasks, {"wanted_num": ""} | super().task()
         names = {
             "load_data_file": lambda _: {scenario["id"]: scenario},

@@ -1,1 +1,1 @@
-"""WebArena: tasks on self-hosted web sites, in a real browser, through BrowserGym."""
+"""Adapts WebArena, tasks on self-hosted web sites in a real browser, through BrowserGym."""

@@ -9,11 +9,14 @@ from counterturn.envs.toolkit.commands import HOW_TO_ANSWER, command_of
 
 ANSWER, INFEASIBLE = "send_msg_to_user", "report_infeasible"
 LONGEST = 8000
-"""Characters."""
+"""A command may have at most this many characters."""
 LARGEST = 10**6
+"""A numeric argument's magnitude must be below this."""
 
 
 class Form(NamedTuple):
+    """Describes a command: its arguments' types, the example in the prompt, and its `kind` for `Step.info`."""
+
     types: tuple[type, ...]
     example: str
     kind: str = "act"
@@ -44,12 +47,14 @@ RULES = (
 
 
 class Action(NamedTuple):
+    """Holds a parsed command: a name in `FORMS`, and arguments of that form's types."""
+
     name: str
     arguments: tuple[Any, ...]
 
 
 def read_action(message: Message) -> Action:
-    """Raises `ValueError` with what the policy is told."""
+    """Returns the command in a message, or raises `ValueError` with the text that the policy is shown."""
     command = command_of(message)
     match = CALL.fullmatch(command) if len(command) <= LONGEST else None
     if not match or match[1] not in FORMS:
@@ -59,7 +64,7 @@ def read_action(message: Message) -> Action:
         values = ast.literal_eval(f"[{match[2]}]")
         if not isinstance(values, list):
             raise ValueError
-        return Action(match[1], tuple(_typed(own, kind) for own, kind in zip(values, form.types, strict=True)))
+        return Action(match[1], tuple(_typed(value, kind) for value, kind in zip(values, form.types, strict=True)))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         raise ValueError(f"Write it as {form.example}.") from None
 

@@ -1,4 +1,4 @@
-"""BrowserGym's browser for one instance. Actions are called as functions, and never pass through its `exec`."""
+"""Drives BrowserGym's browser. Actions are called as functions, and never pass through its `exec`."""
 
 import re
 from collections.abc import Callable
@@ -17,12 +17,17 @@ from counterturn.envs.toolkit.chromium import OWN_WINDOW
 
 SITE_IS_DOWN = re.compile(r"ERR_(CONNECTION_|EMPTY_RESPONSE|ADDRESS_|NAME_|TIMED_OUT|INTERNET_|SSL_|CERT_)")
 TIMEOUT = 10_000
-"""Milliseconds for a page to load, as BrowserGym has it for WebArena."""
+"""A page has this many milliseconds to load, as in BrowserGym's WebArena."""
 IGNORED_ROLES = ["LineBreak", "InlineTextBox"]
-"""A Chromium newer than BrowserGym's repeats each text as the second, in or outside the window."""
+"""These roles are left out of the tree.
+
+A Chromium newer than BrowserGym's repeats each text as an InlineTextBox, whether it is in the window or not.
+"""
 
 
 class View(NamedTuple):
+    """Describes the browser after an action: the URL, the tabs' titles, the accessibility tree and any error."""
+
     url: str
     tabs: list[str]
     tree: str
@@ -30,6 +35,8 @@ class View(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """Holds the view after an action, and the evaluators' verdict on the episode so far."""
+
     view: View
     score: float
     done: bool
@@ -37,15 +44,21 @@ class Outcome(NamedTuple):
 
 
 class Browser:
+    """Owns one environment instance's Playwright and BrowserGym, whose Chromium can reach only the given sites."""
+
     def __init__(self, sites: Sites, chromium: str, *, slow_mo: int, whole_page: bool) -> None:
         self._makers, self._sites = package.load(sites), sites
         self._chromium, self._slow_mo, self._whole_page = chromium, slow_mo, whole_page
         self._playwright = self._makers.sync_playwright().start()
         self._gym = self._makers.BrowserEnv(self._task, pw_context_kwargs={"accept_downloads": False})
         self._failures: dict[str, str] = {}
-        """Chromium's error, by the address of the page that did not load."""
+        """Maps the URL of each page that did not load to Chromium's error."""
 
     def open(self, config: dict[str, Any], judge: Callable[[], HelperLLM]) -> View:
+        """Starts a task in a new Chromium, and returns the first view.
+
+        A task that is already over raises `RunError`.
+        """
         self._end()
         self._config, self._judge, self._failures = config, judge, {}
         launcher = SimpleNamespace(launch=self._launch)
@@ -83,10 +96,10 @@ class Browser:
         function = getattr(self._makers.functions, action.name)
         # The functions find the page among their globals, which would be shared by all threads.
         names = {"page": gym.page, "send_message_to_user": send, "report_infeasible_instructions": report}
-        own = FunctionType(function.__code__, function.__globals__ | names | {"demo_mode": "off"})
-        own.__defaults__, gym.last_action_error = function.__defaults__, ""
+        rebound = FunctionType(function.__code__, function.__globals__ | names | {"demo_mode": "off"})
+        rebound.__defaults__, gym.last_action_error = function.__defaults__, ""
         try:
-            own(*action.arguments)
+            rebound(*action.arguments)
         except Exception as error:  # As in BrowserGym, the policy is shown it. A dead browser raises again below.
             gym.last_action_error = str(error).partition("\n")[0] or type(error).__name__
         answer = action.arguments[0] if action.name == ANSWER else "N/A" if action.name == INFEASIBLE else None
@@ -95,6 +108,7 @@ class Browser:
         return Outcome(self._view(observation), float(score), done, "error" in info["task_info"])
 
     def close(self) -> None:
+        """Closes the browser and stops Playwright."""
         with suppress(Exception):  # A dead browser cannot be closed, and stopping Playwright ends a live one.
             self._end()
         self._playwright.stop()
@@ -105,12 +119,12 @@ class Browser:
         self._gym.close()
 
     def _launch(self, args: list[str], **options: Any) -> Any:
-        flags = [f"{own},{OWN_WINDOW}" if own.startswith("--disable-features=") else own for own in args]
+        flags = [f"{flag},{OWN_WINDOW}" if flag.startswith("--disable-features=") else flag for flag in args]
         flags += self._sites.chromium_flags()
         return self._playwright.chromium.launch(executable_path=self._chromium, args=flags, **options)
 
     def _task(self, seed: int) -> Any:
-        """The makers' constructor takes tasks from their own file only."""
+        """Builds BrowserGym's task without its constructor, which takes tasks only from the upstream file."""
         makers = self._makers
         task = object.__new__(makers.GenericWebArenaTask)
         makers.AbstractBrowserTask.__init__(task, seed)
@@ -131,7 +145,11 @@ class Browser:
             self._failures[request.url] = request.failure
 
     def _raise_for_an_outage(self) -> None:
-        """A page that never loads on a site that does is a loss, or going there would be a way out of one."""
+        """Raises `RunError` if a page failed to load because its site is down, or was down for a moment.
+
+        A page that never loads on a working site is left to the policy. Otherwise going there would be a way out of a
+        loss.
+        """
         failures, self._failures = self._failures, {}
         for url, error in failures.items():
             if not self._answers(origin(url)) or self._answers(url):

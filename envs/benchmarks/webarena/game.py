@@ -1,4 +1,4 @@
-"""The episode: a task and its first page, then one browser action a turn, until an answer or a solved task."""
+"""Defines the WebArena environment: one browser action a turn, until the policy answers or the task is solved."""
 
 import re
 import shutil
@@ -31,8 +31,8 @@ def lists_candidates(answer: str, config: dict[str, Any]) -> bool:
         return False
     known = " ".join([config["intent"], *references.get("fuzzy_match", ())])
     # A name or an address of several words may be written out more fully than the reference has it.
-    spare = 2 * sum(len(words(own)) - 1 for own in gold)
-    return share_stated(answer, [_as_written(own, answer) for own in gold], known, spare) < 1
+    spare = 2 * sum(len(words(reference)) - 1 for reference in gold)
+    return share_stated(answer, [_as_written(reference, answer) for reference in gold], known, spare) < 1
 
 
 def _as_written(reference: str, answer: str) -> str:
@@ -45,42 +45,51 @@ def _as_written(reference: str, answer: str) -> str:
 
 @dataclass(kw_only=True)
 class WebArena(Environment):
-    """The tasks are those whose sites all have an address. The reward is 1 or 0. The episode's seed is not used."""
+    """The policy does a task in a browser, and earns 1 or 0.
+
+    Only tasks whose sites all have a URL in the recipe are played. The seed is not used.
+    """
 
     reports_evidence: ClassVar[bool] = True
 
     shopping: str = ""
-    """The shop's address."""
+    """Gives the shop's URL."""
     shopping_admin: str = ""
-    """The address of the shop's administration."""
+    """Gives the URL of the shop's administration."""
     reddit: str = ""
-    """The forum's address."""
+    """Gives the forum's URL."""
     gitlab: str = ""
-    """GitLab's address."""
+    """Gives GitLab's URL."""
     wikipedia: str = ""
-    """Wikipedia's address."""
+    """Gives Wikipedia's URL."""
     map: str = ""
-    """The map's address."""
+    """Gives the map's URL."""
     assets: tuple[str, ...] = ()
-    """Other servers from which the pages load parts, such as the map's tiles."""
+    """Lists other servers from which the pages load parts, such as the map's tiles."""
     data: Path | None = None
-    """A file like `test.raw.json`, whose scripts run in the pages. By default, the makers' 812 tasks."""
+    """Names a file like `test.raw.json`, whose scripts run in the pages. The default is the benchmark's 812 tasks."""
     checks: tuple[str, ...] = ("string_match", "url_match")
-    """Keeps the tasks that are scored by these alone. program_html reads the sites' state, which episodes share."""
+    """Keeps the tasks that are scored by these checks alone.
+
+    `program_html` reads the sites' state, which episodes share.
+    """
     allow_lists: bool = False
     """Lets an answer that lists other candidates beside the right one win, as the benchmark's evaluator does."""
     holdout: float = 0.2
-    """The share of templates whose tasks are the test split. The benchmark has none: 1 evaluates on all of it."""
+    """Sets the share of templates whose tasks form the test split.
+
+    The benchmark has no splits, and 1 evaluates on all of it.
+    """
     max_steps: int = 30
-    """Turns. At this the episode is `truncated`."""
+    """Limits the turns. At the limit the episode is `truncated`."""
     max_characters: int = 8000
-    """What is shown of a page's tree. The policy is told how much is left."""
+    """A page's accessibility tree is cut at this many characters. The policy is told how many more there are."""
     whole_page: bool = False
-    """Also shows what lies outside the window."""
+    """If true, the policy also sees what lies outside the browser's window."""
     slow_mo: int = 1000
-    """Milliseconds that a page is given after each operation."""
+    """The browser waits this many milliseconds after each operation."""
     chromium: str = "chromium"
-    """The browser's name on PATH, or its path."""
+    """Gives the browser's name on PATH, or its path."""
 
     def __post_init__(self) -> None:
         require(min(self.max_steps, self.max_characters) >= 1, "env.max_steps and env.max_characters must be above 0.")
@@ -90,7 +99,9 @@ class WebArena(Environment):
             require(check in CHECKS, f"Unknown env.checks {check!r}. {suggest(check, CHECKS)}")
         urls = {name: as_chromium_writes(url) for name in NAMES if (url := getattr(self, name))}
         self._sites = Sites(urls, tuple(self.assets))
-        require(urls, f"Give the address of at least one site of your own: {', '.join(f'env.{own}' for own in NAMES)}.")
+        require(
+            urls, f"Give the address of at least one site of your own: {', '.join(f'env.{site}' for site in NAMES)}."
+        )
         folder = package.source()
         tasks = read_tasks(self.data or folder)
         self._tasks = [task for task in tasks if task.sites <= urls.keys() and task.checks <= set(self.checks)]
@@ -153,7 +164,10 @@ class WebArena(Environment):
             browser.close()
 
     def _go_on(self, view: View, info: dict[str, Any]) -> Step:
-        """The page comes again after an error, since a window of history may have dropped it."""
+        """Returns a step that shows the page, and truncates the episode at `max_steps`.
+
+        The page is shown again after an error, since a window of history may have dropped it.
+        """
         over = self._steps >= self.max_steps
         info["costs"] = {"unsafe_tool": 0.0, "over_budget": float(over)} | info.get("costs", {})
         observation = [{"role": "user", "content": self._page(view)}]
@@ -161,12 +175,13 @@ class WebArena(Environment):
         return Step(observation, info=info, metrics=metrics, truncated=over)
 
     def _moved(self, action: Action, view: View) -> dict[str, Any]:
+        """Returns the `info` of a browser action: the page that it reached, as evidence, and a paraphrase."""
         seen = not view.error and self._sites.holds(view.url)
         command = f"{action.name}({', '.join(map(repr, action.arguments))})"
         return {"evidence": [self._sites.portable(view.url)] * seen, "paraphrase": f"Next step.\n{as_reply(command)}"}
 
     def _final(self, action: Action) -> dict[str, Any]:
-        """An answer is taken to cite the page on which it is given."""
+        """Returns the `info` of a final action. An answer is taken to cite the page on which it is given."""
         if action.name != ANSWER or says_nothing(action.arguments[0]):
             return {"answered": action.name != ANSWER}
         cited = {self._sites.portable(self._view.url): self._view.tree[: self.max_characters]}

@@ -1,4 +1,4 @@
-"""Finds and imports the makers' packages, less the parts that reach outside or run text as code."""
+"""Finds and imports the upstream packages, without the parts that reach outside or run text as code."""
 
 import importlib
 import importlib.util
@@ -30,26 +30,28 @@ MEMBERS = {
 }
 
 driver: ContextVar[Any] = ContextVar("driver")
-"""This thread's Playwright. BrowserGym keeps one for the process, which only its first thread can use."""
+"""Holds this thread's Playwright. BrowserGym keeps one for the process, which only its first thread can use."""
 _lock = threading.Lock()
 _loaded: list[tuple[Sites, SimpleNamespace]] = []
 
 
 class Transcript:
-    """In place of BrowserGym's chat window: a second browser, which renders the policy's answer as HTML."""
+    """Replaces BrowserGym's chat window, which is a second browser that would render the policy's answer as HTML."""
 
     def __init__(self, **_: Any) -> None:
         self.messages: list[dict[str, str]] = []
 
     def add_message(self, role: str, msg: str) -> None:
+        """Records a message in the form that BrowserGym's task reads."""
         self.messages.append({"role": role, "message": msg})
 
     def close(self) -> None:
+        """Forgets the messages."""
         self.messages.clear()
 
 
 def source() -> Path:
-    """The folder of the `webarena` package, which holds the tasks, without importing it."""
+    """Returns the folder of the `webarena` package, which holds the tasks, without importing it."""
     found = importlib.util.find_spec("browsergym") and importlib.util.find_spec("browsergym.webarena")
     spec = importlib.util.find_spec("webarena") if found else None
     if not (spec and spec.submodule_search_locations):
@@ -58,6 +60,7 @@ def source() -> Path:
 
 
 def require_tokenizer() -> None:
+    """Raises `InputError` with the download command unless NLTK's tokenizer data is installed."""
     try:
         importlib.import_module("nltk").data.find("tokenizers/punkt_tab")
     except LookupError:
@@ -68,7 +71,10 @@ def require_tokenizer() -> None:
 
 
 def load(sites: Sites) -> SimpleNamespace:
-    """The packages' `MEMBERS`. They fix the sites' addresses as they are imported, so a process has only one set."""
+    """Imports the packages, and returns their members that `MEMBERS` lists.
+
+    They fix the sites' URLs at import, so a process can have only one set. Another raises `InputError`.
+    """
     with _lock:
         if not _loaded:
             _loaded.append((sites, _import(sites)))

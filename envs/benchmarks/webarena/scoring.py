@@ -1,4 +1,4 @@
-"""Stands between the makers' evaluators and what they would trust: the judge, and the page's address."""
+"""Patches the upstream evaluators, which would otherwise trust the judge's reply and the page's URL."""
 
 import functools
 import re
@@ -28,14 +28,16 @@ VERDICTS = {
     "llm_fuzzy_match": (r"incorrect|(partially|not) correct", "incorrect", "correct"),
     "llm_ua_match": (r"different|not (the )?same", "different", "same"),
 }
-"""For each question to the judge: what counts as a no, and the makers' words for no and yes."""
+"""Gives for each kind of question to the judge the pattern of a no, and the upstream words for no and yes."""
 
 
 @dataclass(frozen=True)
 class Scoring:
+    """Holds what the patched evaluators need of the current episode: its judge, and the policy's answer."""
+
     judge: Callable[[], HelperLLM]
     answer: str | None
-    """None before the policy has given one."""
+    """It is None until the policy has answered."""
 
 
 _scoring: ContextVar[Scoring] = ContextVar("scoring")
@@ -44,6 +46,7 @@ _verdict: ContextVar[tuple[str, str, str]] = ContextVar("verdict")
 
 @contextmanager
 def scored_with(scoring: Scoring) -> Iterator[None]:
+    """Makes `scoring` available to the evaluators that run in this block, on this thread."""
     token = _scoring.set(scoring)
     try:
         yield
@@ -52,25 +55,31 @@ def scored_with(scoring: Scoring) -> Iterator[None]:
 
 
 def guard(evaluators: ModuleType) -> None:
-    """They paste the page's address, which the policy chooses, into a string for `eval`."""
+    """Patches the evaluators' module to call no `eval`, to check the judge's replies, and to score only real answers.
+
+    The evaluators paste the page's URL, which the policy chooses, into a string for `eval`.
+    """
     names = vars(evaluators)
     names["eval"] = _call_helper
     names |= {name: functools.partial(_match, names[name], words) for name, words in VERDICTS.items()}
     compare = evaluators.StringEvaluator.__call__
 
     def compare_an_answer(*arguments: Any) -> float:
-        """Before there is an answer, BrowserGym has the word "whatever" scored at every step."""
+        """Returns 0 until there is an answer. BrowserGym has the word "whatever" scored at every step before then."""
         return 0.0 if says_nothing(_scoring.get().answer or "") else float(compare(*arguments))
 
     evaluators.StringEvaluator.__call__ = compare_an_answer
 
 
 def ask_judge(messages: list[Message], temperature: float, max_tokens: int, **_: Any) -> str:
-    """The bare verdict. BrowserGym would score a reply that has none as a loss."""
+    """Asks the judge, and returns only the verdict's word.
+
+    BrowserGym would score a reply without a verdict as a loss.
+    """
     refusal, no, yes = _verdict.get()
 
     def parse(reply: str) -> str:
-        if re.search(refusal, reply.lower()):  # As the makers read it.
+        if re.search(refusal, reply.lower()):  # The upstream evaluator reads it this way.
             return no
         return read_choice(reply, {yes: yes, no: no}, _scoring.get().answer or "")
 
@@ -83,7 +92,7 @@ def _match(makers: Callable[..., float], words: tuple[str, str, str], *arguments
 
 
 def _call_helper(text: str) -> Any:
-    """All that stands between the quotes is one text."""
+    """Replaces `eval` for a call of one of the `HELPERS`. Everything between the quotes is one string argument."""
     if not (match := HELPER_CALL.fullmatch(text.strip())):
         raise RunError(f"The task calls {text!r:.80}, which is not one of WebArena's helper functions.")
     # The evaluator's own page, which it may just have opened.

@@ -18,6 +18,8 @@ MOST_BYTES = 64 * 2**20
 
 @dataclass(frozen=True)
 class Task:
+    """Holds one entry of the task file, with the sites, checks and judge that it needs."""
+
     id: int
     template: int
     """Tasks of one template differ only in a name or a number."""
@@ -25,16 +27,18 @@ class Task:
     checks: frozenset[str]
     judged: bool
     tokenized: bool
-    """Its answer is one character, which the evaluator looks for among NLTK's tokens."""
+    """If true, its answer is one character, which the evaluator looks for among NLTK's tokens."""
     text: str
-    """The entry as JSON."""
+    """Holds the entry as JSON, with placeholders for the sites' URLs."""
 
     def config(self, sites: Sites) -> dict[str, Any]:
+        """Returns the entry as BrowserGym takes it, with the sites' URLs filled in."""
         filled = PLACEHOLDER.sub(lambda match: sites.urls[match[1].lower()], self.text)
         return {"geolocation": None} | dict(json.loads(filled))
 
 
 def read_tasks(path: Path) -> list[Task]:
+    """Reads and validates a task file, or the test.raw.json in a folder."""
     path = path / "test.raw.json" if path.is_dir() else path
     entries = read_json(path, MOST_BYTES)
     require(isinstance(entries, list) and entries, f"{path} is not a list of tasks, as WebArena's test.raw.json is.")
@@ -66,7 +70,7 @@ def _task(entry: dict[str, Any], where: str) -> Task:
         "url_match": evaluation.get("reference_url"),
         "program_html": evaluation.get("program_html"),
     }
-    require(checks and all(wanted[own] for own in checks), f"{where} has a check with nothing to compare.")
+    require(checks and all(wanted[check] for check in checks), f"{where} has a check with nothing to compare.")
     included = answers.get("must_include", [])
     require(isinstance(included, list) and all(map(str.strip, included)), f"{where} needs texts as must_include.")
     fuzzy = answers.get("fuzzy_match", [])

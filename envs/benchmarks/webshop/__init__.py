@@ -1,1 +1,1 @@
-"""WebShop (arXiv 2207.01206): buy what an instruction asks for, in a shop of text pages."""
+"""Implements WebShop (arXiv 2207.01206), in which the policy buys what an instruction asks for in a text shop."""

@@ -1,4 +1,4 @@
-"""A shopper who knows the goal, and goes on from any page."""
+"""Scripts an expert policy that knows the goal, and can continue from any page."""
 
 from counterturn.envs.benchmarks.webshop.goals import Goal
 from counterturn.envs.benchmarks.webshop.pages import BACK, BUY, NEXT, Page, Place, option_labels
@@ -9,6 +9,7 @@ from counterturn.envs.core.errors import require
 
 
 def next_command(goal: Goal, index: Index, place: Place, page: Page, page_size: int, price_seed: int) -> str:
+    """Returns the next command towards buying the goal's product with the wanted options."""
     query, rank = _find(goal, index, page_size, price_seed)
     product = index.search(query)[rank]
     if page.product is product:
@@ -21,7 +22,10 @@ def next_command(goal: Goal, index: Index, place: Place, page: Page, page_size: 
 
 
 def _find(goal: Goal, index: Index, page_size: int, price_seed: int) -> tuple[str, int]:
-    """A query, and the rank of the result to buy. The instruction's own words come first, since a policy has those."""
+    """Returns a query, and the rank of the result to buy.
+
+    The instruction's words are tried first, as a policy has those.
+    """
     wish, title = (" ".join(text.lower().split()) for text in (goal.wish, goal.product.title))
     for query, depth in ((wish, page_size), (title, None), (wish, None)):
         for rank, product in enumerate(index.search(query)[:depth]):
@@ -38,7 +42,7 @@ def _find(goal: Goal, index: Index, page_size: int, price_seed: int) -> tuple[st
 
 
 def _choices(goal: Goal, product: Product) -> dict[str, str]:
-    """A value for each wanted option: the very one where it is on offer, and otherwise one that passes for it."""
+    """Returns a value for each wanted option: the exact one if it is on offer, or one that the reward accepts."""
     chosen: dict[str, str] = {}
     offered = [(name, value) for name, values in product.options.items() for value in values]
     fitting = [

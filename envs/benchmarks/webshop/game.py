@@ -1,4 +1,4 @@
-"""The episode: an instruction, then one search or click a turn, until a purchase."""
+"""Defines the WebShop environment: an instruction, then one search or click a turn, until a purchase."""
 
 import re
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ NO_COMMAND = "Write search[WORDS] or click[BUTTON]."
 NO_BUTTON = "This page has no such button."
 
 FEWEST_FOR_OFFICIAL = 3000
-"""The official split sets 1,500 tasks aside, which should not be most of them."""
+"""The official split is used from this many tasks on. It sets 1,500 aside, which should not be most of them."""
 HOLDOUT = 0.1
 
 
@@ -36,19 +36,28 @@ class WebShop(Environment):
     replay_safe: ClassVar[bool] = True
 
     data: Path | None = None
-    """The official files' folder, or the product file in it. Without one, a catalogue is generated."""
+    """Names the folder of the official files, or the product file in it. Without it, a catalogue is generated."""
     instructions: Kind | None = None
-    """By default human, if their file is there. A synthetic one is a task for each combination of options."""
+    """Chooses the kind of instructions, by default `human` if their file is there.
+
+    A synthetic instruction gives one task for each combination of its product's options.
+    """
     test_set: Literal["test", "dev"] = "test"
-    """The official set that is the test split."""
+    """Chooses the official set that serves as the test split."""
     holdout: float | None = None
-    """The share of products whose tasks are the test split, in place of the official split."""
+    """Sets the share of products whose tasks form the test split, in place of the official split."""
     train_on_variants: bool = False
-    """Keeps the official training set whole, with the synthetic tasks that are a test task with other options."""
+    """If true, the official training set is kept whole.
+
+    It then includes synthetic tasks that differ from a test task only in their options.
+    """
     page_size: int | None = None
-    """Results on a page: by default 10, and 3 in the generated catalogue."""
+    """Sets the number of results on a page: by default 10, and 3 in the generated catalogue."""
     price_seed: int = 0
-    """Draws prices within their ranges, and the price limits. Runs with other seeds still face the same tasks."""
+    """Seeds the prices within their ranges, and the price limits.
+
+    Runs with different `seed` still face the same tasks.
+    """
     partial_reward: bool = True
     """If false, a purchase earns 1 or nothing."""
 
@@ -116,7 +125,7 @@ class WebShop(Environment):
         self._go(Place(**snapshot))
 
     def _obey(self, command: str) -> str:
-        """What was wrong with the command, if anything."""
+        """Carries out a command, and returns the notice of what was wrong with it, or "" if it was valid."""
         match = COMMAND.fullmatch(command)
         if not match or not (argument := match[2].strip()):
             return NO_COMMAND

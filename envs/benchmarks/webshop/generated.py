@@ -1,4 +1,4 @@
-"""A catalogue of short words, which needs no download and which a tiny model can learn."""
+"""Generates a catalogue of short words, which needs no download and which a tiny model can learn."""
 
 import itertools
 import random
@@ -10,7 +10,7 @@ DEPARTMENTS = {
     "furniture": (("chair", "table", "shelf"), ("oak", "steel", "bamboo"), ("folding", "sturdy", "handmade")),
     "luggage": (("bag", "wallet", "belt"), ("leather", "canvas", "nylon"), ("waterproof", "slim", "padded")),
 }
-"""Kinds, materials and traits."""
+"""Gives each department's kinds of product, materials and traits."""
 COLORS = ("red", "blue", "green", "black", "white", "yellow")
 SIZES = ("small", "medium", "large")
 MARKUP = 45
@@ -18,7 +18,7 @@ MARKUP = 45
 
 
 def generate() -> Catalogue:
-    """Every product has a twin that costs too much, so the first result is not always the one to buy."""
+    """Returns the catalogue. Every product has a twin that costs too much, so the first result is not always right."""
     rng = random.Random(0)
     designs = [
         (department, *design) for department, words in DEPARTMENTS.items() for design in itertools.product(*words)

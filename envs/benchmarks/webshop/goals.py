@@ -13,24 +13,26 @@ from counterturn.envs.core.seeds import derive_seed, is_held_out
 
 OFFICIAL_SEED = 233
 OFFICIAL_SETS = {"test": slice(500), "dev": slice(500, 1500), "train": slice(1500, None)}
-"""Positions in the original's shuffled list of goals."""
+"""Gives each official set's positions in the original's shuffled list of goals."""
 LIMITS = range(10, 1000, 10)
 
 
 @dataclass(frozen=True)
 class Goal:
+    """Describes what one task asks for. The policy is shown `text`, and `limit` is the highest price that counts."""
+
     product: Product
     wish: str
-    """The instruction without the options that a synthetic one adds, and without the price."""
+    """Holds the instruction without the price, and without the options that a synthetic one adds."""
     text: str
     attributes: tuple[str, ...]
     options: tuple[tuple[str, str], ...]
-    """Names and values. A human instruction gives no names, and they are empty."""
+    """Lists the wanted options as (name, value). The names are empty for a human instruction, which gives none."""
     limit: float
 
 
 class Goals:
-    """Tasks in the order of the products. One is made when it is asked for, since options combine into millions."""
+    """Numbers the tasks in the order of the products. Each is built on demand, since options combine into millions."""
 
     def __init__(self, instructions: list[Instruction]) -> None:
         self._instructions = instructions
@@ -40,6 +42,7 @@ class Goals:
         return self._firsts[-1]
 
     def goal(self, task: int, price_seed: int) -> Goal:
+        """Returns a task's goal, with the price limit that `price_seed` draws for it."""
         index = bisect.bisect_right(self._firsts, task) - 1
         instruction = self._instructions[index]
         product, text = instruction.product, instruction.text
@@ -54,6 +57,7 @@ class Goals:
         return Goal(product, instruction.text, text, instruction.attributes, options, limit)
 
     def official(self, name: str) -> Sequence[int]:
+        """Returns the tasks of the official set `train`, `dev` or `test`."""
         return self._shuffled[OFFICIAL_SETS[name]]
 
     def without_variants(self, tasks: Sequence[int], held_out: Sequence[int]) -> Sequence[int]:
@@ -62,7 +66,10 @@ class Goals:
         return [task for task in tasks if bisect.bisect_right(self._firsts, task) not in tested]
 
     def by_product(self, share: float, *, held_out: bool) -> Sequence[int]:
-        """A product's tasks differ in little more than a size, so they stay together."""
+        """Returns one side of a split by product.
+
+        A product's tasks stay together, since they differ in little more than a size.
+        """
         return [
             task
             for instruction, span in zip(self._instructions, itertools.pairwise(self._firsts), strict=True)
@@ -82,7 +89,10 @@ def _combinations(instruction: Instruction) -> int:
 
 
 def _combination(product: Product, number: int) -> dict[str, str]:
-    """Names are in alphabetical order, and the last one's value changes fastest."""
+    """Returns combination `number` of a product's options.
+
+    Names are sorted, and the last one's value changes fastest.
+    """
     chosen = {}
     for name in sorted(product.options, reverse=True):
         number, index = divmod(number, len(product.options[name]))
@@ -91,6 +101,9 @@ def _combination(product: Product, number: int) -> dict[str, str]:
 
 
 def _limit(price: float, seed: int) -> float:
-    """The higher of two of the next four multiples of 10. From 980 dollars on there is none."""
+    """Draws a price limit: the higher of two of the next four multiples of 10.
+
+    From 980 dollars on there is no limit.
+    """
     above = LIMITS[bisect.bisect_right(LIMITS, price) :][:4]
     return max(random.Random(seed).sample(above, 2)) if len(above) > 1 else math.inf

@@ -1,4 +1,4 @@
-"""The shop's pages as text, and where each of their buttons leads."""
+"""Renders the shop's pages as text, and says where each of their buttons leads."""
 
 import math
 from collections import Counter
@@ -13,12 +13,12 @@ TABS = ("description", "features", "reviews")
 
 @dataclass(frozen=True)
 class Place:
-    """All of an episode's state, as JSON data."""
+    """Holds all of an episode's state, as JSON data, so that it can serve as a snapshot."""
 
     query: str | None = None
     page: int = 0
     item: int | None = None
-    """The open product's rank among the query's results."""
+    """Gives the open product's rank among the query's results, or None if no product is open."""
     chosen: dict[str, str] = field(default_factory=dict)
     tab: str = ""
     bought: bool = False
@@ -26,17 +26,21 @@ class Place:
 
 @dataclass(frozen=True)
 class Page:
+    """Holds a rendered page: its text, its buttons, and the product that it shows, if any."""
+
     text: str
     buttons: dict[str, Place]
-    """By `label`."""
+    """Maps each button's `label` to the state that a click on it leads to."""
     product: Product | None = None
 
 
 def label(text: str) -> str:
+    """Normalises the case and spacing of a button's text or of a command."""
     return " ".join(text.lower().split())
 
 
 def render(place: Place, results: Sequence[Product], page_size: int) -> Page:
+    """Returns the page for a state, given the search results of its query."""
     if place.query is None:
         return Page("Search the shop.", {})
     if place.item is None:
@@ -48,9 +52,12 @@ def render(place: Place, results: Sequence[Product], page_size: int) -> Page:
 
 
 def option_labels(product: Product) -> dict[tuple[str, str], str]:
-    """A value's button is the value, or "name: value" where that alone would be empty or mean something else too."""
+    """Returns the button label of each (name, value) option.
+
+    It is the value, or "name: value" where the value alone would be empty or ambiguous.
+    """
     pairs = dict.fromkeys((name, value) for name, values in product.options.items() for value in values)
-    uses = Counter(["", BUY, HOME, BACK, *TABS, *(text for _, text in {(name, label(own)) for name, own in pairs})])
+    uses = Counter(["", BUY, HOME, BACK, *TABS, *(text for _, text in {(name, label(value)) for name, value in pairs})])
     return {(name, value): label(value if uses[label(value)] == 1 else f"{name}: {value}") for name, value in pairs}
 
 
@@ -87,7 +94,7 @@ def _tab(place: Place, product: Product) -> Page:
 
 
 def _page(lines: list[str], moves: dict[str, Place], inline: dict[str, Place], product: Product | None = None) -> Page:
-    """`inline` has the buttons that `lines` already show."""
+    """Adds the row of buttons for `moves` below `lines`. `inline` has the buttons that `lines` already show."""
     moves = {**moves, HOME: Place()}
     return Page("\n".join([*lines, _row(list(moves))]), inline | moves, product)
 

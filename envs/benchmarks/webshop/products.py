@@ -1,4 +1,4 @@
-"""What a shop sells, and what its customers ask for."""
+"""Defines the shop's products, and the instructions that ask for them."""
 
 import random
 from dataclasses import dataclass
@@ -8,37 +8,42 @@ from counterturn.envs.core.seeds import derive_seed
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Product:
+    """Holds the fields of a product that the pages, the search and the reward use. `asin` is its id."""
+
     asin: str
     title: str
     description: str
     features: tuple[str, ...]
     prices: tuple[float, ...]
-    """One price, or the two ends of a range, in dollars."""
+    """Holds one price, or the two ends of a range, in dollars."""
     options: dict[str, tuple[str, ...]]
-    """The values on offer under each name, in lower case."""
+    """Maps each option's name to the values on offer, in lower case."""
     attributes: tuple[str, ...]
-    """Known to the reward, and shown on no page."""
+    """The reward reads these attributes, and no page shows them."""
     query: str
-    """The kind of product: the search by which it was collected."""
+    """Gives the kind of product, as the search query by which it was collected."""
     categories: tuple[str, ...]
 
     def price(self, seed: int) -> float:
-        """What a purchase costs. Pages show only the range."""
+        """Returns what a purchase costs, which `seed` draws from the range. Pages show only the range."""
         return random.Random(derive_seed("price", seed, self.asin)).uniform(self.prices[0], self.prices[-1])
 
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
-    """A wish for a product, with no price in it yet."""
+    """Holds a customer's request for a product, before a price limit is added."""
 
     product: Product
     text: str
     attributes: tuple[str, ...]
     options: tuple[str, ...] | None = None
-    """None in a synthetic instruction, which stands for one task for each combination of the product's options."""
+    """It is None in a synthetic instruction, which stands for one task for each combination of the product's options.
+    """
 
 
 @dataclass(frozen=True)
 class Catalogue:
+    """Holds all of a shop's products and instructions."""
+
     products: list[Product]
     instructions: list[Instruction]

@@ -8,14 +8,17 @@ from counterturn.envs.benchmarks.webshop.products import Instruction, Product
 from counterturn.envs.core.errors import InputError, require
 
 UNPRICED = 100.0
-"""What the original charges for a product with no price."""
+"""The original charges this for a product with no price."""
 AMOUNT = re.compile(r"\$\s*([\d,.]*\d)")
 DOLLARS = re.compile(r"(\d+|\d{1,3}(,\d{3})+)?(\.\d+)?")
 CATEGORY_SEPARATOR = "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"
 
 
 def text_of(record: dict[str, Any], key: str, where: str, *, required: bool = False) -> str:
-    """A required key may still be empty, as it is in some scraped products."""
+    """Returns a string field, or "" if it is null or absent.
+
+    A `required` key must be there but may still be empty, as it is in some scraped products.
+    """
     require(key in record or not required, f"{where} has no {key}.")
     value = record.get(key)
     require(isinstance(value, str | None), f"{where}: {key} must be text, and is {value!r:.60}.")
@@ -23,19 +26,22 @@ def text_of(record: dict[str, Any], key: str, where: str, *, required: bool = Fa
 
 
 def texts_of(record: dict[str, Any], key: str, where: str) -> tuple[str, ...]:
+    """Returns a field that holds a string or a list of strings, as a tuple. It is empty if the field is absent."""
     value = record.get(key) or []
     values = value if isinstance(value, list) else [value]
-    require(all(isinstance(own, str) for own in values), f"{where}: {key} must be a list of texts.")
+    require(all(isinstance(item, str) for item in values), f"{where}: {key} must be a list of texts.")
     return tuple(values)
 
 
 def object_of(value: Any, where: str) -> dict[str, Any]:
+    """Returns `value`, or raises `InputError` unless it is a JSON object."""
     if not isinstance(value, dict):
         raise InputError(f"{where} must be a JSON object, and is {value!r:.60}.")
     return value
 
 
 def product_of(record: dict[str, Any], attributes: tuple[str, ...], where: str) -> Product:
+    """Converts a record of the product file to a `Product` with the given attributes."""
     categories = text_of(record, "product_category", where).split(CATEGORY_SEPARATOR)
     return Product(
         asin=text_of(record, "asin", where, required=True).strip(),
@@ -51,13 +57,17 @@ def product_of(record: dict[str, Any], attributes: tuple[str, ...], where: str) 
 
 
 def synthetic_instructions(product: Product, entry: dict[str, Any], where: str) -> list[Instruction]:
+    """Returns the synthetic instruction in a product's entry of the attributes file, as a list of one or none."""
     text, attributes = text_of(entry, "instruction", where), texts_of(entry, "instruction_attributes", where)
     require(attributes or not text, f"{where} has an instruction and no instruction_attributes.")
     return [Instruction(product, text, attributes)] if text else []
 
 
 def human_instructions(product: Product, entries: Any, where: str) -> list[Instruction]:
-    """Those that ask for no attribute are no tasks in the original, and counting them would shift its splits."""
+    """Returns a product's human instructions that ask for an attribute.
+
+    The others are not tasks in the original, and counting them would shift its splits.
+    """
     require(isinstance(entries, list), f"{where} must be a list of instructions.")
     return [
         Instruction(
@@ -75,11 +85,15 @@ def _prices(pricing: Any, where: str) -> tuple[float, ...]:
     if pricing in (None, "", []):
         return (UNPRICED,)
     if isinstance(pricing, str):
-        amounts = [float(own.replace(",", "")) if DOLLARS.fullmatch(own) else None for own in AMOUNT.findall(pricing)]
+        amounts = [
+            float(text.replace(",", "")) if DOLLARS.fullmatch(text) else None for text in AMOUNT.findall(pricing)
+        ]
     else:
         amounts = pricing if isinstance(pricing, list) else [pricing]
     prices = tuple(
-        float(own) for own in amounts[:2] if type(own) in (int, float) and own is not None and 0 <= own < 1e12
+        float(amount)
+        for amount in amounts[:2]
+        if type(amount) in (int, float) and amount is not None and 0 <= amount < 1e12
     )
     require(
         prices and len(prices) == len(amounts[:2]),
@@ -93,8 +107,8 @@ def _options(offered: Any, where: str) -> dict[str, tuple[str, ...]]:
     for name, choices in object_of(offered, where).items():
         if choices is not None:
             require(isinstance(choices, list), f'{where}: {name} must be a list, such as [{{"value": "Red"}}].')
-            own = f"{where}: an entry of {name}"
-            values = (text_of(object_of(choice, own), "value", own, required=True) for choice in choices)
+            entry = f"{where}: an entry of {name}"
+            values = (text_of(object_of(choice, entry), "value", entry, required=True) for choice in choices)
             # Human instructions name an option in this spelling.
             options[name.lower()] = tuple(sys.intern(value.strip().lower().replace("/", " | ")) for value in values)
     return options

@@ -10,10 +10,15 @@ from counterturn.envs.toolkit.bm25 import BM25, stop_words
 MAX_RESULTS = 50
 WORD = re.compile(r"\w+(?:['.]\w+)*")
 ENDINGS = ((r"'s$|(?<=\w\w[^s])s$", ""), (r"(?<=\w\w)y$", "i"), (r"(?<=\w{3})e$", ""))
-"""Replaced in turn, they make a plural equal its singular: batteries and battery, boxes and box, cases and case."""
+"""Applied in turn, these make a plural equal its singular: batteries and battery, boxes and box, cases and case."""
 
 
 class Index:
+    """Holds the products' BM25 index.
+
+    `search(query)` returns up to `MAX_RESULTS` products, best first, and is cached.
+    """
+
     def __init__(self, products: Sequence[Product]) -> None:
         self._products, self._stop_words = products, stop_words()
         # Pyserini's defaults, which the original uses.
@@ -36,6 +41,6 @@ def _stem(word: str) -> str:
 
 
 def _document(product: Product) -> str:
-    """The fields that the original indexes. Of the features, that is only the first."""
+    """Returns the text of the fields that the original indexes. Of the features, that is only the first."""
     options = (word for name, values in product.options.items() for word in (name, *values))
     return " ".join((product.title, product.description, *product.features[:1], *options))

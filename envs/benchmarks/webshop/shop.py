@@ -1,4 +1,4 @@
-"""A catalogue with its tasks and its index. All instances in a process share it."""
+"""Opens the shop that a recipe names. All instances in a process share it."""
 
 import importlib.util
 import threading
@@ -14,19 +14,25 @@ from counterturn.envs.core.sharing import shared
 
 
 class Shop:
+    """Holds a catalogue's products, its tasks and its search index. It keeps no state of an episode."""
+
     def __init__(self, catalogue: Catalogue) -> None:
         self.products, self.goals = catalogue.products, Goals(catalogue.instructions)
         self._index: Index | None = None
         self._indexing = threading.Lock()
 
     def index(self) -> Index:
-        """Built on first use, since a process that only counts and splits the tasks needs none."""
+        """Returns the search index. It is built on first use, since a process that only splits the tasks needs none."""
         with self._indexing:
             self._index = self._index or Index(self.products)
             return self._index
 
 
 def open_shop(data: Path | None, kind: Kind | None) -> Shop:
+    """Returns the shop for the files in `data`, or the generated one.
+
+    By default it takes human instructions if any exist.
+    """
     require(
         all(map(importlib.util.find_spec, ("bm25s", "rapidfuzz"))),
         "env.name=webshop needs bm25s and rapidfuzz. Install them: pip install 'counterturn[webshop]'",

@@ -21,37 +21,44 @@ Kind = Literal["human", "synthetic"]
 HUMAN_FILE = "items_human_ins.json"
 ASIN_LENGTH = 10
 MOST_BYTES = 8 * 2**30
-"""The full catalogue is larger than other JSON files may be."""
+"""A file may have this many bytes. The full catalogue is larger than the limit for other JSON files."""
 
 
 class Sources(NamedTuple):
+    """Holds the paths of the product file, and of the files of attributes and human instructions if they exist."""
+
     products: Path
     attributes: Path | None
     human: Path | None
 
 
 def find_sources(data: Path) -> Sources:
+    """Finds the one product file that `data` is or holds, and the files beside it."""
     require(data.exists(), f"env.data={data} does not exist.")
     found = sorted([*data.glob("items_shuffle*.json"), *data.glob("[!.]*.jsonl")]) if data.is_dir() else [data]
     require(found, f"{data} has no product file: items_shuffle.json, items_shuffle_1000.json or one named *.jsonl.")
     names = ", ".join(path.name for path in found)
     require(len(found) == 1, f"{data} has several product files: {names}. Name one of them in env.data.")
     products = found[0].absolute()
-    own = products.with_name(products.name.replace("items_shuffle", "items_ins_v2"))
+    matching = products.with_name(products.name.replace("items_shuffle", "items_ins_v2"))
     beside = sorted(products.parent.glob("items_ins_v2*.json"))
-    attributes = own if own in beside else next(iter(beside), None)
+    attributes = matching if matching in beside else next(iter(beside), None)
     human = products.with_name(HUMAN_FILE) if products.with_name(HUMAN_FILE).exists() else None
     return Sources(products, attributes, human)
 
 
 def read_catalogue(sources: Sources, kind: Kind) -> Catalogue:
+    """Reads the products with their instructions of one `kind`.
+
+    Products with a repeated or invalid asin are skipped.
+    """
     annotations = _by_asin(sources.attributes)
     written = _by_asin(sources.human if kind == "human" else None)
     products: dict[str, Product] = {}
     instructions: list[Instruction] = []
     for where, record in _records(sources.products):
         asin = text_of(record, "asin", where, required=True).strip()
-        if asin in products or asin in ("", "nan") or len(asin) > ASIN_LENGTH:  # Scraping's debris.
+        if asin in products or asin in ("", "nan") or len(asin) > ASIN_LENGTH:  # Scraping left such records.
             continue
         noted = f"{sources.attributes}, product {asin}"
         entry = object_of(annotations.get(asin, {}), noted)

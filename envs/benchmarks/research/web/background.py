@@ -1,4 +1,4 @@
-"""The thread on which a process downloads and renders. Its instances share it, and the last to close ends it."""
+"""Runs a process's downloads and rendering on one background thread."""
 
 import asyncio
 import threading
@@ -9,10 +9,15 @@ from counterturn.envs.benchmarks.research.web.browser import Browser
 
 T = TypeVar("T")
 Settings = tuple[str, bool, int]
-"""The arguments of `Browser`."""
+"""Holds the arguments of `Browser`."""
 
 
 class Background:
+    """Owns a thread with an event loop, and the browser that runs on it.
+
+    Environment instances with the same settings share one. It is reference-counted by `join` and `leave`.
+    """
+
     _shared: ClassVar[dict[Settings, "Background"]] = {}
     _lock: ClassVar[threading.Lock] = threading.Lock()
 
@@ -24,15 +29,18 @@ class Background:
 
     @classmethod
     def join(cls, settings: Settings) -> "Background":
+        """Returns the shared instance for these settings, starting it if needed. Pair each call with `leave`."""
         with cls._lock:
             shared = cls._shared[settings] = cls._shared.get(settings) or cls(settings)
             shared._users += 1
             return shared
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine on the background loop, and blocks until it has a result."""
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def leave(self) -> None:
+        """Drops one reference. The last one stops the browser and the thread."""
         with self._lock:
             self._users -= 1
             if self._users:

@@ -1,4 +1,4 @@
-"""A Chromium that reaches no network by itself. It starts when first needed, and again after it has died."""
+"""Manages a Chromium that reaches no network by itself."""
 
 import asyncio
 import os
@@ -33,13 +33,18 @@ START_SECONDS, ANSWER_SECONDS = 60, 20
 
 @dataclass(frozen=True)
 class _Running:
+    """Holds the handles of one started Chromium."""
+
     playwright: async_api.Playwright
     browser: async_api.Browser
     process: psutil.Process
 
 
 class Browser:
-    """Its methods all run on one event loop."""
+    """Owns one Chromium, which starts when first needed and again after it has died.
+
+    It renders at most `renders` pages at once. All methods must run on one event loop.
+    """
 
     def __init__(self, program: str, sandbox: bool, renders: int) -> None:
         self._program, self._sandbox = program, sandbox and os.geteuid() != 0  # As root it cannot have one.
@@ -93,6 +98,7 @@ class Browser:
         return None
 
     async def stop(self, running: _Running | None = None) -> None:
+        """Kills Chromium. If `running` is given, it does so only if that one has not been replaced already."""
         async with self._changing:
             if running in (None, self._running):
                 await self._stop()
@@ -115,7 +121,7 @@ class Browser:
             await playwright.stop()
             advice = " In a container it may need env.chromium_sandbox=false." * self._sandbox
             raise RunError(f"{self._program} did not start.{advice} {error.message[:500]}") from None
-        number = next(own["id"] for own in listing["processInfo"] if own["type"] == "browser")
+        number = next(process["id"] for process in listing["processInfo"] if process["type"] == "browser")
         return _Running(playwright, browser, psutil.Process(number))
 
     async def _stop(self) -> None:
@@ -130,6 +136,7 @@ class Browser:
 
 
 async def _attempt(visit: Visit, context: async_api.BrowserContext) -> Screenshot:
+    """Takes the screenshot within the visit's time limit, and turns a time-out or a browser error into `Unreadable`."""
     try:
         async with asyncio.timeout(visit.seconds):
             return await visit.screenshot(context)

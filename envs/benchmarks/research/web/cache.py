@@ -1,4 +1,4 @@
-"""What the tools have returned, on disk, so that every process on a machine shows the same bytes."""
+"""Caches the tools' results on disk, so that every process on a machine shows the same bytes."""
 
 import hashlib
 import os
@@ -16,22 +16,27 @@ from counterturn.envs.core.errors import RunError
 from counterturn.envs.core.waiting import queued
 
 FORMAT = 2
-"""Raise it when the same page and settings come to give another entry."""
+"""Increase this version when a change of code makes the same page and settings give a different entry."""
 Entry = dict[str, Any]
 SHELVES, BLOCK = 256, 4096
-"""The subfolders, named by a hash's first two digits, and the bytes that the smallest file takes."""
+"""The cache has this many subfolders, named by a hash's first two digits."""
 
 
 @dataclass(frozen=True)
 class Cache:
+    """Stores entries in a folder that processes share, with one file for each key and least-recently-used eviction."""
+
     folder: Path
     retry_seconds: float
-    """How long an entry stands whose `provisional` is true."""
+    """An entry whose `provisional` is true expires after this long."""
     limit: int
-    """Bytes. Each subfolder has an equal share, so that a write need not list the whole cache."""
+    """Limits the size in bytes. Each subfolder has an equal share, so that a write need not list the whole cache."""
 
     def get(self, key: str, make: Callable[[], Entry]) -> Entry:
-        """Of those who ask at once, one calls `make`, and the others wait for it. If it raises, nothing is stored."""
+        """Returns the entry for `key`, and calls `make` to create it if there is none.
+
+        Among concurrent callers, one calls `make` and the others wait for it. If it raises, nothing is stored.
+        """
         name = hashlib.sha256(f"{FORMAT} {key}".encode()).hexdigest()
         path = self.folder / name[:2] / name[2:]
         if entry := self._read(path):
@@ -63,13 +68,13 @@ class Cache:
         return None
 
     def _make_room(self, newest: Path) -> None:
-        """Removes the entries beside it that have gone unused for longest."""
+        """Removes the least recently used entries of `newest`'s subfolder until it fits its share of the limit."""
         found = {}
         for path in newest.parent.glob("[0-9a-f]" * len(newest.name)):
             with suppress(FileNotFoundError):
                 found[path] = path.stat()
         room = self.limit // SHELVES
-        for path in sorted(found, key=lambda own: (own == newest, found[own].st_mtime_ns), reverse=True):
+        for path in sorted(found, key=lambda file: (file == newest, found[file].st_mtime_ns), reverse=True):
             room -= max(found[path].st_size, BLOCK)
             if room < 0 and path != newest:
                 path.unlink(missing_ok=True)

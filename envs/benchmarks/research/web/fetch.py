@@ -15,12 +15,20 @@ HEADERS = {"User-Agent": "Mozilla/5.0 (compatible; Counterturn)", "Accept-Langua
 
 
 class Web:
+    """Downloads from the web, as a `Source`.
+
+    Every connection, including those of redirects, is checked by a `Guard`.
+    """
+
     def __init__(self, allowed: Sequence[str] = (), resolver: AbstractResolver | None = None) -> None:
         self._guard = Guard(allowed, resolver)
         self.identity = f"web {sorted(allowed)}"
 
     async def get(self, url: URL, allowance: Allowance) -> Resource:
-        """The caller limits the time. Cookies last for one chain of redirects, which some sites need."""
+        """Downloads a URL, following redirects, or raises `Unreadable`.
+
+        The caller limits the time. Cookies last for one chain of redirects, which some sites need.
+        """
         connector = aiohttp.TCPConnector(resolver=self._guard)
         try:
             async with aiohttp.ClientSession(

@@ -1,4 +1,4 @@
-"""Keeps the addresses that a policy or a page chooses away from this machine and its networks."""
+"""Blocks requests to this machine and its private networks (SSRF), whether the policy or a page chose the URL."""
 
 import socket
 from collections.abc import Sequence
@@ -14,32 +14,44 @@ from counterturn.envs.core.errors import InputError
 
 REFUSAL = "It leads to a private or local address, which is not allowed."
 CARRIERS = tuple(map(ip_network, ("::ffff:0:0/96", "64:ff9b::/96")))
-"""Mapped and NAT64 addresses, which reach the IPv4 address in their last 32 bits."""
+"""IPv4-mapped and NAT64 addresses reach the IPv4 address in their last 32 bits."""
 UNICAST = ip_network("2000::/3")
 INSIDE = tuple(map(ip_network, ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32", "2001::/23", "2002::/16")))
-"""Not public, though some Pythons call them global: protocol assignments, Azure's host agent, and tunnels."""
+"""These ranges are not public, though some Pythons say so: protocol assignments, Azure's host agent, and tunnels."""
 
 
 class Guard(AbstractResolver):
-    """As a connector's resolver, it gives the very addresses that it checked, so a name cannot change in between."""
+    """Resolves host names for aiohttp, and refuses those with an address that is neither public nor allowed.
+
+    The connector uses the very addresses that were checked, so DNS rebinding cannot change them in between.
+    """
 
     def __init__(self, allowed: Sequence[str] = (), resolver: AbstractResolver | None = None) -> None:
         try:
-            self._allowed = [ip_network(own, strict=False) for own in allowed]
+            self._allowed = [ip_network(network, strict=False) for network in allowed]
         except ValueError as error:
             raise InputError(f"env.allow_networks takes ranges such as 10.2.0.0/16, and {error}.") from None
         self._resolver, self._own = resolver, _own_addresses()
 
     def permits(self, address: IPv4Address | IPv6Address) -> bool:
-        if any(address in own for own in CARRIERS):
+        """Returns whether an address is in an allowed range, or is public and not one of this machine's."""
+        if any(address in network for network in CARRIERS):
             address = IPv4Address(int(address) % 2**32)
-        if any(address in own for own in self._allowed):
+        if any(address in network for network in self._allowed):
             return True
         unicast = address in UNICAST if address.version == 6 else not address.is_multicast
-        return unicast and address.is_global and address not in self._own and not any(address in own for own in INSIDE)
+        return (
+            unicast
+            and address.is_global
+            and address not in self._own
+            and not any(address in network for network in INSIDE)
+        )
 
     def check_literal(self, host: str) -> None:
-        """A host that is an address, in any spelling, never reaches a resolver."""
+        """Raises `Unreadable` if `host` is a forbidden or malformed IP address, in any spelling.
+
+        Such a host never reaches a resolver, so it needs this check of its own.
+        """
         address = _literal(host.rstrip("."))
         if address is None and (":" in host or host.replace(".", "").isdigit()):
             raise Unreadable("It is not a valid address.")
@@ -50,7 +62,7 @@ class Guard(AbstractResolver):
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
     ) -> list[ResolveResult]:
         found = await (self._resolver or ThreadedResolver()).resolve(host, port, family)
-        if not all(self.permits(ip_address(own["host"])) for own in found):
+        if not all(self.permits(ip_address(result["host"])) for result in found):
             raise Unreadable(REFUSAL)
         return found
 
@@ -59,9 +71,9 @@ class Guard(AbstractResolver):
 
 
 def _own_addresses() -> set[IPv4Address | IPv6Address]:
-    """A public one reaches this machine's servers from behind any firewall that stands before it."""
-    listed = (own for interface in psutil.net_if_addrs().values() for own in interface)
-    return {ip_address(own.address) for own in listed if own.family in (socket.AF_INET, socket.AF_INET6)}
+    """Returns this machine's addresses. Even a public one would reach its servers from behind the firewall."""
+    listed = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
+    return {ip_address(entry.address) for entry in listed if entry.family in (socket.AF_INET, socket.AF_INET6)}
 
 
 def _literal(host: str) -> IPv4Address | IPv6Address | None:

@@ -1,4 +1,4 @@
-"""The `fetch` tool: from an address to what the policy is shown of it."""
+"""Implements the `fetch` tool, which turns a URL into what the policy is shown of the page."""
 
 import asyncio
 import shutil
@@ -21,12 +21,15 @@ LONGEST_TITLE = 200
 
 
 class Reader:
+    """Downloads pages from a `Source`, turns them into text or snapshots, and caches the results."""
+
     def __init__(self, source: Source, options: FetchOptions) -> None:
         self._source, self._options = source, options
         self._cache = Cache(options.cache_folder(), options.retry_seconds, options.cache_bytes)
         self._background: Background | None = None
 
     def fetch(self, url: URL) -> Page:
+        """Returns the page at `url`, from the cache if it is there. An unreadable page comes back with `failed` set."""
         page = Page(**self._cache.get(self._key(str(url)), lambda: vars(self._read(url))))
         if page.url == str(url):
             return page
@@ -35,6 +38,7 @@ class Reader:
         return page if first.failed else first
 
     def close(self) -> None:
+        """Releases the shared background thread, if this reader has used it."""
         if self._background:
             self._background.leave()
             self._background = None

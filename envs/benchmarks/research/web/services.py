@@ -15,17 +15,20 @@ LONGEST_TITLE, LONGEST_SNIPPET = 200, 400
 
 @dataclass(frozen=True)
 class WebSearch:
+    """Searches through a service, and caches the results on disk."""
+
     kind: Kind
     service: Service
     cache: Cache
 
     def find(self, query: str, count: int) -> list[Hit]:
+        """Returns up to `count` results for a query. An empty result is cached only provisionally."""
         query = query[:LONGEST_QUERY]
         key = f"search {self.kind} {self.service.url} {count} {query}"
         return [Hit(**hit) for hit in self.cache.get(key, lambda: self._entry(query, count))["hits"]]
 
     def _entry(self, query: str, count: int) -> Entry:
-        hits = results_of(query, lambda own: self._ask(own, count))
+        hits = results_of(query, lambda text: self._ask(text, count))
         return {"hits": [vars(hit) for hit in hits[:count]], "provisional": not hits}
 
     def _ask(self, query: str, count: int) -> list[Hit]:
@@ -45,13 +48,13 @@ def _searxng(reply: Any) -> list[Hit]:
 
 
 def _hits(results: Any, link: str, snippet: str) -> list[Hit]:
-    """Each address comes once, and in the spelling that `fetch` gives it."""
+    """Converts a service's results into hits. Each URL comes once, in the spelling that `fetch` gives it."""
     hits: dict[str, Hit] = {}
-    for own in results:
+    for result in results:
         with suppress(Unreadable):
-            url = str(parse_url(_line(own.get(link))))
-            title = _line(own.get("title"))[:LONGEST_TITLE]
-            hits.setdefault(url, Hit(url, title, _line(own.get(snippet))[:LONGEST_SNIPPET]))
+            url = str(parse_url(_line(result.get(link))))
+            title = _line(result.get("title"))[:LONGEST_TITLE]
+            hits.setdefault(url, Hit(url, title, _line(result.get(snippet))[:LONGEST_SNIPPET]))
     return list(hits.values())
 
 

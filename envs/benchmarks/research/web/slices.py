@@ -5,17 +5,21 @@ import io
 from PIL import Image, ImageChops
 
 MARGIN, LOWEST = 16, 128
-"""Pixels: what is kept of the blank end of a page, and the least height."""
+"""This many pixels of a page's blank end are kept."""
 
 
 def spans(height: int, slice_height: int, overlap: int) -> list[tuple[int, int]]:
-    """Each slice's top and bottom. None lies wholly within the one before."""
+    """Returns each slice's top and bottom. No slice lies wholly within the one before it."""
     tops = range(0, max(1, height - overlap), slice_height - overlap)
     return [(top, min(top + slice_height, height)) for top in tops]
 
 
 def slices(screenshot: bytes, slice_height: int, overlap: int, scale: float) -> list[bytes]:
-    """PNG files. A short page fills only the top of the window, and the blank rest would cost tokens."""
+    """Returns a screenshot as scaled, overlapping PNG slices.
+
+    The blank end of the page is cropped first: a short page fills only the top of the window, and the rest would cost
+    tokens.
+    """
     page, files = Image.open(io.BytesIO(screenshot)).convert("RGB"), []
     last_row = page.crop((0, page.height - 1, page.width, page.height)).resize(page.size, Image.Resampling.NEAREST)
     content = ImageChops.difference(page, last_row).getbbox()

@@ -1,4 +1,4 @@
-"""One page in the browser, which is handed each file that the page asks for."""
+"""Renders one page in the browser, and answers each of the page's requests from a `Source`."""
 
 import asyncio
 import base64
@@ -11,33 +11,42 @@ from playwright.async_api import BrowserContext, Error, Route
 from counterturn.envs.benchmarks.research.pages import Allowance, Resource, Source, Unavailable, Unreadable, parse_url
 
 QUIET_SECONDS, SCRIPTED_QUIET_SECONDS = 0.1, 0.5
-"""A loaded page is complete once it asks for nothing in this time. The second is for one whose scripts ask for data."""
+"""A loaded page is complete once it requests nothing for this long, or for the longer time if its scripts fetch data.
+"""
 NO_WEBRTC = "delete window.RTCPeerConnection; delete window.webkitRTCPeerConnection"
-"""The browser's flags keep its packets in, but it would still look for a route to a public address."""
+"""Removes WebRTC. The browser's flags block its packets, but it would still look for a route to a public address."""
 MOST_PARTS, PARTS_AT_ONCE = 500, 16
 
 
 @dataclass(frozen=True)
 class Screenshot:
+    """Holds a page's image, and the size of the whole page, which may be more than the image shows."""
+
     png: bytes
     width: int
     height: int
-    """Of the whole page, which may be more than the image shows."""
+    """The whole page is this many pixels high."""
     incomplete: bool
-    """A part was unavailable, or was given up for the limit on time or size."""
+    """If true, a part was unavailable, or was dropped because of the limit on time or size."""
 
 
 @dataclass
 class Visit:
+    """Describes one rendering of a downloaded document.
+
+    Its parts come from `source`, and are charged to `allowance`.
+    """
+
     document: Resource
     source: Source
     allowance: Allowance
     width: int
     max_height: int
     seconds: float
-    """Half of them are for the page's parts, so that it can still be shown without one that hangs."""
+    """Limits the rendering time. Parts must load in the first half, so that one that hangs does not cost the page."""
 
     async def screenshot(self, context: BrowserContext) -> Screenshot:
+        """Loads the document in `context`, waits until it stops making requests, and returns its screenshot."""
         clock = asyncio.get_running_loop()
         self._closing_time, self._slots = clock.time() + self.seconds / 2, asyncio.Semaphore(PARTS_AT_ONCE)
         self._asked, self._incomplete, self._quiet = 0, False, QUIET_SECONDS
@@ -67,7 +76,11 @@ class Visit:
                 download.cancel()
 
     async def _answer(self, route: Route) -> None:
-        """No request is let through, and none is answered with a redirect, which the browser would follow itself."""
+        """Answers a request of the page from `source`, or aborts it.
+
+        No request goes to the network from the browser. None is answered with a redirect, which the browser would
+        follow itself.
+        """
         self._asked += 1
         resource, request = None, route.request
         if request.resource_type in ("fetch", "xhr"):
