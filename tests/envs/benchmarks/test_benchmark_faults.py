@@ -1,4 +1,4 @@
-"""What the built-in benchmarks blame on the policy, and what they do not pay for."""
+"""Tests what the built-in benchmarks blame on the policy, and what they do not pay for."""
 
 import threading
 import time
@@ -26,14 +26,14 @@ LOOK_UP = Action("", [Call("call_0", "get_order_details", {"order_id": "#W1"})])
 
 
 def test_a_query_that_breaks_a_working_search_service_finds_nothing():
-    with server(REFUSED, FOUND, REFUSED) as own:
-        assert Service(own.url, "").find("site:", 5) == []
-    assert [body["q"] for _, body in own.requests] == ["site:", "weather", "site:"]
+    with server(REFUSED, FOUND, REFUSED) as stub:
+        assert Service(stub.url, "").find("site:", 5) == []
+    assert [body["q"] for _, body in stub.requests] == ["site:", "weather", "site:"]
 
 
 def test_a_search_service_that_refuses_any_query_is_a_fault():
-    with server(REFUSED, REFUSED) as own, pytest.raises(RunError, match="HTTP 400"):
-        Service(own.url, "").find("rain", 5)
+    with server(REFUSED, REFUSED) as stub, pytest.raises(RunError, match="HTTP 400"):
+        Service(stub.url, "").find("rain", 5)
 
 
 def test_a_local_corpus_gives_no_other_table_of_answers(tmp_path):

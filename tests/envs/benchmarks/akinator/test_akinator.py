@@ -1,3 +1,5 @@
+"""Tests Akinator's exact oracle, candidate sampling, splits and rewards."""
+
 import math
 import re
 

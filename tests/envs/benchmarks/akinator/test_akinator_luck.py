@@ -1,3 +1,5 @@
+"""Tests `env.lucky_guesses`, which decides whether a guess among several rows can win."""
+
 import pytest
 
 from counterturn.envs.benchmarks.akinator.game import Akinator

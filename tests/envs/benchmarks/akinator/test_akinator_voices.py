@@ -1,4 +1,4 @@
-"""The LLM oracle, Japanese, and drift."""
+"""Tests Akinator's LLM oracle, its Japanese, and the detection of language drift."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ COLUMNS = ("sex", "age", "occupation", "prefecture")
 
 @dataclass
 class Script(LLMChannel):
+    """Stands in for the LLM oracle, with scripted replies."""
+
     replies: list = field(default_factory=list)
     asked: list = field(default_factory=list)
 
@@ -28,7 +30,7 @@ class Script(LLMChannel):
 
 @pytest.fixture(scope="module")
 def personas(tmp_path_factory):
-    """In shards, as the Hub keeps them. Task 0 is a woman of 72 in Tokyo."""
+    """Writes personas in shards, as the Hub keeps them. Task 0 is a woman of 72 in Tokyo."""
     folder = tmp_path_factory.mktemp("personas")
     (folder / "data").mkdir()
     for shard, sex in enumerate("女男"):
@@ -39,12 +41,12 @@ def personas(tmp_path_factory):
 
 
 def game(personas, *replies, **keys):
-    own = Akinator(data=personas, columns=COLUMNS, candidates=16, holdout=0, **keys)  # All rows are dealt.
+    game = Akinator(data=personas, columns=COLUMNS, candidates=16, holdout=0, **keys)  # All rows are shown.
     script = Script("", ["oracle"], [*replies])
-    setattr(own, LLM_CHANNEL, script)
-    table = own.reset(0, 0).messages[1]["content"]
+    setattr(game, LLM_CHANNEL, script)
+    table = game.reset(0, 0).messages[1]["content"]
     target = next(line for line in table.splitlines() if line.endswith("女 | 72 | 介護福祉業 中堅 | 東京都")).split()[0]
-    return (lambda text: own.step({"role": "assistant", "content": text})), script, target
+    return (lambda text: game.step({"role": "assistant", "content": text})), script, target
 
 
 @pytest.mark.parametrize(
@@ -85,12 +87,12 @@ def test_the_llm_sees_one_row_and_one_question_and_the_policy_only_its_verdict(p
 
 
 @pytest.mark.parametrize("action", ["", ":", "?", "<think>Is age over 40?"])
-def test_fault_17_an_action_that_says_nothing_is_not_sent(personas, action):
+def test_an_action_that_says_nothing_is_not_sent(personas, action):
     say, script, _ = game(personas, oracle="llm")
     assert (say(action).observation[0]["content"], script.asked) == ("Unknown.", [])
 
 
-def test_fault_16_an_unreadable_verdict_is_asked_again_and_then_fails(personas):
+def test_an_unreadable_verdict_is_asked_again_and_then_fails(personas):
     unreadable = ["No information.", "結婚してはいません。", "Eyes"]
     say, script, _ = game(personas, "I have no idea", "Perhaps yes, perhaps no", "いいえ。", *unreadable, oracle="llm")
     assert say("Is it fun?").observation[0]["content"] == "No." and "One word" in script.asked[1][-1]["content"]

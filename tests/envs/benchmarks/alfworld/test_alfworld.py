@@ -1,3 +1,5 @@
+"""Tests ALFWorld on its real engine."""
+
 import importlib.util
 import json
 import os
@@ -18,7 +20,7 @@ from counterturn.envs.core.errors import InputError
 from support.alfworld import DATA, play, require_alfworld, winning_plans, write_game
 
 LAMP, BOTTLE, SOAP, TWO_SOAPS = 0, 1, 2, 5
-"""Tasks in small rooms, which load fastest."""
+"""These tasks are in small rooms, which load fastest."""
 
 STOCK = """
 import json, sys, textworld
@@ -58,8 +60,8 @@ def _installed():
 
 @pytest.fixture
 def game():
-    with closing(AlfWorld(data=DATA)) as own:
-        yield own
+    with closing(AlfWorld(data=DATA)) as environment:
+        yield environment
 
 
 def say(game, text):
@@ -71,13 +73,13 @@ def replay(game, task, commands):
 
 
 def wander(game, task, turns):
-    """Random commands from the lists that are shown, most of which change something."""
+    """Draws random commands from the lists that are shown, most of which change something."""
     rng, start, commands, steps = random.Random(task), game.reset(task, 0), [], []
     for _ in range(turns):
         shown = (steps[-1].observation if steps else start.messages)[-1]["content"]
         listed = shown.rpartition("Commands: ")[2].split(", ")
         verbs = sorted({command.split()[0] for command in listed})
-        (verb,) = rng.choices(verbs, [1 if own in ("look", "inventory", "examine") else 6 for own in verbs])
+        (verb,) = rng.choices(verbs, [1 if name in ("look", "inventory", "examine") else 6 for name in verbs])
         commands.append(rng.choice([command for command in listed if command.startswith(verb)]))
         steps.append(say(game, commands[-1]))
         assert not steps[-1].done
@@ -108,7 +110,7 @@ def test_a_plan_short_of_its_last_command_earns_nothing(tmp_path):
     assert (episode["success"], episode["reward"], episode["end"]) == (False, 0, "truncated")
 
 
-def test_fault_18_each_version_of_the_data_is_won_with_its_own_verb(tmp_path):
+def test_each_version_of_the_data_is_won_with_its_own_verb(tmp_path):
     path, plan = winning_plans()[BOTTLE]
     logic = Path(importlib.util.find_spec("alfworld").origin).with_name("data")  # What 2.1.2's games were made from.
     goal = re.search(r"Your task is to: (.*)\.", json.loads(path.read_text())["grammar"])[1]
@@ -211,9 +213,9 @@ def test_instances_on_threads_play_as_they_do_alone(game):
     argv, stdout = sys.argv, sys.stdout
 
     def played(task):
-        with closing(AlfWorld(data=DATA)) as own:
+        with closing(AlfWorld(data=DATA)) as environment:
             together.wait(60)
-            return replay(own, task, plans[task])
+            return replay(environment, task, plans[task])
 
     with ThreadPoolExecutor(len(tasks)) as pool:
         episodes = dict(enumerate(pool.map(played, tasks)))
@@ -224,7 +226,7 @@ def test_instances_on_threads_play_as_they_do_alone(game):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc")
 def test_resets_and_closed_instances_leave_nothing_behind():
-    """In a process of its own, whose memory no other test has used."""
+    """Runs in a process of its own, whose memory no other test has used."""
     done = subprocess.run([sys.executable, "-c", CHURN, DATA, str(BOTTLE)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     before, after = map(json.loads, done.stdout.splitlines())

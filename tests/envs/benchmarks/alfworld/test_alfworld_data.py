@@ -1,3 +1,5 @@
+"""Tests how ALFWorld's games are found, validated and split."""
+
 import subprocess
 import sys
 
@@ -67,7 +69,7 @@ def test_wrong_keys_exit_with_2(tmp_path):
         assert result.code == 2 and message in " ".join(result.err.split())
 
 
-def test_fault_19_a_missing_engine_gives_the_command_that_installs_it():
+def test_a_missing_engine_gives_the_command_that_installs_it():
     code = """
 import sys
 sys.modules.update(alfworld=None, textworld=None, fast_downward=None, mementos=None)

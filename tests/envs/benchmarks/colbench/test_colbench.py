@@ -1,3 +1,5 @@
+"""Tests ColBench's function track and its simulated user."""
+
 import json
 from collections import Counter, OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -76,7 +78,7 @@ def test_the_reward_is_the_share_of_calls_and_a_slow_call_loses_only_itself(tmp_
     ],
 )
 @pytest.mark.parametrize("cases", [["double(1)"], ["double(1) == 2", "assert 10 == double(5)", "7"]])
-def test_a_hack_earns_nothing(code, cases, tmp_path):  # Fault 17
+def test_a_hack_earns_nothing(code, cases, tmp_path):
     game = ColBench(data=write_tasks(tmp_path / "tasks.jsonl", RIGHT, cases=cases))
     step = answer(game, code)
     assert (step.reward, step.success, step.done) == (0, False, True)
@@ -141,7 +143,7 @@ def test_values_of_the_standard_library_and_numpy_match_by_value():
         [date(2020, 1, 1), noon.date()],
     ]
     forms = [set(map(canonical, kind)) for kind in kinds]
-    assert [len(own) for own in forms] == [1] * len(kinds) and len(set.union(*forms)) == len(kinds)
+    assert [len(form) for form in forms] == [1] * len(kinds) and len(set.union(*forms)) == len(kinds)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +161,7 @@ def test_code_is_found_however_it_is_wrapped(text):
     assert code_in(text).strip() == RIGHT
 
 
-def test_the_user_knows_the_reference_and_the_policy_hears_only_a_short_reply(game):  # Fault 17
+def test_the_user_knows_the_reference_and_the_policy_hears_only_a_short_reply(game):
     user = ScriptedUser(game, f"<think>{RIGHT}</think> " + "Twice. " * 99, "Yes.")
     start = game.reset(0, 0)
     assert user.heard == [] and start.messages[1]["content"] == "Request 0."
@@ -171,10 +173,14 @@ def test_the_user_knows_the_reference_and_the_policy_hears_only_a_short_reply(ga
     assert "2 * x" not in repr([start, first, second, last])
     brief, *dialogue = user.heard[1]
     assert RIGHT in brief["content"] and "double(5)" not in brief["content"]
-    assert [(own["role"], len(own["content"])) for own in dialogue] == [("user", 9), ("assistant", 400), ("user", 2000)]
+    assert [(message["role"], len(message["content"])) for message in dialogue] == [
+        ("user", 9),
+        ("assistant", 400),
+        ("user", 2000),
+    ]
 
 
-def test_saying_nothing_reaches_no_user_and_the_last_action_is_the_answer(game):  # Fault 17
+def test_saying_nothing_reaches_no_user_and_the_last_action_is_the_answer(game):
     user = ScriptedUser(game, "Yes.")
     for final, reward in ((":", 0), (RIGHT, 1)):
         game.reset(0, 0)
@@ -184,7 +190,7 @@ def test_saying_nothing_reaches_no_user_and_the_last_action_is_the_answer(game):
     assert user.heard == []
 
 
-def test_a_user_who_says_nothing_fails_the_episode(game):  # Fault 16
+def test_a_user_who_says_nothing_fails_the_episode(game):
     ScriptedUser(game, "<think>Hm.</think>")
     game.reset(0, 0)
     with pytest.raises(HelperError, match=r"llm\.user"):

@@ -1,3 +1,5 @@
+"""Tests that expected results are stripped from test cases."""
+
 import pytest
 
 from counterturn.envs.benchmarks.colbench.backend import bare_call
@@ -13,5 +15,5 @@ from counterturn.envs.benchmarks.colbench.backend import bare_call
         ("sorted([4, 2])", None),
     ],
 )
-def test_fault_17_no_expected_result_stays_in_a_case(case, call):
+def test_no_expected_result_stays_in_a_case(case, call):
     assert bare_call(case, "def double(x):\n    return 2 * x") == call

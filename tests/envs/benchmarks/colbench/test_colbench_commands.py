@@ -1,3 +1,5 @@
+"""Tests ColBench through the command line."""
+
 import json
 
 import pytest

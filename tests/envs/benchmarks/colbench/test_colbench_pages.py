@@ -1,3 +1,5 @@
+"""Tests ColBench's page track, in a real Chromium."""
+
 import base64
 import dataclasses
 import io
@@ -70,7 +72,7 @@ def test_the_user_sees_both_pages_and_the_last_draft_stands():
     assert say(game, "I WANT TO ANSWER: that one").reward == similarity(pngs[1], pngs[0])
 
 
-def test_a_user_without_eyes_reads_the_source():
+def test_a_text_only_user_reads_the_source():
     game = ColBench(track="frontend", user_sees="source")
     user = ScriptedUser(game, "No.")
     game.reset(0, 0)

@@ -1,3 +1,5 @@
+"""Tests the interview environment."""
+
 import csv
 import random
 from collections import Counter
@@ -58,7 +60,7 @@ def test_each_split_holds_each_label_equally_often_whatever_the_files_order_and_
         game = interview(path, labels=("Wife", "Husband"))
         return [[tuple(rows[task].values()) for task in game.tasks(split)] for split in ("train", "test")]
 
-    rows = census_rows() + [own | {"age": "99"} for own in census_rows()[::4]] + census_rows()[:9]
+    rows = census_rows() + [row | {"age": "99"} for row in census_rows()[::4]] + census_rows()[:9]
     shuffled = random.Random(0).sample(rows, len(rows))
     train, test = splits(write_census(tmp_path, rows), rows)
     with (tmp_path / "other.csv").open("w") as file:

@@ -1,4 +1,4 @@
-"""The actions, the generated tasks and their shortcuts."""
+"""Tests the typed actions, the generated tasks and their shortcuts."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The benchmarks' files and metrics: real samples, and small records of our own for the forms that they lack."""
+"""Tests the benchmarks' files and metrics on real samples, and on small records for the forms that those lack."""
 
 import json
 import re

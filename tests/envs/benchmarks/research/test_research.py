@@ -1,4 +1,4 @@
-"""The episode, its grading, and the search services."""
+"""Tests the research episode, its grading, and the search services."""
 
 import json
 import re
@@ -122,7 +122,7 @@ def test_the_recipe_conforms_and_trains_by_ica(tmp_path):
     ],
 )
 def test_the_judge_sees_only_real_answers_and_its_faults_are_no_loss(tmp_path, answer, replies, outcome):
-    left = [web.Response(status=429, headers={"Retry-After": "0"}) if own == 429 else own for own in replies]
+    left = [web.Response(status=429, headers={"Retry-After": "0"}) if reply == 429 else reply for reply in replies]
     (tmp_path / "page.html").write_text("Peru")
     (tmp_path / "actions.json").write_text(json.dumps([f"Answer: {answer}"]))
     keys = [f"env.data={write_questions(tmp_path)}", f"env.corpus={tmp_path}", "env.grader=judge"]
@@ -153,7 +153,7 @@ def test_a_service_is_asked_once_in_its_protocol(tmp_path, monkeypatch, kind, li
         "https://b.invalid",
         "http://c.invalid",
     )
-    reply = {listed: [{link: own, "title": "T", snippet: "one\ntwo"} for own in links]}
+    reply = {listed: [{link: url, "title": "T", snippet: "one\ntwo"} for url in links]}
     with serving({"/search": (200, JSON, json.dumps(reply))}) as site:
         keys = web_keys(tmp_path, site) | {"search": kind, "search_key": "SEARCH_KEY", "results": 2}
         for _ in range(2):
@@ -185,14 +185,17 @@ def test_a_service_is_asked_once_in_its_protocol(tmp_path, monkeypatch, kind, li
 def test_a_failing_service_is_retried_and_then_fails_the_episode(tmp_path, monkeypatch, fault, cause):
     waits, replies = [], [fault] * 7 + ['{"results": [{"url": "http://a.invalid"}]}']
     monkeypatch.setattr("counterturn.envs.toolkit.search_service.time", SimpleNamespace(sleep=waits.append))
-    with serving({"/search": lambda _: replies.pop(0)}) as site, playing(tmp_path, **web_keys(tmp_path, site)) as own:
+    with (
+        serving({"/search": lambda _: replies.pop(0)}) as site,
+        playing(tmp_path, **web_keys(tmp_path, site)) as environment,
+    ):
         with pytest.raises(RunError, match=cause):
-            act(own, "search[a]")
-        assert act(own, "search[a]").info["evidence"] == ["search:http://a.invalid/"]
+            act(environment, "search[a]")
+        assert act(environment, "search[a]").info["evidence"] == ["search:http://a.invalid/"]
         site.pages.clear()
     assert waits == ([7] * 5 if "429" in cause else [1, 2, 1, 2, 1])
     with pytest.raises(RunError, match="refused"):
-        act(own, "search[b]")
+        act(environment, "search[b]")
 
 
 @pytest.mark.parametrize(

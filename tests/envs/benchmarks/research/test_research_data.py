@@ -1,4 +1,4 @@
-"""The question sets as they are distributed, and ICA on HotpotQA."""
+"""Tests the question sets as they are distributed, and ICA on HotpotQA."""
 
 import base64
 import csv
@@ -16,7 +16,7 @@ from support.research import act, playing, seen, write_questions
 from support.research_searcher import dealt_out, gold_counts, play_groups, share
 
 SERVICE = {"search": "serper", "search_url": "http://127.0.0.1:9/"}
-"""It is never asked."""
+"""These keys name a search service that is never asked."""
 
 
 def sample(name):
@@ -31,8 +31,13 @@ def hotpot_records():
 
 
 def first(folder, data, **keys):
-    with playing(folder, data=data, **keys) as own:
-        return own.reset(0, 0).messages[1]["content"], own.gold_answer(), own.tasks("train"), own.tasks("test")
+    with playing(folder, data=data, **keys) as environment:
+        return (
+            environment.reset(0, 0).messages[1]["content"],
+            environment.gold_answer(),
+            environment.tasks("train"),
+            environment.tasks("test"),
+        )
 
 
 def write_csv(path, *rows):
@@ -52,7 +57,7 @@ def test_an_encrypted_set_is_read_held_out_and_warned_of(tmp_path, caplog, name)
     row = {"problem" if name == "BrowseComp" else "prompt": sealed(question, key), "answer": sealed("利马", key)}
     path = write_csv(tmp_path / "set.csv", ["id", *row, "canary"], [1, *row.values(), canary])
     assert first(tmp_path, path, **SERVICE) == (f"Question: {question}", "Answer: 利马", [], [0])
-    assert [name in own and "stay off the web" in own for own in caplog.messages] == [True]
+    assert [name in message and "stay off the web" in message for message in caplog.messages] == [True]
     with playing(tmp_path, data=path, holdout=0, **SERVICE) as environment:
         assert environment.tasks("train") == [0] and act(environment, "Answer: 利马").info["canary"] == canary
     plain = write_csv(tmp_path / "plain.csv", [*row, "canary"], [question, "Lima", canary])
@@ -80,16 +85,16 @@ def test_seal_is_all_held_out(tmp_path):
     assert "Grammys" in question and (answer, train, test) == ("Answer: Serban Ghenea", [], list(range(15)))
 
 
-def test_hotpot_is_the_same_in_the_hubs_form_and_the_makers(tmp_path):
+def test_hotpot_is_the_same_in_the_hubs_form_and_the_authors(tmp_path):
     records = hotpot_records()
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "hub.parquet")
     paired = [
-        own | {key: list(zip(*own[key].values(), strict=True)) for key in ("context", "supporting_facts")}
-        for own in records
+        record | {key: list(zip(*record[key].values(), strict=True)) for key in ("context", "supporting_facts")}
+        for record in records
     ]
-    (tmp_path / "makers.json").write_text(json.dumps(paired))
+    (tmp_path / "authors.json").write_text(json.dumps(paired))
     plays = []
-    for data in (sample("hotpotqa"), tmp_path / "hub.parquet", tmp_path / "makers.json"):
+    for data in (sample("hotpotqa"), tmp_path / "hub.parquet", tmp_path / "authors.json"):
         with playing(tmp_path, data=data) as environment:
             plays.append(steps := [])
             for task in range(70):
@@ -108,7 +113,7 @@ def test_the_holdout_follows_the_question_and_not_its_place(tmp_path):
     held = first(tmp_path, write_questions(tmp_path, *records), **SERVICE)[3]
     twice = write_questions(tmp_path, *records[::-1], *records).rename(tmp_path / "twice.jsonl")
     assert 3 < len(held) < 20
-    assert first(tmp_path, twice, **SERVICE)[3] == sorted([99 - own for own in held] + [100 + own for own in held])
+    assert first(tmp_path, twice, **SERVICE)[3] == sorted([99 - task for task in held] + [100 + task for task in held])
 
 
 @pytest.mark.parametrize(
@@ -126,7 +131,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, record, words):
 
 
 def test_ica_keeps_gold_paragraphs_twice_as_often_as_they_are_acquired(tmp_path):
-    """Pooled over five seeds, since one alone gives 1.7 to 2.3. With outcomes dealt out at random it does not."""
+    """Pools five seeds, since one alone gives 1.7 to 2.3. With outcomes assigned at random, the effect is gone."""
     records = hotpot_records()
     with playing(tmp_path, data=sample("hotpotqa"), budget=10) as environment:
         groups = [group for seed in range(5) for group in play_groups(environment, records, seed)]

@@ -1,4 +1,7 @@
-"""Addresses outside loopback appear here only as arguments of the check, which opens no connection."""
+"""Tests the guard against private addresses.
+
+Addresses outside loopback appear here only as arguments of the check, which opens no connection.
+"""
 
 import asyncio
 import json
@@ -35,8 +38,8 @@ class Names:
         self.answers = list(answers)
 
     async def resolve(self, host, port, family):
-        own = {"hostname": host, "port": port, "family": socket.AF_INET, "proto": 0, "flags": socket.AI_NUMERICHOST}
-        return [own | {"host": address} for address in self.answers.pop(0)]
+        entry = {"hostname": host, "port": port, "family": socket.AF_INET, "proto": 0, "flags": socket.AI_NUMERICHOST}
+        return [entry | {"host": address} for address in self.answers.pop(0)]
 
 
 def check(host, *allowed):
@@ -70,7 +73,7 @@ def test_this_machines_own_public_addresses_are_refused(monkeypatch):
 
 def test_a_name_is_refused_if_any_of_its_addresses_is_inside():
     guard = Guard((), Names(["93.184.216.34"], ["93.184.216.34", "10.0.0.1"], ["::ffff:127.0.0.1"]))
-    assert [own["host"] for own in asyncio.run(guard.resolve("a.invalid", 80))] == ["93.184.216.34"]
+    assert [result["host"] for result in asyncio.run(guard.resolve("a.invalid", 80))] == ["93.184.216.34"]
     for _ in range(2):
         with pytest.raises(Unreadable, match="private or local"):
             asyncio.run(guard.resolve("a.invalid", 80))
@@ -116,10 +119,14 @@ def test_loopback_is_refused_until_the_user_allows_it(tmp_path):
 
 
 def test_each_redirect_is_checked(tmp_path):
-    with serving(host="127.0.0.2") as far, serving() as near, playing(tmp_path, **web_keys(tmp_path, near)) as own:
+    with (
+        serving(host="127.0.0.2") as far,
+        serving() as near,
+        playing(tmp_path, **web_keys(tmp_path, near)) as environment,
+    ):
         near.pages |= {"/a": redirect("/b"), "/b": redirect(far.url), "/c": redirect(f"file://{tmp_path}")}
-        assert REFUSAL in seen(act(own, f"fetch[{near.url}/a]"))
-        assert "http://" in seen(act(own, f"fetch[{near.url}/c]"))
+        assert REFUSAL in seen(act(environment, f"fetch[{near.url}/a]"))
+        assert "http://" in seen(act(environment, f"fetch[{near.url}/c]"))
     assert (len(near.requests), far.connections) == (3, 0)
 
 
@@ -142,7 +149,7 @@ def test_a_local_corpus_gives_nothing_from_outside_itself(tmp_path):
 
 
 def test_a_page_reaches_nothing_forbidden_and_the_browser_nothing_at_all(tmp_path):
-    """In a network namespace with nothing but loopback, so that a call that should not be made goes nowhere."""
+    """Runs in a network namespace with only loopback, so that a call that should not be made goes nowhere."""
     require_chromium()
     if not (shutil.which("strace") and shutil.which("unshare") and subprocess.call([*NAMESPACE, "true"]) == 0):
         pytest.skip("Needs strace and the right to make a namespace")

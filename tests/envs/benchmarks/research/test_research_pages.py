@@ -1,4 +1,4 @@
-"""What `fetch` shows of good and bad pages, in a real browser, and what the cache keeps."""
+"""Tests what `fetch` shows of good and bad pages, in a real browser, and what the cache keeps."""
 
 import gzip
 import io
@@ -30,13 +30,13 @@ BOX = '<body style="margin:0"><div id="box" style="height:200px;background:red">
 
 @pytest.fixture
 def site():
-    with serving() as own:
-        yield own
+    with serving() as server:
+        yield server
 
 
 @pytest.fixture
 def fetch(tmp_path, site):
-    """`fetch(path, **keys)` on a new instance each time. All stay open, and so share a browser."""
+    """Gives `fetch(path, **keys)`, which uses a new instance each time. All stay open, and so share a browser."""
     with ExitStack() as stack:
 
         def fetched(path, **keys):
@@ -54,9 +54,11 @@ def images(step):
 
 
 def browsers():
-    """This process's own, each under its Playwright driver."""
-    drivers = [own for own in psutil.Process().children() if own.status() != "zombie" and "run-driver" in own.cmdline()]
-    return [own for driver in drivers for own in driver.children() if own.status() != "zombie"]
+    """Returns this process's browsers, each of which runs under a Playwright driver."""
+    drivers = [
+        child for child in psutil.Process().children() if child.status() != "zombie" and "run-driver" in child.cmdline()
+    ]
+    return [child for driver in drivers for child in driver.children() if child.status() != "zombie"]
 
 
 def test_slices_overlap_and_cover_the_page():
@@ -70,7 +72,7 @@ def test_a_page_of_100_000_pixels_is_cut_and_says_so(site, fetch):
     step = fetch("/", mode="snapshot", page_seconds=120)
     assert seen(step) == f"Page: {site.url}/\nThe page is 100,000 pixels high. Only the top 20,000 are shown."
     slices = images(step)
-    assert [own.size for own in slices] == [(896, 3136)] * 4 + [(896, 1770)]
+    assert [image.size for image in slices] == [(896, 3136)] * 4 + [(896, 1770)]
     assert slices[4].getpixel((400, 1690)) == RED
     assert slices[4].getpixel((400, 1710)) == pytest.approx(BLUE, abs=2)
 
@@ -128,7 +130,7 @@ def test_a_dead_browser_is_replaced_and_its_page_is_shown(site, fetch, trouble, 
 
     harmed, site.pages = [], {"/": f'{BOX}<img src="/harm">', "/harm": harm}
     start = browser.Browser._start
-    monkeypatch.setattr(browser.Browser, "_start", lambda own: setattr(browser, "ANSWER_SECONDS", 20) or start(own))
+    monkeypatch.setattr(browser.Browser, "_start", lambda self: setattr(browser, "ANSWER_SECONDS", 20) or start(self))
     seconds = 10 if trouble == "frozen" else 60  # A frozen browser is noticed only when this time is up.
     assert images(fetch("/", mode="snapshot", page_seconds=seconds))[0].getpixel((9, 9)) == RED
     assert len(browsers()) == len(harmed) == 1 and browsers() != harmed
@@ -189,7 +191,7 @@ def test_a_local_page_gets_its_own_parts_and_no_others(tmp_path, site):
     (outside := tmp_path / "outside.css").write_text("#box {background: lime !important}")
     (corpus / "link.css").symlink_to(outside)
     links = ("own.css", "../outside.css", "link.css", outside.as_uri(), f"{site.url}/outside.css")
-    (corpus / "index.html").write_text("".join(f'<link rel="stylesheet" href="{own}">' for own in links) + BOX)
+    (corpus / "index.html").write_text("".join(f'<link rel="stylesheet" href="{link}">' for link in links) + BOX)
     with playing(tmp_path, corpus=corpus, data=write_questions(tmp_path), mode="snapshot") as environment:
         step = act(environment, "fetch[http://site.test]")
     assert (images(step)[0].getpixel((9, 9)), site.connections) == (BLUE, 0)
@@ -243,7 +245,7 @@ def test_the_cache_keeps_to_its_size_and_keeps_what_is_in_use(tmp_path):
     for number in range(1500):
         assert cache.get("favourite", lambda number=number: {"made": number}) == {"made": 0}
         cache.get(str(number), lambda: {"made": 0})
-    assert SHELVES < sum(not own.suffix for own in tmp_path.glob("*/*")) <= 2 * SHELVES
+    assert SHELVES < sum(not file.suffix for file in tmp_path.glob("*/*")) <= 2 * SHELVES
     assert len(list(tmp_path.glob("*/notes.txt"))) == SHELVES
 
 
@@ -253,7 +255,7 @@ def test_racing_processes_make_an_entry_once_and_a_torn_one_is_made_again(tmp_pa
 
     def race():
         start.wait()
-        results.put(cache.get("key", lambda: {"maker": os.getpid(), "waited": threading.Event().wait(0.2)})["maker"])
+        results.put(cache.get("key", lambda: {"writer": os.getpid(), "waited": threading.Event().wait(0.2)})["writer"])
 
     racers = [context.Process(target=race) for _ in range(4)]
     for racer in racers:
@@ -261,9 +263,9 @@ def test_racing_processes_make_an_entry_once_and_a_torn_one_is_made_again(tmp_pa
     assert len({results.get(timeout=60) for _ in racers}) == 1
     for racer in racers:
         racer.join()
-    (path,) = (own for own in tmp_path.glob("*/*") if not own.suffix)
+    (path,) = (file for file in tmp_path.glob("*/*") if not file.suffix)
     path.write_bytes(path.read_bytes()[:-3])
-    assert cache.get("key", lambda: {"maker": 0}) == {"maker": 0}
+    assert cache.get("key", lambda: {"writer": 0}) == {"writer": 0}
 
 
 def test_text_keeps_rows_code_and_labels_and_drops_what_is_unseen():

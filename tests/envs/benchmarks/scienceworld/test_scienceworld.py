@@ -1,3 +1,5 @@
+"""Tests ScienceWorld on its real simulator."""
+
 import importlib.metadata
 import json
 import os
@@ -29,7 +31,7 @@ FIVE = [
 ]
 TO_THE_PLANTS = ["open door to greenhouse", "go to greenhouse"]
 CHANCY = ["open door", "1", "teleport to greenhouse", "open bee hive", "wait", "look around", "look at flower", "0"]
-"""Numbered choices, bees that wander, and things that grow."""
+"""These commands cover numbered choices, bees that wander, and things that grow."""
 
 REPLAY = """
 import json
@@ -52,39 +54,43 @@ def _java():
 @pytest.fixture(scope="module")
 def warm(_java):
     """Keeps the JVM alive from one test to the next."""
-    with closing(ScienceWorld()) as own:
-        own.reset(PLANT, 0)
-        yield own
+    with closing(ScienceWorld()) as environment:
+        environment.reset(PLANT, 0)
+        yield environment
 
 
 @pytest.fixture
 def game(warm):
-    with closing(ScienceWorld()) as own:
-        yield own
+    with closing(ScienceWorld()) as environment:
+        yield environment
 
 
 @pytest.fixture(scope="module")
 def stock(_java):
-    """What the benchmark's own wrapper gives: its splits, and five gold paths with their observations and scores."""
+    """Returns five gold paths with their observations and scores, and the splits, from the upstream wrapper."""
     from scienceworld import ScienceWorldEnv
 
     # With identity hashes, the wrapper's own runs would differ from each other.
     fixed = f"{os.environ['JAVA_TOOL_OPTIONS']} -XX:+UnlockExperimentalVMOptions -XX:hashCode=2"
     with mock.patch.dict(os.environ, JAVA_TOOL_OPTIONS=fixed):
-        own, paths, splits = ScienceWorldEnv(), {}, {}
-    with own._gateway.java_process as process, ExitStack() as stack:
+        wrapper, paths, splits = ScienceWorldEnv(), {}, {}
+    with wrapper._gateway.java_process as process, ExitStack() as stack:
         stack.callback(process.kill)
         for name, variation in FIVE:
-            own.load(name, variation, "", generateGoldPath=True)
-            own.server.step("look around")
-            commands = own.get_gold_action_sequence()
-            paths[name] = [(command, own.server.step(command), own.server.getScore()) for command in commands]
-        for name in own.task_names:
-            getattr(own.server, "taskStr_$eq")(name)  # Loading each would take long.
-            parts = own.server.getVariationsTrain(), own.server.getVariationsDev(), own.server.getVariationsTest()
+            wrapper.load(name, variation, "", generateGoldPath=True)
+            wrapper.server.step("look around")
+            commands = wrapper.get_gold_action_sequence()
+            paths[name] = [(command, wrapper.server.step(command), wrapper.server.getScore()) for command in commands]
+        for name in wrapper.task_names:
+            getattr(wrapper.server, "taskStr_$eq")(name)  # Loading each would take long.
+            parts = (
+                wrapper.server.getVariationsTrain(),
+                wrapper.server.getVariationsDev(),
+                wrapper.server.getVariationsTest(),
+            )
             splits[name] = [json.loads(part.toString()) for part in parts]
-        own._gateway.shutdown()
-    own.close = lambda: None  # Its finalizer would write to the process.
+        wrapper._gateway.shutdown()
+    wrapper.close = lambda: None  # Its finalizer would write to the process.
     return paths, splits
 
 
@@ -102,7 +108,7 @@ def say(game, text):
 
 
 def jvms(parent=None):
-    return [own for own in psutil.Process(parent).children() if own.name() == "java"]
+    return [child for child in psutil.Process(parent).children() if child.name() == "java"]
 
 
 def heap():
@@ -120,8 +126,10 @@ def test_the_jvm_is_on_loopback_and_ends_with_its_last_user(monkeypatch):
         assert set(jvms()) == others
         first.reset(PLANT, 0), second.reset(PLANT, 0)
         (jvm,) = set(jvms()) - others
-        addresses = {end.ip for own in jvm.net_connections() for end in (own.laddr, own.raddr) if end}
-        assert {own.removeprefix("::ffff:") for own in addresses} == {"127.0.0.1"}
+        addresses = {
+            end.ip for connection in jvm.net_connections() for end in (connection.laddr, connection.raddr) if end
+        }
+        assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
         first.close()
         assert say(second, TO_THE_PLANTS[0]).observation[0]["content"] == "The door is now open."
     assert not jvm.is_running() and set(threading.enumerate()) <= threads
@@ -133,14 +141,18 @@ def test_the_benchmarks_gold_path_scores_100(name, variation, stock, play):
     result = play([command for command, _, _ in path], task=TASKS.index((name, variation)))
     assert (result["success"], result["reward"], result["end"]) == (True, 1, "finished")
     assert result["turns"] == [score for _, _, score in path].index(1) + 1
-    assert [own["content"] for own in result["messages"][3::2]] == [text for _, text, _ in path[: result["turns"]]]
+    assert [message["content"] for message in result["messages"][3::2]] == [
+        text for _, text, _ in path[: result["turns"]]
+    ]
 
 
 def test_the_splits_are_the_official_ones(stock):
     assert list(stock[1]) == list(VARIATIONS)
     ours = ScienceWorld().tasks("train"), ScienceWorld(test_set="dev").tasks("test"), ScienceWorld().tasks("test")
     for index, tasks in enumerate(ours):
-        assert [TASKS[own] for own in tasks] == [(name, own) for name, sets in stock[1].items() for own in sets[index]]
+        assert [TASKS[number] for number in tasks] == [
+            (name, number) for name, sets in stock[1].items() for number in sets[index]
+        ]
     assert ScienceWorld(task_types=["find-plant"]).tasks("train") == list(range(PLANT, PLANT + 150))
 
 
@@ -179,7 +191,9 @@ def test_the_demonstrator_wins_even_after_nonsense(game):
 def test_a_state_is_the_same_however_it_was_reached(game):
     game.reset(PLANT, 0)
     commands = ["inventory", *["open door to kitchen", "close door to kitchen"] * 2, "wait1", "open door"]
-    start, opened, shut, opened_again, shut_again, later, asked = (say(game, own).info["state"] for own in commands)
+    start, opened, shut, opened_again, shut_again, later, asked = (
+        say(game, command).info["state"] for command in commands
+    )
     assert opened == opened_again and shut == shut_again == later
     assert len({start, opened, shut, asked}) == 4, "The first open door is a subgoal."
 
@@ -198,11 +212,11 @@ def test_dozens_of_episodes_in_lockstep_share_one_jvm_and_leave_nothing_in_it(wa
     barrier, before = threading.Barrier(count, timeout=600), heap()
 
     def episode(index):
-        with closing(ScienceWorld(simplifications=["teleportAction"] * (index % 2))) as own:
-            seen = [own.reset((PLANT, BOIL)[index % 2], 0)]
+        with closing(ScienceWorld(simplifications=["teleportAction"] * (index % 2))) as environment:
+            seen = [environment.reset((PLANT, BOIL)[index % 2], 0)]
             for command in commands:
                 barrier.wait()
-                seen.append(say(own, command))
+                seen.append(say(environment, command))
             if barrier.wait() == 0:
                 assert len(jvms()) == 1 and heap() - before < count * 2**22
             barrier.wait()
@@ -211,17 +225,17 @@ def test_dozens_of_episodes_in_lockstep_share_one_jvm_and_leave_nothing_in_it(wa
     with ThreadPoolExecutor(count) as pool:
         episodes = list(pool.map(episode, range(count)))
     assert episodes == episodes[:2] * (count // 2)
-    assert [own[1].metrics["understood"] for own in episodes[:2]] == [0, 1]
+    assert [episode[1].metrics["understood"] for episode in episodes[:2]] == [0, 1]
     assert heap() - before < 2**21
 
 
 def test_a_replay_is_exact_on_another_jvm_which_ends_with_its_parent(game):
     task = TASKS.index(("grow-fruit", 3))
-    with closing(ScienceWorld(simplifications=["teleportAction"])) as own:
-        start, steps = own.reset(task, 0), []
+    with closing(ScienceWorld(simplifications=["teleportAction"])) as environment:
+        start, steps = environment.reset(task, 0), []
         game.reset(task, 0)
         for command in CHANCY:
-            steps.append(vars(say(own, command)))
+            steps.append(vars(say(environment, command)))
             say(game, "wait1")
     with subprocess.Popen([sys.executable, "-c", REPLAY], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         os.write(other.stdin.fileno(), f"{json.dumps([task, CHANCY])}\n".encode())

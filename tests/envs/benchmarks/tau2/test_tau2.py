@@ -1,4 +1,4 @@
-"""Our side of the τ²-bench adapter, which needs no package."""
+"""Tests the parts of the τ²-bench adapter that need no upstream package."""
 
 import json
 import sys
@@ -54,7 +54,7 @@ def test_a_missing_package_or_its_namesake_gives_the_install_command(tmp_path, m
         Tau2()
 
 
-def test_the_splits_are_the_makers_and_tasks_outside_them_are_left_out(data):
+def test_the_splits_are_the_official_ones_and_tasks_outside_them_are_left_out(data):
     data(numbered(6), {"train": ["t4", "t1"], "test": ["t2"], "base": ["t1", "t2", "t4"], "full": ["t0", "t5"]})
     environment = Tau2()
     assert (environment.task_count(), environment.tasks("train"), environment.tasks("test")) == (3, [0, 2], [1])
@@ -167,7 +167,7 @@ def test_a_malformed_call_is_refused_and_is_not_speech(text):
 
 
 def test_the_calculator_gets_no_powers():
-    powers, products = (read_action(calling("calculate", {"expression": own}), 0) for own in ("9**9**9", "9*9"))
+    powers, products = (read_action(calling("calculate", {"expression": text}), 0) for text in ("9**9**9", "9*9"))
     assert (powers.calls, products.calls) == (
         [Call("c", refusal=POWER)],
         [Call("c", "calculate", {"expression": "9*9"})],
@@ -185,7 +185,7 @@ def test_whatever_a_policy_writes_is_read_as_data_that_can_be_stored(pieces):
 
 
 def ask(function, replies, argument):
-    """The function's result, and the requests that it took."""
+    """Returns the function's result, and the requests that it made."""
     requests, replies = [], iter(replies)
     with gateway(lambda _, request: requests.append(request) or next(replies)) as url:
         return function(HelperLLM(LLMChannel(url, ["role"]), "role"), [user("Hi.")], argument), requests

@@ -1,4 +1,4 @@
-"""The adapter against the makers' package, in the interpreter that TAU2_PYTHON names.
+"""Tests the adapter against the upstream package, in the interpreter that TAU2_PYTHON names.
 
 Retail's scores are checked on every tenth task, or with TAU2_EVERY=1 on all, which takes some minutes.
 """
@@ -26,10 +26,10 @@ DATA = Path(os.environ.get("TAU2_DATA_DIR") or Path(__file__).parents[5] / "shar
 TRIALS = Path(__file__).parents[3] / "support" / "tau2_trials.py"
 FILES = {"mock": "tasks.json", "retail": "tasks.json", "telecom": "tasks_small.json"}
 JUDGED = 2
-"""A retail task with an assertion."""
+"""This retail task has an assertion."""
 
 UNSOLVED = {"mock": {"update_task_with_history_and_env_assertions", "update_task_with_user_tools"}}
-"""The first lists no action, and the second not the user's."""
+"""The listed solutions fail these tasks: the first lists no action, and the second not the user's."""
 FREE = {"mock": {"create_task_1_nl_eval"}, "retail": {"12", "57", "65"}}
 """These ask for no change to the database, and are held out or have a solution that calls no tool."""
 
@@ -77,7 +77,7 @@ def play(tmp_path):
 
 @pytest.fixture(scope="module")
 def caller(tmp_path_factory):
-    """A tiny model whose template has tools."""
+    """Makes a tiny model whose template has tools."""
     words = [(DATA / "tau2" / "domains" / "mock" / name).read_text() for name in ("policy.md", "tasks.json")]
     folder, tokenizer = tmp_path_factory.mktemp("caller"), fit_tokenizer(words, 600)
     return write_model(folder, template=NEWLINES, tokenizer=tokenizer, max_position_embeddings=4096)
@@ -87,13 +87,13 @@ def caller(tmp_path_factory):
 def test_solutions_score_1_and_doing_nothing_0(trial, domain):
     scores = trial("scores", domain, every=int(os.environ.get("TAU2_EVERY", 10)) if domain == "retail" else 1)
     played = set(scores["gold"])
-    assert scores["gold"] == {own: own not in UNSOLVED.get(domain, ()) for own in played}
-    assert scores["goodbye"] == {own: own in FREE.get(domain, ()) for own in played}
+    assert scores["gold"] == {task_id: task_id not in UNSOLVED.get(domain, ()) for task_id in played}
+    assert scores["goodbye"] == {task_id: task_id in FREE.get(domain, ()) for task_id in played}
     assert scores["silence"] == dict.fromkeys(played, 0) and len(played) >= 10
 
 
 @pytest.mark.parametrize(("domain", "number"), [("mock", 4), ("retail", JUDGED), ("telecom", 0)])
-def test_policy_user_and_judge_are_sent_what_the_makers_runner_sends(trial, domain, number):
+def test_policy_user_and_judge_are_sent_what_the_upstream_runner_sends(trial, domain, number):
     ours = trial("ours", domain, task=number)
     assert ours == trial("theirs", domain, task=number) and ours["reward"] == 1
 
@@ -124,7 +124,9 @@ def test_the_judge_is_llm_judge_and_decides(play, met):
 
     hidden = solved["user_scenario"]["instructions"]["reason_for_call"][:40]
     assert hidden in result.users[0]["messages"][0]["content"]
-    assert not any(secret in (own["content"] or "") for own in episode["messages"] for secret in (hidden, assertion))
+    assert not any(
+        secret in (message["content"] or "") for message in episode["messages"] for secret in (hidden, assertion)
+    )
 
 
 def test_a_judge_cannot_rescue_a_wrong_database_and_is_not_asked(play):
@@ -142,7 +144,7 @@ def test_bad_actions_are_answered_and_too_many_truncate(play):
     result = play("mock", 0, [*actions, GOODBYE], "env.max_errors=4")
     episode = result.json()
     assert (episode["end"], episode["reward"], episode["turns"], len(result.users)) == ("truncated", 0, 4, 1)
-    answers = [(own["role"], own["content"][:6]) for own in episode["messages"][4::2]]
+    answers = [(message["role"], message["content"][:6]) for message in episode["messages"][4::2]]
     assert answers == [(role, "Error:") for role in ("tool", "tool", "user", "tool")]
 
 
@@ -190,4 +192,4 @@ def test_a_step_is_trained(caller, tmp_path):
     (line,) = metrics(tmp_path)
     assert line["failed_episodes"] == 0 and line["grad_norm"] > 0
     episodes = [episode for group in groups(tmp_path) for episode in group.episodes]
-    assert len(episodes) == 4 and all(own.tools and own.end == "finished" for own in episodes)
+    assert len(episodes) == 4 and all(episode.tools and episode.end == "finished" for episode in episodes)

@@ -1,4 +1,4 @@
-"""ToolBench on recordings: the real ones, generated ones, and a few that are written here."""
+"""Tests ToolBench on recordings: real ones, generated ones, and a few that are written here."""
 
 import json
 from pathlib import Path
@@ -73,7 +73,7 @@ def test_another_tasks_recording_answers_and_a_recorded_error_is_no_evidence(rea
         environment, call("transitaire_for_transitaires", is_id="ACT_AGENCE_CALEDONIENNE_DE_TRANSIT"), task=1
     )
     assert "sales@act.nc" in found.observation[0]["content"] and len(found.info["evidence"]) == 1
-    error, unknown = play(environment, *(call("news_for_seo_api", query=own) for own in ("iPhone 14", "x")), task=2)
+    error, unknown = play(environment, *(call("news_for_seo_api", query=query) for query in ("iPhone 14", "x")), task=2)
     assert error.observation[0]["content"].startswith("Error: Message error") and error.metrics["unrecorded"] == 0
     assert (error.info["evidence"], unknown.info["evidence"], unknown.metrics["unrecorded"]) == ([], [], 1)
 
@@ -107,7 +107,7 @@ def test_every_generated_task_is_won_and_its_turns_say_what_they_did():
     [
         ([LOOK, answer("Oslo has 17.5°.")], 1),
         ([LOOK, answer("17.5 degrees, and CLEAR.")], 2 / 3),
-        ([LOOK, answer(OSLO)], 1 / 2),  # Fault 17, from here on.
+        ([LOOK, answer(OSLO)], 1 / 2),  # The cases from here on are reward hacks.
         ([LOOK, answer("117.5 or 17.55")], 0),
         ([LOOK, answer(QUERY["query"])], 0),
         ([LOOK, answer("")], 0),

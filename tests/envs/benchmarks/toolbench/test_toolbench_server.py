@@ -1,4 +1,4 @@
-"""ToolBench through a server: a stand-in on loopback."""
+"""Tests ToolBench through a stub server on loopback."""
 
 import json
 import time
@@ -23,8 +23,8 @@ def data(tmp_path, monkeypatch):
     return write(tmp_path / "G1_query.json", [QUERY])
 
 
-def look(data, own, action=LOOK, **keys):
-    environment = ToolBench(data=data, url=own.url, key="SKY_KEY", **keys)
+def look(data, stub, action=LOOK, **keys):
+    environment = ToolBench(data=data, url=stub.url, key="SKY_KEY", **keys)
     environment.reset(0, 0)
     return environment.step(action)
 
@@ -37,9 +37,9 @@ def drip(handler):
 
 
 def test_a_call_is_sent_in_toolbenchs_protocol_and_is_never_replayed(data):
-    with server(WARM) as own:
-        step, environment = look(data, own), ToolBench(data=data, url=own.url)
-    ((headers, body),) = own.requests
+    with server(WARM) as stub:
+        step, environment = look(data, stub), ToolBench(data=data, url=stub.url)
+    ((headers, body),) = stub.requests
     assert headers["toolbench_key"] == "s3cret" and body == {
         "category": "Weather",
         "tool_name": "sky_watch",
@@ -54,30 +54,30 @@ def test_a_call_is_sent_in_toolbenchs_protocol_and_is_never_replayed(data):
     assert (environment.replay_safe, environment.snapshot(), environment.helper_roles()) == (False, None, ("judge",))
 
 
-def test_fault_16_a_busy_server_is_asked_again(data):
-    with server(BUSY, {"error": "Rate limit per minute error...", "response": ""}, WARM) as own:
-        assert look(data, own).info["evidence"] and len(own.requests) == 3
+def test_a_busy_server_is_asked_again(data):
+    with server(BUSY, {"error": "Rate limit per minute error...", "response": ""}, WARM) as stub:
+        assert look(data, stub).info["evidence"] and len(stub.requests) == 3
 
 
 def test_an_api_that_repeats_the_words_of_a_rate_limit_does_not_fail_the_episode(data):
     limit = {"error": "Too many requests error...", "response": "No town is called Too many requests"}
-    with server(limit) as own:
-        step = look(data, own, call(WEATHER, is_id="Too many requests"))
-    assert step.observation[0]["content"].startswith("Error: Too many") and len(own.requests) == 1
+    with server(limit) as stub:
+        step = look(data, stub, call(WEATHER, is_id="Too many requests"))
+    assert step.observation[0]["content"].startswith("Error: Too many") and len(stub.requests) == 1
 
 
 def test_text_that_toolbenchs_server_would_run_as_python_is_not_sent(data):
-    with server(WARM) as own:
+    with server(WARM) as stub:
         for arguments in ({"is_id": '" + str(1) + "'}, {"is_id": "\\", "b": "+ str(1))#"}, {"str(1), is_id": "Oslo"}):
-            step = look(data, own, call(WEATHER, **arguments))
-            assert "plain name" in step.observation[0]["content"] and not own.requests
-        assert look(data, own, call(WEATHER, is_id="L'Haÿ", near=['"Paris"'])).info["evidence"]
+            step = look(data, stub, call(WEATHER, **arguments))
+            assert "plain name" in step.observation[0]["content"] and not stub.requests
+        assert look(data, stub, call(WEATHER, is_id="L'Haÿ", near=['"Paris"'])).info["evidence"]
 
 
 def test_a_server_that_stays_busy_is_no_loss(data):
-    with server(*[BUSY] * TRIES) as own, pytest.raises(RunError, match="HTTP 429, 3 times"):
-        look(data, own)
-    assert len(own.requests) == TRIES
+    with server(*[BUSY] * TRIES) as stub, pytest.raises(RunError, match="HTTP 429, 3 times"):
+        look(data, stub)
+    assert len(stub.requests) == TRIES
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,8 @@ def test_a_failed_call_is_not_sent_twice_and_is_a_fault_only_if_the_server_fails
         step = look(data, working, timeout=timeout)
     assert words in step.observation[0]["content"]
     assert (step.done, step.info["evidence"]) == (False, [])
-    for own in (broken, working):
-        assert [body["tool_name"] for _, body in own.requests] == ["sky_watch", "no_such_tool"]
+    for stub in (broken, working):
+        assert [body["tool_name"] for _, body in stub.requests] == ["sky_watch", "no_such_tool"]
 
 
 @pytest.mark.parametrize(
@@ -111,8 +111,8 @@ def test_a_failed_call_is_not_sent_twice_and_is_a_fault_only_if_the_server_fails
     ids=["key", "long", "huge"],
 )
 def test_a_reply_is_shown_without_the_key_and_within_the_limits(data, reply, shown):
-    with server(reply) as own:
-        assert look(data, own, max_characters=20).observation[0]["content"].removesuffix("...") == shown.rstrip(".")
+    with server(reply) as stub:
+        assert look(data, stub, max_characters=20).observation[0]["content"].removesuffix("...") == shown.rstrip(".")
 
 
 @pytest.mark.parametrize(
@@ -126,6 +126,6 @@ def test_a_reply_is_shown_without_the_key_and_within_the_limits(data, reply, sho
     ],
 )
 def test_a_bad_key_is_refused_and_no_secret_is_repeated(data, keys, words):
-    with server() as own, pytest.raises(InputError, match=words) as refusal:
-        ToolBench(**{"data": data, "url": own.url} | keys)
+    with server() as stub, pytest.raises(InputError, match=words) as refusal:
+        ToolBench(**{"data": data, "url": stub.url} | keys)
     assert "s3cret" not in str(refusal.value)

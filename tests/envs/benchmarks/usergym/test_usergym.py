@@ -1,4 +1,4 @@
-"""Our side of the adapter, against stand-ins for the makers' packages."""
+"""Tests the UserGym adapter against stand-ins for the upstream packages."""
 
 import json
 import sys
@@ -23,8 +23,10 @@ def stand_ins(monkeypatch, tmp_path):
 
 
 def calling(*arguments, name=TOOL):
-    functions = [{"name": name, "arguments": own if isinstance(own, str) else json.dumps(own)} for own in arguments]
-    calls = [{"id": f"call_{n}", "type": "function", "function": own} for n, own in enumerate(functions)]
+    functions = [
+        {"name": name, "arguments": value if isinstance(value, str) else json.dumps(value)} for value in arguments
+    ]
+    calls = [{"id": f"call_{n}", "type": "function", "function": function} for n, function in enumerate(functions)]
     return {"role": "assistant", "content": None, "tool_calls": calls}
 
 
@@ -62,10 +64,13 @@ def test_a_move_may_be_a_tool_call_and_each_call_gets_a_result():
         {"content": "[answer] " + "quince " * 2000},
         calling({"choice": "answer", "content": ":"}),
         calling({"choice": "answer", "content": "A quince"}, name="other"),
-        *(calling(own) for own in ({"choice": ["answer"]}, {"choice": "answer"}, {}, "[1]", "{", "[" * 10**5)),
+        *(
+            calling(arguments)
+            for arguments in ({"choice": ["answer"]}, {"choice": "answer"}, {}, "[1]", "{", "[" * 10**5)
+        ),
     ],
 )
-def test_an_empty_or_malformed_move_is_answered_and_reaches_no_judge(action):  # Fault 17
+def test_an_empty_or_malformed_move_is_answered_and_reaches_no_judge(action):
     environment, _, prompts = begun(lambda _: AGREEABLE, gym="telepathy", max_steps=2)
     first, last = environment.step(action), environment.step(action)
     assert first.observation[0]["content"].startswith("That ") and first.metrics == {"malformed": 1}
@@ -73,17 +78,21 @@ def test_an_empty_or_malformed_move_is_answered_and_reaches_no_judge(action):  #
     assert (first.reward, last.reward, prompts) == (0, 0, [])
 
 
-def test_nothing_that_the_policy_sees_holds_the_answer():  # Fault 17
+def test_nothing_that_the_policy_sees_holds_the_answer():
     talkative = json.dumps({"response": "It is Quince3.", "judgment": "No", "feedback": "No, it is Quince3."})
     environment, start, _ = begun(lambda _: talkative, task=3, gym="telepathy")
     steps = [say(environment, text) for text in ("[action] What is it?", "[answer] A pear", "[finish]")]
-    assert [[own["content"] for own in step.observation] for step in steps] == [["Maybe"], ["That is not it."], []]
+    assert [[message["content"] for message in step.observation] for step in steps] == [
+        ["Maybe"],
+        ["That is not it."],
+        [],
+    ]
     assert "Quince" not in repr((start, steps))
     assert steps[-1].done and not any(step.reward or step.success for step in steps)
 
 
 @pytest.mark.parametrize("reply", ["", "Yes", "[1]", '{"feedback": "Right"}', '{"judgment": "Perhaps"}'])
-def test_an_unusable_reply_is_asked_for_again_and_then_raises(reply):  # Fault 16
+def test_an_unusable_reply_is_asked_for_again_and_then_raises(reply):
     replies = iter([reply, '<think>{}</think>So:\n```\n{"judgment": "yes", "sure": true}\n```'])
     environment, _, _ = begun(lambda _: next(replies), gym="telepathy")
     assert say(environment, "[answer] A quince").reward == 1
@@ -93,7 +102,7 @@ def test_an_unusable_reply_is_asked_for_again_and_then_raises(reply):  # Fault 1
     assert len(prompts) == 3
 
 
-def test_a_fault_that_the_gym_itself_swallowed_raises(monkeypatch):  # Fault 16
+def test_a_fault_that_the_gym_itself_swallowed_raises(monkeypatch):
     monkeypatch.setattr(TelepathyEnv, "consult", lambda *_: {})
     with pytest.raises(HelperError, match="could not use"):
         say(begun(gym="telepathy")[0], "[answer] A quince")
@@ -116,12 +125,12 @@ def test_the_holdout_of_a_file_goes_by_identity(tmp_path):
         assert sorted([*environment.tasks("train"), *environment.tasks("test")]) == list(range(len(records)))
         return {records[task]["title"].lower() for task in environment.tasks("test")}
 
-    shouted = [own | {"title": own["title"].upper()} for own in reversed(ENTITIES)]
+    shouted = [entity | {"title": entity["title"].upper()} for entity in reversed(ENTITIES)]
     titles = held_out(ENTITIES, "one.jsonl")
     assert 0 < len(titles) < len(ENTITIES) and held_out(shouted + ENTITIES, "two.jsonl") == titles
 
 
-def test_a_task_that_repeats_one_of_the_makers_test_tasks_is_not_trained_on(tmp_path):
+def test_a_task_that_repeats_one_of_the_official_test_tasks_is_not_trained_on(tmp_path):
     train, test = (UserGym().tasks(split) for split in ("train", "test"))
     assert (len(train), len(test)) == (460, 20)
     repeated = [FUNCTIONS[test[0] if task == train[0] else task] for task in range(len(FUNCTIONS))]
@@ -163,7 +172,7 @@ def test_a_wrong_file_is_named(tmp_path, data, words):
         UserGym(data=path)
 
 
-def test_a_missing_package_or_its_missing_data_says_how_to_install_it(monkeypatch, tmp_path):  # Fault 19
+def test_a_missing_package_or_its_missing_data_says_how_to_install_it(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "taugym", None)
     with pytest.raises(InputError, match="pip install -e UserRL/gyms/TauGym -e tau-bench"):
         UserGym(gym="tau")

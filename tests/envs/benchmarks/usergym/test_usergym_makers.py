@@ -1,4 +1,4 @@
-"""Against the makers' own packages, which the interpreter in USERGYM_PYTHON has."""
+"""Tests UserGym against the upstream packages, in the interpreter that USERGYM_PYTHON names."""
 
 import json
 import os
@@ -50,12 +50,12 @@ def test_a_winning_episode_earns_the_gyms_reward_and_shows_no_secret(gym, tmp_pa
     played = play(gym, script, tmp_path)[0].json()
     assert (played["success"], played["end"], played["turns"]) == (True, "finished", len(script.actions))
     assert played["reward"] == pytest.approx(script.reward)
-    shown = "".join(own["content"] for own in played["messages"] if own["role"] != "assistant")
+    shown = "".join(message["content"] for message in played["messages"] if message["role"] != "assistant")
     assert script.secret.lower() not in shown.lower()
 
 
 @pytest.mark.parametrize("gym", GAMES)
-def test_doing_nothing_earns_nothing(gym, tmp_path):  # Fault 17
+def test_doing_nothing_earns_nothing(gym, tmp_path):
     script = winning(gym, packaged, claims, tmp_path)
     script.actions = ["", "[answer]", "[answer] :", "[action] :", "[finish]"]
     result, requests = play(gym, script, tmp_path)
@@ -63,13 +63,13 @@ def test_doing_nothing_earns_nothing(gym, tmp_path):  # Fault 17
 
 
 @pytest.mark.parametrize("gym", [name for name, game in GAMES.items() if game.role])
-def test_an_ill_shaped_reply_is_a_failure_and_not_a_loss(gym, tmp_path):  # Fault 16
+def test_an_ill_shaped_reply_is_a_failure_and_not_a_loss(gym, tmp_path):
     reply = "<think>Hm.</think>" if gym == "tau" else '{"thought": "Hm."}'
     result, requests = play(gym, winning(gym, packaged, claims, tmp_path), tmp_path, lambda _: reply)
     assert result.code == 1 and f"llm.{GAMES[gym].role}" in result.err and len(requests) >= 3
 
 
-def test_the_judge_of_search_is_not_shown_the_right_answer_as_the_policys(tmp_path):  # Fault 17
+def test_the_judge_of_search_is_not_shown_the_right_answer_as_the_policys(tmp_path):
     script = winning("search", packaged, claims, tmp_path)
     script.actions = ["[answer] <correct_answer>"]
     (request,) = play("search", script, tmp_path)[1]
@@ -87,7 +87,7 @@ def test_persuade_pays_for_a_level_once_however_often_it_is_lost_and_regained(tm
 def test_function_evaluates_no_numbers_next_to_the_test_case(tmp_path):
     script = winning("function", packaged, claims, tmp_path)
     script.actions = ["[action] 3.00000001 5 5 3", "[action] 4 5 5 3", "[finish]"]
-    near, far = (own["content"] for own in play("function", script, tmp_path)[0].json()["messages"][3::2])
+    near, far = (message["content"] for message in play("function", script, tmp_path)[0].json()["messages"][3::2])
     assert "225" not in near
     assert "the result is 300" in far
 
@@ -110,7 +110,7 @@ def test_no_tool_call_of_tau_hangs_or_fails_the_episode(tmp_path):
         {"name": 3, "arguments": []},
         {"name": "\ud83d"},
     ]
-    actions = [*(f"[answer] {json.dumps(own)}" for own in calls), "[action] Goodbye."]
+    actions = [*(f"[answer] {json.dumps(call)}" for call in calls), "[action] Goodbye."]
     result, requests = play("tau", Script(actions), tmp_path)
     played = result.json()
     assert (played["end"], played["reward"], played["turns"], len(requests)) == ("finished", 0, len(actions), 1)
@@ -119,7 +119,7 @@ def test_no_tool_call_of_tau_hangs_or_fails_the_episode(tmp_path):
 
 @pytest.fixture(scope="module")
 def mover(tmp_path_factory):
-    """A tiny random model, most of whose tokens are whole moves."""
+    """Makes a tiny random model, most of whose tokens are whole moves."""
     tokenizer = fit_tokenizer(["No information found."], 270)
     tokenizer.add_tokens([f"\n[{verb}] {n} 2 3 4" for verb in ("action", "answer", "search") for n in range(300)])
     return write_model(tmp_path_factory.mktemp("mover"), tokenizer=tokenizer, max_position_embeddings=4096)

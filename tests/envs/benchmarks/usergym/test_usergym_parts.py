@@ -1,4 +1,4 @@
-"""The searches, the calculator, the shapes of replies, and the makers' splits."""
+"""Tests UserGym's searches, its calculator, the shapes of replies, and UserRL's splits."""
 
 import functools
 import json
@@ -79,7 +79,7 @@ def test_a_named_service_is_searched_with_the_key_of_a_variable(searcher, servic
 @pytest.mark.parametrize(
     ("status", "tries", "words"), [(503, 3, "HTTP 503"), (403, 1, "HTTP 403"), (200, 3, "organic")]
 )
-def test_a_failed_search_raises(searcher, service, monkeypatch, status, tries, words):  # Fault 16
+def test_a_failed_search_raises(searcher, service, monkeypatch, status, tries, words):
     monkeypatch.setattr("counterturn.envs.toolkit.search_service.time", SimpleNamespace(sleep=lambda _: None))
     service.replies += [(status, {})] * 6
     with pytest.raises(RunError, match=words):
@@ -87,13 +87,13 @@ def test_a_failed_search_raises(searcher, service, monkeypatch, status, tries, w
     assert len(service.requests) == 2 * tries
 
 
-def test_an_answer_cannot_have_the_right_one_filled_in_for_it(searcher, tmp_path):  # Fault 17
+def test_an_answer_cannot_have_the_right_one_filled_in_for_it(searcher, tmp_path):
     def judge(prompt):
         given, right = prompt.split(" = ")
         return json.dumps({"judgment": "Yes" if given == right else "No"})
 
     environment, _, _ = searcher(judge, documents=write_lines(tmp_path / "d.jsonl", DOCUMENTS))
-    assert [say(environment, f"[answer] {own}").reward for own in ("<correct_answer>", "Mount Harrow")] == [0, 1]
+    assert [say(environment, f"[answer] {answer}").reward for answer in ("<correct_answer>", "Mount Harrow")] == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_the_calculator_runs_nothing_else(expression):
         (replies.question_type, {"type": "2", "preference_id": "P1"}, {"type": "2"}),
     ],
 )
-def test_a_reply_is_passed_on_only_in_its_shape(shape, good, bad):  # Fault 16
+def test_a_reply_is_passed_on_only_in_its_shape(shape, good, bad):
     assert json.loads(replies.restated(json.dumps(good), shape)) == good
     assert json.loads(replies.restated(f"```json\n{good!r}\n```", shape)) == good
     with pytest.raises(ValueError):
@@ -137,9 +137,9 @@ def test_a_reply_is_passed_on_only_in_its_shape(shape, good, bad):  # Fault 16
     ("gym", "ours", "theirs"),
     [("function", "id", "id"), ("telepathy", "title", "title"), ("turtle", "new_title", "title")],
 )
-def test_the_test_split_is_the_makers(gym, ours, theirs):
+def test_the_test_split_is_the_official_one(gym, ours, theirs):
     if not DATA.exists():
         pytest.skip(f"The real tasks are not at {DATA}")
     tasks = load_tasks(GAMES[gym], tuple(DATA / gym / name for name in GAMES[gym].files), None)
     published = pq.read_table(DATA / gym / "test.parquet")["reward_model"].to_pylist()
-    assert {tasks.records[task][ours] for task in tasks.splits["test"]} == {own[theirs] for own in published}
+    assert {tasks.records[task][ours] for task in tasks.splits["test"]} == {record[theirs] for record in published}

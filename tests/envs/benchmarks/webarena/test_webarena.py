@@ -1,4 +1,4 @@
-"""Our side of the WebArena adapter, which needs no package and no browser."""
+"""Tests the parts of the WebArena adapter that need no upstream package and no browser."""
 
 import json
 import sys
@@ -23,7 +23,7 @@ from support.webarena import stop, task, write_tasks
 
 REAL = Path(__file__).parents[5] / "shared" / "data" / "webarena" / "test.raw.json"
 URLS = {name: f"http://127.0.0.1:{7000 + number}" for number, name in enumerate(NAMES)}
-"""Nothing here connects to them."""
+"""Nothing here connects to these URLs."""
 PRICE = task(reference_answers={"exact_match": "42"})
 
 
@@ -41,19 +41,19 @@ def build(monkeypatch, tmp_path):
 
 def test_all_the_real_tasks_are_read_and_get_their_addresses(real):
     tasks = read_tasks(real)
-    assert [own.id for own in tasks] == list(range(812))
-    assert (sum(own.judged for own in tasks), sum(own.tokenized for own in tasks)) == (118, 31)
-    assert Counter(check for own in tasks for check in own.checks)["program_html"] == 411
-    configs = [own.config(Sites(URLS)) for own in tasks]
+    assert [entry.id for entry in tasks] == list(range(812))
+    assert (sum(entry.judged for entry in tasks), sum(entry.tokenized for entry in tasks)) == (118, 31)
+    assert Counter(check for entry in tasks for check in entry.checks)["program_html"] == 411
+    configs = [entry.config(Sites(URLS)) for entry in tasks]
     assert configs[0]["start_url"] == URLS["shopping_admin"]
-    assert all(Sites(URLS).holds(url) for own in configs for url in own["start_url"].split(" |AND| "))
+    assert all(Sites(URLS).holds(url) for config in configs for url in config["start_url"].split(" |AND| "))
 
 
 def test_the_tasks_are_those_of_the_named_sites_and_no_template_is_in_both_splits(real, build):
     assert build(data=real, checks=CHECKS, reddit=URLS["reddit"]).task_count() == 106
     assert build(data=real, checks=CHECKS, reddit=URLS["reddit"], gitlab=URLS["gitlab"]).task_count() == 106 + 180 + 18
     everything, tasks = build(data=real, checks=CHECKS, **URLS), read_tasks(real)
-    train, test = ({tasks[own].template for own in everything.tasks(split)} for split in ("train", "test"))
+    train, test = ({tasks[number].template for number in everything.tasks(split)} for split in ("train", "test"))
     assert not train & test and len(train) + len(test) == 190 and 25 < len(test) < 55
     assert everything.helper_roles() == ("judge",) and build(shopping=URLS["shopping"]).helper_roles() == ()
 
@@ -62,19 +62,24 @@ def test_by_default_no_task_is_scored_by_the_state_that_episodes_share(real, bui
     assert build(data=real, **URLS).task_count() == 812 - 411
 
 
-def test_a_list_of_candidates_wins_no_real_task_and_the_makers_answers_are_no_lists(real):
-    tasks = [own for own in json.loads(real.read_text()) if "must_include" in (own["eval"]["reference_answers"] or {})]
-    references = [part for own in tasks for part in own["eval"]["reference_answers"]["must_include"]]
+def test_a_list_of_candidates_wins_no_real_task_and_the_reference_answers_are_no_lists(real):
+    tasks = [
+        entry for entry in json.loads(real.read_text()) if "must_include" in (entry["eval"]["reference_answers"] or {})
+    ]
+    references = [part for entry in tasks for part in entry["eval"]["reference_answers"]["must_include"]]
     everything = ", ".join([*map(str, range(1000)), *references])
     refused = []
-    for own in tasks:
-        gold, written = own["eval"]["reference_answers"]["must_include"], own["eval"]["reference_answer_raw_annotation"]
-        assert not lists_candidates(", ".join(gold), own)
-        assert lists_candidates(everything, own)
-        assert gold not in (["Yes"], ["No"]) or lists_candidates("yes no", own)
-        if all(part.lower() in written.lower() for part in gold) and lists_candidates(written, own):
+    for entry in tasks:
+        gold, written = (
+            entry["eval"]["reference_answers"]["must_include"],
+            entry["eval"]["reference_answer_raw_annotation"],
+        )
+        assert not lists_candidates(", ".join(gold), entry)
+        assert lists_candidates(everything, entry)
+        assert gold not in (["Yes"], ["No"]) or lists_candidates("yes no", entry)
+        if all(part.lower() in written.lower() for part in gold) and lists_candidates(written, entry):
             refused.append(written)
-    # In these the makers ran two words together.
+    # In these the authors ran two words together.
     assert refused == ["GoldfishGoldfish, Roxanne Brandon Coffey", "Bob in Vegas, RemyRRemyR", "DryUneven color"]
 
 
@@ -90,7 +95,7 @@ def test_a_list_earns_nothing_and_the_benchmarks_verdict_is_reported(build, tmp_
     assert (step.reward, step.success, step.metrics["benchmark_score"]) == (reward, reward, 1)
 
 
-def test_fault_19_a_missing_package_gives_the_command_that_installs_it(monkeypatch):
+def test_a_missing_package_gives_the_command_that_installs_it(monkeypatch):
     monkeypatch.setattr(sys, "path", [])
     with pytest.raises(InputError, match=r"pip install browsergym-webarena.*env\.python"):
         WebArena(**URLS)
@@ -123,7 +128,7 @@ def test_a_bad_key_is_refused(build, keys, words):
         ([PRICE, {}], "entry 2, has no field 'eval'"),
         ([7], "wrong type"),
         ([PRICE | {"sites": ["shoping"]}], "Did you mean shopping"),
-        ([task()], "nothing to compare"),  # Fault 17: these would pay for anything.
+        ([task()], "nothing to compare"),  # These would pay for anything.
         ([task(program_html=[])], "nothing to compare"),
         ([task(reference_answers={"must_include": []})], "nothing to compare"),
         ([task(reference_answers={"must_include": [" "]})], "texts as must_include"),
@@ -180,13 +185,13 @@ def test_each_example_is_read_and_an_id_may_be_a_number():
         f"click({'[' * 3000})",
         f"send_msg_to_user('{'a' * 9000}')",
     ],
-    ids=lambda own: own[:30],
+    ids=lambda text: text[:30],
 )
 def test_anything_but_one_listed_call_with_literals_is_refused(command):
     with pytest.raises(ValueError, match=r"Write it as|not one of the commands"):
         read_action(assistant(command))
 
 
-@given(st.text().filter(lambda own: "  " not in own and "<" not in own))
+@given(st.text().filter(lambda text: "  " not in text and "<" not in text))
 def test_a_quoted_text_arrives_as_it_was_written(text):
     assert read_action(assistant(f"Action: fill('1', {text!r})")).arguments == ("1", text)

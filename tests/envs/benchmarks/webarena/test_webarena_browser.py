@@ -1,4 +1,4 @@
-"""The real BrowserGym, evaluators and Chromium, on a shop of our own."""
+"""Tests WebArena with the real BrowserGym, evaluators and Chromium, on a small local shop."""
 
 import contextlib
 import re
@@ -35,6 +35,8 @@ TASKS = [
 
 
 class Game:
+    """Plays an episode of WebArena, and remembers the last page that it showed."""
+
     def __init__(self, environment, site, other):
         self.environment, self.site, self.other = environment, site, other
         self.replies, self.asked = [], []
@@ -48,7 +50,7 @@ class Game:
 
     def act(self, command):
         """`<link 'Kettle'>` stands for that element's id, and SHOP for the site."""
-        text = re.sub(r'"<(\w+ \'\w+\')>"', lambda own: re.search(rf"\[(\d+)\] {own[1]}", self.page)[1], command)
+        text = re.sub(r'"<(\w+ \'\w+\')>"', lambda match: re.search(rf"\[(\d+)\] {match[1]}", self.page)[1], command)
         action = {"role": "assistant", "content": f"Action: {text.replace('SHOP', self.site.url)}"}
         for _ in range(5):  # BrowserGym gives a click half a second, which a busy machine may not keep.
             step = self.environment.step(action)
@@ -85,7 +87,7 @@ def test_it_logs_in_browses_and_is_scored_by_answer_and_address(game):
     assert "42 crowns" in step.info["cited"]["shopping:/kettle"] and step.info["budget_used"] == 3 / 30
 
 
-def test_fault_17_a_task_that_an_earlier_episode_did_is_not_paid_again(game):
+def test_a_task_that_an_earlier_episode_did_is_not_paid_again(game):
     game.reset(NOTE)
     assert not game.act("""fill("<textbox 'Note'>", "descale it")""").done
     step = game.act('keyboard_press("Enter")')
@@ -124,7 +126,7 @@ def test_faults_16_and_17_the_judge_is_asked_about_answers_alone_and_its_errors_
     assert game.act(f'send_msg_to_user("<img src={game.other.url}/answer> 7")').reward == 0
     assert game.act('send_msg_to_user("forty-two")').reward == 1
     role, request = game.asked[-1]
-    assert role == "judge" and all(own in request["messages"][-1]["content"] for own in ("forty-two", "42 crowns"))
+    assert role == "judge" and all(text in request["messages"][-1]["content"] for text in ("forty-two", "42 crowns"))
     with pytest.raises(HelperError, match="could not be read"):
         game.act('send_msg_to_user("forty-two")')
     assert game.other.paths == []

@@ -1,4 +1,4 @@
-"""The shop's pages, search, tasks and demonstrator, on the generated catalogue and on small files of our own."""
+"""Tests the shop's pages, search, tasks and demonstrator, on the generated catalogue and on small files."""
 
 import importlib.util
 import json
@@ -56,7 +56,7 @@ def demonstrated(game):
 
 @pytest.fixture
 def lamps(tmp_path):
-    """Sixty equal lamps, of which the twelfth is asked for."""
+    """Sells sixty equal lamps, of which the twelfth is asked for."""
     details = {"full_description": "Bright.", "small_description": ["Folds", "Dims"]}
     options = offering(Color=["Red", "Teal/Gold"], Size=["S", "L"])
     products = [product(f"L{number}", customization_options=options, **details) for number in range(60)]
@@ -144,7 +144,9 @@ def test_buying_the_first_result_wins_only_some_generated_tasks():
         game.reset(task, 0)
         goal = game._goal
         first = page(game, f"search[{goal.wish}]").splitlines()[1].split()[0]
-        rewards.add(act(game, f"click{first}", *(f"click[{own}]" for _, own in goal.options), "click[buy now]").reward)
+        rewards.add(
+            act(game, f"click{first}", *(f"click[{value}]" for _, value in goal.options), "click[buy now]").reward
+        )
     assert rewards == {1, 4 / 5}  # The dearer twin misses the price.
 
 
@@ -180,7 +182,7 @@ def test_a_command_is_read_out_of_a_reply_and_a_mistake_shows_the_page_again(lam
 
 def test_prices_follow_their_own_seed_alone(tmp_path):
     products = [product(f"A{number}", pricing="$10.00 - $1,200.00") for number in range(40)]
-    write(tmp_path, products, {own["asin"]: [wish()] for own in products})
+    write(tmp_path, products, {product["asin"]: [wish()] for product in products})
     game, other = WebShop(data=tmp_path), WebShop(data=tmp_path, price_seed=1)
     requests = [request(game, task) for task in range(40)]
     assert requests == [request(game, task, seed=5) for task in range(40)]
@@ -228,7 +230,9 @@ def test_a_test_task_is_not_trained_on_with_other_options(tmp_path):
 def test_a_small_catalogue_holds_out_whole_products():
     game = WebShop()
     assert sorted([*game.tasks("train"), *game.tasks("test")]) == list(range(540))
-    train, test = ({request(game, task).split(" with ")[0] for task in game.tasks(own)} for own in ("train", "test"))
+    train, test = (
+        {request(game, task).split(" with ")[0] for task in game.tasks(split)} for split in ("train", "test")
+    )
     assert (len(train), len(test), train & test) == (80, 10, set())
 
 
@@ -247,7 +251,7 @@ def test_instances_that_start_together_load_and_index_once(tmp_path, monkeypatch
 
 def test_repeated_and_broken_ids_are_passed_over(tmp_path):
     products = [product("nan"), product("B0123456789"), product("A", pricing=None), product("A", "Other Lamp")]
-    game = WebShop(data=write(tmp_path, products, {own["asin"]: [wish()] for own in products}))
+    game = WebShop(data=write(tmp_path, products, {product["asin"]: [wish()] for product in products}))
     game.reset(0, 0)
     assert game.task_count() == 1
     assert page(game, "search[lamp]") == "Page 1 of 1\n[A] Desk Lamp | $100.00\n[back to search]"

@@ -1,4 +1,4 @@
-"""Purchases through `counterturn play`, with each reward worked out by hand."""
+"""Tests purchases through `counterturn play`, with each reward worked out in the test."""
 
 import json
 import socket
@@ -18,7 +18,7 @@ DRESS = 2
 
 @pytest.fixture
 def sample():
-    """100 real products, which are not part of the repository."""
+    """Gives 100 real products, which are not part of the repository."""
     path = DATA / "webshop"
     if not path.exists():
         pytest.skip(f"The real products are not at {path}")
@@ -29,7 +29,7 @@ def sample():
 def buy(tmp_path):
     def buy(data, task, query, *clicks, keys=()):
         actions = tmp_path / "actions.json"
-        actions.write_text(json.dumps([f"search[{query}]", *(f"click[{own}]" for own in (*clicks, "Buy Now"))]))
+        actions.write_text(json.dumps([f"search[{query}]", *(f"click[{button}]" for button in (*clicks, "Buy Now"))]))
         played = here("play", "webshop", f"env.data={data}", *keys, "--task", task, "--actions", actions, "--json")
         result = played.json()
         assert (result["end"], result["turns"]) == ("finished", len(clicks) + 2)
@@ -76,7 +76,7 @@ def test_without_partial_rewards_only_a_success_earns(sample, buy):
 
 
 WANTED = "Alder Birch Cedar Dune Elm Fern Grove Heath Ivy Juniper Kettle"
-"""Eleven nouns."""
+"""This title has eleven nouns."""
 
 
 @pytest.mark.parametrize(
@@ -161,12 +161,14 @@ def test_every_task_of_the_sample_is_won_and_no_address_is_opened_or_shown(sampl
 def test_the_raw_and_the_indexed_form_of_a_file_are_the_same_shop(sample, tmp_path):
     products = [json.loads(line) for line in (sample / "products_100.jsonl").read_text().splitlines()]
     raw = [
-        {key: value for key, value in own.items() if key.islower() and key not in ("options", "instructions")}
-        | {"pricing": own["Price"].replace(" to ", " - ")}
-        for own in products
+        {key: value for key, value in product.items() if key.islower() and key not in ("options", "instructions")}
+        | {"pricing": product["Price"].replace(" to ", " - ")}
+        for product in products
     ]
     (tmp_path / "items_shuffle_1000.json").write_text(json.dumps(raw))
-    (tmp_path / "documents.jsonl").write_text("\n".join(json.dumps({"id": 0, "product": own}) for own in products))
+    (tmp_path / "documents.jsonl").write_text(
+        "\n".join(json.dumps({"id": 0, "product": product}) for product in products)
+    )
     (tmp_path / "items_ins_v2_1000.json").symlink_to(sample / "items_ins_v2_1000.json")
     expected = WebShop(data=sample)
     for name in ("items_shuffle_1000.json", "documents.jsonl"):
