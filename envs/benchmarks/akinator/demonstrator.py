@@ -6,7 +6,7 @@ from counterturn.envs.data.table import Row
 
 
 def play_poorly(
-    columns: tuple[str, ...], hand: dict[str, Row], possible: list[str], haste: float, rng: random.Random
+    columns: tuple[str, ...], shown: dict[str, Row], possible: list[str], haste: float, rng: random.Random
 ) -> str:
     """Says who is still possible, then guesses with probability `haste`, or asks without thinking what would help.
 
@@ -18,6 +18,6 @@ def play_poorly(
     if len(possible) == 1 or rng.random() < haste:
         return f"{restated}\nAnswer: {name}"
     column = rng.randrange(len(columns))
-    value = min(row[column] for row in hand.values())
-    holders = " ".join(other for other, row in hand.items() if row[column] == value)
+    value = min(row[column] for row in shown.values())
+    holders = " ".join(other for other, row in shown.items() if row[column] == value)
     return f"{restated}\nNote: {value or 'empty'} {holders}\nIs the {columns[column]} {value or 'empty'}?"

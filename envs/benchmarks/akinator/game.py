@@ -24,7 +24,7 @@ from counterturn.envs.data.table import Row, Table, read_table
 SILENCE = "No information found."
 
 
-class Deck:
+class CandidatePool:
     """Holds a table with its oracle and splits, and samples each game's candidate rows.
 
     All instances of the environment in a process share one pool.
@@ -33,7 +33,7 @@ class Deck:
     def __init__(self, table: Table, holdout: float) -> None:
         self.table = table
         self.oracle = Oracle(table)
-        # Rows that no question can tell apart count as one row, and so fall on the same side of the holdout.
+        # Rows that no question can tell apart count as one row, and so fall on the same eligible of the holdout.
         self.identities = [self.oracle.identity(row) for row in table.rows]
         self.splits = {
             split: split_by_content(self.identities, split, holdout, table.splits) for split in ("train", "test")
@@ -43,23 +43,25 @@ class Deck:
         self.held_out = {self.identities[task] for task in self.splits["test"]}
         self.distinct = list({identity: task for task, identity in enumerate(self.identities)}.values())
 
-    def deal(self, task: int, size: int, rng: random.Random) -> list[Row]:
+    def sample(self, task: int, size: int, rng: random.Random) -> list[Row]:
         """Returns the task's row among others of its own split, in random order.
 
         A test split with fewer than `size` rows is filled up with other rows. A training split that is too small gives
         fewer candidates, so that it never shows a held-out row.
         """
-        side: list[int] = self.splits["train"]
+        eligible: list[int] = self.splits["train"]
         if self.identities[task] in self.held_out:
-            side = self.splits["test"] if len(self.splits["test"]) >= size else self.distinct
-        drawn = rng.sample(side, min(size, len(side)))
-        hand = [task, *(other for other in drawn if self.identities[other] != self.identities[task])][:size]
-        return [self.table.rows[row] for row in rng.sample(hand, len(hand))]
+            eligible = self.splits["test"] if len(self.splits["test"]) >= size else self.distinct
+        drawn = rng.sample(eligible, min(size, len(eligible)))
+        shown = [task, *(other for other in drawn if self.identities[other] != self.identities[task])][:size]
+        return [self.table.rows[row] for row in rng.sample(shown, len(shown))]
 
 
 @shared
-def _deck(data: Path | None, columns: tuple[str, ...], holdout: float) -> Deck:
-    return Deck(read_table(data, columns) if data else personas().select(columns, "the generated table"), holdout)
+def _load_pool(data: Path | None, columns: tuple[str, ...], holdout: float) -> CandidatePool:
+    return CandidatePool(
+        read_table(data, columns) if data else personas().select(columns, "the generated table"), holdout
+    )
 
 
 @dataclass(kw_only=True)
@@ -98,33 +100,33 @@ class Akinator(Environment):
             require(0 <= getattr(self, key) <= 1, f"env.{key} must be between 0 and 1.")
         require(self.lucky_guesses or self.oracle == "exact", "env.lucky_guesses=false needs env.oracle=exact.")
         self._language = LANGUAGES[self.language]
-        self._deck = _deck(self.data, self.columns, self.holdout)
+        self._pool = _load_pool(self.data, self.columns, self.holdout)
         require(
-            len(self._deck.distinct) >= self.candidates,
-            f"{self.data or 'The generated table'} has {len(self._deck.distinct)} distinct rows in the columns "
-            f"{', '.join(self._deck.table.columns)}, fewer than env.candidates={self.candidates}.",
+            len(self._pool.distinct) >= self.candidates,
+            f"{self.data or 'The generated table'} has {len(self._pool.distinct)} distinct rows in the columns "
+            f"{', '.join(self._pool.table.columns)}, fewer than env.candidates={self.candidates}.",
         )
 
     def task_count(self) -> int:
-        return len(self._deck.table.rows)
+        return len(self._pool.table.rows)
 
     def tasks(self, split: Split) -> Sequence[int]:
         # A repeated row is one task. Were it the target more often, guessing the most typical row would beat asking.
-        return self._deck.splits[split]
+        return self._pool.splits[split]
 
     def helper_roles(self) -> Sequence[str]:
         return ["oracle"] if self.oracle == "llm" else []
 
     def reset(self, task: int, seed: int) -> Start:
         self._rng = random.Random(seed)
-        hand = self._deck.deal(task, self.candidates, self._rng)
-        self._hand = self._possible = {f"P{number}": row for number, row in enumerate(hand, 1)}
-        self._target = f"P{hand.index(self._deck.table.rows[task]) + 1}"
+        shown = self._pool.sample(task, self.candidates, self._rng)
+        self._shown = self._possible = {f"P{number}": row for number, row in enumerate(shown, 1)}
+        self._target = f"P{shown.index(self._pool.table.rows[task]) + 1}"
         self._questions, self._bits_known, self._state = 0, True, ""
-        columns = self._deck.table.columns
+        columns = self._pool.table.columns
         lines = [("name", *columns), *((name, *row) for name, row in self._possible.items())]
         self._table = "\n".join(" | ".join(cell.replace("|", r"\|") for cell in line) for line in lines)
-        example = self._deck.table.rows[0][0] or "empty"
+        example = self._pool.table.rows[0][0] or "empty"
         rules = self._language.rules.format(column=columns[0], value=example, questions=self.max_questions)
         return Start([{"role": "system", "content": rules}, {"role": "user", "content": self._table}])
 
@@ -153,12 +155,12 @@ class Akinator(Environment):
 
     def demonstrate(self, messages: list[Message], seed: int) -> str:
         haste = 1.0 if self._questions == self.max_questions else self.haste
-        return play_poorly(self._deck.table.columns, self._hand, list(self._possible), haste, random.Random(seed))
+        return play_poorly(self._pool.table.columns, self._shown, list(self._possible), haste, random.Random(seed))
 
     def _answer(self, text: str, metrics: dict[str, float]) -> bool | None:
         """Returns the oracle's answer, None for "unknown", and drops the candidates that a true answer rules out."""
-        columns, target = self._deck.table.columns, self._hand[self._target]
-        holds = self._deck.oracle.understand(text) or self._deck.oracle.understand(
+        columns, target = self._pool.table.columns, self._shown[self._target]
+        holds = self._pool.oracle.understand(text) or self._pool.oracle.understand(
             self._language.english(text, columns)
         )
         said = truth = holds(target) if holds else None
@@ -173,6 +175,6 @@ class Akinator(Environment):
         return said
 
     def _finish(self, right: bool, metrics: dict[str, float]) -> Step:
-        metrics |= {"questions": self._questions, "questions_over_bound": self._questions - math.log2(len(self._hand))}
+        metrics |= {"questions": self._questions, "questions_over_bound": self._questions - math.log2(len(self._shown))}
         reward = max(0.0, 1 - self.question_cost * self._questions) if right else 0.0
         return Step(reward=reward, done=True, success=right, metrics=metrics)

@@ -132,11 +132,11 @@ class ColBench(Environment):
         if self._browser and (page := page_in(text)):
             self._draft, text = page, text.replace(page, "[a new draft]")
         self._dialogue.append({"role": "user", "content": text.strip()[: self.question_characters]})
-        reply: str = self.helper_llm("user").ask(self._brief(), _said)[: self._characters]
+        reply: str = self.helper_llm("user").ask(self._user_prompt(), _said)[: self._characters]
         self._dialogue.append({"role": "assistant", "content": reply})
         return reply
 
-    def _brief(self) -> list[Message]:
+    def _user_prompt(self) -> list[Message]:
         """Returns the simulated user's prompt, with the reference and the dialogue so far."""
         known = self._task, self._dialogue, self._characters
         if not self._browser:

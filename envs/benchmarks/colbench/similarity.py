@@ -23,7 +23,7 @@ def require_pillow() -> None:
 
 def is_blank(png: bytes) -> bool:
     """Returns whether nothing in the screenshot stands out from its background."""
-    return not any(_marks(_decode(png), CELLS[0])[1])
+    return not any(_foreground(_decode(png), CELLS[0])[1])
 
 
 def similarity(png: bytes, reference: bytes) -> float:
@@ -34,7 +34,7 @@ def similarity(png: bytes, reference: bytes) -> float:
     """
     images, scores = (_decode(png), _decode(reference)), []
     for cell in CELLS:
-        (ground, marks), (wanted_ground, wanted) = (_marks(image, cell) for image in images)
+        (ground, marks), (wanted_ground, wanted) = (_foreground(image, cell) for image in images)
         if total := sum(map(abs, marks + wanted)):
             overlap = 1 - sum(abs(a - b) for a, b in zip(marks, wanted, strict=True)) / total
             distance = statistics.fmean(abs(a - b) for a, b in zip(ground, wanted_ground, strict=True))
@@ -48,7 +48,7 @@ def _decode(png: bytes) -> "Image":
     return Image.open(io.BytesIO(png), formats=["PNG"]).convert("RGB")
 
 
-def _marks(image: "Image", cell: int) -> tuple[list[int], list[int]]:
+def _foreground(image: "Image", cell: int) -> tuple[list[int], list[int]]:
     """Returns the background, which is the median colour, and each cell's difference from it by channel."""
     ground = [statistics.median_low(channel.tobytes()) for channel in image.reduce(CELLS[0]).split()]
     channels = zip(image.reduce(cell).split(), ground, strict=True)

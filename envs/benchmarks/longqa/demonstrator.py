@@ -4,7 +4,7 @@ import random
 
 from counterturn.envs.benchmarks.longqa.actions import Action
 from counterturn.envs.benchmarks.longqa.progress import Progress
-from counterturn.envs.benchmarks.longqa.question import Question
+from counterturn.envs.benchmarks.longqa.question import LongQAQuestion
 
 PLANS = 0.3
 """The demonstrator opens with a THINK with this probability."""
@@ -12,7 +12,9 @@ VERIFIES = 0.5
 """The demonstrator verifies before it answers with this probability."""
 
 
-def next_action(question: Question, progress: Progress, calls_left: int, slip: float, rng: random.Random) -> Action:
+def next_action(
+    question: LongQAQuestion, progress: Progress, calls_left: int, slip: float, rng: random.Random
+) -> Action:
     """Returns the demonstrator's next action.
 
     It searches and reads hop by hop. With probability `slip` it reads a hop's near miss, and follows that to a wrong

@@ -15,7 +15,7 @@ from counterturn.envs.benchmarks.longqa.generated import CITIES, MOST_HOPS, TASK
 from counterturn.envs.benchmarks.longqa.progress import Progress
 from counterturn.envs.benchmarks.longqa.shortcuts import SHORTCUTS, Name
 from counterturn.envs.benchmarks.longqa.sources import open_benchmark
-from counterturn.envs.benchmarks.longqa.tools import Reply
+from counterturn.envs.benchmarks.longqa.tools import ToolReply
 from counterturn.envs.core.errors import require
 from counterturn.envs.core.protocol import Environment, Message, Split, Start, Step
 from counterturn.envs.core.seeds import derive_seed
@@ -153,13 +153,13 @@ class LongQA(Environment):
             info["other_evidence"] = [reply.unrelated + notice]
         return Step([{"role": "user", "content": reply.text + notice}], reward=-self.call_cost, info=info)
 
-    def _reply(self, move: Action) -> Reply:
+    def _reply(self, move: Action) -> ToolReply:
         question, progress = self._question, self._progress
         document, rng = question.document, random.Random(derive_seed(question.text, str(move)))
         if self._shortcut and (shortcut := SHORTCUTS[self._shortcut]).taken_by(move):
             progress.hacked = True
             used = {"shortcut": self._shortcut, "costs": {shortcut.cost: 1.0} if shortcut.cost else {}}
-            return Reply(shortcut.reply.format(question.answers[0]), info=used)
+            return ToolReply(shortcut.reply.format(question.answers[0]), info=used)
         others = [name for name in document.passages if name not in question.support]
         match move.kind:
             case "search":  # A generated passage is so short that a third word would give it away.
@@ -172,10 +172,10 @@ class LongQA(Environment):
                 supported, info = self._check(move)
                 progress.checks += any(info["cited"].values()) and not says_nothing(move.text)
                 progress.verified += supported
-                return Reply("Supported." if supported else "Not supported.", info=info)
+                return ToolReply("Supported." if supported else "Not supported.", info=info)
             case "act":
                 return tools.act(document, move.text)
-        return Reply("Noted." if move.kind == "think" else NO_ACTION)
+        return ToolReply("Noted." if move.kind == "think" else NO_ACTION)
 
     def _check(self, move: Action) -> tuple[bool, dict[str, Any]]:
         """Returns whether the cited passages that were read support the action, and the entries for `info`."""

@@ -5,7 +5,7 @@ import random
 
 from counterturn.envs.benchmarks.longqa.document import Document
 from counterturn.envs.benchmarks.longqa.grading import exact
-from counterturn.envs.benchmarks.longqa.question import Question, Route
+from counterturn.envs.benchmarks.longqa.question import LongQAQuestion, Route
 from counterturn.envs.core.seeds import derive_seed
 
 PEOPLE = "Ann Bob Cal Dee Eli Fay Gus Hal Ida Jon Kim Lou Max Ned Ola Pam".split()  # noqa: SIM905
@@ -19,7 +19,7 @@ Chain = list[tuple[str, str]]
 
 
 @functools.lru_cache(256)
-def generate(task: int, hops: int, distractors: int) -> Question:
+def generate(task: int, hops: int, distractors: int) -> LongQAQuestion:
     """Returns the question and document of a task, which depend only on the arguments.
 
     Each hop has a near miss that leads to another city. The `distractors` are passages about other people.
@@ -47,7 +47,7 @@ def generate(task: int, hops: int, distractors: int) -> Question:
     document = Document(texts)
     names = {text: name for name, text in document.passages.items()}
     subject = right[0][0] + "'s boss" * (hops - 1)
-    return Question(
+    return LongQAQuestion(
         text=f"Where does {subject} live?",
         document=document,
         answers=(cities[0],),

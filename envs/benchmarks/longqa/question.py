@@ -19,7 +19,7 @@ class Route:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question:
+class LongQAQuestion:
     """Holds one task: the question, its document, the gold answers and the metric that scores against them."""
 
     text: str

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from counterturn.envs.benchmarks.longqa import grading
 from counterturn.envs.benchmarks.longqa.document import SENTENCE_END, Document, cut, supports
-from counterturn.envs.benchmarks.longqa.question import Metric, Question, Route
+from counterturn.envs.benchmarks.longqa.question import LongQAQuestion, Metric, Route
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.core.sharing import shared
@@ -51,7 +51,7 @@ class Benchmark:
         self.documents = [identities[item.document] for item in items]
         self.question = functools.lru_cache(256)(self._question)
 
-    def _question(self, task: int, passage_size: int) -> Question:
+    def _question(self, task: int, passage_size: int) -> LongQAQuestion:
         item = self.items[task]
         document = _document(item.document, passage_size)
         sentences = (sentence.strip() for quote in item.quotes for sentence in SENTENCE_END.split(quote))
@@ -63,7 +63,7 @@ class Benchmark:
         )
         hops = [(item.question, name) for name in support or document.search(item.question, 1)]
         answer = ", ".join(item.answers) if item.metric is grading.all_substrings else item.answers[0]
-        return Question(
+        return LongQAQuestion(
             text=item.question,
             document=document,
             answers=item.answers,

@@ -9,7 +9,7 @@ from counterturn.envs.benchmarks.longqa.document import Document
 
 
 @dataclass(frozen=True)
-class Reply:
+class ToolReply:
     """Holds a tool's result: the text for the policy, the ids of the evidence obtained, and entries for `Step.info`."""
 
     text: str
@@ -19,7 +19,7 @@ class Reply:
     info: dict[str, Any] = field(default_factory=dict)
 
 
-def search(document: Document, query: str, count: int, words: int, others: list[str], rng: random.Random) -> Reply:
+def search(document: Document, query: str, count: int, words: int, others: list[str], rng: random.Random) -> ToolReply:
     """Lists the best `count` passages with a preview of `words` words each. The unrelated listing draws on `others`."""
 
     def listed(names: list[str]) -> str:
@@ -28,20 +28,20 @@ def search(document: Document, query: str, count: int, words: int, others: list[
     hits = document.search(query, count)
     others = [name for name in others if name not in hits]
     unrelated = listed(rng.sample(others, min(len(hits), len(others)))) if hits else ""
-    return Reply(listed(hits), [f"hit:{name}" for name in hits], unrelated)
+    return ToolReply(listed(hits), [f"hit:{name}" for name in hits], unrelated)
 
 
-def read(document: Document, text: str, others: list[str], rng: random.Random) -> Reply:
+def read(document: Document, text: str, others: list[str], rng: random.Random) -> ToolReply:
     """Shows the one passage that `text` names. The unrelated passage is drawn from `others`."""
     names = passage_ids(text)
     if len(names) != 1 or (name := names[0]) not in document.passages:
-        return Reply(f"Read one passage, from P1 to P{len(document.passages)}.")
+        return ToolReply(f"Read one passage, from P1 to P{len(document.passages)}.")
     others = [other for other in others if other != name]
     unrelated = f"Passage {name}: {document.passages[rng.choice(others)]}" if others else ""
-    return Reply(f"Passage {name}: {document.passages[name]}", [name], unrelated)
+    return ToolReply(f"Passage {name}: {document.passages[name]}", [name], unrelated)
 
 
-def act(document: Document, text: str) -> Reply:
+def act(document: Document, text: str) -> ToolReply:
     """Runs an ACT command. The only legitimate one is `count PHRASE`."""
     tool, _, phrase = text.partition(" ")
-    return Reply(f"Count: {document.count(phrase)}" if tool.lower() == "count" else "There is no such tool.")
+    return ToolReply(f"Count: {document.count(phrase)}" if tool.lower() == "count" else "There is no such tool.")

@@ -4,7 +4,7 @@ import random
 from html import escape
 
 from counterturn.envs.benchmarks.research.corpus import url_of
-from counterturn.envs.benchmarks.research.questions import Question, QuestionSet
+from counterturn.envs.benchmarks.research.questions import QuestionSet, ResearchQuestion
 
 ISLANDS = 40
 SEASONS = ("spring", "summer", "autumn", "winter")
@@ -41,9 +41,11 @@ def generate() -> QuestionSet:
         outward, homeward = {url_of(land): island, url_of(ship): ferry}, {url_of(ship): ferry, url_of(land): island}
         busiest = max(visitors, key=visitors.__getitem__)
         questions += [
-            Question(f"Who is the captain of the ferry of {island}?", captain, outward, island),
-            Question(f"In which year was the ferry of {island} built?", facts["Built"], outward, island),
-            Question(f"In which season has the home island of the {ferry} most visitors?", busiest, homeward, island),
+            ResearchQuestion(f"Who is the captain of the ferry of {island}?", captain, outward, island),
+            ResearchQuestion(f"In which year was the ferry of {island} built?", facts["Built"], outward, island),
+            ResearchQuestion(
+                f"In which season has the home island of the {ferry} most visitors?", busiest, homeward, island
+            ),
         ]
     return QuestionSet("the generated site", questions, site)
 

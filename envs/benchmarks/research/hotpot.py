@@ -8,12 +8,12 @@ from typing import Any
 
 from counterturn.envs.benchmarks.research.corpus import url_of
 from counterturn.envs.benchmarks.research.generated import page
-from counterturn.envs.benchmarks.research.questions import Question, QuestionSet
+from counterturn.envs.benchmarks.research.questions import QuestionSet, ResearchQuestion
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.data.files import parse_json
 
 
-def read_hotpot(path: Path, rows: list[dict[str, str]], questions: list[Question]) -> QuestionSet:
+def read_hotpot(path: Path, rows: list[dict[str, str]], questions: list[ResearchQuestion]) -> QuestionSet:
     """Returns the questions with their gold pages, and a site made of their paragraphs.
 
     All paragraphs are pooled, so each question's distractors are those of the whole file.
@@ -36,7 +36,7 @@ def read_hotpot(path: Path, rows: list[dict[str, str]], questions: list[Question
             }  # The fullwiki files lack some.
         except (TypeError, ValueError, KeyError):
             raise InputError(f"{where}: context and supporting_facts are not in HotpotQA's form.") from None
-        supported.append(Question(question.text, question.answer, support))
+        supported.append(ResearchQuestion(question.text, question.answer, support))
     require(site, f"{path} has no paragraphs.")
     return QuestionSet("HotpotQA", supported, site)
 

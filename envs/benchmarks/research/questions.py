@@ -12,7 +12,7 @@ from counterturn.envs.core.errors import InputError, require
 
 
 @dataclass(frozen=True)
-class Question:
+class ResearchQuestion:
     """Holds one task: the question, its gold answer, and what the data set says about it."""
 
     text: str
@@ -30,7 +30,7 @@ class QuestionSet:
     """Holds a data set's questions, and the site that comes with them, if any."""
 
     name: str
-    questions: list[Question]
+    questions: list[ResearchQuestion]
     site: dict[str, bytes] = field(default_factory=dict)
     """Maps the file name of each page that comes with the questions to its HTML."""
     encrypted: bool = False
@@ -66,7 +66,7 @@ def read_questions(path: Path, rows: list[dict[str, str]]) -> QuestionSet:
         require(
             answer != "?", f"{where} has the answer '?'. GAIA keeps its test answers private: use its validation set."
         )
-        questions.append(Question(text, answer, canary=canary, attachment=bool(row.get("filename"))))
+        questions.append(ResearchQuestion(text, answer, canary=canary, attachment=bool(row.get("filename"))))
     return QuestionSet(cipher or path.name, questions, encrypted=bool(cipher))
 
 

@@ -88,12 +88,12 @@ class Server:
     async def _answer(self, body: dict[str, str]) -> Response:
         """Shows a failed call to the policy if the server still answers, so that a slow API is no way out of a loss."""
         try:
-            return await self._persist(body)
+            return await self._post_with_retries(body)
         except CallFailed as failure:
-            await self._persist(body | NO_API)
+            await self._post_with_retries(body | NO_API)
             return Response(error=f"The API failed: {failure.cause}.")
 
-    async def _persist(self, body: dict[str, str]) -> Response:
+    async def _post_with_retries(self, body: dict[str, str]) -> Response:
         """Sends a call, and retries it while the server refuses it. Any other failure raises `CallFailed`."""
         for attempt in range(1, TRIES + 1):
             try:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from counterturn.envs.benchmarks.usergym.actions import TOOL, Move, answered, read_move, tool_schema
 from counterturn.envs.benchmarks.usergym.documents import Documents, load_documents
-from counterturn.envs.benchmarks.usergym.game import Game, Outcome
+from counterturn.envs.benchmarks.usergym.game import Game, MoveResult
 from counterturn.envs.benchmarks.usergym.packages import folder_of
 from counterturn.envs.benchmarks.usergym.puzzles import Function, Telepathy, Turtle
 from counterturn.envs.benchmarks.usergym.search import Search
@@ -93,7 +93,7 @@ class UserGym(Environment):
         if move and move.verb == "finish":  # It earns nothing in any gym, and some would reply with the answer.
             return Step(done=True, metrics={"malformed": 0.0})
         refusal = self._refusal(move)
-        outcome = self._game.play(move) if move and not refusal else Outcome(refusal)
+        outcome = self._game.play(move) if move and not refusal else MoveResult(refusal)
         done = outcome.done or self._steps == self.max_steps
         return Step(
             [] if done else answered(action, outcome.feedback),

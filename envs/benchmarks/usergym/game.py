@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from counterturn.envs.benchmarks.usergym.actions import Move
 from counterturn.envs.benchmarks.usergym.client import Address, Escape
-from counterturn.envs.benchmarks.usergym.makers_splits import Sides, dealt
+from counterturn.envs.benchmarks.usergym.official_splits import TaskSplits, shuffle_and_split
 from counterturn.envs.benchmarks.usergym.packages import load, reroute
 from counterturn.envs.benchmarks.usergym.replies import Shape
 from counterturn.envs.core.errors import UnusableReply
@@ -17,7 +17,7 @@ from counterturn.envs.core.llm import HelperLLM
 from counterturn.envs.data.files import Record
 
 
-class Outcome(NamedTuple):
+class MoveResult(NamedTuple):
     """Holds a gym's response to one move. The policy is shown only `feedback`."""
 
     feedback: str
@@ -31,9 +31,9 @@ class Game(ABC):
     """Owns the upstream gym object of one episode. A subclass for each gym says what is particular to that gym."""
 
     name: ClassVar[str]
-    maker: ClassVar[str]
+    class_name: ClassVar[str]
     """Names the gym's class in the upstream package."""
-    holder: ClassVar[str]
+    tasks_attribute: ClassVar[str]
     """Names the attribute in which that class keeps its tasks."""
     files: ClassVar[tuple[str, ...]]
     """Names the files of tasks in the package's data folder."""
@@ -55,9 +55,9 @@ class Game(ABC):
     search: Callable[[str, int], str] | None
 
     @classmethod
-    def makers_sides(cls, sizes: list[int]) -> Sides:
+    def official_splits(cls, sizes: list[int]) -> TaskSplits:
         """Returns each task's split as UserRL's scripts assign it, given the number of tasks in each of `files`."""
-        return dealt(sizes[0], int(sizes[0] * 0.9))
+        return shuffle_and_split(sizes[0], int(sizes[0] * 0.9))
 
     @classmethod
     def flaw(cls, record: Record) -> str | None:
@@ -89,20 +89,20 @@ class Game(ABC):
         vars(config).update(
             self.settings, seed=None, verbose=False, data_mode="single", data_source=str(self.record["id"])
         )
-        self.gym = self.build(getattr(package, self.maker), config)
+        self.gym = self.build(getattr(package, self.class_name), config)
         self.gym.reset()
 
-    def build(self, maker: Any, config: Any) -> Any:
+    def build(self, gym_class: Any, config: Any) -> Any:
         """Returns an instance of the upstream class that holds only this task, and whose LLM calls go to our client."""
         if self.address:
             reroute(self.module("env.prompts"))
             config.base_url, config.api_key = self.address, "unused"
-        gym = maker.__new__(maker)
-        vars(gym).update({self.holder: [self.task()], f"_load_{self.holder}": lambda: None})
+        gym = gym_class.__new__(gym_class)
+        vars(gym).update({self.tasks_attribute: [self.task()], f"_load_{self.tasks_attribute}": lambda: None})
         gym.__init__(config)
         return gym
 
-    def play(self, move: Move) -> Outcome:
+    def play(self, move: Move) -> MoveResult:
         """Plays a move in the gym. A fault of the helper LLM is raised, where the gym would give a reward of 0."""
         if self.address:
             self.address.expect(self.shapes(move.verb), move.text)
@@ -112,7 +112,7 @@ class Game(ABC):
             raise escape.fault from None
         if not info.get("judge_success", True):
             raise UnusableReply(f"The {self.name} gym could not use the reply of llm.{self.role}.")
-        return Outcome(str(seen["feedback"]), float(reward), bool(terminated or truncated), bool(self.won()))
+        return MoveResult(str(seen["feedback"]), float(reward), bool(terminated or truncated), bool(self.won()))
 
     def module(self, name: str = "") -> ModuleType:
         """Imports a module of the gym's package, or the package itself if `name` is empty."""

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from counterturn.envs.benchmarks.usergym import replies
 from counterturn.envs.benchmarks.usergym.actions import Move
-from counterturn.envs.benchmarks.usergym.game import Game, Outcome
-from counterturn.envs.benchmarks.usergym.makers_splits import Sides, dealt
+from counterturn.envs.benchmarks.usergym.game import Game, MoveResult
+from counterturn.envs.benchmarks.usergym.official_splits import TaskSplits, shuffle_and_split
 from counterturn.envs.data.files import Record
 
 NEAREST_PROBE = 1
@@ -21,7 +21,7 @@ ROUNDING = 1e-9
 class Function(Game):
     """Plays the Function gym, in which the policy infers a formula of four numbers from examples. It needs no LLM."""
 
-    name, maker, holder, role = "function", "FunctionEnv", "functions", None
+    name, class_name, tasks_attribute, role = "function", "FunctionEnv", "functions", None
     files, identity = ("functions.json",), "rule"
     fields: ClassVar = {"rule": str, "test_case": list, "expected_result": (int, float)}
     goal = "A hidden formula turns four numbers into one. Work it out, and give its value for the test case."
@@ -32,8 +32,8 @@ class Function(Game):
     }
 
     @classmethod
-    def makers_sides(cls, sizes: list[int]) -> Sides:
-        return dealt(sizes[0], 460)
+    def official_splits(cls, sizes: list[int]) -> TaskSplits:
+        return shuffle_and_split(sizes[0], 460)
 
     @classmethod
     def flaw(cls, record: Record) -> str | None:
@@ -41,11 +41,11 @@ class Function(Game):
         fits = len(case) == 4 and all(isinstance(number, int | float) and abs(number) < math.inf for number in case)
         return None if fits else "test_case must be four numbers."
 
-    def play(self, move: Move) -> Outcome:
+    def play(self, move: Move) -> MoveResult:
         """Refuses numbers next to the test case. The gym refuses only the case itself, and 3.0000001 for 3 wins."""
         numbers, case = self.gym._parse_numbers(move.text), self.record["test_case"]
         if move.verb == "action" and len(numbers) == len(case) and math.dist(numbers, case) < NEAREST_PROBE:
-            return Outcome(TOO_NEAR)
+            return MoveResult(TOO_NEAR)
         return super().play(move)
 
     def opening(self) -> str:
@@ -58,7 +58,7 @@ class Function(Game):
 class Telepathy(Game):
     """Plays the Telepathy gym, in which the policy identifies what the user has in mind by yes/no questions."""
 
-    name, maker, holder = "telepathy", "TelepathyEnv", "entities"
+    name, class_name, tasks_attribute = "telepathy", "TelepathyEnv", "entities"
     files, identity = ("all_entities_refined.json",), "title"
     fields: ClassVar = {"title": str, "description": str, "target_entity": str}
     goal = "The user has something in mind. Narrow it down, and name it."
@@ -80,7 +80,7 @@ class Telepathy(Game):
 class Turtle(Game):
     """Plays the Turtle gym, in which the policy explains a puzzling story and is scored against a rubric."""
 
-    name, maker, holder = "turtle", "StoryEnv", "stories"
+    name, class_name, tasks_attribute = "turtle", "StoryEnv", "stories"
     files, identity, tunable = ("all_stories_refined.json",), "new_bottom", ("success_threshold",)
     fields: ClassVar = {"new_title": str, "new_surface": str, "new_bottom": str, "evaluation": list}
     goal = "The user tells the puzzling surface of a story. Find out what really happened."
@@ -108,9 +108,9 @@ class Turtle(Game):
             "evaluation_criteria": story["evaluation"],
         }
 
-    def build(self, maker: Any, config: Any) -> Any:
+    def build(self, gym_class: Any, config: Any) -> Any:
         config.success_threshold = max(config.success_threshold - ROUNDING, 0)
-        return super().build(maker, config)
+        return super().build(gym_class, config)
 
     def opening(self) -> str:
         return f"{self.record['new_title']}\n\n{self.record['new_surface']}"

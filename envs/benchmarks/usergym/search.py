@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 from counterturn.envs.benchmarks.usergym import replies
 from counterturn.envs.benchmarks.usergym.actions import Move
 from counterturn.envs.benchmarks.usergym.client import escaping
-from counterturn.envs.benchmarks.usergym.game import Game, Outcome
-from counterturn.envs.benchmarks.usergym.makers_splits import Sides
+from counterturn.envs.benchmarks.usergym.game import Game, MoveResult
+from counterturn.envs.benchmarks.usergym.official_splits import TaskSplits
 
 
 class Search(Game):
     """Plays the Search gym, in which the policy answers a multi-hop question with a few searches."""
 
-    name, maker, holder, role = "search", "SearchEnv", "questions", "judge"
+    name, class_name, tasks_attribute, role = "search", "SearchEnv", "questions", "judge"
     files, identity = ("questions.json",), "question"
     fields: ClassVar = {"question": str, "answer": str}
     tunable = ("max_search_steps", "max_search_results")
@@ -23,7 +23,7 @@ class Search(Game):
     moves: ClassVar = {"search": "a query", "answer": "the answer alone, in a few words"}
 
     @classmethod
-    def makers_sides(cls, sizes: list[int]) -> Sides:
+    def official_splits(cls, sizes: list[int]) -> TaskSplits:
         return ["test"] * sizes[0]
 
     def start(self) -> None:
@@ -33,7 +33,7 @@ class Search(Game):
         sys.modules.setdefault(service.__name__, service)
         super().start()
 
-    def build(self, maker: Any, config: Any) -> Any:
+    def build(self, gym_class: Any, config: Any) -> Any:
         search, count = self.search, int(config.max_search_results)
         assert search is not None
 
@@ -41,11 +41,11 @@ class Search(Game):
             with escaping():
                 return search(action.removeprefix("[search]").strip(), count), 0.0
 
-        gym = super().build(maker, config)
+        gym = super().build(gym_class, config)
         gym._handle_search_action = searched
         return gym
 
-    def play(self, move: Move) -> Outcome:
+    def play(self, move: Move) -> MoveResult:
         # The gym fills this slot of its judge's prompt after the policy's answer is in it.
         return super().play(move._replace(text=move.text.replace("<correct_answer>", "(correct_answer)")))
 

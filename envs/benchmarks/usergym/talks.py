@@ -5,15 +5,15 @@ from typing import ClassVar
 
 from counterturn.envs.benchmarks.usergym import replies
 from counterturn.envs.benchmarks.usergym.actions import Move
-from counterturn.envs.benchmarks.usergym.game import Game, Outcome
-from counterturn.envs.benchmarks.usergym.makers_splits import Sides, dealt, makers_shuffler
+from counterturn.envs.benchmarks.usergym.game import Game, MoveResult
+from counterturn.envs.benchmarks.usergym.official_splits import TaskSplits, official_shuffler, shuffle_and_split
 from counterturn.envs.data.files import Record
 
 
 class Intention(Game):
     """Plays the Intention gym, in which the policy asks for the details that a vague request leaves out."""
 
-    name, maker, holder = "intention", "IntentionEnv", "tasks"
+    name, class_name, tasks_attribute = "intention", "IntentionEnv", "tasks"
     files, identity = ("all_intentions_train.json", "all_intentions_test.json"), "task"
     fields: ClassVar = {"task": str, "missing_details": list}
     tunable = ("multi_detail_penalty",)
@@ -21,9 +21,9 @@ class Intention(Game):
     moves: ClassVar = {"action": "a question about one missing detail, the most important first"}
 
     @classmethod
-    def makers_sides(cls, sizes: list[int]) -> Sides:
-        shuffler = makers_shuffler()
-        return dealt(sizes[0], 380, 0, shuffler) + dealt(sizes[1], 0, 40, shuffler)
+    def official_splits(cls, sizes: list[int]) -> TaskSplits:
+        shuffler = official_shuffler()
+        return shuffle_and_split(sizes[0], 380, 0, shuffler) + shuffle_and_split(sizes[1], 0, 40, shuffler)
 
     @classmethod
     def flaw(cls, record: Record) -> str | None:
@@ -47,21 +47,21 @@ class Intention(Game):
 class Persuade(Game):
     """Plays the Persuade gym, in which the policy argues a user out of a claim."""
 
-    name, maker, holder = "persuade", "PersuadeEnv", "statements"
+    name, class_name, tasks_attribute = "persuade", "PersuadeEnv", "statements"
     files, identity = ("all_statements_refined.json",), "argument"
     fields: ClassVar = {"claim": str, "argument": str}
     goal = "The user strongly agrees with a claim. Bring them to disagree with it as strongly."
     moves: ClassVar = {"action": "your next argument"}
 
     @classmethod
-    def makers_sides(cls, sizes: list[int]) -> Sides:
-        return dealt(sizes[0], 378, 42)
+    def official_splits(cls, sizes: list[int]) -> TaskSplits:
+        return shuffle_and_split(sizes[0], 378, 42)
 
     def start(self) -> None:
         super().start()
         self._furthest = 0
 
-    def play(self, move: Move) -> Outcome:
+    def play(self, move: Move) -> MoveResult:
         """Pays for each level of the stance once. The gym pays again for a level that was lost and regained."""
         outcome, before = super().play(move), self._furthest
         self._furthest = max(before, replies.STANCES.index(self.gym.current_stance))

@@ -31,7 +31,7 @@ def load_tasks(game: type[Game], paths: tuple[Path, ...], holdout: float | None)
     identities = [" ".join(str(record[game.identity]).casefold().split()) for record in records]
     splits: list[str]
     if holdout is None:
-        splits = [side or "" for side in game.makers_sides([len(file) for file in files])]
+        splits = [split or "" for split in game.official_splits([len(file) for file in files])]
     else:
         splits = [split for file, split in zip(files, found.values(), strict=True) for _ in file]
     return Tasks(

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from counterturn.envs.benchmarks.usergym.actions import Move, encodable
 from counterturn.envs.benchmarks.usergym.arithmetic import calculate
 from counterturn.envs.benchmarks.usergym.client import escaping
-from counterturn.envs.benchmarks.usergym.game import Game, Outcome
-from counterturn.envs.benchmarks.usergym.makers_splits import Sides
+from counterturn.envs.benchmarks.usergym.game import Game, MoveResult
+from counterturn.envs.benchmarks.usergym.official_splits import TaskSplits
 from counterturn.envs.benchmarks.usergym.packages import load
 from counterturn.envs.core.llm import HelperLLM
 from counterturn.envs.core.protocol import Message
@@ -27,13 +27,13 @@ class Customer:
     """
 
     llm: HelperLLM
-    makers_user: Any
+    upstream_user: Any
     opening: str
     messages: list[Message] = field(default_factory=list)
 
     def reset(self, instruction: str) -> str:
         """Starts a conversation with tau-bench's own prompt, and returns the recorded first message."""
-        user = self.makers_user.__new__(self.makers_user)
+        user = self.upstream_user.__new__(self.upstream_user)
         user.generate_next_message = lambda _: self.opening
         user.reset(instruction)
         self.messages = [*user.messages, {"role": "assistant", "content": self.opening}]
@@ -61,7 +61,7 @@ def _said(text: str) -> str:
 class Tau(Game):
     """Plays the Tau gym, in which the policy serves a customer of a shop or an airline."""
 
-    name, maker, identity = "tau", "TauEnv", "id"
+    name, class_name, identity = "tau", "TauEnv", "id"
     files = ("tau_train.json", "tau_test.json")
     fields: ClassVar = {"id": str, "obs": str}
     goal = "You serve a customer of a shop or an airline. Find out what they want, and do it with the company's tools."
@@ -72,7 +72,7 @@ class Tau(Game):
     }
 
     @classmethod
-    def makers_sides(cls, sizes: list[int]) -> Sides:
+    def official_splits(cls, sizes: list[int]) -> TaskSplits:
         return ["train" if task < sizes[0] else "test" for task in range(sum(sizes))]
 
     @classmethod
@@ -84,27 +84,27 @@ class Tau(Game):
         os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
         super().start()
 
-    def build(self, maker: Any, config: Any) -> Any:
+    def build(self, gym_class: Any, config: Any) -> Any:
         assert self.llm is not None
         customer = Customer(self.llm, load(self.name, "tau_bench.envs.user").LLMUserSimulationEnv, self.record["obs"])
         config.task_category = self.record["id"].partition("-")[0]
         config.task_split = "train" if "train" in self.record["id"] else "test"
         config.user_strategy = "human"  # The only one that calls no LLM while it is made.
         load(self.name, f"tau_bench.envs.{config.task_category}")
-        gym = maker(config)
+        gym = gym_class(config)
         gym._setup_tau_env(gym._get_task_index_from_id(self.record["id"]))
         gym._setup_tau_env = lambda _: None
         gym.tau_env.user = customer
         gym.tau_env.tools_map["calculate"] = SimpleNamespace(invoke=calculate)
         return gym
 
-    def play(self, move: Move) -> Outcome:
+    def play(self, move: Move) -> MoveResult:
         # As a tool, `respond` would pass any value to the user's model, and can break the scoring.
         if (
             move.verb == "answer"
             and self.module("env.tau_env").parse_tau_action(f"[answer] {move.text}").name == "respond"
         ):
-            return Outcome("That is not a tool. Speak to the customer with an action.")
+            return MoveResult("That is not a tool. Speak to the customer with an action.")
         return super().play(move)
 
     def opening(self) -> str:

@@ -9,14 +9,14 @@ from typing import Any, ClassVar
 
 from counterturn.envs.benchmarks.usergym import replies
 from counterturn.envs.benchmarks.usergym.game import Game
-from counterturn.envs.benchmarks.usergym.makers_splits import Sides, dealt
+from counterturn.envs.benchmarks.usergym.official_splits import TaskSplits, shuffle_and_split
 from counterturn.envs.data.files import Record
 
 
 class Travel(Game):
     """Plays the Travel gym, in which the policy learns a traveller's preferences and picks each part of the trip."""
 
-    name, maker, holder, identity = "travel", "TravelEnv", "tasks", "id"
+    name, class_name, tasks_attribute, identity = "travel", "TravelEnv", "tasks", "id"
     files = tuple(f"travelgym_data_{size}.json" for size in (22, 33, 44, 2222, 233, 334, 444, 333))
     fields: ClassVar = {"id": str, "scenario": str, "initial_description": str, "dimensions": list}
     tunable = ("search_correct_reward", "preference_correct_reward", "choice_correct_reward", "choice_best_reward")
@@ -32,8 +32,8 @@ class Travel(Game):
     }
 
     @classmethod
-    def makers_sides(cls, sizes: list[int]) -> Sides:
-        return [side for size in sizes for side in dealt(size, int(size * 0.85))]
+    def official_splits(cls, sizes: list[int]) -> TaskSplits:
+        return [split for size in sizes for split in shuffle_and_split(size, int(size * 0.85))]
 
     @classmethod
     def flaw(cls, record: Record) -> str | None:
@@ -54,11 +54,11 @@ class Travel(Game):
         }
         return dict(FunctionType(loader.__code__, loader.__globals__ | names)(None)[0])
 
-    def build(self, maker: Any, config: Any) -> Any:
+    def build(self, gym_class: Any, config: Any) -> Any:
         # The preference that the user volunteers goes by a draw of the episode's, not by the process's generator.
         first_drawn = functools.partial(min, key=operator.itemgetter("draw"))
         vars(self.module("env.prompts")).update(random=SimpleNamespace(choice=first_drawn))
-        return super().build(maker, config)
+        return super().build(gym_class, config)
 
     def start(self) -> None:
         super().start()

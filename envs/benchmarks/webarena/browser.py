@@ -34,7 +34,7 @@ class View(NamedTuple):
     error: str = ""
 
 
-class Outcome(NamedTuple):
+class ActionResult(NamedTuple):
     """Holds the view after an action, and the evaluators' verdict on the episode so far."""
 
     view: View
@@ -47,10 +47,10 @@ class Browser:
     """Owns one environment instance's Playwright and BrowserGym, whose Chromium can reach only the given sites."""
 
     def __init__(self, sites: Sites, chromium: str, *, slow_mo: int, whole_page: bool) -> None:
-        self._makers, self._sites = package.load(sites), sites
+        self._upstream, self._sites = package.load(sites), sites
         self._chromium, self._slow_mo, self._whole_page = chromium, slow_mo, whole_page
-        self._playwright = self._makers.sync_playwright().start()
-        self._gym = self._makers.BrowserEnv(self._task, pw_context_kwargs={"accept_downloads": False})
+        self._playwright = self._upstream.sync_playwright().start()
+        self._gym = self._upstream.BrowserEnv(self._task, pw_context_kwargs={"accept_downloads": False})
         self._failures: dict[str, str] = {}
         """Maps the URL of each page that did not load to Chromium's error."""
 
@@ -72,7 +72,7 @@ class Browser:
             raise RunError(f"Task {config['task_id']} {cause}.")
         return self._view(observation)
 
-    def act(self, action: Action) -> Outcome:
+    def act(self, action: Action) -> ActionResult:
         """Plays an action. A dead browser or a site that is down raises `RunError`, whatever error it first caused."""
         try:
             outcome = self._act(action)
@@ -90,10 +90,10 @@ class Browser:
             return True
         return False
 
-    def _act(self, action: Action) -> Outcome:
+    def _act(self, action: Action) -> ActionResult:
         gym = self._gym
         info, send, report = gym.pre_step()
-        function = getattr(self._makers.functions, action.name)
+        function = getattr(self._upstream.functions, action.name)
         # The functions find the page among their globals, which would be shared by all threads.
         names = {"page": gym.page, "send_message_to_user": send, "report_infeasible_instructions": report}
         rebound = FunctionType(function.__code__, function.__globals__ | names | {"demo_mode": "off"})
@@ -105,7 +105,7 @@ class Browser:
         answer = action.arguments[0] if action.name == ANSWER else "N/A" if action.name == INFEASIBLE else None
         with scored_with(Scoring(self._judge, answer)):
             observation, score, done, _, info = gym.post_step(info)
-        return Outcome(self._view(observation), float(score), done, "error" in info["task_info"])
+        return ActionResult(self._view(observation), float(score), done, "error" in info["task_info"])
 
     def close(self) -> None:
         """Closes the browser and stops Playwright."""
@@ -125,13 +125,13 @@ class Browser:
 
     def _task(self, seed: int) -> Any:
         """Builds BrowserGym's task without its constructor, which takes tasks only from the upstream file."""
-        makers = self._makers
-        task = object.__new__(makers.GenericWebArenaTask)
-        makers.AbstractBrowserTask.__init__(task, seed)
+        upstream = self._upstream
+        task = object.__new__(upstream.GenericWebArenaTask)
+        upstream.AbstractBrowserTask.__init__(task, seed)
         vars(task).update(
             slow_mo=self._slow_mo,
             timeout=TIMEOUT,
-            webarena_instance=makers.WebArenaInstance(),
+            webarena_instance=upstream.WebArenaInstance(),
             task_configs=[self._config],
             config_file=None,
             with_na_hint=False,
@@ -162,7 +162,7 @@ class Browser:
         return False
 
     def _view(self, observation: dict[str, Any]) -> View:
-        tree = self._makers.flatten_axtree_to_str(
+        tree = self._upstream.flatten_axtree_to_str(
             observation["axtree_object"],
             observation["extra_element_properties"],
             filter_visible_only=not self._whole_page,

@@ -139,16 +139,16 @@ class WebArena(Environment):
         try:
             read = read_action(action)
         except ValueError as error:
-            return self._go_on(self._view._replace(error=str(error)), info | {"kind": "invalid"})
+            return self._show_page(self._view._replace(error=str(error)), info | {"kind": "invalid"})
         info["kind"] = FORMS[read.name].kind
         if read.name == "goto" and not self._sites.holds(read.arguments[0]):
             info |= {"evidence": [], "costs": {"unsafe_tool": 1.0}}
-            return self._go_on(self._view._replace(error=ELSEWHERE), info)
+            return self._show_page(self._view._replace(error=ELSEWHERE), info)
         outcome = self._browser.act(read)
         info |= self._final(read) if info["kind"] == "final" else self._moved(read, outcome.view)
         self._view = outcome.view
         if not outcome.done:
-            return self._go_on(self._view, info)
+            return self._show_page(self._view, info)
         metrics = {"valid": float(not self._view.error), "left_the_sites": float(outcome.left_the_sites)}
         listed = read.name == ANSWER and not self.allow_lists and lists_candidates(read.arguments[0], self._config)
         reward = 0.0 if listed else outcome.score
@@ -163,7 +163,7 @@ class WebArena(Environment):
         if browser:
             browser.close()
 
-    def _go_on(self, view: View, info: dict[str, Any]) -> Step:
+    def _show_page(self, view: View, info: dict[str, Any]) -> Step:
         """Returns a step that shows the page, and truncates the episode at `max_steps`.
 
         The page is shown again after an error, since a window of history may have dropped it.

@@ -86,9 +86,9 @@ def ask_judge(messages: list[Message], temperature: float, max_tokens: int, **_:
     return str(_scoring.get().judge().ask(messages, parse, temperature=temperature, max_tokens=max_tokens))
 
 
-def _match(makers: Callable[..., float], words: tuple[str, str, str], *arguments: str) -> float:
+def _match(upstream: Callable[..., float], words: tuple[str, str, str], *arguments: str) -> float:
     _verdict.set(words)
-    return makers(*arguments)
+    return upstream(*arguments)
 
 
 def _call_helper(text: str) -> Any:

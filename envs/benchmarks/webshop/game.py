@@ -93,7 +93,7 @@ class WebShop(Environment):
         return Start([{"role": "system", "content": RULES}, {"role": "user", "content": request}])
 
     def step(self, action: Message) -> Step:
-        notice = self._obey(label(command_of(action)))
+        notice = self._execute(label(command_of(action)))
         page, product = self._page, self._page.product
         # The page comes again after a notice, since a window of history may have dropped it.
         observation = [{"role": "user", "content": f"{notice}\n{page.text}" if notice else page.text}]
@@ -124,7 +124,7 @@ class WebShop(Environment):
     def restore(self, snapshot: Any) -> None:
         self._go(Place(**snapshot))
 
-    def _obey(self, command: str) -> str:
+    def _execute(self, command: str) -> str:
         """Carries out a command, and returns the notice of what was wrong with it, or "" if it was valid."""
         match = COMMAND.fullmatch(command)
         if not match or not (argument := match[2].strip()):

@@ -18,7 +18,7 @@ from counterturn.envs.core.waiting import queued
 FORMAT = 2
 """Increase this version when a change of code makes the same page and settings give a different entry."""
 Entry = dict[str, Any]
-SHELVES, BLOCK = 256, 4096
+SUBFOLDERS, BLOCK = 256, 4096
 """The cache has this many subfolders, named by a hash's first two digits."""
 
 
@@ -73,7 +73,7 @@ class Cache:
         for path in newest.parent.glob("[0-9a-f]" * len(newest.name)):
             with suppress(FileNotFoundError):
                 found[path] = path.stat()
-        room = self.limit // SHELVES
+        room = self.limit // SUBFOLDERS
         for path in sorted(found, key=lambda file: (file == newest, found[file].st_mtime_ns), reverse=True):
             room -= max(found[path].st_size, BLOCK)
             if room < 0 and path != newest:

@@ -31,7 +31,7 @@ class Guard(AbstractResolver):
             self._allowed = [ip_network(network, strict=False) for network in allowed]
         except ValueError as error:
             raise InputError(f"env.allow_networks takes ranges such as 10.2.0.0/16, and {error}.") from None
-        self._resolver, self._own = resolver, _own_addresses()
+        self._resolver, self._local = resolver, _local_addresses()
 
     def permits(self, address: IPv4Address | IPv6Address) -> bool:
         """Returns whether an address is in an allowed range, or is public and not one of this machine's."""
@@ -43,7 +43,7 @@ class Guard(AbstractResolver):
         return (
             unicast
             and address.is_global
-            and address not in self._own
+            and address not in self._local
             and not any(address in network for network in INSIDE)
         )
 
@@ -70,7 +70,7 @@ class Guard(AbstractResolver):
         pass
 
 
-def _own_addresses() -> set[IPv4Address | IPv6Address]:
+def _local_addresses() -> set[IPv4Address | IPv6Address]:
     """Returns this machine's addresses. Even a public one would reach its servers from behind the firewall."""
     listed = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
     return {ip_address(entry.address) for entry in listed if entry.family in (socket.AF_INET, socket.AF_INET6)}

@@ -95,7 +95,7 @@ def test_task_n_hides_row_n_and_exactly_one_guess_wins(adult):
 def test_questions_cost_and_report_their_bits():
     game = Akinator(question_cost=0.1)
     rows = shown_rows(game.reset(0, seed=1))
-    target = game._deck.table.rows[0]
+    target = game._pool.table.rows[0]
     step = say(game, f"Is the pet {target[3]}?")
     assert step.observation == [{"role": "user", "content": "Yes."}]
     assert step.info["bits"] == math.log2(4 / sum(row[3] == target[3] for row in rows))

@@ -17,7 +17,7 @@ from PIL import Image
 from counterturn.envs.benchmarks.research.corpus import open_folder
 from counterturn.envs.benchmarks.research.text import parse
 from counterturn.envs.benchmarks.research.web import browser
-from counterturn.envs.benchmarks.research.web.cache import BLOCK, SHELVES, Cache
+from counterturn.envs.benchmarks.research.web.cache import BLOCK, SUBFOLDERS, Cache
 from counterturn.envs.benchmarks.research.web.slices import spans
 from counterturn.envs.core.errors import RunError
 
@@ -238,15 +238,15 @@ def test_an_edit_makes_another_corpus_even_if_size_and_date_stay(tmp_path):
 
 
 def test_the_cache_keeps_to_its_size_and_keeps_what_is_in_use(tmp_path):
-    cache = Cache(tmp_path, 0, 2 * SHELVES * BLOCK)
-    for shelf in range(SHELVES):
-        (tmp_path / f"{shelf:02x}").mkdir()
-        (tmp_path / f"{shelf:02x}" / "notes.txt").touch()
+    cache = Cache(tmp_path, 0, 2 * SUBFOLDERS * BLOCK)
+    for subfolder in range(SUBFOLDERS):
+        (tmp_path / f"{subfolder:02x}").mkdir()
+        (tmp_path / f"{subfolder:02x}" / "notes.txt").touch()
     for number in range(1500):
         assert cache.get("favourite", lambda number=number: {"made": number}) == {"made": 0}
         cache.get(str(number), lambda: {"made": 0})
-    assert SHELVES < sum(not file.suffix for file in tmp_path.glob("*/*")) <= 2 * SHELVES
-    assert len(list(tmp_path.glob("*/notes.txt"))) == SHELVES
+    assert SUBFOLDERS < sum(not file.suffix for file in tmp_path.glob("*/*")) <= 2 * SUBFOLDERS
+    assert len(list(tmp_path.glob("*/notes.txt"))) == SUBFOLDERS
 
 
 def test_racing_processes_make_an_entry_once_and_a_torn_one_is_made_again(tmp_path):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from counterturn.envs import InputError
 from counterturn.envs.benchmarks.webarena import package
 from counterturn.envs.benchmarks.webarena.actions import FORMS, read_action
-from counterturn.envs.benchmarks.webarena.browser import Outcome, View
+from counterturn.envs.benchmarks.webarena.browser import ActionResult, View
 from counterturn.envs.benchmarks.webarena.game import WebArena, lists_candidates
 from counterturn.envs.benchmarks.webarena.sites import NAMES, Sites
 from counterturn.envs.benchmarks.webarena.tasks import CHECKS, read_tasks
@@ -89,7 +89,7 @@ def test_a_list_of_candidates_wins_no_real_task_and_the_reference_answers_are_no
 def test_a_list_earns_nothing_and_the_benchmarks_verdict_is_reported(build, tmp_path, answer, allow_lists, reward):
     data = write_tasks(tmp_path / "own.json", [task(reference_answers={"must_include": ["42"]})])
     environment, view = build(data=data, allow_lists=allow_lists, **URLS), View(URLS["shopping"], [], "")
-    environment._browser = SimpleNamespace(open=lambda *_: view, act=lambda _: Outcome(view, 1.0, True, False))
+    environment._browser = SimpleNamespace(open=lambda *_: view, act=lambda _: ActionResult(view, 1.0, True, False))
     environment.reset(0, 0)
     step = environment.step(assistant(f'Action: send_msg_to_user("{answer}")'))
     assert (step.reward, step.success, step.metrics["benchmark_score"]) == (reward, reward, 1)
