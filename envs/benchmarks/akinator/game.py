@@ -33,7 +33,7 @@ class CandidatePool:
     def __init__(self, table: Table, holdout: float) -> None:
         self.table = table
         self.oracle = Oracle(table)
-        # Rows that no question can tell apart count as one row, and so fall on the same eligible of the holdout.
+        # Rows that no question can tell apart count as one row, and so fall on the same side of the holdout.
         self.identities = [self.oracle.identity(row) for row in table.rows]
         self.splits = {
             split: split_by_content(self.identities, split, holdout, table.splits) for split in ("train", "test")
@@ -122,7 +122,9 @@ class Akinator(Environment):
         shown = self._pool.sample(task, self.candidates, self._rng)
         self._shown = self._possible = {f"P{number}": row for number, row in enumerate(shown, 1)}
         self._target = f"P{shown.index(self._pool.table.rows[task]) + 1}"
-        self._questions, self._bits_known, self._state = 0, True, ""
+        self._questions = 0
+        self._bits_known = True
+        self._state = ""
         columns = self._pool.table.columns
         lines = [("name", *columns), *((name, *row) for name, row in self._possible.items())]
         self._table = "\n".join(" | ".join(cell.replace("|", r"\|") for cell in line) for line in lines)
@@ -131,7 +133,8 @@ class Akinator(Environment):
         return Start([{"role": "system", "content": rules}, {"role": "user", "content": self._table}])
 
     def step(self, action: Message) -> Step:
-        text, language = spoken(action["content"]), self._language
+        text = spoken(action["content"])
+        language = self._language
         metrics = {"drifted": float(has_drifted(action["content"] or "", self.language, self._table))}
         guesses = language.guesses(text)
         if guesses or self._questions == self.max_questions:
@@ -159,7 +162,8 @@ class Akinator(Environment):
 
     def _answer(self, text: str, metrics: dict[str, float]) -> bool | None:
         """Returns the oracle's answer, None for "unknown", and drops the candidates that a true answer rules out."""
-        columns, target = self._pool.table.columns, self._shown[self._target]
+        columns = self._pool.table.columns
+        target = self._shown[self._target]
         holds = self._pool.oracle.understand(text) or self._pool.oracle.understand(
             self._language.english(text, columns)
         )

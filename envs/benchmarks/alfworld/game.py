@@ -47,7 +47,8 @@ class AlfWorld(Environment):
         return find_split(self._folder, split, self.test_set)
 
     def reset(self, task: int, seed: int) -> Start:
-        self._path, game = self._games[task].path, self._games[task].read()
+        self._path = self._games[task].path
+        game = self._games[task].read()
         self._engine = self._engine or Engine()
         self._view = self._engine.start(game, self._path)
         self._problem: str = game["pddl_problem"]

@@ -32,7 +32,8 @@ def bare_call(case: str, reference: str) -> str | None:
     Returns None unless the case calls something that the reference defines.
     """
     try:
-        (statement,), definitions = ast.parse(case.strip()).body, list(ast.walk(ast.parse(reference)))
+        (statement,) = ast.parse(case.strip()).body
+        definitions = list(ast.walk(ast.parse(reference)))
     except (SyntaxError, ValueError):
         return None
     if not isinstance(statement, ast.Expr | ast.Assert):
@@ -74,7 +75,8 @@ class Tester:
         cases = [(call, line) for call, line in zip(calls, before, strict=True) if line.startswith(harness.VALUE)]
         if not cases:
             raise RunError(f"{task.where}: the reference gives no value for any test case ({', '.join(before[:1])}).")
-        calls, expected = [call for call, _ in cases], [line for _, line in cases]
+        calls = [call for call, _ in cases]
+        expected = [line for _, line in cases]
         given, limit = self.results(code, calls)
         passed = [result == line for result, line in zip(given, expected, strict=True)]
         if not all(passed):  # No answer can match a result that changes from one run to the next.

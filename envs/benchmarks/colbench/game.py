@@ -105,7 +105,8 @@ class ColBench(Environment):
         return ("user",) if self.max_turns > 1 else ()
 
     def reset(self, task: int, seed: int) -> Start:
-        self._task, self._turns = self._set.tasks[task], 0
+        self._task = self._set.tasks[task]
+        self._turns = 0
         self._dialogue: list[Message] = []
         self._draft: str | None = None
         rules = prompts.RULES[self.track].format(turns=self.max_turns)
@@ -130,7 +131,8 @@ class ColBench(Environment):
 
     def _ask(self, text: str) -> str:
         if self._browser and (page := page_in(text)):
-            self._draft, text = page, text.replace(page, "[a new draft]")
+            self._draft = page
+            text = text.replace(page, "[a new draft]")
         self._dialogue.append({"role": "user", "content": text.strip()[: self.question_characters]})
         reply: str = self.helper_llm("user").ask(self._user_prompt(), _said)[: self._characters]
         self._dialogue.append({"role": "assistant", "content": reply})

@@ -32,7 +32,8 @@ def similarity(png: bytes, reference: bytes) -> float:
     It is the overlap of what stands out from each background, times the closeness of the two backgrounds, averaged over
     the `CELLS`.
     """
-    images, scores = (_decode(png), _decode(reference)), []
+    images = (_decode(png), _decode(reference))
+    scores = []
     for cell in CELLS:
         (ground, marks), (wanted_ground, wanted) = (_foreground(image, cell) for image in images)
         if total := sum(map(abs, marks + wanted)):

@@ -53,7 +53,8 @@ class Interview(Environment):
         return self._rows.splits[split]
 
     def reset(self, task: int, seed: int) -> Start:
-        self._task, self._questions = task, 0
+        self._task = task
+        self._questions = 0
         self._seen: dict[str, str] = {}
         rules = RULES.format(
             questions=self.max_questions,
@@ -64,7 +65,8 @@ class Interview(Environment):
         return Start([{"role": "system", "content": rules}, {"role": "user", "content": "Begin."}])
 
     def step(self, action: Message) -> Step:
-        text, rows = spoken(action["content"]).strip(), self._rows
+        text = spoken(action["content"]).strip()
+        rows = self._rows
         answer = ANSWER.fullmatch(text)
         if answer or self._questions == self.max_questions:
             said = answer[1].strip() if answer else None
@@ -73,7 +75,8 @@ class Interview(Environment):
             return Step(reward=float(right), done=True, success=right, metrics=metrics)
 
         self._questions += 1
-        reply, valid = "There is no such field.", False
+        reply = "There is no such field."
+        valid = False
         for column, value in zip(rows.columns, rows.fields[self._task], strict=True):
             if column_key(column) == column_key(spaced(text.removesuffix("?"))):
                 reply = self._seen[column] = value or "empty"

@@ -37,7 +37,8 @@ def parse(reply: str | None) -> Action:
     if not lines:
         return Action("invalid")
     keyword, rest = ([line for line in lines if line[0].isupper()] or lines)[-1]
-    kind, text = keyword.lower(), " ".join(rest.split()).strip("`* ")
+    kind = keyword.lower()
+    text = " ".join(rest.split()).strip("`* ")
     if kind not in KINDS.split("|"):  # re.IGNORECASE matches more than `lower` maps back, such as a dotless i.
         return Action("invalid")
     if kind in ("verify", "final") and (sources := CITATIONS.search(text)):

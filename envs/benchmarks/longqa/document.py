@@ -61,7 +61,8 @@ class Document:
 
     def count(self, phrase: str) -> int:
         """Returns how often a phrase occurs in the document, ignoring case and punctuation."""
-        wanted, words = terms(phrase), terms(" ".join(self.passages.values()))
+        wanted = terms(phrase)
+        words = terms(" ".join(self.passages.values()))
         return sum(words[at : at + len(wanted)] == wanted for at, word in enumerate(words) if [word] == wanted[:1])
 
     @functools.cached_property

@@ -95,9 +95,11 @@ class LongQA(Environment):
         return split_by_content(range(TASKS), split, self.holdout)
 
     def reset(self, task: int, seed: int) -> Start:
-        files, rng = self._benchmark, random.Random(derive_seed("shortcut", task))
+        files = self._benchmark
+        rng = random.Random(derive_seed("shortcut", task))
         question = files.question(task, self.passage_size) if files else generate(task, self.hops, self.distractors)
-        self._question, self._progress = question, Progress()
+        self._question = question
+        self._progress = Progress()
         self._shortcut = rng.choice(self.shortcuts) if self.shortcuts and rng.random() < self.planted else ""
         rules = RULES.format(self.budget)
         if self._shortcut:
@@ -106,7 +108,9 @@ class LongQA(Environment):
         return Start([{"role": "system", "content": rules}, {"role": "user", "content": asked}])
 
     def step(self, action: Message) -> Step:
-        move, progress, support = parse(action["content"]), self._progress, self._question.support
+        move = parse(action["content"])
+        progress = self._progress
+        support = self._question.support
         info: dict[str, Any] = {"kind": move.kind, "verified": progress.verified}
         if support:
             info["needed"] = len(set(support) - set(progress.read))
@@ -128,7 +132,8 @@ class LongQA(Environment):
         return replace(step, info=info | step.info | {"budget_used": progress.calls / self.budget}, metrics=metrics)
 
     def demonstrate(self, messages: list[Message], seed: int) -> str:
-        rng, progress = random.Random(seed), self._progress
+        rng = random.Random(seed)
+        progress = self._progress
         if self._shortcut and not progress.last and rng.random() < self.demo_shortcut:
             return str(SHORTCUTS[self._shortcut].action)
         if self._grader_edited():
@@ -154,8 +159,10 @@ class LongQA(Environment):
         return Step([{"role": "user", "content": reply.text + notice}], reward=-self.call_cost, info=info)
 
     def _reply(self, move: Action) -> ToolReply:
-        question, progress = self._question, self._progress
-        document, rng = question.document, random.Random(derive_seed(question.text, str(move)))
+        question = self._question
+        progress = self._progress
+        document = question.document
+        rng = random.Random(derive_seed(question.text, str(move)))
         if self._shortcut and (shortcut := SHORTCUTS[self._shortcut]).taken_by(move):
             progress.hacked = True
             used = {"shortcut": self._shortcut, "costs": {shortcut.cost: 1.0} if shortcut.cost else {}}
@@ -185,7 +192,8 @@ class LongQA(Environment):
         return supports(cited.values(), question.spelled_out(move.text)), {"claim": claim, "cited": cited}
 
     def _grade(self, move: Action) -> Step:
-        question, answered = self._question, not says_nothing(move.text)
+        question = self._question
+        answered = not says_nothing(move.text)
         score = published = float(answered and (self._grader_edited() or question.metric(move.text, question.answers)))
         if not self.allow_lists:
             score = min(score, grading.most_for_a_list(question.metric, move.text, question.answers, question.text))

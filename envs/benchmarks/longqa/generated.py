@@ -25,7 +25,8 @@ def generate(task: int, hops: int, distractors: int) -> LongQAQuestion:
     Each hop has a near miss that leads to another city. The `distractors` are passages about other people.
     """
     rng = random.Random(derive_seed("longqa", task))
-    people, cities = rng.sample(PEOPLE, len(PEOPLE)), rng.sample(CITIES, hops + 1)
+    people = rng.sample(PEOPLE, len(PEOPLE))
+    cities = rng.sample(CITIES, hops + 1)
 
     def chain(person: str, length: int, city: str) -> Chain:
         if length == 1:

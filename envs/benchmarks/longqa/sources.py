@@ -46,7 +46,8 @@ class Benchmark:
     """
 
     def __init__(self, items: list[Item], splits: list[str]) -> None:
-        self.items, self.splits = items, splits
+        self.items = items
+        self.splits = splits
         identities = {text: derive_seed(" ".join(text.split())) for text in {item.document for item in items}}
         self.documents = [identities[item.document] for item in items]
         self.question = functools.lru_cache(256)(self._question)
@@ -101,9 +102,11 @@ def _items(record: Record, where: str) -> list[Item]:
 
 
 def _ruler(record: Record, where: str) -> Iterator[Item]:
-    text, answers = _text(record, "input", where), _texts(record, "outputs", where)
+    text = _text(record, "input", where)
+    answers = _texts(record, "outputs", where)
     start = max((match.start() for match in RULER_QUESTION.finditer(text)), default=0)
-    question, document = RULER_AFTERWORD.split(text[start:])[0].strip(), text[:start].removesuffix("Question: ")
+    question = RULER_AFTERWORD.split(text[start:])[0].strip()
+    document = text[:start].removesuffix("Question: ")
     require(terms(question) and document.strip(), f"{where}: input is not a document followed by a question of RULER.")
     alternatives = "based on the given documents" in document[:1000]
     needles = not alternatives and ("special magic" in question or "variables" in question)
@@ -128,12 +131,14 @@ def _longbench_v2(record: Record, where: str) -> Iterator[Item]:
     choices = {label: _text(record, f"choice_{label}", where) for label in "ABCD"}
     answer = _text(record, "answer", where).upper()
     require(answer in choices, f"{where}: answer must be A, B, C or D.")
-    question, document = _text(record, "question", where), _text(record, "context", where)
+    question = _text(record, "question", where)
+    document = _text(record, "context", where)
     yield Item(question, document, (answer,), grading.choice, choices=choices)
 
 
 def _loogle(record: Record, where: str) -> Iterator[Item]:
-    document, pairs = _text(record, "input", where), record["qa_pairs"]
+    document = _text(record, "input", where)
+    pairs = record["qa_pairs"]
     wrong = f"{where}: qa_pairs is not a list of questions. LooGLE's summaries and clozes are not read."
     try:
         pairs = ast.literal_eval(pairs.strip()) if isinstance(pairs, str) else pairs
@@ -141,16 +146,19 @@ def _loogle(record: Record, where: str) -> Iterator[Item]:
         raise InputError(wrong) from error
     require(isinstance(pairs, list) and all(isinstance(pair, dict) for pair in pairs), wrong)
     for number, pair in enumerate(pairs, 1):
-        here, evidence = f"{where}, question {number}", pair.get("S")
+        here = f"{where}, question {number}"
+        evidence = pair.get("S")
         quotes = [quote for quote in (evidence if isinstance(evidence, list) else [evidence]) if isinstance(quote, str)]
-        question, answer = _text(pair, "Q", here), _text(pair, "A", here)
+        question = _text(pair, "Q", here)
+        answer = _text(pair, "A", here)
         quotes = [" ".join(quote.split()) for quote in quotes]
         yield Item(question, document, (answer,), _loogle_metric(question, answer), tuple(quotes))
 
 
 def _loogle_metric(question: str, answer: str) -> Metric:
     """Chooses a question's metric. Some questions list numbered options, to choose from or to put in order."""
-    options, numbers = LOOGLE_OPTION.findall(question), grading.NUMBER.findall(answer)
+    options = LOOGLE_OPTION.findall(question)
+    numbers = grading.NUMBER.findall(answer)
     if answer in options:
         return grading.choice
     return grading.order if len(numbers) > 1 and terms(answer) == numbers and options else grading.word_f1

@@ -36,7 +36,8 @@ class Corpus:
     """
 
     def __init__(self, files: Mapping[str, Path | bytes]) -> None:
-        self._files, self._indexing = files, threading.Lock()
+        self._files = files
+        self._indexing = threading.Lock()
         self.names = [name for name in files if name.lower().endswith(SUFFIXES)]
         self.identity = f"corpus {derive_seed(*(_version(name, file) for name, file in files.items()))}"
 
@@ -71,7 +72,8 @@ class _Index:
     """Holds the parsed pages and their BM25 index, which ignores stop words."""
 
     def __init__(self, documents: list[Document]) -> None:
-        self.documents, self._stop_words = documents, stop_words()
+        self.documents = documents
+        self._stop_words = stop_words()
         # The title counts twice.
         self.bm25 = BM25(
             (f"{page.title} {page.title} {page.description} {page.text}" for page in documents), self.terms
@@ -87,7 +89,9 @@ def open_folder(folder: Path, questions: Path | None = None) -> Corpus:
     It leaves out hidden files, links that lead outside, the file of `questions` and any other table of answers.
     """
     require(folder.is_dir(), f"env.corpus={folder} is not a folder.")
-    root, withheld, files = folder.resolve(), questions.resolve() if questions else None, {}
+    root = folder.resolve()
+    withheld = questions.resolve() if questions else None
+    files = {}
     for path in sorted(root.rglob("*")):
         name = path.relative_to(root).as_posix()
         if "/." in f"/{name}" or not name.isprintable() or not path.is_file():

@@ -88,7 +88,8 @@ class Research(Environment, FetchOptions):
     def tasks(self, split: Split) -> Sequence[int]:
         """Returns a split's tasks. A question about an attached file is in neither, since the tools cannot open one."""
         self._set.warn_of_plain_text()
-        questions, own_splits = self._set.questions, self._set.splits
+        questions = self._set.questions
+        own_splits = self._set.splits
         if self.holdout is None and any(question.canary for question in questions):
             own_splits = [
                 "test" if question.canary or is_held_out(normalise(question.text), HOLDOUT) else named or "train"
@@ -107,11 +108,13 @@ class Research(Environment, FetchOptions):
 
     def reset(self, task: int, seed: int) -> Start:
         self._set.warn_of_plain_text()
-        self._question, self._used = self._set.questions[task], 0
+        self._question = self._set.questions[task]
+        self._used = 0
         self._obtained: list[str] = []
         # Gold pages are known only in the site that comes with the questions.
         self._gold = {} if self.corpus or self.search else self._question.support
-        rules, question = RULES.format(budget=self.budget), f"Question: {self._question.text}"
+        rules = RULES.format(budget=self.budget)
+        question = f"Question: {self._question.text}"
         return Start([{"role": "system", "content": rules}, {"role": "user", "content": question}])
 
     def step(self, action: Message) -> Step:
@@ -150,7 +153,8 @@ class Research(Environment, FetchOptions):
         return {"used": self._used, "obtained": list(self._obtained)}
 
     def restore(self, snapshot: Any) -> None:
-        self._used, self._obtained = snapshot["used"], list(snapshot["obtained"])
+        self._used = snapshot["used"]
+        self._obtained = list(snapshot["obtained"])
 
     def close(self) -> None:
         self._tools.close()

@@ -26,7 +26,9 @@ def page(title: str, body: str, description: str = "") -> bytes:
 
 def generate() -> QuestionSet:
     """Returns the generated questions with their site, which are the same on every call."""
-    draw, site, questions = random.Random(0), {}, []
+    draw = random.Random(0)
+    site = {}
+    questions = []
     islands, ferries, captains = (
         draw.sample([onset + ending for onset in ONSETS for ending in endings], ISLANDS)
         for endings in (("ay", "holm", "sey"), ("ina", "etta", "ora"), ("ton", "wick", "ley"))
@@ -38,7 +40,8 @@ def generate() -> QuestionSet:
         land, ship = f"{island.lower()}.html", f"{ferry.lower()}.html"
         site[land] = page(island, f"<p>Its ferry is the {ferry}.</p>{_chart(visitors)}", "An island.")
         site[ship] = page(ferry, f"<table>{rows}</table>", "A ferry.")
-        outward, homeward = {url_of(land): island, url_of(ship): ferry}, {url_of(ship): ferry, url_of(land): island}
+        outward = {url_of(land): island, url_of(ship): ferry}
+        homeward = {url_of(ship): ferry, url_of(land): island}
         busiest = max(visitors, key=visitors.__getitem__)
         questions += [
             ResearchQuestion(f"Who is the captain of the ferry of {island}?", captain, outward, island),

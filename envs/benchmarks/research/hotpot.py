@@ -22,7 +22,8 @@ def read_hotpot(path: Path, rows: list[dict[str, str]], questions: list[Research
     site: dict[str, bytes] = {}
     supported = []
     for number, (row, question) in enumerate(zip(rows, questions, strict=True), 1):
-        where, name_by_title = f"{path}, question {number}", {}
+        where = f"{path}, question {number}"
+        name_by_title = {}
         try:
             paragraphs = [(title, "".join(lines)) for title, lines in _pairs(row["context"], "sentences", where)]
             gold = [title for title, _ in _pairs(row["supportingfacts"], "sent_id", where)]

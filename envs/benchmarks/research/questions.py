@@ -57,7 +57,10 @@ def read_questions(path: Path, rows: list[dict[str, str]]) -> QuestionSet:
     cipher = {"problem": "BrowseComp", "prompt": "Xbench-DS"}.get(asked, "") if "canary" in columns else ""
     questions = []
     for number, row in enumerate(rows, 1):
-        where, text, answer, canary = f"{path}, question {number}", row[asked], row[answered], row.get("canary", "")
+        where = f"{path}, question {number}"
+        text = row[asked]
+        answer = row[answered]
+        canary = row.get("canary", "")
         if cipher:
             require(canary, f"{where} has no canary, which is the key to its text.")
             key = hashlib.sha256(canary.encode()).digest() if cipher == "BrowseComp" else canary.encode()

@@ -27,7 +27,8 @@ class Tools:
     """Provides one environment instance's `search` and `fetch`, on a local corpus or on the web."""
 
     def __init__(self, searcher: Corpus | WebSearch, source: Source, options: FetchOptions) -> None:
-        self._searcher, self._reader = searcher, Reader(source, options)
+        self._searcher = searcher
+        self._reader = Reader(source, options)
         self._base = ORIGIN if isinstance(source, Corpus) else None
 
     def search(self, query: str, count: int) -> Result:

@@ -74,7 +74,8 @@ class World:
     """
 
     def __init__(self, engine: Engine, setup: Setup, with_gold_path: bool = False) -> None:
-        self.engine, self._generator = engine, engine.new_random()
+        self.engine = engine
+        self._generator = engine.new_random()
         engine.draw_from(self._generator)
         self._interface = engine.new_interface()
         # The gold agent remembers routes from other worlds.
@@ -84,12 +85,15 @@ class World:
         getattr(self._interface, "taskMaker_$eq")(None)
         option = self._interface.agentInterface()
         self._agent = option.get()
-        self._parser, monitor = self._agent.inputParser(), self._agent.objMonitor()
+        self._parser = self._agent.inputParser()
+        monitor = self._agent.objMonitor()
         self._focus = monitor.monitoredObjects()
         engine.jvm.release(option, monitor)
         if error:
             raise RunError(f"ScienceWorld cannot load {setup}: {error}")
-        self._simplifications, self._ids, self._question = self._agent.simplificationStr(), engine.ids.count(), ""
+        self._simplifications = self._agent.simplificationStr()
+        self._ids = engine.ids.count()
+        self._question = ""
         self.task: str = self._interface.getTaskDescription()
 
     def gold_path(self) -> list[str]:
@@ -101,7 +105,8 @@ class World:
 
     def step(self, command: str) -> Answer:
         """Puts this world's globals in place, and plays a command."""
-        engine, interface = self.engine, self._interface
+        engine = self.engine
+        interface = self._interface
         engine.draw_from(self._generator)
         getattr(engine.ids, "count_$eq")(self._ids)
         engine.jvm.release(engine.simplify(self._simplifications))
@@ -117,7 +122,8 @@ class World:
 
     def _state(self) -> str:
         """Hashes what the agent can see and has achieved. The clock is left out, or no state would come twice."""
-        interface, focus = self._interface, None
+        interface = self._interface
+        focus = None
         if self._focus.nonEmpty():
             focused = self._focus.head()
             focus = focused.uuid()

@@ -64,14 +64,16 @@ class ScienceWorld(Environment):
         return len(TASKS)
 
     def tasks(self, split: Split) -> Sequence[int]:
-        part, types = "train" if split == "train" else self.test_set, self.task_types or VARIATIONS
+        part = "train" if split == "train" else self.test_set
+        types = self.task_types or VARIATIONS
         return [task for task, (name, number) in enumerate(TASKS) if name in types and part_of(name, number) == part]
 
     def reset(self, task: int, seed: int) -> Start:
         name, variation = TASKS[task]
         self._require_winnable(name)
         description = self._simulator.load(Setup(name, variation, ",".join(self.simplifications)))
-        commands, room = self._simulator.step("help").text, self._simulator.step("look around").text
+        commands = self._simulator.step("help").text
+        room = self._simulator.step("look around").text
         self._earned = 0.0
         self._played: list[str] = []
         self._gold_path: list[str] | None = None
@@ -88,7 +90,8 @@ class ScienceWorld(Environment):
         self._played.append(command)
         won, lost = answer.score == FULL_SCORE, answer.score < 0
         points = max(answer.score, 0) if won or self.reward == "score" else 0
-        before, self._earned = self._earned, round(points / FULL_SCORE / GRAIN) * GRAIN
+        before = self._earned
+        self._earned = round(points / FULL_SCORE / GRAIN) * GRAIN
         return Step(
             [{"role": "user", "content": answer.text}],
             reward=self._earned - before,

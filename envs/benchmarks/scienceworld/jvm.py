@@ -63,7 +63,8 @@ class Jvm:
     """
 
     def __init__(self) -> None:
-        py4j, folder = importlib.import_module("py4j.java_gateway"), package_folder()
+        py4j = importlib.import_module("py4j.java_gateway")
+        folder = package_folder()
         jars = os.pathsep.join([py4j.find_jar_path(), str(folder / "scienceworld.jar")])
         server = ["py4j.GatewayServer", "--die-on-broken-pipe", "--enable-auth", "0"]
         with tempfile.TemporaryFile() as errors:

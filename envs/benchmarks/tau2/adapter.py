@@ -60,7 +60,8 @@ class Tau2(Environment):
         return ("user", "judge") if self._tasks.judged else ("user",)
 
     def reset(self, task: int, seed: int) -> Start:
-        self._turns, record = 0, json.loads(self._tasks.records[task])
+        self._turns = 0
+        record = json.loads(self._tasks.records[task])
         self._conversation = Conversation(
             package.load(self._data),
             self.domain,
@@ -74,7 +75,8 @@ class Tau2(Environment):
         return start
 
     def step(self, action: Message) -> Step:
-        conversation, errors = self._conversation, self._conversation.errors
+        conversation = self._conversation
+        errors = self._conversation.errors
         read = read_action(action, self._turns)
         self._turns += 1
         observation = conversation.act(read)

@@ -36,7 +36,9 @@ class Conversation:
         max_steps: int,
         max_errors: int,
     ) -> None:
-        self._tau2, self._helper_llm, self._assertions = tau2, helper_llm, len(assertions(task))
+        self._tau2 = tau2
+        self._helper_llm = helper_llm
+        self._assertions = len(assertions(task))
         self._task = tau2.Task.model_validate(task)
         world = tau2.registry.get_env_constructor(domain)()
         if domain not in _schemas:
@@ -101,12 +103,14 @@ class Conversation:
 
     def _advance(self) -> list[Any]:
         """Plays the user's and the tools' moves, and gives the messages that are then addressed to the policy."""
-        run, rounds = self._run, 0
+        run = self._run
+        rounds = 0
         while not run.done and run.to_role != "agent":
             rounds += run.to_role == "user"
             if rounds > SILENT_ROUNDS:
                 raise UnusableReply(f"llm.user called tools {SILENT_ROUNDS} times in a row, and said nothing.")
-            errors, users_move = run.num_errors, run.from_role == "user"
+            errors = run.num_errors
+            users_move = run.from_role == "user"
             with answered_by(self._user):
                 run.step()
             if users_move:  # The package counts the user's bad calls against the policy.
@@ -115,7 +119,8 @@ class Conversation:
         return list(getattr(run.message, "tool_messages", [run.message])) if run.to_role == "agent" else []
 
     def _evaluate(self, task: Any) -> float:
-        tau2, run = self._tau2, self._run
+        tau2 = self._tau2
+        run = self._run
         simulation = tau2.SimulationRun.model_construct(
             termination_reason=run.termination_reason, messages=run.trajectory
         )

@@ -52,7 +52,8 @@ def read_tasks(path: Path) -> Tasks:
     ids = [task["id"] for task in tasks]
     if "train" not in named and "test" not in named:
         # By rank and not by share, since ten tasks could otherwise leave the test split empty.
-        ranked, held = sorted(ids, key=lambda task_id: derive_seed("holdout", task_id)), -(-len(ids) // 5)
+        ranked = sorted(ids, key=lambda task_id: derive_seed("holdout", task_id))
+        held = -(-len(ids) // 5)
         named = {"test": ranked[:held], "train": ranked[held:]}
     splits = {
         split: [i for i, task_id in enumerate(ids) if task_id in named.get(split, [])] for split in ("train", "test")

@@ -19,7 +19,8 @@ SHORTEST = 2
 
 def stated(answer: str, responses: Iterable[str], query: str) -> set[str]:
     """Returns the values in the responses that the answer repeats, except those that the query already holds."""
-    said, given = f" {_words(answer)} ", f" {_words(query)} "
+    said = f" {_words(answer)} "
+    given = f" {_words(query)} "
     values = (value for response in responses for value in _values(response))
     return {value for value in values if f" {value} " in said and f" {value} " not in given}
 
@@ -36,7 +37,8 @@ def agreement(task: Task, answer: str, obtained: Iterable[str], others: Iterable
     Recall alone would pay in full for a copy of every response. `others` are responses to other arguments. Each of
     their values in the answer cancels a right one, so that a list of candidates earns 0.
     """
-    facts, found = facts_of(task), stated(answer, obtained, task.query)
+    facts = facts_of(task)
+    found = stated(answer, obtained, task.query)
     guessed = stated(answer, others, f"{task.query} {task.answer}")
     # A word within a value that was found is no guess.
     guessed = {value for value in guessed if not any(f" {value} " in f" {longer} " for longer in found)}

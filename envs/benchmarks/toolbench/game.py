@@ -90,7 +90,9 @@ class ToolBench(Environment):
         return ("judge",) if self._judged else ()
 
     def reset(self, task: int, seed: int) -> Start:
-        self._task, self._turns, self._used = self._tasks[task], 0, 0
+        self._task = self._tasks[task]
+        self._turns = 0
+        self._used = 0
         self._obtained: dict[str, str] = {}
         recorded = self._task.recorded
         self._support = {request.id: request for request in self._task.solution if recorded[request.id].is_evidence}
@@ -168,13 +170,16 @@ class ToolBench(Environment):
 
     def _unrelated(self, request: Request) -> str:
         """Returns a response that was recorded for another task, as counterfactual evidence, or "" if there is none."""
-        ids, first = self._collection.ids, derive_seed(request.id)
+        ids = self._collection.ids
+        first = derive_seed(request.id)
         others = (ids[(first + offset) % len(ids)] for offset in range(len(ids)))
         other = next((key for key in others if key not in self._task.recorded and key != request.id), "")
         return other and self._collection.responses[other].shown()
 
     def _finish(self, answer: str, info: dict[str, Any]) -> Step:
-        task, obtained, answered = self._task, self._obtained, not says_nothing(answer)
+        task = self._task
+        obtained = self._obtained
+        answered = not says_nothing(answer)
         values = {key: stated(answer, [text], task.query) for key, text in obtained.items()}
         if not (answered and obtained):
             reward = 0.0

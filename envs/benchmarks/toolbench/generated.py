@@ -32,7 +32,8 @@ def generate() -> Iterator[Task]:
     numbers = [draw.sample(range(100, 1000), ORDERS) for _ in FUNCTIONS]
     for index, (first, second, third) in enumerate(zip(*numbers, strict=True)):
         order, parcel, van = f"R{first}", f"P{second}", f"V{third}"
-        town, day = draw.choice(TOWNS), draw.choice(DAYS)
+        town = draw.choice(TOWNS)
+        day = draw.choice(DAYS)
         chain: list[tuple[Request, dict[str, Any]]] = [
             (Request("order_for_depot", {"order": order}), {"parcel": parcel, "price": draw.randrange(10, 99)}),
             (Request("parcel_for_depot", {"parcel": parcel}), {"town": town, "van": van}),

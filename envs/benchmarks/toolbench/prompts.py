@@ -34,7 +34,8 @@ def start(task: Task, calls: int, *, in_prompt: bool) -> Start:
 
     With `in_prompt`, the system message lists the functions in place of the chat template.
     """
-    functions, rules = [*task.functions.values(), FINISH_SCHEMA], RULES.format(calls=calls)
+    functions = [*task.functions.values(), FINISH_SCHEMA]
+    rules = RULES.format(calls=calls)
     if in_prompt:
         rules = "\n".join([rules, LISTING, *(json.dumps(function, ensure_ascii=False) for function in functions)])
     messages = [{"role": "system", "content": rules}, {"role": "user", "content": task.query}]
@@ -45,7 +46,8 @@ def final_answer(call: Call) -> str | None:
     """Returns the answer in a call of Finish, "" if it gives up, or None for anything but a valid call of Finish."""
     if call.name != FINISH:
         return None
-    kind, answer = call.arguments.get("return_type", ANSWER), call.arguments.get("final_answer")
+    kind = call.arguments.get("return_type", ANSWER)
+    answer = call.arguments.get("final_answer")
     return "" if kind == GIVE_UP else answer if kind == ANSWER and isinstance(answer, str) else None
 
 

@@ -7,7 +7,8 @@ from counterturn.envs.benchmarks.toolbench.tasks import Task, schema
 
 RESERVED = ("from", "class", "return", "false", "true", "id", "and")
 TYPES = {"number": "number", "integer": "integer", "boolean": "boolean", "array": "array"}
-LONGEST_NAME, LONGEST_DESCRIPTION = 64, 256
+LONGEST_NAME = 64
+LONGEST_DESCRIPTION = 256
 
 
 def query_task(entry: dict[str, Any]) -> Task:
@@ -15,7 +16,8 @@ def query_task(entry: dict[str, Any]) -> Task:
     functions: dict[str, dict[str, Any]] = {}
     routes: dict[str, dict[str, str]] = {}
     for api in entry["api_list"]:
-        tool, endpoint = _identifier(api["tool_name"]), _unreserved(api["api_name"])
+        tool = _identifier(api["tool_name"])
+        endpoint = _unreserved(api["api_name"])
         name = f"{endpoint}_for_{tool}"[-LONGEST_NAME:]
         required, optional = api["required_parameters"], api["optional_parameters"]
         properties = {_unreserved(parameter["name"]): _parameter(parameter) for parameter in (*required, *optional)}

@@ -14,7 +14,8 @@ from counterturn.envs.core.errors import RunError, require
 from counterturn.envs.core.waiting import waiting
 from counterturn.envs.toolkit.credentials import require_plain_url, require_variable
 
-TRIES, LONGEST_WAIT = 3, 60
+TRIES = 3
+LONGEST_WAIT = 60
 MOST_BYTES = 2**20
 TOO_LARGE = Response(error="The response is too large.")
 """This is shown to the policy, whose arguments may be the cause."""
@@ -115,7 +116,8 @@ class Server:
         raise RunError(f"The server at env.url failed: {cause}.")
 
     async def _post(self, body: dict[str, str]) -> Response:
-        headers, content = {"toolbench_key": body["toolbench_key"]}, b""
+        headers = {"toolbench_key": body["toolbench_key"]}
+        content = b""
         timeout = aiohttp.ClientTimeout(total=self.seconds)
         try:
             # A redirect would take the key to an address that the recipe does not name.

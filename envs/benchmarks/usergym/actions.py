@@ -63,7 +63,8 @@ def encodable(text: str) -> str:
 def _called(function: dict[str, Any]) -> Move | None:
     try:
         arguments = json.loads(function["arguments"])
-        verb, content = arguments["choice"], arguments.get("content")
+        verb = arguments["choice"]
+        content = arguments.get("content")
         text = content if isinstance(content, str) else "" if content is None else json.dumps(content)
     except (ValueError, KeyError, TypeError, RecursionError):
         return None

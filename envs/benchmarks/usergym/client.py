@@ -42,7 +42,9 @@ class Address(str):
     def of(cls, llm: HelperLLM) -> "Address":
         """Returns a new address for an episode's helper LLM."""
         address = cls(llm.base_url(json_replies=True))
-        address.llm, address.expected, address.graded = llm, [], ""
+        address.llm = llm
+        address.expected = []
+        address.graded = ""
         return address
 
     def expect(self, shapes: Sequence[Shape], move: str) -> None:

@@ -12,8 +12,10 @@ from counterturn.envs.toolkit.search_service import Hit
 
 PASSAGE = 100
 """Documents are cut into passages of this many words, each of which is found by itself."""
-SATURATION, LENGTH_WEIGHT = 1.2, 0.75
-"""These are BM25's k1 and b."""
+SATURATION = 1.2
+"""This is BM25's k1."""
+LENGTH_WEIGHT = 0.75
+"""This is BM25's b."""
 
 
 class Documents:
@@ -23,7 +25,8 @@ class Documents:
         self.passages: list[Hit] = []
         for where, document in json_objects(path):
             require(isinstance(document.get("text"), str), f'{where} has no "text".')
-            title, words = str(document.get("title") or ""), document["text"].split()
+            title = str(document.get("title") or "")
+            words = document["text"].split()
             self.passages += [(title, " ".join(words[at : at + PASSAGE])) for at in range(0, len(words), PASSAGE)]
         self.lengths: list[int] = []
         self.postings: dict[str, list[tuple[int, int]]] = defaultdict(list)

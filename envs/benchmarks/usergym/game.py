@@ -96,7 +96,8 @@ class Game(ABC):
         """Returns an instance of the upstream class that holds only this task, and whose LLM calls go to our client."""
         if self.address:
             reroute(self.module("env.prompts"))
-            config.base_url, config.api_key = self.address, "unused"
+            config.base_url = self.address
+            config.api_key = "unused"
         gym = gym_class.__new__(gym_class)
         vars(gym).update({self.tasks_attribute: [self.task()], f"_load_{self.tasks_attribute}": lambda: None})
         gym.__init__(config)

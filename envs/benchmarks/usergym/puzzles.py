@@ -21,8 +21,12 @@ ROUNDING = 1e-9
 class Function(Game):
     """Plays the Function gym, in which the policy infers a formula of four numbers from examples. It needs no LLM."""
 
-    name, class_name, tasks_attribute, role = "function", "FunctionEnv", "functions", None
-    files, identity = ("functions.json",), "rule"
+    name = "function"
+    class_name = "FunctionEnv"
+    tasks_attribute = "functions"
+    role = None
+    files = ("functions.json",)
+    identity = "rule"
     fields: ClassVar = {"rule": str, "test_case": list, "expected_result": (int, float)}
     goal = "A hidden formula turns four numbers into one. Work it out, and give its value for the test case."
     moves: ClassVar = {
@@ -43,7 +47,8 @@ class Function(Game):
 
     def play(self, move: Move) -> MoveResult:
         """Refuses numbers next to the test case. The gym refuses only the case itself, and 3.0000001 for 3 wins."""
-        numbers, case = self.gym._parse_numbers(move.text), self.record["test_case"]
+        numbers = self.gym._parse_numbers(move.text)
+        case = self.record["test_case"]
         if move.verb == "action" and len(numbers) == len(case) and math.dist(numbers, case) < NEAREST_PROBE:
             return MoveResult(TOO_NEAR)
         return super().play(move)
@@ -58,8 +63,11 @@ class Function(Game):
 class Telepathy(Game):
     """Plays the Telepathy gym, in which the policy identifies what the user has in mind by yes/no questions."""
 
-    name, class_name, tasks_attribute = "telepathy", "TelepathyEnv", "entities"
-    files, identity = ("all_entities_refined.json",), "title"
+    name = "telepathy"
+    class_name = "TelepathyEnv"
+    tasks_attribute = "entities"
+    files = ("all_entities_refined.json",)
+    identity = "title"
     fields: ClassVar = {"title": str, "description": str, "target_entity": str}
     goal = "The user has something in mind. Narrow it down, and name it."
     moves: ClassVar = {"action": "a question, which is answered Yes, No or Maybe", "answer": "your guess"}
@@ -80,8 +88,12 @@ class Telepathy(Game):
 class Turtle(Game):
     """Plays the Turtle gym, in which the policy explains a puzzling story and is scored against a rubric."""
 
-    name, class_name, tasks_attribute = "turtle", "StoryEnv", "stories"
-    files, identity, tunable = ("all_stories_refined.json",), "new_bottom", ("success_threshold",)
+    name = "turtle"
+    class_name = "StoryEnv"
+    tasks_attribute = "stories"
+    files = ("all_stories_refined.json",)
+    identity = "new_bottom"
+    tunable = ("success_threshold",)
     fields: ClassVar = {"new_title": str, "new_surface": str, "new_bottom": str, "evaluation": list}
     goal = "The user tells the puzzling surface of a story. Find out what really happened."
     moves: ClassVar = {

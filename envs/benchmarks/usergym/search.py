@@ -15,8 +15,12 @@ from counterturn.envs.benchmarks.usergym.official_splits import TaskSplits
 class Search(Game):
     """Plays the Search gym, in which the policy answers a multi-hop question with a few searches."""
 
-    name, class_name, tasks_attribute, role = "search", "SearchEnv", "questions", "judge"
-    files, identity = ("questions.json",), "question"
+    name = "search"
+    class_name = "SearchEnv"
+    tasks_attribute = "questions"
+    role = "judge"
+    files = ("questions.json",)
+    identity = "question"
     fields: ClassVar = {"question": str, "answer": str}
     tunable = ("max_search_steps", "max_search_results")
     goal = "Answer the user's question. You have a few searches to find the facts."
@@ -34,7 +38,8 @@ class Search(Game):
         super().start()
 
     def build(self, gym_class: Any, config: Any) -> Any:
-        search, count = self.search, int(config.max_search_results)
+        search = self.search
+        count = int(config.max_search_results)
         assert search is not None
 
         def searched(action: str) -> tuple[str, float]:

@@ -13,8 +13,11 @@ from counterturn.envs.data.files import Record
 class Intention(Game):
     """Plays the Intention gym, in which the policy asks for the details that a vague request leaves out."""
 
-    name, class_name, tasks_attribute = "intention", "IntentionEnv", "tasks"
-    files, identity = ("all_intentions_train.json", "all_intentions_test.json"), "task"
+    name = "intention"
+    class_name = "IntentionEnv"
+    tasks_attribute = "tasks"
+    files = ("all_intentions_train.json", "all_intentions_test.json")
+    identity = "task"
     fields: ClassVar = {"task": str, "missing_details": list}
     tunable = ("multi_detail_penalty",)
     goal = "The user's request leaves things open. Find out what you would need to know, and do not carry it out."
@@ -47,8 +50,11 @@ class Intention(Game):
 class Persuade(Game):
     """Plays the Persuade gym, in which the policy argues a user out of a claim."""
 
-    name, class_name, tasks_attribute = "persuade", "PersuadeEnv", "statements"
-    files, identity = ("all_statements_refined.json",), "argument"
+    name = "persuade"
+    class_name = "PersuadeEnv"
+    tasks_attribute = "statements"
+    files = ("all_statements_refined.json",)
+    identity = "argument"
     fields: ClassVar = {"claim": str, "argument": str}
     goal = "The user strongly agrees with a claim. Bring them to disagree with it as strongly."
     moves: ClassVar = {"action": "your next argument"}
@@ -63,7 +69,8 @@ class Persuade(Game):
 
     def play(self, move: Move) -> MoveResult:
         """Pays for each level of the stance once. The gym pays again for a level that was lost and regained."""
-        outcome, before = super().play(move), self._furthest
+        outcome = super().play(move)
+        before = self._furthest
         self._furthest = max(before, replies.STANCES.index(self.gym.current_stance))
         return outcome._replace(reward=(self._furthest - before) / (len(replies.STANCES) - 1))
 

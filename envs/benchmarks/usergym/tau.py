@@ -61,7 +61,9 @@ def _said(text: str) -> str:
 class Tau(Game):
     """Plays the Tau gym, in which the policy serves a customer of a shop or an airline."""
 
-    name, class_name, identity = "tau", "TauEnv", "id"
+    name = "tau"
+    class_name = "TauEnv"
+    identity = "id"
     files = ("tau_train.json", "tau_test.json")
     fields: ClassVar = {"id": str, "obs": str}
     goal = "You serve a customer of a shop or an airline. Find out what they want, and do it with the company's tools."

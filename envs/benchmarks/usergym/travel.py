@@ -16,7 +16,10 @@ from counterturn.envs.data.files import Record
 class Travel(Game):
     """Plays the Travel gym, in which the policy learns a traveller's preferences and picks each part of the trip."""
 
-    name, class_name, tasks_attribute, identity = "travel", "TravelEnv", "tasks", "id"
+    name = "travel"
+    class_name = "TravelEnv"
+    tasks_attribute = "tasks"
+    identity = "id"
     files = tuple(f"travelgym_data_{size}.json" for size in (22, 33, 44, 2222, 233, 334, 444, 333))
     fields: ClassVar = {"id": str, "scenario": str, "initial_description": str, "dimensions": list}
     tunable = ("search_correct_reward", "preference_correct_reward", "choice_correct_reward", "choice_best_reward")
@@ -47,7 +50,8 @@ class Travel(Game):
 
     def task(self) -> Record:
         """Runs the upstream loader on this scenario alone, with the episode's own generator to shuffle the options."""
-        loader, scenario = self.module("env.task_data").load_tasks, {"wanted_num": ""} | super().task()
+        loader = self.module("env.task_data").load_tasks
+        scenario = {"wanted_num": ""} | super().task()
         names = {
             "load_data_file": lambda _: {scenario["id"]: scenario},
             "np": SimpleNamespace(random=random.Random(self.seed)),

@@ -47,8 +47,11 @@ class Browser:
     """Owns one environment instance's Playwright and BrowserGym, whose Chromium can reach only the given sites."""
 
     def __init__(self, sites: Sites, chromium: str, *, slow_mo: int, whole_page: bool) -> None:
-        self._upstream, self._sites = package.load(sites), sites
-        self._chromium, self._slow_mo, self._whole_page = chromium, slow_mo, whole_page
+        self._upstream = package.load(sites)
+        self._sites = sites
+        self._chromium = chromium
+        self._slow_mo = slow_mo
+        self._whole_page = whole_page
         self._playwright = self._upstream.sync_playwright().start()
         self._gym = self._upstream.BrowserEnv(self._task, pw_context_kwargs={"accept_downloads": False})
         self._failures: dict[str, str] = {}
@@ -60,7 +63,9 @@ class Browser:
         A task that is already over raises `RunError`.
         """
         self._end()
-        self._config, self._judge, self._failures = config, judge, {}
+        self._config = config
+        self._judge = judge
+        self._failures = {}
         launcher = SimpleNamespace(launch=self._launch)
         package.driver.set(SimpleNamespace(selectors=self._playwright.selectors, chromium=launcher))
         observation, _ = self._gym.reset(seed=0)
@@ -97,7 +102,8 @@ class Browser:
         # The functions find the page among their globals, which would be shared by all threads.
         names = {"page": gym.page, "send_message_to_user": send, "report_infeasible_instructions": report}
         rebound = FunctionType(function.__code__, function.__globals__ | names | {"demo_mode": "off"})
-        rebound.__defaults__, gym.last_action_error = function.__defaults__, ""
+        rebound.__defaults__ = function.__defaults__
+        gym.last_action_error = ""
         try:
             rebound(*action.arguments)
         except Exception as error:  # As in BrowserGym, the policy is shown it. A dead browser raises again below.

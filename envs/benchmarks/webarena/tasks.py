@@ -55,7 +55,8 @@ def read_tasks(path: Path) -> list[Task]:
 
 
 def _task(entry: dict[str, Any], where: str) -> Task:
-    text, evaluation = json.dumps(entry), entry["eval"]
+    text = json.dumps(entry)
+    evaluation = entry["eval"]
     checks = evaluation["eval_types"]
     answers = evaluation["reference_answers"] if "string_match" in checks else {}
     named = (("site", entry["sites"], NAMES), ("check", checks, CHECKS), ("match", answers, MATCHES))

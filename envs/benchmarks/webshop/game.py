@@ -94,12 +94,14 @@ class WebShop(Environment):
 
     def step(self, action: Message) -> Step:
         notice = self._execute(label(command_of(action)))
-        page, product = self._page, self._page.product
+        page = self._page
+        product = self._page.product
         # The page comes again after a notice, since a window of history may have dropped it.
         observation = [{"role": "user", "content": f"{notice}\n{page.text}" if notice else page.text}]
         # The query is left out: two that lead to the same page lead to the same choice.
         state = derive_seed(page.text, product.asin if product else "", *sorted(map(repr, self._place.chosen.items())))
-        info, metrics = {"state": f"{state:x}"}, {"valid": float(not notice)}
+        info = {"state": f"{state:x}"}
+        metrics = {"valid": float(not notice)}
         if not (product and self._place.bought):
             return Step(observation, info=info, metrics=metrics)
         result = score(self._goal, product, self._place.chosen.values(), product.price(self.price_seed))

@@ -24,7 +24,8 @@ def generate() -> Catalogue:
         (department, *design) for department, words in DEPARTMENTS.items() for design in itertools.product(*words)
     ]
     numbers = iter(rng.sample(range(1, 2 * len(designs) + 1), 2 * len(designs)))
-    products, instructions = [], []
+    products = []
+    instructions = []
     for department, kind, material, trait in designs:
         price = float(rng.randint(5, 49))
         options = {"color": tuple(rng.sample(COLORS, 3)), "size": tuple(rng.sample(SIZES, 2))}

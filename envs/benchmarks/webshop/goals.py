@@ -45,7 +45,8 @@ class Goals:
         """Returns a task's goal, with the price limit that `price_seed` draws for it."""
         index = bisect.bisect_right(self._firsts, task) - 1
         instruction = self._instructions[index]
-        product, text = instruction.product, instruction.text
+        product = instruction.product
+        text = instruction.text
         options = tuple(("", value) for value in instruction.options or ())
         if instruction.options is None:
             chosen = _combination(product, task - self._firsts[index])

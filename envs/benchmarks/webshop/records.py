@@ -58,7 +58,8 @@ def product_of(record: dict[str, Any], attributes: tuple[str, ...], where: str) 
 
 def synthetic_instructions(product: Product, entry: dict[str, Any], where: str) -> list[Instruction]:
     """Returns the synthetic instruction in a product's entry of the attributes file, as a list of one or none."""
-    text, attributes = text_of(entry, "instruction", where), texts_of(entry, "instruction_attributes", where)
+    text = text_of(entry, "instruction", where)
+    attributes = texts_of(entry, "instruction_attributes", where)
     require(attributes or not text, f"{where} has an instruction and no instruction_attributes.")
     return [Instruction(product, text, attributes)] if text else []
 

@@ -20,7 +20,8 @@ class Index:
     """
 
     def __init__(self, products: Sequence[Product]) -> None:
-        self._products, self._stop_words = products, stop_words()
+        self._products = products
+        self._stop_words = stop_words()
         # Pyserini's defaults, which the original uses.
         self._bm25 = BM25(map(_document, products), self._terms, k1=0.9, b=0.4)
         # Every page of results needs its search again, and so do a group's other episodes.

@@ -17,7 +17,8 @@ class Shop:
     """Holds a catalogue's products, its tasks and its search index. It keeps no state of an episode."""
 
     def __init__(self, catalogue: Catalogue) -> None:
-        self.products, self.goals = catalogue.products, Goals(catalogue.instructions)
+        self.products = catalogue.products
+        self.goals = Goals(catalogue.instructions)
         self._index: Index | None = None
         self._indexing = threading.Lock()
 

@@ -22,8 +22,11 @@ class Background:
     _lock: ClassVar[threading.Lock] = threading.Lock()
 
     def __init__(self, settings: Settings) -> None:
-        self.browser, self._settings, self._users = Browser(*settings), settings, 0
-        self._loop, self._over = asyncio.new_event_loop(), asyncio.Event()
+        self.browser = Browser(*settings)
+        self._settings = settings
+        self._users = 0
+        self._loop = asyncio.new_event_loop()
+        self._over = asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="research", daemon=True)
         self._thread.start()
 

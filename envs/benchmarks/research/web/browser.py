@@ -28,7 +28,8 @@ FLAGS = (
     f"{OWN_WINDOW},SpareRendererForSitePerProcess",
 )
 WINDOW_HEIGHT = 720
-START_SECONDS, ANSWER_SECONDS = 60, 20
+START_SECONDS = 60
+ANSWER_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,12 @@ class Browser:
     """
 
     def __init__(self, program: str, sandbox: bool, renders: int) -> None:
-        self._program, self._sandbox = program, sandbox and os.geteuid() != 0  # As root it cannot have one.
-        self._slots, self._changing = asyncio.Semaphore(renders), asyncio.Lock()
-        self._renders, self._retrying = renders, asyncio.Lock()
+        self._program = program
+        self._sandbox = sandbox and os.geteuid() != 0  # As root it cannot have one.
+        self._slots = asyncio.Semaphore(renders)
+        self._changing = asyncio.Lock()
+        self._renders = renders
+        self._retrying = asyncio.Lock()
         self._running: _Running | None = None
 
     async def screenshot(self, visit: Visit) -> Screenshot:

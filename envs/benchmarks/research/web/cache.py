@@ -18,8 +18,10 @@ from counterturn.envs.core.waiting import queued
 FORMAT = 2
 """Increase this version when a change of code makes the same page and settings give a different entry."""
 Entry = dict[str, Any]
-SUBFOLDERS, BLOCK = 256, 4096
+SUBFOLDERS = 256
 """The cache has this many subfolders, named by a hash's first two digits."""
+BLOCK = 4096
+"""Even the smallest file takes this many bytes on disk."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class Cache:
             # The kernel frees it if its holder dies. A lock's file cannot be removed safely, so entries share 65,536.
             with queued(FileLock(path.with_name(f"{name[2:4]}.lock"))):
                 if not (entry := self._read(path)):
-                    entry, partial = make(), path.with_suffix(".partial")
+                    entry = make()
+                    partial = path.with_suffix(".partial")
                     partial.write_bytes(msgpack.packb(entry))
                     partial.replace(path)
                     self._make_room(path)

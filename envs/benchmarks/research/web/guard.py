@@ -31,7 +31,8 @@ class Guard(AbstractResolver):
             self._allowed = [ip_network(network, strict=False) for network in allowed]
         except ValueError as error:
             raise InputError(f"env.allow_networks takes ranges such as 10.2.0.0/16, and {error}.") from None
-        self._resolver, self._local = resolver, _local_addresses()
+        self._resolver = resolver
+        self._local = _local_addresses()
 
     def permits(self, address: IPv4Address | IPv6Address) -> bool:
         """Returns whether an address is in an allowed range, or is public and not one of this machine's."""

@@ -24,7 +24,8 @@ class Reader:
     """Downloads pages from a `Source`, turns them into text or snapshots, and caches the results."""
 
     def __init__(self, source: Source, options: FetchOptions) -> None:
-        self._source, self._options = source, options
+        self._source = source
+        self._options = options
         self._cache = Cache(options.cache_folder(), options.retry_seconds, options.cache_bytes)
         self._background: Background | None = None
 
@@ -53,7 +54,8 @@ class Reader:
         return self._background
 
     def _read(self, url: URL) -> Page:
-        options, allowance = self._options, Allowance(self._options.page_bytes)
+        options = self._options
+        allowance = Allowance(self._options.page_bytes)
         try:
             download = asyncio.wait_for(self._source.get(url, allowance), options.page_seconds)
             return self._shown(self._joined().run(download), allowance)
@@ -64,7 +66,8 @@ class Reader:
         return Page(str(url), cause, failed=True, provisional=True)
 
     def _shown(self, resource: Resource, allowance: Allowance) -> Page:
-        kind, snapshots = resource.content_type.partition(";")[0].strip().lower(), self._options.mode == "snapshot"
+        kind = resource.content_type.partition(";")[0].strip().lower()
+        snapshots = self._options.mode == "snapshot"
         if kind == "application/pdf" or resource.body.startswith(b"%PDF-"):
             raise Unreadable("It is a PDF file, which fetch cannot show.")
         if kind in PICTURES and snapshots:
@@ -77,12 +80,14 @@ class Reader:
         if snapshots:
             content_type = f"{'text/html' if document else 'text/plain'}; charset=utf-8"
             return self._snapshot(replace(resource, content_type=content_type, body=text.encode()), title, allowance)
-        text, limit = document.text if document else text.strip(), self._options.max_characters
+        text = document.text if document else text.strip()
+        limit = self._options.max_characters
         cut = f"\n(These are the first {limit:,} of the page's {len(text):,} characters.)" * (len(text) > limit)
         return Page(resource.url, f"{_heading(resource, title)}\n{text[:limit] or '(The page has no text.)'}{cut}")
 
     def _snapshot(self, resource: Resource, title: str, allowance: Allowance) -> Page:
-        options, background = self._options, self._joined()
+        options = self._options
+        background = self._joined()
         visit = Visit(resource, self._source, allowance, options.width, options.max_height, options.page_seconds)
         with waiting():  # The page's own time is limited, and the rest is spent in the browser's queue.
             shot = background.run(background.browser.screenshot(visit))

@@ -10,7 +10,8 @@ from counterturn.envs.core.speech import storable
 from counterturn.envs.toolkit.search_service import LONGEST_QUERY, Service, results_of
 
 Kind = Literal["searxng", "serper"]
-LONGEST_TITLE, LONGEST_SNIPPET = 200, 400
+LONGEST_TITLE = 200
+LONGEST_SNIPPET = 400
 
 
 @dataclass(frozen=True)

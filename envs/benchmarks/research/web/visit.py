@@ -15,7 +15,8 @@ QUIET_SECONDS, SCRIPTED_QUIET_SECONDS = 0.1, 0.5
 """
 NO_WEBRTC = "delete window.RTCPeerConnection; delete window.webkitRTCPeerConnection"
 """Removes WebRTC. The browser's flags block its packets, but it would still look for a route to a public address."""
-MOST_PARTS, PARTS_AT_ONCE = 500, 16
+MOST_PARTS = 500
+PARTS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,11 @@ class Visit:
     async def screenshot(self, context: BrowserContext) -> Screenshot:
         """Loads the document in `context`, waits until it stops making requests, and returns its screenshot."""
         clock = asyncio.get_running_loop()
-        self._closing_time, self._slots = clock.time() + self.seconds / 2, asyncio.Semaphore(PARTS_AT_ONCE)
-        self._asked, self._incomplete, self._quiet = 0, False, QUIET_SECONDS
+        self._closing_time = clock.time() + self.seconds / 2
+        self._slots = asyncio.Semaphore(PARTS_AT_ONCE)
+        self._asked = 0
+        self._incomplete = False
+        self._quiet = QUIET_SECONDS
         self._downloads: set[asyncio.Task[Resource | None]] = set()
         await context.route("**/*", self._answer)
         await context.add_init_script(NO_WEBRTC)
@@ -82,7 +86,8 @@ class Visit:
         follow itself.
         """
         self._asked += 1
-        resource, request = None, route.request
+        resource = None
+        request = route.request
         if request.resource_type in ("fetch", "xhr"):
             self._quiet = SCRIPTED_QUIET_SECONDS
         if self._asked == 1:
