@@ -5,12 +5,13 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from counterturn.actors.rollout.episode import Agent, Ask, Failed, Rollout
+from counterturn.actors.rollout.episode import Agent, Failed, Rollout
+from counterturn.actors.sandbox.client import Ask
 from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.credit.core.branch import Branch
 from counterturn.envs.core.episode import Episode, Turn
 from counterturn.envs.core.images import with_content
-from counterturn.envs.core.protocol import Message, Start, Step
+from counterturn.envs.core.protocol import Message
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,10 @@ async def rebuild(rollout: Rollout, record: RecordedEpisode, turns: int, context
     """Leaves the rollout and its environment as the episode stood after so many turns, or raises `Failed`."""
     episode = record.episode
     replies = recorded_replies(episode.turns[0], of_reset=True)
-    start: Start = await rollout.call("reset", record.task, record.seed, context=context, replies=replies)
+    start = await rollout.sandbox.reset(record.task, record.seed, context, replies=replies)
     await _compare(rollout, "reset", messages=(start.messages, episode.prompt), tools=(start.tools, episode.tools))
     if record.snapshots and record.snapshots[turns] is not None:
-        await rollout.call("restore", deepcopy(record.snapshots[turns]))  # The environment may go on to change it.
+        await rollout.sandbox.restore(deepcopy(record.snapshots[turns]))  # The environment may go on to change it.
     else:
         await replay(rollout, episode, range(turns))
     rollout.episode = Episode(
@@ -55,7 +56,7 @@ async def rebuild(rollout: Rollout, record: RecordedEpisode, turns: int, context
 async def replay(rollout: Rollout, episode: Episode, turns: range) -> None:
     for index in turns:
         turn = episode.turns[index]
-        step: Step = await rollout.call("step", turn.message, replies=recorded_replies(turn))
+        step = await rollout.sandbox.step(turn.message, replies=recorded_replies(turn))
         pairs = {"observation": (step.observation, turn.observation), "reward": (step.reward, turn.reward)}
         ends = index == len(episode.turns) - 1 and (episode.end == "finished" or step.done)
         await _compare(rollout, f"turn {index + 1}", over=step.done, end=(step.done, ends), **pairs)
@@ -65,7 +66,7 @@ async def _compare(rollout: Rollout, when: str, over: bool = False, **pairs: tup
     for what, (now, then) in pairs.items():
         if now != then:
             if not over:
-                await rollout.call("leave")
+                await rollout.sandbox.leave()
             raise Failed(f"The replay differs from the record in the {what} of {when}: {_difference(now, then)}")
 
 

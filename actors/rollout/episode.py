@@ -7,12 +7,12 @@ from typing import Any
 
 from counterturn.actors.rollout.forfeits import forfeit
 from counterturn.actors.rpc.actor import ActorDied
+from counterturn.actors.sandbox.client import Ask, SandboxClient
 from counterturn.actors.sandbox.env_instance import EnvCall, EnvResult, EpisodeContext
 from counterturn.envs.core.episode import Episode, Turn
-from counterturn.envs.core.protocol import Message, Rewriting, Start, Step
+from counterturn.envs.core.protocol import Message, Rewriting, Step
 from counterturn.envs.core.seeds import derive_seed
 
-Ask = Callable[[EnvCall], Awaitable[EnvResult]]
 Agent = Callable[[Episode], Awaitable["Turn | Stop"]]
 """Gives the next turn of an episode, with its action and no observation yet."""
 LOST = "An actor died under the episode."
@@ -39,23 +39,29 @@ class Rollout:
     """An episode under way."""
 
     def __init__(self, name: str, ask: Ask) -> None:
-        self._name, self._ask, self.episode = name, ask, Episode(prompt=[])
+        self.episode = Episode(prompt=[])
+        self.sandbox = SandboxClient(name, self._exchange)
+        self._ask = ask
         self._replies: list[Message] = []
         """Those of `reset` wait here for the first turn."""
 
-    async def call(self, method: str, *arguments: Any, **fields: Any) -> Any:
-        """`fields` are those of a `EnvCall`."""
-        answer = await self._ask(EnvCall(self._name, method, arguments, **fields))
-        self._replies += [reply | NOTES.get(method, {}) for reply in answer.replies]
+    async def call(self, method: str) -> Any:
+        """Returns the result of an environment's method that takes no argument."""
+        return (await self._exchange(EnvCall(self.sandbox.episode, method))).result
+
+    async def _exchange(self, call: EnvCall) -> EnvResult:
+        """Sends a call, records the helper LLMs' replies and the images that come with it, and raises if it failed."""
+        answer = await self._ask(call)
+        self._replies += [reply | NOTES.get(call.method, {}) for reply in answer.replies]
         if self.episode.turns:
             self.episode.turns[-1].replies += self._replies
             self._replies = []
         if answer.failure:
             raise (Forfeited if answer.forfeits else Failed)(answer.failure)
-        if method == "reset":
+        if call.method == "reset":
             self.episode.lowest_reward = answer.lowest_reward
         self.episode.images.update(answer.images)
-        return answer.result
+        return answer
 
     @contextmanager
     def failing(self) -> Iterator[None]:
@@ -78,7 +84,7 @@ class Rollout:
         try:
             return await agent(self.episode)
         except Forfeited:  # The environment is still at play.
-            await self.call("leave")
+            await self.sandbox.leave()
             raise
 
     async def _play(self, agent: Agent, max_turns: int, snapshots: list[Any] | None) -> None:
@@ -88,17 +94,17 @@ class Rollout:
             turn = Stop(f"The episode reached rollout.max_turns={max_turns}.") if over else await self._act(agent)
             if isinstance(turn, Stop):
                 if episode.turns:
-                    add_final_reward(episode, await self.call("cut_short"))
+                    add_final_reward(episode, await self.sandbox.cut_short())
                 else:
-                    await self.call("leave")
+                    await self.sandbox.leave()
                 # Where not even the first action was possible, the policy is not to blame.
                 episode.end, episode.cause = "truncated" if episode.turns else "failed", turn.cause
                 return
             if snapshots is not None:
-                snapshots.append(None if snapshots and snapshots[0] is None else await self.call("snapshot"))
+                snapshots.append(None if snapshots and snapshots[0] is None else await self.sandbox.snapshot())
             episode.turns.append(turn)
             usage = {"context": turn.kept + len(turn.suffix), "action": len(turn.action), "cut": turn.cut}
-            step: Step = await self.call("step", turn.message, usage=usage)
+            step = await self.sandbox.step(turn.message, usage=usage)
             if isinstance(step, Rewriting):
                 turn.history, turn.tools = step.history, step.tools
             turn.observation, turn.reward, turn.info = step.observation, step.reward, step.info
@@ -143,10 +149,10 @@ async def play_episode(
 ) -> Episode:
     rollout = Rollout(name, ask)
     with rollout.failing():
-        start: Start = await rollout.call("reset", task, seed, context=context)
+        start = await rollout.sandbox.reset(task, seed, context)
         rollout.episode.prompt, rollout.episode.tools = start.messages, start.tools
         if gold_answer:
-            rollout.episode.gold_answer = await rollout.call("gold_answer")
+            rollout.episode.gold_answer = await rollout.sandbox.gold_answer()
         await rollout.run(agent, max_turns, snapshots)
     return rollout.episode
 
@@ -154,10 +160,15 @@ async def play_episode(
 def demonstrator(name: str, seed: int, ask: Ask) -> Agent:
     """The environment's own scripted player."""
 
-    async def agent(episode: Episode) -> Turn:
-        answer = await ask(EnvCall(name, "demonstrate", (episode.messages(), derive_seed(seed, len(episode.turns)))))
+    async def ask_or_fail(call: EnvCall) -> EnvResult:
+        answer = await ask(call)
         if answer.failure:
             raise Failed(answer.failure)
-        return Turn(message={"role": "assistant", "content": answer.result})
+        return answer
+
+    async def agent(episode: Episode) -> Turn:
+        turn_seed = derive_seed(seed, len(episode.turns))
+        action = await SandboxClient(name, ask_or_fail).demonstrate(episode.messages(), turn_seed)
+        return Turn(message={"role": "assistant", "content": action})
 
     return agent

@@ -4,11 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
 from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
 from counterturn.actors.rollout.stats import Reports
-from counterturn.actors.scorer.actor import POOLS
+from counterturn.actors.scorer.actor import POOLS, Query
 from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.examiner import Pair, Summary
@@ -30,7 +29,7 @@ class GroupExaminer:
     temperature: float
     names: list[str]
     """Of the episodes."""
-    ask: Callable[[str, Any], Awaitable[Any]]
+    ask: Callable[[str, Query], Awaitable[list[float]]]
     """Sends a query to a pool of scorers."""
     force: Callable[[list[GenerationRequest]], Awaitable[list[GenerationOutput]]]
     """Sends requests to a frozen replica."""

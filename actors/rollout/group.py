@@ -1,23 +1,23 @@
 """Plays one group: its episodes, then their branches, and then what its methods examine."""
 
-import asyncio
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
-from counterturn.actors.rollout.attempt import Attempt
+from counterturn.actors.rollout.attempt import Attempt, Sampler
 from counterturn.actors.rollout.branching import RecordedEpisode, play_branch
-from counterturn.actors.rollout.episode import Ask, Forfeited, play_episode
+from counterturn.actors.rollout.episode import Forfeited, play_episode
 from counterturn.actors.rollout.examiner import GroupExaminer
 from counterturn.actors.rollout.forfeits import lower_forfeits
 from counterturn.actors.rollout.policy_agent import PolicyAgent, RolloutParams
 from counterturn.actors.rollout.ranking import rank_episodes
 from counterturn.actors.rollout.stats import Reports
-from counterturn.actors.rpc.lockstep import Target, call_directly
+from counterturn.actors.rpc.lockstep import Caller
+from counterturn.actors.sandbox.client import Ask
 from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.credit.combine import CreditPipeline, is_scored, without_failures
 from counterturn.credit.core.branch import Branch
@@ -28,196 +28,209 @@ from counterturn.envs.hosting.tracebacks import cause_of
 from counterturn.learner.chat.renderer import Chat, TooLong
 from counterturn.learner.vision.processor import CANNOT_SEE
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True, kw_only=True)
 class GroupRequest:
-    """A group to play."""
+    """Names a group to play: its task, its seeds and its number of episodes."""
 
     id: int
     task: int
     seed: int
-    """The environment's."""
+    """The seed of the environment's `reset`, which all episodes of the group share."""
     sampling_seed: int
     size: int
     part: str = ""
     first: int = 0
-    """In a mixture: the task's part, and the run's number of that part's task 0."""
+    """In a mixture, `part` is the task's environment, and `first` is the run's number of that environment's task 0."""
     isolated: bool = False
     """Whether each of its episodes gets a process of its own."""
 
     def context(self, index: int, evaluating: bool = False) -> EpisodeContext:
+        """Returns what a sandbox needs to start the episode or branch with this index."""
         return EpisodeContext(self.part, derive_seed("llm", self.sampling_seed, index), evaluating, self.isolated)
 
 
 class WorkerState(Protocol):
-    """What the groups of a worker share."""
+    """The parts of `Worker` that its groups share."""
 
     chat: Chat
     rerender: bool
-    lockstep: bool
     methods: CreditPipeline
     playing: Counter[str]
 
     @property
-    def work(self) -> Counter[str]: ...
+    def work(self) -> Counter[str]:
+        """Returns the worker's counters of episodes, turns and tokens."""
 
-    def run_in_thread(
-        self, function: Callable[..., Any], *arguments: object, short: bool = False
-    ) -> Awaitable[Any]: ...
+    def run_in_thread(self, function: Callable[..., Any], *arguments: object, short: bool = False) -> Awaitable[Any]:
+        """Runs a function off the event loop, unless it is `short`."""
 
 
 class GroupRollout:
-    """One group at play. It has a seat for each episode, and its branches then take turns in the same seats."""
+    """Plays one group, and owns its record. Its episodes, and later its branches, run at most `size` at a time."""
 
     def __init__(
-        self,
-        worker: WorkerState,
-        attempt: Attempt,
-        request: GroupRequest,
-        params: RolloutParams,
-        replica: str,
-        sampler: Target,
+        self, worker: WorkerState, attempt: Attempt, request: GroupRequest, params: RolloutParams, replica: str
     ) -> None:
-        self._worker, self._attempt, self._request, self._params = worker, attempt, request, params
-        self._replica, self._samplers = replica, {False: sampler, True: attempt.frozen(request.id)}
+        self._worker = worker
+        self._attempt = attempt
+        self._request = request
+        self._params = params
+        self._replica = replica
+        self._sampler = attempt.sampler("replicas", replica)
+        self._frozen_sampler = attempt.frozen_sampler(request.id)
+        self._scored: list[tuple[int, RecordedEpisode]] = []
+        """The episodes that did not fail, which are all that credit methods see, each with its index in the group."""
         self.group = Group(episodes=[], id=request.id, task=request.task, seed=request.seed, part=request.part)
-        self.asked = 0
-        """Branches."""
+        self.requested_branches = 0
         self.reports: Reports = {}
-        self._seated = request.size
-        worker.playing[replica] += request.size
 
-    async def play(self) -> None:
-        """The last seat to be left keeps its place in the wave, or what shares a batch would depend on timing."""
-        worker, params = self._worker, self._params
-        try:
-            records = await asyncio.gather(*map(self._episode, range(self._request.size)))
-            self.group.episodes = [own.episode for own in records]
-            if self._request.part in params.ranked and not params.evaluating:
-                await self._rank(0, self.group.episodes)
-            lower_forfeits(self.group.episodes)
-            self._scored = [(slot, own) for slot, own in enumerate(records) if is_scored(own.episode)]
-            seen = without_failures(self.group)
-            if seen.episodes and params.branch_tokens:
-                await self._branches(await worker.run_in_thread(worker.methods.branches, seen), params.branch_tokens)
-            for name in worker.methods.examining if seen.episodes and not params.evaluating else ():
-                await worker.methods.methods[name].examine(seen, self._examiner(name, seen))
-        finally:
-            self._attempt.batcher.leave()
+    async def play(self, caller: Caller) -> None:
+        """Fills `group`: plays the episodes, ranks them, plays the branches, and lets the methods examine it."""
+        methods, params = self._worker.methods, self._params
+        records = await self._concurrently(caller, self._episode)
+        self.group.episodes = [record.episode for record in records]
+        if self._request.part in params.ranked and not params.evaluating:
+            await self._rank(caller, 0, self.group.episodes)
+        lower_forfeits(self.group.episodes)
+        self._scored = [(index, record) for index, record in enumerate(records) if is_scored(record.episode)]
+        scored = without_failures(self.group)
+        if scored.episodes and params.branch_tokens:
+            requested = await self._worker.run_in_thread(methods.branches, scored)
+            await self._branches(caller, requested, params.branch_tokens)
+        for name in methods.examining if scored.episodes and not params.evaluating else ():
+            await methods.methods[name].examine(scored, self._examiner(caller, name, scored))
 
-    def _examiner(self, method: str, seen: Group) -> GroupExaminer:
-        send, frozen = self._sender(0), self._samplers[True]
+    async def _concurrently(self, caller: Caller, job: Callable[[int, Caller], Awaitable[T]]) -> list[T]:
+        """Runs `job` for each index below the group's size. Each counts as load on the replica until it ends."""
 
-        async def force(lists: list[list[GenerationRequest]]) -> list[list[GenerationOutput]]:
-            return [await frozen(requests) for requests in lists]
+        async def counted(index: int, job_caller: Caller) -> T:
+            try:
+                return await job(index, job_caller)
+            finally:
+                self._worker.playing[self._replica] -= 1
 
-        return GroupExaminer(
-            method=method,
-            methods=self._worker.methods,
-            group=seen,
-            chat=self._worker.chat,
-            seed=derive_seed(self._request.sampling_seed, method),
-            branch_tokens=self._params.branch_tokens,
-            temperature=self._params.temperature,
-            names=[self._name(slot) for slot, _ in self._scored],
-            ask=lambda pool, query: send(self._attempt.scorers[pool], query),
-            force=partial(send, force),
-            branch=self._branches,
-            reports=self.reports,
-        )
+        self._worker.playing[self._replica] += self._request.size
+        return await caller.gather([partial(counted, index) for index in range(self._request.size)])
 
-    async def _episode(self, slot: int) -> RecordedEpisode:
+    async def _episode(self, index: int, caller: Caller) -> RecordedEpisode:
         request, params = self._request, self._params
-        agent, ask = self._seat(slot, slot)
-        task, context = request.task - request.first, request.context(slot, params.evaluating)
+        agent = self._agent(caller, index, self._sampler)
+        task = request.task - request.first
+        context = request.context(index, params.evaluating)
         snapshots: list[Any] | None = [] if params.branch_tokens else None
         try:
             episode = await play_episode(
-                *(agent.name, task, request.seed, context, agent, ask, params.max_turns),
+                *(agent.name, task, request.seed, context, agent, self._ask(caller, index), params.max_turns),
                 gold_answer=params.gold_answer,
                 snapshots=snapshots,
             )
-            if request.part in params.ranked and params.evaluating:  # Alone, or two evaluations could not be compared.
-                await self._rank(slot, [episode])
+            # An evaluation ranks each episode alone, or two evaluations could not be compared.
+            if request.part in params.ranked and params.evaluating:
+                await self._rank(caller, index, [episode])
             return RecordedEpisode(task, request.seed, episode, snapshots or ())
         finally:
             self._worker.work.update(episodes=1, turns=agent.turns, tokens=agent.sampled)
-            self._leave_seat()
 
-    async def _rank(self, slot: int, episodes: list[Episode]) -> None:
-        request, (agent, ask) = self._request, self._seat(slot, slot)
-        context = request.context(slot, self._params.evaluating)
-        await rank_episodes(agent.name, request.task - request.first, request.seed, context, ask, episodes)
+    async def _rank(self, caller: Caller, index: int, episodes: list[Episode]) -> None:
+        """Has the environment rank the episodes, under the name and in the sandbox of episode `index`."""
+        request = self._request
+        context = request.context(index, self._params.evaluating)
+        task = request.task - request.first
+        await rank_episodes(self._name(index), task, request.seed, context, self._ask(caller, index), episodes)
 
-    async def _branches(self, asked: list[tuple[str, Branch]], budget: float = math.inf) -> list[Episode]:
-        """A branch that has begun is finished: to cut it at the budget would keep only the short ones."""
-        size, first, played = self._request.size, self._request.size + self.asked, {}
+    async def _branches(
+        self, caller: Caller, requested: list[tuple[str, Branch]], budget: float = math.inf
+    ) -> list[Episode]:
+        """Plays the branches, each given with its method's name, until they have sampled `budget` tokens.
 
-        async def lane(slot: int) -> None:
+        They are dealt into `size` sequences with a share of the budget each, so which are played does not depend on
+        timing. A branch that has begun is finished: to cut it at the budget would keep only the short ones.
+        """
+        size = self._request.size
+        first_index = size + self.requested_branches  # Branches are numbered on from the episodes.
+        self.requested_branches += len(requested)
+        played: dict[int, Episode] = {}
+
+        async def play_sequence(start: int, sequence_caller: Caller) -> None:
+            ask = self._ask(sequence_caller, start)
             left = budget / size
-            try:
-                for number in range(slot, len(asked), size):
-                    if left > 0:
-                        played[number], sampled = await self._branch(slot, first + number, *asked[number])
-                        left -= sampled
-            finally:
-                self._leave_seat()
+            for number in range(start, len(requested), size):
+                if left > 0:
+                    index = first_index + number
+                    played[number], sampled = await self._branch(sequence_caller, ask, index, *requested[number])
+                    left -= sampled
 
-        self.asked, self._seated = self.asked + len(asked), size
-        self._attempt.batcher.join(size - 1)
-        self._worker.playing[self._replica] += size
-        await asyncio.gather(*map(lane, range(size)))
+        await self._concurrently(caller, play_sequence)
         for number in sorted(played):
-            self._scored[asked[number][1].episode][1].episode.branches.append(played[number])
+            _, branch = requested[number]
+            _, parent = self._scored[branch.episode]
+            parent.episode.branches.append(played[number])
         lower_forfeits(self.group.episodes)
         return [played[number] for number in sorted(played)]
 
-    async def _branch(self, slot: int, index: int, method: str, branch: Branch) -> tuple[Episode, int]:
-        """With the tokens that it sampled."""
-        (parent, record), (agent, ask) = self._scored[branch.episode], self._seat(slot, index, branch.frozen)
-        agent.parent, context = self._name(parent), self._request.context(index)
+    async def _branch(self, caller: Caller, ask: Ask, index: int, method: str, branch: Branch) -> tuple[Episode, int]:
+        """Plays one branch, and returns it with the number of tokens that it sampled."""
+        parent_index, record = self._scored[branch.episode]
+        agent = self._agent(caller, index, self._frozen_sampler if branch.frozen else self._sampler)
+        agent.parent = self._name(parent_index)
         if branch.seed is not None:
             agent.seed = derive_seed(self._request.sampling_seed, method, branch.seed)
         if branch.action:
             agent.replaced = record.episode.turns[branch.turn], {"role": "assistant"} | branch.action
-        own = await play_branch(agent.name, record, branch, context, agent, ask, self._params.max_turns)
+        context = self._request.context(index)
+        episode = await play_branch(agent.name, record, branch, context, agent, ask, self._params.max_turns)
         self._worker.work.update(turns=agent.turns, tokens=agent.sampled)
-        return replace(own, origin=origin_of(method, branch)), agent.sampled
+        return replace(episode, origin=origin_of(method, branch)), agent.sampled
 
-    async def _rendering(self, function: Callable[..., Any], *arguments: object, short: bool = False) -> Any:
-        """Runs a player's work on messages. One that the chat template cannot take ends its episode, not the run."""
+    def _examiner(self, caller: Caller, method: str, scored: Group) -> GroupExaminer:
+        async def force(lists: list[list[GenerationRequest]]) -> list[list[GenerationOutput]]:
+            """Sends each list as a call of its own, since a whole list is one item for the caller."""
+            return [await self._frozen_sampler(requests) for requests in lists]
+
+        return GroupExaminer(
+            method=method,
+            methods=self._worker.methods,
+            group=scored,
+            chat=self._worker.chat,
+            seed=derive_seed(self._request.sampling_seed, method),
+            branch_tokens=self._params.branch_tokens,
+            temperature=self._params.temperature,
+            names=[self._name(index) for index, _ in self._scored],
+            ask=lambda pool, query: caller.call(self._attempt.scorers[pool], query),
+            force=lambda requests: caller.call(force, requests),
+            branch=lambda requested: self._branches(caller, requested),
+            reports=self.reports,
+        )
+
+    def _agent(self, caller: Caller, index: int, sampler: Sampler) -> PolicyAgent:
+        return PolicyAgent(
+            chat=self._worker.chat,
+            params=self._params,
+            rerender=self._worker.rerender,
+            name=self._name(index),
+            seed=derive_seed(self._request.sampling_seed, index),
+            generate=lambda request: caller.call(sampler, request),
+            run_in_thread=self._render,
+            seconds=self._attempt.seconds["workers"],
+        )
+
+    def _ask(self, caller: Caller, index: int) -> Ask:
+        """Returns the function that carries calls to the sandbox of the group's episode `index`."""
+        sandbox = self._attempt.sandbox(self._request.id * self._request.size + index)
+        return lambda call: caller.call(sandbox, call)
+
+    def _name(self, index: int) -> str:
+        """Returns an episode's name. Its first part identifies the group, and its last the attempt."""
+        return f"{self._request.sampling_seed:x}/{index}/{self._attempt.name}"
+
+    async def _render(self, function: Callable[..., Any], *arguments: object, short: bool = False) -> Any:
+        """Runs an agent's work on messages. One that the chat template cannot take ends its episode, not the run."""
         try:
             return await self._worker.run_in_thread(function, *arguments, short=short)
         except Exception as error:
             if isinstance(error, TooLong) or str(error) == CANNOT_SEE:  # A truncation, and a mistake in the recipe.
                 raise
             raise Forfeited(f"A message could not be rendered or read: {cause_of(error)}") from error
-
-    def _leave_seat(self) -> None:
-        self._worker.playing[self._replica] -= 1
-        self._seated -= 1
-        if self._seated:
-            self._attempt.batcher.leave()
-
-    def _sender(self, slot: int) -> Callable[[Target, Any], Awaitable[Any]]:
-        member = self._request.id * self._request.size + slot
-        return partial(self._attempt.batcher.call, member) if self._worker.lockstep else call_directly
-
-    def _name(self, index: int) -> str:
-        return f"{self._request.sampling_seed:x}/{index}/{self._attempt.name}"
-
-    def _seat(self, slot: int, index: int, frozen: bool = False) -> tuple[PolicyAgent, Ask]:
-        """Branches have the indices after the episodes'."""
-        worker, attempt, member = self._worker, self._attempt, self._request.id * self._request.size + slot
-        send = self._sender(slot)
-        agent = PolicyAgent(
-            chat=worker.chat,
-            params=self._params,
-            rerender=worker.rerender,
-            name=self._name(index),
-            seed=derive_seed(self._request.sampling_seed, index),
-            generate=partial(send, self._samplers[frozen]),
-            run_in_thread=self._rendering,
-            seconds=attempt.seconds["workers"],
-        )
-        return agent, partial(send, attempt.sandboxes[member % len(attempt.sandboxes)])

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from counterturn.actors.rollout.episode import LOST, Ask, Failed, Forfeited, Rollout, add_final_reward, end_in_forfeit
+from counterturn.actors.rollout.episode import LOST, Failed, Forfeited, Rollout, add_final_reward, end_in_forfeit
 from counterturn.actors.rpc.actor import ActorDied
+from counterturn.actors.sandbox.client import Ask
 from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.credit.combine import is_scored
 from counterturn.envs.core.episode import Episode
@@ -25,7 +26,7 @@ async def rank_episodes(
     async def ranked(chosen: list[Episode]) -> list[Step]:
         rollout = Rollout(name, ask)
         rollout.episode.turns = chosen[0].turns[-1:]  # This turn gains the helpers' replies.
-        steps: list[Step] = await rollout.call("rank", task, seed, [own.messages() for own in chosen], context=context)
+        steps = await rollout.sandbox.rank(task, seed, [episode.messages() for episode in chosen], context)
         if len(steps) != len(chosen):
             count = len(chosen)
             raise Forfeited(f"rank must give a Step for each of its {count} conversations, and gave {len(steps)}.")

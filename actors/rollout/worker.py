@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from counterturn.actors.rollout.attempt import Attempt
@@ -11,6 +12,7 @@ from counterturn.actors.rollout.group import GroupRequest, GroupRollout
 from counterturn.actors.rollout.policy_agent import RolloutParams
 from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.actors.rpc.actor import PoolActor
+from counterturn.actors.rpc.lockstep import Caller, DirectCaller, LockstepCaller
 from counterturn.actors.rpc.registry import ActorRegistry, Endpoints
 from counterturn.credit.combine import CreditPipeline
 from counterturn.envs.hosting.plugins import Plugin
@@ -22,67 +24,82 @@ T = TypeVar("T")
 
 
 class Worker(PoolActor):
-    async def start(self, model: ModelOptions, lockstep: bool, forking: Mapping[str, Plugin] | None = None) -> None:
-        """With `lockstep`, the episodes of one `play` take their turns together, as an engine without a queue needs.
+    """The rollout worker. It renders and tokenises turns, and carries them between the replicas and the sandboxes.
 
-        `forking` holds the methods that ask for branches, or examine a group.
+    It keeps no episode after `play` returns, and any number of `play` calls may run at once.
+    """
+
+    async def start(self, model: ModelOptions, lockstep: bool, forking: Mapping[str, Plugin] | None = None) -> None:
+        """Loads the tokenizer and the credit methods in `forking`, which ask for branches or examine a group.
+
+        With `lockstep`, the episodes of one `play` take their turns together, so that the embedded engine gets the same
+        batches in every run. Otherwise each episode goes at its own pace.
         """
         if self._work is not None:  # It was out of reach, and not dead.
             return
-        self.chat, self.rerender, self.lockstep = Chat.load(model), model.history == "rerender", lockstep
+        self.chat = Chat.load(model)
+        self.rerender = model.history == "rerender"
+        self._lockstep = lockstep
         self.methods = CreditPipeline.build(forking or {})
-        self._registry, self._thread = ActorRegistry(), ThreadPoolExecutor(1)
+        self._registry = ActorRegistry()
+        self._thread = ThreadPoolExecutor(1)
         self.playing: Counter[str] = Counter()
         """This worker's unfinished episodes on each replica."""
         self.begin()
 
     async def use(self, listing: Endpoints) -> None:
+        """Takes the driver's latest list of the replicas, sandboxes and scorers that serve."""
         self.check()
         self._registry.update(listing)
 
     async def play(self, requests: Sequence[GroupRequest], params: RolloutParams, name: str) -> tuple[Any, ...]:
-        """A list with each group's tally, then each packed group as a result of its own.
+        """Plays the groups, and returns a list of their `RolloutStats` followed by each packed group.
 
-        `name` ends the names of the episodes, and sets them apart from those of another attempt at the same orders.
+        Each group is a result of its own, so that Ray can pass it to the learner without the driver reading it. `name`
+        ends the episodes' names. It sets them apart from those of another attempt at the same requests, and is what
+        `Sandbox.abandon` takes.
         """
         self.check()
-        serving, sandboxes = await self._registry.serving("replicas"), await self._registry.serving("sandboxes")
-        attempt = Attempt(
-            name, self._registry, sandboxes.values(), sum(request.size for request in requests), self.lockstep
-        )
-        replicas = {own: attempt.sampler("replicas", own) for own in serving}
+        replicas = list(await self._registry.serving("replicas"))
+        sandboxes = await self._registry.serving("sandboxes")
+        attempt = Attempt(name, self._registry, sandboxes.values(), lockstep=self._lockstep)
+        rollouts: dict[int, GroupRollout] = {}
 
-        async def play_group(request: GroupRequest) -> GroupRollout:
-            replica = self._choose_replica(request, list(replicas))
+        async def play_group(index: int, caller: Caller) -> None:
+            replica = self._choose_replica(requests[index], replicas)
             with users_errors():
-                await (play := GroupRollout(self, attempt, request, params, replica, replicas[replica])).play()
-            return play
+                rollouts[index] = GroupRollout(self, attempt, requests[index], params, replica)
+                await rollouts[index].play(caller)
 
-        group_stats, *packed = await self.run_in_thread(self._pack, await asyncio.gather(*map(play_group, requests)))
+        root: Caller = LockstepCaller() if self._lockstep else DirectCaller()
+        # This is the groups' order in a lockstep batch, which must not depend on the order of the requests.
+        by_id = sorted(range(len(requests)), key=lambda index: requests[index].id)
+        await root.gather([partial(play_group, index) for index in by_id])
+        group_stats, *packed = await self.run_in_thread(self._pack, [rollouts[index] for index in sorted(rollouts)])
         group_stats[0].seconds = attempt.seconds
         return group_stats, *packed
 
     async def close(self) -> None:
-        pass
+        """Does nothing, since a worker holds nothing that outlives its process."""
 
     async def run_in_thread(self, function: Callable[..., T], *arguments: object, short: bool = False) -> T:
-        """Work that grows with an episode's length leaves the event loop, once that is worth a change of thread."""
+        """Runs a function off the event loop, unless its work is too `short` to be worth a change of thread."""
         if short:
             return function(*arguments)
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     def _choose_replica(self, request: GroupRequest, names: list[str]) -> str:
-        """A group stays with one replica, whose prefix cache then holds its prompt and its earlier turns.
+        """Returns the replica for all of a group's turns, so that one prefix cache holds its prompt and earlier turns.
 
-        It takes the least busy one, except in lockstep, where nothing may depend on timing.
+        It is the least busy one, except in lockstep, where nothing may depend on timing.
         """
         in_turn = [names[(request.id + step) % len(names)] for step in range(len(names))]
-        return in_turn[0] if self.lockstep else min(in_turn, key=self.playing.__getitem__)
+        return in_turn[0] if self._lockstep else min(in_turn, key=self.playing.__getitem__)
 
     def _pack(self, played: Sequence[GroupRollout]) -> tuple[Any, ...]:
-        packed = [own.group.pack() for own in played]
-        group_stats = [RolloutStats.of(own.group) for own in played]
-        for stats, payload, own in zip(group_stats, packed, played, strict=True):
-            stats.counts.update(bytes=len(payload), asked_branches=own.asked)
-            stats.reports = own.reports
+        packed = [rollout.group.pack() for rollout in played]
+        group_stats = [RolloutStats.of(rollout.group) for rollout in played]
+        for stats, payload, rollout in zip(group_stats, packed, played, strict=True):
+            stats.counts.update(bytes=len(payload), asked_branches=rollout.requested_branches)
+            stats.reports = rollout.reports
         return (group_stats, *packed)

@@ -7,10 +7,13 @@ up no other.
 import asyncio
 import itertools
 import uuid
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from counterturn.actors.rpc.actor import ActorDied, remote_result
 from counterturn.actors.rpc.server import CANCEL, RpcCall, Throttle
+
+Actor = TypeVar("Actor")
 
 
 class BatchedRpcClient:
@@ -53,3 +56,21 @@ class BatchedRpcClient:
                 (result.set_exception if isinstance(value, Exception) else result.set_result)(value)
         if self._awaited and not self._exchanges:
             self._pace.soon()
+
+
+class _Stub:
+    """Turns each attribute into a function that calls the actor's method of that name."""
+
+    def __init__(self, client: BatchedRpcClient) -> None:
+        self._client = client
+
+    def __getattr__(self, method: str) -> Any:
+        return partial(self._client.call, method)
+
+
+def stub(client: BatchedRpcClient, kind: type[Actor]) -> Actor:
+    """Returns a stand-in for a remote actor of class `kind`, so that mypy checks calls against the class's own methods.
+
+    It serves the methods that are `async` and take one argument, as in `await stub(client, Sandbox).run(calls)`.
+    """
+    return cast(Actor, _Stub(client))

@@ -1,13 +1,16 @@
 """An actor's view of those that serve in the other pools."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from counterturn.actors.rpc.actor import ActorDied
-from counterturn.actors.rpc.client import BatchedRpcClient
+from counterturn.actors.rpc.client import Actor, BatchedRpcClient, stub
 from counterturn.envs.core.seeds import derive_seed
+
+T = TypeVar("T")
 
 FATAL_LOSSES = 3
 """A request under which so many actors have died is taken for the cause."""
@@ -48,15 +51,20 @@ class ActorRegistry:
             await self._news.wait()
         return self._pools[pool]
 
-    async def call(self, pool: str, method: str, argument: Any, key: str, name: str = "") -> Any:
-        """For a call that any actor can take. Where the named one has gone, calls with one `key` go to the same."""
+    async def call(
+        self, pool: str, kind: type[Actor], send: Callable[[Actor], Awaitable[T]], *, key: str, name: str = ""
+    ) -> T:
+        """Runs `send` on a stub of one actor of the pool, whose class is `kind`, and on another if that one dies.
+
+        It takes the actor `name` while that one serves. Otherwise calls with the same `key` go to the same actor.
+        """
         lost: set[str] = set()
         while True:
             clients, news = await self.serving(pool), self._news
             if name not in clients:
                 name = list(clients)[derive_seed(key) % len(clients)]
             try:
-                return await clients[name].call(method, argument)
+                return await send(stub(clients[name], kind))
             except ActorDied:
                 lost.add(name)
                 if len(lost) == FATAL_LOSSES:

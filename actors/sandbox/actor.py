@@ -5,12 +5,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 import psutil
 
+from counterturn.actors.llm.client import LLMClient
 from counterturn.actors.llm.protocol import ChatRequest, Completion
 from counterturn.actors.llm.rate_limits import extending
 from counterturn.actors.rpc.actor import ActorDied, PoolActor
@@ -86,13 +86,10 @@ class Sandbox(PoolActor):
             with suppress(psutil.Error):
                 process.kill()
 
-    async def _ask(self, question: ChatRequest) -> Completion:
-        call = partial(self._registry.call, self._options.pools[question.role], key=question.episode)
-        deadline = self._deadlines.get(question.episode)
-        completion: Completion = await extending(
-            deadline, call("complete", question), partial(call, "rate_limited", None)
-        )
-        return completion
+    async def _ask(self, request: ChatRequest) -> Completion:
+        """Calls a helper LLM. Time that it spends waiting out a rate limit does not count against the deadline."""
+        llm = LLMClient(self._registry, self._options.pools[request.role], request.episode)
+        return await extending(self._deadlines.get(request.episode), llm.complete(request), llm.rate_limited)
 
     def _discard(self, episode: str) -> None:
         """An instance that was cut off may be in any state, and is not used again."""
