@@ -216,3 +216,12 @@ def test_a_run_that_a_release_stored_opens_whole_and_resumes(tmp_path, name):
     assert (metrics(out)[:3], groups(out)[:4]) == (lines, episodes)
     assert_each_group_was_trained_once(out, 3, 2)
     assert json.loads((out / "run.json").read_text())["format"] == 1
+
+
+def test_a_stored_run_trains_the_group_that_was_pending_when_it_stopped(tmp_path):
+    out = shutil.copytree(STORED, tmp_path / "stored") / "overtaken"
+    before = groups(out)
+    assert [group.id for group in before] == [0, 2, 3, 4]
+    assert "Resuming after step 2" in here("train", out / "recipe.toml", "--out", out, "--debug").err
+    assert groups(out)[:4] == before
+    assert_each_group_was_trained_once(out, 4, 2)
