@@ -51,9 +51,11 @@ print("{ a last word", 7, sep="\\n", file=sys.stderr)
 CALLER = """
 import json, signal, sys
 from pathlib import Path
+from counterturn.cluster.console import log_to_console
 from counterturn.cluster.jobs import submit
 from counterturn.envs.core.errors import InputError, RunError
 signal.signal(signal.SIGINT, signal.default_int_handler)
+log_to_console()
 url, *given = sys.argv[1:]
 try:
     exec(sys.stdin.read())
