@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from counterturn.actors.rpc.process import collect_rarely
+from counterturn.cluster.console import log_to_console
 
 # Tests run side by side, so each process computes on one thread, in Ray as outside it: sums then round alike.
 # Ray's actors would otherwise yield to every other process, and starve.
@@ -19,6 +20,7 @@ os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1"
 # A shell's background job ignores Ctrl-C, and so would every run that the tests start and interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 collect_rarely()
+log_to_console()
 gc.set_threshold(20_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)

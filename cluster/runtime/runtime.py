@@ -1,6 +1,7 @@
 """Chooses where actors run, and bounds every wait for them by a deadline."""
 
 import asyncio
+import inspect
 import tempfile
 from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -69,12 +70,18 @@ class Runtime:
 
     async def wait(self, what: str, calls: Iterable[Awaitable[T]]) -> list[T]:
         """Returns the calls' results, or raises `DeadlineExceeded` with a message that begins with `what`."""
+        calls = list(calls)
         try:
             async with asyncio.timeout(self.deadline) as deadline:
                 return await asyncio.gather(*map(remote_result, calls))
         except TimeoutError:
             if deadline.expired():
                 raise DeadlineExceeded(f"{what} took more than deadline={self.deadline} seconds.") from None
+            raise
+        except asyncio.CancelledError:
+            for call in calls:
+                if inspect.iscoroutine(call) and inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
+                    call.close()  # Python would warn that it was never awaited.
             raise
 
     async def wait_collective(self, what: str, calls: Iterable[Awaitable[Any]], *, past_deaths: bool) -> list[Any]:
