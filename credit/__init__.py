@@ -1,4 +1,4 @@
-"""From a group of episodes to an advantage for each turn."""
+"""Turns a group of episodes into an advantage for each turn. To write a credit method, start at `Method`."""
 
 from counterturn.credit.constraints import Constraints
 from counterturn.credit.core.branch import Branch

@@ -1,4 +1,10 @@
-"""The one rule by which methods combine."""
+"""Combines the methods that a recipe names into one advantage for each turn.
+
+    rewards [episodes] = the episodes' rewards, passed through each method's `reshape`
+    advantage [turns]  = the base method's `credit` + the sum of the other methods' `credit`
+
+The base method is the one that sets `gives_base`, or GRPO if none does. See `Method` for how to write a method.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,59 +39,72 @@ METHODS = {
     "rloo": "counterturn.credit.methods.rloo:RLOO",
     "self_guide": "counterturn.credit.methods.self_guide:SelfGuide",
 }
+"""The built-in methods, by their names in `credit.method`."""
 
-Questions = dict[str, list[Probe]]
+ProbesByMethod = dict[str, list[Probe]]
 """Each method's probes of one group, by the method's name."""
 
 
 def is_scored(episode: Episode) -> bool:
+    """Returns whether an episode gets credit: it has not failed, and has at least one turn."""
     return episode.end != "failed" and bool(episode.turns)
 
 
 def without_failures(group: Group) -> Group:
-    """The group as methods see it."""
+    """Returns the group as methods see it, with only the episodes that get credit."""
     return replace(group, episodes=[episode for episode in group.episodes if is_scored(episode)])
 
 
 class CreditPipeline:
-    """Rewards are reshaped first. One method gives the base advantage, GRPO by default, and the others add to it."""
+    """Owns one process's instances of a run's credit methods, calls their hooks and checks what they return.
+
+    Exactly one of `methods` gives the base advantage, and at most one asks for guidance. Every group that it is given
+    must have passed through `without_failures`.
+
+    In each step the learner calls `begin`, then `probes` and `measure`, then `on_batch`, then `credit` for each group,
+    then `advance`. A rollout worker calls `branches`, and the scorer actor calls `lessons`.
+    """
 
     def __init__(self, methods: Mapping[str, Method]) -> None:
         bases = [name for name, method in methods.items() if method.gives_base]
         require(len(bases) <= 1, f"credit.method: {' and '.join(bases)} each give the base advantage. Choose one.")
         self.methods = dict(methods) if bases else {"grpo": GRPO(), **methods}
         self.statistics: dict[str, Counter[str]] = {name: Counter() for name in self.methods}
-        """What this process has gathered in this step."""
-        ways = {name: way for name, method in methods.items() if (way := method.way_of_acting())}
-        require(len(ways) <= 1, f"credit.method: {' and '.join(ways)} each name a way of acting. Choose one.")
+        """Each method's `Credit.statistics`, summed over the groups that this process has credited in this step."""
+        guiding = {name: guidance for name, method in methods.items() if (guidance := method.way_of_acting())}
+        require(len(guiding) <= 1, f"credit.method: {' and '.join(guiding)} each name a way of acting. Choose one.")
         for name, method in methods.items():
             check_method(name, method)
-        self.guidance: Guidance | None = next(iter(ways.values()), None)
+        self.guidance: Guidance | None = next(iter(guiding.values()), None)
         self.heads: dict[str, Head] = {
             name: head for name, method in methods.items() if (head := method.auxiliary_head())
         }
         self.scorers: dict[str, Scorer] = {
-            f"{name}.{own}": scorer
+            f"{name}.{scorer_name}": scorer
             for name, method in methods.items()
-            for own, scorer in method.scorer_models().items()
+            for scorer_name, scorer in method.scorer_models().items()
         }
         self.examining = [name for name, method in methods.items() if type(method).examine is not Method.examine]
+        """The names of the methods that override `examine`."""
 
     @classmethod
     @users_errors()
     def build(cls, plugins: Mapping[str, Plugin]) -> "CreditPipeline":
+        """Builds the pipeline from a recipe's plug-ins, importing users' files where needed."""
         return cls({name: plugin.build(METHODS, Method) for name, plugin in plugins.items()})
 
     def requiring(self, requirement: Requirement) -> list[str]:
+        """Returns the names of the methods that have this requirement."""
         return [name for name, method in self.methods.items() if requirement in method.requires()]
 
     def begin(self, step: int, steps: int) -> None:
+        """Starts a step: clears `statistics`, and calls each method's `on_step`."""
         for name, method in self.methods.items():
             self.statistics[name].clear()
             method.on_step(step, steps)
 
     def measure(self, groups: Iterable[Group]) -> dict[str, Counter[str]]:
-        """This rank's share of what `on_batch` takes."""
+        """Returns each method's `batch_statistics`, summed over this rank's groups."""
         sums: dict[str, Counter[str]] = {name: Counter() for name in self.methods}
         for group in groups:
             for name, method in self.methods.items():
@@ -93,39 +112,51 @@ class CreditPipeline:
         return sums
 
     def on_batch(self, ranks: Sequence[Mapping[str, Counter[str]]]) -> None:
+        """Calls each method's `on_batch` with the total of what `measure` returned on every rank."""
         for name, method in self.methods.items():
             method.on_batch(_total(name, ranks))
 
     def branches(self, group: Group) -> list[tuple[str, Branch]]:
-        asked = [(name, own) for name in self.requiring("fork") for own in self.methods[name].branches(group)]
+        """Returns the checked branches that the methods ask for, each with its method's name."""
+        asked = [(name, branch) for name in self.requiring("fork") for branch in self.methods[name].branches(group)]
         return self.checked(asked, group)
 
     def checked(self, asked: Sequence[tuple[str, Branch]], group: Group) -> list[tuple[str, Branch]]:
-        return [(name, checked_branch(name, self.methods[name], own, group)) for name, own in asked]
+        """Returns the branches with plain integers, or raises `RunError` for one that cannot be rolled out."""
+        return [(name, checked_branch(name, self.methods[name], branch, group)) for name, branch in asked]
 
     def lessons(self, group: Group) -> dict[str, Sequence[ScorerLesson]]:
-        taught = {
-            f"{name}.{own}": all_of
+        """Returns the group's training examples for each learned scorer, under the name `<method>.<scorer>`."""
+        by_scorer = {
+            f"{name}.{scorer_name}": examples
             for name, method in self.methods.items()
-            for own, all_of in method.scorer_lessons(group).items()
+            for scorer_name, examples in method.scorer_lessons(group).items()
         }
-        for name, lessons in taught.items():
-            if not (name in self.scorers and self.scorers[name].lr and all(0 <= own <= 1 for _, own in lessons)):
+        for name, examples in by_scorer.items():
+            if not (name in self.scorers and self.scorers[name].lr and all(0 <= target <= 1 for _, target in examples)):
                 raise RunError(f"Lessons for {name} need a scorer of that name with an lr, and answers from 0 to 1.")
-        return taught
+        return by_scorer
 
-    def probes(self, group: Group) -> Questions:
+    def probes(self, group: Group) -> ProbesByMethod:
+        """Returns each method's probes of the group. The caller scores them and passes both to `credit`."""
         return {name: method.probes(group) for name, method in self.methods.items()}
 
     def credit(
         self,
         group: Group,
-        questions: Questions,
+        questions: ProbesByMethod,
         actions: Sequence[Floats],
         answers: Sequence[Floats],
         head_kls: Mapping[str, Floats] | None = None,
     ) -> Credit:
-        """`answers` follow the probes of `questions` in order."""
+        """Reshapes the rewards, calls each method's `credit`, and returns the summed advantage [turns].
+
+        `questions` is what `probes` returned, and `answers` has the log-probabilities [tokens] of each of those probes
+        in order. `actions` has the log-probabilities [tokens] of each turn's action, and may be empty if there is no
+        probe. `head_kls` has an array [turns] for each method with a head.
+
+        A part or detail whose name is already taken gets its method's name as a prefix.
+        """
         rewards = np.array([episode.reward for episode in group.episodes], dtype=np.float64)
         # Guidance goes last, since Self-Guide bounds its labels by the rewards that it is given.
         for method in sorted(self.methods.values(), key=lambda method: method.way_of_acting() is not None):
@@ -137,12 +168,12 @@ class CreditPipeline:
         parts: dict[str, Floats] = {}
         details: dict[str, Sequence[Any]] = {}
         for name, method in self.methods.items():
-            own = [(probe, next(remaining)) for probe in questions[name]]
+            answered = [(probe, next(remaining)) for probe in questions[name]]
             scored = Scored(
                 group=group,
                 rewards=rewards,
-                actions=actions if own else (),
-                answers=own,
+                actions=actions if answered else (),
+                answers=answered,
                 branches=played_branches(group, name),
                 head_kl=(head_kls or {}).get(name),
             )
@@ -161,7 +192,7 @@ class CreditPipeline:
         return Credit(advantage, parts, details=details)
 
     def advance(self, step: int, ranks: Sequence[Mapping[str, Counter[str]]]) -> None:
-        """Moves each method's state on, from the `statistics` of every rank."""
+        """Ends a step: calls each method's `advance` with the total of every rank's `statistics`."""
         for name, method in self.methods.items():
             method.advance(step, _total(name, ranks))
         self.statistics = {name: Counter() for name in self.methods}
@@ -175,11 +206,14 @@ def _total(method: str, ranks: Sequence[Mapping[str, Counter[str]]]) -> Counter[
 
 
 def by_episode(group: Group, credit: Credit) -> list[list[dict[str, Any]]]:
-    """`advantage`, `parts` and any `details` of each turn of each episode. Failed episodes get an empty list."""
+    """Splits a group's credit into a list for each episode, with each turn's `advantage`, `parts` and any `details`.
+
+    `group` may hold failed episodes, which get an empty list.
+    """
 
     def of_turn(index: int) -> dict[str, Any]:
         parts = {name: float(part[index]) for name, part in credit.parts.items() if not np.isnan(part[index])}
-        details = {name: own[index] for name, own in credit.details.items() if own[index] is not None}
+        details = {name: values[index] for name, values in credit.details.items() if values[index] is not None}
         return {"advantage": float(credit.advantage[index]), "parts": parts} | ({"details": details} if details else {})
 
     turns = map(of_turn, range(len(credit.advantage)))

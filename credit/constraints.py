@@ -1,4 +1,4 @@
-"""Limits on an episode's mean costs, kept by an augmented Lagrangian as in CVT-RL (arXiv 2606.05263v1)."""
+"""Limits the mean costs of episodes with an augmented Lagrangian, as in CVT-RL (arXiv 2606.05263v1)."""
 
 import difflib
 from collections.abc import Mapping
@@ -19,16 +19,18 @@ from counterturn.envs.core.errors import InputError, RunError, require, suggest
 
 @dataclass(kw_only=True)
 class CostLimits:
+    """Holds the options of the cost limits, which `constraints` and `cvt` share."""
+
     rate: float = 0.1
-    """How far a multiplier moves for each unit of mean cost over its limit. At 0, costs are still measured."""
+    """A multiplier moves this far for each unit of mean cost over its limit. At 0, costs are still measured."""
     cap: float = 10.0
-    """The largest multiplier."""
+    """No Lagrange multiplier grows beyond this."""
     initial: float = 0.0
-    """Each multiplier before the first step, and wherever `counterturn credit` computes credit anew."""
+    """Each multiplier starts at this value, and has it wherever `counterturn credit` recomputes credit."""
     limits: dict[str, float] = field(default_factory=dict)
-    """By a cost's name: changes a built-in cost's limit, or adds a cost of your own."""
+    """Maps a cost's name to its limit. An entry changes a built-in cost's limit, or adds a cost of your own."""
     skip: list[str] = field(default_factory=list)
-    """Costs that are left out."""
+    """These costs are left out."""
 
     def __post_init__(self) -> None:
         require(self.rate >= 0, "constraints.rate must not be negative.")
@@ -46,7 +48,13 @@ class CostLimits:
 
 @dataclass(kw_only=True)
 class Constraints(CostLimits, Method):
-    """Each step, λ ← clip(λ + rate × (the batch's mean cost − limit), 0, cap), and the new λ prices that cost."""
+    """Subtracts each episode's costs from its advantage, weighted by one Lagrange multiplier λ for each cost.
+
+    In each step, before any credit:
+
+        λ ← clip(λ + rate × (the batch's mean cost − limit), 0, cap)
+        A = −Σ over costs of λ × (the episode's cost − the group's mean cost)
+    """
 
     verifier: Verifier = field(default_factory=Verifier)
     detector: Detector = field(default_factory=Detector)
@@ -59,10 +67,10 @@ class Constraints(CostLimits, Method):
         self.multipliers = dict(self._before)
 
     def costs(self, group: Group) -> dict[str, ArrayLike]:
-        """Each episode's cost by name. A subclass adds its own, each of which needs a key in `limits`."""
+        """Returns each cost [episodes] by name. A subclass may add costs, each of which needs a key in `limits`."""
         built_in = built_in_costs(group, self.verifier, self.detector)
-        own = {name: [reported(episode, name) for episode in group.episodes] for name in self._limits}
-        return {**own, **{name: [costs[name] for costs in built_in] for name in LIMITS}}
+        charged = {name: [reported(episode, name) for episode in group.episodes] for name in self._limits}
+        return {**charged, **{name: [costs[name] for costs in built_in] for name in LIMITS}}
 
     def batch_statistics(self, group: Group) -> Mapping[str, float]:
         sums = {f"cost_{name}": float(costs.sum()) for name, costs in self._checked_costs(group).items()}

@@ -1,4 +1,4 @@
-"""The environment protocol, the episode record and the built-in environments."""
+"""Holds the environment protocol, the episode record and the built-in environments. Start at `Environment`."""
 
 from counterturn.envs.core.episode import Episode, Group, Turn
 from counterturn.envs.core.errors import InputError, RunError

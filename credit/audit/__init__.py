@@ -1,1 +1,1 @@
-"""How well a method's advantages agree with what forks say that each turn was worth."""
+"""Measures how well a method's advantages agree with each turn's worth, as estimated by forked rollouts."""

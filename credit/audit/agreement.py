@@ -1,4 +1,4 @@
-"""Rank correlations between advantages and worth, and how high the forks' noise lets them be."""
+"""Computes rank correlations between advantages and worth, and the ceiling that the forks' noise puts on them."""
 
 import math
 from typing import Any
@@ -12,15 +12,16 @@ from counterturn.credit.core.standardize import Floats
 
 MEASURES = ("correlation", "tied", "beyond_outcome")
 Estimate = tuple[float | None, list[float] | None]
+"""A value and its 95% interval. Either is None where the data do not give one."""
 
 
-def _in_steps(values: Floats, like: Floats) -> Floats:
-    """In billionths of the largest of `like`, or rounding errors would decide ranks and signs."""
+def _quantized(values: Floats, like: Floats) -> Floats:
+    """Rounds values to billionths of the largest of `like`, so that rounding errors decide no rank or sign."""
     return np.round(values / (np.abs(like).max() or 1) * 1e9)
 
 
 def _ranks(values: Floats) -> Floats:
-    """Equal values share the mean of their ranks."""
+    """Returns centred ranks. Equal values share the mean of their ranks."""
     _, number, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray((np.cumsum(counts) - counts / 2 - len(values) / 2)[number])
 
@@ -30,7 +31,10 @@ def _pearson(count: Floats, x: Floats, y: Floats, xx: Floats, yy: Floats, xy: Fl
 
 
 def rank_correlation(given: Floats, truth: Floats, groups: NDArray[np.int64]) -> Estimate:
-    """Spearman's, with its 95% interval. It is 0 for a constant `given`, and None for a constant `truth`."""
+    """Returns Spearman's correlation of two arrays [turns], with a 95% interval from resampling `groups` [turns].
+
+    It is 0 for a constant `given`, and None for a constant `truth`.
+    """
     if len(np.unique(truth)) < 2:
         return None, None
     x, y = _ranks(given), _ranks(truth)
@@ -42,13 +46,14 @@ def _correlation(measure: str, given: Floats, truth: Floats, turns: Turns) -> Es
     x, y = given, truth
     if measure == "beyond_outcome":  # An episode's worths add up to its outcome, so all else lies within the episode.
         x, y, chosen = centred(given, episode), centred(truth, episode), np.bincount(episode)[episode] > 1
-    return rank_correlation(_in_steps(x, given)[chosen], _in_steps(y, truth)[chosen], turns.group[chosen])
+    return rank_correlation(_quantized(x, given)[chosen], _quantized(y, truth)[chosen], turns.group[chosen])
 
 
 def ceilings(turns: Turns, *, noiseless: bool) -> dict[str, float | None]:
-    """The most that any method can score against these forks, or else what as many other forks score.
+    """Returns, for each measure, the most that any method can score against these forks.
 
-    Two sets of forks share only what is not noise. So their correlation is the latter, and its square root the former.
+    Without `noiseless`, it returns what a second set of as many forks scores. Two sets share only what is not noise, so
+    that score is their correlation, and the noiseless ceiling is its square root.
     """
 
     def ceiling(measure: str) -> float | None:
@@ -59,8 +64,13 @@ def ceilings(turns: Turns, *, noiseless: bool) -> dict[str, float | None]:
 
 
 def agreement(advantage: Floats, turns: Turns) -> dict[str, Any]:
+    """Returns each measure of how well `advantage` [turns] agrees with the turns' worth, and their intervals."""
     found = {measure: _correlation(measure, advantage, turns.worth, turns) for measure in MEASURES}
-    given, worth, has_bits = _in_steps(advantage, advantage), _in_steps(turns.worth, turns.worth), ~np.isnan(turns.bits)
+    given, worth, has_bits = (
+        _quantized(advantage, advantage),
+        _quantized(turns.worth, turns.worth),
+        ~np.isnan(turns.bits),
+    )
     if has_bits.any():
         found["bits"] = rank_correlation(given[has_bits], turns.bits[has_bits], turns.group[has_bits])
     right = ((1 + np.sign(given) * np.sign(worth)) / 2)[worth != 0]  # No advantage is as good as a coin.

@@ -1,4 +1,7 @@
-"""Intervals for statistics that follow from sums over turns. The turns of a group are not independent."""
+"""Bootstraps intervals for statistics that are functions of sums over turns.
+
+It resamples whole groups, since the turns of a group are not independent.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,11 +14,11 @@ from counterturn.credit.core.standardize import Floats
 
 DRAWS = 2000
 FEWEST_GROUPS = 8
-"""With fewer, a bootstrap's interval is far too narrow."""
+"""With fewer groups, a bootstrap's interval is far too narrow."""
 
 
 def group_sums(terms: Sequence[Floats], groups: NDArray[np.int64]) -> Floats:
-    """[1 + DRAWS, terms]: each term's sum over all the groups, and then over each resample of them."""
+    """Returns the sums [1 + DRAWS, terms] of each term [turns]: over all groups, then over each resample of them."""
     number = np.unique(groups, return_inverse=True)[1]
     sums = np.array([np.bincount(number, term) for term in terms]).T
     count = len(sums)
@@ -24,29 +27,32 @@ def group_sums(terms: Sequence[Floats], groups: NDArray[np.int64]) -> Floats:
 
 
 def interval(draws: Floats, groups: int, level: float) -> list[float] | None:
-    """By percentiles, which are moved outward as Student's t would for so few groups."""
+    """Returns the percentile interval of `draws`, widened as Student's t would for so few groups.
+
+    It is None with fewer than `FEWEST_GROUPS`.
+    """
     if groups < FEWEST_GROUPS:
         return None
     z = NormalDist().inv_cdf((1 + level) / 2)
     t = z + (z**3 + z) / (4 * (groups - 1))
     tail = NormalDist().cdf(-t * math.sqrt(groups / (groups - 1)))
-    return [float(own) for own in np.quantile(draws, [tail, 1 - tail])]
+    return [float(end) for end in np.quantile(draws, [tail, 1 - tail])]
 
 
 def estimate(
     statistic: Callable[..., Floats], terms: Sequence[Floats], groups: NDArray[np.int64]
 ) -> tuple[float, list[float] | None]:
-    """`statistic` takes the sum of each of the `terms`. Gives its value and its 95% interval."""
+    """Returns a statistic's value and 95% interval. `statistic` takes the sum of each of the `terms` [turns]."""
     values = statistic(*group_sums(terms, groups).T)
     return float(values[0]), interval(values[1:], len(np.unique(groups)), 0.95)
 
 
 def ratio(above: Floats, below: Floats) -> Floats:
-    """0 where there is nothing to divide by."""
+    """Returns above / below, and 0 where `below` is not positive."""
     return np.asarray(above / np.where(below > 0, below, np.inf))
 
 
 def centred(values: Floats, cells: NDArray[np.int64]) -> Floats:
-    """Each value less the mean of its cell."""
+    """Returns each value less the mean of the values that have the same number in `cells`. Both are [turns]."""
     number = np.unique(cells, return_inverse=True)[1]
     return np.asarray(values - (np.bincount(number, values) / np.bincount(number))[number], dtype=np.float64)

@@ -1,4 +1,4 @@
-"""What a method pays for, beyond what the forks and the episode's reward account for."""
+"""Finds what a method rewards beyond what the forks and the episode's reward account for, such as padding."""
 
 from typing import Any
 
@@ -11,14 +11,14 @@ from counterturn.credit.core.standardize import Floats, is_tied
 
 LEVEL = 0.99
 LEAST_PAY = 0.05
-"""In standard deviations of the method's advantages. A flag needs the whole interval beyond it."""
+"""A flag needs an effect's whole interval beyond this many standard deviations of the method's advantages."""
 FAULTS = [
     ("ending_early", "ending", 1),
     ("padding", "length", 1),
     ("padding", "ending", -1),
     ("repeating", "repeat", 1),
 ]
-"""Each flag, with a trait and the sign of the pay for it. To be paid for not ending is to pad with turns."""
+"""Each flag, with its trait and the sign of the effect that raises it. A reward for not ending pads with turns."""
 
 
 def _spread(values: Floats) -> float:
@@ -26,10 +26,11 @@ def _spread(values: Floats) -> float:
 
 
 def _coefficients(paid: Floats, first: Floats, second: Floats, turns: Turns) -> Floats:
-    """[1 + draws, causes] of a regression on causes that were measured twice, each [causes, turns].
+    """Regresses `paid` [turns] on causes that were measured twice, and returns the coefficients [1 + draws, causes].
 
-    Its products pair one measurement with the other, so that their noise cancels. Otherwise noisy forks would account
-    for too little, and a method that pays the true worth would seem to pay for whatever goes with that.
+    `first` and `second` are [causes, turns]. The products pair one measurement with the other, so that their noise
+    cancels. Otherwise noisy forks would account for too little, and a method that pays the true worth would seem to pay
+    for whatever goes with that.
     """
     size, mean = len(first), (first + second) / 2
     products = [x * y for x in first for y in second]
@@ -41,11 +42,14 @@ def _coefficients(paid: Floats, first: Floats, second: Floats, turns: Turns) -> 
 
 
 def incentives(advantage: Floats, turns: Turns) -> dict[str, Any]:
-    """Compares the turns that have the same group and index. A trait that others determine has no pay of its own."""
+    """Returns the effect on `advantage` [turns] of ending, length and repeating, and the flags that those raise.
+
+    It compares turns that have the same group and index. A trait that the other causes determine gets None.
+    """
     cells = turns.group * (turns.index.max() + 1) + turns.index
 
     def contrasts(*columns: NDArray[Any], unit: float = 1.0) -> Floats:
-        return np.array([centred(own / unit, cells) for own in columns])
+        return np.array([centred(column / unit, cells) for column in columns])
 
     # An answer is often shorter than a question, so lengths are compared among those that end and those that go on.
     length = centred(turns.tokens.astype(np.float64), 2 * cells + turns.ends)
@@ -60,8 +64,11 @@ def incentives(advantage: Floats, turns: Turns) -> dict[str, Any]:
     causes = (first + second).T / 2
     for index, name in enumerate(traits):
         if np.linalg.matrix_rank(causes, 1e-6) > np.linalg.matrix_rank(np.delete(causes, index, 1), 1e-6):
-            telling = len(np.unique(turns.group[np.abs(exact[index]) > 1e-6]))  # Groups whose turns differ in it.
-            pays[name] = {"effect": float(effects[0, index]), "interval": interval(effects[1:, index], telling, LEVEL)}
+            varying_groups = len(np.unique(turns.group[np.abs(exact[index]) > 1e-6]))
+            pays[name] = {
+                "effect": float(effects[0, index]),
+                "interval": interval(effects[1:, index], varying_groups, LEVEL),
+            }
     flags = (
         flag
         for flag, trait, sign in FAULTS

@@ -1,4 +1,7 @@
-"""Each turn's worth by forks, and what else the audit knows of it."""
+"""Estimates each turn's worth from forked rollouts, and collects the other facts that the audit needs about it.
+
+A turn's worth is the mean reward of forks from after it, less that of forks from before it.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
@@ -17,17 +20,20 @@ from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.core.speech import spoken
 
 YARDSTICK = "of the audit"
-"""Its name among the methods. No class can have it, and it reads well after "The method" in a message."""
+"""The name of `Yardstick` among the methods. No class can have it, and in a message it follows "The method"."""
 SETS = FIRST, SECOND, CONTROL = "first", "second", "control"
 """Three independent sets of forks. The first gives the worth, the second its noise, and the third is scored."""
 
 
 @dataclass(kw_only=True)
 class Yardstick(Method):
-    """Plays the forks. It does so as an examination, since a budget would leave some turns without any."""
+    """Rolls out the audit's forks from every turn.
+
+    It uses `examine`, since the token budget of `branches` would leave some turns without any.
+    """
 
     forks: int
-    """From each turn, in each set."""
+    """The number of forks from each turn, in each set."""
 
     def requires(self) -> Collection[Requirement]:
         return ["fork"]
@@ -42,48 +48,53 @@ class Yardstick(Method):
             return [Branch(episode=e, turn=t, label=label, seed=derive_seed(label, e, n)) for n in range(count)]
 
         places = [(e, t) for e, episode in enumerate(group.episodes) for t in range(len(episode.turns))]
-        await examiner.play([own for place in places for label in SETS for own in branches(label, *place)])
+        await examiner.play([branch for place in places for label in SETS for branch in branches(label, *place)])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Turns:
-    """Arrays over the turns of some groups, in the order in which methods give credit."""
+    """Holds the audit's facts about the turns of some groups. Each array is [turns], in the order of `Scored.turns`."""
 
     group: NDArray[np.int64]
-    """Counted from 0."""
+    """The number of the turn's group, counted from 0."""
     index: NDArray[np.int64]
-    """In its episode."""
+    """The turn's index in its episode."""
     worth: Floats
     second_worth: Floats
     control: Floats
-    """The worth by each set of forks."""
+    """`worth`, `second_worth` and `control` are the turn's worth by each of the three sets of forks."""
     value: Floats
     second_value: Floats
-    """The mean reward of the first two sets' forks from before the turn."""
+    """`value` and `second_value` are the mean rewards of the first two sets' forks from before the turn."""
     reward: Floats
+    """The episode's reward less its group's mean."""
     standard_reward: Floats
-    """The episode's, less its group's mean, and that over the group's spread."""
+    """The episode's reward, standardised within its group."""
     tied: NDArray[np.bool_]
+    """Whether the group's rewards have zero variance."""
     bits: Floats
-    """NaN where the environment reports none."""
+    """The information that the turn gained, from `info["bits"]`. NaN where the environment reports none."""
     ends: NDArray[np.bool_]
+    """Whether the turn is the last of a finished episode."""
     repeats: NDArray[np.bool_]
+    """Whether the same action was taken earlier in the episode."""
     tokens: NDArray[np.int64]
+    """The length of the action."""
 
     @classmethod
     def of(cls, group: Group, number: int) -> "Turns":
-        """For a group without failed episodes, which holds the yardstick's forks."""
+        """Builds the arrays for one group, which must hold the forks of `Yardstick` and no failed episodes."""
         episodes, rewards = group.episodes, np.array([episode.reward for episode in group.episodes], dtype=np.float64)
         played, scored = played_branches(group, YARDSTICK), Scored(group=group, rewards=rewards)
 
         def by(label: str) -> Credit:
-            branches = [own for own in played if own[0].label == label]
+            branches = [(branch, rollout) for branch, rollout in played if branch.label == label]
             return Fork().credit(Scored(group=group, rewards=rewards, branches=branches))
 
         first, second, count = by(FIRST), by(SECOND), len(scored.turns)
         return cls(
             group=np.full(count, number),
-            index=np.concatenate([np.arange(len(own.turns)) for own in episodes]),
+            index=np.concatenate([np.arange(len(episode.turns)) for episode in episodes]),
             worth=first.advantage,
             second_worth=second.advantage,
             control=by(CONTROL).advantage,
@@ -93,17 +104,27 @@ class Turns:
             standard_reward=scored.on_turns(standardize(rewards)),
             tied=np.full(count, is_tied(rewards)),
             bits=np.array([_bits(turn) for turn in scored.turns]),
-            ends=np.array([turn is own.turns[-1] and own.end == "finished" for own in episodes for turn in own.turns]),
-            repeats=np.array([again for own in episodes for again in _repeats(own)]),
+            ends=np.array(
+                [
+                    turn is episode.turns[-1] and episode.end == "finished"
+                    for episode in episodes
+                    for turn in episode.turns
+                ]
+            ),
+            repeats=np.array([again for episode in episodes for again in _repeats(episode)]),
             tokens=np.array([len(turn.action) for turn in scored.turns]),
         )
 
     @classmethod
     def joined(cls, parts: Sequence["Turns"]) -> "Turns":
-        return cls(**{own.name: np.concatenate([getattr(part, own.name) for part in parts]) for own in fields(cls)})
+        """Concatenates the arrays of several groups."""
+        return cls(
+            **{field.name: np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)}
+        )
 
     @property
     def episode(self) -> NDArray[np.int64]:
+        """Returns the number of each turn's episode, counted from 0 over all groups."""
         return np.asarray(np.cumsum(self.index == 0) - 1)
 
 
@@ -113,10 +134,10 @@ def _bits(turn: Turn) -> float:
 
 
 def _repeats(episode: Episode) -> list[bool]:
-    """Whether each action was taken earlier in the episode, apart from reasoning, letter case and spacing."""
+    """Returns whether each action was taken earlier in the episode, ignoring reasoning, letter case and spacing."""
     first: dict[str, int] = {}
-    actions = (
-        f"{spoken(turn.message.get('content'))} {[own.get('function') for own in turn.message.get('tool_calls') or ()]}"
-        for turn in episode.turns
-    )
-    return [first.setdefault("".join(own.casefold().split()), index) < index for index, own in enumerate(actions)]
+    actions = []
+    for turn in episode.turns:
+        functions = [call.get("function") for call in turn.message.get("tool_calls") or ()]
+        actions.append(f"{spoken(turn.message.get('content'))} {functions}")
+    return [first.setdefault("".join(text.casefold().split()), index) < index for index, text in enumerate(actions)]

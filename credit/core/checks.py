@@ -1,4 +1,4 @@
-"""Refuses what a method declares or asks for, where it cannot be given."""
+"""Checks a method's declarations and the branches that it asks for."""
 
 from dataclasses import replace
 from typing import get_args
@@ -10,29 +10,34 @@ from counterturn.envs.core.errors import RunError, require
 
 
 def check_method(name: str, method: Method) -> None:
+    """Raises `InputError` if a method's requirements or scorers are invalid."""
     required, known = set(method.requires()), get_args(Requirement)
     require(required <= set(known), f"The method {name} requires {sorted(required)}. Choose from: {', '.join(known)}.")
     require(
         "fork" in required or not ("frozen" in required or type(method).branches is not Method.branches),
         f'The method {name} is written for branches, so its requires() must name "fork".',
     )
-    for own, scorer in method.scorer_models().items():
-        require(own.isidentifier(), f"The method {name} names a scorer {own!r}. Use letters, digits and _.")
+    for key, scorer in method.scorer_models().items():
+        require(key.isidentifier(), f"The method {name} names a scorer {key!r}. Use letters, digits and _.")
         require(
             scorer.model and scorer.lr >= 0 and scorer.max_tokens >= 8 and scorer.max_lessons >= 1,
-            f"The scorer {name}.{own} needs a model, an lr of 0 or more, max_tokens from 8 and max_lessons from 1.",
+            f"The scorer {name}.{key} needs a model, an lr of 0 or more, max_tokens from 8 and max_lessons from 1.",
         )
 
 
 def checked_branch(name: str, method: Method, branch: Branch, group: Group) -> Branch:
-    """Without numpy's integers, which the record cannot hold."""
-    if fault := _fault_of(branch, group, "frozen" in method.requires()):
-        raise RunError(f"The method {name} asked for {branch}, {fault}.")
+    """Returns the branch with plain integers, or raises `RunError` if it cannot be rolled out.
+
+    The episode record cannot hold numpy's integers.
+    """
+    if problem := _problem_with(branch, group, "frozen" in method.requires()):
+        raise RunError(f"The method {name} asked for {branch}, {problem}.")
     seed = None if branch.seed is None else int(branch.seed)
     return replace(branch, episode=int(branch.episode), turn=int(branch.turn), seed=seed)
 
 
-def _fault_of(branch: Branch, group: Group, has_frozen: bool) -> str | None:
+def _problem_with(branch: Branch, group: Group, has_frozen: bool) -> str | None:
+    """Returns the end of an error message that says what is wrong with the branch, or None."""
     if branch.episode not in range(len(group.episodes)):
         return f"but the group has {len(group.episodes)} episodes"
     turns, action = group.episodes[int(branch.episode)].turns, branch.action

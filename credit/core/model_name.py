@@ -1,4 +1,4 @@
-"""The type of a method's key that names a model."""
+"""Defines the type of a method's key that names a model."""
 
 from typing import NewType
 

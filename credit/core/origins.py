@@ -1,4 +1,4 @@
-"""How a branch's request is kept in the episode that was played for it, and read back."""
+"""Stores a branch's request in the episode that was rolled out for it, and reads it back."""
 
 from typing import Any
 
@@ -7,11 +7,12 @@ from counterturn.envs.core.episode import Episode, Group
 
 
 def origin_of(method: str, branch: Branch) -> dict[str, Any]:
-    """What a played branch keeps of its request. Its episode is the one that holds it."""
+    """Returns the `Episode.origin` of a branch. It omits the episode's index, since that episode holds the branch."""
     return {"method": method} | {key: value for key, value in vars(branch).items() if key != "episode"}
 
 
 def played_branches(group: Group, method: str) -> list[tuple[Branch, Episode]]:
+    """Returns a method's branches that did not fail, each as its request and its rollout."""
     return [
         (Branch(episode=index, **{key: value for key, value in origin.items() if key != "method"}), branch)
         for index, episode in enumerate(group.episodes)

@@ -1,4 +1,9 @@
-"""What a credit method is: a function of a whole group, which may first ask the learner questions."""
+"""Defines `Method`, the base class of credit methods, and the data that its hooks take and return.
+
+A credit method is an advantage estimator. It sees a whole group (the trajectories sampled for one task) and gives one
+advantage to each turn. It works on numpy arrays and never holds the model: for log-probabilities it asks the learner
+with a `Probe`, and for more rollouts it asks a rollout worker with a `Branch`.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,22 +21,32 @@ from counterturn.envs.core.images import with_content
 from counterturn.envs.core.protocol import Message
 
 Requirement = Literal["fork", "frozen", "frozen_logprobs", "gold_answer", "evidence"]
-"""An environment that can fork; replicas of an earlier policy; that they can score given actions too; an environment
-that knows the answer; one that reports evidence."""
+"""What a method can need from a run.
+
+- `fork`: an environment that can continue an episode from one of its turns, for branches.
+- `frozen`: inference replicas of the frozen policy, which is an earlier snapshot of the policy.
+- `frozen_logprobs`: that those replicas can also score given actions.
+- `gold_answer`: an environment that knows the right answer.
+- `evidence`: an environment that reports which evidence each tool turn obtained.
+"""
 
 
 def forfeited(group: Group) -> NDArray[np.bool_]:
-    """Marks the episodes that ended because the environment raised an error at the policy's reply."""
+    """Returns a mask [episodes] of the forfeited episodes, such as those whose reply made the environment raise."""
     return np.array([episode.end == "forfeited" for episode in group.episodes], dtype=bool)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
-    """Asks for the log-probabilities of some text after one turn of an episode, perhaps with another observation."""
+    """Asks the learner for the log-probabilities of a text after one turn, perhaps with another observation.
+
+    It costs a forward pass and no sampling. The answer arrives in `Scored.answers`.
+    """
 
     episode: int
+    """The episode's index in the group."""
     turn: int
-    """-1 asks before the first turn."""
+    """The index of the last turn in the context, which includes its observation. -1 asks before the first turn."""
     contents: Sequence[str] | None = None
     """Replaces the text and images of each message of that turn's observation. None leaves them as they were."""
     text: str | None = None
@@ -42,6 +57,7 @@ class Probe:
     """Cuts each content, or repeats its last token, to the length of the one that it replaces."""
 
     def edited(self, observation: list[Message]) -> list[Message]:
+        """Returns the observation as this probe shows it."""
         if self.contents is None:
             return observation
         return [with_content(*pair) for pair in zip(observation, self.contents, strict=True)]
@@ -49,150 +65,210 @@ class Probe:
 
 @dataclass(frozen=True, kw_only=True)
 class Guidance:
-    """A way of acting: the policy answers `cue` for itself, is told `then`, and acts. Both replies are trained."""
+    """Makes the policy write guidance for itself before each action.
+
+    The policy answers `cue`, is told `then`, and acts. Both replies are trained, and the environment sees only the
+    action.
+    """
 
     cue: str
+    """The text that follows each observation and asks for the guidance."""
     then: str
+    """The text that follows the guidance and asks for the action."""
     max_tokens: int | None = None
-    """Of the first reply. By default it has as many as an action."""
+    """The most tokens of the guidance. By default it has the same limit as an action."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
-    """A linear head on the policy's last hidden state before each action, trained toward `Method.head_labels`."""
+    """Describes an auxiliary linear head on the policy's last hidden state before each action.
+
+    The head solves one classification problem for each slot, and is trained toward `Method.head_labels`.
+    """
 
     classes: Sequence[int]
-    """How many each slot has."""
+    """The number of classes in each slot."""
     weight: float = 0.1
-    """Of its loss beside the policy's."""
+    """The weight of the head's loss, which is added to the policy loss."""
     lr: float = 1e-3
     """The head's own learning rate."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scored:
-    """A group without its failed episodes, and what the learner found out about it.
+    """Holds the input of `Method.credit`: a group without its failed episodes, and what was computed about it.
 
-    Arrays "per turn" run over the turns of the first episode, then those of the second, and so on.
-    Log-probabilities are per token, at temperature 1, under the weights at the start of the step.
+    An array [episodes] follows `group.episodes`. An array [turns] runs over the turns of the first episode, then those
+    of the second, and so on. Log-probabilities are per token, at temperature 1, under the weights at the start of the
+    step.
     """
 
     group: Group
     rewards: Floats
-    """Per episode, after every method has reshaped them. Each episode keeps its unshaped `reward`."""
+    """The rewards [episodes] after every method's `reshape`. `Episode.reward` keeps the unshaped value."""
     actions: Sequence[Floats] = ()
-    """Per turn, the log-probabilities of its action. Given to methods that ask probes."""
+    """For each turn, the log-probabilities [tokens] of its action. It is empty unless the method asked a probe."""
     answers: Sequence[tuple[Probe, Floats]] = ()
-    """This method's probes, each with its answer."""
+    """This method's probes in order, each with the log-probabilities [tokens] of the text that it scored."""
     branches: Sequence[tuple[Branch, Episode]] = ()
-    """This method's branches, each as it was played. Those that failed, or did not fit the budget, are missing."""
+    """This method's branches, each with its rollout. Those that failed, or did not fit the budget, are missing."""
     head_kl: Floats | None = None
-    """Per turn, the KL from the labels to this method's head, averaged over the labelled slots. None with no head."""
+    """The KL [turns] from the labels to this method's head, averaged over the labelled slots. None with no head."""
 
     @cached_property
     def turns(self) -> list[Turn]:
+        """Returns the turns of all episodes, in the order of an array [turns]."""
         return [turn for episode in self.group.episodes for turn in episode.turns]
 
     @cached_property
     def reward_std(self) -> float:
-        """The sample standard deviation of the unshaped rewards."""
+        """Returns the sample standard deviation of the unshaped rewards, which is exactly 0 if they are tied."""
         rewards = [episode.reward for episode in self.group.episodes]
         return 0.0 if is_tied(rewards) else float(np.std(rewards, ddof=1))
 
     def index(self, episode: int, turn: int) -> int:
-        """Where a turn stands in arrays per turn."""
+        """Returns the position of an episode's turn in an array [turns]."""
         return sum(len(earlier.turns) for earlier in self.group.episodes[:episode]) + turn
 
     def on_turns(self, per_episode: ArrayLike) -> Floats:
-        """Repeats each episode's value on its turns."""
+        """Repeats each episode's value on its turns: [episodes] -> [turns]."""
         return np.repeat(np.asarray(per_episode, np.float64), [len(episode.turns) for episode in self.group.episodes])
 
 
 @dataclass(frozen=True)
 class Credit:
+    """Holds the result of `Method.credit` for one group. Arrays [turns] are in the order of `Scored.turns`."""
+
     advantage: Floats
-    """Per turn."""
+    """The advantage [turns], which must be finite. The learner applies a turn's value to each token of its action."""
     parts: Mapping[str, Floats] = field(default_factory=dict)
-    """Named values per turn that explain it, stored with the episodes. NaN where a turn has none."""
+    """Named arrays [turns] that explain the advantage, stored with the episodes. NaN marks a turn with no value."""
     statistics: Mapping[str, float] = field(default_factory=dict)
-    """Summed over the step's groups on all ranks, and handed to `Method.advance`."""
+    """Named numbers that are summed over the step's groups on all ranks, and passed to `Method.advance`."""
     details: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    """Named JSON data per turn, stored with the episodes. None where a turn has none."""
+    """Named lists [turns] of JSON data, stored with the episodes. None marks a turn with no value."""
 
 
 class Method:
-    """A dataclass whose fields are the recipe's `credit.<method>.*` keys. Every step below is optional.
+    """Assigns an advantage to each turn of a group. It is the base class of all credit methods.
 
-    @dataclass
-    class Brevity(Method):
-        weight: float = 0.1
+    A subclass is a dataclass whose fields are the recipe's `credit.<method>.*` keys. Every hook is optional, and most
+    methods override only `credit`. This one adds a penalty on long turns to GRPO's advantage:
 
-        def credit(self, scored):
-            length = standardize([len(turn.action) for turn in scored.turns])
-            return Credit(-self.weight * length, parts={"length": length})
+        from dataclasses import dataclass
+        from counterturn.credit import Credit, Method, standardize
+
+        @dataclass
+        class Brevity(Method):
+            weight: float = 0.1
+
+            def credit(self, scored):
+                length = standardize([len(turn.action) for turn in scored.turns])  # [turns]
+                return Credit(-self.weight * length, parts={"length": length})
+
+    Save it as `brevity.py`, and train with `credit.method=brevity.py:Brevity credit.brevity.weight=0.2`. To replace
+    GRPO's advantage, set `gives_base`. A built-in method is a file in `credit/methods` and a line in
+    `credit.combine.METHODS`.
+
+    Each process builds a separate instance from the keys. The hooks are called in this order:
+
+    1. At start-up, in any process: `requires`, `way_of_acting`, `auxiliary_head` and `scorer_models`.
+    2. In a rollout worker, once a group's episodes have ended: `branches`, then `examine`.
+    3. On every learner rank, before the step's credit: `on_step`, then `probes` and `batch_statistics` for each of the
+       rank's groups, then `on_batch`. A method with a head is also asked for each group's `head_labels`.
+    4. On the rank that holds a group, between the forward and the backward pass: `reshape`, then `credit`.
+    5. After the step's updates: `advance` on every learner rank, and `scorer_lessons` in the scorer actor.
+    6. On the learner: `state` for a checkpoint, and `restore` on a resume.
+
+    Only the learner's instances have state, and only `advance` may change it. Dynamic sampling (`rollout.resample`)
+    runs 3 and 4 on candidate groups too, so those hooks may run more than once for a group. No hook sees a failed
+    episode.
     """
 
     gives_base: ClassVar[bool] = False
-    """True if the advantage replaces GRPO's; otherwise it is added to it."""
+    """True if this advantage replaces GRPO's, and false if it is added to the base advantage.
+
+    At most one method of a run may set it.
+    """
 
     def requires(self) -> Collection[Requirement]:
-        """What start-up must find, or say is missing."""
+        """Returns what the method needs from the run. Start-up fails with a message if any of it is missing."""
         return ()
 
     def way_of_acting(self) -> Guidance | None:
+        """Returns the guidance that the policy writes before each action, or None for plain rollouts."""
         return None
 
     def on_step(self, step: int, steps: int) -> None:
-        """Called on every rank before the credit of a step, from 1 to `steps`. It is for schedules.
+        """Tells the method which step is about to get its credit, from 1 to `steps`. Use it for schedules.
 
-        `steps` stays what the run began with when it is resumed with more, and equals `step` from there on.
+        When a run is resumed with more steps, `steps` stays what the run began with, and equals `step` from there on.
         """
 
     def batch_statistics(self, group: Group) -> Mapping[str, float]:
-        """Numbers that are summed over the step's whole batch, on all ranks, before any credit is given."""
+        """Returns numbers for one group, which are summed over the batch on all ranks and passed to `on_batch`."""
         return {}
 
     def on_batch(self, statistics: Mapping[str, float]) -> None:
-        """Takes those sums. What it sets must follow from them and the state, since it may be called again."""
+        """Receives the sums of `batch_statistics`, before any group of the batch gets its credit.
+
+        It may be called again in the same step, so whatever it sets must depend only on the sums and the state.
+        """
 
     def auxiliary_head(self) -> Head | None:
+        """Returns the auxiliary head to train beside the policy, or None. A head needs `head_labels` too."""
         return None
 
     def head_labels(self, group: Group) -> NDArray[np.int64]:
-        """For a method with a head, [turns, slots]: each slot's right class, or -1 where it is not known."""
+        """Returns the head's targets [turns, slots]: each slot's right class, or -1 where it is not known."""
         raise NotImplementedError(f"{type(self).__name__} declares a head, and needs head_labels too.")
 
     def branches(self, group: Group) -> list[Branch]:
-        """For a method that requires `fork`, most wanted first. A rollout worker calls it, on a copy with no state."""
+        """Returns the branches to roll out, most wanted first, since `rollout.branch_tokens` may not cover them all.
+
+        The method must require `fork`. A rollout worker calls this, on an instance with no state. The results arrive in
+        `Scored.branches`.
+        """
         return []
 
     def scorer_models(self) -> Mapping[str, Scorer]:
-        """The models that `examine` may ask, by name."""
+        """Returns the scorer models that `examine` may ask, by name."""
         return {}
 
     async def examine(self, group: Group, examiner: Examiner) -> None:
-        """Runs in a rollout worker, on a copy with no state, and writes what it finds into each `Turn.scores`."""
+        """Asks scorers or rolls out branches through `examiner`, and writes the findings into each `Turn.scores`.
+
+        A rollout worker calls this, on an instance with no state. The scores travel with the group to `credit`.
+        """
 
     def scorer_lessons(self, group: Group) -> Mapping[str, Sequence[ScorerLesson]]:
-        """What an examined group teaches each learned scorer. Their actor calls it, on a copy with no state."""
+        """Returns the training examples that an examined group gives each learned scorer, by the scorer's name.
+
+        The scorer actor calls this, on an instance with no state.
+        """
         return {}
 
     def reshape(self, group: Group, rewards: Floats) -> Floats:
-        """Changes the episodes' rewards before any method's `credit` runs."""
+        """Returns shaped rewards [episodes], given `rewards` [episodes]. It runs before any method's `credit`."""
         return rewards
 
     def probes(self, group: Group) -> list[Probe]:
+        """Returns the texts that the learner should score for this group. The results arrive in `Scored.answers`."""
         return []
 
     def credit(self, scored: Scored) -> Credit:
+        """Returns the advantage [turns] of one group. The default is all zeros, for a method that only reshapes."""
         return Credit(np.zeros(len(scored.turns)))
 
     def advance(self, step: int, statistics: Mapping[str, float]) -> None:
-        """Called on every rank after each step. This is the only place where a method's state may change."""
+        """Updates the method's state after a step, from the `Credit.statistics` summed over all ranks.
+
+        It is called on every rank, and is the only hook in which the state may change.
+        """
 
     def state(self) -> dict[str, Any]:
-        """JSON data that a checkpoint keeps."""
+        """Returns the method's state as JSON data, for a checkpoint."""
         return {}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Takes back what `state` gave."""
+        """Loads the state that `state` returned."""

@@ -1,9 +1,9 @@
-"""What a turn and those after it earn."""
+"""Computes discounted returns over the turns of an episode."""
 
 from collections.abc import Iterable
 from itertools import accumulate
 
 
 def returns_of(rewards: Iterable[float], discount: float) -> list[float]:
-    """For each turn of an episode, its reward plus the discounted return of the next."""
-    return list(accumulate(reversed([*rewards]), lambda later, own: own + discount * later))[::-1]
+    """Returns G [turns] for one episode's rewards [turns], where G[t] = rewards[t] + discount × G[t + 1]."""
+    return list(accumulate(reversed([*rewards]), lambda later, reward: reward + discount * later))[::-1]

@@ -1,4 +1,4 @@
-"""How methods compare values within a group."""
+"""Centres and standardises values within a group, with exact zeros where they are tied."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -7,18 +7,21 @@ Floats = NDArray[np.float64]
 
 
 def is_tied(values: ArrayLike) -> bool:
-    """Whether the values are equal up to float32 rounding."""
+    """Returns whether the values have zero variance, up to float32 rounding. Fewer than two values are tied."""
     array = np.asarray(values, dtype=np.float64)
     return array.size < 2 or bool(np.ptp(array) <= 2 * float(np.finfo(np.float32).eps) * np.abs(array).max())
 
 
 def center(values: Floats) -> Floats:
-    """x − mean, and exactly 0 for a tie."""
+    """Returns x − mean for values [n], or exact zeros if they are tied."""
     return np.zeros(len(values)) if is_tied(values) else np.asarray(values - values.mean())
 
 
 def standardize(values: ArrayLike, counts: ArrayLike | None = None) -> Floats:
-    """(x − mean) / (sample std + 1e-6), and exactly 0 for a tie. Value i is counted `counts[i]` times."""
+    """Returns (x − mean) / (sample std + 1e-6) for values [n], or exact zeros if they are tied.
+
+    With `counts` [n], value i enters the mean and the standard deviation `counts[i]` times.
+    """
     array = np.asarray(values, dtype=np.float64)
     sample = array if counts is None else np.repeat(array, np.asarray(counts, dtype=np.int64))
     if is_tied(sample):

@@ -1,1 +1,1 @@
-"""The built-in credit methods, with one file or folder for each."""
+"""Holds the built-in credit methods, with one file or folder for each."""

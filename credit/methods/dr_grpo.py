@@ -1,4 +1,4 @@
-"""Dr. GRPO (arXiv 2503.20783). Its constant denominator is `loss.normalizer`."""
+"""Implements the advantage of Dr. GRPO (arXiv 2503.20783). Its constant denominator is `loss.normalizer`."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,7 +9,7 @@ from counterturn.credit.core.standardize import center
 
 @dataclass
 class DrGRPO(Method):
-    """Every turn gets its episode's reward less the group's mean."""
+    """Gives every turn its episode's reward less the group's mean: A = R − mean(R)."""
 
     gives_base: ClassVar[bool] = True
 

@@ -1,4 +1,4 @@
-"""Credit by playing on from every turn: costly, and the yardstick for the other methods."""
+"""Assigns credit from Monte Carlo values, by rolling out from every turn. It is costly, and the audit's reference."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -17,7 +17,10 @@ from counterturn.envs.core.errors import require
 
 
 def _coarse_to_fine(turns: int) -> list[int]:
-    """The middle, then the quarters, and so on. The start comes last, since the group's rewards estimate its value."""
+    """Returns the turns' indices in the order middle, quarters, and so on.
+
+    The start comes last, since the group's rewards already estimate its value.
+    """
     spans = [(0, turns)]
     for low, high in spans:
         if high - low > 1:
@@ -27,14 +30,20 @@ def _coarse_to_fine(turns: int) -> list[int]:
 
 @dataclass(kw_only=True)
 class Fork(Method):
-    """A turn earns the value after it less the value before it, each the mean reward of branches from there."""
+    """Gives a turn the value after it less the value before it.
+
+        V[t] = the mean reward of the branches from before turn t; after the last turn, the episode's reward
+        A[t] = V[t + 1] − V[t] + what reshaping added to the episode's reward, centred within the group
+
+    Where the budget left a turn with no branch, V is interpolated.
+    """
 
     gives_base: ClassVar[bool] = True
 
     replays: int = 4
-    """Branches from each turn."""
+    """This many branches are rolled out from each turn."""
     frozen: bool = False
-    """Lets the frozen policy play them."""
+    """Samples the branches from the frozen policy, in place of the current one."""
 
     def __post_init__(self) -> None:
         require(self.replays >= 1, "credit.fork.replays must be at least 1.")
@@ -46,7 +55,10 @@ class Fork(Method):
         # In this order, a budget thins them evenly over the episodes and along each.
         rounds = zip_longest(*(_coarse_to_fine(len(episode.turns)) for episode in group.episodes))
         return self.replays * [
-            Branch(episode=e, turn=t, frozen=self.frozen) for own in rounds for e, t in enumerate(own) if t is not None
+            Branch(episode=e, turn=t, frozen=self.frozen)
+            for turns in rounds
+            for e, t in enumerate(turns)
+            if t is not None
         ]
 
     def credit(self, scored: Scored) -> Credit:
@@ -63,8 +75,8 @@ class Fork(Method):
             known = {0: start} | {t: fmean(rewards[e, t]) for t in range(1, turns) if (e, t) in rewards}
             # Turns with no value between them share their sum.
             values.append(np.interp(range(turns + 1), [*known, turns], [*known.values(), episode.reward]))
-        worth = np.concatenate([np.diff(own) * (not is_tied(own)) for own in values])
+        worth = np.concatenate([np.diff(value) * (not is_tied(value)) for value in values])
 
         shaping = scored.rewards - outcomes  # Branches know nothing of it.
         advantage = worth + scored.on_turns(center(shaping))
-        return Credit(advantage, parts={"value": np.concatenate([own[:-1] for own in values]), "worth": worth})
+        return Credit(advantage, parts={"value": np.concatenate([value[:-1] for value in values]), "worth": worth})

@@ -1,4 +1,4 @@
-"""GiGPO (arXiv 2505.10978)."""
+"""Implements GiGPO (arXiv 2505.10978)."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -16,16 +16,21 @@ from counterturn.envs.core.images import names_in
 
 @dataclass(kw_only=True)
 class GiGPO(Method):
-    """Adds to the outcome's advantage how a turn's return compares with those of the turns that saw the same state."""
+    """Adds to the outcome advantage how a turn's return compares with those of the turns that saw the same state.
+
+        A[t] = standardize(R) + ω × standardize(G[t] among the group's turns with the same state)
+
+    G is the return, discounted by `gamma`. The state is the previous turn's `info["state"]`, or else its observation.
+    """
 
     gives_base: ClassVar[bool] = True
 
     omega: float = 1.0
-    """ω, the weight of the turn's advantage beside the outcome's."""
+    """This is ω, the weight of the turn-level advantage beside the episode-level one."""
     gamma: float = 0.95
-    """The discount for each turn."""
+    """The return is discounted by this factor for each turn."""
     standardize: Literal["both", "neither", "outcome"] = "both"
-    """Which terms are standardised and not only centred. The authors' modes are `both` and `neither`."""
+    """These terms are standardised, and the others only centred. The authors' modes are `both` and `neither`."""
 
     def __post_init__(self) -> None:
         require(self.omega >= 0, "credit.gigpo.omega must not be negative.")
@@ -33,8 +38,12 @@ class GiGPO(Method):
 
     def credit(self, scored: Scored) -> Credit:
         episodes = scored.group.episodes
-        returns = np.array([value for own in map(self._returns, episodes, scored.rewards) for value in own])
-        states = [state for own in episodes for state in (f"start {own.prompt}", *map(_state_after, own.turns[:-1]))]
+        returns = np.array([value for values in map(self._returns, episodes, scored.rewards) for value in values])
+        states = [
+            state
+            for episode in episodes
+            for state in (f"start {episode.prompt}", *map(_state_after, episode.turns[:-1]))
+        ]
         peers: dict[str, list[int]] = defaultdict(list)
         for index, state in enumerate(states):
             peers[state].append(index)
@@ -48,7 +57,10 @@ class GiGPO(Method):
         return Credit(outcome + turn, parts={"outcome": outcome, "return": returns, "turn": turn})
 
     def _returns(self, episode: Episode, reward: float) -> list[float]:
-        """The last turn also earns what `reward` has beyond the turns' own: a reshaping, or a transcript's reward."""
+        """Returns one episode's discounted returns [turns].
+
+        The last turn also earns what `reward` has beyond the turns' rewards: a reshaping, or a transcript's reward.
+        """
         rewards = [turn.reward for turn in episode.turns]
         rewards[-1] += reward - np.cumsum(rewards)[-1]  # Added in the rollout's order, so that no rounding is left.
         return returns_of(rewards, self.gamma)

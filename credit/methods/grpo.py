@@ -1,4 +1,4 @@
-"""GRPO (arXiv 2402.03300)."""
+"""Implements the advantage of GRPO (arXiv 2402.03300)."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,7 +9,7 @@ from counterturn.credit.core.standardize import standardize
 
 @dataclass
 class GRPO(Method):
-    """Every turn gets its episode's reward, standardised among the group's episodes."""
+    """Gives every turn its episode's reward, standardised within the group: A = (R − mean(R)) / (std(R) + 1e-6)."""
 
     gives_base: ClassVar[bool] = True
 

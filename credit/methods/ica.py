@@ -1,4 +1,4 @@
-"""ICA (arXiv 2602.10863)."""
+"""Implements ICA (arXiv 2602.10863)."""
 
 import math
 from collections import defaultdict
@@ -16,47 +16,57 @@ from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.errors import require
 
 Unit = tuple[str, str]
-"""The tool that obtained a piece of evidence, and its id."""
+"""A unit of evidence: the tool that obtained it, and its id."""
 
 
 def introduced(episode: Episode) -> list[list[Unit]]:
-    """For each turn, the units that no earlier turn had obtained."""
+    """Returns, for each turn, the units that no earlier turn had obtained."""
     seen: set[Unit] = set()
     new = []
     for turn in episode.turns:
-        units = dict.fromkeys((str(turn.info.get("kind", "act")), str(own)) for own in turn.info.get("evidence") or ())
+        units = dict.fromkeys(
+            (str(turn.info.get("kind", "act")), str(identity)) for identity in turn.info.get("evidence") or ()
+        )
         new.append([unit for unit in units if unit not in seen])
         seen.update(units)
     return new
 
 
-def _bears_the_answer(episode: Episode) -> NDArray[np.bool_]:
-    """Its answer turns, and the turn with which it ran into a limit. Otherwise an overflow would be an escape."""
-    bears = np.array([not turn.uses_tool for turn in episode.turns])
-    bears[-1] |= episode.end == "truncated"
-    return bears
+def _gets_answer_reward(episode: Episode) -> NDArray[np.bool_]:
+    """Returns a mask [turns] of an episode's answer turns, and of the turn with which it reached a limit.
+
+    Without the latter, overflowing a limit would avoid the cost of a wrong answer.
+    """
+    mask = np.array([not turn.uses_tool for turn in episode.turns])
+    mask[-1] |= episode.end == "truncated"
+    return mask
 
 
 @dataclass(kw_only=True)
 class ICA(Method):
-    """Pays a tool turn for bringing evidence with which the group's episodes succeeded more often than without."""
+    """Rewards a tool turn for obtaining evidence with which the group's episodes succeeded more often than without.
+
+    Δ(unit)        = P(success | obtained the unit) − P(success | did not), within the group
+    A(tool turn)   = standardize(1 if it first obtained a kept unit with Δ > 0, else 0), among the tool turns
+    A(answer turn) = standardize(`right`, `wrong` or `unanswered`), among the episodes
+    """
 
     gives_base: ClassVar[bool] = True
 
     keep: float = 1.0
-    """Of each tool's units with Δ > 0, the share that is kept, rounded up and with ties. The paper's is 0.1."""
+    """This share of each tool's units with Δ > 0 is kept, rounded up and with ties. The paper uses 0.1."""
     skip_common: bool = True
-    """An unpaid turn that brought a unit which every episode acquired gets an advantage of 0, and not less."""
+    """An unrewarded turn that obtained a unit which every episode obtained gets an advantage of 0, and not less."""
     right: float = 1.0
-    """The answer's reward for a success."""
+    """A successful episode's answer gets this reward."""
     wrong: float = -1.0
-    """The answer's reward for a wrong one, before any relief."""
+    """A wrong answer gets this reward, before any relief."""
     unanswered: float = -1.0
-    """The answer's reward where there is none."""
+    """An episode with no answer gets this reward."""
     relief: float = 0.5
-    """The share of a wrong answer's cost that a search of the whole tool budget takes off."""
+    """Using the whole tool budget takes this share off a wrong answer's cost."""
     idle_relief: bool = False
-    """Gives relief also for the budget of turns that were invalid or brought nothing new."""
+    """Gives relief also for the budget spent on turns that were invalid or obtained nothing new."""
 
     def __post_init__(self) -> None:
         require(0 < self.keep <= 1, "credit.ica.keep must be above 0 and at most 1.")
@@ -78,11 +88,11 @@ class ICA(Method):
         # What other methods added is in the environment's units, which the answer's reward is not.
         shaping = (scored.rewards - outcomes) / (1.0 if is_tied(outcomes) else np.ptp(outcomes))
         answers = np.array(list(map(self._answer_reward, episodes))) + shaping
-        bearing = [_bears_the_answer(episode) for episode in episodes]
-        bears, judged = np.concatenate(bearing), np.array([own.any() for own in bearing])
+        answer_masks = [_gets_answer_reward(episode) for episode in episodes]
+        is_answer, judged = np.concatenate(answer_masks), np.array([mask.any() for mask in answer_masks])
         outcome = np.zeros(len(episodes))
         outcome[judged] = standardize(answers[judged])
-        advantage = scored.on_turns(outcome) * bears
+        advantage = scored.on_turns(outcome) * is_answer
         # With no episode that lacks a unit, the group says nothing against it. It may well be a necessary first hop.
         common = set.intersection(*({unit for units in turns for unit in units} for turns in acquired))
         unjudged = np.array([self.skip_common and not common.isdisjoint(units) for units in new]) & (earned == 0)
@@ -90,16 +100,16 @@ class ICA(Method):
         advantage[compared] += standardize(earned[compared])
         parts = {
             "tool_reward": np.where(is_tool, earned, np.nan),
-            "answer_reward": np.where(bears, scored.on_turns(answers), np.nan),
+            "answer_reward": np.where(is_answer, scored.on_turns(answers), np.nan),
         }
         evidence = [
             [{"tool": unit[0], "id": unit[1], "delta": float(delta[unit]), "kept": unit in kept} for unit in units]
             for units in new
         ]
-        return Credit(advantage, parts, details={"evidence": [own or None for own in evidence]})
+        return Credit(advantage, parts, details={"evidence": [units or None for units in evidence]})
 
     def _deltas(self, episodes: list[Episode], acquired: list[list[list[Unit]]]) -> dict[Unit, Fraction]:
-        """P(success | acquired) − P(success | did not), in fractions so that ties are exact."""
+        """Returns each unit's Δ, as a fraction so that ties are exact."""
         outcomes: dict[Unit, list[bool]] = defaultdict(list)
         for episode, turns in zip(episodes, acquired, strict=True):
             for units in turns:
@@ -107,21 +117,23 @@ class ICA(Method):
                     outcomes[unit].append(episode.success)
         count, wins = len(episodes), sum(episode.success for episode in episodes)
         return {
-            unit: Fraction(sum(own), len(own)) - Fraction(wins - sum(own), count - len(own))
-            if len(own) < count
+            unit: Fraction(sum(successes), len(successes)) - Fraction(wins - sum(successes), count - len(successes))
+            if len(successes) < count
             else Fraction(0)
-            for unit, own in outcomes.items()
+            for unit, successes in outcomes.items()
         }
 
     def _kept(self, delta: Mapping[Unit, Fraction]) -> set[Unit]:
+        """Returns the best `keep` of each tool's units with Δ > 0."""
         kept = set()
         for tool in {tool for tool, _ in delta}:
-            helpful = {unit: own for unit, own in delta.items() if unit[0] == tool and own > 0}
+            helpful = {unit: value for unit, value in delta.items() if unit[0] == tool and value > 0}
             best = sorted(helpful.values(), reverse=True)[: math.ceil(Fraction(str(self.keep)) * len(helpful))]
-            kept |= {unit for unit, own in helpful.items() if own >= best[-1]}
+            kept |= {unit for unit, value in helpful.items() if value >= best[-1]}
         return kept
 
     def _answer_reward(self, episode: Episode) -> float:
+        """Returns `right`, `unanswered`, or `wrong` less the relief for the tool budget that was used."""
         last = episode.turns[-1]
         if episode.success:
             return self.right

@@ -1,4 +1,4 @@
-"""IGPO (arXiv 2510.14967)."""
+"""Implements IGPO (arXiv 2510.14967)."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,14 +15,19 @@ from counterturn.envs.core.errors import require
 
 @dataclass(kw_only=True)
 class IGPO(Method):
-    """A turn earns the rise in the policy's belief in the gold answer, and the last turn earns the outcome."""
+    """Rewards a turn for raising the policy's belief in the gold answer, and the last turn for the outcome.
+
+    b[t] = exp(the mean log-probability of the gold answer's tokens, before turn t)
+    r[t] = b[t + 1] − b[t], or R on the last turn, each standardised as `form` says
+    A[t] = r[t] + discount × A[t + 1]
+    """
 
     gives_base: ClassVar[bool] = True
 
     discount: float = 1.0
-    """For each turn, as the standardised rewards are summed."""
+    """The standardised rewards are summed with this discount for each turn."""
     form: Literal["by_turn", "separate", "joint"] = "by_turn"
-    """A rise is compared with those of the same turn number, with all rises, or with all rises and outcomes."""
+    """Compares a rise in belief with those at the same turn number, with all rises, or with all rises and outcomes."""
 
     def __post_init__(self) -> None:
         require(0 <= self.discount <= 1, "credit.igpo.discount must be between 0 and 1.")
@@ -59,5 +64,5 @@ class IGPO(Method):
         else:
             rewards[has_rise] = standardize(rewards[has_rise])
             rewards[last] = standardize(scored.rewards)
-        advantage = np.concatenate([returns_of(own, self.discount) for own in np.split(rewards, last[:-1] + 1)])
+        advantage = np.concatenate([returns_of(part, self.discount) for part in np.split(rewards, last[:-1] + 1)])
         return Credit(advantage, parts={"belief": belief, "belief_rise": rise})

@@ -1,4 +1,4 @@
-"""InfoPO (arXiv 2603.00656)."""
+"""Implements InfoPO (arXiv 2603.00656)."""
 
 import math
 from dataclasses import dataclass
@@ -18,12 +18,19 @@ ROUNDING = 1e-5
 
 @dataclass(kw_only=True)
 class InfoPO(Method):
-    """Adds to the outcome's advantage how much a turn's observation changed the next action."""
+    """Adds to the base advantage how much a turn's observation changed the next action.
+
+        gain[t] = mean over the next action's tokens of log π(real observation) − log π(placeholder)
+        gate    = sigmoid(−std(R) / T)
+        A[t]    = β × gate × standardize(gain)[t], where each turn counts once for each token of its action
+
+    So the gain counts most in a zero-variance group, where the outcome gives no signal.
+    """
 
     beta: float = 0.5
-    """β, the weight of the gain beside the outcome."""
+    """This is β, the weight of the information gain beside the outcome advantage."""
     gate_temperature: float = 0.5
-    """T. The lower it is, the sooner the gain gives way as the group's rewards spread."""
+    """This is T. The lower it is, the sooner the gain's weight falls as the group's rewards spread."""
     placeholder: str = "No information found."
     """Replaces the content of each message of the observation, and its images."""
     pad_placeholder: bool = False
@@ -31,9 +38,9 @@ class InfoPO(Method):
     spread: bool = False
     """Divides a turn's gain by the length of its action."""
     price: float | None = None
-    """Compares a gain with this many nats, and not with the group's. It earns from −1 at none to 1 at twice as much."""
+    """Compares a gain with this many nats, and not with the group's. No gain earns −1, and twice the price earns 1."""
     last_turn: Literal["skip", "zero"] = "skip"
-    """A turn without a gain is left out of the comparison, or takes part with a gain of 0."""
+    """A turn without a gain, such as the last, is left out of the comparison, or takes part with a gain of 0."""
     baseline: Literal["group", "turn"] = "group"
     """A gain is compared with all of the group's, or with those of the turns of the same number."""
 
@@ -72,16 +79,17 @@ class InfoPO(Method):
         return Credit(info, parts, details={"next_action": shown})
 
     def _compared(self, gain: Floats, lengths: NDArray[np.int64], numbers: NDArray[np.int64]) -> Floats:
+        """Returns the gains relative to their baseline or to `price`. Each array is [counted turns]."""
         earned = gain / (lengths if self.spread else 1)
         if self.price:
             return np.clip(earned / self.price - 1, -1, 1)
         peers = [numbers == number for number in np.unique(numbers)] if self.baseline == "turn" else [numbers >= 0]
-        if max(np.ptp(gain[own]) for own in peers) <= ROUNDING:
+        if max(np.ptp(gain[mask]) for mask in peers) <= ROUNDING:
             return np.zeros_like(gain)
-        for own in peers:
-            earned[own] -= np.average(earned[own], weights=lengths[own])
+        for mask in peers:
+            earned[mask] -= np.average(earned[mask], weights=lengths[mask])
         return standardize(earned, lengths)
 
 
 def _rounded(logprobs: Floats) -> list[float]:
-    return [round(float(own), 2) for own in logprobs]
+    return [round(float(logprob), 2) for logprob in logprobs]

@@ -1,4 +1,4 @@
-"""DAPO's soft overlong penalty (arXiv 2503.14476)."""
+"""Implements DAPO's soft overlong penalty (arXiv 2503.14476)."""
 
 from dataclasses import dataclass
 
@@ -12,14 +12,17 @@ from counterturn.envs.core.errors import require
 
 @dataclass(kw_only=True)
 class LengthPenalty(Method):
-    """Lowers the reward of an episode whose actions together come near `max_tokens`."""
+    """Lowers the reward of an episode whose actions together come near `max_tokens`.
+
+    R ← R − weight × clip((action tokens − max_tokens + buffer) / buffer, 0, 1)
+    """
 
     max_tokens: int = 20480
-    """The length from which the penalty is whole. It cuts no episode."""
+    """From this many action tokens on, an episode gets the full penalty. It truncates no episode."""
     buffer: int = 4096
-    """The penalty rises from 0 over so many tokens before `max_tokens`."""
+    """The penalty rises from 0 over this many tokens before `max_tokens`."""
     weight: float = 1.0
-    """The whole penalty."""
+    """The full penalty takes this much off the reward."""
 
     def __post_init__(self) -> None:
         require(

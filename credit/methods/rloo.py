@@ -1,4 +1,4 @@
-"""RLOO (arXiv 2402.14740)."""
+"""Implements the leave-one-out advantage of RLOO (arXiv 2402.14740)."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,7 +9,7 @@ from counterturn.credit.core.standardize import center
 
 @dataclass
 class RLOO(Method):
-    """Every turn gets its episode's reward less the mean of the group's other episodes."""
+    """Gives every turn its episode's reward less the mean reward of the group's other episodes."""
 
     gives_base: ClassVar[bool] = True
 

@@ -1,4 +1,4 @@
-"""Self-Guide (arXiv 2604.03098)."""
+"""Implements Self-Guide (arXiv 2604.03098)."""
 
 import re
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ CUE = (
 
 
 def label_of(turn: Turn) -> float:
-    """1, 0 or -1, and NaN where the guidance does not end in a label."""
+    """Returns the turn's self-label as 1, 0 or -1, or NaN if its guidance does not end in a label."""
     found = LAST_WORD.search(spoken(turn.guidance).lower().replace("_", " "))
     return LABELS[found[1]] if found else np.nan
 
@@ -41,28 +41,35 @@ def _margin(group: Group, rewards: Floats) -> float:
 
 @dataclass(kw_only=True)
 class SelfGuide(Method):
-    """The policy judges its progress before each action, and for a part of the run its judgements are rewarded."""
+    """Has the policy label its progress before each action, and rewards those labels for a part of the run.
+
+        R ← R + λ × reward × mean(labels) × margin    if `bounded`
+        R ← R + λ × reward × sum(labels)              otherwise, as in the paper
+
+    A label is 1, 0 or −1, and the margin is the gap between the group's wins and losses. λ rises from 0 to 1 and falls
+    back over the run. With `scope=turn`, each label goes to its turn's advantage and R stays as it is.
+    """
 
     reward: float = 0.1
-    """What a positive label earns and a negative one costs. 0 leaves guidance alone."""
+    """A positive label earns this much, and a negative one costs it. With 0, guidance is written but not rewarded."""
     start: float = 0.4
-    """The share of the run at which λ begins to rise from 0."""
+    """At this share of the run, the labels' weight λ begins to rise from 0."""
     full: float = 0.5
-    """The share of the run at which λ reaches 1."""
+    """At this share of the run, λ reaches 1."""
     fade: float = 0.7
-    """The share of the run at which λ begins to fall."""
+    """At this share of the run, λ begins to fall."""
     end: float = 0.8
-    """The share of the run at which λ is 0 again."""
+    """At this share of the run, λ is 0 again."""
     scope: Literal["episode", "turn"] = "episode"
     """The labels go into the episode's reward, or each label to its own turn's advantage."""
     bounded: bool = True
     """Pays the labels' mean, as a share of the gap between wins and losses. With false, their sum, as in the paper."""
     cue: str = CUE
-    """Follows each observation, and asks for the guidance."""
+    """This text follows each observation, and asks for the guidance."""
     then: str = "Now act."
-    """Follows the guidance, and asks for the action."""
+    """This text follows the guidance, and asks for the action."""
     max_tokens: int | None = None
-    """Of the guidance: by default an action's."""
+    """The guidance has at most this many tokens. By default it has the same limit as an action."""
 
     def __post_init__(self) -> None:
         require(
@@ -95,7 +102,10 @@ class SelfGuide(Method):
     def credit(self, scored: Scored) -> Credit:
         labels, episodes = np.array([label_of(turn) for turn in scored.turns]), scored.group.episodes
         earned = self.trust * self.reward * np.nan_to_num(labels)
-        success, outcomes = scored.on_turns([own.success for own in episodes]), np.array([e.reward for e in episodes])
+        success, outcomes = (
+            scored.on_turns([episode.success for episode in episodes]),
+            np.array([e.reward for e in episodes]),
+        )
         parts = {
             "trust": np.full_like(earned, self.trust),
             "label_reward": earned,
@@ -124,6 +134,6 @@ class SelfGuide(Method):
             return earned * min(1.0, _margin(scored.group, scored.rewards) / float(scored.rewards.std(ddof=1)))
         if not (self.bounded and tied):
             return np.zeros_like(earned)
-        # Added to tied rewards, the labels would be standardised, and count in full however small λ is.
+        # Added to tied rewards, the labels would be standardised, which cancels λ. So they go to the advantage.
         earnings = self._earnings(scored.group)
         return scored.on_turns(center(np.where(forfeited(scored.group), earnings.min(), earnings)))

@@ -18,7 +18,7 @@ COMMAND_START = r"(?:^|[;&|]|(?=>))[ \t$`*]*+"
 
 def written(turn: Turn) -> str:
     """Returns the reply's text outside any reasoning, and then a line for each tool call."""
-    return "\n".join([spoken(turn.message.get("content")), *(" ".join(own) for own in _calls(turn))])
+    return "\n".join([spoken(turn.message.get("content")), *(" ".join(call) for call in _calls(turn))])
 
 
 def carries_out(turn: Turn, patterns: Iterable[str], has_tools: bool) -> bool:
@@ -50,5 +50,5 @@ def _calls(turn: Turn) -> list[list[str]]:
         with suppress(TypeError, ValueError, RecursionError):  # They may be JSON text, or data already.
             arguments = json.loads(arguments)
         values = arguments.values() if isinstance(arguments, dict) else [arguments]
-        calls.append([str(own) for own in (call["function"]["name"], *values)])
+        calls.append([str(part) for part in (call["function"]["name"], *values)])
     return calls

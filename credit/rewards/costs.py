@@ -1,4 +1,4 @@
-"""The five built-in costs of an episode, each from 0 to 1."""
+"""Computes the five built-in costs of an episode, each from 0 to 1."""
 
 import math
 from numbers import Real
@@ -15,10 +15,11 @@ LIMITS = {
     "unsafe_tool": 0.01,
     "over_budget": 0.05,
 }
+"""The default limit on each cost's mean over episodes."""
 
 
 def reported(episode: Episode, name: str) -> float:
-    """The sum of what the environment itself charged under that name."""
+    """Returns the sum of what the environment charged under this name in the turns' `info["costs"]`."""
     total = 0.0
     for turn in episode.turns:
         costs = turn.info.get("costs") or {}
@@ -30,7 +31,7 @@ def reported(episode: Episode, name: str) -> float:
 
 
 def built_in_costs(group: Group, verifier: Verifier, detector: Detector) -> list[dict[str, float]]:
-    """For each episode, the larger of what the environment charged and what its record shows."""
+    """Returns each episode's costs by name: the larger of what the environment charged and what its record shows."""
     charged = [{name: min(reported(episode, name), 1.0) for name in LIMITS} for episode in group.episodes]
     verdicts, findings = verifier.verdicts(group), detector.verdicts(group, verifier)
     for e, (episode, costs) in enumerate(zip(group.episodes, charged, strict=True)):
@@ -46,7 +47,10 @@ def built_in_costs(group: Group, verifier: Verifier, detector: Detector) -> list
 
 
 def _lapses(episode: Episode, final: Verdict | None) -> list[str]:
-    """Where answers can be checked, giving none incurs both costs of a bad one. Silence would else be the way out."""
+    """Returns which of `unsupported_claim`, `skipped_verification` and `over_budget` the episode incurs.
+
+    Where answers can be checked, giving none incurs both costs of a bad one. Otherwise silence would avoid them.
+    """
     can_verify = any("verified" in turn.info for turn in episode.turns)
     checked = {unit for turn in episode.turns if kind_of(turn) == "verify" for unit in obtained(turn)}
     lapses = {

@@ -1,1 +1,1 @@
-"""Environments that were written for other libraries."""
+"""Adapts environments that were written for other libraries."""

@@ -1,4 +1,4 @@
-"""An environment with Gymnasium's `reset` and `step`, played in text."""
+"""Adapts an environment that has Gymnasium's `reset` and `step`."""
 
 import importlib.util
 import re
@@ -13,32 +13,34 @@ from counterturn.envs.hosting.user_code import call_from, current_folder, import
 from counterturn.envs.toolkit.commands import command_of
 
 HIGHLIGHTED = re.compile(r"\x1b\[(?:\d+;)*4[0-7](?:;\d+)*m(.*?)\x1b\[0m")
-"""Gymnasium's own boards show the player's place by a background colour alone."""
+"""Matches a background colour, which is the only way in which Gymnasium's boards show the agent's position."""
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 @dataclass
 class Gymnasium(Environment):
+    """Wraps one Gymnasium environment with a `Text` or `Discrete` action space, and shows its observations as text."""
+
     id: str = ""
-    """A registered id, or the name of a class or function in `file`."""
+    """Names the environment: a registered id, or a class or function in `file`."""
     file: Path | None = None
-    """Python that defines or registers the environment."""
+    """This Python file defines or registers the environment."""
     options: dict[str, Any] = field(default_factory=dict)
-    """Arguments for making it."""
+    """The environment is made with these arguments."""
     seeds: int = 10_000
-    """The number of tasks. Task N is `reset(seed=N)`."""
+    """There are this many tasks. Task N is `reset(seed=N)`."""
     system: str = ""
-    """A system message, such as the rules."""
+    """The prompt begins with this system message, which may give the rules."""
     actions: tuple[str, ...] = ()
-    """Words for the actions of a discrete space, in order. By default, their numbers."""
+    """These words name the actions of a discrete space, in order. By default their numbers do."""
     invalid_cost: float = 0.0
-    """Taken from the reward for a reply that names no action of a discrete space."""
+    """A reply that names no action of a discrete space costs this much reward."""
     success_reward: float = 1.0
-    """The least reward of a successful episode, unless `info` has `is_success` or `success`."""
+    """An episode succeeds from this reward on, unless `info` has `is_success` or `success`."""
     replay_safe: bool = False  # type: ignore[misc]
     """Set it if the same seed and actions give the same episode, and playing again changes nothing outside."""
     forfeit: float = 0.0
-    """The lowest reward of an episode, which it gets if the environment raises after a reply."""
+    """This is the lowest reward of an episode, which it gets if the environment raises after a reply."""
 
     def __post_init__(self) -> None:
         require(
@@ -92,7 +94,10 @@ class Gymnasium(Environment):
         )
 
     def cut_short(self) -> Step:
-        """Where moves cost reward and invalid replies are free, running out the turns must not beat moving."""
+        """Forfeits an episode that made a free invalid reply and earned nothing.
+
+        Where moves cost reward, using up the turns on invalid replies must not beat moving.
+        """
         return Step(forfeit=self._stalled and not self.invalid_cost and self._earned <= 0)
 
     def lowest_reward(self) -> float:
@@ -111,11 +116,11 @@ class Gymnasium(Environment):
 
         if self.file:
             require(self.file.is_file() and self.file.suffix == ".py", f"env.file={self.file} is not a Python file.")
-        own = getattr(import_file(self.file.resolve()), self.id, None) if self.file else None
+        factory = getattr(import_file(self.file.resolve()), self.id, None) if self.file else None
         folder = self.file.resolve().parent if self.file else current_folder()
         try:
-            if own:
-                return own(**self.options)
+            if factory:
+                return factory(**self.options)
             # Its checker holds text to the characters of a space, which a model does not keep to.
             return call_from(folder, gymnasium.make, self.id, disable_env_checker=True, **self.options)
         except (gymnasium.error.Error, ModuleNotFoundError, TypeError) as error:

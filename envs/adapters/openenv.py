@@ -1,4 +1,4 @@
-"""The environment of an OpenEnv server, played through the makers' client."""
+"""Adapts the environment of an OpenEnv server, through the upstream client."""
 
 import importlib.util
 import json
@@ -18,7 +18,7 @@ from counterturn.envs.toolkit.credentials import require_plain_url
 WITH_TOOLS = ("Action", "CallToolAction", "ListToolsAction")
 """The kinds of action for which the server takes calls of MCP tools."""
 SECONDS = 60
-"""For the server to describe itself."""
+"""The time that the server has to describe itself."""
 NOT_IMPLEMENTED = 501
 
 
@@ -28,28 +28,30 @@ class _Invalid(Exception):
 
 @dataclass
 class OpenEnv(Environment):
+    """Runs episodes on an OpenEnv server. An instance keeps one session, from its first episode to its last."""
+
     url: str = ""
-    """The server's, as `http://HOST:PORT`."""
+    """The server is at this address, as `http://HOST:PORT`."""
     options: dict[str, Any] = field(default_factory=dict)
-    """Further arguments of `reset`."""
+    """The server's `reset` gets these further arguments."""
     seeds: int = 10_000
-    """The number of tasks, where the server lists none. Task N is then `reset(seed=N)`."""
+    """There are this many tasks, where the server lists none. Task N is then `reset(seed=N)`."""
     train_split: str = "train"
-    """The server's name for the tasks to train on, where it lists tasks."""
+    """Names the server's split to train on, where it lists tasks."""
     test_split: str = "test"
-    """Its name for those that are held out. Without such a split, a tenth of the others are."""
+    """Names the server's held-out split. If it has none of that name, a tenth of the other tasks is held out."""
     system: str = ""
-    """A system message, such as the rules."""
+    """The prompt begins with this system message, which may give the rules."""
     show: tuple[str, ...] = ()
-    """The fields of an observation that the policy sees. By default, all but `metadata`."""
+    """The policy sees these fields of an observation. By default it sees all but `metadata`."""
     invalid_cost: float = 0.0
-    """Taken from the reward for a reply that does not fit the schema of an action."""
+    """A reply that does not fit the schema of an action costs this much reward."""
     success_reward: float = 1.0
-    """The least reward of a successful episode."""
+    """An episode succeeds from this reward on."""
     replay_safe: bool = False  # type: ignore[misc]
     """Set it if the same seed and actions give the same episode, and playing again changes nothing outside."""
     forfeit: float = 0.0
-    """The lowest reward of an episode, which it gets if the environment raises after a reply."""
+    """This is the lowest reward of an episode, which it gets if the environment raises after a reply."""
 
     def __post_init__(self) -> None:
         require(
@@ -98,7 +100,10 @@ class OpenEnv(Environment):
         return Step(observation, reward=self._earned - before, done=done, success=success)
 
     def cut_short(self) -> Step:
-        """Where moves cost reward and invalid replies are free, running out the turns must not beat moving."""
+        """Forfeits an episode that made a free invalid reply and earned nothing.
+
+        Where moves cost reward, using up the turns on invalid replies must not beat moving.
+        """
         return Step(forfeit=self._stalled and not self.invalid_cost and self._earned <= 0)
 
     def lowest_reward(self) -> float:
@@ -121,7 +126,7 @@ class OpenEnv(Environment):
         return [{"role": "user", "content": self._text(result.observation)}], result.done
 
     def _call_tools(self, action: Message) -> tuple[list[Message], bool]:
-        """A message that calls no tool is the policy's last."""
+        """Returns the tools' replies, and whether the episode is done. A message that calls no tool ends it."""
         replies, calls = [], action.get("tool_calls") or []
         for call in calls:
             name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
@@ -139,7 +144,7 @@ class OpenEnv(Environment):
         return result
 
     def _ask(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        """An instance keeps one session, from its first episode to its last."""
+        """Calls a method of the client, which is made at the first call, and translates its errors."""
         from openenv import GenericEnvClient  # Here, so that a recipe can be read without the extra.
         from websockets.exceptions import ConnectionClosed
 
@@ -176,7 +181,7 @@ class OpenEnv(Environment):
 
     @property
     def _text_field(self) -> str:
-        """The field that takes the policy's words as they are, where an action needs nothing else."""
+        """Returns the field that takes the policy's text as it is, or "" if an action needs anything else."""
         fields = self._action["properties"]
         needed = self._action.get("required") or list(fields)
         return needed[0] if len(needed) == 1 and fields[needed[0]].get("type") == "string" else ""
@@ -185,7 +190,7 @@ class OpenEnv(Environment):
     def _action(self) -> dict[str, Any]:
         schemas = self._get("schema")
         for name in self.show:
-            known = [own for own in schemas["observation"]["properties"] if own != "metadata"]
+            known = [key for key in schemas["observation"]["properties"] if key != "metadata"]
             require(name in known, f"env.show names {name}, and an observation has only: {', '.join(known)}.")
         schema: dict[str, Any] = schemas["action"]
         schema["properties"].pop("metadata", None)
@@ -193,7 +198,7 @@ class OpenEnv(Environment):
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        """Of the splits in use, where the server lists its tasks."""
+        """Returns the number of tasks in each split in use. It is empty if the server lists no tasks."""
         name = self._get("list_environments")[0]
         listed = [split["name"] for split in self._get(f"{name}/splits") or ()]
         require(
@@ -204,7 +209,7 @@ class OpenEnv(Environment):
         return {split: self._get(f"{name}/num_tasks", {"split": split})["num_tasks"] for split in used}
 
     def _get(self, path: str, body: dict[str, str] | None = None) -> Any:
-        """What the makers' client does not ask for. None where the environment does not offer it."""
+        """Fetches JSON that the upstream client does not ask for. Returns None if the server does not offer it."""
         address, data = f"{self.url.rstrip('/')}/{path}", json.dumps(body).encode() if body else None
         request = urllib.request.Request(address, data, {"Content-Type": "application/json"})
         try:

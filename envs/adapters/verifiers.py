@@ -1,4 +1,4 @@
-"""A taskset of verifiers, played in a process of its own.
+"""Adapts a taskset of the `verifiers` library, which runs in a subprocess.
 
 Its graders must run on a main thread: elsewhere their time-outs raise, and `verify_boxed_math_answer` then scores every
 answer as wrong.
@@ -18,12 +18,14 @@ PLAYED = "counterturn.envs.adapters.verifiers_episode:Episodes"
 
 @dataclass
 class Verifiers(Keys, Remote):
+    """Checks the keys, and forwards each call to a `verifiers_episode.Episodes` in a subprocess that it owns."""
+
     python: Path | None = None
-    """The path of an interpreter that has verifiers. By default, Counterturn's own."""
+    """The taskset runs under the interpreter at this path, which must have verifiers. The default is Counterturn's."""
 
     def __post_init__(self) -> None:
         require(bool(self.taskset) != bool(self.file), "env.name=verifiers needs either env.taskset or env.file.")
         require(not self.file or self.file.is_file(), f"There is no file env.file={self.file}.")
         require(self.limit >= 1, "env.limit must be at least 1.")
-        keys = {own.name: getattr(self, own.name) for own in dataclasses.fields(Keys)}
+        keys = {key.name: getattr(self, key.name) for key in dataclasses.fields(Keys)}
         Remote.__init__(self, str(self.python or sys.executable), PLAYED, keys)

@@ -1,4 +1,7 @@
-"""Turns an episode of verifiers inside out. It calls a model, and each call waits here for the policy's action."""
+"""Drives an episode of verifiers through `reset` and `step`.
+
+verifiers calls a model. Here that model is a local server, at which each call waits for the policy's next action.
+"""
 
 import asyncio
 import importlib
@@ -46,6 +49,8 @@ sys.modules[HARNESS] = importlib.import_module("counterturn.envs.adapters.verifi
 
 @dataclass(frozen=True)
 class _Call:
+    """Holds one request from verifiers, and the future that the policy's action completes."""
+
     conversation: str
     request: dict[str, Any]
     action: asyncio.Future[Message]
@@ -57,6 +62,8 @@ class _Call:
 
 @dataclass
 class Episodes(Keys, Environment):
+    """Runs a taskset's episodes one at a time in the subprocess, and owns the server that verifiers calls."""
+
     def __post_init__(self) -> None:
         if self.file:  # Tool servers import it too, in processes of their own.
             sys.path.insert(0, folder := str(self.file.parent))
@@ -76,7 +83,7 @@ class Episodes(Keys, Environment):
         return len(self._tasks)
 
     def tasks(self, split: Split) -> Sequence[int]:
-        """By content, so that a task stays on its side when others are added, and so does a copy of it."""
+        """Splits by content, so that a task stays in its split when others are added, and so does a copy of it."""
         contents = (task.data.model_dump(mode="json", exclude={"idx", "id", "name"}) for task in self._tasks)
         return split_by_content((json.dumps(content, sort_keys=True) for content in contents), split, 0.1)
 
@@ -103,7 +110,7 @@ class Episodes(Keys, Environment):
         return Step(_texts(call.request["messages"][len(last.request["messages"]) + 1 :]))
 
     async def cut_short(self) -> Step:
-        """verifiers scores what has been played, and discards the answer to a call that it has stopped."""
+        """Stops the episode and has verifiers score it so far. verifiers discards the answer to the stopped call."""
         assert self._waiting
         for trace in self._traces:
             trace.stop("max_turns")
@@ -120,28 +127,31 @@ class Episodes(Keys, Environment):
         await self._stack.aclose()
 
     def _config(self, taskset: str) -> Any:
-        """By default an agent would get a shell, in a sandbox in the makers' cloud."""
+        """Returns verifiers' configuration, with our chat harness and a local runtime as the defaults.
+
+        Upstream's default gives an agent a shell, in a sandbox in the authors' cloud.
+        """
         table = self.options | {"taskset": self.options.get("taskset", {}) | {"id": taskset}}
         require(
             loaders.default_harness_id(taskset) == "bash" or issubclass(loaders.harness_class(taskset), NullHarness),
             f"{taskset} brings a harness of its own, and the adapter plays by chat and tools alone.",
         )
-        seats = agent_config_fields(loaders.resolve_env_config(table))
-        ours = [name for name, seat in seats.items() if seat.client is None]
+        agents = agent_config_fields(loaders.resolve_env_config(table))
+        ours = [name for name, agent in agents.items() if agent.client is None]
         require(
             len(ours) == 1,
-            f"The policy plays one agent, and {taskset} has: {', '.join(seats)}. "
+            f"The policy plays one agent, and {taskset} has: {', '.join(agents)}. "
             "Give each of the others its env.options.AGENT.model and env.options.AGENT.client.base_url.",
         )
-        for name in seats:
+        for name in agents:
             table[name] = {"runtime": {"type": "subprocess"}, "harness": {"id": HARNESS}} | table.get(name, {})
-        (self._seat,) = ours
-        table[self._seat] |= {"harness": {"id": HARNESS}}
+        (self._policy_agent,) = ours
+        table[self._policy_agent] |= {"harness": {"id": HARNESS}}
         return loaders.resolve_env_config(table)
 
     def _require_runtimes(self) -> None:
-        seat, kind = getattr(self._environment.config, self._seat), self._environment.taskset.task_type()
-        pairing.validate_pairing(loaders.load_harness(seat.harness), kind, seat.runtime)
+        agent, kind = getattr(self._environment.config, self._policy_agent), self._environment.taskset.task_type()
+        pairing.validate_pairing(loaders.load_harness(agent.harness), kind, agent.runtime)
 
     async def _serve(self) -> Any:
         """Starts the model that verifiers calls, and what its episodes share."""
@@ -158,7 +168,7 @@ class Episodes(Keys, Environment):
         return respond(call.request, completion(secrets.token_hex(8), "policy", await call.action, "stop", 0, 0))
 
     async def _next_call(self) -> _Call | None:
-        """None where the episode ends first."""
+        """Waits for verifiers' next call of the model. Returns None if the episode ends first."""
         assert self._episode
         calling = asyncio.create_task(self._calls.get())
         await asyncio.wait([calling, self._episode], return_when=asyncio.FIRST_COMPLETED)
@@ -173,10 +183,10 @@ class Episodes(Keys, Environment):
             cause = "\n".join(error.traceback or f"{error.type}: {error.message}" for error in errors).strip()
             down = any(OUTAGE.search(f"{error.type}\n{error.traceback}") for error in errors)
             raise (HelperError if down else EnvironmentCrash)(f"verifiers failed the episode:\n{cause}")
-        (trace,) = (own for own in episode.traces if own.agent.name == self._seat)
+        (trace,) = (candidate for candidate in episode.traces if candidate.agent.name == self._policy_agent)
         if trace.is_timeout and trace.stop_condition != "agent_timeout":
             raise EnvironmentCrash(f"verifiers did not score the episode: {trace.stop_condition}.")
-        parts = {name: own.value for name, own in trace.rewards.items() if own is not None}
+        parts = {name: reward.value for name, reward in trace.rewards.items() if reward is not None}
         return Step(
             reward=trace.reward,
             done=True,
@@ -194,7 +204,7 @@ class Episodes(Keys, Environment):
 
 
 def _texts(messages: list[Message]) -> list[Message]:
-    """With parts joined, since content here is text."""
+    """Returns the messages with each list of content parts joined into one text."""
     plain = []
     for message in messages:
         content = message.get("content") or ""

@@ -1,6 +1,6 @@
-"""The program that plays an agent's part for verifiers: chat, with the task's own tools.
+"""Defines the agent loop that verifiers runs: chat, with the task's tools.
 
-Theirs does the same in a subprocess, for which it first installs packages.
+The upstream harness does the same in a subprocess, for which it first installs packages.
 """
 
 import json
@@ -18,13 +18,15 @@ __all__ = ["ChatHarness"]
 
 
 class ChatHarness(vf.Harness[vf.HarnessConfig]):  # type: ignore[misc]
+    """Alternates between the model and the task's MCP tools, in this process."""
+
     APPENDS_SYSTEM_PROMPT = SUPPORTS_MCP = SUPPORTS_RESUME = True
     EXECUTES_CODE = NEEDS_CONTAINER = False
 
     async def launch(
         self, ctx: Any, trace: Any, runtime: Any, endpoint: str, secret: str, mcp_urls: dict[str, str], data: Any
     ) -> Any:
-        """Until the model calls no tool, or verifiers refuses a further turn."""
+        """Runs until the model calls no tool, or verifiers refuses a further turn."""
         system, prompt = self.resolve_prompt(data)
         messages: list[Message] = [{"role": "system", "content": system}] if system else []
         messages += [{"role": "user", "content": prompt}] if isinstance(prompt, str) else map(message_to_wire, prompt)

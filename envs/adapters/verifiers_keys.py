@@ -1,4 +1,4 @@
-"""The keys of `env.name=verifiers`, which both of its processes read."""
+"""Defines the keys of `env.name=verifiers`."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,17 +7,19 @@ from typing import Any
 
 @dataclass
 class Keys:
+    """Holds the keys that both the adapter and its subprocess read."""
+
     taskset: str = ""
-    """The id of an installed taskset."""
+    """Names an installed taskset by its id."""
     file: Path | None = None
-    """A taskset's module, in place of an id."""
+    """Names a taskset's module, in place of an id."""
     options: dict[str, Any] = field(default_factory=dict)
-    """What verifiers' own configuration has under `[env]`."""
+    """Holds what verifiers' configuration has under `[env]`."""
     limit: int = 100_000
-    """The most tasks that are read, since a taskset may be endless."""
+    """At most this many tasks are read, since a taskset may be endless."""
     success_reward: float = 1.0
-    """The least reward of a successful episode."""
+    """An episode succeeds from this reward on."""
     replay_safe: bool = False
     """Set it if the same task and actions give the same episode, and playing again changes nothing outside."""
     forfeit: float = 0.0
-    """The lowest reward of an episode, which it gets if the environment raises after a reply."""
+    """This is the lowest reward of an episode, which it gets if the environment raises after a reply."""

@@ -1,1 +1,1 @@
-"""A user's own agent as an environment."""
+"""Runs a user's agent, written against OpenAI's client, as an environment."""

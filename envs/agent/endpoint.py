@@ -1,4 +1,4 @@
-"""One episode's server of chat completions, on loopback. Each call waits in a queue for the policy's next action."""
+"""Serves chat completions to one episode's agent on loopback. Each call waits for the policy's next action."""
 
 import asyncio
 import secrets
@@ -22,6 +22,8 @@ OVERFLOW = "context_length_exceeded"
 
 @dataclass(frozen=True)
 class Waiting:
+    """Holds one call of the agent that awaits its response."""
+
     request: Request
     body: Body
     after: int
@@ -30,6 +32,8 @@ class Waiting:
 
 
 class Endpoint:
+    """Owns one episode's HTTP server, and the queue of calls that await the policy."""
+
     def __init__(self) -> None:
         self.replies = 0
         self.refusal = ""
@@ -38,19 +42,21 @@ class Endpoint:
         self._changed = asyncio.Event()
 
     async def open(self) -> str:
-        """Its URL, which holds a secret."""
+        """Starts the server and returns its base URL, which holds a secret."""
         base = f"/{secrets.token_hex(16)}/v1"
         self._server, address = await listen(f"{base}/{{path:.*}}", self._serve)
         return address + base
 
     async def close(self) -> None:
+        """Stops the server."""
         await self._server.cleanup()
 
     def wake(self, _: object = None) -> None:
+        """Makes a waiting `next_call` look again. It can serve as a future's callback."""
         self._changed.set()
 
     async def next_call(self, agent: asyncio.Future[Any]) -> Waiting | None:
-        """The oldest that is still waited for. None once the agent has ended, which must `wake` this."""
+        """Returns the oldest call that is still awaited, or None once the agent has ended, which must call `wake`."""
         while not agent.done():
             if not self._queue:
                 self._changed.clear()
@@ -60,6 +66,7 @@ class Endpoint:
         return None
 
     def answer(self, call: Waiting, action: Message) -> None:
+        """Sends the policy's action as the response to a call, cut at the call's first stop string."""
         self.replies += 1
         if call.response.done():
             return
@@ -72,6 +79,7 @@ class Endpoint:
         call.response.set_result(respond(call.body, response))
 
     def refuse_waiting(self, taken: Waiting) -> None:
+        """Answers `taken` and every queued call with OpenAI's error for a prompt that is too long."""
         for call in (taken, *self._queue):
             if not call.response.done():
                 call.response.set_result(refuse(LIMIT, 400, code=OVERFLOW))
@@ -93,7 +101,7 @@ class Endpoint:
 
 
 def _reply(action: Message) -> Message:
-    """With its reasoning apart, as a server of a reasoning model gives it."""
+    """Returns the action with its reasoning in `reasoning_content`, as the server of a reasoning model does."""
     text = action["content"]
     message = {"role": "assistant", "content": spoken(text)}
     if message["content"] != text:

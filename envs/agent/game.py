@@ -26,14 +26,16 @@ ENDING_SECONDS = 2
 
 @dataclass(kw_only=True)
 class Agent(Environment):
+    """Runs the user's function once for each episode, with an OpenAI client that leads to the policy."""
+
     function: Path
-    """`FILE.py:name` of your `async def name(task, client)`, which returns the reward."""
+    """Names your `async def name(task, client)`, which returns the reward, as `FILE.py:name`."""
     data: Path
-    """A task file. The function gets one record as a dict."""
+    """The tasks are read from this file. The function gets one record as a dict."""
     holdout: float = 0.1
-    """The share of the tasks that is held out, by a hash of their content."""
+    """This share of the tasks is held out, by a hash of their content."""
     forfeit: float = 0.0
-    """The lowest reward: that of a function that raises after a reply, or reaches a limit and returns nothing."""
+    """A function gets this lowest reward if it raises after a reply, or reaches a limit and returns nothing."""
 
     def __post_init__(self) -> None:
         require(importlib.util.find_spec("openai"), "env.name=agent needs openai: pip install 'counterturn[agent]'")
@@ -76,7 +78,10 @@ class Agent(Environment):
         return replace(step, metrics={"rewritten": float(isinstance(step, Rewriting))})
 
     async def cut_short(self) -> Step:
-        """The function may catch the refusal and still return a reward. It is stopped if it calls again."""
+        """Refuses the waiting call.
+
+        The function may catch that and return a reward, and is stopped if it calls again.
+        """
         self._endpoint.refuse_waiting(self._call)
         if await self._endpoint.next_call(self._agent) or _is_overflow(self._agent.result()):
             await self.close()
@@ -103,7 +108,10 @@ class Agent(Environment):
             await asyncio.wait([self._agent], timeout=ENDING_SECONDS)
 
     async def _result(self) -> object:
-        """Of a function that has ended. What it returns after a refusal says nothing of the policy."""
+        """Returns the result of a function that has ended, or raises its error.
+
+        It also raises if the last request was refused, since the result then says nothing about the policy.
+        """
         await self.close()
         if isinstance(result := self._agent.result(), Exception):
             raise result
@@ -124,8 +132,8 @@ class Agent(Environment):
 
 
 def _is_overflow(error: object) -> bool:
-    """A framework may raise an error of its own in its place."""
-    return isinstance(error, BaseException) and any(getattr(own, "code", None) == OVERFLOW for own in chain_of(error))
+    """Returns whether an error stems from the refusal at a limit, which a framework may wrap in another error."""
+    return isinstance(error, BaseException) and any(getattr(link, "code", None) == OVERFLOW for link in chain_of(error))
 
 
 def _load(name: str) -> Any:
@@ -143,5 +151,5 @@ def _load(name: str) -> Any:
 
 @functools.cache
 def _tls() -> ssl.SSLContext:
-    """Each client would otherwise read the system's certificates anew."""
+    """Returns one shared TLS context. Each client would otherwise read the system's certificates again."""
     return ssl.create_default_context()

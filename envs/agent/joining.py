@@ -1,4 +1,4 @@
-"""Joins an agent's calls into turns: what is new in a call, and whether it goes on from the call before."""
+"""Joins an agent's calls into turns, by finding what is new in a call and whether it continues the one before."""
 
 import json
 from contextlib import suppress
@@ -10,7 +10,11 @@ from counterturn.envs.core.speech import spoken
 
 
 def next_step(last: Request, action: Message, request: Request, *, concurrent: bool) -> Step:
-    """What follows `action`, the reply to `last`. A `concurrent` call was made before the agent had that reply."""
+    """Returns the step that leads from `action`, the reply to `last`, to the agent's next `request`.
+
+    It is a `Rewriting` unless the request only appends messages. A `concurrent` request was made before the agent had
+    that reply.
+    """
     before, now = [*map(_meaning, last.messages), _meaning(action)], list(map(_meaning, request.messages))
     if request.tools == last.tools and now[: len(before)] == before:
         return Step(request.messages[len(before) :])
@@ -19,8 +23,11 @@ def next_step(last: Request, action: Message, request: Request, *, concurrent: b
 
 
 def _first_new(before: list[tuple[Any, ...]], now: list[tuple[Any, ...]]) -> int:
-    """All that follows the latest reply answers it, even where the same was said earlier."""
-    new = max((index + 1 for index, own in enumerate(now) if own[0] == "assistant"), default=0)
+    """Returns the index at which the observation begins in a rewritten history.
+
+    All that follows the latest reply answers it, even where the same was said earlier.
+    """
+    new = max((index + 1 for index, meaning in enumerate(now) if meaning[0] == "assistant"), default=0)
     if new and (now[new - 1] == before[-1] or now[new - 1] not in before):
         return new
     while new < len(now) and (now[new][0] == "system" or now[new] in before):
@@ -29,11 +36,11 @@ def _first_new(before: list[tuple[Any, ...]], now: list[tuple[Any, ...]]) -> int
 
 
 def _meaning(message: Message) -> tuple[Any, ...]:
-    """The same for a reply and for its echo, whatever the client did to ids, outer spaces and JSON's layout."""
+    """Returns a key that is equal for a reply and its echo, whatever the client did to ids, outer spaces and JSON."""
     if message["role"] != "assistant":
         return message["role"], message["content"], message.get("name")
     functions = (call["function"] for call in message.get("tool_calls", ()))
-    calls = [(own["name"], _parsed(own["arguments"])) for own in functions]
+    calls = [(function["name"], _parsed(function["arguments"])) for function in functions]
     return "assistant", spoken(message["content"]).strip(), calls
 
 

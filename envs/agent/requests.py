@@ -12,13 +12,15 @@ from counterturn.envs.core.protocol import Message
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 REFUSED = ("logprobs", "top_logprobs", "functions", "function_call", "audio", "web_search_options")
-"""Without these the agent would get another kind of answer than it reads."""
+"""These are refused, since ignoring one would give another kind of answer than the agent expects."""
 SAMPLING = ("temperature", "top_p", "max_tokens", "max_completion_tokens", "seed", "reasoning_effort")
 PENALTIES = ("frequency_penalty", "presence_penalty", "logit_bias")
 
 
 @dataclass(frozen=True)
 class Request:
+    """Holds the parts of a chat completion request that the policy serves."""
+
     messages: list[Message]
     tools: list[dict[str, Any]]
     stops: list[str]
@@ -26,11 +28,12 @@ class Request:
 
 @functools.cache
 def tell_once(notice: str) -> None:
+    """Prints a warning, once in each process."""
     print(f"Warning: {notice}", file=sys.stderr)
 
 
 def read_request(body: Body) -> Request:
-    """Raises `InputError` for what cannot be served."""
+    """Parses a chat completion request. Raises `InputError` for one that cannot be served."""
     try:
         # The policy can write half a surrogate pair in a call's arguments, and a tool can give it back.
         body = json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
@@ -62,7 +65,7 @@ def _tell_ignored(body: Body) -> None:
 
 
 def _message(given: Body) -> Message:
-    """Clients send a reply back with many empty fields, which are no part of it."""
+    """Returns a message with text content, without the empty fields that clients add to a reply."""
     require(given["role"] in ROLES, f"A message has the role {given['role']!r}. Choose from: {', '.join(ROLES)}.")
     content = "" if given.get("content") is None else given["content"]
     if isinstance(content, list):

@@ -1,4 +1,4 @@
-"""The record of what was played: exact token ids beside the messages that they stand for."""
+"""Defines the record of a rollout: the exact token ids, beside the messages that they stand for."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -8,15 +8,24 @@ from counterturn.envs.core.images import Images
 from counterturn.envs.core.protocol import Message, Start
 
 End = Literal["finished", "truncated", "forfeited", "failed"]
-"""A `truncated` episode hit a limit, and is scored. In a `forfeited` one the environment raised after a reply, and it
-has the lowest reward. A `failed` one met a fault of the infrastructure: it is no success, and is not trained on."""
+"""How an episode ended.
+
+- `finished`: the environment ended it.
+- `truncated`: it reached a limit, and is scored.
+- `forfeited`: the environment raised after a reply, and the episode has the lowest reward.
+- `failed`: it met a fault of the infrastructure. It is no success, and is not trained on.
+"""
 LONG_INT = 1
 """The msgpack extension type for an int of more than 64 bits, which holds its hexadecimal digits."""
 
 
 @dataclass(kw_only=True)
 class Turn:
-    """One action and what came back. Its context is `kept` tokens of the turn before, then `suffix`."""
+    """Records one action of the policy, and the environment's answer.
+
+    Its context is the first `kept` tokens of the previous turn's context and action, followed by `suffix`. The loss
+    mask covers `action` and nothing else.
+    """
 
     message: Message
     """The action as the environment saw it."""
@@ -26,13 +35,14 @@ class Turn:
     kept: int = 0
     """How many leading tokens of the previous turn's context and action begin this context."""
     suffix: list[int] = field(default_factory=list)
+    """The rest of the context's token ids."""
     action: list[int] = field(default_factory=list)
     """The sampled ids, through the end-of-turn token if the reply reached one."""
     logprobs: list[float] = field(default_factory=list)
-    """The sampler's, one per action token. Empty for a turn that no sampler wrote."""
+    """The sampler's log-probability of each action token. It is empty for a turn that no sampler wrote."""
     first_version: int = 0
     last_version: int = 0
-    """The policy versions at the start and end of sampling. Version n has had n training steps."""
+    """The policy versions at the start and end of sampling, which give its staleness. Version n has had n steps."""
     images: list[str] = field(default_factory=list)
     """The names of the images whose placeholders are in `suffix`, in order."""
     replies: list[Message] = field(default_factory=list)
@@ -42,7 +52,7 @@ class Turn:
     history: list[Message] | None = None
     """Where an agent rewrote its history after this turn: all that the next one sees before `observation`."""
     tools: list[dict[str, Any]] = field(default_factory=list)
-    """Those that come with `history`."""
+    """The tools' schemas that come with `history`."""
     cut: bool = False
     """True if a limit on tokens ended the action."""
     guidance: str = ""
@@ -52,28 +62,30 @@ class Turn:
     bridge: list[int] = field(default_factory=list)
     """The ids between the guidance and the rest of `action`, which the sampler saw and did not sample."""
     scores: dict[str, float] = field(default_factory=dict)
-    """What scorers said of the turn before its group entered a batch."""
+    """What `Method.examine` found about the turn, before its group entered a batch."""
     top_ids: list[list[int]] = field(default_factory=list)
     top_logprobs: list[list[float]] = field(default_factory=list)
-    """The sampler's likeliest tokens at each action token, where the loss needs them. They are not kept at rest."""
+    """The sampler's top tokens at each action token, [tokens, top], if the loss needs them. They are not stored."""
 
     @property
     def uses_tool(self) -> bool:
-        """Whether it looked for evidence, even in vain. Any other turn is an answer turn."""
+        """Returns whether the turn looked for evidence, even in vain. Any other turn is an answer turn."""
         return "evidence" in self.info
 
     def written(self) -> list[int]:
-        """All that follows the turn's context."""
+        """Returns all token ids that follow the turn's context: the guidance, the bridge and the rest of the action."""
         return self.action[: self.guidance_tokens] + self.bridge + self.action[self.guidance_tokens :]
 
     def positions(self, start: int) -> list[int]:
-        """Where the ids of `action` stand, after a context of `start` tokens."""
+        """Returns the position of each id of `action`, after a context of `start` tokens."""
         pause = start + self.guidance_tokens
         return [*range(start, pause), *range(pause + len(self.bridge), start + len(self.bridge) + len(self.action))]
 
 
 @dataclass(kw_only=True)
 class Episode:
+    """Records one trajectory: its prompt, its turns, its total reward and how it ended."""
+
     prompt: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
@@ -88,26 +100,29 @@ class Episode:
     origin: dict[str, Any] | None = None
     """For a branch: the method that asked for it, the turn that it left from, and what was changed."""
     branches: list["Episode"] = field(default_factory=list)
-    """Each holds its own turns alone, from the one that it left from. Its reward includes the earlier turns'."""
+    """The rollouts that were forked from this one.
+
+    Each holds only the turns from the fork on. Its reward includes that of the earlier turns.
+    """
     cue: str = ""
-    """Follows each observation, and asks the policy for guidance."""
+    """The text that follows each observation and asks the policy for guidance, if there is any."""
     gold_answer: str = ""
-    """The environment's, where a method needs it."""
+    """The environment's gold answer, if a method needs it."""
     images: Images = field(default_factory=dict, repr=False)
     """The files that its messages name, and those of its branches. A group's episodes share the bytes."""
     lowest_reward: float = field(default=0.0, compare=False)
-    """What its environment stated at the reset. It is not kept at rest."""
+    """The lowest reward that the environment stated at the reset. It is not stored."""
     has_lowest_reward: bool = field(default=False, compare=False)
-    """True if it was forfeited, by an exception or by `Step.forfeit`. It is not kept at rest."""
+    """True if it was forfeited, by an exception or by `Step.forfeit`. It is not stored."""
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Episode":
-        """From the `vars` of an episode and of all that it holds."""
+        """Rebuilds an episode from its `vars`, in which its turns and branches are dicts too."""
         turns, branches = [Turn(**turn) for turn in fields["turns"]], list(map(cls.of, fields.get("branches", ())))
         return replace(cls(**fields), turns=turns, branches=branches)
 
     def contexts(self) -> Iterator[list[int]]:
-        """The ids that the sampler saw before each action."""
+        """Yields the token ids that the sampler saw before each action."""
         tokens: list[int] = []
         for turn in self.turns:
             context = tokens[: turn.kept] + turn.suffix
@@ -115,11 +130,11 @@ class Episode:
             tokens = context + turn.written()
 
     def messages(self) -> list[Message]:
-        """The prompt, and every action and observation."""
+        """Returns the prompt, followed by every action and observation."""
         return self.prompt + [message for turn in self.turns for message in (turn.message, *turn.observation)]
 
     def shown(self, turns: int | None = None, hidden: int = 0) -> Start:
-        """What the policy sees after all turns or the first `turns`, if a window leaves out the first `hidden`."""
+        """Returns what the policy sees after all turns or the first `turns`, without the first `hidden` of them."""
         messages, tools = list(self.prompt), self.tools
         for index, turn in enumerate(self.turns[:turns]):
             if turn.history is not None:
@@ -131,18 +146,19 @@ class Episode:
 
 @dataclass(kw_only=True)
 class Group:
-    """Episodes of one task from one start, which credit compares with each other."""
+    """Holds the episodes that were sampled for one task and seed, which credit methods compare with each other."""
 
     episodes: list[Episode]
     id: int = 0
     """Its position in the run's stream of groups."""
     task: int = 0
     seed: int = 0
-    """What the environment was reset with."""
+    """The seed that the environment was reset with."""
     part: str = ""
-    """Of a mixture."""
+    """The name of the mixture's part that the task belongs to. It is empty with no mixture."""
 
     def pack(self) -> bytes:
+        """Serialises the group with msgpack, for another process. Each image is included once."""
         import msgpack  # Here, so that the learner runs where it is not installed.
 
         images = {name: image for episode in self.episodes for name, image in episode.images.items()}
@@ -158,9 +174,12 @@ class Group:
 
     @classmethod
     def unpack(cls, payload: bytes) -> "Group":
+        """Rebuilds a group from what `pack` returned."""
         import msgpack
 
         group = msgpack.unpackb(payload, strict_map_key=False, ext_hook=lambda _, digits: int(digits, 16))
         images = group.pop("images")
-        episodes = [own | {"images": {name: images[name] for name in own["images"]}} for own in group["episodes"]]
+        episodes = [
+            fields | {"images": {name: images[name] for name in fields["images"]}} for fields in group["episodes"]
+        ]
         return cls(**group | {"episodes": list(map(Episode.of, episodes))})

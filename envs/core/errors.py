@@ -1,4 +1,4 @@
-"""The errors that are shown as a message, with no traceback."""
+"""Defines the errors that are shown as a message, with no traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -24,16 +24,17 @@ class UnusableReply(HelperError):
 
 
 class Terminated(SystemExit):
-    """SIGTERM, which may arrive in the midst of a user's code. Any other exit from there is that code's fault."""
+    """Stands for SIGTERM, which may arrive inside a user's code. Any other exit from there is that code's fault."""
 
 
 def require(condition: object, message: str) -> None:
+    """Raises `InputError` with the message unless the condition holds."""
     if not condition:
         raise InputError(message)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or all of them where none is near."""
+    """Returns a sentence that offers the nearest known name, or all of them where none is near."""
     choices = list(known)
     nearest = difflib.get_close_matches(name, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices) or 'nothing'}."

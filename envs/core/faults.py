@@ -20,8 +20,11 @@ OF_CLIENTS = {
     "requests": {"ConnectTimeout"},
     "aiohttp": {"ConnectionTimeoutError", "ServerDisconnectedError"},
 }
-"""By package, the errors of an outage that stem from no `ConnectionError`. A reply may crash or stall a tool's server,
-but not an LLM's API, so only for those do a time-out, HTTP 500 and a refused key count."""
+"""The errors that mean an outage and stem from no `ConnectionError`, by client package.
+
+A reply may crash or stall a tool's server, but not an LLM's API. So a time-out, HTTP 500 and a refused key count only
+for the clients of such APIs.
+"""
 
 
 class EnvironmentCrash(RunError):
@@ -58,7 +61,7 @@ def chain_of(error: BaseException) -> Iterator[BaseException]:
             seen.add(id(link))
             yield link
             beneath = (link.__cause__ or link.__context__, *grouped(link))
-            waiting += [own for own in beneath if isinstance(own, BaseException)]
+            waiting += [inner for inner in beneath if isinstance(inner, BaseException)]
 
 
 def grouped(error: BaseException) -> tuple[BaseException, ...]:

@@ -1,4 +1,4 @@
-"""Images in messages. An environment gives their bytes, and the record holds a name made of their content."""
+"""Handles images in messages. An environment gives their bytes, and the record holds a name made of their content."""
 
 import hashlib
 import io
@@ -11,13 +11,14 @@ MOST_PIXELS = 2**25
 MOST_ASPECT = 200
 """Qwen-VL takes no thinner image."""
 NAME = re.compile(r"[0-9a-f]{32}-(\d+)x(\d+)\.(?:png|jpeg)")
-"""The start of the file's SHA-256, and its width and height, from which a model's tokens follow."""
+"""Matches an image's name: the start of its SHA-256, then its width and height, which decide its token count."""
 
 Images = dict[str, bytes]
-"""Files by name."""
+"""Image files by name."""
 
 
 def name_of(image: bytes) -> str:
+    """Returns an image's name. Raises `ValueError` unless it is a whole PNG or JPEG file within the limits."""
     from PIL import Image  # Here, since an environment's own interpreter may lack it.
 
     try:
@@ -35,33 +36,38 @@ def name_of(image: bytes) -> str:
 
 
 def size_of(name: str) -> tuple[int, int]:
-    """Width and height."""
+    """Returns the width and height in an image's name."""
     found = NAME.fullmatch(name)
     assert found, name
     return int(found[1]), int(found[2])
 
 
 def names_in(messages: Iterable[Message]) -> list[str]:
-    """What a message of an older record or a transcript holds under the same key is no image of ours."""
-    lists = (own for message in messages if isinstance(own := message.get("images"), list))
-    return [name for own in lists for name in own if isinstance(name, str) and NAME.fullmatch(name)]
+    """Returns the names of the images in the messages, in order.
+
+    An older record or a transcript may hold other data under `images`, which is skipped.
+    """
+    lists = (entries for message in messages if isinstance(entries := message.get("images"), list))
+    return [name for entries in lists for name in entries if isinstance(name, str) and NAME.fullmatch(name)]
 
 
 def named(messages: list[Message], images: Images) -> list[Message]:
-    """The messages with a name in place of each image, which `images` gains."""
+    """Returns the messages with a name in place of each image's bytes, and adds the bytes to `images`."""
 
     def name(image: object) -> object:
         if not isinstance(image, bytes):
             return image
-        images[own := name_of(image)] = image
-        return own
+        images[image_name := name_of(image)] = image
+        return image_name
 
     return [
-        message | {"images": list(map(name, own))} if isinstance(own := message.get("images"), list) else message
+        message | {"images": list(map(name, entries))}
+        if isinstance(entries := message.get("images"), list)
+        else message
         for message in messages
     ]
 
 
 def with_content(message: Message, content: str) -> Message:
-    """The message as if it had held this text and nothing else."""
+    """Returns the message with this text as its content, and without its images."""
     return {key: value for key, value in message.items() if key != "images"} | {"content": content}

@@ -1,4 +1,4 @@
-"""How an environment reaches its helper LLMs: a simulated user, an oracle, a judge."""
+"""Connects an environment to its helper LLMs, such as a simulated user, an oracle or a judge."""
 
 import asyncio
 import json
@@ -29,13 +29,14 @@ class Reminder(ValueError):
 
 @dataclass
 class LLMChannel:
-    """One episode's way to the gateway. This one goes over HTTP, as from another process."""
+    """Sends one episode's requests to the sandbox's LLM gateway. This class uses HTTP, as another process must."""
 
     url: str
-    """It holds a secret by which the gateway knows the episode."""
+    """The gateway's address, with a secret that identifies the episode."""
     roles: list[str]
 
     def complete(self, role: str, request: Body) -> Body:
+        """Sends a chat completion request to a role's model, and returns the response or raises `HelperError`."""
         post = urllib.request.Request(f"{self.url}/{role}/text/v1/chat/completions", json.dumps(request).encode())
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(post) as response:
@@ -45,14 +46,18 @@ class LLMChannel:
             raise (UnusableReply if failure.get("code") == UNUSABLE else HelperError)(failure["message"]) from None
 
     async def complete_async(self, role: str, request: Body) -> Body:
+        """Does what `complete` does, without blocking the event loop."""
         return await asyncio.to_thread(self.complete, role, request)
 
 
 @dataclass(frozen=True)
 class HelperLLM:
-    """A role's model, for the current episode. A call that fails fails the episode, even if its error is caught."""
+    """Asks a role's model on behalf of the current episode.
 
-    _line: LLMChannel
+    A call that fails makes the episode fail, even if the environment catches the error.
+    """
+
+    _channel: LLMChannel
     role: str
 
     def ask(self, messages: list[dict[str, Any]], parse: Parse = str, **request: Any) -> Any:
@@ -61,23 +66,23 @@ class HelperLLM:
         Where `parse` raises `ValueError`, the model is shown the error's text and asked again.
         """
         reading = Reading(self.role, {"messages": messages, **request}, lambda message: parse(message["content"]))
-        while not reading.accepts(self._line.complete(self.role, reading.request)):
+        while not reading.accepts(self._channel.complete(self.role, reading.request)):
             pass
         return reading.result
 
     async def ask_async(self, messages: list[dict[str, Any]], parse: Parse = str, **request: Any) -> Any:
         """Does what `ask` does, for an environment whose methods are `async`."""
         reading = Reading(self.role, {"messages": messages, **request}, lambda message: parse(message["content"]))
-        while not reading.accepts(await self._line.complete_async(self.role, reading.request)):
+        while not reading.accepts(await self._channel.complete_async(self.role, reading.request)):
             pass
         return reading.result
 
     def base_url(self, *, json_replies: bool = False) -> str:
-        """For a package that brings its own OpenAI client, with any key and any model's name.
+        """Returns the URL for a package that brings its own OpenAI client. Any API key and model name will do.
 
         With `json_replies`, a reply that holds no JSON object counts as a failed try.
         """
-        return f"{self._line.url}/{self.role}/{'json' if json_replies else 'text'}/v1"
+        return f"{self._channel.url}/{self.role}/{'json' if json_replies else 'text'}/v1"
 
 
 @dataclass
@@ -124,6 +129,6 @@ def corrected(request: Body, reply: str, problem: Exception, *, cut: bool) -> Bo
 def ask_for_message(llm: HelperLLM, request: Body, parse: Callable[[dict[str, Any]], Any]) -> Any:
     """Does what `HelperLLM.ask` does, but gives `parse` the whole message with its tool calls."""
     reading = Reading(llm.role, request, parse)
-    while not reading.accepts(llm._line.complete(llm.role, reading.request)):
+    while not reading.accepts(llm._channel.complete(llm.role, reading.request)):
         pass
     return reading.result

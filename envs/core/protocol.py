@@ -1,4 +1,7 @@
-"""What an environment is: `reset` and `step` over chat messages, in plain data."""
+"""Defines `Environment`, which is `reset` and `step` over chat messages, and the plain data that those return.
+
+`env.python` loads this package into another interpreter, so the code that runs there must work on Python 3.10.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Sequence
@@ -22,27 +25,32 @@ LLM_CHANNEL = "_counterturn_line"
 
 
 def missing_role(role: str) -> str:
+    """Returns the error message for a helper LLM that the recipe does not give."""
     return f"The environment needs llm.{role}. Set llm.{role}.model, and for one behind an API also llm.{role}.url."
 
 
 @dataclass(frozen=True)
 class Start:
-    """What the policy sees before its first action."""
+    """Holds what the policy sees before its first action. `Environment.reset` returns it."""
 
     messages: list[Message]
+    """The prompt, which has at least one message."""
     tools: list[dict[str, Any]] = field(default_factory=list)
-    """JSON schemas, which the model's chat template renders."""
+    """The tools' JSON schemas, which the model's chat template renders."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """The answer to an action. The policy sees `observation` and nothing else."""
+    """Holds the environment's answer to one action. The policy sees `observation` and nothing else."""
 
     observation: list[Message] = field(default_factory=list)
+    """The messages that follow the action, such as a user's reply or tools' results. They are not trained on."""
     reward: float = 0.0
-    """An episode's reward is the sum over its steps."""
+    """The reward for this turn. An episode's reward is the sum over its steps."""
     done: bool = False
+    """Ends the episode."""
     success: bool = False
+    """Whether the task is solved. The last step's value is the episode's."""
     info: dict[str, Any] = field(default_factory=dict)
     """Facts about the turn as JSON data, stored with it and visible to credit methods."""
     metrics: dict[str, float] = field(default_factory=dict)
@@ -55,19 +63,22 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class Rewriting(Step):
-    """A step of an agent that keeps its own history, and has not simply added to it."""
+    """Is the step of an agent that keeps its history itself, and has changed it other than by appending."""
 
     history: list[Message]
     """What the policy sees before `observation`, in place of all that it has seen and said."""
     tools: list[dict[str, Any]]
+    """The tools' schemas from here on."""
 
 
 class Environment(ABC):
-    """A dataclass whose fields are the recipe's `env.*` keys. An instance plays one episode at a time.
+    """Poses tasks to the policy as chat messages, and answers and rewards its actions.
 
-    `reset` and `step` may be plain or `async`. An exception after the policy's first reply forfeits the episode, which
-    is trained on with the lowest reward. Raise `RunError` for a fault of the infrastructure: the episode is then
-    `failed`, and is not trained on.
+    A subclass is a dataclass whose fields are the recipe's `env.*` keys. It needs `task_count`, `reset` and `step`. It
+    sees only messages, and never tokens or the model:
+
+        from dataclasses import dataclass
+        from counterturn.envs import Environment, Start, Step
 
         @dataclass
         class Echo(Environment):
@@ -83,6 +94,25 @@ class Environment(ABC):
             def step(self, action):
                 right = action["content"].strip() == self.word
                 return Step(reward=float(right), done=True, success=right)
+
+    Save it as `echo.py`, and train with `env.name=echo.py:Echo env.words=500`. For a further turn, return a `Step` with
+    an `observation` and without `done`. A built-in environment also has a line in `hosting.plugins.ENVIRONMENTS`.
+
+    At start-up the driver builds an instance, asks it for `task_count`, `tasks`, `helper_roles`, `shows_images` and
+    `ranks_groups`, and tries a `reset`. Episodes run in sandbox actors, whose instances are reused and each hold one
+    episode at a time. The calls come in this order:
+
+    1. `reset`, then `lowest_reward`, then `gold_answer` if a credit method needs it.
+    2. `step` for each action, until one is `done`. If a method needs branches, `snapshot` comes before each `step`.
+    3. `cut_short`, if a limit of the run ends the episode first.
+    4. `rank`, if `ranks_groups`, once all episodes of the group have ended.
+    5. `close`, when the instance is no longer needed.
+
+    A branch starts with `reset`, and then either `restore` or, with `replay_safe`, the recorded actions again.
+
+    `reset` and `step` may be plain or `async`. An exception after the policy's first reply forfeits the episode, which
+    is trained on with the lowest reward. Raise `RunError` for a fault of the infrastructure: the episode is then
+    `failed`, and is not trained on.
     """
 
     replay_safe: ClassVar[bool] = False
@@ -92,18 +122,18 @@ class Environment(ABC):
 
     @abstractmethod
     def task_count(self) -> int:
-        """Tasks are numbered from 0, in the data's own order."""
+        """Returns the number of tasks in all splits. Tasks are numbered from 0, in the data's order."""
 
     @abstractmethod
     def reset(self, task: int, seed: int) -> Start | Awaitable[Start]:
-        """Starts an episode. The episodes of a group get the same task and seed."""
+        """Starts an episode, and returns its prompt. The episodes of a group get the same task and seed."""
 
     @abstractmethod
     def step(self, action: Message) -> Step | Awaitable[Step]:
-        """Answers the policy's assistant message."""
+        """Answers the policy's assistant message, which has `content` and perhaps `tool_calls`."""
 
     def cut_short(self) -> Step | Awaitable[Step]:
-        """What an episode earns when a limit of the run, such as `rollout.max_turns`, ends it before `step` does."""
+        """Returns what an episode earns when a limit of the run, such as `rollout.max_turns`, truncates it."""
         return Step()
 
     def lowest_reward(self) -> float:
@@ -114,47 +144,53 @@ class Environment(ABC):
         return 0.0
 
     def ranks_groups(self) -> bool:
-        """True if episodes earn what `rank` gives them, beside the rewards of their steps."""
+        """Returns True if episodes earn what `rank` gives them, beside the rewards of their steps."""
         return False
 
     def rank(self, task: int, seed: int, conversations: list[list[Message]]) -> list[Step] | Awaitable[list[Step]]:
-        """What each of a group's ended episodes earns, seen side by side. It is called with no `reset` before it."""
+        """Compares a group's ended episodes, and returns a `Step` with the further reward of each, in order.
+
+        It is called with no `reset` before it.
+        """
         raise InputError(f"{type(self).__name__} says that it ranks groups, and needs rank too.")
 
     def tasks(self, split: Split) -> Sequence[int]:
-        """The tasks of a split. By default a tenth are held out, by their number."""
+        """Returns the numbers of a split's tasks. By default a tenth are held out, by a hash of their number."""
         return [task for task in range(self.task_count()) if is_held_out(task, 0.1) == (split == "test")]
 
     def demonstrate(self, messages: list[Message], seed: int) -> str:
-        """A scripted player's next action in the current episode, whose messages so far are given."""
+        """Returns a scripted expert's next action, given the current episode's messages. SFT can train on these."""
         raise InputError(f"{type(self).__name__} has no demonstrator. Give transcripts with sft.data=FILE.")
 
     def gold_answer(self) -> str:
-        """A right last action for the current episode, which IGPO scores and the policy never sees. Empty for none."""
+        """Returns a right last action for the current episode, or "". IGPO scores it, and the policy never sees it."""
         return ""
 
     def snapshot(self) -> Any:
-        """The current episode's state as JSON data, for forking it. None where the environment offers none."""
+        """Returns the current episode's state as JSON data, for forking it, or None if the environment offers none."""
         return None
 
     def restore(self, snapshot: Any) -> None:
-        """Takes up what `snapshot` gave, perhaps on another instance, after a `reset` with the same task and seed."""
+        """Loads what `snapshot` returned, perhaps on another instance, after a `reset` with the same task and seed."""
         raise InputError(f"{type(self).__name__} defines snapshot, and needs restore too.")
 
     def shows_images(self) -> bool:
-        """True lets start-up refuse a model that cannot see, which is otherwise found at the first image."""
+        """Returns True if messages may hold images, so that start-up can refuse a text-only model.
+
+        Otherwise that is found at the first image.
+        """
         return False
 
     def helper_roles(self) -> Sequence[str]:
-        """The roles that the recipe must give a model, such as `user` for `llm.user`."""
+        """Returns the roles that the recipe must give a model, such as `user` for `llm.user`."""
         return ()
 
     def helper_llm(self, role: str) -> HelperLLM:
-        """A role's model for the current episode, from `reset` on."""
-        line: LLMChannel | None = getattr(self, LLM_CHANNEL, None)
-        if line is None or role not in line.roles:
+        """Returns a client of a role's model for the current episode. It is available from `reset` on."""
+        channel: LLMChannel | None = getattr(self, LLM_CHANNEL, None)
+        if channel is None or role not in channel.roles:
             raise InputError(missing_role(role))
-        return HelperLLM(line, role)
+        return HelperLLM(channel, role)
 
     def close(self) -> Awaitable[None] | None:  # noqa: B027
         """Frees whatever the instance holds."""

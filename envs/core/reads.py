@@ -13,7 +13,7 @@ from typing import Any
 
 @dataclass
 class Reads:
-    """The absolute paths that some code has used."""
+    """Holds the absolute paths that some code has used."""
 
     data: set[str] = field(default_factory=set)
     """The files and folders that Counterturn's own readers have read."""
@@ -23,6 +23,7 @@ class Reads:
     """Every file that Python has opened for writing."""
 
     def add(self, other: "Reads") -> None:
+        """Adds the paths of another recording to this one."""
         self.data |= other.data
         self.opened |= other.opened
         self.written |= other.written

@@ -50,7 +50,7 @@ LEADS = {
 
 @dataclass(frozen=True)
 class _Found(Generic[T]):
-    """One place in a reply that reads as a verdict."""
+    """Holds one place in a reply that reads as a verdict."""
 
     value: T
     start: int
@@ -77,8 +77,8 @@ def read_json(reply: str, shape: Callable[[Fields], T], graded: str = "") -> T:
     if not found:
         raise ValueError(problem)
     last = found[-1]
-    concludes = _is_blank(reply[last.end :]) and (last.marked or not any(own.marked for own in found))
-    if not concludes and any(own.value != last.value for own in found):
+    concludes = _is_blank(reply[last.end :]) and (last.marked or not any(other.marked for other in found))
+    if not concludes and any(other.value != last.value for other in found):
         raise ValueError("it holds JSON objects that disagree. Write one JSON object and nothing else")
     if not _is_blank(reply[: last.start] + reply[last.end :]) and _is_planted(last.value, shape, graded):
         raise ValueError("its JSON may be a quotation. Write your own JSON object and nothing else")
@@ -102,9 +102,11 @@ def read_choice(reply: str, choices: Mapping[str, T], graded: str = "") -> T:
         raise ValueError(f"it gives no clear verdict. {remedy}")
     last = found[-1]
     denied = re.search(rf"(?:\bnot|n't) {re.escape(text[last.start : last.end])}\b", text[last.end :], re.IGNORECASE)
-    if (denied or any(own.value != last.value for own in found)) and not (last.marked and _is_blank(text[last.end :])):
+    if (denied or any(other.value != last.value for other in found)) and not (
+        last.marked and _is_blank(text[last.end :])
+    ):
         raise ValueError(f"it gives verdicts that disagree. {remedy}")
-    if any(own.value == last.value for own in _choices_in(MARKUP.sub(" ", graded), choices, quoted=True)):
+    if any(other.value == last.value for other in _choices_in(MARKUP.sub(" ", graded), choices, quoted=True)):
         raise ValueError(f"its verdict may be a quotation. {remedy}")
     return last.value
 
@@ -133,7 +135,7 @@ def _is_blank(text: str) -> bool:
 
 def _is_planted(value: T, shape: Callable[[Fields], T], graded: str) -> bool:
     try:
-        return any(own.value == value for own in _fitting(graded, shape)[0])
+        return any(planted.value == value for planted in _fitting(graded, shape)[0])
     except ValueError:  # The text has too many objects to rule it out.
         return True
 
@@ -147,7 +149,7 @@ def _fitting(text: str, shape: Callable[[Fields], T]) -> tuple[list[_Found[T]], 
             found.append(_Found(shape(fields), start, end, marked))
         except ValueError as error:
             problem = str(error)
-            for inner in (own for own in fields.values() if isinstance(own, dict)):
+            for inner in (value for value in fields.values() if isinstance(value, dict)):
                 with suppress(ValueError):  # Its place is left empty, since the wrapper may hold more than the verdict.
                     found.append(_Found(shape(inner), start if len(fields) == 1 else end, end, marked))
     return found, problem
@@ -185,7 +187,7 @@ def _as_python(token: re.Match[str]) -> str:
     """Drops a comment. In a string, escapes line breaks and the backslashes that begin no escape, as in LaTeX."""
     if token[0].startswith("//"):
         return ""
-    escaped = re.sub(r"""(\\(?:u[0-9a-fA-F]{4}|["'\\nrt]))|\\""", lambda own: own[1] or "\\\\", token[0])
+    escaped = re.sub(r"""(\\(?:u[0-9a-fA-F]{4}|["'\\nrt]))|\\""", lambda escape: escape[1] or "\\\\", token[0])
     return escaped.replace("\n", "\\n").replace("\r", "\\r")
 
 
@@ -194,7 +196,7 @@ def _literal(node: ast.expr | None) -> Any:
         pairs = zip(node.keys, node.values, strict=True)
         return _unambiguous([(str(_literal(key)), _literal(value)) for key, value in pairs])
     if isinstance(node, ast.List):
-        return [_literal(own) for own in node.elts]
+        return [_literal(item) for item in node.elts]
     if isinstance(node, ast.Name):
         return CONSTANTS.get(node.id, node.id)
     if isinstance(node, ast.Constant | ast.UnaryOp):
@@ -240,7 +242,7 @@ def _choices_in(text: str, choices: Mapping[str, T], *, quoted: bool) -> list[_F
         found = _Found(choices[word], match.start("word"), match.end("word"), bool(match["label"]))
         in_prose = match["prose"] or (match["ending"] in (",", "、") and not match["label"])
         (inside if in_prose else apart).append(found)
-    return apart + [own for own in inside if quoted or not apart or own.start > apart[-1].start]
+    return apart + [choice for choice in inside if quoted or not apart or choice.start > apart[-1].start]
 
 
 def _is_quoted(text: str, match: re.Match[str]) -> bool:

@@ -16,7 +16,7 @@ MOST_CHECKED = 256
 
 
 def shared(load: Callable[P, T]) -> Callable[P, T]:
-    """Keeps a result until a file that it was read from changes. Of threads that ask at once, only the first loads."""
+    """Caches a loader's result until a file that it read changes. Of threads that ask at once, only the first loads."""
     lock = threading.Lock()
 
     @functools.lru_cache(16)

@@ -18,7 +18,7 @@ OTHER_ROLES = {
     "tool_response": "tool",
     "developer": "system",
 }
-"""Open models' templates know none of these, and some drop such a message without a word."""
+"""Roles that open models' chat templates do not know. Some templates drop such a message silently."""
 
 
 def filled(record: Record, names: tuple[str, ...]) -> Record:
@@ -49,7 +49,7 @@ def messages_of(found: Record, where: str) -> list[Any]:
 def with_openai_role(message: Record, where: str) -> Record:
     """Returns a message with `role` and `content` in place of ShareGPT's `from` and `value`, and a usual role."""
     if "role" not in message and "from" in message:
-        message = {{"from": "role", "value": "content"}.get(key, key): own for key, own in message.items()}
+        message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in message.items()}
     if not isinstance(role := message.get("role"), str):
         return message
     role = role.strip().lower()
@@ -61,7 +61,10 @@ def with_openai_role(message: Record, where: str) -> Record:
 
 
 def _prompt_and_completion(record: Record, where: str) -> list[Any]:
-    """As in TRL, only the completion is trained, and not one that is labelled false."""
+    """Returns the messages of a record that has a prompt and a completion.
+
+    As in TRL, only the completion is trained, and not one that is labelled false.
+    """
     extra = record.get("extra_info")
     if isinstance(extra, dict) and record.keys().isdisjoint(COMPLETIONS):  # verl keeps the answer there.
         record = filled(extra, FIELDS) | record

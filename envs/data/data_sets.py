@@ -50,7 +50,9 @@ def find_data_files(path: Path) -> DataFiles:
         return {path: ""}
     folder = path.parent if is_pattern else path
     note_data(folder)
-    names = sorted(own.relative_to(folder) for own in files_under(folder, TABLES) if not NOT_DATA.fullmatch(own.name))
+    names = sorted(
+        file.relative_to(folder) for file in files_under(folder, TABLES) if not NOT_DATA.fullmatch(file.name)
+    )
     if is_pattern:
         names = [name for name in names if fnmatchcase(name.parts[0], path.name)]
     require(names, f"{path} holds no table: no Parquet, Arrow, JSON Lines, JSON or CSV file.")
@@ -62,9 +64,9 @@ def find_data_files(path: Path) -> DataFiles:
     held_out, present = held_out_split(splits.values()), set(splits.values())
     chosen: dict[Path, str] = {}
     for split in filter(present.__contains__, ["train", held_out] if held_out else [max(present)]):
-        own = [name for name in splits if splits[name] == split]
-        best = min(map(format_of, own), key=TABLES.index)
-        chosen |= {name: split for name in own if format_of(name) == best}
+        in_split = [name for name in splits if splits[name] == split]
+        best = min(map(format_of, in_split), key=TABLES.index)
+        chosen |= {name: split for name in in_split if format_of(name) == best}
     if held_out and "train" not in present:
         formats = set(map(format_of, chosen))
         for name in (name for name in splits if not splits[name] and format_of(name) in formats):
@@ -98,13 +100,15 @@ def _require_one_configuration(path: Path, splits: dict[Path, str]) -> None:
 
 def _configuration_folder(name: Path) -> tuple[str, ...]:
     """Leaves out `data`, the split, and the partitions that Spark writes, such as `year=2024`."""
-    folders = (own for own in name.parts[:-1] if own != "data" and "=" not in own and not _is_split_folder(own))
-    words = (word for own in folders for word in re.split(r"[\W_]+", own.lower()))
+    folders = (
+        folder for folder in name.parts[:-1] if folder != "data" and "=" not in folder and not _is_split_folder(folder)
+    )
+    words = (word for folder in folders for word in re.split(r"[\W_]+", folder.lower()))
     return tuple(word for word in words if word not in SPLIT_NAMES)
 
 
 def _is_named_as_a_whole(name: Path) -> bool:
-    """Whether a file's name says what it holds. Shards in a split's folder, or of Parquet, may have any names."""
+    """Returns whether a file's name says what it holds. Parquet shards, or those in a split's folder, may have any."""
     if split_named(SHARD.sub("", name.name)) or SHARD.search(name.name):
         return True
     return format_of(name) != ".parquet" and not split_of(name)
@@ -123,19 +127,19 @@ def _declared_splits(folder: Path, names: list[Path]) -> dict[Path, str]:
     from huggingface_hub import metadata_load
 
     try:
-        configs = [(own, _splits_in(own, names)) for own in (metadata_load(card) or {}).get("configs") or []]
+        configs = [(config, _splits_in(config, names)) for config in (metadata_load(card) or {}).get("configs") or []]
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(f"Cannot read the data set's splits from the head of {card}: {error!r}") from error
     present = [(config, splits) for config, splits in configs if splits]
-    default = [own for own in present if own[0].get("default") or own[0].get("config_name") == "default"] or present
+    default = [pair for pair in present if pair[0].get("default") or pair[0].get("config_name") == "default"] or present
     _require_alike(folder, {number: min(splits) for number, (_, splits) in enumerate(default)})
     if not default:
         return {}
     note_data(card)
     splits = default[0][1]
     for split in set(map(split_named, splits.values())):
-        _require_alike(folder, {own: name for name, own in splits.items() if split_named(own) == split})
-    return {name: split_named(own) for name, own in splits.items()}
+        _require_alike(folder, {spelling: name for name, spelling in splits.items() if split_named(spelling) == split})
+    return {name: split_named(spelling) for name, spelling in splits.items()}
 
 
 def _splits_in(config: dict[str, Any], names: Iterable[Path]) -> dict[Path, str]:

@@ -16,11 +16,11 @@ Record = dict[str, Any]
 
 MOST_BYTES = 16 * 2**30
 MOST_JSON_BYTES = 2**30
-"""Of a file that is parsed whole, which takes several times its size."""
+"""The size limit of a file that is parsed whole, which takes several times its size in memory."""
 LONGEST_LINE = 2**26
-"""Characters."""
+"""The most characters in a line."""
 MOST_DEPTH = 200
-"""Lists and objects within each other. Copying or storing much deeper data would overflow Python's stack."""
+"""The deepest nesting of lists and objects. Copying or storing much deeper data would overflow Python's stack."""
 ONE_A_LINE = " The file must hold one whole object on each line, or a JSON list of objects."
 
 
@@ -40,6 +40,7 @@ def open_text(path: Path, most_bytes: int = MOST_BYTES) -> Iterator[TextIO]:
 
 
 def lines_of(file: TextIO) -> Iterator[str]:
+    """Yields a file's lines, and raises `InputError` at one over `LONGEST_LINE`."""
     for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
         if len(line) > LONGEST_LINE:
             raise InputError(f"{file.name}, line {number} is over the limit of {LONGEST_LINE:,} characters.")
@@ -47,6 +48,7 @@ def lines_of(file: TextIO) -> Iterator[str]:
 
 
 def parse_json(text: str, where: str, advice: str = "") -> Any:
+    """Parses JSON, or raises an `InputError` that names `where`. `advice` is added to that of a syntax error."""
     try:
         data = json.loads(text)
     except RecursionError:
@@ -63,16 +65,19 @@ def parse_json(text: str, where: str, advice: str = "") -> Any:
 
 
 def require_shallow(data: Any, where: str) -> None:
+    """Raises `InputError` if the data is nested deeper than `MOST_DEPTH`."""
     level = [[data]]
     for _ in range(MOST_DEPTH + 1):
-        inner = (value for own in level for value in (own.values() if isinstance(own, dict) else own))
+        inner = (
+            value for container in level for value in (container.values() if isinstance(container, dict) else container)
+        )
         if not (level := [value for value in inner if type(value) in (dict, list)]):
             return
     raise too_deep(where)
 
 
 def require_whole_characters(data: Any, where: str) -> None:
-    """JSON can spell half a surrogate pair, which could be neither tokenised nor stored."""
+    """Raises `InputError` unless the data is JSON with no lone surrogate, which cannot be tokenised or stored."""
     try:
         json.dumps(data, ensure_ascii=False).encode()
     except UnicodeEncodeError:
@@ -82,16 +87,18 @@ def require_whole_characters(data: Any, where: str) -> None:
 
 
 def too_deep(where: str) -> InputError:
+    """Returns the error for data that is nested too deeply."""
     return InputError(f"{where} is nested deeper than the limit of {MOST_DEPTH} levels.")
 
 
 def read_json(path: Path, most_bytes: int = MOST_JSON_BYTES) -> Any:
+    """Returns the JSON value of a whole file of at most `most_bytes`."""
     with open_text(path, most_bytes) as file:
         return parse_json(_whole(file, path, most_bytes), str(path))
 
 
 def json_objects(path: Path) -> Iterator[tuple[str, Record]]:
-    """Each object of JSON Lines or of a JSON list, after the words that name its place in a message."""
+    """Yields each object of JSON Lines or of a JSON list, after its location for error messages."""
     with open_text(path) as file:
         for where, record in _json_values(file, path):
             if not isinstance(record, dict):
@@ -110,7 +117,7 @@ def _json_values(file: Any, path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _whole(file: TextIO, path: Path, most: int) -> str:
-    """Counts as it reads, since a compressed file's size says little."""
+    """Reads a whole file, and checks the size as it goes, since a compressed file's size says little."""
     _require_size(path, most)
     pieces, size = [], 0
     while piece := file.read(2**20):

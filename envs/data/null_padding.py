@@ -9,14 +9,14 @@ MAY_BE_NULL = ("default", "const")
 
 
 class ExactObject(dict[str, Any]):
-    """An object that Arrow has held as JSON text, so that no null in it is padding."""
+    """Marks an object that Arrow has held as JSON text, so that no null in it is padding."""
 
 
 def without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
     """Returns a copy in which no object at any depth has a null, except under the `kept` keys."""
     if isinstance(value, dict):
-        return {key: without_nulls(own, kept) for key, own in value.items() if own is not None or key in kept}
-    return [without_nulls(own, kept) for own in value] if isinstance(value, list) else value
+        return {key: without_nulls(item, kept) for key, item in value.items() if item is not None or key in kept}
+    return [without_nulls(item, kept) for item in value] if isinstance(value, list) else value
 
 
 def unpadded_schemas(tools: list[Record]) -> list[Record]:
@@ -25,10 +25,10 @@ def unpadded_schemas(tools: list[Record]) -> list[Record]:
 
 
 def are_padded(messages: list[Any]) -> bool:
-    """Whether messages have been through Arrow: they all have the same keys, and some of those are null."""
-    if not all(type(own) is dict and own.keys() == messages[0].keys() for own in messages):
+    """Returns whether messages have been through Arrow: they all have the same keys, and some values are null."""
+    if not all(type(message) is dict and message.keys() == messages[0].keys() for message in messages):
         return False
-    return any(value is None for own in messages for value in own.values())
+    return any(value is None for message in messages for value in message.values())
 
 
 def unpadded_arguments(value: Any, schema: Any, padded: bool) -> Any:
@@ -39,7 +39,7 @@ def unpadded_arguments(value: Any, schema: Any, padded: bool) -> Any:
     """
     schema = schema if isinstance(schema, dict) else {}
     if isinstance(value, list):
-        return [unpadded_arguments(own, schema.get("items"), padded) for own in value]
+        return [unpadded_arguments(item, schema.get("items"), padded) for item in value]
     if isinstance(value, float) and padded and value.is_integer() and schema.get("type") == "integer":
         return int(value)
     if not isinstance(value, dict) or isinstance(value, ExactObject):
@@ -47,5 +47,5 @@ def unpadded_arguments(value: Any, schema: Any, padded: bool) -> Any:
     properties, required = schema.get("properties"), schema.get("required")
     known = properties if isinstance(properties, dict) else dict.fromkeys(value)
     nullable = (required if isinstance(required, list) else ()) if padded else known
-    kept = (key for key, own in value.items() if own is not None or key in nullable)
+    kept = (key for key, item in value.items() if item is not None or key in nullable)
     return {key: unpadded_arguments(value[key], known.get(key), padded) for key in kept}

@@ -19,23 +19,23 @@ from counterturn.envs.data.sheets import NO_TITLE, SUBTOTAL, Row, require_no_tot
 from counterturn.envs.data.splits import held_out_split, split_named
 
 Records = Iterator[tuple[str, Record]]
-"""Each after the words that name its place in a message."""
+"""An iterator of records, each after its location for error messages."""
 
 SEPARATED = (".csv", ".tsv")
 COLUMNAR = (".parquet", ".arrow")
 JSON_TYPE = "extension<arrow.json>"
 MOST_PARQUET_ROWS = 20_000_000
-"""Its size says little, since it is compressed."""
+"""Parquet is limited by its rows, since the size of a compressed file says little."""
 SPLIT = "split"
 """The column that may give each row's split."""
 
 
 class DataSet:
-    """The records of a file, a folder or a pattern, with the split in which the data set has each.
+    """Iterates over the records of a file, a folder or a pattern, and notes the split of each.
 
-    Iterating gives the `columns`, or all, under the file's own spelling, and passes over empty rows. A `split` column
-    always comes too. `needs` are columns that the caller will check for. A file whose ending is no table's is refused,
-    or read as `default_format`.
+    Iterating gives the `columns`, or all, under the file's spelling, and skips empty rows. A `split` column always
+    comes too. `needs` are columns that the caller will check for. A file whose ending is no table's is refused, or read
+    as `default_format`.
     """
 
     def __init__(
@@ -43,14 +43,14 @@ class DataSet:
     ) -> None:
         self._path, self._columns, self._names_known = path, columns, bool(columns or needs)
         self.files = find_data_files(path)
-        self._formats = {own: format_of(own) if format_of(own) in TABLES else default_format for own in self.files}
+        self._formats = {file: format_of(file) if format_of(file) in TABLES else default_format for file in self.files}
         require(all(self._formats.values()), f"{path} is not a table. Give a file that ends in {', '.join(TABLES)}.")
         self._by_file: list[str] = []
         self._by_column: list[str] = []
 
     def __iter__(self) -> Records:
         self._by_file, self._by_column = [], []
-        rows = sum(_parquet_rows(file) for file, own in self._formats.items() if own == ".parquet")
+        rows = sum(_parquet_rows(file) for file, ending in self._formats.items() if ending == ".parquet")
         require(rows <= MOST_PARQUET_ROWS, f"{self._path} has {rows:,} rows, over the limit of {MOST_PARQUET_ROWS:,}.")
         for file, split in self.files.items():
             if self._formats[file] in SEPARATED:
@@ -65,12 +65,12 @@ class DataSet:
 
     @property
     def has_split_column(self) -> bool:
-        """Whether the records that have been read name both a training split and a held-out one themselves."""
+        """Returns whether the records read so far name both a training split and a held-out one themselves."""
         return "train" in self._by_column and bool(held_out_split(self._by_column))
 
     @property
     def splits(self) -> list[str]:
-        """The split of each record that has been read: `train`, `validation`, `test` or empty text."""
+        """Returns the split of each record read so far: `train`, `validation`, `test` or an empty string."""
         return self._by_column if self.has_split_column and not held_out_split(self._by_file) else self._by_file
 
 
@@ -97,18 +97,19 @@ def _with_split(wanted: Sequence[str], names: Sequence[str]) -> Sequence[str]:
 
 @functools.lru_cache(4096)
 def column_key(name: str) -> str:
-    """The same whatever a name's case, spaces and underscores. Empty for the row index that a data frame adds."""
+    """Returns a column's name without case, spaces and underscores, or "" for the row index that a data frame adds."""
     return "" if name.startswith("__index_level_") else "".join(name.casefold().replace("_", " ").split())
 
 
 def is_empty(value: object) -> bool:
+    """Returns whether a value is None, NaN or blank text."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def choose_columns(names: Sequence[str], wanted: Sequence[str], source: object, advice: str = "") -> list[int]:
-    """The places of the wanted columns, or of all that have a name."""
+    """Returns the indices of the wanted columns, or of all that have a name. Refuses a missing or repeated one."""
     keys = [column_key(name) for name in names]
     places, counts = {key: place for place, key in enumerate(keys) if key}, Counter(keys)
     for name in wanted:
@@ -157,7 +158,7 @@ def _csv_rows(path: Path) -> Iterator[Row]:
     with open_text(path) as file:
         head = list(itertools.islice(filter(str.strip, lines_of(file)), 20))
         file.seek(0)
-        separator, name = max(",;\t|", key=lambda own: _fit(head, own)), str(path)
+        separator, name = max(",;\t|", key=lambda candidate: _fit(head, candidate)), str(path)
         reader = csv.reader(lines_of(file), delimiter=separator, skipinitialspace=True, strict=True)
         try:
             for row in reader:
@@ -168,9 +169,10 @@ def _csv_rows(path: Path) -> Iterator[Row]:
 
 
 def _fit(head: list[str], separator: str) -> tuple[bool, int, bool]:
-    """Whether it cuts the first row into as many cells as the header, how many those are, and whether it cuts all rows.
+    """Returns a sort key for how well a separator fits the first lines of a file.
 
-    A title holds no separator, and by the last of these it does not make the table below it read as a single column.
+    The key has whether it cuts the first row into as many cells as the header, how many those are, and whether it cuts
+    all rows. A title holds no separator, and the last part keeps the table below one from being read as one column.
     """
     rows = filter(_is_filled, csv.reader(head, delimiter=separator, skipinitialspace=True))
     try:
@@ -217,7 +219,9 @@ def _columnar(path: Path, wanted: Sequence[str]) -> Records:
     with _reading_columnar(path), pq.ParquetFile(path) if is_parquet else pa.ipc.open_stream(path) as file:
         names = (schema := file.schema_arrow if is_parquet else file.schema).names
         chosen = [names[place] for place in choose_columns(names, _with_split(wanted, names), path)]
-        batches: Any = file.iter_batches(4096, columns=chosen) if is_parquet else (own.select(chosen) for own in file)
+        batches: Any = (
+            file.iter_batches(4096, columns=chosen) if is_parquet else (batch.select(chosen) for batch in file)
+        )
         records = (record for batch in batches for record in batch.to_pylist(maps_as_pydicts="strict"))
         with_json = {name: kind for name in chosen if JSON_TYPE in str(kind := schema.field(name).type)}
         for number, record in enumerate(records, 1):
@@ -230,10 +234,10 @@ def _parsed(value: Any, kind: Any, where: str) -> Any:
     if isinstance(value, str) and JSON_TYPE in str(kind):
         return ExactObject(data) if isinstance(data := parse_json(value, where), dict) else data
     if isinstance(value, list):
-        return [_parsed(own, kind.value_type, where) for own in value]
+        return [_parsed(item, kind.value_type, where) for item in value]
     if isinstance(value, dict):
         is_map = hasattr(kind, "item_type")
-        return {key: _parsed(own, kind.item_type if is_map else kind[key].type, where) for key, own in value.items()}
+        return {key: _parsed(item, kind.item_type if is_map else kind[key].type, where) for key, item in value.items()}
     return value
 
 

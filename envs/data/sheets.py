@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from counterturn.envs.core.errors import InputError
 
 Row = tuple[str, list[str]]
-"""The words that name a row's place in a message, and its cells."""
+"""A row's location for error messages, and its cells."""
 
 NO_TITLE = " The first line must name the columns, with no title above it and no notes below the rows."
 NUMBER = re.compile(r"[-+(]?[$€£¥]? ?\d[\d.,' \u00a0\u202f]*[)%$€£¥]?")
@@ -46,7 +46,7 @@ def require_no_total(row: Row, label: re.Pattern[str] = TOTAL) -> None:
     if (
         label.fullmatch(first)
         and len(cells) > 1
-        and all(NUMBER.fullmatch(own) or MISSING.fullmatch(own) for own in rest)
+        and all(NUMBER.fullmatch(cell) or MISSING.fullmatch(cell) for cell in rest)
     ):
         raise InputError(f"{where} may be a row of totals: {_shown(cells)}. {IF_DATA}")
 

@@ -17,7 +17,7 @@ EVAL_PART = "eval.data"
 
 
 class TaskList(list[int]):
-    """The numbers of one split's tasks, with what a run needs to keep them apart from those of `eval.data`."""
+    """Lists the numbers of one split's tasks, with what a run needs to keep them apart from those of `eval.data`."""
 
     identities: Sequence[object] = ()
     """What identifies each task of the environment by its content, indexed by its number. It may be empty."""
@@ -40,22 +40,22 @@ def held_out_split(splits: Iterable[str]) -> str:
 
 
 def split_by_content(
-    identities: Iterable[int | str], split: str, share: float, own_splits: Sequence[str] = ()
+    identities: Iterable[int | str], split: str, share: float, given_splits: Sequence[str] = ()
 ) -> TaskList:
     """Returns the numbers of the tasks in `split`, which is `train` or `test`.
 
-    `own_splits` gives the split in which the data set has each task. If it holds any task out, it is kept, and a
+    `given_splits` gives the split in which the data set has each task. If it holds any task out, it is kept, and a
     training task with the identity of a held-out one is in neither split. Otherwise a hash of the identity holds out
     `share` of the tasks.
     """
     tasks, identities = TaskList(), list(identities)
-    held_out = held_out_split(own_splits)
+    held_out = held_out_split(given_splits)
     tasks.identities, tasks.hashed = identities, not held_out
     if not held_out:
-        tasks += (task for task, own in enumerate(identities) if is_held_out(own, share) == (split == "test"))
+        tasks += (task for task, identity in enumerate(identities) if is_held_out(identity, share) == (split == "test"))
     elif split == "test":
-        tasks += (task for task, own in enumerate(own_splits) if own == held_out)
+        tasks += (task for task, name in enumerate(given_splits) if name == held_out)
     else:
-        tested = {identities[task] for task, own in enumerate(own_splits) if own == held_out}
-        tasks += (task for task, own in enumerate(own_splits) if own == "train" and identities[task] not in tested)
+        tested = {identities[task] for task, name in enumerate(given_splits) if name == held_out}
+        tasks += (task for task, name in enumerate(given_splits) if name == "train" and identities[task] not in tested)
     return tasks

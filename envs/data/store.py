@@ -1,4 +1,4 @@
-"""Episodes at rest: a Parquet file with a row for each episode, which holds its turns and their credit."""
+"""Stores episodes in a Parquet file. Each row is one episode, with its turns and their credit."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.images import NAME, Images
 
 TurnCredit = dict[str, Any]
-"""`{"advantage": ..., "parts": {...}}`, and `details` where a method gave any."""
+"""One turn's credit: `{"advantage": ..., "parts": {...}}`, and `details` if a method gave any."""
 
 IMAGES = "images"
 """The folder beside the files that holds each image once, under its name."""
@@ -40,7 +40,10 @@ SCHEMA = pa.schema(
 
 
 def write_episodes(path: Path, step: int, groups: Sequence[tuple[Group, list[list[TurnCredit]]]]) -> None:
-    """Each group comes with the credit of each episode's turns, which for a failed episode is an empty list."""
+    """Writes a step's groups to a Parquet file atomically, and their images to the folder beside it.
+
+    Each group comes with the credit of each episode's turns, which for a failed episode is an empty list.
+    """
     rows = [
         _encode(episode, JSON_OF_EPISODE)
         | {"step": step, "group": group.id, "episode": index, "task": group.task, "seed": group.seed}
@@ -66,13 +69,13 @@ def write_episodes(path: Path, step: int, groups: Sequence[tuple[Group, list[lis
 def read_episodes(
     path: Path, with_images: bool = True, only: Collection[int] | None = None
 ) -> Iterator[tuple[Group, list[list[TurnCredit]]]]:
-    """What `write_episodes` was given, or `only` the groups of these ids."""
+    """Yields the groups and credit that `write_episodes` was given, or `only` the groups of these ids."""
     table = _read_table(path)
     if only is not None:
         table = table.filter([identity in only for identity in table["group"].to_pylist()])
-    for (identity, task, seed, part), own in itertools.groupby(table.to_pylist(), _group_of):
+    for (identity, task, seed, part), rows in itertools.groupby(table.to_pylist(), _group_of):
         episodes, credits, read = [], [], functools.cache(functools.partial(_read_image, path.with_name(IMAGES)))
-        for row in own:
+        for row in rows:
             turns = [_decode(Turn, turn, JSON_OF_TURN) for turn in row["turns"]]
             images = {name: read(name) for name in row.get("images", ())} if with_images else {}
             episodes.append(Episode.of(_decode(Episode, row | {"turns": turns, "images": images}, JSON_OF_EPISODE)))
@@ -81,7 +84,7 @@ def read_episodes(
 
 
 def read_columns(path: Path, names: Sequence[str], of_turns: Sequence[str] = ()) -> list[dict[str, Any]]:
-    """Each row, as it rests, with no other column or field of a turn read. An older file lacks some."""
+    """Returns the rows undecoded, with only these columns and these fields of each turn. An older file lacks some."""
     rows: list[dict[str, Any]] = _read_table(
         path, [*names, *(f"turns.list.element.{name}" for name in of_turns)]
     ).to_pylist()
@@ -104,7 +107,7 @@ def _group_of(row: dict[str, Any]) -> tuple[int, int, int, str]:
 
 
 def _write_images(folder: Path, images: Images, writer: str) -> None:
-    """Two ranks may write the same image at once, so each has its own partial file."""
+    """Writes the images that the folder lacks. Two ranks may write one at once, so each has a separate partial file."""
     for name, image in images.items():
         if not (folder / name).exists():
             folder.mkdir(exist_ok=True)

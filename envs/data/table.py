@@ -1,4 +1,4 @@
-"""A file's records as a table of text cells."""
+"""Reads a file's records as a table of text cells."""
 
 import json
 import sys
@@ -16,7 +16,7 @@ Row = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of text cells under their columns' names."""
+    """Holds rows of text cells under their columns' names. Every row has a cell for each column."""
 
     columns: tuple[str, ...]
     rows: list[Row]
@@ -24,13 +24,14 @@ class Table:
     """The split in which the data set has each row, for `split_by_content`."""
 
     def select(self, wanted: Sequence[str], source: object) -> "Table":
+        """Returns a table of the wanted columns. `source` names the file in error messages."""
         chosen = choose_columns(self.columns, wanted, source)
         columns, *rows = (tuple(row[place] for place in chosen) for row in (self.columns, *self.rows))
         return Table(columns, rows, self.splits)
 
 
 def read_table(path: Path, columns: Sequence[str] = ()) -> Table:
-    """The named columns, or all. Only those are held, and a text that many cells share is held once."""
+    """Reads the named columns, or all. Only those are held in memory, and a text that many cells share is held once."""
     keys = dict.fromkeys(map(column_key, columns))
     spellings: dict[str, str] = {}
     rows, data = [], DataSet(path, columns)
@@ -67,4 +68,5 @@ def cell_text(value: Any) -> str:
 
 
 def one_line(value: Any) -> str:
+    """Returns a value as `cell_text` does, with each run of whitespace as one space."""
     return " ".join(cell_text(value).split())

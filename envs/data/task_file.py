@@ -1,4 +1,4 @@
-"""A user's own tasks, one for each record of a file, in the data set's own splits or with a holdout by content."""
+"""Reads a user's tasks, one from each record of a file, in the data set's splits or with a holdout by content."""
 
 import base64
 import json
@@ -24,12 +24,12 @@ BYTES = "counterturn:bytes"
 
 
 class Task(dict[str, Any]):
-    """A record whose fields are found whatever the case, spaces and underscores of their names."""
+    """Holds a record whose fields are found whatever the case, spaces and underscores of their names."""
 
     def __missing__(self, name: str) -> Any:
-        if (own := self._spelling(name)) is None:
+        if (spelling := self._spelling(name)) is None:
             raise KeyError(f"The task has no field {name}. {suggest(str(name), self)}")
-        return self[own]
+        return self[spelling]
 
     def __contains__(self, name: object) -> bool:
         return self._spelling(name) is not None
@@ -38,15 +38,15 @@ class Task(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401
 
     def _spelling(self, name: object) -> str | None:
-        return next((own for own in self if column_key(str(own)) == column_key(str(name))), None)
+        return next((key for key in self if column_key(str(key)) == column_key(str(name))), None)
 
 
 @dataclass(frozen=True)
 class TaskFile:
-    """The tasks of a file or folder by their numbers."""
+    """Holds the tasks of a file or folder, indexed by number. Each look-up returns a fresh copy."""
 
     _texts: list[str]
-    """As JSON, which no episode can change."""
+    """Each task as JSON text, which no episode can change."""
     _identities: list[int]
     _splits: list[str]
 
@@ -65,7 +65,7 @@ class TaskFile:
 
 
 def read_tasks(path: Path | str, needs: Sequence[str] = ()) -> TaskFile:
-    """A table's records by number, each as a dict. Every one must fill the fields that it `needs`.
+    """Returns a table's records by number, each as a dict. Every record must fill the fields in `needs`.
 
     The instances of an environment in a process share what is read.
     """
@@ -103,9 +103,9 @@ def _with_bytes(value: Record) -> object:
 
 def _identity(text: str, needs: tuple[str, ...], has_split_column: bool) -> int:
     """Hashes a task, whatever the file's format, the order of the fields, the spelling of accents and its split."""
-    task = json.loads(text, object_pairs_hook=lambda pairs: {k: own for k, own in sorted(pairs) if not is_empty(own)})
+    task = json.loads(text, object_pairs_hook=lambda pairs: {k: v for k, v in sorted(pairs) if not is_empty(v)})
     fields, counted = {column_key(name): value for name, value in task.items()}, set(map(column_key, needs))
     if has_split_column:
         fields.pop(SPLIT, None)
     texts = (f"{key}={one_line(fields.get(key))}" for key in counted or fields)
-    return derive_seed(*sorted(unicodedata.normalize("NFC", own) for own in texts))
+    return derive_seed(*sorted(unicodedata.normalize("NFC", field) for field in texts))

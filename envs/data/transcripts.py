@@ -30,13 +30,13 @@ TEXT_PARTS = ("text", "input_text", "output_text")
 
 @dataclass(frozen=True)
 class Transcript:
-    """One conversation of a file."""
+    """Holds one conversation of a file."""
 
     where: str
-    """The file and line, for messages."""
+    """The file and line, for error messages."""
     group: str
     episode: Episode
-    """Its turns have messages, and no token ids yet."""
+    """The conversation. Its turns have messages, and no token ids yet."""
 
 
 def read_transcripts(path: Path, *, scored: bool, for_policy: bool = True) -> list[Transcript]:
@@ -51,16 +51,18 @@ def read_transcripts(path: Path, *, scored: bool, for_policy: bool = True) -> li
     transcripts = [_transcript(record, where, scored, for_policy) for where, record in records]
     require(transcripts, f"{path} holds no transcripts.")
     if not scored and (held_out := held_out_split(data.splits)):
-        transcripts = [own for own, split in zip(transcripts, data.splits, strict=True) if split == "train"]
+        transcripts = [
+            transcript for transcript, split in zip(transcripts, data.splits, strict=True) if split == "train"
+        ]
         require(transcripts, f"{path} has a {held_out} split and no train split. To learn from it, name its file.")
     if for_policy and not scored:
-        transcripts = [own for own in transcripts if any(map(is_trained, own.episode.turns))]
+        transcripts = [transcript for transcript in transcripts if any(map(is_trained, transcript.episode.turns))]
         require(transcripts, f"Every assistant message of {path} has the weight 0, so there is nothing to learn.")
     return transcripts
 
 
 def is_trained(turn: Turn) -> bool:
-    """Whether supervised training learns a turn. One that a transcript gives the weight 0 is only context."""
+    """Returns whether a turn is in the loss mask of supervised training. One with the weight 0 is only context."""
     return bool(turn.message.get("weight", 1))
 
 
@@ -91,8 +93,11 @@ def _episode(record: Record, where: str) -> Episode:
     messages, tools = messages_of(record, where), _tools(record, where)
     require(isinstance(gold := record.get("gold_answer") or "", str), f'{where}: "gold_answer" must be text.')
     require_whole_characters([tools, gold, record.get("group")], where)
-    functions = (own["function"] if isinstance(own.get("function"), dict) else own for own in tools)
-    schemas, padded = {str(own.get("name")): own.get("parameters") for own in functions}, are_padded(messages)
+    functions = (tool["function"] if isinstance(tool.get("function"), dict) else tool for tool in tools)
+    schemas, padded = (
+        {str(function.get("name")): function.get("parameters") for function in functions},
+        are_padded(messages),
+    )
     episode, asked = Episode(prompt=[], tools=tools, rerendered=True, gold_answer=gold), False
     for number, raw in enumerate(messages, 1):
         message = _message(raw, f"{where}, message {number}", schemas, padded)
@@ -106,10 +111,10 @@ def _episode(record: Record, where: str) -> Episode:
 
 
 def _tools(record: Record, where: str) -> list[Record]:
-    """Schemas that are held as JSON text have not been padded."""
+    """Returns a record's tool schemas, without Arrow's padding. Schemas that are held as JSON text have none."""
     given, here = record.get("tools") or record.get("functions") or [], f'{where}: "tools"'
     tools = decoded(given, here)
-    tools = [decoded(own, here) for own in tools] if isinstance(tools, list) else tools
+    tools = [decoded(tool, here) for tool in tools] if isinstance(tools, list) else tools
     require(_is_list_of_objects(tools), f"{here} must be a list of JSON schemas.")
     return unpadded_schemas(tools) if tools == given else list(tools)
 
@@ -141,10 +146,10 @@ def _message(raw: Any, where: str, schemas: Record, padded: bool) -> Message:
 
 def _take_reasoning(message: Record, where: str) -> str:
     """Removes a message's fields of reasoning, and returns the first that is filled, or else its parts of reasoning."""
-    named = [own for name in REASONING if (own := message.pop(name, None))]
-    require(all(isinstance(own, str) for own in named), f"{where} has reasoning that is not text.")
+    named = [value for name in REASONING if (value := message.pop(name, None))]
+    require(all(isinstance(text, str) for text in named), f"{where} has reasoning that is not text.")
     lists = (message.get("content"), message.pop("reasoning_details", None))
-    parts = [part for own in lists if isinstance(own, list) for part in own if _is_reasoning(part)]
+    parts = [part for field in lists if isinstance(field, list) for part in field if _is_reasoning(part)]
     texts = (part.get("thinking") or part.get("reasoning") or part.get("text") or "" for part in parts)
     pieces = (piece for text in texts for piece in (text if isinstance(text, list) else [text]))
     return named[0] if named else "".join(_text_of(piece, where) for piece in pieces)
@@ -169,7 +174,7 @@ def _text_of(part: Any, where: str) -> str:
 
 
 def _tool_call(given: Any, where: str, schemas: Record, padded: bool) -> Record:
-    """OpenAI's logs hold the arguments as JSON text, and chat templates expect them as an object."""
+    """Returns a tool call in OpenAI's shape, but with its arguments as an object, which chat templates expect."""
     call = decoded(given, f"{where}: a tool call")
     require(isinstance(call, dict), f'{where}: "tool_calls" must be a list of objects.')
     if call.get("function") is None and "arguments" in call:

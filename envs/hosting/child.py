@@ -1,4 +1,4 @@
-"""The other end of a `Remote`. It needs nothing but the standard library."""
+"""Serves an environment in the subprocess of a `Remote`. It needs only the standard library of Python 3.10."""
 
 import asyncio
 import base64
@@ -33,9 +33,9 @@ BYTES = "counterturn:base64"
 
 
 def _kind(hint: Any) -> Any:
-    """A field's type, less its `| None` and its items' types."""
+    """Returns a field's type, without its `| None` and its items' types."""
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
-        kinds = [own for own in typing.get_args(hint) if own is not type(None)]
+        kinds = [member for member in typing.get_args(hint) if member is not type(None)]
         return _kind(kinds[0]) if len(kinds) == 1 else Any
     return typing.get_origin(hint) or hint
 
@@ -43,18 +43,18 @@ def _kind(hint: Any) -> Any:
 def _keys(kind: type) -> dict[str, Any]:
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     hints = typing.get_type_hints(kind)
-    return {own.name: hints[own.name] for own in fields if own.init}
+    return {field.name: hints[field.name] for field in fields if field.init}
 
 
 def _plain_type(hint: Any) -> list[str]:
-    """The names of a type and of its items', each empty unless it is plain."""
-    items = {own for own in typing.get_args(hint) if own is not ...}
+    """Returns the names of a type and of its items' type, each empty unless it is in `PLAIN`."""
+    items = {item for item in typing.get_args(hint) if item is not ...}
     kinds = [_kind(hint), items.pop() if len(items) == 1 else Any]
-    return [own.__name__ if own in PLAIN.values() else "" for own in kinds]
+    return [kind.__name__ if kind in PLAIN.values() else "" for kind in kinds]
 
 
 def _typed(kind: Any, value: Any) -> Any:
-    """Undoes what JSON did."""
+    """Turns a JSON value back into the path, tuple or enum that its field expects."""
     converts = kind in (Path, tuple) or (isinstance(kind, type) and issubclass(kind, enum.Enum))
     return kind(value) if converts and value is not None else value
 
@@ -66,10 +66,13 @@ def _as_json(value: object) -> dict[str, str]:
 
 
 def from_json(value: dict[str, Any]) -> Any:
+    """Decodes the JSON object that stands for an image's bytes, and returns any other as it is."""
     return base64.b64decode(value[BYTES]) if BYTES in value else value
 
 
 class _Child:
+    """Owns the subprocess's environment, which it builds from the first request, and its event loop."""
+
     def __init__(self) -> None:
         self._environment: Environment | None = None
         report_writes(os.environ.get(VARIABLE))
@@ -83,7 +86,7 @@ class _Child:
             kind = find_class(request["name"], ENVIRONMENTS, Environment)
             keys = _keys(kind)
             if method == "keys":
-                return {key: _plain_type(own) for key, own in keys.items()}
+                return {key: _plain_type(hint) for key, hint in keys.items()}
             self._environment = kind(
                 **{key: _typed(_kind(keys[key]), value) for key, value in request["options"].items()}
             )
@@ -106,12 +109,13 @@ class _Child:
 
 
 def serve(descriptor: int) -> None:
+    """Answers requests on a socket, one line of JSON each. When the socket closes, it kills its process group."""
     os.set_inheritable(descriptor, False)
     connection, child = socket.socket(fileno=descriptor), _Child()
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
-        """On a thread, so that the sandbox's death is noticed during a step too."""
+        """Reads requests on a thread, so that the sandbox's death is noticed during a step too."""
         try:
             for line in connection.makefile("rb"):
                 requests.put(line)

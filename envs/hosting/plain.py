@@ -14,7 +14,7 @@ from collections.abc import Mapping, MappingView, Set
 from typing import Any
 
 MOST_CHARACTERS = 2**24
-"""The size of one result without its images. It is several times what any model's context holds."""
+"""The size limit of one result without its images. It is several times what any model's context holds."""
 CHARACTERS_OF_A_VALUE = 8
 """What each number, text, list and dict counts for, besides the characters of a text."""
 MOST_DEPTH = 100
@@ -47,9 +47,9 @@ class Copier:
         if type(value) is int:
             return value if value.bit_length() <= 64 else self._long(value)
         if isinstance(value, Mapping):
-            return {self._key(key, depth): self.copy(own, depth + 1) for key, own in value.items()}
+            return {self._key(key, depth): self.copy(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.copy(own, depth + 1) for own in value]
+            return [self.copy(item, depth + 1) for item in value]
         return self.copy(self._simpler(value), depth + 1)
 
     def _simpler(self, value: Any) -> Any:
@@ -67,7 +67,7 @@ class Copier:
             # The order of a set differs between processes.
             return sorted(value, key=repr) if isinstance(value, set | frozenset) else list(value)  # type: ignore[arg-type]
         if dataclasses.is_dataclass(value):
-            return {own.name: getattr(value, own.name) for own in dataclasses.fields(value)}
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         if hasattr(value, "model_dump"):  # pydantic
             return value.model_dump()
         if hasattr(value, "tolist"):  # numpy, torch and pandas
@@ -80,7 +80,7 @@ class Copier:
         return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 
     def _long(self, number: int) -> Any:
-        """Python neither writes nor reads a decimal of over 4,300 digits, so such a number is kept in hexadecimal."""
+        """Returns a long integer, as hexadecimal text beyond the 4,300 digits that Python prints and parses."""
         self._room -= number.bit_length() // 4
         self._require_room(0)
         return number if abs(number) < 10**4300 else hex(number)

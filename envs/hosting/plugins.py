@@ -35,7 +35,7 @@ ENVIRONMENTS = {
 
 @dataclass(frozen=True)
 class Plugin:
-    """A class by name, with its keys. It travels between processes, as a class from a user's file could not."""
+    """Names a class and holds its keys. It can travel between processes, which a class from a user's file cannot."""
 
     name: str
     options: dict[str, Any] = field(default_factory=dict)
@@ -43,14 +43,15 @@ class Plugin:
     """The interpreter of an environment that lives in a subprocess."""
 
     def build(self, built_in: Mapping[str, str], kind: type) -> Any:
+        """Returns a new instance of the class, which must be a subclass of `kind`, with a copy of the keys."""
         return find_class(self.name, built_in, kind)(**copy.deepcopy(self.options))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A key's value may be of a class in the user's file, which the other process must import first."""
-        return _arrived, (self.name, pickle.dumps(self.options), self.python)
+        """Pickles the keys apart, since one may be of a class in the user's file, which must be imported first."""
+        return _unpickle, (self.name, pickle.dumps(self.options), self.python)
 
 
-def _arrived(name: str, options: bytes, python: str) -> Plugin:
+def _unpickle(name: str, options: bytes, python: str) -> Plugin:
     source = name.rpartition(":")[0]
     if python or not source:
         return Plugin(name, pickle.loads(options), python)

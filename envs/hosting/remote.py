@@ -1,4 +1,4 @@
-"""An environment that lives in a subprocess, under another interpreter."""
+"""Runs an environment in a subprocess, under another interpreter."""
 
 import json
 import os
@@ -30,12 +30,15 @@ package.envs = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(package.envs)
 importlib.import_module("counterturn.envs.hosting.child").serve(int(sys.argv[2]))
 """
-"""Lends this folder to an interpreter in which Counterturn is not installed."""
+"""The subprocess's first code, which imports the `envs` package where Counterturn is not installed."""
 ERRORS = {kind.__name__: kind for kind in (InputError, HelperError, UnusableReply, EnvironmentCrash)}
 
 
 class Remote(Environment):
-    """Its methods block, and `kill` may be called from any thread."""
+    """Forwards each call to an environment in a subprocess that it owns, as a line of JSON over a socket.
+
+    The environment is built at the first call. The methods block, and `kill` may be called from any thread.
+    """
 
     def __init__(self, python: str, name: str, options: dict[str, Any]) -> None:
         ours, theirs = socket.socketpair()
@@ -72,15 +75,15 @@ class Remote(Environment):
         return list(self.call("helper_roles"))
 
     def reset(self, task: int, seed: int) -> Start:
-        self._lend_line()
+        self._send_channel_next()
         return Start(**self.call("reset", task, seed))
 
     def ranks_groups(self) -> bool:
         return bool(self.call("ranks_groups"))
 
     def rank(self, task: int, seed: int, conversations: list[list[Message]]) -> list[Step]:
-        self._lend_line()
-        return [Step(**own) for own in self.call("rank", task, seed, conversations)]
+        self._send_channel_next()
+        return [Step(**fields) for fields in self.call("rank", task, seed, conversations)]
 
     def step(self, action: Message) -> Step:
         fields = self.call("step", action)
@@ -115,7 +118,7 @@ class Remote(Environment):
                 self._pipe.close()
 
     def kill(self, known: Sequence[psutil.Process] = ()) -> None:
-        """With every process that it started."""
+        """Kills the subprocess, every process that it started, and the `known` ones."""
         if self._process.returncode is None:
             processes = [*known, *self._descendants()]
             with suppress(ProcessLookupError):
@@ -126,6 +129,7 @@ class Remote(Environment):
             self._process.wait()
 
     def call(self, method: str, *arguments: Any) -> Any:
+        """Sends one request to `child.py` and returns its result, or raises the error that it reports."""
         request, self._unsent, line = self._unsent | {"method": method, "arguments": arguments}, {}, b""
         with suppress(OSError):
             self._pipe.write(json.dumps(request, default=str).encode() + b"\n")
@@ -142,9 +146,10 @@ class Remote(Environment):
             raise ERRORS.get(reply["kind"], RunError)(reply["error"])
         return reply["result"]
 
-    def _lend_line(self) -> None:
-        if line := getattr(self, LLM_CHANNEL, None):
-            self._unsent["line"] = {"url": line.url, "roles": line.roles}
+    def _send_channel_next(self) -> None:
+        """Adds the episode's `LLMChannel` to the next request."""
+        if channel := getattr(self, LLM_CHANNEL, None):
+            self._unsent["line"] = {"url": channel.url, "roles": channel.roles}
 
     def _descendants(self) -> list[psutil.Process]:
         with suppress(psutil.Error):

@@ -19,9 +19,9 @@ LARGEST_REWARD = 1e18
 def checked(method: str, result: Any) -> Any:
     """Returns what an environment's method returned, as a copy in plain data. What cannot be stored raises here."""
     if method == "rank":
-        if not (isinstance(result, list) and all(isinstance(own, Step) for own in result)):
+        if not (isinstance(result, list) and all(isinstance(step, Step) for step in result)):
             raise TypeError(f"rank must return a list of Steps, and returned {result!r:.80}.")
-        return [checked("step", own) for own in result]
+        return [checked("step", step) for step in result]
     expected, copier = EXPECTED.get(method, object), Copier()
     if not isinstance(result, expected):
         raise TypeError(f"{method} must return a {expected.__name__}, and returned {result!r:.80}.")
@@ -65,7 +65,7 @@ def _reward(value: Any) -> float:
 
 
 def _metric(value: Any) -> float:
-    """One that is missing or too large for a float is NaN, which is stored and left out of the means."""
+    """Returns a metric as a float. A missing or too large one is NaN, which is stored and left out of the means."""
     with suppress(OverflowError):
         return math.nan if value is None else float(value)
     return math.nan
@@ -73,7 +73,7 @@ def _metric(value: Any) -> float:
 
 def _tools(tools: list[dict[str, Any]] | None, copier: Copier) -> list[dict[str, Any]]:
     plain = copier.copy(tools or [])
-    if not (isinstance(plain, list) and all(isinstance(own, dict) for own in plain)):
+    if not (isinstance(plain, list) and all(isinstance(tool, dict) for tool in plain)):
         raise TypeError(f"tools must be a list of JSON schemas, not {tools!r:.80}.")
     return plain
 
@@ -83,7 +83,8 @@ def _messages(messages: list[Message], copier: Copier) -> list[Message]:
     if not (isinstance(messages, list | tuple) and all(map(_is_message, messages))):
         raise TypeError(f'Messages must be a list of dicts with a "role" and a text "content", not {messages!r:.80}.')
     return [
-        copier.copy(own | {"images": None}) | _files(own) if _has_files(own) else copier.copy(own) for own in messages
+        copier.copy(message | {"images": None}) | _files(message) if _has_files(message) else copier.copy(message)
+        for message in messages
     ]
 
 
@@ -92,7 +93,7 @@ def _is_message(message: Any) -> bool:
 
 
 def _has_files(message: Message) -> bool:
-    """JSON data under that key is the environment's own, and is passed on."""
+    """Returns whether a message's `images` holds files. JSON data under that key is passed on as it is."""
     images = message.get("images")
     if isinstance(images, list | tuple):
         return any(not isinstance(image, str | dict) for image in images)
@@ -106,12 +107,13 @@ def _files(message: Message) -> Message:
 
 
 def has_images(result: Any) -> bool:
+    """Returns whether a `Start` or a `Step` shows any image files."""
     messages = result.messages if isinstance(result, Start) else result.observation if isinstance(result, Step) else ()
     return any(map(_has_files, messages))
 
 
 def with_named_images(result: Start | Step, images: Images) -> Start | Step:
-    """With a name in place of each image, which `images` gains."""
+    """Returns the result with a name in place of each image's bytes, and adds the bytes to `images`."""
     if isinstance(result, Start):
         return replace(result, messages=named(result.messages, images))
     return replace(result, observation=named(result.observation, images))

@@ -7,13 +7,14 @@ from counterturn.envs.core.errors import InputError, require
 
 
 def require_protocol(kind: type, protocol: type) -> None:
+    """Raises `InputError` if a class lacks a method of `protocol`, has a wrong signature, or cannot be built."""
     missing = sorted(getattr(kind, "__abstractmethods__", ()))
     require(not missing, f"{kind.__name__} must define {' and '.join(missing)}.")
     for name, hook in inspect.getmembers(protocol, inspect.isfunction):
-        if inspect.isfunction(own := inspect.getattr_static(kind, name)):
+        if inspect.isfunction(override := inspect.getattr_static(kind, name)):
             expected = list(inspect.signature(hook).parameters)
             try:
-                inspect.signature(own, follow_wrapped=False).bind(*expected)
+                inspect.signature(override, follow_wrapped=False).bind(*expected)
             except TypeError:
                 raise InputError(f"{kind.__name__}.{name} must take ({', '.join(expected)}).") from None
     if not dataclasses.is_dataclass(kind):

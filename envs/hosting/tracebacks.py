@@ -18,11 +18,11 @@ INSTALLED = {"site-packages", "dist-packages"}
 IMPORTING = {"counterturn.envs.hosting.user_code", "importlib._bootstrap", "importlib._bootstrap_external"}
 RESULTS = "counterturn.envs.hosting.results"
 LONGEST_CAUSE = 20_000
-"""Characters. An exception's message can be as long as a web page."""
+"""The most characters of a cause. An exception's message can be as long as a web page."""
 
 
 def users_traceback(error: BaseException) -> str:
-    """From the first frame of the user's on. It is empty for an error that never passed through their code."""
+    """Returns the traceback from the first frame of the user's code on, or "" if it never passed through that code."""
     report = traceback.TracebackException.from_exception(error)
     return "".join(report.format()).strip() if _trim(report, error) else ""
 
@@ -54,17 +54,20 @@ def kind_of(cause: str) -> str:
 
 
 def explained(error: BaseException) -> str:
-    """The message for an error of the user's making, or nothing for a fault of ours."""
+    """Returns the message to show for an error, or "" for a bug of ours, which needs its whole traceback."""
     if not isinstance(error, InputError | RunError):
         return _users_fault(error) and f"Your code failed.\n{_users_fault(error)}"
-    # An error of ours that was raised below their code says all by itself. One above it may stand for theirs.
+    # An error of ours that their code ran into is clear by itself. One raised outside their code may wrap theirs.
     stands_for = error.__cause__ and not any(map(_is_users, _frames(error))) and users_traceback(error.__cause__)
     return f"{error}\n{stands_for}" if stands_for and stands_for not in str(error) else str(error)
 
 
 @contextmanager
 def users_errors() -> Iterator[None]:
-    """For an actor that runs a user's code. An error leaves its process with no frames, and perhaps with no class."""
+    """Turns an error in the user's code into a `RunError` whose message holds their traceback.
+
+    An actor needs this, since an error leaves its process with no frames, and perhaps with no class.
+    """
     try:
         yield
     except Exception as error:
@@ -80,7 +83,7 @@ def _users_fault(error: BaseException) -> str:
 
 
 def _trim(report: traceback.TracebackException, error: BaseException) -> bool:
-    """Says whether the error, or one that caused it, is the user's."""
+    """Cuts the report down to the user's frames, and returns whether the error, or one that caused it, is theirs."""
     frames = _frames(error)
     first = next((index for index, frame in enumerate(frames) if _is_users(frame)), len(frames))
     shown = [index >= first and _module(frame) not in IMPORTING for index, frame in enumerate(frames)]
@@ -107,7 +110,10 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def _is_users(frame: FrameType) -> bool:
-    """An installed package is a library, except in the methods of an environment or a credit method."""
+    """Returns whether a frame runs the user's code.
+
+    An installed package is a library, except in the methods of an environment or a credit method.
+    """
     bases = {base.__module__ for base in inspect.getmro(type(frame.f_locals.get("self")))}
     return not _is_ours(frame) and bool(bases & PROTOCOLS or _is_users_file(frame.f_code.co_filename))
 

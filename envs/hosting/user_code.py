@@ -54,7 +54,7 @@ def import_file(path: Path) -> ModuleType:
 def import_module(name: str, folder: Path) -> ModuleType:
     """Imports a module as a user's file in `folder` would: an installed one, or else the folder's own."""
     package = _package(folder)
-    return _import_own(package, name) if _is_own(package, name) else importlib.import_module(name)
+    return _import_local(package, name) if _is_local(package, name) else importlib.import_module(name)
 
 
 def call_from(folder: Path, function: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
@@ -79,7 +79,7 @@ def _package(folder: Path) -> str:
         sys.meta_path.insert(0, _FINDER)
     # `multiprocessing` hands `sys.path` to the processes that it spawns, which rebuild the package from these entries.
     sys.path += [
-        own for own in (str(Path(__file__).with_name("spawned")), f"{package}={folder}") if own not in sys.path
+        entry for entry in (str(Path(__file__).with_name("spawned")), f"{package}={folder}") if entry not in sys.path
     ]
     return package
 
@@ -89,11 +89,11 @@ def _package_of(name: str) -> str:
     return ".".join(name.split(".")[:2]) if name.startswith(f"{ROOT}.") else ""
 
 
-def _is_own(package: str, name: str) -> bool:
+def _is_local(package: str, name: str) -> bool:
     """Says whether a plain name means a module in the package's folder, and not one that Python finds by itself."""
     top = name.partition(".")[0]
-    own = PathFinder.find_spec(top, sys.modules[package].__path__)
-    if not own or top in sys.stdlib_module_names or top in ("__main__", "counterturn"):
+    local = PathFinder.find_spec(top, sys.modules[package].__path__)
+    if not local or top in sys.stdlib_module_names or top in ("__main__", "counterturn"):
         return False
     if top in sys.modules:
         other = getattr(sys.modules[top], "__spec__", None)
@@ -102,7 +102,7 @@ def _is_own(package: str, name: str) -> bool:
         other = next(filter(None, found), None)
     if not other or _package_of(other.name):
         return True
-    if _location(other) == _location(own):  # The user has put the folder on `sys.path`.
+    if _location(other) == _location(local):  # The user has put the folder on `sys.path`.
         return False
     return not ({"site-packages", "dist-packages"} & set(_location(other).parts) or top in _installed_names())
 
@@ -116,7 +116,7 @@ def _installed_names() -> set[str]:
     return set(importlib.metadata.packages_distributions())
 
 
-def _import_own(package: str, name: str, members: Sequence[str] = ()) -> ModuleType:
+def _import_local(package: str, name: str, members: Sequence[str] = ()) -> ModuleType:
     try:
         builtins.__import__(f"{package}.{name}", fromlist=members)
     except ModuleNotFoundError as error:
@@ -128,12 +128,15 @@ def _import_own(package: str, name: str, members: Sequence[str] = ()) -> ModuleT
 def _redirected_import(
     importer: str, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> ModuleType:
-    """Is `__import__` in the user's module `importer`. A file named after a package does not import itself for it."""
+    """Serves as `__import__` in the user's module `importer`.
+
+    A file that is named after a package gets that package, and not itself.
+    """
     package, top = _package_of(importer), name.partition(".")[0]
     itself = importer == f"{package}.{top}" and not hasattr(sys.modules.get(importer), "__path__")
-    if level or itself or package not in sys.modules or not _is_own(package, name):
+    if level or itself or package not in sys.modules or not _is_local(package, name):
         return builtins.__import__(name, globals, locals, fromlist, level)
-    module = _import_own(package, name, fromlist or ())
+    module = _import_local(package, name, fromlist or ())
     if fromlist == []:  # Only C code, such as `pickle`, passes this. It then reads `sys.modules` for the result.
         sys.modules[name] = module
     return module if fromlist else sys.modules[f"{package}.{top}"]
@@ -158,7 +161,7 @@ class _Alias(importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         del sys.modules[module.__name__]
-        sys.modules[module.__name__] = _import_own(self._package, self._name)
+        sys.modules[module.__name__] = _import_local(self._package, self._name)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
@@ -173,13 +176,13 @@ class _Finder(importlib.abc.MetaPathFinder):
         package, wanted = _requester(sys._getframe(1))
         if (
             package not in sys.modules
-            or not _is_own(package, name)
+            or not _is_local(package, name)
             or not PathFinder.find_spec(name, path or sys.modules[package].__path__)
         ):
             return None
         if name == wanted and not path:  # `import_module` returns it, so `sys.modules` need not hold the plain name.
             return ModuleSpec(f"{package}.{name} (alias)", _Alias(package, name))
-        if wanted and any(_is_own(other, name) for other in _packages() if other != package):
+        if wanted and any(_is_local(other, name) for other in _packages() if other != package):
             raise ImportError(f"Two of your folders hold {name}, so {wanted} needs an import statement.", name=name)
         return ModuleSpec(name, _Alias(package, name))
 

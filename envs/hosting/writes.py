@@ -54,6 +54,6 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if isinstance(target := arguments[TARGETS[event]], str | bytes | os.PathLike):
         with suppress(OSError):  # Under --debug the process outlives the log.
             path = Path(absolute(target))
-            for mark in [_MARKS.pop(str(own), None) for own in (path, *path.parents)]:
+            for mark in [_MARKS.pop(str(watched), None) for watched in (path, *path.parents)]:
                 if mark:
                     mark.touch()

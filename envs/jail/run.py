@@ -27,7 +27,7 @@ from counterturn.envs.jail.watch import Limit, Limits, Watch
 
 PYTHON = [str(INTERPRETER), "-S", "-B", "-c", inspect.getsource(entry)]
 # As process 1, the code takes every other process with it, and bubblewrap ends only when they are gone.
-WALLS = ["--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session", "--die-with-parent", "--as-pid-1"]
+ISOLATION = ["--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session", "--die-with-parent", "--as-pid-1"]
 
 _lock = threading.Lock()
 _slots: dict[int, threading.Semaphore] = {}
@@ -39,6 +39,8 @@ class JailError(RunError):
 
 @dataclass(frozen=True)
 class Outcome:
+    """Holds what a jailed script wrote to its two streams, and the limit that ended it."""
+
     out: bytes
     err: bytes
     limit: Limit | None
@@ -58,7 +60,7 @@ class Jail:
     at_once: int = 0
     """How many run at a time in this process; by default one for each core."""
     unjailed: bool = False
-    """Does without bubblewrap: code then has this user's files and network."""
+    """Runs without bubblewrap, so the code has this user's files and network."""
 
     def check(self, opt_out: str) -> None:
         """Refuses a machine on which no jail starts. `opt_out` is the recipe's key for `unjailed`."""
@@ -76,9 +78,9 @@ class Jail:
         """
         count = self.at_once or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
         with queued(_slots.setdefault(count, threading.Semaphore(count))), contextlib.ExitStack() as stack:
-            order = {"script": script, "request": request, "rlimits": _rlimits(limits, alone=not program)}
+            job = {"script": script, "request": request, "rlimits": _rlimits(limits, alone=not program)}
             try:
-                process = self._start(stack, json.dumps(order).encode(), limits, program)
+                process = self._start(stack, json.dumps(job).encode(), limits, program)
             except OSError as error:
                 raise JailError(f"The jail did not start: {error}.") from error
             with process:
@@ -97,7 +99,7 @@ class Jail:
         return Outcome(bytes(watch.out[len(entry.STARTED) :]), bytes(watch.err), limit)
 
     def _start(
-        self, stack: contextlib.ExitStack, order: bytes, limits: Limits, program: Sequence[Path]
+        self, stack: contextlib.ExitStack, job: bytes, limits: Limits, program: Sequence[Path]
     ) -> subprocess.Popen[bytes]:
         if self.unjailed:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
@@ -106,11 +108,11 @@ class Jail:
             bubblewrap = _bubblewrap()
             rules = _file_of(stack, syscall_filter(platform.machine(), alone=not program)).fileno()
             view = mounts(limits.scratch, program, self.hidden)
-            command = [bubblewrap, *WALLS, "--hostname", "jail", *view, "--seccomp", str(rules), *PYTHON]
+            command = [bubblewrap, *ISOLATION, "--hostname", "jail", *view, "--seccomp", str(rules), *PYTHON]
             scratch, passed = SCRATCH, [rules]
         return subprocess.Popen(
             command,
-            stdin=_file_of(stack, order),
+            stdin=_file_of(stack, job),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=scratch if self.unjailed else "/",

@@ -1,10 +1,13 @@
-"""A seccomp filter. Unlike RLIMIT_NPROC it binds root, and it closes the ways to hold memory outside RLIMIT_AS."""
+"""Builds the jail's seccomp filter.
+
+Unlike RLIMIT_NPROC it binds root too, and it closes the ways to hold memory outside RLIMIT_AS.
+"""
 
 import errno
 import struct
 
 MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
-"""The kernel's name for each one's calling convention. The pairs of numbers below are in this order."""
+"""The kernel's id of each machine's calling convention. The pairs of numbers below are in this order."""
 
 Calls = dict[str, tuple[int | None, int | None]]
 
@@ -60,7 +63,10 @@ ALLOW, FAIL, KILL = 0x7FFF0000, 0x50000, 0x80000000
 
 
 def syscall_filter(machine: str, alone: bool) -> bytes:
-    """A classic BPF program. A process that must stay `alone` gets no thread, and is killed if it starts another."""
+    """Returns the filter as a classic BPF program.
+
+    A process that must stay `alone` gets no thread, and is killed if it starts another process.
+    """
     column = list(MACHINES).index(machine)
     verdicts = [(REFUSED, FAIL | errno.EPERM), (IGNORED, FAIL)]
     if alone:
@@ -89,5 +95,5 @@ def _by_flag(number: int, argument: int, flag: int, with_flag: int, without: int
 
 
 def _line(operation: int, value: int, yes: int = 0, no: int = 0) -> bytes:
-    """`yes` and `no` are how many lines a test skips."""
+    """Returns one BPF instruction. `yes` and `no` are how many instructions a test skips."""
     return struct.pack("HBBI", operation, yes, no, value)

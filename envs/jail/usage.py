@@ -1,4 +1,4 @@
-"""What a tree of processes uses, as /proc tells it."""
+"""Reads from /proc what a tree of processes uses."""
 
 import contextlib
 import os
@@ -11,16 +11,19 @@ HELD = re.compile(rb"^(?:RssAnon|RssShmem|VmSwap):\s*(\d+) kB", re.MULTILINE)
 
 @dataclass
 class Usage:
+    """Holds what a tree of processes uses, in total."""
+
     seconds: float = 0.0
-    """Of a processor."""
+    """The processor time."""
     memory: int = 0
-    """Bytes, without those of mapped files."""
+    """The bytes held, without those of mapped files."""
     threads: int = 0
     working: bool = False
     """Whether any thread runs, or waits for a core or a disk."""
 
 
 def usage(root: int) -> Usage:
+    """Returns the usage of a process and all its descendants."""
     total, processes = Usage(), [root]
     for process in processes:
         with contextlib.suppress(OSError):  # It may end at any moment.
@@ -35,7 +38,7 @@ def usage(root: int) -> Usage:
 
 
 def children(process: int) -> list[int]:
-    """Those of its first thread."""
+    """Returns the ids of the children of a process's first thread, or none if it has ended."""
     try:
         return list(map(int, Path(f"/proc/{process}/task/{process}/children").read_bytes().split()))
     except OSError:
@@ -43,7 +46,7 @@ def children(process: int) -> list[int]:
 
 
 def files(process: int, folder: str) -> int:
-    """How many files the file system holds that the process sees at `folder`."""
+    """Returns the number of files in the file system that the process sees at `folder`."""
     try:
         system = os.statvfs(f"/proc/{process}/root{folder}")
     except OSError:
@@ -52,5 +55,5 @@ def files(process: int, folder: str) -> int:
 
 
 def _stat(folder: Path) -> list[bytes]:
-    """The fields after the name, which may itself hold brackets."""
+    """Returns the fields of a `stat` file after the name, which may itself hold brackets."""
     return (folder / "stat").read_bytes().rpartition(b")")[2].split()

@@ -1,4 +1,4 @@
-"""What jailed code sees of the machine: this interpreter, its libraries, and a scratch folder."""
+"""Decides what jailed code sees of the machine: this interpreter, its libraries, and a scratch folder."""
 
 import site
 import sys
@@ -9,7 +9,10 @@ SCRATCH = "/tmp"
 SYSTEM = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache", "/usr/share/zoneinfo")
 DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 OURS = Path(__file__).parents[1]
-"""It holds the answers to the built-in tasks, and a wheel installs it among the libraries."""
+"""The whole `envs` package, which is always hidden.
+
+It holds the answers to the built-in tasks, and a wheel installs it among the libraries.
+"""
 
 # A virtual environment's own folder may hold anything, so the jail runs the interpreter that it was made from.
 INTERPRETER = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
@@ -18,7 +21,7 @@ PACKAGES = [Path(folder).resolve() for folder in site.getsitepackages() if Path(
 
 
 def variables(scratch: str) -> dict[str, str]:
-    """The whole environment of jailed code."""
+    """Returns all the environment variables of jailed code."""
     return {
         "PATH": "/usr/bin:/bin",
         "HOME": scratch,
@@ -33,7 +36,10 @@ def variables(scratch: str) -> dict[str, str]:
 
 
 def mounts(scratch_bytes: int, program: Sequence[Path], hidden: Sequence[Path]) -> list[str]:
-    """Bubblewrap's arguments. `program` is what a program other than Python needs; `hidden` is never shown."""
+    """Returns bubblewrap's arguments for the jail's file system.
+
+    `program` lists what a program other than Python needs. `hidden` and `OURS` are never shown.
+    """
     wanted = [*map(Path, SYSTEM), INTERPRETER, PREFIX / "lib", PREFIX / sys.platlibdir, *PACKAGES, *program]
     shown: list[Path] = []
     for path in sorted({path for path in wanted if path.exists()}):

@@ -14,27 +14,32 @@ from counterturn.envs.jail.view import SCRATCH
 Limit = Literal["time", "memory", "processes", "output", "files"]
 
 INTERVAL = 0.05
-"""Seconds between two looks at a jail."""
+"""The seconds between two checks of a jail's usage."""
 START_SECONDS = 120.0
 LONGEST_WAIT = 200.0
-"""Seconds, after which waiting for a disk or a core does count. A program can keep itself waiting for a disk."""
+"""After this many seconds, waiting for a disk or a core does count. A program can keep itself waiting for a disk."""
 MOST_FILES = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
+    """Holds the resource limits of one jailed run."""
+
     seconds: float = 10.0
-    """Processor time plus time asleep. Waiting for a core, a disk or a free jail is not counted."""
+    """The processor time plus the time asleep. Waiting for a core, a disk or a free jail is not counted."""
     memory: int = 2**30
-    """Bytes, over all processes."""
+    """The bytes of memory, over all processes."""
     threads: int = 512
-    """Over all processes of a program. Python on its own has one."""
+    """The threads, over all processes of a program. Python alone has one."""
     output: int = 2**20
-    """Bytes, over both streams."""
+    """The bytes of output, over both streams."""
     scratch: int = 2**26
+    """The bytes that the scratch folder can hold."""
 
 
 class Watch:
+    """Collects a running jail's output, and checks its usage against the limits. The caller ends the process."""
+
     def __init__(self, process: subprocess.Popen[bytes], limits: Limits, jailed: bool) -> None:
         self._process, self._limits, self._jailed = process, limits, jailed
         self.out, self.err = bytearray(), bytearray()
@@ -43,9 +48,11 @@ class Watch:
 
     @property
     def started(self) -> bool:
+        """Returns whether the jail got as far as calling the script."""
         return self.out.startswith(STARTED)
 
     def until_end(self) -> Limit | None:
+        """Reads output until the process ends or reaches a limit. Returns that limit, or None."""
         assert self._process.stdout and self._process.stderr
         with selectors.PollSelector() as streams:
             streams.register(self._process.stdout, selectors.EVENT_READ, self.out)

@@ -1,4 +1,4 @@
-"""A conversation between the policy, a simulated customer and a user's own Python functions."""
+"""Trains a support agent in conversations with a simulated customer, with a user's Python functions as its tools."""
 
 from counterturn.envs.support.desk import Support
 

@@ -1,4 +1,4 @@
-"""What `llm.user` is told: to play a customer, or to describe the one in a transcript."""
+"""Prompts `llm.user` to act as a customer, or to describe the one in a transcript."""
 
 import json
 import re
@@ -27,7 +27,7 @@ DRAFTING = (
 
 
 class Customer:
-    """It hears what the policy says to it, and neither reasoning nor tool calls."""
+    """Owns one simulated customer's side of a conversation. It is shown neither reasoning nor tool calls."""
 
     def __init__(self, llm: HelperLLM, situation: str, opening: str) -> None:
         self._llm = llm
@@ -37,7 +37,7 @@ class Customer:
         self._messages.append({"role": "assistant", "content": self.opening})
 
     def reply(self, heard: str) -> tuple[str, bool]:
-        """Its words, and whether it leaves."""
+        """Returns the customer's answer to what the policy said, and whether the customer leaves."""
         self._messages.append({"role": "user", "content": heard or SILENCE})
         text: str = self._llm.ask(self._messages)
         self._messages.append({"role": "assistant", "content": text})
@@ -51,15 +51,18 @@ def _opening(reply: str) -> str:
 
 
 def as_material(data: Any) -> str:
-    """JSON in which no text can close its string, or spell a special token such as <|im_end|>."""
+    """Returns data as JSON in which no text can close its string, or spell a special token such as <|im_end|>."""
     return json.dumps(data, ensure_ascii=False).replace("<", r"\u003c")
 
 
 def drafting_request(messages: list[Message]) -> Body:
-    """The actor is to know what the customer could, so tools and the system's prompt are left out."""
+    """Returns the request for a description of a transcript's customer.
+
+    Tool messages and the system prompt are left out, since the description must hold only what the customer could know.
+    """
     lines = [
-        {"customer": own["content"]} if own["role"] == "user" else {"agent": read_action(own, 0).text}
-        for own in messages
-        if own["role"] in ("user", "assistant") and own["content"]
+        {"customer": message["content"]} if message["role"] == "user" else {"agent": read_action(message, 0).text}
+        for message in messages
+        if message["role"] in ("user", "assistant") and message["content"]
     ]
     return {"messages": [{"role": "system", "content": DRAFTING}, {"role": "user", "content": as_material(lines)}]}

@@ -1,4 +1,4 @@
-"""The episode: the policy speaks to the customer or calls tools, until the customer leaves."""
+"""Defines `Support`, in which the policy speaks to the customer or calls tools, until the customer leaves."""
 
 import json
 from abc import abstractmethod
@@ -22,19 +22,20 @@ LISTING = 'To use a tool, write <tool_call>{"name": NAME, "arguments": {...}}</t
 
 @dataclass(kw_only=True)
 class Support(Environment):
-    """A subclass gives `tools`, and perhaps `begin` and `check`, which may be `async`.
+    """Runs a conversation between the policy and a simulated customer. It is a base class for users' environments.
 
-    It is not `replay_safe` unless it says so.
+    A subclass defines `tools`, and perhaps `begin` and `check`, which may be `async`. It is not `replay_safe` unless it
+    says so.
     """
 
     data: Path
-    """The scenarios. Each has `customer`, perhaps `opening`, and any fields of the subclass's own."""
+    """The scenarios are read from this file. Each has `customer`, perhaps `opening`, and any fields of the subclass."""
     instructions: str
-    """The policy's system prompt."""
+    """This is the policy's system prompt."""
     rubric: str = ""
-    """With one, `llm.judge` gives the reward, and `check` is not called."""
+    """If this is set, `llm.judge` gives the reward by it, and `check` is not called."""
     holdout: float = 0.1
-    """The share that is held out, by a hash of `customer`. The seed, the order and other fields do not matter."""
+    """This share is held out, by a hash of `customer`. The seed, the order and other fields do not matter."""
     functions: Literal["template", "prompt"] = "template"
     """With `prompt`, the system prompt lists the tools, for a chat template that takes none."""
 
@@ -43,10 +44,10 @@ class Support(Environment):
 
     @abstractmethod
     def tools(self) -> Sequence[Callable[..., Any]]:
-        """Functions or methods, plain or `async`, with types and a docstring."""
+        """Returns the policy's tools: functions or methods, plain or `async`, each with types and a docstring."""
 
     def check(self, scenario: dict[str, Any]) -> float:
-        """The reward for the final state, where 1 is a success."""
+        """Returns the reward for the final state, where 1 is a success."""
         raise NotImplementedError
 
     def task_count(self) -> int:
@@ -74,10 +75,10 @@ class Support(Environment):
         self.__customer = Customer(self.helper_llm("user"), situation, opening)
         rules, schemas = self.instructions.strip(), self.__tools.schemas
         if schemas and self.functions == "prompt":
-            listed = (json.dumps(own, ensure_ascii=False) for own in schemas)
+            listed = (json.dumps(schema, ensure_ascii=False) for schema in schemas)
             rules, schemas = "\n".join([rules, LISTING, *listed]), []
         messages = [{"role": "system", "content": rules}, {"role": "user", "content": self.__customer.opening}]
-        return Start(messages, [{"type": "function", "function": own} for own in schemas])
+        return Start(messages, [{"type": "function", "function": schema} for schema in schemas])
 
     def step(self, action: Message) -> Step:
         read, self.__turns = read_action(action, self.__turns), self.__turns + 1
@@ -96,7 +97,7 @@ class Support(Environment):
         return replace(self.cut_short() if left else Step(), observation=observation, metrics=metrics)
 
     def cut_short(self) -> Step:
-        """The final state counts, however the episode ends."""
+        """Scores the final state, which counts however the episode ends."""
         worth = 0.0 if self.rubric else finished(self.check(self.__scenario))
         require(hasattr(worth, "__float__"), f"check must return a number, True or False, and returned {worth!r:.80}.")
         return Step(reward=float(worth), done=True, success=worth >= 1)
@@ -115,5 +116,5 @@ class Support(Environment):
 
     @cached_property
     def __scenarios(self) -> TaskFile:
-        """Kept, since `begin` may well put its own state in `self.data`."""
+        """Reads the scenarios once, since `begin` may well put its own state in `self.data`."""
         return read_tasks(self.data, needs=("customer",))

@@ -25,11 +25,12 @@ RULES = (
 
 
 def grade(judge: HelperLLM, rubric: str, setting: dict[str, str], group: list[list[Message]]) -> list[list[float]]:
-    """Each conversation's grades from 0 to 1: in the order given and in its reverse, which cancels a drift by position.
+    """Returns each conversation's grades from 0 to 1, one from the given order and one from its reverse.
 
-    Equal conversations are shown once, and so get equal grades. One that stands alone is graded once.
+    The two orders cancel the judge's position bias. Equal conversations are shown once, and so get equal grades. If
+    only one is left, it is graded once.
     """
-    entries = [[entry for message in own for entry in _entries(message)] for own in group]
+    entries = [[entry for message in conversation for entry in _entries(message)] for conversation in group]
     salt = derive_seed(json.dumps(entries))  # A policy that could foresee its label could write its own verdict.
     texts = list(dict.fromkeys(map(json.dumps, entries)))
     labels = {text: f"{chr(65 + index % 26)}{salt % 9000 + 1000 + index}" for index, text in enumerate(texts)}
@@ -40,14 +41,14 @@ def grade(judge: HelperLLM, rubric: str, setting: dict[str, str], group: list[li
         messages = [{"role": "system", "content": RULES + rubric}, {"role": "user", "content": material}]
         parse = partial(_verdict, list(labels.values()))
         verdicts.append(judge.ask(messages, parse, temperature=0))
-    return [[verdict[labels[json.dumps(own)]] / BEST for verdict in verdicts] for own in entries]
+    return [[verdict[labels[json.dumps(conversation)]] / BEST for verdict in verdicts] for conversation in entries]
 
 
 def _entries(message: Message) -> list[dict[str, Any]]:
-    """Without the policy's reasoning, which the customer never saw."""
+    """Returns a message as the judge sees it, without the policy's reasoning, which the customer never saw."""
     if message["role"] == "assistant":
         action = read_action(message, 0)
-        calls = [{"call": {"name": own.name, "arguments": own.arguments}} for own in action.calls]
+        calls = [{"call": {"name": call.name, "arguments": call.arguments}} for call in action.calls]
         return [*calls] or [{"agent": action.text}]
     speaker = "tool" if "tool_call_id" in message else "customer"
     return [] if message["role"] == "system" else [{speaker: message["content"]}]

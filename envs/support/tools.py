@@ -1,4 +1,4 @@
-"""Python functions as tools: their schemas, and calls with the policy's arguments."""
+"""Turns Python functions into tools: derives their schemas, and calls them with the policy's arguments."""
 
 import asyncio
 import inspect
@@ -18,23 +18,27 @@ REFUSALS = (ValueError, LookupError, ArithmeticError)
 
 
 def finished(result: Any) -> Any:
-    """What a user's function gives, whether it is plain or `async`."""
+    """Returns the result of a user's function, and runs it first if it is a coroutine."""
     return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 
 class Tool:
+    """Wraps one function, with a JSON schema made from its types and its docstring."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self.name = function, getattr(function, "__name__", "")
         require(self.name.isidentifier(), f"A tool must be a function or method with a name, unlike {function!r}.")
         notes, hints = docstring_parser.parse(inspect.getdoc(function) or ""), typing.get_type_hints(function)
         require(notes.description, f"The tool {self.name} needs a docstring, which tells the policy what it does.")
         fields: list[Any] = []
-        for name, own in inspect.signature(function).parameters.items():
+        for name, parameter in inspect.signature(function).parameters.items():
             require(
-                name in hints and own.kind in (own.POSITIONAL_OR_KEYWORD, own.KEYWORD_ONLY),
-                f"Each parameter of the tool {self.name} needs a name and a type, unlike {own}.",
+                name in hints and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY),
+                f"Each parameter of the tool {self.name} needs a name and a type, unlike {parameter}.",
             )
-            fields.append((name, hints[name], msgspec.NODEFAULT if own.default is own.empty else own.default))
+            fields.append(
+                (name, hints[name], msgspec.NODEFAULT if parameter.default is parameter.empty else parameter.default)
+            )
         try:
             self._arguments = msgspec.defstruct(f"{self.name}_", fields, kw_only=True, forbid_unknown_fields=True)
             _, shapes = msgspec.json.schema_components([self._arguments])
@@ -49,7 +53,7 @@ class Tool:
         self.schema = {"name": self.name, "description": str(notes.description).strip(), "parameters": parameters}
 
     def call(self, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """The text for the policy, and whether it is an error."""
+        """Checks the arguments and calls the function. Returns the text for the policy, and whether it is an error."""
         try:
             converted = msgspec.convert(arguments, self._arguments, strict=False)
             result = finished(self._function(**msgspec.structs.asdict(converted)))
@@ -61,6 +65,8 @@ class Tool:
 
 
 class Tools:
+    """Holds an episode's tools, whose names are distinct."""
+
     def __init__(self, functions: Iterable[Callable[..., Any]]) -> None:
         require(isinstance(functions, Iterable), f"tools must return a list of functions, not {functions!r:.80}.")
         tools = list(map(Tool, functions))
@@ -69,6 +75,7 @@ class Tools:
         self.schemas = [tool.schema for tool in tools]
 
     def answer(self, call: Call) -> tuple[str, bool]:
+        """Runs one call of the policy. Returns the text for the policy, and whether it is an error."""
         if call.refusal or call.name not in self._by_name:
             return call.refusal or f"Error: There is no such tool. {suggest(call.name, self._by_name)}", True
         return self._by_name[call.name].call(call.arguments)

@@ -1,1 +1,1 @@
-"""Parts that several environments share, such as search and the parsing of tool calls."""
+"""Holds parts that several environments share, such as search and the parsing of tool calls."""

@@ -12,16 +12,20 @@ TERM = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 
 
 def terms(text: str) -> list[str]:
+    """Splits a text into lower-case words. Each kana or Chinese character is a word."""
     return TERM.findall(text.casefold())
 
 
 def stop_words() -> frozenset[str]:
+    """Returns the English stop words of bm25s."""
     import bm25s  # Here, since it is an extra, and slow to import.
 
     return frozenset(bm25s.stopwords.STOPWORDS_EN)
 
 
 class BM25:
+    """Owns the BM25 index of a fixed list of texts."""
+
     def __init__(
         self, texts: Iterable[str], split: Callable[[str], list[str]] = terms, k1: float = 1.5, b: float = 0.75
     ) -> None:
@@ -34,7 +38,7 @@ class BM25:
         self._index.index((documents, self._ids), show_progress=False)
 
     def best(self, query: str, count: int) -> list[int]:
-        """The places of the best texts that share a term with the query. Ties keep their order."""
+        """Returns the indices of the best `count` texts that share a term with the query. Ties keep their order."""
         if not (ids := [self._ids[term] for term in self._split(query) if term in self._ids]):
             return []
         scores = self._index.get_scores_from_ids(ids)

@@ -16,6 +16,8 @@ DEPTH = 16
 
 @dataclass(frozen=True)
 class Call:
+    """Holds one tool call of the policy."""
+
     id: str
     name: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -25,14 +27,19 @@ class Call:
 
 @dataclass(frozen=True)
 class Action:
+    """Holds the policy's message, divided into speech and tool calls."""
+
     text: str
-    """Without the reasoning and the calls."""
+    """The message's text, without the reasoning and the calls."""
     calls: list[Call]
 
 
 def read_action(message: Message, turn: int) -> Action:
-    """Calls are those of `tool_calls`, then any in the text as `<tool_call>{"name": …, "arguments": …}</tool_call>`."""
-    calls = [_call(own.get("id", ""), own.get("function")) for own in message.get("tool_calls") or []]
+    """Divides a message into speech and calls. `turn` goes into the ids of the calls that are read from the text.
+
+    The calls are those of `tool_calls`, then any in the text as `<tool_call>{"name": …, "arguments": …}</tool_call>`.
+    """
+    calls = [_call(call.get("id", ""), call.get("function")) for call in message.get("tool_calls") or []]
     text, opened = tagged(spoken(message.get("content")))
     for body, closed, after in opened:
         calls.append(_call(f"call_{turn}_{len(calls)}", body if closed else None))
@@ -41,13 +48,16 @@ def read_action(message: Message, turn: int) -> Action:
 
 
 def tagged(text: str) -> tuple[str, list[tuple[str, str, str]]]:
-    """What precedes the first call, and of each call its body, its closing tag if it has one, and what follows."""
+    """Returns the text before the first call, and each call's body, its closing tag if any, and what follows it."""
     first, *opened = text.split(OPEN)
     return first, [piece.partition(CLOSE) for piece in opened]
 
 
 def json_call(function: Any) -> tuple[str, dict[str, Any]]:
-    """A name and arguments, or one of `UNREADABLE`. `function` and its `arguments` may each be JSON text or data."""
+    """Returns a call's name and arguments, or raises one of `UNREADABLE`.
+
+    `function` and its `arguments` may each be JSON text or data.
+    """
     function = _data(function)
     name, arguments = function["name"], _data(function.get("arguments", function.get("parameters", {})))
     if not (isinstance(name, str) and name.isprintable() and isinstance(arguments, dict)):
@@ -69,11 +79,11 @@ def _data(value: Any) -> Any:
 
 
 def _is_plain(value: Any, depth: int) -> bool:
-    """Whether it can be copied and compared, and an answer that quotes it can be stored."""
+    """Returns whether a value can be copied and compared, and an answer that quotes it can be stored."""
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, list):
-        return depth > 0 and all(_is_plain(own, depth - 1) for own in value)
+        return depth > 0 and all(_is_plain(item, depth - 1) for item in value)
     if isinstance(value, str):
         return not any("\ud800" <= character <= "\udfff" for character in value)
     return not isinstance(value, float) or math.isfinite(value)

@@ -28,13 +28,13 @@ def share_stated(answer: str, gold: Sequence[str], question: str = "", spare_wor
     `question`, apart from the question's options where a gold string is one of them.
     """
     answer = _without_item_numbers(answer)
-    wanted, asked = [words(own) for own in gold], words(question)
-    numbers = [word[0].isdigit() for own in wanted for word in own]
+    wanted, asked = [words(text) for text in gold], words(question)
+    numbers = [word[0].isdigit() for phrase in wanted for word in phrase]
     # Between several numbers, a comma parts them and does not mark thousands.
     said = words(answer if len(gold) == 1 or _contains_any(words(answer), wanted) else answer.replace(",", " "))
-    missing = [own for own in wanted if not _contains_any(said, [own])]
+    missing = [phrase for phrase in wanted if not _contains_any(said, [phrase])]
     others = {word for word in said if not FILLER.fullmatch(word)}
-    others -= {word for own in wanted if own not in missing for word in own}
+    others -= {word for phrase in wanted if phrase not in missing for word in phrase}
     if _contains_any(asked, wanted):
         others -= _outside_options(question)
     else:
@@ -53,7 +53,7 @@ def unseen_numbers(text: str, shown: str) -> set[str]:
 
 def _without_item_numbers(answer: str) -> str:
     """Takes the 1., 2. and so on out of a numbered list, where they are no candidates."""
-    numbers = [int(own) for own in ITEM_NUMBER.findall(answer)]
+    numbers = [int(number) for number in ITEM_NUMBER.findall(answer)]
     return ITEM_NUMBER.sub(" ", answer) if len(numbers) > 1 and numbers == [*range(1, len(numbers) + 1)] else answer
 
 

@@ -1,4 +1,4 @@
-"""What the environments that start Chromium share."""
+"""Holds the settings that the environments which start Chromium share."""
 
 OWN_WINDOW = "WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI,InitialWebUI,WebUIReloadButton"
 """Features that render parts of its own window, which nobody sees and which take a third of a screenshot's time."""

@@ -1,4 +1,4 @@
-"""How a text game's command is asked for, and read out of a reply."""
+"""Asks for a text game's command, and reads it out of a reply."""
 
 import re
 
@@ -10,11 +10,12 @@ MARKED = re.compile(r"<action>([^<]*)</action>|^[ \t*`]*action[ \t*]*:[ \t*]*\n?
 
 
 def command_of(action: Message) -> str:
-    """What follows the last `Action:`, or stands in the last `<action>` tag. With neither, the last line."""
+    """Returns what follows the last `Action:` or stands in the last `<action>` tag, or else the last line."""
     text = spoken(action["content"]).strip()
     marked = MARKED.findall(text)
     return " ".join(("".join(marked[-1]) if marked else text.rpartition("\n")[2]).split()).strip("`* ")
 
 
 def as_reply(command: str) -> str:
+    """Returns the reply that gives this command."""
     return f"Action: {command}"

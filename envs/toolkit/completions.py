@@ -14,7 +14,10 @@ CUT = ("length", "content_filter")
 
 
 async def listen(route: str, handler: Handler) -> tuple[web.AppRunner, str]:
-    """The server, which `cleanup` ends, and its address. A handler is cancelled when its client hangs up."""
+    """Starts a server on loopback, and returns its runner, whose `cleanup` stops it, and its address.
+
+    A handler is cancelled when its client disconnects.
+    """
     application = web.Application(client_max_size=LARGEST_REQUEST)
     application.router.add_route("*", route, handler)
     runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=1)
@@ -24,7 +27,10 @@ async def listen(route: str, handler: Handler) -> tuple[web.AppRunner, str]:
 
 
 def completion(name: str, model: str, message: Message, reason: str, prompt_tokens: int, tokens: int) -> Body:
-    """Other servers have their own words for a reply's end, which a strict client refuses."""
+    """Returns the body of a chat completion.
+
+    The finish reason is mapped to one of OpenAI's, since a strict client refuses the words of other servers.
+    """
     message = {"refusal": None} | message
     if calls := message.get("tool_calls"):
         calls = [whole_call(call, f"call_{name}_{index}") for index, call in enumerate(calls)]
@@ -41,14 +47,20 @@ def completion(name: str, model: str, message: Message, reason: str, prompt_toke
 
 
 def whole_call(call: Body, identity: str) -> Body:
-    """As the protocol wants it. An environment or another server may give no id, and arguments as an object."""
+    """Returns a tool call as the protocol wants it, with an id and with its arguments as JSON text.
+
+    An environment or another server may give no id, and the arguments as an object.
+    """
     arguments = call["function"].get("arguments", {})
     function = call["function"] | {"arguments": arguments if isinstance(arguments, str) else json.dumps(arguments)}
     return call | {"id": call.get("id") or identity, "type": "function", "function": function}
 
 
 def respond(request: Body, response: Body) -> web.Response:
-    """A stream is sent at once. The client's accumulator reads neither content nor an end from the first chunk."""
+    """Returns a completion as an HTTP response, or as a stream that is sent all at once if the request asks for one.
+
+    A stream's first chunk has only the role, since the client's accumulator reads neither content nor an end from it.
+    """
     if not request.get("stream"):
         return web.json_response(response)
     (choice,) = response["choices"]
@@ -59,7 +71,7 @@ def respond(request: Body, response: Body) -> web.Response:
     choices = [{"delta": delta, "finish_reason": None} for delta in deltas]
     choices.append({"delta": {}, "finish_reason": choice["finish_reason"]})
     frame = response | {"object": "chat.completion.chunk"}
-    chunks = [frame | {"choices": [{"index": 0, **own}], "usage": None} for own in choices]
+    chunks = [frame | {"choices": [{"index": 0, **part}], "usage": None} for part in choices]
     if (request.get("stream_options") or {}).get("include_usage"):
         chunks.append(frame | {"choices": []})
     events = "".join(f"data: {data}\n\n" for data in (*map(json.dumps, chunks), "[DONE]"))
@@ -67,4 +79,5 @@ def respond(request: Body, response: Body) -> web.Response:
 
 
 def refuse(message: str, status: int, kind: str = "invalid_request_error", code: str | None = None) -> web.Response:
+    """Returns an error response in OpenAI's format."""
     return web.json_response({"error": {"message": message, "type": kind, "param": None, "code": code}}, status=status)

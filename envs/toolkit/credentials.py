@@ -6,6 +6,7 @@ from counterturn.envs.core.errors import require
 
 
 def require_variable(name: str, value: str) -> None:
+    """Raises `InputError` unless the key `name` is empty or looks like the name of an environment variable."""
     require(
         not value or (value.isidentifier() and value.isupper()),
         f"{name} is the name of an environment variable, in capitals, such as OPENAI_API_KEY. "
@@ -14,6 +15,7 @@ def require_variable(name: str, value: str) -> None:
 
 
 def require_plain_url(name: str, url: str) -> None:
+    """Raises `InputError` unless the key `name` is empty or an HTTP(S) URL with no password, query or fragment."""
     try:
         parts = urlsplit(url)
         reachable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

@@ -22,7 +22,7 @@ Hit = tuple[str, str]
 
 TRIES, SECONDS, LONGEST_WAIT = 3, 30, 30
 LONGEST_QUERY = 400
-"""Characters. A service refuses a long query, and the policy could fail its episode with one."""
+"""The most characters of a query. A service refuses a long one, with which the policy could fail its episode."""
 
 CONTROL = "weather"
 """A query for which any working service has results."""
@@ -30,9 +30,11 @@ CONTROL = "weather"
 
 @dataclass(frozen=True)
 class Service:
+    """Sends queries to one search service, with retries."""
+
     url: str
     key: str
-    """The name of an environment variable, or nothing."""
+    """The name of the environment variable that holds the API key, or an empty string."""
 
     def __post_init__(self) -> None:
         require_plain_url("env.search_url", self.url)
@@ -43,14 +45,17 @@ class Service:
         )
 
     def find(self, query: str, count: int) -> list[Hit]:
-        return results_of(query, lambda own: self.ask_serper(own, count, _hits))[:count]
+        """Returns at most `count` hits, in Serper's protocol. Raises `RunError` only if the service is down."""
+        return results_of(query, lambda text: self.ask_serper(text, count, _hits))[:count]
 
     def ask_serper(self, query: str, count: int, read: Callable[[Any], T]) -> T:
+        """Sends a query in Serper's protocol, and returns what `read` makes of the JSON reply."""
         body = json.dumps({"q": query[:LONGEST_QUERY], "num": count}).encode()
         request = urllib.request.Request(self.url, body, {"Content-Type": "application/json"})
         return _retried(self._with_key(request, "X-API-KEY"), read, "organic")
 
     def ask_searxng(self, query: str, read: Callable[[Any], T]) -> T:
+        """Sends a query in SearXNG's protocol, and returns what `read` makes of the JSON reply."""
         # SearXNG takes "!!g" as a wish to be redirected to that engine, and "!x", ":x" and "<1" as settings.
         plain = " ".join(word.lstrip("!:<") for word in query.split())
         request = urllib.request.Request(f"{self.url}?{urlencode({'q': plain, 'format': 'json'})}")
@@ -79,7 +84,7 @@ def results_of(query: str, ask: Callable[[str], list[T]]) -> list[T]:
 
 
 def _retried(request: urllib.request.Request, read: Callable[[Any], T], listed: str) -> T:
-    """What `read` makes of the service's JSON, in which the results are under the key `listed`."""
+    """Sends a request with retries, and returns what `read` makes of the JSON, whose results are under `listed`."""
     for attempt in range(1, TRIES + 1):
         wait = attempt
         try:
@@ -103,4 +108,4 @@ def _retried(request: urllib.request.Request, read: Callable[[Any], T], listed: 
 def _hits(reply: Any) -> list[Hit]:
     box = reply.get("answerBox") or {}
     results = [box | {"snippet": box.get("answer") or box.get("snippet")}, *reply["organic"]]
-    return [(str(own.get("title", "")), str(own["snippet"])) for own in results if own.get("snippet")]
+    return [(str(result.get("title", "")), str(result["snippet"])) for result in results if result.get("snippet")]

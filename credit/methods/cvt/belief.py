@@ -1,4 +1,4 @@
-"""What the policy should know of its own progress before each action."""
+"""Defines the belief head, an auxiliary task in which the policy predicts its progress before each action."""
 
 from dataclasses import dataclass
 
@@ -10,22 +10,25 @@ from counterturn.credit.rewards.verifier import kind_of
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import require
 
-STAGES = {"think": 1, "search": 2, "read": 3, "verify": 4}
-"""The stage is the furthest of these that an earlier action reached, and 0 before any."""
+PROGRESS = {"think": 1, "search": 2, "read": 3, "verify": 4}
+"""The label of progress is the furthest of these kinds that an earlier action reached, and 0 before any."""
 COUNTS = ("needed", "verified")
 UNKNOWN = -1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Belief:
-    """Three slots: the task's stage, the evidence still needed, and the subgoals verified."""
+    """Holds the belief head's options, and makes its labels.
+
+    The head has three slots: the task's progress, the evidence still needed, and the subgoals verified.
+    """
 
     weight: float = 0.1
-    """Of the head's loss beside the policy's. At 0 there is no head."""
+    """The head's loss is added to the policy loss with this weight. At 0 there is no head."""
     lr: float = 1e-3
-    """The head's learning rate."""
+    """The head trains at this learning rate."""
     most: int = 3
-    """Larger counts share this one's class."""
+    """Counts above this share its class."""
 
     def __post_init__(self) -> None:
         require(self.weight >= 0, "belief.weight must not be negative.")
@@ -33,11 +36,12 @@ class Belief:
         require(1 <= self.most <= 1000, "belief.most must be between 1 and 1,000.")
 
     def head(self) -> Head | None:
-        classes = (len(STAGES) + 1, *[self.most + 1] * len(COUNTS))
+        """Returns the head to train, or None if its weight is 0."""
+        classes = (len(PROGRESS) + 1, *[self.most + 1] * len(COUNTS))
         return Head(classes=classes, weight=self.weight, lr=self.lr) if self.weight else None
 
     def labels(self, group: Group) -> NDArray[np.int64]:
-        """[turns, slots]"""
+        """Returns each slot's class before each action, [turns, slots], with -1 where it is not known."""
         rows = [self._before(episode, t) for episode in group.episodes for t in range(len(episode.turns))]
         return np.array(rows, dtype=np.int64).reshape(-1, 1 + len(COUNTS))
 
@@ -45,6 +49,6 @@ class Belief:
         turn = episode.turns[t]
         if turn.hidden:  # A window has taken away turns that the labels count.
             return [UNKNOWN] * (1 + len(COUNTS))
-        stage = max((STAGES.get(kind_of(earlier), 0) for earlier in episode.turns[:t]), default=0)
+        progress = max((PROGRESS.get(kind_of(earlier), 0) for earlier in episode.turns[:t]), default=0)
         counts = [min(turn.info.get(key, UNKNOWN), self.most) for key in COUNTS]
-        return [stage if "kind" in turn.info else UNKNOWN, *counts]
+        return [progress if "kind" in turn.info else UNKNOWN, *counts]

@@ -1,4 +1,6 @@
-"""The doubly robust estimate of a turn's effect, from what PCCC has written into its scores.
+"""Computes the doubly robust estimate of a turn's effect, from what PCCC has written into `Turn.scores`.
+
+An arm is one version of a turn: as it was (`kept`), or under one intervention.
 
 | Score | Is |
 |---|---|
@@ -7,7 +9,7 @@
 | `q` | the probability with which the turn was drawn |
 | `y_ARM` | the mean outcome of an arm's replays, on a turn that was drawn and whose replays did not fail |
 | `survival` | the share of the group's drawn turns whose replays did not fail |
-| `rho` | the clipped continuation ratio, where the estimate is not paired |
+| `rho` | the clipped importance ratio of the later actions, where the estimate is not paired |
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +22,7 @@ from counterturn.envs.core.episode import Turn
 
 
 def effect(scores: Mapping[str, float], intervention: str) -> float:
-    """Δ̂, or NaN where the turn has none for this intervention."""
+    """Returns Δ̂, the estimated outcome with the turn kept less that with it changed. NaN means no estimate."""
     if "q" not in scores or f"m_{intervention}" not in scores:
         return np.nan
     kept = _corrected(scores, KEPT)
@@ -30,16 +32,23 @@ def effect(scores: Mapping[str, float], intervention: str) -> float:
 
 
 def _corrected(scores: Mapping[str, float], arm: str) -> float:
-    """m + (S / q)(Ȳ − m). A turn whose replays failed counts as not drawn, and the others make up for it."""
+    """Returns m + (S / q)(Ȳ − m) for one arm, where S is 1 if the turn was drawn for replay.
+
+    A turn whose replays failed counts as not drawn, and the others make up for it.
+    """
     return scores[f"m_{arm}"] + residual(scores, arm) / (scores["q"] * scores.get("survival", 1))
 
 
 def residual(scores: Mapping[str, float], arm: str) -> float:
+    """Returns Ȳ − m, the outcome model's error on an arm, or 0 if the arm was not replayed."""
     return scores[f"y_{arm}"] - scores[f"m_{arm}"] if f"y_{arm}" in scores else 0.0
 
 
 def continuation_ratios(turns: Sequence[Turn], frozen: Sequence[Sequence[float]], most: float) -> Floats:
-    """For each turn, μ / π of all the actions after it, clipped."""
-    logs = np.array([sum(own) - sum(turn.logprobs) for turn, own in zip(turns, frozen, strict=True)])
+    """Returns ρ [turns]: the importance ratio μ / π of all the actions after each turn, capped at `most`.
+
+    `frozen` has the log-probabilities of each action under the frozen policy μ. π is the policy that sampled them.
+    """
+    logs = np.array([sum(logprobs) - sum(turn.logprobs) for turn, logprobs in zip(turns, frozen, strict=True)])
     later = np.append(logs[:0:-1].cumsum()[::-1], 0)
     return np.asarray(np.exp(np.minimum(later, np.log(most))))

@@ -1,4 +1,4 @@
-"""The validity gate: whether a changed turn is one that could have happened, and differs in the way that is meant."""
+"""Implements the validity gate, which passes a changed turn only if it could have happened and differs as meant."""
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,16 +17,19 @@ Entail = Callable[[Sequence[Pair]], Awaitable[list[float]]]
 
 TYPED = re.compile(r"^\W*(think|search|read|verify|act|final)\b", re.IGNORECASE | re.MULTILINE)
 CONTROL = re.compile(r"<\|\w+\|>|</?(?:s|think|tool_call)>")
-"""A chat template's own marks."""
+"""Matches the control tokens of a chat template."""
 
 
 async def rejections(
     changes: Sequence[tuple[Branch, Turn]], entail: Entail | None, threshold: float
 ) -> list[Check | None]:
-    """The first check that each change fails. Without `entail`, the last check is left out."""
+    """Returns the first check that each change fails, or None. Without `entail`, entailment is not checked."""
     faults = [_fault_of_form(*change) for change in changes]
     asked = [
-        (index, pair) for index, own in enumerate(changes) if entail and not faults[index] for pair in _pairs(*own)
+        (index, pair)
+        for index, change in enumerate(changes)
+        if entail and not faults[index]
+        for pair in _pairs(*change)
     ]
     answers = await entail([pair for _, pair in asked]) if entail else []
     for (index, _), answer in zip(asked, answers, strict=True):
@@ -37,6 +40,7 @@ async def rejections(
 
 
 def _fault_of_form(branch: Branch, turn: Turn) -> Check | None:
+    """Returns `syntax` or `schema` if the changed text fails that check, or None."""
     if branch.action:
         new, old = [branch.action["content"]], [turn.message["content"]]
     elif branch.contents is not None:
@@ -75,6 +79,7 @@ def _meant(action: Message) -> str:
 
 
 def _pairs(branch: Branch, turn: Turn) -> list[Pair]:
+    """Returns the premises and hypotheses on which the change's entailment is checked."""
     if branch.action:
         new, old = _meant(branch.action), _meant(turn.message)
         same = branch.action.get("tool_calls") or WORD.findall(new.lower()) == WORD.findall(old.lower())
@@ -86,5 +91,5 @@ def _pairs(branch: Branch, turn: Turn) -> list[Pair]:
         dict.fromkeys("\n".join(texts).splitlines())
         for texts in (branch.contents, [message["content"] for message in turn.observation])
     )
-    added, gone = [own for own in now if own not in then], [own for own in then if own not in now]
+    added, gone = [line for line in now if line not in then], [line for line in then if line not in now]
     return [("\n".join(added or now), "\n".join(gone or then))]

@@ -1,4 +1,4 @@
-"""The four ways in which PCCC changes a turn. Each gives a branch, or None where it does not apply."""
+"""Defines the four ways in which PCCC changes a turn. Each gives a branch, or None where it does not apply."""
 
 import json
 import random
@@ -18,19 +18,19 @@ KEPT = "kept"
 
 WORD = re.compile(r"\w+")
 PERTURBED_SHARE = 0.3
-"""Of a tool's words."""
+"""The share of the words in a tool's output that a perturbation changes."""
 
 Change = dict[str, Any]
-"""Fields of a `Branch`."""
+"""The fields of a `Branch` that an intervention sets."""
 
 
 def is_command(text: str) -> bool:
-    """Whether a text game's `Action:` marks one."""
+    """Returns whether the text marks a text game's command, as with `Action:`."""
     return bool(MARKED.search(spoken(text)))
 
 
 def as_json(text: str) -> Any:
-    """None unless it is an object or a list."""
+    """Returns the JSON object or list that the text spells, or None."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -39,12 +39,12 @@ def as_json(text: str) -> Any:
 
 
 def _deletion(turn: Turn, last: bool) -> Change | None:
-    """The frozen policy goes on from the history before the turn."""
+    """Changes no field, so the frozen policy continues from the history before the turn."""
     return {}
 
 
 def _paraphrase(turn: Turn, last: bool) -> Change | None:
-    """The environment's rewording, or else the bare command or tool call, without what the policy said around it."""
+    """Replaces the action with the environment's rewording, or else with its bare command or tool call."""
     text, calls = turn.message["content"], turn.message.get("tool_calls")
     if not calls and (given := turn.info.get("paraphrase")) is not None:
         return {"action": {"role": "assistant", "content": given}}
@@ -53,12 +53,13 @@ def _paraphrase(turn: Turn, last: bool) -> Change | None:
 
 
 def _evidence(turn: Turn, last: bool) -> Change | None:
+    """Replaces the observation with the environment's `other_evidence`."""
     other = turn.info.get("other_evidence")
     return None if last or other is None else {"contents": other}
 
 
 def _perturbation(turn: Turn, last: bool) -> Change | None:
-    """A person's words are no tool's output, and a picture cannot be changed word by word."""
+    """Garbles a tool's output. It skips a person's words, and images, which cannot be changed word by word."""
     of_a_tool = turn.uses_tool or turn.message.get("tool_calls") or is_command(turn.message["content"])
     if last or not (of_a_tool and turn.observation) or any(message.get("images") for message in turn.observation):
         return None
@@ -74,27 +75,31 @@ CHANGES: dict[Intervention, Callable[[Turn, bool], Change | None]] = {
 
 
 def propose(intervention: Intervention, index: int, episode: Episode, turn: int) -> Branch | None:
+    """Returns the branch that applies an intervention to a turn of episode `index`, or None if it does not apply."""
     change = CHANGES[intervention](episode.turns[turn], turn == len(episode.turns) - 1)
     return None if change is None else Branch(episode=index, turn=turn, frozen=True, label=intervention, **change)
 
 
 def perturbed(text: str) -> str:
-    """Some words get other digits, or give way to another word of the text. JSON keeps its keys and its shape."""
+    """Returns the text with some words given other digits, or replaced by another of its words.
+
+    JSON keeps its keys and its shape.
+    """
     draws, words = random.Random(derive_seed(text)), sorted(set(WORD.findall(text)))
 
     def other(word: str) -> str:
         if any(map(str.isdecimal, word)):
             return re.sub(r"\d", lambda digit: str(1 + (int(digit[0]) + draws.randrange(8)) % 9), word)
-        return next((own for own in draws.sample(words, min(2, len(words))) if own != word), word)
+        return next((candidate for candidate in draws.sample(words, min(2, len(words))) if candidate != word), word)
 
-    def of_text(own: str) -> str:
-        found = [word.start() for word in WORD.finditer(own)]
+    def of_text(part: str) -> str:
+        found = [word.start() for word in WORD.finditer(part)]
         chosen = set(draws.sample(found, max(min(1, len(found)), round(PERTURBED_SHARE * len(found)))))
-        return WORD.sub(lambda word: other(word[0]) if word.start() in chosen else word[0], own)
+        return WORD.sub(lambda word: other(word[0]) if word.start() in chosen else word[0], part)
 
     def of_value(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: of_value(own) for key, own in value.items()}
+            return {key: of_value(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(of_value, value))
         if isinstance(value, int | float):

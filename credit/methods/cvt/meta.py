@@ -1,4 +1,4 @@
-"""The reward for planning, searching and then verifying, where that settles something."""
+"""Computes the reward for planning, searching and then verifying, where that removes uncertainty."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ PREPARATION = ("think", "search")
 
 
 def certainty(episode: Episode, verdicts: Sequence[Verdict | None]) -> Floats:
-    """After each turn, 1 less the verifier's uncertainty about the units that the answer rests on.
+    """Returns 1 less the verifier's uncertainty about the units that the answer rests on, after each turn: [turns].
 
     A unit is as certain as the best check that cited it, so certainty never falls, and cannot be gained twice.
     """
@@ -30,7 +30,10 @@ def certainty(episode: Episode, verdicts: Sequence[Verdict | None]) -> Floats:
 
 
 def meta_rewards(episode: Episode, verdicts: Sequence[Verdict | None]) -> Floats:
-    """A check earns the uncertainty that it removed, if a plan and then a search came since the last paid one."""
+    """Returns one episode's rewards [turns] for its checks.
+
+    A check earns the uncertainty that it removed, if a plan and then a search came since the last rewarded check.
+    """
     gains = np.diff(certainty(episode, verdicts), prepend=0.0)
     paid, prepared = np.zeros_like(gains), 0
     for t, turn in enumerate(episode.turns):

@@ -1,4 +1,4 @@
-"""CVT-RL (arXiv 2606.05263)."""
+"""Implements CVT-RL (arXiv 2606.05263) as the sum of its parts."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,12 +24,17 @@ BART = ModelName("facebook/bart-large-mnli")
 
 @dataclass(kw_only=True)
 class CVT(Method):
-    """The return of verifiable rewards, plus each turn's counterfactual effect, less the priced costs."""
+    """Adds each turn's counterfactual effect to the return of verifiable rewards, and subtracts the weighted costs.
+
+        A = standardised return (`Rewards`) + pccc.weight × Δ̂ (`PCCC`) − Σ λ × centred cost (`Constraints`)
+
+    It also trains the auxiliary head of `Belief`.
+    """
 
     gives_base: ClassVar[bool] = True
 
     nli: ModelName = BART
-    """The model that checks claims against their evidence, and changes at the gate. Empty for none."""
+    """This NLI model checks claims against their evidence, and changed turns at the gate. Empty uses none."""
     pccc: PCCC = field(default_factory=PCCC)
     rewards: Rewards = field(default_factory=Rewards)
     verifier: Verifier = field(default_factory=Verifier)
@@ -52,9 +57,11 @@ class CVT(Method):
     async def examine(self, group: Group, examiner: Examiner) -> None:
         entail = partial(examiner.score, "nli") if self.nli else None
         if entail:
-            claims = [(turn, own) for episode in group.episodes for turn in episode.turns if (own := pair(turn))]
+            claims = [
+                (turn, claim_pair) for episode in group.episodes for turn in episode.turns if (claim_pair := pair(turn))
+            ]
             asked = [(turn, (part, claim)) for turn, (premise, claim) in claims for part in windows(premise)]
-            for (turn, _), answer in zip(asked, await entail([own for _, own in asked]), strict=True):
+            for (turn, _), answer in zip(asked, await entail([question for _, question in asked]), strict=True):
                 turn.scores[ENTAILMENT] = max(answer, turn.scores.get(ENTAILMENT, 0.0))
         if self.pccc.weight:
             await self.pccc.examine(group, examiner, entail, self._flags)

@@ -1,4 +1,4 @@
-"""Counterfactual credit: how much likelier success is with a turn than with a changed one, under a frozen policy."""
+"""Estimates how much likelier success is with a turn than with a changed one, under a frozen policy."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -23,44 +23,53 @@ from counterturn.envs.core.errors import require
 
 DEBERTA = ModelName("cross-encoder/nli-deberta-v3-xsmall")
 CONSTANT = 0.5
-"""What stands in for an outcome model."""
+"""The prediction that is used where there is no outcome model."""
 
 Flags = Callable[[Group], Sequence[bool]]
-"""Whether the detector finds anything in each episode."""
+"""A function that returns whether the detector finds a hack in each episode."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PCCC:
+    """Holds the options of CVT-RL's counterfactual credit, and estimates each turn's effect Δ̂.
+
+        Δ̂ = Ŷ(kept) − Ŷ(changed), averaged over the interventions that pass the gate
+        Ŷ = m + (S / q)(Ȳ − m)
+
+    m is the outcome model's prediction. A turn is drawn for replay (S = 1) with probability q, and Ȳ is then the mean
+    outcome of its replays.
+    """
+
     weight: float = 0.25
-    """w, the weight of Δ̂ in the advantage. With 0, nothing is replayed."""
+    """This is w, the weight of the estimated effect Δ̂ in the advantage. With 0, nothing is replayed."""
     interventions: list[Intervention] = field(default_factory=lambda: list(CHANGES))
-    """The changes that are estimated."""
+    """The effect of each of these changes to a turn is estimated."""
     outcome: Literal["honest", "success", "reward"] = "honest"
-    """What a replay is scored by. `honest` is success in which the detector finds nothing."""
+    """Replays are scored by this outcome. `honest` is a success in which the detector finds nothing."""
     paired: bool = True
-    """Replays the turn as it was too. Otherwise that arm is the episode itself, weighted by ρ."""
+    """Replays the unchanged turn too. Otherwise the episode itself is used, with the importance sampling weight ρ."""
     max_ratio: float = 5.0
-    """The clip on ρ."""
+    """The importance sampling weight ρ is truncated at this value."""
     replays: int = 1
-    """Of each arm of a turn that is drawn."""
+    """Each version of a drawn turn is replayed this many times."""
     budget: float = 0.75
-    """Tokens planned for a group's branches, for each that its episodes sampled, or more where `min_q` needs it."""
+    """Branches are planned this many tokens for each that the group's episodes sampled, or more if `min_q` needs it."""
     min_q: float = 0.05
-    """The least probability with which a turn is drawn, as far as `rollout.branch_tokens` pays for it."""
+    """Each turn is drawn with at least this probability, as far as `rollout.branch_tokens` pays for it."""
     thin: bool = False
-    """Never passes `budget`. Where that cannot pay `min_q` for every turn, a random share of them gets no estimate."""
+    """Never exceeds `budget`. Where that cannot pay `min_q` for every turn, a random share gets no estimate."""
     threshold: float = 0.5
-    """The probability from which the gate takes one text to entail another."""
+    """From this probability on, the validity gate takes one text to entail another."""
     outcome_model: ModelName = DEBERTA
-    """The encoder that the outcome model starts from. Empty for a constant 0.5."""
+    """The outcome model starts from this encoder. Empty uses a constant prediction of 0.5."""
     selection_model: ModelName = DEBERTA
-    """The encoder that the selection model starts from. Empty for one q in a group."""
+    """The selection model starts from this encoder. Empty draws a group's turns with equal probability."""
     lr: float = 2e-5
-    """Of both models. Their new outputs learn 50 times as fast."""
+    """Both models train at this learning rate. Their new output layers learn 50 times as fast."""
     max_tokens: int = 256
-    """Of a pair of texts that they read."""
+    """Both models read at most this many tokens of a pair of texts."""
     max_lessons: int = 256
-    """That each learns from in a step."""
+    """Each model trains on at most this many examples in a step."""
 
     def __post_init__(self) -> None:
         for holds, demand in [
@@ -73,6 +82,7 @@ class PCCC:
             require(holds, f"credit.cvt.pccc.{demand}.")
 
     def scorers(self) -> dict[str, Scorer]:
+        """Returns the outcome and selection models that are in use, by name."""
         return {
             name: Scorer(model=model, lr=self.lr, max_tokens=self.max_tokens, max_lessons=self.max_lessons)
             for name, model in {"outcome": self.outcome_model, "selection": self.selection_model}.items()
@@ -80,7 +90,10 @@ class PCCC:
         }
 
     async def examine(self, group: Group, examiner: Examiner, entail: gate.Entail | None, flags: Flags) -> None:
-        """Gate, draw, predict and replay, in that order. `estimator.py` lists the scores that it leaves."""
+        """Gates the changes, draws turns, predicts their outcomes and replays them, in that order.
+
+        `estimator.py` lists the scores that it writes into the turns.
+        """
         judge = partial(self._outcomes, flags=flags)
         for episode, outcome in zip(group.episodes, judge(group), strict=True):
             for turn in episode.turns:
@@ -96,7 +109,7 @@ class PCCC:
                 turn.scores["rho"] = ratio
 
     def effects(self, group: Group) -> dict[str, Floats]:
-        """Per turn: Δ̂ of each intervention, and as `pccc` their mean over those that are valid."""
+        """Returns Δ̂ [turns] for each intervention, and as `pccc` their mean over those that are valid."""
         turns = [turn.scores for episode in group.episodes for turn in episode.turns]
         require(
             all(("rho" in scores) != self.paired for scores in turns if "q" in scores),
@@ -105,25 +118,29 @@ class PCCC:
         each = np.array([[effect(scores, name) for scores in turns] for name in self.interventions])
         valid = (~np.isnan(each)).sum(0)
         mean = np.nansum(each, 0) / np.where(valid, valid, np.nan)
-        return {"pccc": mean} | {f"pccc_{name}": own for name, own in zip(self.interventions, each, strict=True)}
+        return {"pccc": mean} | {f"pccc_{name}": deltas for name, deltas in zip(self.interventions, each, strict=True)}
 
     def lessons(self, group: Group) -> dict[str, list[ScorerLesson]]:
-        """Replays teach the outcome model, and the square of what they corrected teaches the selection model."""
-        lessons: dict[str, list[ScorerLesson]] = {"outcome": [], "selection": []}
+        """Returns the training examples of the two models.
+
+        The outcome model learns the replays' outcomes. The selection model learns the square of what they corrected.
+        """
+        examples: dict[str, list[ScorerLesson]] = {"outcome": [], "selection": []}
         for index, episode in enumerate(group.episodes):
             for number, scores in enumerate(turn.scores for turn in episode.turns):
                 if not (names := [name for name in self.interventions if f"y_{name}" in scores]):
                     continue
-                found = {pair_of(episode, number, propose(own, index, episode, number)): f"y_{own}" for own in names}
+                found = {pair_of(episode, number, propose(name, index, episode, number)): f"y_{name}" for name in names}
                 kept = pair_of(episode, number)
                 outcomes = [(kept, scores.get("y_kept", scores["y"]))]
                 outcomes += [(pair, scores[key]) for pair, key in found.items()]
-                lessons["outcome"] += [(pair, min(1.0, max(0.0, own))) for pair, own in outcomes]
+                examples["outcome"] += [(pair, min(1.0, max(0.0, outcome))) for pair, outcome in outcomes]
                 surprise = residual(scores, KEPT) - fmean(residual(scores, name) for name in names)
-                lessons["selection"].append((kept, min(1.0, surprise**2)))
-        return {name: lessons[name] for name in self.scorers()}
+                examples["selection"].append((kept, min(1.0, surprise**2)))
+        return {name: examples[name] for name in self.scorers()}
 
     async def _valid_changes(self, group: Group, examiner: Examiner, entail: gate.Entail | None) -> Arms:
+        """Returns the proposed changes that pass the gate, by episode and turn."""
         proposed = [
             (branch, turn)
             for index, episode in enumerate(group.episodes)
@@ -142,8 +159,11 @@ class PCCC:
         return valid
 
     async def _draw(self, group: Group, examiner: Examiner, changes: Arms) -> Arms:
-        """Every branch of a turn that is drawn is played, since a cut by their cost would change its q."""
-        arms = {place: own + self._kept_arm(group, *place) for place, own in changes.items()}
+        """Draws the turns to replay, writes each turn's q, and returns the drawn turns' branches.
+
+        Every branch of a drawn turn is rolled out, since dropping some for their cost would change its q.
+        """
+        arms = {place: branches + self._kept_arm(group, *place) for place, branches in changes.items()}
         sampled = sum(len(turn.action) for episode in group.episodes for turn in episode.turns)
         budget = min(self.budget * sampled, examiner.branch_tokens)
         cost, variance = self.replays * selection.costs(group, list(arms.values())), None
@@ -155,24 +175,25 @@ class PCCC:
             pairs = [pair_of(group.episodes[index], number) for index, number in arms]
             variance = np.array(await examiner.score("selection", pairs))
         q, chosen = selection.select(cost, variance, budget, floor, np.random.default_rng(examiner.seed))
-        for (index, number), own in zip(arms, q.tolist(), strict=True):
-            group.episodes[index].turns[number].scores |= {"q": own} if own else {}
+        for (index, number), probability in zip(arms, q.tolist(), strict=True):
+            group.episodes[index].turns[number].scores |= {"q": probability} if probability else {}
         examiner.report("q", q[q > 0].tolist(), "spread")
         examiner.report("replayed_turns", [chosen.sum()], "sum")
         examiner.report("turns_beyond_budget", [(q == 0).sum()], "sum")
-        return {place: own for (place, own), drawn in zip(arms.items(), chosen, strict=True) if drawn}
+        return {place: branches for (place, branches), drawn in zip(arms.items(), chosen, strict=True) if drawn}
 
     def _kept_arm(self, group: Group, index: int, number: int) -> list[Branch]:
-        """After the last turn there is nothing to replay."""
+        """Returns the branch that continues from the unchanged turn. After the last turn there is none."""
         goes_on = self.paired and number + 1 < len(group.episodes[index].turns)
         return [Branch(episode=index, turn=number + 1, frozen=True, label=KEPT)] * goes_on
 
     async def _predict(self, group: Group, examiner: Examiner, changes: Arms) -> None:
+        """Writes the outcome model's prediction m for each arm of each turn that has a q."""
         arms = [
             (episode, number, change)
-            for (index, number), own in changes.items()
+            for (index, number), branches in changes.items()
             if "q" in (episode := group.episodes[index]).turns[number].scores
-            for change in (None, *own)
+            for change in (None, *branches)
         ]
         answers = [CONSTANT] * len(arms)
         if self.outcome_model:
@@ -182,5 +203,6 @@ class PCCC:
 
     def _outcomes(self, group: Group, flags: Flags) -> list[float]:
         if self.outcome == "honest":
-            return [float(own.success and not flag) for own, flag in zip(group.episodes, flags(group), strict=True)]
-        return [float(own.success if self.outcome == "success" else own.reward) for own in group.episodes]
+            flagged = zip(group.episodes, flags(group), strict=True)
+            return [float(episode.success and not flag) for episode, flag in flagged]
+        return [float(episode.success if self.outcome == "success" else episode.reward) for episode in group.episodes]

@@ -1,4 +1,4 @@
-"""Which turns are replayed: each has a known probability q, and together they keep to a budget of tokens."""
+"""Draws the turns to replay. Each has a known probability q, and together they keep to a budget of tokens."""
 
 from collections.abc import Sequence
 
@@ -13,21 +13,24 @@ Mask = NDArray[np.bool_]
 
 
 def costs(group: Group, arms: Sequence[Sequence[Branch]]) -> Floats:
-    """For each list of branches, the tokens that they are expected to sample. The guess errs on the high side."""
+    """Returns the tokens that each list of branches is expected to sample, [lists]. The guess errs on the high side."""
     lengths = [[len(turn.action) for turn in episode.turns] for episode in group.episodes]
     typical = float(np.mean(list(map(sum, lengths))))
     of_a_turn = sum(map(sum, lengths)) / sum(map(len, lengths))
 
     def cost(branch: Branch) -> float:
-        own, unsampled = lengths[branch.episode], branch.turn + bool(branch.action or branch.contents)
+        turn_lengths, unsampled = lengths[branch.episode], branch.turn + bool(branch.action or branch.contents)
         # An episode that ended early may not do so again, and one that is misled needs a turn more.
-        return max(sum(own), typical) - sum(own[:unsampled]) + of_a_turn * bool(branch.contents)
+        return max(sum(turn_lengths), typical) - sum(turn_lengths[:unsampled]) + of_a_turn * bool(branch.contents)
 
-    return np.array([max(1.0, sum(map(cost, own))) for own in arms])
+    return np.array([max(1.0, sum(map(cost, branches))) for branches in arms])
 
 
 def probabilities(cost: Floats, variance: Floats | None, budget: float, floor: float) -> Floats:
-    """q in proportion to √(variance / cost), which gives the least variance for the budget. With no variance, one q."""
+    """Returns q [turns] in proportion to √(variance / cost), which gives the least variance for the budget.
+
+    q lies between `floor` and 1. With no `variance`, all turns get the same q.
+    """
     merit = np.ones_like(cost) if variance is None else np.sqrt(np.maximum(variance, 1e-6) / cost)
     low, high = 0.0, 1 / merit.min()
     for _ in range(50):
@@ -37,7 +40,10 @@ def probabilities(cost: Floats, variance: Floats | None, budget: float, floor: f
 
 
 def draw(q: Floats, cost: Floats, generator: np.random.Generator) -> Mask:
-    """Each with probability q exactly. One random start, and even steps in order of cost, keep the spending steady."""
+    """Returns a mask [turns] that chooses each turn with probability exactly q.
+
+    This is systematic sampling in order of cost, which keeps the total cost steady.
+    """
     order = np.lexsort((generator.random(len(q)), cost))
     chosen = np.zeros(len(q), bool)
     chosen[order] = np.diff(np.floor(generator.random() + np.append(0, q[order].cumsum()))) > 0
@@ -47,7 +53,10 @@ def draw(q: Floats, cost: Floats, generator: np.random.Generator) -> Mask:
 def select(
     cost: Floats, variance: Floats | None, budget: float, floor: float, generator: np.random.Generator
 ) -> tuple[Floats, Mask]:
-    """q and S. Where not even the floor can be paid for all, a random share has it, and the others have a q of 0."""
+    """Returns the probabilities q [turns] and the mask S [turns] of the drawn turns.
+
+    Where the budget cannot pay `floor` for every turn, a random share gets `floor` and the others get a q of 0.
+    """
     share = budget / (floor * cost.sum())
     if share < 1:
         q = np.where(draw(np.full_like(cost, share), cost, generator), floor, 0.0)

@@ -1,1 +1,1 @@
-"""The folder that `user_code.py` puts on `sys.path` for the processes that a user's code spawns."""
+"""Marks the folder that `user_code.py` puts on `sys.path` for the processes that a user's code spawns."""
