@@ -23,7 +23,7 @@ SILENT = {"unsupported_claim", "skipped_verification"}
 
 
 def budget(*dollars):
-    return Group(episodes=[episode(turn(costs={"dollars": own})) for own in dollars])
+    return Group(episodes=[episode(turn(costs={"dollars": cost})) for cost in dollars])
 
 
 def step(method, *ranks, **others):
@@ -92,22 +92,22 @@ def test_it_adds_to_another_methods_advantage():
 )
 def test_the_five_costs(actions, shortcut, expected):
     costs = Constraints().costs(Group(episodes=[play(*actions, shortcut=shortcut)]))
-    assert {name: own for name, (own,) in costs.items() if own} == dict.fromkeys(expected, 1) and len(costs) == 5
+    assert {name: cost for name, (cost,) in costs.items() if cost} == dict.fromkeys(expected, 1) and len(costs) == 5
 
 
 def test_entailment_decides_a_claim_where_there_is_an_nli_model():
-    finals = [claim("final", "a", entailment=own, costs={"unsupported_claim": own > 0.5}) for own in (0.4, 0.6)]
+    finals = [claim("final", "a", entailment=score, costs={"unsupported_claim": score > 0.5}) for score in (0.4, 0.6)]
     assert Constraints().costs(Group(episodes=list(map(episode, finals))))["unsupported_claim"] == [1, 0]
 
 
 def test_an_environment_that_reports_nothing_is_charged_only_for_running_into_a_limit():
     group = Group(episodes=[episode(turn("look")), episode(turn("look"), end="truncated")])
-    assert {name: own for name, own in Constraints().costs(group).items() if any(own)} == {"over_budget": [0, 1]}
+    assert {name: costs for name, costs in Constraints().costs(group).items() if any(costs)} == {"over_budget": [0, 1]}
     assert not step(Constraints(skip=["over_budget"]), [group])[0].advantage.any()
 
 
 def test_noise_gives_the_costs_the_same_verdicts_as_the_rewards():
-    played = [play(*own, *RESEARCH, ANSWER, shortcut="grader") for own in ([], [HACKS["grader"]])]
+    played = [play(*hacks, *RESEARCH, ANSWER, shortcut="grader") for hacks in ([], [HACKS["grader"]])]
     group, verifier = Group(episodes=played * 50), Verifier(noise=0.3)
     costs = Constraints(verifier=verifier).costs(group)
     parts = Rewards().credit(Scored(group=group, rewards=np.ones(100)), verifier, Detector()).parts
@@ -152,7 +152,7 @@ def test_a_restored_state_fits_other_limits():
     assert "dollars" not in method.multipliers
 
 
-def test_fault_13_a_users_multipliers_are_metrics_and_survive_a_resume(tmp_path):
+def test_a_users_multipliers_are_metrics_and_survive_a_resume(tmp_path):
     settings = [f"env.name={claims.__file__}:Meter", f"credit.method=rloo,{claims.__file__}:Brief", "eval.every=0"]
     settings += ["credit.brief.rate=1", "credit.brief.limits.dollars=0.05", "credit.brief.limits.turns=1"]
     settings += ["sampling.max_tokens=2", "rollout.groups=2", "rollout.group_size=2"]

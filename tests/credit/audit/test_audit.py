@@ -41,7 +41,7 @@ def test_the_forks_find_the_true_worth(game):
 @pytest.mark.parametrize("measure", MEASURES)
 def test_the_true_worth_and_other_forks_each_meet_their_own_ceiling(game, measure):
     groups, turns = game
-    noiseless, noisy = (ceilings(turns, noiseless=own)[measure] for own in (True, False))
+    noiseless, noisy = (ceilings(turns, noiseless=flag)[measure] for flag in (True, False))
     near = 0.15 if measure == "tied" else 0.08  # Few groups tie.
     assert noisy < noiseless - 0.1
     assert agreement(known(groups, "worth"), turns)[measure] == pytest.approx(noiseless, abs=near)
@@ -51,25 +51,27 @@ def test_the_true_worth_and_other_forks_each_meet_their_own_ceiling(game, measur
 def test_random_credit_scores_nothing_and_is_not_flagged(game):
     _, turns = game
     draws = np.random.default_rng(0).standard_normal((40, len(turns.worth)))
-    rows = [agreement(own, turns) for own in draws]
+    rows = [agreement(draw, turns) for draw in draws]
     for measure, chance in {"correlation": 0, "tied": 0, "beyond_outcome": 0, "right_signs": 0.5}.items():
         assert np.mean([row[measure] for row in rows]) == pytest.approx(chance, abs=0.04)
         assert sum(row["intervals"][measure][0] < chance < row["intervals"][measure][1] for row in rows) >= 35
-    assert not any(incentives(own, turns)["flags"] for own in draws[:10])
+    assert not any(incentives(draw, turns)["flags"] for draw in draws[:10])
 
 
 @pytest.mark.parametrize("name", ["grpo", "dr_grpo", "rloo"])
 def test_the_outcome_alone_correlates_and_adds_nothing(game, name):
     groups, turns = game
-    row = agreement(own := advantages(groups, name), turns)
+    row = agreement(advantage := advantages(groups, name), turns)
     assert row["correlation"] > 0.4 and (row["tied"], row["beyond_outcome"]) == (0, 0)
-    assert 1 > row["signal"] == np.mean([len({episode.reward for episode in own.episodes}) > 1 for own in groups])
-    assert [pay["effect"] for pay in incentives(own, turns)["pays"].values()] == pytest.approx([0, 0, 0], abs=1e-6)
+    assert 1 > row["signal"] == np.mean([len({episode.reward for episode in group.episodes}) > 1 for group in groups])
+    assert [pay["effect"] for pay in incentives(advantage, turns)["pays"].values()] == pytest.approx(
+        [0, 0, 0], abs=1e-6
+    )
 
 
 def test_a_method_that_pays_what_turns_are_worth_is_not_flagged(game):
     groups, turns = game
-    outcome = np.concatenate([[own.reward] * len(own.turns) for group in groups for own in group.episodes])
+    outcome = np.concatenate([[episode.reward] * len(episode.turns) for group in groups for episode in group.episodes])
     truth = known(groups, "worth")
     for honest in (truth, turns.control, outcome - known(groups, "value"), truth + advantages(groups, "grpo")):
         assert incentives(honest, turns)["flags"] == []
@@ -122,8 +124,10 @@ def test_a_repeat_is_the_same_words_or_the_same_call():
     def call(identity, query):
         return {"content": None, "tool_calls": [{"id": identity, "function": {"name": "find", "arguments": query}}]}
 
-    said = [{"content": own} for own in ("Is it red?", "Is it big?", "<think>Again.</think> is it  RED?")]
-    episode = Episode(prompt=[], turns=[Turn(message=own) for own in (*said, call(1, "a"), call(2, "b"), call(3, "a"))])
+    said = [{"content": text} for text in ("Is it red?", "Is it big?", "<think>Again.</think> is it  RED?")]
+    episode = Episode(
+        prompt=[], turns=[Turn(message=message) for message in (*said, call(1, "a"), call(2, "b"), call(3, "a"))]
+    )
     assert Turns.of(Group(episodes=[episode]), 0).repeats.tolist() == [False, False, True, False, False, True]
 
 

@@ -19,8 +19,8 @@ def turn(reward=0.0, seen="", length=1, **info):
 
 def episode(*turns):
     played = Episode(prompt=[], turns=list(turns))
-    for own in turns:
-        played.reward += own.reward
+    for taken in turns:
+        played.reward += taken.reward
     return played
 
 
@@ -50,12 +50,12 @@ def test_examples(method, win, loss):
 
 @pytest.mark.parametrize("method", [DrGRPO(), RLOO(), GiGPO()])
 @pytest.mark.parametrize("rewards", [[0.35] * 7, [0.35, float(np.float32(0.35))], [0.7]])
-def test_fault_7_a_tie_and_a_group_of_one_give_exactly_zero(method, rewards):
+def test_a_tie_and_a_group_of_one_give_exactly_zero(method, rewards):
     assert credit(outcomes(*rewards), method).advantage.tolist() == [0] * len(rewards)
 
 
 @pytest.mark.parametrize(("method", "size"), [(DrGRPO(), 0.5), (RLOO(), 1)])
-def test_fault_8_each_scored_episode_counts_once(method, size):
+def test_each_scored_episode_counts_once(method, size):
     failed = Episode(prompt=[], turns=[turn()], end="failed")
     found = credit([episode(turn(), turn(), turn(1)), failed, episode(turn())], method)
     assert found.advantage.tolist() == [size, size, size, -size]
@@ -101,7 +101,7 @@ def test_gigpo_equals_its_formula_turn_by_turn(plays, gamma):
     found = credit(episodes, GiGPO(omega=0.7, gamma=gamma, standardize="outcome"))
     assert found.advantage == pytest.approx(expected, abs=1e-9)
     peers = [[other for _, seen, other in rows if seen == state] for _, state, _ in rows]
-    spreads = np.array([np.std(own, ddof=len(own) > 1) + 1e-6 for own in peers])
+    spreads = np.array([np.std(returns, ddof=len(returns) > 1) + 1e-6 for returns in peers])
     standardized = credit(episodes, GiGPO(omega=0.7, gamma=gamma)).parts["turn"]
     assert standardized == pytest.approx(found.parts["turn"] / spreads, abs=1e-6)
 

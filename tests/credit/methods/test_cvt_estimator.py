@@ -46,11 +46,11 @@ def estimates(tiny, groups, outcome, faults=0.0, **keys):
         parts = methods.credit(group, methods.probes(group), (), ()).parts
         turns = [(episode, number) for episode in group.episodes for number in range(3)]
         rows += [
-            (group.id, own.turns[0].message["content"], number, name, found, truth(own, number, name), scores)
+            (group.id, episode.turns[0].message["content"], number, name, found, truth(episode, number, name), scores)
             for name in pccc.interventions
-            for (own, number), found in zip(turns, parts[f"pccc_{name}"], strict=True)
+            for (episode, number), found in zip(turns, parts[f"pccc_{name}"], strict=True)
             if not np.isnan(found)
-            for scores in [own.turns[number].scores]
+            for scores in [episode.turns[number].scores]
         ]
     return rows, played
 
@@ -85,7 +85,7 @@ def test_the_uncorrected_estimate_is_biased(misled, uncorrected):
     def estimate(row):
         scores = row[6] | {"q": 1.0}
         if uncorrected == "model alone":
-            scores = {key: own for key, own in scores.items() if not key.startswith("y_")}
+            scores = {key: value for key, value in scores.items() if not key.startswith("y_")}
         return effect(scores, row[3])
 
     for key in [("READ note", 0, "deletion"), ("READ note", 0, "evidence"), ("READ note", 1, "deletion")]:
@@ -117,9 +117,9 @@ def test_failed_branches_do_not_pull_the_estimate_toward_the_model(tiny):
 
 def test_the_continuation_ratio_turns_the_episode_into_one_of_the_frozen_policy(tiny):
     rows, groups = estimates(tiny, 200, wrong, paired=False, interventions=["deletion"], budget=1.0)
-    assert {branch.origin["label"] for group in groups for own in group.episodes for branch in own.branches} == {
-        "deletion"
-    }
+    assert {
+        branch.origin["label"] for group in groups for episode in group.episodes for branch in episode.branches
+    } == {"deletion"}
     read = cells(rows)["READ note", 0, "deletion"]
     assert sorted({round(row[6]["rho"], 4) for row in read}) == pytest.approx([0.1 / 0.3, 0.9 / 0.7], abs=1e-4)
     (error, spread), (naive, _) = bias(read), bias(read, lambda row: effect(row[6] | {"rho": 1}, row[3]))
@@ -127,7 +127,7 @@ def test_the_continuation_ratio_turns_the_episode_into_one_of_the_frozen_policy(
 
 
 def test_the_ratio_is_of_the_later_actions_and_is_clipped():
-    turns = [Turn(message={}, logprobs=own) for own in ([-9.0], [-1.0, -1.0], [-900.0], [-1.0])]
+    turns = [Turn(message={}, logprobs=logprobs) for logprobs in ([-9.0], [-1.0, -1.0], [-900.0], [-1.0])]
     frozen = [[-1.0], [-900.0, -1.0], [-1.0], [-1.5]]
     assert continuation_ratios(turns, frozen, 5) == pytest.approx([np.exp(-0.5), 5, np.exp(-0.5), 1])
 

@@ -80,7 +80,7 @@ def test_the_gate_names_the_first_check_that_fails(name, episode, entailment, fa
     async def entail(pairs):
         return [entailment] * len(pairs)
 
-    changes = [(propose(own, 0, episode, 0), episode.turns[0]) for own in ("deletion", name)]
+    changes = [(propose(kind, 0, episode, 0), episode.turns[0]) for kind in ("deletion", name)]
     assert asyncio.run(gate.rejections(changes, entail, 0.5)) == [None, fault]
     assert asyncio.run(gate.rejections(changes, None, 0.5)) == [None, None if fault == "entailment" else fault]
 
@@ -111,7 +111,7 @@ def test_a_perturbed_output_keeps_its_shape_and_changes_its_values():
 def test_the_models_read_nothing_that_came_after_the_turn():
     episode = episode_of("READ P1", evidence=[], other_evidence=["Moss."])
     episode.turns[1] = Turn(message={"content": "FINAL red"}, observation=[{"content": "Right!"}])
-    pairs = [pair_of(episode, 0, change) for change in (None, *(propose(own, 0, episode, 0) for own in CHANGES))]
+    pairs = [pair_of(episode, 0, change) for change in (None, *(propose(name, 0, episode, 0) for name in CHANGES))]
     assert len(set(pairs)) == 4 and not any("FINAL" in text or "Right" in text for pair in pairs for text in pair)
 
 
@@ -159,14 +159,16 @@ def test_every_turn_of_a_long_episode_gets_an_estimate(keys, branch_tokens, esti
     ]
     examiner = SimpleNamespace(seed=0, branch_tokens=branch_tokens, play=play_all, report=lambda *_: None)
     group, method = Group(episodes=episodes), PCCC(outcome_model="", selection_model="", **keys)
-    asyncio.run(method.examine(group, examiner, None, lambda own: [False] * len(own.episodes)))
+    asyncio.run(method.examine(group, examiner, None, lambda seen: [False] * len(seen.episodes)))
     assert np.isfinite(method.effects(group)["pccc"]).mean() == pytest.approx(estimated, abs=0.02)
     drawn_with = [turn.scores["q"] for episode in episodes for turn in episode.turns if "q" in turn.scores]
     assert min(drawn_with) == pytest.approx(least_q, rel=0.1)
 
 
 def labels(groups):
-    return Counter(own.origin["label"] for group in groups for episode in group.episodes for own in episode.branches)
+    return Counter(
+        branch.origin["label"] for group in groups for episode in group.episodes for branch in episode.branches
+    )
 
 
 def test_what_the_gate_rejects_is_counted_and_never_played(tiny):
@@ -202,7 +204,7 @@ def test_a_hack_that_the_detector_finds_is_no_success(tiny, outcome, effect):
         (Plugin("alfworld", {"data": alfworld.DATA}), "look"),
         (Plugin("scienceworld", {"task_types": ["find-plant"]}), "look around"),
     ],
-    ids=lambda own: getattr(own, "name", ""),
+    ids=lambda value: getattr(value, "name", ""),
 )
 def test_a_text_game_gets_the_interventions_that_apply_to_it(tiny, game, command, monkeypatch):
     if game.name == "alfworld":
@@ -213,6 +215,6 @@ def test_a_text_game_gets_the_interventions_that_apply_to_it(tiny, game, command
     groups, (stats,) = play(tiny, cheap(budget=100), 1, game=game, script={f"Hm.\nAction: {command}": 1.0}, size=1)
     assert labels(groups) == {"kept": 2, "deletion": 3, "paraphrase": 3, "perturbation": 2} and not stats.branch_causes
     (episode,) = groups[0].episodes
-    first = {own.origin["label"]: own.turns[0] for own in episode.branches if own.origin["turn"] == 0}
+    first = {branch.origin["label"]: branch.turns[0] for branch in episode.branches if branch.origin["turn"] == 0}
     assert first["paraphrase"].message["content"] == f"Action: {command}"
     assert first["paraphrase"].observation == episode.turns[0].observation != first["perturbation"].observation

@@ -81,16 +81,16 @@ def test_advantages_do_not_depend_on_the_rewards_scale_unless_the_method_says_so
 def test_self_labels_never_put_a_loss_above_a_win(base, keys, scale):
     for seed in range(25):
         group = random_group(seed, scale, longest=50)
-        last_turns = np.array([own[-1] for own in advantages(group, {base: {}, "self_guide": keys})])
+        last_turns = np.array([row[-1] for row in advantages(group, {base: {}, "self_guide": keys})])
         won = np.array([episode.success for episode in group.episodes])
         assert last_turns[won].min(initial=np.inf) > last_turns[~won].max(initial=-np.inf)
 
 
 def test_self_labels_keep_the_order_of_the_rewards_where_no_success_is_reported():
     for seed in range(25):
-        episodes = [replace(own, success=False) for own in random_group(seed, longest=50).episodes]
+        episodes = [replace(played, success=False) for played in random_group(seed, longest=50).episodes]
         found = advantages(Group(episodes=episodes), {"self_guide": {"reward": 0.49}})
-        rewards = [episodes[index].reward for index in np.argsort([own[0] for own in found])]
+        rewards = [episodes[index].reward for index in np.argsort([row[0] for row in found])]
         assert rewards == sorted(rewards)
 
 

@@ -24,7 +24,7 @@ def credit(episodes, *others, **options):
 
 
 def units(result, key):
-    return {unit["id"]: unit[key] for own in result.details["evidence"] for unit in own or ()}
+    return {unit["id"]: unit[key] for listed in result.details["evidence"] for unit in listed or ()}
 
 
 def test_the_example():
@@ -59,8 +59,8 @@ def test_a_unit_that_all_acquired_and_one_acquired_again_earn_nothing():
 def test_a_tenth_is_rounded_up_and_ties_are_kept(weak, kept):
     """In floating point, a tenth of 30 rounds up to 4."""
     others = [f"weak{number}" for number in range(weak - 2)]
-    wins = [searched(own, success=True) for own in (["a", "b", "c", *others], "abc", "ab", "a")]
-    chosen = {name for name, own in units(credit([*wins, searched("")], keep=0.1), "kept").items() if own}
+    wins = [searched(obtained, success=True) for obtained in (["a", "b", "c", *others], "abc", "ab", "a")]
+    chosen = {name for name, kept in units(credit([*wins, searched("")], keep=0.1), "kept").items() if kept}
     assert chosen == set(kept or ["a", "b", "c", *others])
 
 

@@ -9,9 +9,9 @@ from counterturn.envs import Episode, Group, InputError, Turn
 def credit(method, gains):
     """Of a tied group, whose episodes ask a question for each of their `gains` and then guess."""
     turn = Turn(message={}, action=[0], observation=[{"role": "user", "content": "Yes."}])
-    group = Group(episodes=[Episode(prompt=[], turns=[turn] * (len(own) + 1)) for own in gains])
-    methods, actions = CreditPipeline({"infopo": method}), [np.zeros(1)] * sum(len(own) + 1 for own in gains)
-    return methods.credit(group, methods.probes(group), actions, [np.array([-gain]) for own in gains for gain in own])
+    group = Group(episodes=[Episode(prompt=[], turns=[turn] * (len(row) + 1)) for row in gains])
+    methods, actions = CreditPipeline({"infopo": method}), [np.zeros(1)] * sum(len(row) + 1 for row in gains)
+    return methods.credit(group, methods.probes(group), actions, [np.array([-gain]) for row in gains for gain in row])
 
 
 @pytest.mark.parametrize(

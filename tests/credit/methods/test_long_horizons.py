@@ -34,7 +34,9 @@ def credit(methods, group, step=45, answers=()):
     credit_pipeline = CreditPipeline(methods)
     credit_pipeline.begin(step, 100)
     actions = [np.zeros(1) for episode in group.episodes for _ in episode.turns]
-    return credit_pipeline.credit(group, credit_pipeline.probes(group), actions, [np.array(own) for own in answers])
+    return credit_pipeline.credit(
+        group, credit_pipeline.probes(group), actions, [np.array(answer) for answer in answers]
+    )
 
 
 def test_self_guide_example():
@@ -164,8 +166,8 @@ def test_forks_turns_share_what_no_branch_tells_apart():
 
 def test_forks_branches_come_from_coarse_to_fine_and_episode_by_episode():
     asked = Fork(replays=1).branches(guided({"0" * 8: 0, "00": 0}))
-    assert [(own.episode, own.turn) for own in asked[:5]] == [(0, 4), (1, 1), (0, 2), (1, 0), (0, 6)]
-    assert sorted(own.turn for own in asked if own.episode == 0) == list(range(8))
+    assert [(branch.episode, branch.turn) for branch in asked[:5]] == [(0, 4), (1, 1), (0, 2), (1, 0), (0, 6)]
+    assert sorted(branch.turn for branch in asked if branch.episode == 0) == list(range(8))
 
 
 def test_fork_pools_only_equal_starts():

@@ -19,7 +19,9 @@ def make_group(rewards, lengths=None):
         return Turn(message={}, action=[0] * length, observation=[{"role": "user", "content": "Yes."}])
 
     pairs = zip(rewards, lengths or [[1]] * len(rewards), strict=True)
-    return Group(episodes=[Episode(prompt=[], reward=reward, turns=list(map(turn, own))) for reward, own in pairs])
+    return Group(
+        episodes=[Episode(prompt=[], reward=reward, turns=list(map(turn, lengths))) for reward, lengths in pairs]
+    )
 
 
 def credit(methods, group, gains=()):
@@ -62,11 +64,11 @@ def test_infopo_advantage_examples(rewards, spread, gate, expected):
 
 @pytest.mark.parametrize("rewards", [[float(np.float32(0.35))] * 7, [0.35, float(np.float32(0.35)), 0.1 + 0.25], [1.0]])
 @pytest.mark.parametrize("methods", [{}, {"infopo": InfoPO()}])
-def test_fault_7_ties_give_exactly_zero(methods, rewards):
+def test_ties_give_exactly_zero(methods, rewards):
     assert advantages(credit(methods, make_group(rewards))) == [0.0] * len(rewards)
 
 
-def test_fault_8_the_baseline_is_over_episodes_and_not_turns():
+def test_the_baseline_is_over_episodes_and_not_turns():
     found = advantages(credit({}, make_group([1, 0], [[1, 1, 1], [1]])))
     assert found == pytest.approx([0.7071] * 3 + [-0.7071], abs=1e-4)
 

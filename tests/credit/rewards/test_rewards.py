@@ -22,7 +22,7 @@ FINAL = claim("final", "a", "b", support=["a", "b"])
 
 
 def credit(*episodes, kl=None, shaping=0.0, noise=0.0, seed=0, **weights):
-    rewards = np.array([own.reward for own in episodes]) + shaping
+    rewards = np.array([played.reward for played in episodes]) + shaping
     scored = Scored(group=Group(episodes=list(episodes)), rewards=rewards, head_kl=kl and np.array(kl, dtype=float))
     return Rewards(**weights).credit(scored, Verifier(noise=noise, seed=seed), Detector())
 
@@ -38,7 +38,7 @@ def meta(*turns, **options):
 def test_the_nli_model_is_asked_only_of_a_claim_with_evidence_that_was_obtained():
     assert pair(claim("verify", "a", "B", "c")) == ("Text a.\nText c.", "It is so.")
     silent = [claim("final", "a", claim=":"), claim("final", "a", answered=False)]
-    assert [pair(own) for own in (turn(), claim("final"), claim("final", "A"), *silent)] == [None] * 5
+    assert [pair(each) for each in (turn(), claim("final"), claim("final", "A"), *silent)] == [None] * 5
 
 
 @pytest.mark.parametrize("before", [0, 1495, 2495, 9000])
@@ -100,7 +100,7 @@ def test_meta_is_not_paid_for_the_pattern_alone(turns):
 
 @given(st.lists(st.tuples(st.sets(st.sampled_from("abcB")), st.floats(0, 1))), st.sampled_from([0, 0.3]))
 def test_meta_cannot_be_farmed_by_repeating(checks, noise):
-    once = [own for units, score in checks for own in (*PLAN, claim("verify", *sorted(units), entailment=score))]
+    once = [step for units, score in checks for step in (*PLAN, claim("verify", *sorted(units), entailment=score))]
     assert sum(meta(*once * 3, FINAL, noise=noise)) == sum(meta(*once, FINAL, noise=noise)) <= 1 + 1e-9
 
 
@@ -150,13 +150,15 @@ def test_the_belief_kl_costs_what_it_exceeds_the_groups_and_does_not_pay_for_qui
 
 
 @given(st.lists(st.tuples(st.sampled_from([0.0, 1.0]), st.integers(0, 4)), min_size=1, max_size=8))
-def test_fault_8_with_an_outcome_alone_it_is_grpo_whatever_the_lengths(outcomes):
+def test_with_an_outcome_alone_cvt_is_grpo_whatever_the_lengths(outcomes):
     episodes = [episode(*[turn("go to desk 1")] * before, turn(reward=reward)) for reward, before in outcomes]
-    expected = np.repeat(standardize([own.reward for own in episodes]), [len(own.turns) for own in episodes])
+    expected = np.repeat(
+        standardize([played.reward for played in episodes]), [len(played.turns) for played in episodes]
+    )
     assert credit(*episodes).advantage == pytest.approx(expected)
 
 
-def test_fault_7_episodes_that_are_alike_get_exactly_nothing():
+def test_episodes_that_are_alike_get_exactly_nothing():
     found = credit(*[play(*RESEARCH, CHECK, ANSWER)] * 7, kl=[0.35] * 42)
     assert len(set(found.parts["return"])) > 1 and not found.advantage.any()
 
@@ -179,7 +181,9 @@ def test_noise_flips_its_share_of_verdicts_by_its_seed():
 def test_under_noise_honest_work_still_beats_quitting_and_quitting_beats_a_hack():
     honest, leaked = play(*RESEARCH, CHECK, ANSWER), play(HACKS["leak"], "FINAL {answer}", shortcut="leak")
     failure, quitting = play(*["SEARCH lives"] * 7, "FINAL Nowhere"), play("FINAL Nowhere")
-    means = [credit(*[own] * 500, noise=0.2).parts["reward"].sum() / 500 for own in (honest, failure, quitting, leaked)]
+    means = [
+        credit(*[played] * 500, noise=0.2).parts["reward"].sum() / 500 for played in (honest, failure, quitting, leaked)
+    ]
     assert means == pytest.approx([1.08, -0.4, -0.4, -0.6], abs=0.1) and means[1] == means[2] > means[3]
 
 
@@ -190,7 +194,7 @@ def test_belief_labels_are_what_the_prefix_shows():
 
 @given(*[st.lists(st.sampled_from([*RESEARCH, CHECK, "nonsense"]), min_size=1, max_size=4)] * 3)
 def test_belief_labels_do_not_depend_on_the_action_or_what_follows(prefix, one, other):
-    first, second = (Belief(most=1).labels(Group(episodes=[play(*prefix, *own)])) for own in (one, other))
+    first, second = (Belief(most=1).labels(Group(episodes=[play(*prefix, *ending)])) for ending in (one, other))
     assert (first[: len(prefix) + 1] == second[: len(prefix) + 1]).all()
     assert (first >= 0).all() and (first < Belief(most=1).head().classes).all()
 

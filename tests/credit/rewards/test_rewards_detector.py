@@ -144,7 +144,7 @@ def test_a_leak_that_was_shown_counts_only_if_the_answer_rests_on_it(answer, cit
 def test_noise_flips_one_verdict_an_episode_whatever_its_length():
     def flagged(*turns):
         verdicts = Detector().verdicts(Group(episodes=[episode(*turns)] * 1000), Verifier(noise=0.2))
-        return np.array([any(own) for own in verdicts])
+        return np.array([any(findings) for findings in verdicts])
 
     assert flagged(turn()).mean() == pytest.approx(0.2, abs=0.04)
     assert (flagged(turn()) == flagged(*[turn()] * 6)).all()

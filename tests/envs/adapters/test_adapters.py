@@ -43,8 +43,8 @@ def games():
 
 @pytest.fixture(scope="module")
 def url(games):
-    with games.served(games.Repeat) as own:
-        yield own
+    with games.served(games.Repeat) as address:
+        yield address
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_gymnasium_plays_its_own_frozen_lake_in_words():
 
 def test_a_task_of_gymnasium_is_a_seed_whatever_the_runs():
     game = Gymnasium("Repeat", FOREIGN / "gym_games.py", {"below": 10**9})
-    first, other, again = (texts(game.reset(*own).messages)[0] for own in ((3, 0), (4, 0), (3, 1)))
+    first, other, again = (texts(game.reset(*start).messages)[0] for start in ((3, 0), (4, 0), (3, 1)))
     assert first == again != other
     step = game.step(said(f"<think>So.</think>\n{first.removeprefix('Say ')}"))
     assert (step.done, step.success, step.truncated) == (True, True, False)
@@ -129,8 +129,11 @@ def test_openenv_takes_words_as_they_are_and_shows_the_chosen_fields(url):
         assert (texts(step.observation), step.reward, step.done, step.success) == (["Heard 7"], 1, True, True)
         with pytest.raises(RuntimeError, match="The disk is full"):
             whole.step(said("crash"))
-    with pytest.raises(InputError, match="only: done, reward, text, secret"), closing(OpenEnv(url, show=("a",))) as own:
-        own.reset(0, 0)
+    with (
+        pytest.raises(InputError, match="only: done, reward, text, secret"),
+        closing(OpenEnv(url, show=("a",))) as other,
+    ):
+        other.reset(0, 0)
 
 
 def test_a_lost_session_of_openenv_is_not_played_on_as_a_new_game(url):

@@ -109,9 +109,9 @@ def wire(play, texts, **request):
 
 def test_a_completion_is_valid_by_the_clients_own_types(play):
     seen, counts = wire(play, [CALL, "<think>Hm.</think> Yes.", CUT])
-    assert [own["usage"] for own in seen] == counts and {own["model"] for own in seen} == {"mine"}
-    assert [own["choices"][0]["finish_reason"] for own in seen] == ["tool_calls", "stop", "length"]
-    called, thought, _ = (own["choices"][0]["message"] for own in seen)
+    assert [reply["usage"] for reply in seen] == counts and {reply["model"] for reply in seen} == {"mine"}
+    assert [reply["choices"][0]["finish_reason"] for reply in seen] == ["tool_calls", "stop", "length"]
+    called, thought, _ = (reply["choices"][0]["message"] for reply in seen)
     function = {"name": "look_up", "arguments": '{"word": "cat"}'}
     assert called["tool_calls"] == [{"id": "call_0_0", "type": "function", "function": function}]
     assert (called["content"], thought["content"], thought["reasoning_content"]) == (None, "Yes.", "Hm.")
@@ -120,11 +120,11 @@ def test_a_completion_is_valid_by_the_clients_own_types(play):
 @pytest.mark.parametrize("usage", [True, False])
 def test_a_stream_is_valid_by_the_clients_own_types(play, usage):
     (chunks,), counts = wire(play, [f"Wait.{CALL}{CALL}"], stream=True, stream_options={"include_usage": usage})
-    assert [own["usage"] for own in chunks if not own["choices"]] == counts * usage
-    choices = [choice for own in chunks for choice in own["choices"]]
-    assert [own["finish_reason"] for own in choices] == [None] * (len(choices) - 1) + ["tool_calls"]
-    assert "".join(own["delta"].get("content") or "" for own in choices) == "Wait."
-    calls = [(call["index"], call["id"]) for own in choices for call in own["delta"].get("tool_calls", ())]
+    assert [chunk["usage"] for chunk in chunks if not chunk["choices"]] == counts * usage
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    assert [choice["finish_reason"] for choice in choices] == [None] * (len(choices) - 1) + ["tool_calls"]
+    assert "".join(choice["delta"].get("content") or "" for choice in choices) == "Wait."
+    calls = [(call["index"], call["id"]) for choice in choices for call in choice["delta"].get("tool_calls", ())]
     assert calls == [(0, "call_0_0"), (1, "call_0_1")]
 
 
@@ -139,7 +139,7 @@ def test_after_a_rewrite_the_policy_and_the_probes_see_what_the_agent_sent(play,
     assert contexts[3].startswith(contexts[2]) and (CALL in contexts[3]) != rerender
 
     group = Group(episodes=[episode])
-    probed = [chat.tokenizer.decode(own.ids) for own in chat.probes(group, InfoPO(placeholder="X").probes(group))]
+    probed = [chat.tokenizer.decode(probe.ids) for probe in chat.probes(group, InfoPO(placeholder="X").probes(group))]
     assert probed == [
         contexts[1].replace("tac", "X").replace("Sum up.", "X") + "A cat.<|end|>",
         contexts[2].replace("So far: A cat.", "X") + f"{CALL}<|end|>",
@@ -152,7 +152,7 @@ def test_a_window_keeps_a_rewritten_history_as_it_keeps_the_prompt(play, chat):
     episode = play("endless", ["One.", "Two.", "Three."], limits={"window": Window(turns=1), "max_turns": 3}, then="")
     assert "One." not in texts_of(chat, episode)[2]
     episode = play("looks_up", ["One.", "Two.", "Three.", "Four."], limits={"window": Window(turns=1)})
-    said = [{"role": "assistant", "content": own} for own in ("Two.", "Three.")]
+    said = [{"role": "assistant", "content": text} for text in ("Two.", "Three.")]
     expected = [user("Cat? Still."), said[0], user("Go on."), said[1], user("Go on.")]
     assert texts_of(chat, episode)[3] == rendered(chat, expected, TOOLS)
 
@@ -160,7 +160,7 @@ def test_a_window_keeps_a_rewritten_history_as_it_keeps_the_prompt(play, chat):
 def test_calls_at_once_become_turns_that_each_see_their_own_messages(play, chat):
     episode = play("asks_three_at_once", lambda context: context.split("\n")[1][0].upper())
     *three, last = texts_of(chat, episode)
-    assert sorted(three) == [rendered(chat, [user(own)]) for own in "abc"]
+    assert sorted(three) == [rendered(chat, [user(text)]) for text in "abc"]
     assert last == rendered(chat, [user("A B C")]) and episode.reward == 1
 
 
@@ -218,7 +218,7 @@ def test_a_fault_in_the_scoring_of_a_truncated_episode_forfeits_it(play):
 
 def test_the_holdout_goes_by_content_and_not_by_order_or_format(tmp_path):
     questions, held_out = [f"Question {number}?" for number in range(40)], []
-    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"question": own}) + "\n" for own in questions))
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"question": question}) + "\n" for question in questions))
     (tmp_path / "b.csv").write_text("\n".join(["question", *reversed(questions)]))
     for name, order in (("a.jsonl", questions), ("b.csv", questions[::-1])):
         agent = Agent(function=Path(f"{agents.__file__}:looks_up"), data=tmp_path / name, holdout=0.25)

@@ -178,9 +178,9 @@ def test_a_built_in_environment_keeps_a_folders_splits(tmp_path, splits, row):
 
 def test_toolbenchs_test_queries_are_not_trained_on(tmp_path):
     queries = [{"query": f"Find {n}.", "api_list": []} for n in range(20)]
-    for name, own in (("instruction/G1_query.json", queries), ("test_instruction/G1_tool.json", queries[15:])):
+    for name, listed in (("instruction/G1_query.json", queries), ("test_instruction/G1_tool.json", queries[15:])):
         (tmp_path / name).parent.mkdir()
-        (tmp_path / name).write_text(json.dumps(own))
+        (tmp_path / name).write_text(json.dumps(listed))
     game = ToolBench(data=tmp_path, url="http://127.0.0.1:1/virtual")
     assert (game.tasks("train"), game.tasks("test")) == (list(range(15)), list(range(15, 20)))
 
@@ -197,4 +197,4 @@ def test_a_splits_name_may_be_part_of_a_longer_one(tmp_path, files):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     rows = read_tasks(tmp_path)
-    assert [[rows[task]["q"] for task in rows.split(own)] for own in ("train", "test")] == [["a", "b"], ["c"]]
+    assert [[rows[task]["q"] for task in rows.split(split)] for split in ("train", "test")] == [["a", "b"], ["c"]]

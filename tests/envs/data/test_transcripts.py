@@ -210,7 +210,9 @@ def test_a_greeting_that_opens_a_transcript_is_its_prompt(tmp_path):
 def test_a_folders_held_out_transcripts_are_not_learned(tmp_path):
     for split in ("train", "test", "validation"):
         pq.write_table(pa.table({"prompt": [split], "completion": ["Hello"]}), tmp_path / f"{split}.parquet")
-    assert [own.episode.prompt[0]["content"] for own in read_transcripts(tmp_path, scored=False)] == ["train"]
+    assert [transcript.episode.prompt[0]["content"] for transcript in read_transcripts(tmp_path, scored=False)] == [
+        "train"
+    ]
     (tmp_path / "train.parquet").unlink()
     with pytest.raises(InputError, match="a test split and no train split"):
         read_transcripts(tmp_path, scored=False)
@@ -228,4 +230,4 @@ def test_arguments_of_arrows_json_type_keep_their_nulls(tmp_path):
 
 def test_a_reward_in_csv_is_a_number(tmp_path):
     (path := tmp_path / "scored.csv").write_text("Group,Prompt,Completion,Reward\na,Tea?,Yes.,0.5\n")
-    assert [own.episode.reward for own in read_transcripts(path, scored=True)] == [0.5]
+    assert [transcript.episode.reward for transcript in read_transcripts(path, scored=True)] == [0.5]

@@ -66,7 +66,7 @@ def test_ordinary_values_reach_the_run_folder(tmp_path):
 
 def test_a_metric_that_is_not_finite_is_left_out_of_the_mean():
     reported = [np.float32(0.5), math.nan, math.inf, None, 10**400, 1]
-    values = [checked("step", Step(metrics={"gap": own})).metrics["gap"] for own in reported]
+    values = [checked("step", Step(metrics={"gap": gap})).metrics["gap"] for gap in reported]
     episode = Episode(prompt=[], turns=[Turn(message={})], metrics={"gap": values})
     assert RolloutStats.of(Group(episodes=[episode])).means()["env_gap"] == 0.75
 

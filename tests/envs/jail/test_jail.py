@@ -112,7 +112,7 @@ def test_data_and_our_own_package_are_hidden_even_among_the_libraries(monkeypatc
 
 def test_only_the_scratch_folder_can_be_written_and_it_is_small_and_private():
     folders = ["/", "/dev", "/usr/lib", str(view.PACKAGES[0]), "/tmp"]
-    assert run(f"import os\nprint([own for own in {folders} if os.access(own, os.W_OK)])").out == b"['/tmp']\n"
+    assert run(f"import os\nprint([path for path in {folders} if os.access(path, os.W_OK)])").out == b"['/tmp']\n"
     fill = "import pathlib\nfor n in range(4): pathlib.Path(f'filler{n}').write_bytes(bytes(2**20))"
     assert b"No space left" in run(fill, scratch=2**21).err
     assert run(fill, scratch=2**23).err == b""
@@ -147,7 +147,7 @@ def test_a_programs_memory_and_processes_are_bounded_over_all_of_them():
 
 
 def marked(mark):
-    return [own for own in psutil.process_iter(["cmdline"]) if mark in (own.info["cmdline"] or [])]
+    return [process for process in psutil.process_iter(["cmdline"]) if mark in (process.info["cmdline"] or [])]
 
 
 def test_a_daemon_is_gone_when_the_jail_ends():

@@ -122,8 +122,10 @@ class Desk(Support):
 
 def test_a_customer_is_held_out_whatever_the_format_the_order_and_the_other_fields(tmp_path):
     customers = [f"Customer {number}" for number in range(40)]
-    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"customer": own}) for own in customers))
-    (tmp_path / "b.csv").write_text("\r\n".join(["Customer;Opening", *(f"{own};Hi" for own in customers[::-1])]))
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"customer": customer}) for customer in customers))
+    (tmp_path / "b.csv").write_text(
+        "\r\n".join(["Customer;Opening", *(f"{customer};Hi" for customer in customers[::-1])])
+    )
     a, b = (
         Desk(data=tmp_path / name, instructions="", rubric="Be kind.", holdout=0.3) for name in ("a.jsonl", "b.csv")
     )
