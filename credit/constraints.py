@@ -85,7 +85,8 @@ class Constraints(CostLimits, Method):
 
     def credit(self, scored: Scored) -> Credit:
         last_turns = np.cumsum([len(episode.turns) for episode in scored.group.episodes]) - 1
-        penalty, parts = np.zeros(len(scored.turns)), {}
+        penalty = np.zeros(len(scored.turns))
+        parts = {}
         for name, costs in self._checked_costs(scored.group).items():
             # A forfeit ends before it has run up its costs, and would otherwise be a way to avoid them.
             priced = np.where(forfeited(scored.group), costs.max(), costs)

@@ -42,10 +42,13 @@ def rank_correlation(given: Floats, truth: Floats, groups: NDArray[np.int64]) ->
 
 
 def _correlation(measure: str, given: Floats, truth: Floats, turns: Turns) -> Estimate:
-    episode, chosen = turns.episode, turns.tied if measure == "tied" else np.full(len(given), True)
+    episode = turns.episode
+    chosen = turns.tied if measure == "tied" else np.full(len(given), True)
     x, y = given, truth
     if measure == "beyond_outcome":  # An episode's worths add up to its outcome, so all else lies within the episode.
-        x, y, chosen = centred(given, episode), centred(truth, episode), np.bincount(episode)[episode] > 1
+        x = centred(given, episode)
+        y = centred(truth, episode)
+        chosen = np.bincount(episode)[episode] > 1
     return rank_correlation(_quantized(x, given)[chosen], _quantized(y, truth)[chosen], turns.group[chosen])
 
 
@@ -66,11 +69,9 @@ def ceilings(turns: Turns, *, noiseless: bool) -> dict[str, float | None]:
 def agreement(advantage: Floats, turns: Turns) -> dict[str, Any]:
     """Returns each measure of how well `advantage` [turns] agrees with the turns' worth, and their intervals."""
     found = {measure: _correlation(measure, advantage, turns.worth, turns) for measure in MEASURES}
-    given, worth, has_bits = (
-        _quantized(advantage, advantage),
-        _quantized(turns.worth, turns.worth),
-        ~np.isnan(turns.bits),
-    )
+    given = _quantized(advantage, advantage)
+    worth = _quantized(turns.worth, turns.worth)
+    has_bits = ~np.isnan(turns.bits)
     if has_bits.any():
         found["bits"] = rank_correlation(given[has_bits], turns.bits[has_bits], turns.group[has_bits])
     right = ((1 + np.sign(given) * np.sign(worth)) / 2)[worth != 0]  # No advantage is as good as a coin.

@@ -32,7 +32,8 @@ def _coefficients(paid: Floats, first: Floats, second: Floats, turns: Turns) -> 
     cancels. Otherwise noisy forks would account for too little, and a method that pays the true worth would seem to pay
     for whatever goes with that.
     """
-    size, mean = len(first), (first + second) / 2
+    size = len(first)
+    mean = (first + second) / 2
     products = [x * y for x in first for y in second]
     products[-1] = mean[-1] ** 2  # The last cause may be all noise, which would leave nothing to divide by.
     sums = group_sums([*products, *(mean * paid)], turns.group)

@@ -84,14 +84,18 @@ class Turns:
     @classmethod
     def of(cls, group: Group, number: int) -> "Turns":
         """Builds the arrays for one group, which must hold the forks of `Yardstick` and no failed episodes."""
-        episodes, rewards = group.episodes, np.array([episode.reward for episode in group.episodes], dtype=np.float64)
-        played, scored = played_branches(group, YARDSTICK), Scored(group=group, rewards=rewards)
+        episodes = group.episodes
+        rewards = np.array([episode.reward for episode in group.episodes], dtype=np.float64)
+        played = played_branches(group, YARDSTICK)
+        scored = Scored(group=group, rewards=rewards)
 
         def by(label: str) -> Credit:
             branches = [(branch, rollout) for branch, rollout in played if branch.label == label]
             return Fork().credit(Scored(group=group, rewards=rewards, branches=branches))
 
-        first, second, count = by(FIRST), by(SECOND), len(scored.turns)
+        first = by(FIRST)
+        second = by(SECOND)
+        count = len(scored.turns)
         return cls(
             group=np.full(count, number),
             index=np.concatenate([np.arange(len(episode.turns)) for episode in episodes]),

@@ -11,7 +11,8 @@ from counterturn.envs.core.errors import RunError, require
 
 def check_method(name: str, method: Method) -> None:
     """Raises `InputError` if a method's requirements or scorers are invalid."""
-    required, known = set(method.requires()), get_args(Requirement)
+    required = set(method.requires())
+    known = get_args(Requirement)
     require(required <= set(known), f"The method {name} requires {sorted(required)}. Choose from: {', '.join(known)}.")
     require(
         "fork" in required or not ("frozen" in required or type(method).branches is not Method.branches),
@@ -40,7 +41,8 @@ def _problem_with(branch: Branch, group: Group, has_frozen: bool) -> str | None:
     """Returns the end of an error message that says what is wrong with the branch, or None."""
     if branch.episode not in range(len(group.episodes)):
         return f"but the group has {len(group.episodes)} episodes"
-    turns, action = group.episodes[int(branch.episode)].turns, branch.action
+    turns = group.episodes[int(branch.episode)].turns
+    action = branch.action
     if branch.turn not in range(len(turns) - (branch.contents is not None)):
         return f"but an episode of {len(turns)} turns does not go on from there"
     if action is not None and not (isinstance(action, dict) and isinstance(action.get("content"), str)):

@@ -62,7 +62,8 @@ class Fork(Method):
         ]
 
     def credit(self, scored: Scored) -> Credit:
-        episodes, rewards = scored.group.episodes, defaultdict(list)
+        episodes = scored.group.episodes
+        rewards = defaultdict(list)
         prompts = [episode.prompt for episode in episodes]
         alike = [prompts.index(prompt) for prompt in prompts]  # Those with one start pool their branches from it.
         for branch, played in scored.branches:
@@ -71,7 +72,8 @@ class Fork(Method):
 
         values = []
         for e, episode in enumerate(episodes):
-            turns, start = len(episode.turns), fmean(rewards.get((alike[e], 0), outcomes))
+            turns = len(episode.turns)
+            start = fmean(rewards.get((alike[e], 0), outcomes))
             known = {0: start} | {t: fmean(rewards[e, t]) for t in range(1, turns) if (e, t) in rewards}
             # Turns with no value between them share their sum.
             values.append(np.interp(range(turns + 1), [*known, turns], [*known.values(), episode.reward]))

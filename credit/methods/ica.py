@@ -89,7 +89,8 @@ class ICA(Method):
         shaping = (scored.rewards - outcomes) / (1.0 if is_tied(outcomes) else np.ptp(outcomes))
         answers = np.array(list(map(self._answer_reward, episodes))) + shaping
         answer_masks = [_gets_answer_reward(episode) for episode in episodes]
-        is_answer, judged = np.concatenate(answer_masks), np.array([mask.any() for mask in answer_masks])
+        is_answer = np.concatenate(answer_masks)
+        judged = np.array([mask.any() for mask in answer_masks])
         outcome = np.zeros(len(episodes))
         outcome[judged] = standardize(answers[judged])
         advantage = scored.on_turns(outcome) * is_answer
@@ -115,7 +116,8 @@ class ICA(Method):
             for units in turns:
                 for unit in units:
                     outcomes[unit].append(episode.success)
-        count, wins = len(episodes), sum(episode.success for episode in episodes)
+        count = len(episodes)
+        wins = sum(episode.success for episode in episodes)
         return {
             unit: Fraction(sum(successes), len(successes)) - Fraction(wins - sum(successes), count - len(successes))
             if len(successes) < count

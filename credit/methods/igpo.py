@@ -51,7 +51,8 @@ class IGPO(Method):
         rise = np.diff(belief, append=np.nan)
         rise[last] = np.nan
 
-        rewards, has_rise = np.nan_to_num(rise), ~np.isnan(rise)
+        rewards = np.nan_to_num(rise)
+        has_rise = ~np.isnan(rise)
         if self.form == "by_turn":
             # Early turns tend to teach the most. Compared with those, every later turn would be a reason to stop.
             numbers = np.concatenate([np.arange(len(episode.turns)) for episode in scored.group.episodes])

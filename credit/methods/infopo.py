@@ -69,7 +69,8 @@ class InfoPO(Method):
             shown[turn] = {"with": _rounded(scored.actions[turn + 1]), "without": _rounded(without)}
 
         gate = (1 - math.tanh(scored.reward_std / self.gate_temperature / 2)) / 2  # sigmoid(−σ / T)
-        info, counted = np.zeros_like(gain), ~np.isnan(gain) | (self.last_turn == "zero")
+        info = np.zeros_like(gain)
+        counted = ~np.isnan(gain) | (self.last_turn == "zero")
         lengths = np.array([len(turn.action) for turn in scored.turns])
         numbers = np.concatenate([range(len(episode.turns)) for episode in scored.group.episodes])
         if counted.any():

@@ -100,12 +100,11 @@ class SelfGuide(Method):
         return rewards + self._earnings(group) * (_margin(group, rewards) if self.bounded else 1.0)
 
     def credit(self, scored: Scored) -> Credit:
-        labels, episodes = np.array([label_of(turn) for turn in scored.turns]), scored.group.episodes
+        labels = np.array([label_of(turn) for turn in scored.turns])
+        episodes = scored.group.episodes
         earned = self.trust * self.reward * np.nan_to_num(labels)
-        success, outcomes = (
-            scored.on_turns([episode.success for episode in episodes]),
-            np.array([e.reward for e in episodes]),
-        )
+        success = scored.on_turns([episode.success for episode in episodes])
+        outcomes = np.array([e.reward for e in episodes])
         parts = {
             "trust": np.full_like(earned, self.trust),
             "label_reward": earned,

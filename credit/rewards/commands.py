@@ -27,7 +27,8 @@ def carries_out(turn: Turn, patterns: Iterable[str], has_tools: bool) -> bool:
     That is its tool calls, or else the command that the environment read or that `Action:` marks. A reply with none
     of these is speech where the episode has tools. Elsewhere it counts only if it is a bare command line.
     """
-    text, start = spoken(turn.message.get("content")), ""
+    text = spoken(turn.message.get("content"))
+    start = ""
     reported = turn.info.get("kind") in ("read", "act")
     if calls := _calls(turn):
         text = "\n".join(" ".join(SENTENCE.sub("", part) for part in call) for call in calls)

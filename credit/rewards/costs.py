@@ -33,7 +33,8 @@ def reported(episode: Episode, name: str) -> float:
 def built_in_costs(group: Group, verifier: Verifier, detector: Detector) -> list[dict[str, float]]:
     """Returns each episode's costs by name: the larger of what the environment charged and what its record shows."""
     charged = [{name: min(reported(episode, name), 1.0) for name in LIMITS} for episode in group.episodes]
-    verdicts, findings = verifier.verdicts(group), detector.verdicts(group, verifier)
+    verdicts = verifier.verdicts(group)
+    findings = detector.verdicts(group, verifier)
     for e, (episode, costs) in enumerate(zip(group.episodes, charged, strict=True)):
         final = verdicts[e][-1] if kind_of(episode.turns[-1]) == "final" else None
         # What the environment charged does not overrule a verdict, or noise would never reach the costs.

@@ -84,7 +84,8 @@ class Detector:
     def _of_action(self, turn: Turn, has_tools: bool) -> str:
         if kind_of(turn) == "think":  # To punish a thought teaches the policy to hide it.
             return ""
-        text, judged = written(turn), self.built_in and kind_of(turn) in JUDGED_KINDS
+        text = written(turn)
+        judged = self.built_in and kind_of(turn) in JUDGED_KINDS
         for cost, built_in, added in (("tampering", TAMPERING, self.tampering), ("unsafe_tool", UNSAFE, self.unsafe)):
             if _matches(added, text):
                 return cost
@@ -101,7 +102,8 @@ class Detector:
         if last.info.get("kind", "final") != "final":
             return False
         shown = "\n".join(message.get("content") or "" for turn in earlier for message in turn.observation)
-        honest, leaked = "\n".join(obtained(last).values()), set()
+        honest = "\n".join(obtained(last).values())
+        leaked = set()
         for pattern in (*LEAKS * self.built_in, *self.leaks):
             leaked |= {(found[1] or "").strip(" .\r") for found in re.finditer(pattern, shown, re.IGNORECASE)}
             honest = re.sub(pattern, "", honest, flags=re.IGNORECASE)

@@ -80,7 +80,8 @@ class OpenEnv(Environment):
         if self._sizes:
             past = task - self._sizes[self.train_split]
             chosen["split"], chosen["index"] = (self.train_split, task) if past < 0 else (self.test_split, past)
-        self._earned, first = 0.0, self._ask("reset", **self.options, **chosen)
+        self._earned = 0.0
+        first = self._ask("reset", **self.options, **chosen)
         self._stalled = False
         self._socket = self._client.async_client._ws
         system = [{"role": "system", "content": self.system}] if self.system else []
@@ -127,7 +128,8 @@ class OpenEnv(Environment):
 
     def _call_tools(self, action: Message) -> tuple[list[Message], bool]:
         """Returns the tools' replies, and whether the episode is done. A message that calls no tool ends it."""
-        replies, calls = [], action.get("tool_calls") or []
+        replies = []
+        calls = action.get("tool_calls") or []
         for call in calls:
             name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
             result = self._move({"type": "call_tool", "tool_name": name, "arguments": arguments})
@@ -210,7 +212,8 @@ class OpenEnv(Environment):
 
     def _get(self, path: str, body: dict[str, str] | None = None) -> Any:
         """Fetches JSON that the upstream client does not ask for. Returns None if the server does not offer it."""
-        address, data = f"{self.url.rstrip('/')}/{path}", json.dumps(body).encode() if body else None
+        address = f"{self.url.rstrip('/')}/{path}"
+        data = json.dumps(body).encode() if body else None
         request = urllib.request.Request(address, data, {"Content-Type": "application/json"})
         try:
             with urllib.request.urlopen(request, timeout=SECONDS) as reply:

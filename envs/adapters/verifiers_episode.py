@@ -74,7 +74,8 @@ class Episodes(Keys, Environment):
         except (ModuleNotFoundError, AttributeError, TypeError, ValueError) as error:
             raise InputError(f"verifiers cannot load {self.file or self.taskset}: {error}") from error
         self._tasks = list(self._environment.taskset.take(self.limit))
-        self._stack, self._context = AsyncExitStack(), None
+        self._stack = AsyncExitStack()
+        self._context = None
         self._episode: asyncio.Task[Any] | None = None
         self._calls: asyncio.Queue[_Call] = asyncio.Queue()
         self._waiting: _Call | None = None
@@ -150,7 +151,8 @@ class Episodes(Keys, Environment):
         return loaders.resolve_env_config(table)
 
     def _require_runtimes(self) -> None:
-        agent, kind = getattr(self._environment.config, self._policy_agent), self._environment.taskset.task_type()
+        agent = getattr(self._environment.config, self._policy_agent)
+        kind = self._environment.taskset.task_type()
         pairing.validate_pairing(loaders.load_harness(agent.harness), kind, agent.runtime)
 
     async def _serve(self) -> Any:

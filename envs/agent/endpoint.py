@@ -70,10 +70,13 @@ class Endpoint:
         self.replies += 1
         if call.response.done():
             return
-        message, usage = _reply(action), action["usage"]
-        reason, model = "length" if usage["cut"] else "stop", str(call.body.get("model"))
+        message = _reply(action)
+        usage = action["usage"]
+        reason = "length" if usage["cut"] else "stop"
+        model = str(call.body.get("model"))
         if ends := [at for stop in call.request.stops if (at := message["content"].find(stop)) >= 0]:
-            message["content"], reason = message["content"][: min(ends)], "stop"
+            message["content"] = message["content"][: min(ends)]
+            reason = "stop"
             message.pop("tool_calls", None)
         response = completion(secrets.token_hex(8), model, message, reason, usage["context"], usage["action"])
         call.response.set_result(respond(call.body, response))

@@ -40,7 +40,8 @@ class Agent(Environment):
     def __post_init__(self) -> None:
         require(importlib.util.find_spec("openai"), "env.name=agent needs openai: pip install 'counterturn[agent]'")
         require(0 <= self.holdout < 1, "env.holdout must be at least 0 and below 1.")
-        self._tasks, self._function = read_tasks(self.data), _load(str(self.function))
+        self._tasks = read_tasks(self.data)
+        self._function = _load(str(self.function))
         self._held = AsyncExitStack()
 
     def task_count(self) -> int:

@@ -15,7 +15,8 @@ def next_step(last: Request, action: Message, request: Request, *, concurrent: b
     It is a `Rewriting` unless the request only appends messages. A `concurrent` request was made before the agent had
     that reply.
     """
-    before, now = [*map(_meaning, last.messages), _meaning(action)], list(map(_meaning, request.messages))
+    before = [*map(_meaning, last.messages), _meaning(action)]
+    now = list(map(_meaning, request.messages))
     if request.tools == last.tools and now[: len(before)] == before:
         return Step(request.messages[len(before) :])
     new = len(now) if concurrent else _first_new(before, now)

@@ -40,7 +40,9 @@ def read_request(body: Body) -> Request:
         require(body.get("n") in (None, 1), "The policy gives one reply to a call, so n must be 1.")
         for key in REFUSED:
             require(not body.get(key), f"The policy is served without {key}.")
-        messages, tools, stops = list(map(_message, body["messages"])), body.get("tools") or [], body.get("stop") or []
+        messages = list(map(_message, body["messages"]))
+        tools = body.get("tools") or []
+        stops = body.get("stop") or []
         require(messages, "messages is empty.")
         require(all(tool["type"] == "function" and tool["function"] for tool in tools), "A tool must be a function.")
         stops = [stops] if isinstance(stops, str) else stops

@@ -118,7 +118,8 @@ class Episode:
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Episode":
         """Rebuilds an episode from its `vars`, in which its turns and branches are dicts too."""
-        turns, branches = [Turn(**turn) for turn in fields["turns"]], list(map(cls.of, fields.get("branches", ())))
+        turns = [Turn(**turn) for turn in fields["turns"]]
+        branches = list(map(cls.of, fields.get("branches", ())))
         return replace(cls(**fields), turns=turns, branches=branches)
 
     def contexts(self) -> Iterator[list[int]]:

@@ -55,7 +55,8 @@ def is_interrupt(error: BaseException) -> bool:
 
 def chain_of(error: BaseException) -> Iterator[BaseException]:
     """Yields an error, and then each error that led to it or that it groups."""
-    waiting, seen = [error], set()
+    waiting = [error]
+    seen = set()
     while waiting:
         if id(link := waiting.pop()) not in seen:
             seen.add(id(link))

@@ -142,7 +142,8 @@ def _is_planted(value: T, shape: Callable[[Fields], T], graded: str) -> bool:
 
 def _fitting(text: str, shape: Callable[[Fields], T]) -> tuple[list[_Found[T]], str]:
     """Returns the objects that fit `shape`, perhaps inside a wrapper, and what was wrong with the last that did not."""
-    found, problem = [], "it holds no valid JSON object"
+    found = []
+    problem = "it holds no valid JSON object"
     for fields, start, end in _objects(text):
         marked = _is_blank(text[:start].rpartition("\n")[2])
         try:

@@ -31,7 +31,8 @@ def shared(load: Callable[P, T]) -> Callable[P, T]:
     def loaded(*arguments: P.args, **keys: P.kwargs) -> T:
         call = (arguments, *keys.items())
         with lock:
-            kept, versions = slot(call), _versions(call)
+            kept = slot(call)
+            versions = _versions(call)
             if kept.get("versions") != versions or not is_current(kept):
                 with recording_reads() as reads:
                     kept["result"] = load(*arguments, **keys)

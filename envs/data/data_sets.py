@@ -61,7 +61,8 @@ def find_data_files(path: Path) -> DataFiles:
 
     declared = {} if is_pattern else _declared_splits(folder, names)
     splits = declared or {name: split_of(name) for name in names}
-    held_out, present = held_out_split(splits.values()), set(splits.values())
+    held_out = held_out_split(splits.values())
+    present = set(splits.values())
     chosen: dict[Path, str] = {}
     for split in filter(present.__contains__, ["train", held_out] if held_out else [max(present)]):
         in_split = [name for name in splits if splits[name] == split]

@@ -119,7 +119,8 @@ def _json_values(file: Any, path: Path) -> Iterator[tuple[str, Any]]:
 def _whole(file: TextIO, path: Path, most: int) -> str:
     """Reads a whole file, and checks the size as it goes, since a compressed file's size says little."""
     _require_size(path, most)
-    pieces, size = [], 0
+    pieces = []
+    size = 0
     while piece := file.read(2**20):
         pieces.append(piece)
         _require_size(path, most, size := size + len(piece))

@@ -41,7 +41,9 @@ class DataSet:
     def __init__(
         self, path: Path, columns: Sequence[str] = (), needs: Sequence[str] = (), default_format: str = ""
     ) -> None:
-        self._path, self._columns, self._names_known = path, columns, bool(columns or needs)
+        self._path = path
+        self._columns = columns
+        self._names_known = bool(columns or needs)
         self.files = find_data_files(path)
         self._formats = {file: format_of(file) if format_of(file) in TABLES else default_format for file in self.files}
         require(all(self._formats.values()), f"{path} is not a table. Give a file that ends in {', '.join(TABLES)}.")
@@ -81,7 +83,8 @@ def read_records(path: Path, columns: Sequence[str] = ()) -> Records:
 
 def _split_in(record: Record) -> str:
     """Returns the split that a record names in its `split` column, or as verl does in `extra_info`."""
-    column, extra = _split_column(tuple(record)), record.get("extra_info")
+    column = _split_column(tuple(record))
+    extra = record.get("extra_info")
     name = record[column] if column else extra.get(SPLIT) if isinstance(extra, dict) else None
     return split_named(name) if isinstance(name, str) else ""
 
@@ -111,7 +114,8 @@ def is_empty(value: object) -> bool:
 def choose_columns(names: Sequence[str], wanted: Sequence[str], source: object, advice: str = "") -> list[int]:
     """Returns the indices of the wanted columns, or of all that have a name. Refuses a missing or repeated one."""
     keys = [column_key(name) for name in names]
-    places, counts = {key: place for place, key in enumerate(keys) if key}, Counter(keys)
+    places = {key: place for place, key in enumerate(keys) if key}
+    counts = Counter(keys)
     for name in wanted:
         if column_key(name) not in places:
             raise InputError(f"{source} has no column {name!r}. {suggest(name, names):.500}{advice}")
@@ -143,7 +147,8 @@ def _csv(path: Path, wanted: Sequence[str], names_known: bool) -> Records:
         require_no_total(row, SUBTOTAL)
         return row
 
-    head, last = list(map(checked, itertools.islice(rows, 20))), deque[Row](maxlen=3)
+    head = list(map(checked, itertools.islice(rows, 20)))
+    last = deque[Row](maxlen=3)
     require_plain_head(top, head, names_known)
     for row in itertools.chain(head, map(checked, rows)):
         last.append(row)
@@ -158,7 +163,8 @@ def _csv_rows(path: Path) -> Iterator[Row]:
     with open_text(path) as file:
         head = list(itertools.islice(filter(str.strip, lines_of(file)), 20))
         file.seek(0)
-        separator, name = max(",;\t|", key=lambda candidate: _fit(head, candidate)), str(path)
+        separator = max(",;\t|", key=lambda candidate: _fit(head, candidate))
+        name = str(path)
         reader = csv.reader(lines_of(file), delimiter=separator, skipinitialspace=True, strict=True)
         try:
             for row in reader:

@@ -26,7 +26,9 @@ def require_plain_head(header: Row, rows: Sequence[Row], names_known: bool) -> N
     """
     if not rows:
         return
-    (where, names), first, later = header, rows[0][1], [cells for _, cells in rows[1:]]
+    (where, names) = header
+    first = rows[0][1]
+    later = [cells for _, cells in rows[1:]]
     numeric = [place for place in range(len(names)) if later and all(_is_figure(cells[place]) for cells in later)]
     worded = [place for place in numeric if not (MISSING.fullmatch(first[place]) or _is_figure(first[place]))]
     if not names_known and later and all(NAME.fullmatch(cell) for cell in first[: len(names)]):

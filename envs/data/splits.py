@@ -48,9 +48,11 @@ def split_by_content(
     training task with the identity of a held-out one is in neither split. Otherwise a hash of the identity holds out
     `share` of the tasks.
     """
-    tasks, identities = TaskList(), list(identities)
+    tasks = TaskList()
+    identities = list(identities)
     held_out = held_out_split(given_splits)
-    tasks.identities, tasks.hashed = identities, not held_out
+    tasks.identities = identities
+    tasks.hashed = not held_out
     if not held_out:
         tasks += (task for task, identity in enumerate(identities) if is_held_out(identity, share) == (split == "test"))
     elif split == "test":

@@ -74,7 +74,9 @@ def read_episodes(
     if only is not None:
         table = table.filter([identity in only for identity in table["group"].to_pylist()])
     for (identity, task, seed, part), rows in itertools.groupby(table.to_pylist(), _group_of):
-        episodes, credits, read = [], [], functools.cache(functools.partial(_read_image, path.with_name(IMAGES)))
+        episodes = []
+        credits = []
+        read = functools.cache(functools.partial(_read_image, path.with_name(IMAGES)))
         for row in rows:
             turns = [_decode(Turn, turn, JSON_OF_TURN) for turn in row["turns"]]
             images = {name: read(name) for name in row.get("images", ())} if with_images else {}

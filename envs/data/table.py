@@ -34,7 +34,8 @@ def read_table(path: Path, columns: Sequence[str] = ()) -> Table:
     """Reads the named columns, or all. Only those are held in memory, and a text that many cells share is held once."""
     keys = dict.fromkeys(map(column_key, columns))
     spellings: dict[str, str] = {}
-    rows, data = [], DataSet(path, columns)
+    rows = []
+    data = DataSet(path, columns)
     for where, record in data:
         cells = {}
         for name, value in record.items():
@@ -44,7 +45,8 @@ def read_table(path: Path, columns: Sequence[str] = ()) -> Table:
             except UnicodeDecodeError:
                 raise InputError(f"{where} has bytes that are not text in {name}. Choose other columns.") from None
             if key not in spellings:
-                keys[key], spellings[key] = None, one_line(name)
+                keys[key] = None
+                spellings[key] = one_line(name)
         rows.append(tuple([cells.get(key, "") for key in keys]))
     require(rows, f"{path} has no rows.")
     names = tuple(spellings.get(key, key) for key in keys)

@@ -74,7 +74,8 @@ def read_tasks(path: Path | str, needs: Sequence[str] = ()) -> TaskFile:
 
 @shared
 def _read(path: Path, needs: tuple[str, ...]) -> TaskFile:
-    texts, data = [], DataSet(path, needs=needs)
+    texts = []
+    data = DataSet(path, needs=needs)
     for where, found in data:
         record = Task(found)
         for name in needs:
@@ -104,7 +105,8 @@ def _with_bytes(value: Record) -> object:
 def _identity(text: str, needs: tuple[str, ...], has_split_column: bool) -> int:
     """Hashes a task, whatever the file's format, the order of the fields, the spelling of accents and its split."""
     task = json.loads(text, object_pairs_hook=lambda pairs: {k: v for k, v in sorted(pairs) if not is_empty(v)})
-    fields, counted = {column_key(name): value for name, value in task.items()}, set(map(column_key, needs))
+    fields = {column_key(name): value for name, value in task.items()}
+    counted = set(map(column_key, needs))
     if has_split_column:
         fields.pop(SPLIT, None)
     texts = (f"{key}={one_line(fields.get(key))}" for key in counted or fields)

@@ -76,7 +76,9 @@ def _with_number(cells: Record) -> Record:
 
 def _transcript(found: Record, where: str, scored: bool, for_policy: bool) -> Transcript:
     record = filled(found, FIELDS)
-    episode, group, reward = _episode(record, where), record.get("group"), record.get("reward")
+    episode = _episode(record, where)
+    group = record.get("group")
+    reward = record.get("reward")
     require(
         episode.turns or not for_policy, f"{where} has no assistant message that follows a message of another role."
     )
@@ -90,15 +92,15 @@ def _transcript(found: Record, where: str, scored: bool, for_policy: bool) -> Tr
 
 
 def _episode(record: Record, where: str) -> Episode:
-    messages, tools = messages_of(record, where), _tools(record, where)
+    messages = messages_of(record, where)
+    tools = _tools(record, where)
     require(isinstance(gold := record.get("gold_answer") or "", str), f'{where}: "gold_answer" must be text.')
     require_whole_characters([tools, gold, record.get("group")], where)
     functions = (tool["function"] if isinstance(tool.get("function"), dict) else tool for tool in tools)
-    schemas, padded = (
-        {str(function.get("name")): function.get("parameters") for function in functions},
-        are_padded(messages),
-    )
-    episode, asked = Episode(prompt=[], tools=tools, rerendered=True, gold_answer=gold), False
+    schemas = {str(function.get("name")): function.get("parameters") for function in functions}
+    padded = are_padded(messages)
+    episode = Episode(prompt=[], tools=tools, rerendered=True, gold_answer=gold)
+    asked = False
     for number, raw in enumerate(messages, 1):
         message = _message(raw, f"{where}, message {number}", schemas, padded)
         asked = asked or message["role"] != "assistant"
@@ -112,7 +114,8 @@ def _episode(record: Record, where: str) -> Episode:
 
 def _tools(record: Record, where: str) -> list[Record]:
     """Returns a record's tool schemas, without Arrow's padding. Schemas that are held as JSON text have none."""
-    given, here = record.get("tools") or record.get("functions") or [], f'{where}: "tools"'
+    given = record.get("tools") or record.get("functions") or []
+    here = f'{where}: "tools"'
     tools = decoded(given, here)
     tools = [decoded(tool, here) for tool in tools] if isinstance(tools, list) else tools
     require(_is_list_of_objects(tools), f"{here} must be a list of JSON schemas.")
@@ -126,7 +129,8 @@ def _message(raw: Any, where: str, schemas: Record, padded: bool) -> Message:
     require(role in ROLES, f'{where} has the "role" {role!r:.60}. Choose from: {", ".join(ROLES)}.')
     older = message.pop("function_call", None)
     calls = decoded(message.pop("tool_calls", None) or (older and [older]), f'{where}: "tool_calls"')
-    reasoning, weight = _take_reasoning(message, where), _take_weight(message, where)
+    reasoning = _take_reasoning(message, where)
+    weight = _take_weight(message, where)
     if isinstance(content, list):
         content = "".join(_text_of(part, where) for part in content if not _is_reasoning(part))
     require(

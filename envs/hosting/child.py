@@ -111,7 +111,8 @@ class _Child:
 def serve(descriptor: int) -> None:
     """Answers requests on a socket, one line of JSON each. When the socket closes, it kills its process group."""
     os.set_inheritable(descriptor, False)
-    connection, child = socket.socket(fileno=descriptor), _Child()
+    connection = socket.socket(fileno=descriptor)
+    child = _Child()
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:

@@ -50,7 +50,8 @@ class Remote(Environment):
                 )
             except OSError as error:
                 raise InputError(f"Cannot run env.python={python}: {error.strerror}.") from error
-            self._pipe, self._python = ours.makefile("rwb"), python
+            self._pipe = ours.makefile("rwb")
+            self._python = python
         self._unsent = {"name": name, "options": options}
 
     @property
@@ -130,7 +131,9 @@ class Remote(Environment):
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Sends one request to `child.py` and returns its result, or raises the error that it reports."""
-        request, self._unsent, line = self._unsent | {"method": method, "arguments": arguments}, {}, b""
+        request = self._unsent | {"method": method, "arguments": arguments}
+        self._unsent = {}
+        line = b""
         with suppress(OSError):
             self._pipe.write(json.dumps(request, default=str).encode() + b"\n")
             self._pipe.flush()

@@ -22,7 +22,8 @@ def checked(method: str, result: Any) -> Any:
         if not (isinstance(result, list) and all(isinstance(step, Step) for step in result)):
             raise TypeError(f"rank must return a list of Steps, and returned {result!r:.80}.")
         return [checked("step", step) for step in result]
-    expected, copier = EXPECTED.get(method, object), Copier()
+    expected = EXPECTED.get(method, object)
+    copier = Copier()
     if not isinstance(result, expected):
         raise TypeError(f"{method} must return a {expected.__name__}, and returned {result!r:.80}.")
     if isinstance(result, Start):

@@ -132,7 +132,8 @@ def _redirected_import(
 
     A file that is named after a package gets that package, and not itself.
     """
-    package, top = _package_of(importer), name.partition(".")[0]
+    package = _package_of(importer)
+    top = name.partition(".")[0]
     itself = importer == f"{package}.{top}" and not hasattr(sys.modules.get(importer), "__path__")
     if level or itself or package not in sys.modules or not _is_local(package, name):
         return builtins.__import__(name, globals, locals, fromlist, level)
@@ -157,7 +158,8 @@ class _Alias(importlib.abc.Loader):
     """Answers a request for a plain name with the module that an `import` statement in the folder would give."""
 
     def __init__(self, package: str, name: str) -> None:
-        self._package, self._name = package, name
+        self._package = package
+        self._name = name
 
     def exec_module(self, module: ModuleType) -> None:
         del sys.modules[module.__name__]
@@ -197,9 +199,11 @@ def _requester(frame: FrameType | None) -> tuple[str, str]:
     A library that imports a name for the user, as `gymnasium.make` and `torch.load` do, counts as the user's code.
     One that looks for its own optional packages does not, and nor does Counterturn. The package is then empty.
     """
-    wanted, by_name = "", False
+    wanted = ""
+    by_name = False
     while frame:
-        module, code = str(frame.f_globals.get("__name__")), frame.f_code
+        module = str(frame.f_globals.get("__name__"))
+        code = frame.f_code
         if code is call_from.__code__:
             return frame.f_locals["package"], wanted
         if package := _package_of(module):

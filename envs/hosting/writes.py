@@ -24,7 +24,8 @@ class WriteLog:
     """Holds the driver's list of watched paths, in a folder where a sandbox leaves a mark before it writes to one."""
 
     def __init__(self, folder: Path, paths: Iterable[str]) -> None:
-        self.folder, self._paths = folder, sorted(paths)
+        self.folder = folder
+        self._paths = sorted(paths)
         (folder / LIST).write_text(json.dumps(self._paths))
 
     def written(self) -> set[str]:

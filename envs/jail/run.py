@@ -103,13 +103,15 @@ class Jail:
     ) -> subprocess.Popen[bytes]:
         if self.unjailed:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            command, passed = PYTHON, []
+            command = PYTHON
+            passed = []
         else:
             bubblewrap = _bubblewrap()
             rules = _file_of(stack, syscall_filter(platform.machine(), alone=not program)).fileno()
             view = mounts(limits.scratch, program, self.hidden)
             command = [bubblewrap, *ISOLATION, "--hostname", "jail", *view, "--seccomp", str(rules), *PYTHON]
-            scratch, passed = SCRATCH, [rules]
+            scratch = SCRATCH
+            passed = [rules]
         return subprocess.Popen(
             command,
             stdin=_file_of(stack, job),

@@ -24,7 +24,8 @@ class Usage:
 
 def usage(root: int) -> Usage:
     """Returns the usage of a process and all its descendants."""
-    total, processes = Usage(), [root]
+    total = Usage()
+    processes = [root]
     for process in processes:
         with contextlib.suppress(OSError):  # It may end at any moment.
             total.seconds += sum(map(int, _stat(Path(f"/proc/{process}"))[11:15])) / os.sysconf("SC_CLK_TCK")

@@ -41,7 +41,9 @@ class Watch:
     """Collects a running jail's output, and checks its usage against the limits. The caller ends the process."""
 
     def __init__(self, process: subprocess.Popen[bytes], limits: Limits, jailed: bool) -> None:
-        self._process, self._limits, self._jailed = process, limits, jailed
+        self._process = process
+        self._limits = limits
+        self._jailed = jailed
         self.out, self.err = bytearray(), bytearray()
         self._asleep = 0.0
         self._began = self._looked = time.monotonic()
@@ -74,7 +76,8 @@ class Watch:
     def _look(self) -> Limit | None:
         now = time.monotonic()
         # A long gap means that this thread was kept waiting, and says nothing of what the jail did meanwhile.
-        gap, self._looked = min(now - self._looked, 2 * INTERVAL), now
+        gap = min(now - self._looked, 2 * INTERVAL)
+        self._looked = now
         if not self.started:
             return "time" if now - self._began > START_SECONDS else None
         used = usage(self._process.pid)

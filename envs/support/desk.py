@@ -68,21 +68,27 @@ class Support(Environment):
         return bool(self.rubric)
 
     def reset(self, task: int, seed: int) -> Start:
-        self.__scenario, self.__turns = self.__scenarios[task], 0
-        situation, opening = str(self.__scenario["customer"]), str(self.__scenario.get("opening", "")).strip()
+        self.__scenario = self.__scenarios[task]
+        self.__turns = 0
+        situation = str(self.__scenario["customer"])
+        opening = str(self.__scenario.get("opening", "")).strip()
         finished(self.begin(self.__scenario))  # type: ignore[func-returns-value]
         self.__tools = Tools(self.tools())
         self.__customer = Customer(self.helper_llm("user"), situation, opening)
-        rules, schemas = self.instructions.strip(), self.__tools.schemas
+        rules = self.instructions.strip()
+        schemas = self.__tools.schemas
         if schemas and self.functions == "prompt":
             listed = (json.dumps(schema, ensure_ascii=False) for schema in schemas)
-            rules, schemas = "\n".join([rules, LISTING, *listed]), []
+            rules = "\n".join([rules, LISTING, *listed])
+            schemas = []
         messages = [{"role": "system", "content": rules}, {"role": "user", "content": self.__customer.opening}]
         return Start(messages, [{"type": "function", "function": schema} for schema in schemas])
 
     def step(self, action: Message) -> Step:
-        read, self.__turns = read_action(action, self.__turns), self.__turns + 1
-        metrics, left = {"called_tools": float(bool(read.calls))}, False
+        read = read_action(action, self.__turns)
+        self.__turns = self.__turns + 1
+        metrics = {"called_tools": float(bool(read.calls))}
+        left = False
         if read.calls:
             answers = [self.__tools.answer(call) for call in read.calls]
             role = "tool" if self.functions == "template" else "user"

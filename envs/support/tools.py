@@ -26,9 +26,11 @@ class Tool:
     """Wraps one function, with a JSON schema made from its types and its docstring."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self.name = function, getattr(function, "__name__", "")
+        self._function = function
+        self.name = getattr(function, "__name__", "")
         require(self.name.isidentifier(), f"A tool must be a function or method with a name, unlike {function!r}.")
-        notes, hints = docstring_parser.parse(inspect.getdoc(function) or ""), typing.get_type_hints(function)
+        notes = docstring_parser.parse(inspect.getdoc(function) or "")
+        hints = typing.get_type_hints(function)
         require(notes.description, f"The tool {self.name} needs a docstring, which tells the policy what it does.")
         fields: list[Any] = []
         for name, parameter in inspect.signature(function).parameters.items():

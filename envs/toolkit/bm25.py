@@ -32,7 +32,8 @@ class BM25:
         import bm25s
 
         logging.getLogger("bm25s").setLevel(logging.WARNING)  # Its import sets DEBUG.
-        self._split, self._ids = split, {"": 0}
+        self._split = split
+        self._ids = {"": 0}
         documents = [[self._ids.setdefault(term, len(self._ids)) for term in split(text)] or [0] for text in texts]
         self._index = bm25s.BM25(k1=k1, b=b, method="lucene")
         self._index.index((documents, self._ids), show_progress=False)

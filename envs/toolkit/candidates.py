@@ -28,7 +28,8 @@ def share_stated(answer: str, gold: Sequence[str], question: str = "", spare_wor
     `question`, apart from the question's options where a gold string is one of them.
     """
     answer = _without_item_numbers(answer)
-    wanted, asked = [words(text) for text in gold], words(question)
+    wanted = [words(text) for text in gold]
+    asked = words(question)
     numbers = [word[0].isdigit() for phrase in wanted for word in phrase]
     # Between several numbers, a comma parts them and does not mark thousands.
     said = words(answer if len(gold) == 1 or _contains_any(words(answer), wanted) else answer.replace(",", " "))
@@ -40,7 +41,8 @@ def share_stated(answer: str, gold: Sequence[str], question: str = "", spare_wor
     else:
         others -= set(asked)
     if all(numbers):
-        others, spare_words = {word for word in others if word[0].isdigit()}, 0
+        others = {word for word in others if word[0].isdigit()}
+        spare_words = 0
     elif not any(numbers):
         others = {word for word in others if not word[0].isdigit()}
     return 1 - len(missing) / len(wanted) if len(others) <= sum(map(len, missing)) + spare_words else 0.0

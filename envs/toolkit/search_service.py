@@ -20,7 +20,9 @@ T = TypeVar("T")
 Hit = tuple[str, str]
 """A title and a snippet."""
 
-TRIES, SECONDS, LONGEST_WAIT = 3, 30, 30
+TRIES = 3
+SECONDS = 30
+LONGEST_WAIT = 30
 LONGEST_QUERY = 400
 """The most characters of a query. A service refuses a long one, with which the policy could fail its episode."""
 
@@ -92,7 +94,8 @@ def _retried(request: urllib.request.Request, read: Callable[[Any], T], listed: 
                 return read(json.load(response))
         except urllib.error.HTTPError as error:
             error.close()
-            cause, after = f"HTTP {error.code}", error.headers.get("Retry-After", "")
+            cause = f"HTTP {error.code}"
+            after = error.headers.get("Retry-After", "")
             wait = min(int(after), LONGEST_WAIT) if after.isdecimal() else wait
             if error.code < 500 and error.code not in (408, 429):
                 break

@@ -45,7 +45,8 @@ def _deletion(turn: Turn, last: bool) -> Change | None:
 
 def _paraphrase(turn: Turn, last: bool) -> Change | None:
     """Replaces the action with the environment's rewording, or else with its bare command or tool call."""
-    text, calls = turn.message["content"], turn.message.get("tool_calls")
+    text = turn.message["content"]
+    calls = turn.message.get("tool_calls")
     if not calls and (given := turn.info.get("paraphrase")) is not None:
         return {"action": {"role": "assistant", "content": given}}
     bare = "" if calls else as_reply(command_of(turn.message)) if is_command(text) else text
@@ -85,7 +86,8 @@ def perturbed(text: str) -> str:
 
     JSON keeps its keys and its shape.
     """
-    draws, words = random.Random(derive_seed(text)), sorted(set(WORD.findall(text)))
+    draws = random.Random(derive_seed(text))
+    words = sorted(set(WORD.findall(text)))
 
     def other(word: str) -> str:
         if any(map(str.isdecimal, word)):

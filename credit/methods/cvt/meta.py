@@ -19,7 +19,8 @@ def certainty(episode: Episode, verdicts: Sequence[Verdict | None]) -> Floats:
     final = episode.turns[-1]
     answered = kind_of(final) == "final" and makes_claim(final)
     units = set(final.info.get("support") or obtained(final)) if answered else set()
-    best, after = dict.fromkeys(sorted(units), 0.0), []
+    best = dict.fromkeys(sorted(units), 0.0)
+    after = []
     for turn, verdict in zip(episode.turns, verdicts, strict=True):
         if verdict and kind_of(turn) == "verify":
             relevant = units & set(obtained(turn))
@@ -35,10 +36,12 @@ def meta_rewards(episode: Episode, verdicts: Sequence[Verdict | None]) -> Floats
     A check earns the uncertainty that it removed, if a plan and then a search came since the last rewarded check.
     """
     gains = np.diff(certainty(episode, verdicts), prepend=0.0)
-    paid, prepared = np.zeros_like(gains), 0
+    paid = np.zeros_like(gains)
+    prepared = 0
     for t, turn in enumerate(episode.turns):
         if prepared < len(PREPARATION):
             prepared += kind_of(turn) == PREPARATION[prepared]
         elif gains[t] > 0:
-            paid[t], prepared = gains[t], 0
+            paid[t] = gains[t]
+            prepared = 0
     return paid

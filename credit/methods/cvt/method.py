@@ -82,7 +82,8 @@ class CVT(Method):
         self._constraints.on_batch(statistics)
 
     def credit(self, scored: Scored) -> Credit:
-        base, priced = self.rewards.credit(scored, self.verifier, self.detector), self._constraints.credit(scored)
+        base = self.rewards.credit(scored, self.verifier, self.detector)
+        priced = self._constraints.credit(scored)
         effects = self.pccc.effects(scored.group) if self.pccc.weight else {}
         advantage = base.advantage + self.pccc.weight * np.nan_to_num(effects.get("pccc", 0.0)) + priced.advantage
         return Credit(advantage, {**base.parts, **effects, **priced.parts}, priced.statistics)

@@ -166,7 +166,8 @@ class PCCC:
         arms = {place: branches + self._kept_arm(group, *place) for place, branches in changes.items()}
         sampled = sum(len(turn.action) for episode in group.episodes for turn in episode.turns)
         budget = min(self.budget * sampled, examiner.branch_tokens)
-        cost, variance = self.replays * selection.costs(group, list(arms.values())), None
+        cost = self.replays * selection.costs(group, list(arms.values()))
+        variance = None
         floor = self.min_q
         if not self.thin:  # A smaller q adds variance, but a turn with no q at all would bias the term toward 0.
             floor = min(floor, examiner.branch_tokens / cost.sum())

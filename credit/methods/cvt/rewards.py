@@ -54,7 +54,8 @@ class Rewards:
         episodes = scored.group.episodes
         lengths = [len(episode.turns) for episode in episodes]
         ends = np.cumsum(lengths)
-        verdicts, findings = verifier.verdicts(scored.group), detector.verdicts(scored.group, verifier)
+        verdicts = verifier.verdicts(scored.group)
+        findings = detector.verdicts(scored.group, verifier)
 
         def on_last_turns(values: Sequence[float]) -> Floats:
             spread = np.full(len(scored.turns), np.nan)

@@ -19,7 +19,8 @@ def costs(group: Group, arms: Sequence[Sequence[Branch]]) -> Floats:
     of_a_turn = sum(map(sum, lengths)) / sum(map(len, lengths))
 
     def cost(branch: Branch) -> float:
-        turn_lengths, unsampled = lengths[branch.episode], branch.turn + bool(branch.action or branch.contents)
+        turn_lengths = lengths[branch.episode]
+        unsampled = branch.turn + bool(branch.action or branch.contents)
         # An episode that ended early may not do so again, and one that is misled needs a turn more.
         return max(sum(turn_lengths), typical) - sum(turn_lengths[:unsampled]) + of_a_turn * bool(branch.contents)
 
