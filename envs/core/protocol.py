@@ -63,7 +63,7 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class Rewriting(Step):
-    """Is the step of an agent that keeps its history itself, and has changed it other than by appending."""
+    """Holds the step of an agent that keeps its history itself, and has changed it other than by appending."""
 
     history: list[Message]
     """What the policy sees before `observation`, in place of all that it has seen and said."""

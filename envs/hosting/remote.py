@@ -15,6 +15,7 @@ import psutil
 from counterturn.envs.core.errors import HelperError, InputError, RunError, UnusableReply
 from counterturn.envs.core.faults import EnvironmentCrash, EnvironmentKilled
 from counterturn.envs.core.protocol import LLM_CHANNEL, Environment, Message, Rewriting, Split, Start, Step
+from counterturn.envs.core.reads import Reads
 from counterturn.envs.hosting.child import from_json
 
 BOOT = """
@@ -107,6 +108,17 @@ class Remote(Environment):
 
     def restore(self, snapshot: Any) -> None:
         self.call("restore", snapshot)
+
+    def key_types(self) -> dict[str, tuple[str, str]]:
+        """Returns the names of each key's type and of its items' type, each empty unless it is in `child.PLAIN`.
+
+        It must be the first call. It imports the class and builds no instance, so only `close` may follow.
+        """
+        return {key: (kind, items) for key, (kind, items) in self.call("keys").items()}
+
+    def recorded_reads(self) -> Reads:
+        """Returns the paths that the subprocess has used, from its start until its first `step`."""
+        return Reads(*map(set, self.call("reads")))
 
     def close(self) -> None:
         processes = self._descendants()
