@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 import select
@@ -13,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from counterturn import credit, envs
 from counterturn.envs.benchmarks.colbench.game import ColBench
 from counterturn.envs.core.errors import InputError
 from counterturn.envs.jail import view
@@ -108,6 +110,17 @@ def test_data_and_our_own_package_are_hidden_even_among_the_libraries(monkeypatc
     assert run(code).out == b"True True\n"
     monkeypatch.setattr(view, "OURS", folder)
     assert run(code, Jail(hidden=(file,))).out == b"False False\n"
+
+
+def test_the_whole_envs_package_is_hidden_with_its_benchmarks():
+    package = Path(envs.__file__).resolve().parent
+    neighbour = Path(credit.__file__).resolve()
+    hidden = [package / "__init__.py", package / "benchmarks", Path(inspect.getfile(ColBench)).resolve()]
+    assert all(path.exists() for path in hidden)
+    paths = list(map(str, [neighbour, *hidden]))
+    code = f"import os\nprint([path for path in {paths} if os.path.exists(path)], os.listdir({str(package)!r}))"
+    # The folder above the package is in view, as it is where a wheel is installed among the libraries.
+    assert run(code, program=[package.parent]).out.decode() == f"{[str(neighbour)]} []\n"
 
 
 def test_only_the_scratch_folder_can_be_written_and_it_is_small_and_private():
