@@ -5,7 +5,7 @@ import hashlib
 
 def derive_seed(*parts: int | str) -> int:
     """Returns a 63-bit seed that is the same for the same parts, in every process and on every machine."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big") >> 1
 
 
 def is_held_out(identity: int | str, share: float) -> bool:

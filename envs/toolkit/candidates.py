@@ -10,7 +10,7 @@ THOUSANDS = re.compile(r"(?<![\d,])\d{1,3}(?:,\d{3}){1,2}(?![\d]|,\d)")
 FILLER = re.compile(r"a|an|and|answers?|are|as|at|be|by|for|from|in|is|it|its|of|on|s|the|they|to|was|were|with")
 """Words that make a sentence of an answer, and name no candidate."""
 ITEM_NUMBER = re.compile(r"(?<!\S)(\d{1,2})[.)](?=\s)")
-OPTION = re.compile(r"\b(?:[A-Z\d]\w*+|\w++(?=,| or\b))|\bor (?:an? |the )?\w+")
+OPTION = re.compile(r"\b(?:[A-Z\d]\w*|\w+(?=,| or\b))|\bor (?:an? |the )?\w+")
 
 
 def words(text: str) -> list[str]:

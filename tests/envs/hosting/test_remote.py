@@ -1,10 +1,14 @@
-"""What the driver asks of an environment under another interpreter, beyond the protocol."""
+"""An environment under another interpreter: what the driver asks of it, and the oldest Python that it runs on."""
 
+import shutil
+import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
+from counterturn.envs.core.seeds import is_held_out
 from counterturn.envs.hosting.remote import Remote
 
 SOURCE = """
@@ -41,3 +45,13 @@ def test_recorded_reads_has_the_files_that_the_subprocess_opened(name, tmp_path)
         assert remote.task_count() == 2
         reads = remote.recorded_reads()
     assert str(data) in reads.opened - reads.written
+
+
+def test_a_users_file_runs_under_python_3_10(name, tmp_path):
+    candidates = filter(None, [shutil.which("python3.10"), *Path.home().glob(".pyenv/versions/3.10*/bin/python")])
+    working = [python for python in candidates if not subprocess.run([python, "-V"], capture_output=True).returncode]
+    if not working:
+        pytest.skip("Needs Python 3.10")
+    (data := tmp_path / "tasks.txt").write_text("task\n" * 50)
+    with closing(Remote(str(working[0]), name, {"data": data})) as remote:
+        assert remote.tasks("test") == [task for task in range(50) if is_held_out(task, 0.1)] != []
