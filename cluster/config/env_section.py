@@ -69,7 +69,7 @@ def _plugin(table: Table, prefix: str) -> Plugin:
     others = ("name", "python", "split" if prefix == "env." else "weight")
     if python and name not in ENVIRONMENTS:  # Its file may import what only that interpreter has.
         with closing(Remote(python, name, {})) as remote:
-            fields = [(key, _hint(*kinds), None) for key, kinds in remote.call("keys").items()]
+            fields = [(key, _hint(*kinds), None) for key, kinds in remote.key_types().items()]
         values = validate(dataclasses.make_dataclass("Keys", fields), keys, prefix, others)
         _require_own_keys(values, prefix)
         return Plugin(name, {key: values[key] for key in keys}, python)

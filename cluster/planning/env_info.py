@@ -11,7 +11,7 @@ from counterturn.cluster.planning.task_sampler import MixtureComponent
 from counterturn.cluster.planning.task_splits import choose_tasks, require_own_splits
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.protocol import Start, missing_role
-from counterturn.envs.core.reads import Reads, recording_reads
+from counterturn.envs.core.reads import recording_reads
 from counterturn.envs.hosting.plugins import AGENT
 from counterturn.envs.hosting.remote import Remote
 
@@ -74,7 +74,7 @@ def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> EnvInfo:
         unused_roles = [name for name in recipe.roles if name.rpartition(".")[2] not in asked]
         for instance in envs.instances.values():
             if isinstance(instance.environment, Remote):
-                reads.add(Reads(*map(set, instance.environment.call("reads"))))
+                reads.add(instance.environment.recorded_reads())
         if training:
             require_own_splits(recipe, envs, data_paths(recipe, reads))
         make_info = partial(

@@ -8,7 +8,7 @@ from counterturn.envs.core.speech import spoken
 KINDS = "think|search|read|verify|act|final"
 LINE = re.compile(rf"^[ \t*`]*(?:action:[ \t*`]*)?({KINDS})\b(?: answer\**:)?[*:]*(.*)", re.IGNORECASE | re.MULTILINE)
 PASSAGE_ID = re.compile(r"\bP\d+\b", re.IGNORECASE)
-CITATIONS = re.compile(r"[|\[(](?:\W|\band\b|P\d++){0,400}$", re.IGNORECASE)
+CITATIONS = re.compile(r"[|\[(](?:\W|\band\b|P\d+(?!\d)){0,400}$", re.IGNORECASE)
 """Matches the citations that end an action: a bar or a bracket, followed by nothing but passage ids."""
 
 
