@@ -15,7 +15,10 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 BREAK = str(10**30 + secrets.randbelow(10**30))
-"""Digits pass unchanged through a template's filters. They never leave this process, so no text can hold them."""
+"""The marker that escapes a control token. It is all digits, which pass unchanged through a template's filters.
+
+It is random and never leaves this process, so no outside text can hold it.
+"""
 THINK, THOUGHT = "<think>", "</think>"
 BRACKETED = re.compile(r"\s*[<\[].*[>\]]\s*", re.DOTALL)
 
@@ -33,7 +36,8 @@ class ControlTokens:
     """
 
     def __init__(self, tokenizer: Any, template: str = "") -> None:
-        self._tokenizer, self._added = tokenizer, tokenizer.added_tokens_decoder
+        self._tokenizer = tokenizer
+        self._added = tokenizer.added_tokens_decoder
         self.ids: dict[str, int] = {
             token.content: index for index, token in self._added.items() if _is_control(token, template)
         }
@@ -65,16 +69,18 @@ class ControlTokens:
         cuts = {at + 1 for at, name in self._find(text) if name not in keep}
         end = len(text.rstrip())
         tail = self._first.finditer(text, max(0, end - self._longest), end)
-        if not (edges := sorted(cuts.union(own.end() for own in tail if text[own.start() : end] in self._prefixes))):
+        if not (
+            edges := sorted(cuts.union(match.end() for match in tail if text[match.start() : end] in self._prefixes))
+        ):
             return text
         return BREAK.join(text[start:stop] for start, stop in zip([0, *edges], [*edges, None], strict=True))
 
     def escape_data(self, value: Any) -> Any:
         """Escapes every key and string of JSON data."""
         if isinstance(value, dict):
-            return {self.escape(key): self.escape_data(own) for key, own in value.items()}
+            return {self.escape(key): self.escape_data(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.escape_data(own) for own in value]
+            return [self.escape_data(item) for item in value]
         return self.escape(value) if isinstance(value, str) else value
 
     def encode(self, text: str) -> list[int]:
@@ -82,7 +88,8 @@ class ControlTokens:
         ids: list[int] = self._plain.encode_batch_fast([unescaped(text)], add_special_tokens=False)[0].ids
         if all(ids.count(index) <= text.count(self._names[index]) for index in self._names.keys() & ids):
             return ids
-        encoding, ids = self._literal.encode(text), []
+        encoding = self._literal.encode(text)
+        ids = []
         for token, (start, end) in zip(map(self._literal.id_to_token, encoding.ids), encoding.offsets, strict=True):
             index = self._tokenizer.backend_tokenizer.token_to_id(token)
             if index in self._names and self._names[index] not in text[start:end]:
@@ -103,6 +110,7 @@ class ControlTokens:
         return self.escape(normal).replace(BREAK, " ") if self._names.keys() & ids else text
 
     def _find(self, text: str) -> Iterator[tuple[int, str]]:
+        """Yields the position and the name of each control token or reasoning tag that the text spells."""
         for found in self._start.finditer(text):
             if text.startswith(names := self._by_start[text[(at := found.start()) : at + 2]], at):
                 yield at, max((name for name in names if text.startswith(name, at)), key=len)
@@ -124,10 +132,10 @@ class ControlTokens:
         literal.normalizer, literal.pre_tokenizer = normalizers.Sequence(steps), source.pre_tokenizer
         literal.add_tokens(
             [
-                AddedToken(own.content, lstrip=own.lstrip, rstrip=own.rstrip, normalized=False)
-                if own.content in self.ids
-                else own
-                for own in self._added.values()
+                AddedToken(token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+                if token.content in self.ids
+                else token
+                for token in self._added.values()
             ]
         )
         return literal

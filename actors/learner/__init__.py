@@ -1,1 +1,1 @@
-"""The actor that hosts one rank of the learner."""
+"""Runs the learner's ranks as actors."""

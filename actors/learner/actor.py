@@ -1,4 +1,4 @@
-"""The actor that hosts one rank of the learner."""
+"""Hosts one rank of the learner in an actor, which trains, sends weights to the replicas and saves checkpoints."""
 
 import copy
 import random
@@ -35,11 +35,13 @@ from counterturn.learner.training.step import Learner, LearnerOptions
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 FROZEN = "frozen/weights.safetensors"
-"""In a checkpoint. It has its own folder, since every such file beside the shards is read as one."""
+"""The frozen snapshot's file in a checkpoint. It has its own folder, or it would be read as one of the shards."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerActorOptions:
+    """Everything that a rank needs from the recipe and the placement."""
+
     model: ModelOptions
     learner: LearnerOptions
     loss: LossOptions
@@ -52,18 +54,27 @@ class LearnerActorOptions:
 
 @dataclass(frozen=True)
 class StepStats:
+    """One rank's metrics of one step. The sums and counts are to be added up over the ranks."""
+
     sums: Counter[str]
+    """The learner's metrics, summed over this rank's action tokens."""
     part_sums: Counter[str]
+    """Each named part of the credit, summed over the turns that have it."""
     part_counts: Counter[str]
+    """How many turns have each part."""
     grad_norm: float
     skipped_updates: int = 0
 
 
 class LearnerActor:
-    """All ranks are called together and in the same order, since most methods are collectives."""
+    """One rank of the learner. It owns its shard of the weights, the optimiser and the credit methods' state.
+
+    All ranks must be called together and in the same order, since most methods are collectives.
+    """
 
     @users_errors()
     def start(self, options: LearnerActorOptions, rank: int, peers: Rendezvous) -> Manifest:
+        """Joins the other ranks, loads the models, and returns the name and the shape of each trained weight."""
         use_threads(options.threads)
         store = peers.store()
         if options.learner.sharded:
@@ -76,11 +87,14 @@ class LearnerActor:
             return Policy.load(options.model.path, options.device, dtype, options.learner, options.seed, heads)
 
         methods = CreditPipeline.build(options.methods)
-        self._rank, self._seed, self._policy, reference = rank, options.seed, load(methods.heads), None
+        self._rank = rank
+        self._seed = options.seed
+        self._policy = load(methods.heads)
         self._groups: dict[int, Group] = {}
         self._channels: dict[str, Channel | NcclSender] = {}
         self._frozen: dict[str, torch.Tensor] = {}
         """On rank 0, an earlier policy's trained weights, for frozen replicas that start later."""
+        reference = None
         if options.loss.kl:
             reference = self._policy.without_adapter if self._policy.lora else load().requires_grad_(False)
         self._learner = Learner(
@@ -92,14 +106,14 @@ class LearnerActor:
             options.temperature,
             reference,
         )
-        self._whole_step: int | None = None
+        self._completed_step: int | None = None
         self._earlier_states: dict[str, Any] | None = None
         """While a step is under way, the methods' states from before it."""
-        self._learner.optimizer.adam.register_step_pre_hook(lambda *_: setattr(self, "_whole_step", None))
-        return [(name, tuple(own.shape)) for name, own in trained_weights(self._policy.model).items()]
+        self._learner.optimizer.adam.register_step_pre_hook(lambda *_: setattr(self, "_completed_step", None))
+        return [(name, tuple(weight.shape)) for name, weight in trained_weights(self._policy.model).items()]
 
     def join(self, rendezvous: Rendezvous, transport: Transport, pool: str = "replicas") -> None:
-        """On rank 0 alone."""
+        """Opens the weight sync channel to a pool of replicas, in place of any earlier one. Call only rank 0."""
         dtype = self._policy.dtype
         if pool in self._channels:
             self._channels[pool].close()
@@ -108,16 +122,22 @@ class LearnerActor:
         )
 
     def free_memory(self) -> None:
-        """Gives the GPU's memory that torch has cached to the replica that shares it."""
+        """Releases the GPU memory that torch has cached, for a colocated replica."""
         self._policy.release()
         torch.cuda.empty_cache()
 
     def freeze(self) -> None:
-        weights, dtype = self._policy.whole_weights(), self._policy.dtype
-        self._frozen = {name: own.to("cpu", dtype, copy=True) for name, own in weights if self._rank == 0}
+        """Keeps a snapshot of the current trained weights on rank 0's CPU, for the frozen replicas."""
+        weights = self._policy.whole_weights()
+        dtype = self._policy.dtype
+        self._frozen = {name: weight.to("cpu", dtype, copy=True) for name, weight in weights if self._rank == 0}
 
     def send(self, manifest: Manifest, pool: str = "replicas") -> int | None:
-        """Every rank joins the gathering of each weight. Rank 0 broadcasts it, and returns the checksum."""
+        """Syncs the weights to a pool: the frozen snapshot to `frozen`, and the current ones to any other.
+
+        Every rank joins the gathering of each weight. Rank 0 broadcasts it and returns the checksum. A rank without a
+        channel returns None.
+        """
         frozen = ((name, self._frozen[name]) for name, _ in manifest if self._frozen)
         weights = frozen if pool == "frozen" else self._policy.whole_weights()
         try:
@@ -127,43 +147,51 @@ class LearnerActor:
                 pass
 
     def score(self, texts: Sequence[TokenSequence]) -> list[list[float]]:
+        """Returns the log-probabilities of each sequence's scored tokens, at the sampling temperature."""
         scores = score_texts(self._policy, texts, self._learner.options.token_budget, self._learner.temperature)
-        return [own.logprobs.tolist() for own in scores]
+        return [scored.logprobs.tolist() for scored in scores]
 
     def take(self, payload: bytes) -> None:
-        """Apart from `step`, since a group may have died with its node, and then no rank must begin."""
+        """Receives one packed group for the next call of `step` or `zero_advantage_groups`.
+
+        It is a call of its own because a group may have been lost with its node, and then no rank must begin the step.
+        """
         group = Group.unpack(payload)
         self._groups[group.id] = group
 
     @users_errors()
     def zero_advantage_groups(self, step: int, steps: int, identities: Sequence[int]) -> list[int]:
-        """Among groups that it has taken."""
+        """Returns which of these taken groups have only zero advantages. It then forgets all taken groups."""
         return self._learner.zero_advantage_groups(self._begin(step, steps, identities))
 
     @users_errors()
     def step(
         self, step: int, steps: int, episodes: Path, identities: Sequence[int], dropped: Collection[int] = ()
     ) -> StepStats:
-        """Trains on groups that it has taken, and writes them with their credit to the file `episodes`."""
+        """Trains on these taken groups, and writes them with their credit to the file `episodes`.
+
+        The groups in `dropped` are written, and not trained on. It then forgets all taken groups.
+        """
         groups = self._begin(step, steps, identities)
-        outcome = self._learner.step([group for group in groups if group.id not in dropped], step, steps)
+        result = self._learner.step(groups, step, steps, dropped)
         if groups:
-            credits = [by_episode(group, outcome.credits.get(group.id) or _no_credit(group)) for group in groups]
+            credits = [by_episode(group, result.credits.get(group.id) or _no_credit(group)) for group in groups]
             write_episodes(episodes, step, list(zip(groups, credits, strict=True)))
-        report = StepStats(outcome.sums, Counter(), Counter(), outcome.grad_norm, outcome.skipped_updates)
-        for credit in outcome.credits.values():
-            report.part_sums.update({name: float(np.nansum(part)) for name, part in credit.parts.items()})
-            report.part_counts.update({name: int((~np.isnan(part)).sum()) for name, part in credit.parts.items()})
-        self._whole_step, self._earlier_states = step, None
-        return report
+        stats = StepStats(result.sums, Counter(), Counter(), result.grad_norm, result.skipped_updates)
+        for credit in result.credits.values():
+            stats.part_sums.update({name: float(np.nansum(part)) for name, part in credit.parts.items()})
+            stats.part_counts.update({name: int((~np.isnan(part)).sum()) for name, part in credit.parts.items()})
+        self._completed_step = step
+        self._earlier_states = None
+        return stats
 
     def whole_step(self) -> int | None:
         """Returns the step whose weights it holds, or None if an unfinished step has already updated them."""
-        return self._whole_step
+        return self._completed_step
 
     @users_errors()
     def save(self, folder: Path) -> dict[str, Any]:
-        """Saves the last whole step, and returns each method's state after it, which is the same on every rank."""
+        """Saves the last completed step, and returns each method's state after it, which all ranks share."""
         self._policy.release()
         save_checkpoint(self._learner.optimizer, folder)
         if self._frozen:
@@ -173,6 +201,7 @@ class LearnerActor:
 
     @users_errors()
     def load(self, folder: Path, states: Mapping[str, Any]) -> None:
+        """Restores the weights, the optimiser, any frozen snapshot and each method's state from a checkpoint."""
         self._policy.release()
         load_checkpoint(self._learner.optimizer, folder)
         if self._rank == 0 and self._learner.methods.requiring("frozen"):
@@ -181,17 +210,21 @@ class LearnerActor:
             method.restore(states[name])
 
     def export(self, folder: Path) -> None:
+        """Writes the policy as a plain Hugging Face folder, with any adapter merged in."""
         export_model(self._policy, self._learner.chat, folder)
 
     def export_adapter(self, folder: Path) -> None:
+        """Writes the LoRA adapter, if there is one, as a peft folder."""
         export_adapter(self._policy, self._learner.chat, folder)
 
     def _states(self) -> dict[str, Any]:
         return {name: method.state() for name, method in self._learner.methods.methods.items()}
 
     def _begin(self, step: int, steps: int, identities: Sequence[int]) -> list[Group]:
+        """Prepares the credit methods and the random generators for a step, and returns the taken groups."""
         self._earlier_states = self._earlier_states or copy.deepcopy(self._states())
-        groups, self._groups = [self._groups[identity] for identity in identities], {}
+        groups = [self._groups[group_id] for group_id in identities]
+        self._groups = {}
         # A method may draw from the global generators. Seeded by the step, they need no saving.
         for set_seed in (random.seed, np.random.seed, torch.manual_seed):
             set_seed(derive_seed("learner", self._seed, step, self._rank) % 2**32)

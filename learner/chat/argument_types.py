@@ -44,6 +44,7 @@ def read_argument(text: str, name: str, parameters: Any, python_words: bool) -> 
 
 
 def _parsed(text: str) -> Any:
+    """Returns the value that a text spells in JSON, or else as a Python literal."""
     try:
         value = json.loads(text)
     except ValueError:
@@ -58,17 +59,17 @@ def _schema_of(name: str, schema: Any, root: Any, followed: set[str]) -> Schema 
         return None
     properties = schema.get("properties")
     parts = [properties.get(name) if isinstance(properties, dict) else None]
-    parts += [_schema_of(name, own, root, seen) for own, seen in _required(schema, root, followed)]
+    parts += [_schema_of(name, subschema, root, seen) for subschema, seen in _required(schema, root, followed)]
     for options in _alternatives(schema):
-        found = [own for option in options if (own := _schema_of(name, option, root, followed)) is not None]
+        found = [subschema for option in options if (subschema := _schema_of(name, option, root, followed)) is not None]
         parts.append({"anyOf": found} if found else None)
     if parts := [part for part in parts if part is not None]:
         return {"allOf": parts}
     patterns = schema.get("patternProperties")
-    for pattern, own in patterns.items() if isinstance(patterns, dict) else ():
+    for pattern, subschema in patterns.items() if isinstance(patterns, dict) else ():
         with suppress(re.error):
             if re.search(pattern, name):
-                return {"allOf": [own]}
+                return {"allOf": [subschema]}
     return other if isinstance(other := schema.get("additionalProperties"), dict) else None
 
 
@@ -80,15 +81,19 @@ def _admits(schema: Any, value: Any, root: Any, followed: set[str]) -> bool:
         return True
     listed = [schema["const"]] if "const" in schema else schema.get("enum")
     if isinstance(listed, list) and not any(
-        own == value and (own is value or not isinstance(own, bool)) for own in listed
+        item == value and (item is value or not isinstance(item, bool)) for item in listed
     ):
         return False
     names = schema.get("type") or ("object" if "properties" in schema else "array" if "items" in schema else "any")
-    kinds = [TYPES.get(re.split(r"\W", str(own).lower())[0]) for own in (names if isinstance(names, list) else [names])]
+    kinds = [
+        TYPES.get(re.split(r"\W", str(name).lower())[0]) for name in (names if isinstance(names, list) else [names])
+    ]
     return (
-        any(own is None or type(value) in own for own in kinds)
-        and all(_admits(own, value, root, seen) for own, seen in _required(schema, root, followed))
-        and all(any(_admits(own, value, root, followed) for own in options) for options in _alternatives(schema))
+        any(kind is None or type(value) in kind for kind in kinds)
+        and all(_admits(subschema, value, root, seen) for subschema, seen in _required(schema, root, followed))
+        and all(
+            any(_admits(subschema, value, root, followed) for subschema in options) for options in _alternatives(schema)
+        )
     )
 
 
@@ -101,6 +106,7 @@ def _required(schema: Schema, root: Any, followed: set[str]) -> Iterator[tuple[A
 
 
 def _pointed_at(reference: str, root: Any) -> Any:
+    """Returns the schema that a local `$ref` points at."""
     try:
         for step in unquote(reference).split("/")[1:]:
             root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]

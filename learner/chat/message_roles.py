@@ -8,8 +8,9 @@ from counterturn.envs.core.protocol import Message
 CHANGES = ("developer", "other", "tool", "join", "system")
 """The changes that can be made, from the mildest on.
 
-`developer` makes those messages system messages. `other` gives the user the late system messages and those of unknown
-roles, `tool` the tool results, and `system` the system prompt. `join` merges neighbouring messages of the user.
+`developer` turns developer messages into system messages. Three changes turn messages into the user's: `other` does so
+for late system messages and unknown roles, `tool` for tool results, and `system` for the system prompt. `join` merges
+neighbouring messages of the user.
 """
 
 
@@ -22,7 +23,7 @@ def choices(messages: list[Message]) -> Iterator[tuple[str, ...]]:
         yield tuple(itertools.compress(useful, chosen))
 
 
-def recast(messages: list[Message], changes: tuple[str, ...]) -> list[Message]:
+def with_roles(messages: list[Message], changes: tuple[str, ...]) -> list[Message]:
     """Returns the messages with the changes made. All their text and images are kept, in order."""
     result: list[Message] = []
     for message in messages:

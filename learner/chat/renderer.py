@@ -24,18 +24,18 @@ from counterturn.learner.tree.prefix_tree import TokenSequence, shared_length
 from counterturn.learner.vision.processor import CANNOT_SEE, ImageProcessor
 
 CHARACTERS_PER_TOKEN = 8
-"""Few texts have more, so a text with more characters than this for each position is measured before it is encoded."""
+"""Few texts have more characters per token. A text that exceeds the context at this rate is measured piecemeal."""
 
 
 class TooLong(InputError):
-    """A text is so far beyond the context that it was not tokenised."""
+    """Raised for a text that is so far beyond the context that it was not tokenised."""
 
 
 class Chat:
-    """Gives the token ids of a model's contexts and actions, and reads the actions that it samples.
+    """A model's tokenizer and chat template. It turns conversations into token ids, and sampled ids into messages.
 
-    Control tokens come only from the chat template and from the policy's own replies. The ids have marks in place of
-    the placeholders of images.
+    Control tokens come only from the chat template and from the policy's own replies. The ids that it returns have
+    image token ids in place of the placeholders of images.
     """
 
     def __init__(
@@ -46,17 +46,22 @@ class Chat:
         image_processor: ImageProcessor | None = None,
         positions: int | None = None,
     ) -> None:
-        self.tokenizer, self.image_processor, self._positions = tokenizer, image_processor, positions
+        self.tokenizer = tokenizer
+        self.image_processor = image_processor
+        self._positions = positions
         self._template = ChatTemplate(tokenizer, template or {}, image_processor)
-        self._controls, self._replies = self._template.controls, Replies(self._template)
+        self._controls = self._template.controls
+        self._replies = Replies(self._template)
         self._encoded = byte_cached(self._tokenize)
         ends = [*self.encode(self._replies.end)[-1:], tokenizer.eos_token_id, *stops]
         self.stops = tuple(dict.fromkeys(token for token in ends if token is not None))
         """The ids that end an action."""
         self._reply_tags = {THINK, THOUGHT, OPEN, CLOSE} | {
-            own.content
-            for own in tokenizer.added_tokens_decoder.values()
-            if not (own.special or own.content in self._template.source or own.content.startswith(("<|", "<\uff5c")))
+            added.content
+            for added in tokenizer.added_tokens_decoder.values()
+            if not (
+                added.special or added.content in self._template.source or added.content.startswith(("<|", "<\uff5c"))
+            )
         }
         """The control tokens that belong inside a reply, such as an `<answer>` that a user added to the tokenizer."""
 
@@ -69,15 +74,15 @@ class Chat:
         return cls(tokenizer, model.template, load_stops(model.path), image_processor, positions)
 
     def marked(self, episode: Episode) -> Episode:
-        """Returns a copy of an episode whose contexts tell its images apart."""
+        """Returns the episode, or a copy of it with image token ids in its contexts if it has images."""
         if not any(turn.images for turn in episode.turns):
             return episode
         if not self.image_processor:
             raise InputError(CANNOT_SEE)
-        return self.image_processor.marked_episode(episode)
+        return self.image_processor.episode_with_image_ids(episode)
 
     def unmark(self, episode: Episode, turn: Turn) -> None:
-        """Leaves a turn whose context has just been set with the model's own ids, and the names of its images."""
+        """Turns the image token ids of a turn's new context back into placeholders, and notes its images' names."""
         if self.image_processor:
             self.image_processor.unmark(turn, names_in(episode.messages()))
 
@@ -122,9 +127,9 @@ class Chat:
         return self.encode(self._action_text(message, episode.messages()))
 
     def probes(self, group: Group, probes: Sequence[Probe]) -> Iterator[TokenSequence]:
-        """Each probe's edited history, rendered as the sampler would have seen it, then the ids to score.
+        """Yields each probe's sequence: its edited history as the sampler would have seen it, then the ids to score.
 
-        Episodes with images must be `marked`.
+        Episodes with images must have been through `marked`.
         """
         asked = {probe.episode for probe in probes}
         contexts = {index: list(group.episodes[index].contexts()) for index in asked}
@@ -136,7 +141,8 @@ class Chat:
                 )
             turn, after = episode.turns[probe.turn], episode.turns[min(probe.turn + 1, len(episode.turns) - 1)]
             seen = turn.observation if probe.turn >= 0 else episode.prompt
-            observation, pieces = self._within_reach(probe.edited(seen)), []
+            observation = self._within_reach(probe.edited(seen))
+            pieces = []
             if probe.same_length and (probe.contents is not None or not names_in(seen)):
                 pieces = [self._fitted(new, old) for new, old in zip(observation, seen, strict=True)]
                 observation = [with_content(message, CONTENT) for message in observation]
@@ -158,7 +164,8 @@ class Chat:
         for index, turn in enumerate(episode.turns):
             context, turn.hidden = window.fit(episode.turns[:index], functools.partial(self._before, episode, index))
             history = episode.shown(index, turn.hidden).messages
-            prompt, text = self._render(history, episode.tools, episode), self._action_text(turn.message, history)
+            prompt = self._render(history, episode.tools, episode)
+            text = self._action_text(turn.message, history)
             both = self.encode(prompt + text)
             # Encoded in place, an action gets no space that a tokenizer puts at the start of a text.
             turn.action = both[len(context) :] if both[: len(context)] == context else self.encode(text)
@@ -171,6 +178,7 @@ class Chat:
             )
 
     def _before(self, episode: Episode, index: int, hidden: int) -> list[int]:
+        """Returns the context of turn `index`, rendered afresh without the first `hidden` turns."""
         return self.encode(self._render(episode.shown(index, hidden).messages, episode.tools, episode))
 
     def _action_text(self, message: Message, history: list[Message]) -> str:
@@ -190,7 +198,10 @@ class Chat:
     def _context(
         self, episode: Episode, index: int, hidden: int, tokens: list[int], seen: list[Message], pieces: list[list[int]]
     ) -> list[int]:
-        """The context had turn `index` got `seen`, with `pieces` in place of each `CONTENT`. Turn -1 got the prompt."""
+        """Returns the context that would follow turn `index` if its observation had been `seen`.
+
+        `pieces` take the place of each `CONTENT`. The observation of turn -1 is the prompt.
+        """
         if index < 0:
             return self._splice(self._render(seen, episode.tools), pieces)
         if (turn := episode.turns[index]).history is not None:
@@ -201,30 +212,38 @@ class Chat:
         return self._splice(self._render([*before.messages, turn.message, *seen], before.tools, episode), pieces)
 
     def _fitted(self, new: Message, old: Message) -> list[int]:
-        ids, real = (self.encode(self._controls.escape(own["content"])) for own in (new, self._within_reach([old])[0]))
+        """Returns the ids of the new message's content, cut or padded with its last id to the old one's length."""
+        ids, real = (
+            self.encode(self._controls.escape(message["content"])) for message in (new, self._within_reach([old])[0])
+        )
         length = len(real)
-        if names_in([old]):  # With what the template puts around each.
-            whole, bare = (self._render([own | QUESTION[0]], []) for own in (old, {}))
+        if names_in([old]):  # Images count too, with what the template puts around each.
+            whole, bare = (self._render([message | QUESTION[0]], []) for message in (old, {}))
             length += len(self.encode(whole)) - len(self.encode(bare))
         return (ids + ids[-1:] * length)[:length]
 
     def _splice(self, text: str, pieces: Sequence[list[int]]) -> list[int]:
+        """Encodes a text, with one of `pieces` in place of each of its last occurrences of `CONTENT`."""
         first, *rest = text.rsplit(CONTENT, len(pieces))
         return self.encode(first) + [
             i for piece, after in zip(pieces, rest, strict=True) for i in piece + self.encode(after)
         ]
 
     def _render(self, messages: list[Message], tools: Tools, episode: Episode | None = None) -> str:
-        self._require_room("".join(own["content"].strip() for own in messages if own["role"] != "assistant"))
+        self._require_room(
+            "".join(message["content"].strip() for message in messages if message["role"] != "assistant")
+        )
         turns = {turn.message["content"]: turn for turn in episode.turns} if episode else {}
         escaped = [
-            self._escaped(own, turns.get(own["content"])) if own["role"] == "assistant" else own for own in messages
+            self._escaped(message, turns.get(message["content"])) if message["role"] == "assistant" else message
+            for message in messages
         ]
         return self._template.render(escaped, tools)
 
     def _escaped(self, message: Message, turn: Turn | None) -> Message:
         """Escapes an assistant's content, except for the tags of a reply and the tokens that its turn sampled."""
-        content, keep = message["content"], {THINK, THOUGHT} - self._controls.ids.keys()
+        content = message["content"]
+        keep = {THINK, THOUGHT} - self._controls.ids.keys()
         action = turn.action[turn.guidance_tokens :] if turn else []
         action = action[:-1] if action and action[-1] in self.stops else action
         for name in self._controls.spelled_in(content) - keep:
@@ -235,9 +254,8 @@ class Chat:
                 keep.add(name)
         if not (turn and turn.logprobs) and _mentions_reasoning_tags(content):
             keep -= {THINK, THOUGHT}
-        keep.discard(
-            self.image_processor.placeholder if self.image_processor else ""
-        )  # Only an image stands behind that token.
+        # The placeholder is always escaped, since only a real image may stand behind it.
+        keep.discard(self.image_processor.placeholder if self.image_processor else "")
         return message | {"content": self._controls.escape(content, keep)}
 
     def _within_reach(self, observation: list[Message]) -> list[Message]:
@@ -276,7 +294,7 @@ def _mentions_reasoning_tags(content: str) -> bool:
 
 
 def _with_cue(messages: list[Message], cue: str) -> list[Message]:
-    """Some templates refuse two messages of the user in a row."""
+    """Adds the cue as the user's. It joins a last user message, since some templates refuse two in a row."""
     if not cue:
         return messages
     if messages and messages[-1]["role"] == "user":

@@ -30,7 +30,7 @@ AFTER_TOOL = [*QUESTION, calling("", [EXAMPLE], 0), RESULT]
 
 
 class Replies:
-    """How one chat template has the assistant write: its header, reasoning, tool calls and end-of-turn token.
+    """The format in which one chat template has the assistant write: header, reasoning, tool calls and end token.
 
     All of it is found by rendering examples, and `read` undoes `write`.
     """
@@ -71,7 +71,7 @@ class Replies:
         start, opened, closed = self._prompt(history)
         message, inline = self._reasoning_apart(message, thinking=not closed)
         self._require_whole(message, history)
-        plain, whole = (self._template.render([*history, own], [], prompt=False) for own in (ASSISTANT, message))
+        plain, whole = (self._template.render([*history, reply], [], prompt=False) for reply in (ASSISTANT, message))
         text = whole[shared_length([*start], [*plain.partition(ACTION)[0]]) :]
         text = text.removesuffix(plain.partition(ACTION)[2].removeprefix(self.closing))  # What follows the turn.
         if inline:
@@ -108,7 +108,7 @@ class Replies:
     @cached_property
     def _appends_without_tools(self) -> bool:
         observations = [QUESTION, [RESULT], QUESTION * 2, [RESULT] * 2, [{"role": "system", "content": "?"}], QUESTION]
-        return self._tries_appending([(ASSISTANT, own) for own in observations], [])
+        return self._tries_appending([(ASSISTANT, observation) for observation in observations], [])
 
     @cached_property
     def _appends_with_tools(self) -> bool:
@@ -116,7 +116,9 @@ class Replies:
         return self._tries_appending([(ASSISTANT, QUESTION), *[(call, [RESULT])] * 2, (ASSISTANT, QUESTION)], TOOLS)
 
     def _tries_appending(self, turns: list[tuple[Message, list[Message]]], tools: Tools) -> bool:
-        render, agrees = self._template.render, True
+        """Says whether appending these example turns gives the template's own text after each of them."""
+        render = self._template.render
+        agrees = True
         prompt = messages = [{"role": "system", "content": "Rules."}, *QUESTION]
         text = render(prompt, tools)
         for action, observation in turns:
@@ -136,7 +138,7 @@ class Replies:
     def _reasoning_apart(self, message: Message, thinking: bool) -> tuple[Message, str]:
         """Takes out any reasoning that the template would not write, and leaves `REASONING` in its place."""
         reasoning, content = message.get("reasoning_content"), message["content"]
-        bare = {key: own for key, own in message.items() if key != "reasoning_content"}
+        bare = {key: value for key, value in message.items() if key != "reasoning_content"}
         found = None if reasoning or THOUGHT not in content else INLINE.match(content)
         unclosed = not (reasoning or found) and content.lstrip().startswith(THINK)
         if unclosed:
@@ -171,6 +173,7 @@ class Replies:
         return re.compile(rf"{re.escape(before)}(.*?)({re.escape(after)}|\Z)", re.DOTALL)
 
     def _require_whole(self, message: Message, history: list[Message]) -> None:
+        """Raises `InputError` if the template would leave out a message's tool calls, or the text beside them."""
         if calls := message.get("tool_calls"):
             names = [f"{STAND_IN}{index}x" for index in range(len(calls))]
             example = calling(ACTION if message["content"].strip() else "", [(name, EXAMPLE[1]) for name in names], 0)

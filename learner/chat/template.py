@@ -15,7 +15,7 @@ from counterturn.envs.core.images import names_in
 from counterturn.envs.core.protocol import Message
 from counterturn.envs.toolkit.calls import CLOSE, OPEN
 from counterturn.learner.chat.byte_cache import byte_cached
-from counterturn.learner.chat.message_roles import choices, recast
+from counterturn.learner.chat.message_roles import choices, with_roles
 from counterturn.learner.chat.tool_calls import EXAMPLE, Tools, calling, for_template
 from counterturn.learner.control_tokens import BREAK, THINK, THOUGHT, ControlTokens
 from counterturn.learner.vision.processor import CANNOT_SEE, ImageProcessor
@@ -42,12 +42,15 @@ class ChatTemplate:
     """
 
     def __init__(self, tokenizer: Any, arguments: dict[str, Any], image_processor: ImageProcessor | None) -> None:
-        self._tokenizer, self._arguments, self._sight = tokenizer, arguments, image_processor
+        self._tokenizer = tokenizer
+        self._arguments = arguments
+        self._image_processor = image_processor
         sources = [tokenizer.get_chat_template(arguments.get("chat_template"), tools) for tools in (None, TOOLS)]
         self.source = "\n".join(dict.fromkeys(sources))
         self.controls = ControlTokens(tokenizer, self.source)
         # A group's episodes share their prompt and tools, and most conversations share their order of roles.
-        self._rendered, self._changes = byte_cached(self._render), byte_cached(self._choose_changes)
+        self._rendered = byte_cached(self._render)
+        self._changes = byte_cached(self._choose_changes)
         self._tools = byte_cached(lambda tools: json.dumps(self.controls.escape_data(json.loads(tools))))
         self._short_ids = False
         """Some of Mistral's templates refuse any other call id than nine letters and digits."""
@@ -83,13 +86,14 @@ class ChatTemplate:
         return False
 
     def _already_meets(self, key: str) -> bool:
-        """Says whether it turns thinking on where the generation prompt always opens it, or off where it never does."""
+        """Says whether the argument is `enable_thinking`, set to what the generation prompt does anyway."""
         if key != "enable_thinking":
             return False
         always = self._apply(QUESTION, [], prompt=True).rstrip().endswith(THINK)
         return self._arguments[key] is always
 
     def _require_arguments(self) -> None:
+        """Raises `InputError` for an argument that would have no effect on the template."""
         if given := sorted(self._arguments.keys() - {"chat_template"}):
             source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", self.source)  # Transformers' own tag.
             try:
@@ -106,25 +110,28 @@ class ChatTemplate:
 
     def _render(self, arguments: str) -> str:
         given, tools, prompt = json.loads(arguments)
-        require(self._sight or not names_in(given), CANNOT_SEE)
+        require(self._image_processor or not names_in(given), CANNOT_SEE)
         outline = [(message["role"], len(message.get("tool_calls") or ())) for message in given]
         changes = tuple(self._changes(json.dumps([outline, bool(tools), prompt])).split())
-        messages = [self._prepared(message) for message in recast(given, changes)]
+        messages = [self._prepared(message) for message in with_roles(given, changes)]
         tools = json.loads(self._tools(json.dumps(tools)))
         try:
             text = self._apply(messages, tools, prompt)
         except InputError:  # Some templates refuse an empty message, which a policy may well sample.
-            text = self._apply([own | {"content": own["content"] or BREAK} for own in messages], tools, prompt)
-        return self._sight.named(text, given) if self._sight else text
+            text = self._apply(
+                [message | {"content": message["content"] or BREAK} for message in messages], tools, prompt
+            )
+        return self._image_processor.named(text, given) if self._image_processor else text
 
     def _prepared(self, message: Message) -> Message:
         """Escapes a message, and puts any reasoning where this template looks for it."""
-        said = message["role"] == "assistant"
-        trusted = ["content"] * said + ["role"] * message["role"].isidentifier()
+        is_assistant = message["role"] == "assistant"
+        trusted = ["content"] * is_assistant + ["role"] * message["role"].isidentifier()
         message = {
-            key: own if key in trusted else self.controls.escape_data(own) for key, own in for_template(message).items()
+            key: value if key in trusted else self.controls.escape_data(value)
+            for key, value in for_template(message).items()
         }
-        if not said:
+        if not is_assistant:
             return message
         reasoning, content = message.pop("reasoning_content", None), message["content"]
         if self.reasoning_field and not reasoning and THOUGHT in content and (inline := INLINE.match(content)):
@@ -143,7 +150,7 @@ class ChatTemplate:
         refusals = []
         for changes in choices(messages):
             try:
-                text = self._apply(recast(messages, changes), TOOLS if has_tools else [], prompt)
+                text = self._apply(with_roles(messages, changes), TOOLS if has_tools else [], prompt)
             except InputError as error:
                 refusals.append(error)
                 continue
@@ -157,7 +164,9 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
         messages = [_with_calls_as_text(message) for message in messages] if self._calls_as_text else messages
-        messages = [self._sight.with_parts(own) for own in messages] if self._sight else messages
+        messages = (
+            [self._image_processor.with_parts(message) for message in messages] if self._image_processor else messages
+        )
         messages = [_with_short_ids(message) for message in messages] if self._short_ids else messages
         try:
             text: str = self._tokenizer.apply_chat_template(
@@ -184,7 +193,7 @@ def _with_calls_as_text(message: Message) -> Message:
     if not (calls := message.get("tool_calls")):
         return message
     functions = ({key: call["function"][key] for key in ("name", "arguments")} for call in calls)
-    texts = [f"{OPEN}\n{json.dumps(own, ensure_ascii=False)}\n{CLOSE}" for own in functions]
+    texts = [f"{OPEN}\n{json.dumps(function, ensure_ascii=False)}\n{CLOSE}" for function in functions]
     return message | {"content": "\n".join(filter(None, [message["content"], *texts]))}
 
 

@@ -15,7 +15,7 @@ from counterturn.learner.control_tokens import THINK, THOUGHT
 Tools = list[dict[str, Any]]
 Call = tuple[str, dict[str, Any]]
 Syntax = Callable[[str, Tools], tuple[str, list[Call]]]
-"""From an action's text to the rest of it, and its calls. A malformed call, or one in the reasoning, stays text."""
+"""Splits an action's text into the rest and its calls. A malformed call, or one in the reasoning, stays text."""
 Reader = Callable[[str, int, Tools], tuple[list[Call], int]]
 """Reads the calls that follow an opening tag, and says where they end. It raises one of `UNREADABLE` otherwise."""
 
@@ -43,11 +43,12 @@ def _json_at(text: str, at: int) -> tuple[Any, int]:
 def _json_calls(text: str, at: int, tools: Tools, close: str) -> tuple[list[Call], int]:
     """Reads a JSON object or a list of them. The JSON decides where it ends, so a string may spell the closing tag."""
     value, at = _json_at(text, at)
-    calls = [json_call(own) for own in (value if isinstance(value, list) and value else [value])]
+    calls = [json_call(item) for item in (value if isinstance(value, list) and value else [value])]
     return calls, _match(re.compile(rf"\s*{re.escape(close)}"), text, at).end()
 
 
 def _named_call(text: str, at: int, tools: Tools) -> tuple[list[Call], int]:
+    """Reads a call that is written as its name, `[ARGS]` and JSON."""
     name = _match(NAME_AND_ID, text, at)
     arguments, at = _json_at(text, name.end())
     return [json_call({"name": name[1], "arguments": arguments})], at
@@ -56,8 +57,10 @@ def _named_call(text: str, at: int, tools: Tools) -> tuple[list[Call], int]:
 def _xml_call(text: str, at: int, tools: Tools, python_words: bool) -> tuple[list[Call], int]:
     """Reads a call whose values are bare text, with the types that the tool's schema gives them."""
     function = _match(FUNCTION, text, at)
-    functions = {own.get("name"): own for own in (tool.get("function", tool) for tool in tools)}
-    parameters, at, arguments = functions.get(function[1], {}).get("parameters"), function.end(), {}
+    functions = {definition.get("name"): definition for definition in (tool.get("function", tool) for tool in tools)}
+    parameters = functions.get(function[1], {}).get("parameters")
+    at = function.end()
+    arguments = {}
     while key := PARAMETER.match(text, at):
         if not (end := VALUE_END.search(text, key.end())) or end[0].startswith(OPEN):
             raise ValueError
@@ -72,7 +75,8 @@ def _tagged(opening: str, read: Reader) -> Syntax:
 
     def syntax(text: str, tools: Tools) -> tuple[str, list[Call]]:
         spans: list[tuple[int, int, list[Call]]] = []
-        at, reasoning = 0, False
+        at = 0
+        reasoning = False
         while tag := tags.search(text, at):
             at = tag.end()
             if tag[0] == THOUGHT:
@@ -91,6 +95,7 @@ def _tagged(opening: str, read: Reader) -> Syntax:
 
 
 def _bare(text: str, tools: Tools) -> tuple[str, list[Call]]:
+    """Reads an action that is one JSON call with no tag around it, after any reasoning."""
     if '"parameters"' in text or '"arguments"' in text:  # Any other JSON with a name is an answer.
         for start in (0, len("".join(text.partition(THOUGHT)[:2]))):
             with suppress(*UNREADABLE):
@@ -104,7 +109,7 @@ SYNTAXES = (
     _bare,
     _tagged("[TOOL_CALLS]", _named_call),
 )
-"""Those of Qwen2.5 and Qwen3, of Qwen3.5, of Llama 3, and of Mistral's newer models."""
+"""The known syntaxes, which are those of Qwen2.5 and Qwen3, of Qwen3.5, of Llama 3, and of Mistral's newer models."""
 
 
 def syntax_of(example: str, null_example: str) -> Syntax | None:
@@ -120,7 +125,9 @@ def syntax_of(example: str, null_example: str) -> Syntax | None:
 def calling(content: str, calls: list[Call], turn: int) -> Message:
     """Builds an assistant message with calls in OpenAI's shape, where arguments are JSON text."""
     functions = ({"name": name, "arguments": json.dumps(arguments)} for name, arguments in calls)
-    entries = [{"id": f"call_{turn}_{i}", "type": "function", "function": own} for i, own in enumerate(functions)]
+    entries = [
+        {"id": f"call_{turn}_{i}", "type": "function", "function": function} for i, function in enumerate(functions)
+    ]
     return {"role": "assistant", "content": content, "tool_calls": entries}
 
 

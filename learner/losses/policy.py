@@ -1,88 +1,91 @@
-"""Policy losses, per token."""
+"""Computes the policy loss of each token: PPO, GSPO or CVT-RL's trust region."""
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.errors import require
-from counterturn.learner.losses.top_m import top_m_loss
+from counterturn.learner.losses.top_m import trust_region_loss
 
 MOST_TOP = 64
+"""The largest `loss.top`."""
 CLIPS = {"ppo": (0.2, 0.2), "top_m": (0.0, 0.0), "gspo": (3e-4, 4e-4)}
 """Each loss's lower and upper clip, where the recipe sets none."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tokens:
-    """The action tokens of a micro-batch. Each field has one value per token."""
+    """The inputs of a loss for the action tokens of one micro-batch. Each tensor is [tokens].
+
+    Prompts and observations are never scored, so there is no loss mask to apply. All log-probabilities are at the
+    sampling temperature.
+    """
 
     logprobs: Tensor
+    """The log-probabilities under the current weights, with gradient."""
     entropy: Tensor
     old: Tensor
     """The learner's log-probabilities at the start of the step."""
     sampler: Tensor
+    """The log-probabilities that the inference engine reported when it sampled."""
     advantage: Tensor
     reference: Tensor | None = None
-    """The starting model's log-probabilities, where the loss has a KL term."""
+    """The reference model's log-probabilities, if the loss has a KL term."""
     sequence_log_ratio: Tensor | None = None
-    """The mean of `logprobs − old` over the token's whole sequence, without gradient, where the loss has sequences."""
+    """For GSPO, the mean of `logprobs − old` over the token's whole sequence, without gradient."""
     sequence_length: Tensor | None = None
-    top: "Top | None" = None
+    """For GSPO, the number of action tokens in the token's sequence."""
+    top: "TopTokens | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Top:
-    """The sampler's likeliest tokens at each action token, as [tokens, M]."""
+class TopTokens:
+    """The sampler's M likeliest tokens at each action token, for the `top_m` loss. Each tensor is [tokens, M]."""
 
     logprobs: Tensor
+    """Their log-probabilities under the current weights, with gradient."""
     sampler: Tensor
+    """Their log-probabilities under the sampler."""
     sampled: Tensor
-    """Whether it is the action's own token."""
+    """Whether each is the token that was sampled."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossOptions:
-    """The clipped loss, with a ratio for each token (`ppo`) or for each sequence (`gspo`, arXiv 2507.18071).
-
-    `top_m` has a trust region in place of the clip.
-    """
+    """The recipe's `loss` section. It holds only settings, and `policy_loss` computes the loss that they describe."""
 
     name: Literal["ppo", "gspo", "top_m"] = "ppo"
-    """A ratio for each token, a ratio for each sequence, or a trust region in place of the clip."""
+    """`ppo` clips a ratio for each token, and `gspo` one for each sequence. `top_m` uses a trust region instead."""
     ratio: Literal["episode", "turn"] | None = None
-    """What a sequence is. `gspo` takes the episode by default, and `ppo` has none."""
+    """This says what one sequence is under `gspo`, where the default is the episode. Other losses do not take it."""
     clip_low: float | None = None
-    """The ratio is clipped at 1 less this: by default 0.2, and 3e-4 under `gspo`."""
+    """The ratio is clipped from below at 1 minus this. The default is 0.2, or 3e-4 under `gspo`."""
     clip_high: float | None = None
-    """The ratio is clipped at 1 plus this: by default 0.2, and 4e-4 under `gspo`."""
+    """The ratio is clipped from above at 1 plus this. The default is 0.2, or 4e-4 under `gspo`."""
     dual_clip: float = 3.0
-    """The largest ratio that a negative advantage is multiplied by."""
+    """A negative advantage is multiplied by a ratio of at most this (dual-clip PPO)."""
     importance: Literal["truncate", "mask"] = "truncate"
-    """`mask` gives no gradient to a token whose weight is above the cap or below its inverse."""
+    """`truncate` is truncated importance sampling. `mask` drops tokens with a weight above the cap or below 1 / cap."""
     importance_cap: float = 2.0
-    """The largest weight, old / sampler, that a stale or mismatched token gets."""
+    """This caps the importance sampling weight, old policy / sampler, which corrects stale or mismatched tokens."""
     normalizer: float | None = None
-    """Where set, the summed loss is divided by this times the number of episodes, in place of any mean."""
+    """If this is set, the summed loss is divided by it times the number of episodes, and no mean is taken."""
     entropy_bonus: float = 0.0
-    """Weight of the policy's entropy."""
+    """The policy's entropy, times this, is subtracted from the loss."""
     kl: float = 0.0
-    """Weight of the KL from the starting model. Without LoRA, the learner then holds a second copy of it."""
+    """This weighs the KL from the reference model, the starting one. Without LoRA, that takes a second copy of it."""
     tool_weight: float | None = None
-    """With `loss.answer_weight`: tool turns and answer turns each get a mean, and this weighs the first."""
+    """With `loss.answer_weight`, tool turns and answer turns are averaged apart. This weighs the tool turns' mean."""
     answer_weight: float | None = None
-    """With `loss.tool_weight`: the weight of the mean over answer turns."""
+    """With `loss.tool_weight`, this weighs the answer turns' mean."""
     top: int = 16
-    """For `top_m`: how many of the sampler's likeliest tokens the trust region covers, at most 64."""
+    """Under `top_m`, the trust region covers this many of the sampler's likeliest tokens, at most 64."""
     radius: float = 0.05
-    """For `top_m`: the largest KL of a token's target from the sampler's distribution."""
+    """Under `top_m`, this is the largest KL of a token's target from the sampler's distribution."""
     pull: float = 1.0
-    """For `top_m`: weight of the KL that draws the policy toward the target."""
+    """Under `top_m`, this weighs the KL that draws the policy toward the target."""
 
     def __post_init__(self) -> None:
         low, high = self.clips
@@ -102,7 +105,7 @@ class LossOptions:
         require(self.radius > 0 and self.pull >= 0, "loss.radius must be above 0, and loss.pull must not be negative.")
         if (self.tool_weight, self.answer_weight) != (None, None):
             require(
-                all(own is not None and own >= 0 for own in (self.tool_weight, self.answer_weight)),
+                all(weight is not None and weight >= 0 for weight in (self.tool_weight, self.answer_weight)),
                 "Set both loss.tool_weight and loss.answer_weight, to at least 0.",
             )
             require(
@@ -112,103 +115,75 @@ class LossOptions:
 
     @property
     def top_tokens(self) -> int:
-        """How many of its likeliest tokens the sampler must report."""
+        """How many of its likeliest tokens the sampler must report for this loss."""
         return self.top if self.name == "top_m" else 0
 
     @property
     def clips(self) -> tuple[float, float]:
+        """The lower and the upper clip, with this loss's defaults filled in."""
         low, high = CLIPS[self.name]
         return low if self.clip_low is None else self.clip_low, high if self.clip_high is None else self.clip_high
 
-    def __call__(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        """Each token's loss, and whether its ratio was clipped."""
-        loss, clipped = self._projected(tokens, tokens.top) if tokens.top else self._clipped(tokens)
-        if self.entropy_bonus:
-            loss = loss - self.entropy_bonus * tokens.entropy
-        if tokens.reference is not None:
-            loss = loss + self.kl * token_kl(tokens.reference, tokens.logprobs)
-        return loss.masked_fill(self.masked(tokens), 0), clipped
 
-    def _projected(self, tokens: Tokens, top: Top) -> tuple[Tensor, Tensor]:
-        """The old policy is the sampler itself, so no importance weight is needed."""
-        new = torch.cat([tokens.logprobs[:, None], top.logprobs], 1)
-        old = torch.cat([tokens.sampler[:, None], top.sampler], 1)
-        repeated = torch.nn.functional.pad(top.sampled, (1, 0))
-        return top_m_loss(new, old, repeated, tokens.advantage, self.radius, self.pull)
+def policy_loss(options: LossOptions, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """Returns each token's loss and whether it was clipped, both as [tokens].
 
-    def _clipped(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        if tokens.sequence_log_ratio is None:
-            log_ratio = tokens.logprobs - tokens.old
-        else:  # The sequence's value with the token's gradient, so that a sequence may span micro-batches.
-            log_ratio = tokens.logprobs - tokens.logprobs.detach() + tokens.sequence_log_ratio
-        ratio, (low, high) = log_ratio.clamp(max=20).exp(), self.clips
-        held = torch.where(tokens.advantage >= 0, ratio.clamp(max=1 + high), ratio.clamp(1 - low, self.dual_clip))
-        weight = (tokens.old - tokens.sampler).exp().clamp(max=self.importance_cap)
-        return -weight * held * tokens.advantage, held != ratio
-
-    def masked(self, tokens: Tokens) -> Tensor:
-        """Whether each token is left out for its importance weight."""
-        return ((tokens.old - tokens.sampler).abs().exp() > self.importance_cap) & (self.importance == "mask")
-
-    def numerator(self, losses: Tensor, tokens: Tokens) -> Tensor:
-        """What a micro-batch adds to the loss of its mini-batch, before the division."""
-        return (losses if self.normalizer or tokens.sequence_length is None else losses / tokens.sequence_length).sum()
-
-    def _denominator(self, episodes: Sequence[Episode]) -> float:
-        """What these episodes add to the number that their mini-batch's loss is divided by."""
-        if self.normalizer:
-            return self.normalizer * len(episodes)
-        lengths = self.lengths(episodes)
-        return len(lengths) if self.ratio else sum(lengths)
-
-    def counts(self, episodes: Sequence[Episode]) -> Counter[str]:
-        """The `_denominator` as `all`, and its parts `tool` and `answer` where those are weighted."""
-        counts: Counter[str] = Counter()
-        counts["all"] += self._denominator(episodes)  # type: ignore[assignment]
-        for turn in (turn for episode in episodes for turn in episode.turns if self.tool_weight is not None):
-            counts["tool" if turn.uses_tool else "answer"] += 1 if self.ratio else len(turn.action)
-        return counts
-
-    def weighted(self, losses: Tensor, of_tool: Tensor, counts: Counter[str]) -> Tensor:
-        """Scaled so that a division by `all` gives the weighted sum of the tool turns' and the answer turns' means."""
-        if self.tool_weight is None or self.answer_weight is None:
-            return losses
-        tool, answer = self.tool_weight / max(1, counts["tool"]), self.answer_weight / max(1, counts["answer"])
-        return losses * counts["all"] * torch.where(of_tool > 0, tool, answer)
-
-    def lengths(self, episodes: Sequence[Episode]) -> list[int]:
-        """The scored tokens of each turn, where turns are the sequences, or else of each episode."""
-        turns = [[len(turn.action) for turn in episode.turns] for episode in episodes]
-        return [length for own in turns for length in (own if self.ratio == "turn" else [sum(own)]) if length]
+    The loss is the one that `options.name` names, with the entropy bonus and the KL from the reference model. It is 0
+    for the tokens in the `importance_mask`.
+    """
+    loss, clipped = LOSSES[options.name](options, tokens)
+    if options.entropy_bonus:
+        loss = loss - options.entropy_bonus * tokens.entropy
+    if tokens.reference is not None:
+        loss = loss + options.kl * token_kl(tokens.reference, tokens.logprobs)
+    return loss.masked_fill(importance_mask(options, tokens), 0), clipped
 
 
-class Sequences:
-    """Gathers the log-ratios of a group's sequences from its texts. Both run over the same scored tokens, in order."""
+def ppo_loss(options: LossOptions, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """Returns PPO's clipped loss, with a ratio for each token, and whether each ratio was clipped, as [tokens]."""
+    return _clipped_loss(options, tokens, tokens.logprobs - tokens.old)
 
-    def __init__(self, lengths: list[int], text_lengths: list[int]) -> None:
-        self._lengths = torch.tensor(lengths)
-        self._owners = torch.repeat_interleave(self._lengths).split_with_sizes(text_lengths)
-        self._sums = torch.zeros(len(lengths), dtype=torch.float64)
-        self._added: set[int] = set()
 
-    def joined(self) -> list[int]:
-        """The texts that hold only a part of some sequence."""
-        neighbours = enumerate(pairwise(self._owners))
-        return sorted({own for i, (first, second) in neighbours if first[-1] == second[0] for own in (i, i + 1)})
+def gspo_loss(options: LossOptions, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """Returns GSPO's loss (arXiv 2507.18071), with a ratio for each sequence, and what was clipped, as [tokens]."""
+    assert tokens.sequence_log_ratio is not None
+    # The ratio has the sequence's value and the token's gradient, so that a sequence may span micro-batches.
+    return _clipped_loss(options, tokens, tokens.logprobs - tokens.logprobs.detach() + tokens.sequence_log_ratio)
 
-    def add(self, text: int, log_ratios: Tensor) -> None:
-        """A text counts once, with the values that came first."""
-        if text not in self._added:
-            self._added.add(text)
-            self._sums.index_add_(0, self._owners[text], log_ratios.double())
 
-    def of(self, text: int) -> tuple[Tensor, Tensor]:
-        """For each token of the text, its sequence's mean log-ratio and length."""
-        owners = self._owners[text]
-        return (self._sums[owners] / self._lengths[owners]).float(), self._lengths[owners]
+def top_m_loss(options: LossOptions, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """Returns CVT-RL's trust-region loss, and whether each token's target was moved into the region, as [tokens].
+
+    Its old policy is the sampler itself, so it needs no importance weight.
+    """
+    assert tokens.top is not None
+    new = torch.cat([tokens.logprobs[:, None], tokens.top.logprobs], 1)
+    old = torch.cat([tokens.sampler[:, None], tokens.top.sampler], 1)
+    repeated = torch.nn.functional.pad(tokens.top.sampled, (1, 0))
+    return trust_region_loss(new, old, repeated, tokens.advantage, options.radius, options.pull)
+
+
+LOSSES = {"ppo": ppo_loss, "gspo": gspo_loss, "top_m": top_m_loss}
+
+
+def _clipped_loss(options: LossOptions, tokens: Tokens, log_ratio: Tensor) -> tuple[Tensor, Tensor]:
+    low, high = options.clips
+    ratio = log_ratio.clamp(max=20).exp()
+    clipped = torch.where(tokens.advantage >= 0, ratio.clamp(max=1 + high), ratio.clamp(1 - low, options.dual_clip))
+    # Truncated importance sampling corrects for stale rollouts, and for numerical differences from the sampler.
+    weight = (tokens.old - tokens.sampler).exp().clamp(max=options.importance_cap)
+    return -weight * clipped * tokens.advantage, clipped != ratio
+
+
+def importance_mask(options: LossOptions, tokens: Tokens) -> Tensor:
+    """Returns [tokens]: true where `importance="mask"` leaves a token out, since its weight is too far from 1."""
+    return ((tokens.old - tokens.sampler).abs().exp() > options.importance_cap) & (options.importance == "mask")
 
 
 def token_kl(other: Tensor, sampled: Tensor) -> Tensor:
-    """ρ − ln ρ − 1 with ρ = other / sampled, from log-probabilities. Its mean estimates their KL."""
+    """Returns the k3 estimate of KL(sampled ‖ other) for each token, from two log-probabilities [tokens].
+
+    The estimate is ρ − ln ρ − 1, with ρ = other / sampled.
+    """
     gap = (other - sampled).clamp(max=20)
     return gap.expm1() - gap

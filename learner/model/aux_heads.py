@@ -1,4 +1,4 @@
-"""The auxiliary heads that credit methods declare. They are trained and checkpointed, and no replica gets them."""
+"""Holds the auxiliary heads that credit methods declare. They are trained and saved, and no replica gets them."""
 
 from collections.abc import Iterator, Mapping
 
@@ -9,25 +9,32 @@ from counterturn.credit.core.protocol import Head
 
 
 class Heads(nn.Module):
+    """One linear layer on the last hidden state for each declared head. Column 0 of each weight is the bias."""
+
     def __init__(self, heads: Mapping[str, Head], width: int) -> None:
         super().__init__()
         self.declared = dict(heads)
-        # From zero, each slot's first guess is even, and the same on every rank.
+        # With weights of zero, each slot starts from a uniform distribution, which is the same on every rank.
         self.weights = nn.ParameterList(torch.zeros(sum(head.classes), width + 1) for head in heads.values())
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """[tokens, classes of every slot of every head]"""
-        logits = [nn.functional.linear(hidden.float(), own[:, 1:].float(), own[:, 0].float()) for own in self.weights]
+        """Maps `hidden` [tokens, width] to logits [tokens, classes of every slot of every head]."""
+        logits = [
+            nn.functional.linear(hidden.float(), weight[:, 1:].float(), weight[:, 0].float()) for weight in self.weights
+        ]
         return torch.cat(logits, 1)
 
 
 def head_kls(heads: Mapping[str, Head], logits: Tensor, labels: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """For each head and row: the KL from the labels, averaged over the slots that have one."""
+    """Yields each head's name and its KL from the labels, [rows], averaged over the slots that have a label.
+
+    `logits` is [rows, classes of every slot of every head]. `labels` is [rows, slots], with -1 where there is none.
+    """
     slots = iter(
-        zip(logits.split_with_sizes([n for own in heads.values() for n in own.classes], 1), labels.T, strict=True)
+        zip(logits.split_with_sizes([n for head in heads.values() for n in head.classes], 1), labels.T, strict=True)
     )
     for name, head in heads.items():
-        own = [next(slots) for _ in head.classes]
-        total = sum(nn.functional.cross_entropy(*slot, ignore_index=-1, reduction="none") for slot in own)
-        known = torch.stack([label >= 0 for _, label in own]).sum(0)
+        head_slots = [next(slots) for _ in head.classes]
+        total = sum(nn.functional.cross_entropy(*slot, ignore_index=-1, reduction="none") for slot in head_slots)
+        known = torch.stack([label >= 0 for _, label in head_slots]).sum(0)
         yield name, total / known.clamp(min=1)

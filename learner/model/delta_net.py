@@ -1,4 +1,4 @@
-"""Qwen3.5's gated DeltaNet layer as a `Recurrence`. Its own forward pass would leak state from branch to branch."""
+"""Runs Qwen3.5's gated DeltaNet layer as a `Recurrence`, since its own forward pass would leak state across a tree."""
 
 import inspect
 from typing import Any
@@ -13,7 +13,10 @@ from counterturn.learner.tree.layout import Layout
 
 
 class DeltaNet:
-    """Its state is the last inputs of the short convolution, then the delta rule's matrix for each head."""
+    """The `Recurrence` of one gated DeltaNet module, whose weights it uses.
+
+    Its state is the last inputs of the short convolution, followed by the delta rule's matrix for each head.
+    """
 
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -24,29 +27,33 @@ class DeltaNet:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden_states: Tensor, layout: Layout, **_: Any) -> Tensor:
-        own = self._module
-        inputs = torch.cat([project(hidden_states) for project in (own.in_proj_qkv, own.in_proj_b, own.in_proj_a)], -1)
-        gate = own.in_proj_z(hidden_states)
+        """Takes the place of the module's forward pass. The input and the output are [batch, tokens, width]."""
+        module = self._module
+        inputs = torch.cat(
+            [project(hidden_states) for project in (module.in_proj_qkv, module.in_proj_b, module.in_proj_a)], -1
+        )
+        gate = module.in_proj_z(hidden_states)
         with torch.autocast(inputs.device.type, enabled=False):
-            mixed = layout.recur(own.layer_idx, inputs, self)
-        normed = own.norm(mixed.reshape(-1, own.head_v_dim), gate.reshape(-1, own.head_v_dim))
-        out: Tensor = own.out_proj(normed.view_as(gate))
+            mixed = layout.recur(module.layer_idx, inputs, self)
+        normed = module.norm(mixed.reshape(-1, module.head_v_dim), gate.reshape(-1, module.head_v_dim))
+        out: Tensor = module.out_proj(normed.view_as(gate))
         return out
 
     def advance(self, inputs: Tensor, lengths: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         from transformers.models.qwen3_5 import modeling_qwen3_5 as rules
 
-        own, (rows, tokens, _) = self._module, inputs.shape
+        module = self._module
+        rows, tokens, _ = inputs.shape
         tail, matrix = states.split_with_sizes(self._sizes, 1)
-        qkv, write, decay = inputs.split_with_sizes([own.conv_dim, own.num_v_heads, own.num_v_heads], 2)
+        qkv, write, decay = inputs.split_with_sizes([module.conv_dim, module.num_v_heads, module.num_v_heads], 2)
 
         qkv = torch.cat([tail.unflatten(1, self._tail).to(qkv.dtype), qkv], 1)
         last = lengths[:, None] + torch.arange(self._tail[0], device=lengths.device)
         tail = qkv[torch.arange(rows, device=lengths.device)[:, None], last]
-        convolved = functional.conv1d(qkv.mT, own.conv1d.weight.to(qkv.dtype), groups=own.conv_dim).mT
-        q, k, v = ACT2FN[own.activation](convolved).split([own.key_dim, own.key_dim, own.value_dim], 2)
+        convolved = functional.conv1d(qkv.mT, module.conv1d.weight.to(qkv.dtype), groups=module.conv_dim).mT
+        q, k, v = ACT2FN[module.activation](convolved).split([module.key_dim, module.key_dim, module.value_dim], 2)
         q, k = (
-            tensor.unflatten(2, (own.num_k_heads, -1)).repeat_interleave(own.num_v_heads // own.num_k_heads, 2)
+            tensor.unflatten(2, (module.num_k_heads, -1)).repeat_interleave(module.num_v_heads // module.num_k_heads, 2)
             for tensor in (q, k)
         )
 
@@ -58,8 +65,8 @@ class DeltaNet:
         out, matrix = (rule if inputs.is_cuda else inspect.unwrap(rule))(
             q,
             k,
-            v.unflatten(2, (own.num_v_heads, -1)),
-            g=-own.A_log.float().exp() * functional.softplus(decay.float() + own.dt_bias) * real,
+            v.unflatten(2, (module.num_v_heads, -1)),
+            g=-module.A_log.float().exp() * functional.softplus(decay.float() + module.dt_bias) * real,
             beta=write.sigmoid() * real,
             initial_state=matrix.unflatten(1, self._matrix).contiguous(),
             output_final_state=True,
@@ -69,7 +76,7 @@ class DeltaNet:
 
 
 def follow_layouts(model: Any) -> None:
-    """Makes the model's recurrent layers, if it has any, ask their `layout`."""
+    """Makes the model's recurrent layers, if it has any, take the order of their tokens from the `layout`."""
     for layer in language_model(model).layers:
         if hasattr(layer, "linear_attn"):
             layer.linear_attn.forward = DeltaNet(layer.linear_attn).forward

@@ -69,11 +69,14 @@ def settings_files(path: str) -> dict[str, Path]:
 def holder_of(path: str, *names: str) -> str:
     """Returns the last of the layers of `path` that has one of these files, or else the plain model."""
     base, *adapters = layers_of(path)
-    return next((own for own in reversed(adapters) if any(_find(own, name) for name in names)), base)
+    return next((adapter for adapter in reversed(adapters) if any(_find(adapter, name) for name in names)), base)
 
 
 def _find(path: str, file: str) -> Path | None:
-    """Returns None also where there is no such model, which its loader then reports."""
+    """Returns the local path of one of a model's files, or None if there is no such file or no such model.
+
+    A missing model is left for its loader to report.
+    """
     name, revision = split_revision(path)
     with suppress(OSError, ValueError):
         if path and (found := cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)):

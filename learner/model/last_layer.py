@@ -1,4 +1,4 @@
-"""Spares the last layer's MLP the tokens whose outputs nobody reads, such as those of prompts and observations."""
+"""Skips the last layer's MLP for tokens whose outputs nobody reads, such as those of prompts and observations."""
 
 from typing import Any
 
@@ -7,8 +7,12 @@ from torch import Tensor
 
 
 def skip_unread_tokens(layer: Any) -> None:
-    """The tokens come from the layer's own argument `layout`, which a recomputation passes again."""
-    whole, mlp, rows = layer.forward, layer.mlp.forward, torch.empty(0)
+    """Patches a decoder layer so that its MLP runs only on the tokens `layout.read`, and gives zeros for the rest.
+
+    The tokens come from the layer's own argument `layout`, which activation checkpointing passes again.
+    """
+    whole, mlp = layer.forward, layer.mlp.forward
+    rows = torch.empty(0)
 
     def forward(hidden: Tensor, **keywords: Any) -> Any:
         nonlocal rows

@@ -1,4 +1,4 @@
-"""The LM head, a tile of positions and vocabulary at a time, so that the logits of a whole batch never exist."""
+"""Computes the LM head in tiles of positions and vocabulary, so that the logits of a whole batch never exist."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 TILES = {"cpu": (1024, 2048), "cuda": (8192, 16384)}
-"""Positions, and entries of the vocabulary."""
+"""The size of a tile on each device, in positions and in entries of the vocabulary."""
 
 
 class Scores(NamedTuple):
-    """One value per scored token."""
+    """What the model says about each scored token. Each tensor is [tokens], unless its shape is given."""
 
     logprobs: Tensor
-    """At the sampling temperature."""
+    """The log-probabilities at the sampling temperature."""
     entropy: Tensor
-    """At the sampling temperature; zeros in a pass without gradients."""
+    """The entropy at the sampling temperature. It is zero in a pass without gradients."""
     untempered: Tensor
-    """Log-probabilities at temperature 1, without gradient."""
+    """The log-probabilities at temperature 1, without gradient."""
     others: Tensor
     """[tokens, M]: log-probabilities at the sampling temperature of other tokens, where some were asked about."""
     heads: Tensor
@@ -26,12 +26,15 @@ class Scores(NamedTuple):
 
 
 class Tile(NamedTuple):
+    """The logits [rows, columns] of some positions for a part of the vocabulary."""
+
     rows: slice
     columns: slice
     logits: Tensor
     target: Tensor
     """[rows, targets]: the column of each target, or any column where `holds` is false."""
     holds: Tensor
+    """[rows, targets]: whether each target is among this tile's columns."""
 
 
 def _tiles(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[Tile]:
@@ -39,7 +42,8 @@ def _tiles(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[Tile]:
     for top in range(0, len(hidden), height):
         for left in range(0, len(weight), width):
             rows, columns = slice(top, top + height), slice(left, left + width)
-            logits, place = (hidden[rows] @ weight[columns].T).float(), targets[rows] - left
+            logits = (hidden[rows] @ weight[columns].T).float()
+            place = targets[rows] - left
             target = place.clamp(0, logits.shape[1] - 1)
             yield Tile(rows, columns, logits, target, target == place)
 
@@ -49,6 +53,8 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class _Head(torch.autograd.Function):
+    """A fused linear layer and log-softmax. The backward pass computes each tile's logits again."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, training: bool
@@ -63,11 +69,11 @@ class _Head(torch.autograd.Function):
             most = logits.amax(1, keepdim=True)
             weights = logits.sub_(most).exp()
             mass = weights.sum(1, keepdim=True)
-            own_lse = most + mass.log()
+            tile_lse = most + mass.log()
             if training:  # The mean logit under the distribution, which with the log-sum-exp gives the entropy.
-                own_mean = most + weights.mul_(logits).sum(1, keepdim=True) / mass
-                mean[rows].lerp_(own_mean, (own_lse - lse[rows]).sigmoid())
-            lse[rows] = lse[rows].logaddexp(own_lse)
+                tile_mean = most + weights.mul_(logits).sum(1, keepdim=True) / mass
+                mean[rows].lerp_(tile_mean, (tile_lse - lse[rows]).sigmoid())
+            lse[rows] = lse[rows].logaddexp(tile_lse)
         untempered = (picked - (lse if temperature == 1 else plain_lse))[:, 0]
         ctx.save_for_backward(hidden, weight, targets, lse, mean)
         ctx.temperature = temperature
@@ -98,7 +104,10 @@ class _Head(torch.autograd.Function):
 def score_tokens(
     hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, others: Tensor | None = None
 ) -> Scores:
-    """Scores `targets` [tokens] and `others` [tokens, M] from `hidden` [tokens, width] under the head `weight`."""
+    """Scores `targets` [tokens] and `others` [tokens, M] from `hidden` [tokens, width].
+
+    `weight` [vocabulary, width] is the LM head's.
+    """
     asked = targets[:, None] if others is None else torch.cat([targets[:, None], others], 1)
     logprobs, entropy, untempered = _Head.apply(hidden, weight, asked, temperature, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
     return Scores(logprobs[:, 0], entropy, untempered, logprobs[:, 1:], entropy.new_empty(len(entropy), 0))

@@ -33,18 +33,21 @@ TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "qwe
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
+    """The recipe's `model` section: which model to load, and how conversations are rendered for it."""
+
     path: str = ""
-    """A Hugging Face model's or a peft adapter's folder, its name or `NAME@REVISION`, or `builtin:starter`."""
+    """This is a Hugging Face model's or a peft adapter's folder, its name or `NAME@REVISION`, or `builtin:starter`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What sampler and learner compute in: by default float32 on a CPU and bfloat16 on a GPU."""
+    """The sampler and the learner compute in this type. `auto` is float32 on a CPU and bfloat16 on a GPU."""
     history: Literal["append", "rerender"] = "append"
-    """`append` adds each turn to the tokens so far, if the chat template allows it. `rerender` runs it each turn."""
+    """`append` adds each turn to the tokens so far, if the chat template allows it. `rerender` renders all anew."""
     template: dict[str, Any] = field(default_factory=dict)
-    """Arguments of the chat template, such as `enable_thinking`. One that it never reads is refused."""
+    """These arguments, such as `enable_thinking`, go to the chat template. One that it never reads is refused."""
     images: dict[str, Any] = field(default_factory=dict)
-    """Settings of a vision-language model's image processor, such as `size`."""
+    """These settings, such as `size`, go to a vision-language model's image processor."""
 
     def compute_dtype(self, device: str) -> torch.dtype:
+        """Returns the type to compute in on this device."""
         bfloat16 = self.dtype == "bfloat16" or (self.dtype == "auto" and device == "cuda")
         return torch.bfloat16 if bfloat16 else torch.float32
 
@@ -64,12 +67,12 @@ def load_pretrained(loader: Callable[..., Any], path: str, **arguments: Any) -> 
 
 
 def whole_config(path: str) -> Any:
-    """Each reading of a name asks the Hugging Face Hub."""
+    """Returns a model's configuration with any vision part. For a name, each call asks the Hugging Face Hub."""
     return load_pretrained(AutoConfig.from_pretrained, layers_of(path)[0])
 
 
 def load_config(path: str) -> Any:
-    """Of the language model, where the model also sees."""
+    """Returns the configuration of the language model, which in a vision-language model is only a part."""
     return _language_config(whole_config(path))
 
 
@@ -78,11 +81,12 @@ def _language_config(config: Any) -> Any:
 
 
 def is_vlm(config: Any) -> bool:
-    """Of Qwen3.5, only the language model is loaded."""
+    """Says whether the model is loaded with its image encoder. Of Qwen3.5, only the language model is loaded."""
     return config.model_type in PROCESSORS
 
 
 def load_sight(path: str, settings: Mapping[str, Any], tokenizer: Any = None) -> ImageProcessor | None:
+    """Returns the model's image processor with these `model.images` settings, or None for a text model."""
     if not is_vlm(config := whole_config(path)):
         require(not settings, f"model.images is set, and the model {path} does not see images.")
         return None
@@ -93,7 +97,7 @@ def load_sight(path: str, settings: Mapping[str, Any], tokenizer: Any = None) ->
 
 
 def empty_model(path: str) -> Any:
-    """With the shapes of its weights, and no memory for them."""
+    """Returns the model on the meta device, where its weights have shapes and take no memory."""
     with torch.device("meta"):
         if is_vlm(config := whole_config(path)):
             return AutoModelForImageTextToText.from_config(config)
@@ -101,6 +105,7 @@ def empty_model(path: str) -> Any:
 
 
 def load_tokenizer(path: str) -> Any:
+    """Returns the model's tokenizer. It raises `InputError` if that has no chat template."""
     holder = holder_of(path, "tokenizer_config.json")
     tokenizer = load_pretrained(AutoTokenizer.from_pretrained, holder, config=whole_config(path))
     require(tokenizer.chat_template, f"The model {path} has no chat template. Use a chat or instruct model.")
@@ -116,7 +121,7 @@ def load_stops(path: str) -> list[int]:
 
 
 def tree_obstacle(config: Any) -> str | None:
-    """Why tree attention would not be exact for a model, or None if it is."""
+    """Returns the reason why tree attention would not be exact for a model, or None if it is exact."""
     if config.model_type not in TREE_ARCHITECTURES:
         return f"its architecture is {config.model_type}, and the prefix tree serves {', '.join(TREE_ARCHITECTURES)}"
     if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
@@ -127,12 +132,13 @@ def tree_obstacle(config: Any) -> str | None:
 
 
 def require_tree(path: str) -> None:
+    """Raises `InputError` unless tree attention is exact for the model."""
     obstacle = tree_obstacle(load_config(path))
     require(obstacle is None, f"Cannot run the model {path}: {obstacle}.")
 
 
 def load_plain_model(path: str, dtype: torch.dtype) -> Any:
-    """Any causal language model, with its own attention."""
+    """Loads any causal language model, with its own attention."""
     return _load(path, dtype, is_vlm(whole_config(path)))
 
 
@@ -145,9 +151,12 @@ def write_merged(path: str, dtype: torch.dtype, folder: Path) -> None:
             shutil.copyfile(file, folder / name)
 
 
-def _load(path: str, dtype: torch.dtype, seeing: bool, **arguments: Any) -> Any:
-    """In evaluation mode: dropout would set the learner apart from the sampler."""
-    kind = AutoModelForImageTextToText if seeing else AutoModelForCausalLM
+def _load(path: str, dtype: torch.dtype, with_vision: bool, **arguments: Any) -> Any:
+    """Loads a model and merges its adapters. It is put in evaluation mode, so that the learner has no dropout.
+
+    Dropout would make its log-probabilities differ from the sampler's.
+    """
+    kind = AutoModelForImageTextToText if with_vision else AutoModelForCausalLM
     base, *adapters = layers_of(path)
     model, report = load_pretrained(kind.from_pretrained, base, dtype=dtype, output_loading_info=True, **arguments)
     missing = sorted(report["missing_keys"])
@@ -165,11 +174,11 @@ def load_model(path: str, dtype: torch.dtype) -> Any:
     For its export, it keeps `path` as `starting_path`, and the content of its other files as `starting_files`.
     """
     require_tree(path)
-    seeing = is_vlm(whole_config(path))
-    attention = {"text_config": IMPLEMENTATION, "vision_config": "sdpa", "": "sdpa"} if seeing else IMPLEMENTATION
-    model = _load(path, dtype, seeing, attn_implementation=attention)
-    for tower in vision_modules(model):
-        tower.requires_grad_(False)
+    with_vision = is_vlm(whole_config(path))
+    attention = {"text_config": IMPLEMENTATION, "vision_config": "sdpa", "": "sdpa"} if with_vision else IMPLEMENTATION
+    model = _load(path, dtype, with_vision, attn_implementation=attention)
+    for module in vision_modules(model):
+        module.requires_grad_(False)
     follow_layouts(model)
     model.starting_path = path
     model.starting_files = {name: file.read_bytes() for name, file in settings_files(path).items()}
@@ -177,5 +186,5 @@ def load_model(path: str, dtype: torch.dtype) -> Any:
 
 
 def trained_weights(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
-    """Tied ones come once."""
-    return {name: own for name, own in module.named_parameters() if own.requires_grad}
+    """Returns the parameters that need a gradient, by name. Tied ones come once."""
+    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}

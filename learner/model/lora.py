@@ -1,4 +1,4 @@
-"""Low-rank adapters, by peft, on every linear layer of a language model's body."""
+"""Puts LoRA adapters, by peft, on every linear layer of a language model's decoder."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,6 +20,8 @@ NAME = "default"
 
 @dataclass(frozen=True)
 class Lora:
+    """The rank and the alpha of a LoRA adapter, with the means to attach, save and merge it."""
+
     rank: int
     alpha: int
 
@@ -41,11 +43,13 @@ class Lora:
         config.base_model_name_or_path, config.revision = split_revision(base)
         config.inference_mode = True
         config.save_pretrained(str(folder))
-        named = {f"base_model.model.{name.replace(f'.{NAME}.', '.')}": own.clone() for name, own in weights.items()}
+        named = {
+            f"base_model.model.{name.replace(f'.{NAME}.', '.')}": weight.clone() for name, weight in weights.items()
+        }
         write_tensors(named, folder / "adapter_model.safetensors")
 
     def merged(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """The weights of a plain model that computes what the adapted one does."""
+        """Yields the weights of a plain model that computes what the adapted one does."""
         for name, weight in weights.items():
             if name.endswith(".base_layer.weight"):
                 down, up = (weights[name.replace("base_layer", f"lora_{side}.{NAME}")] for side in "AB")
@@ -86,7 +90,10 @@ def _adapted(model: Any) -> list[Any]:
 
 @contextmanager
 def disable_adapter(model: Any) -> Iterator[None]:
-    """The base model. peft's own switch also freezes the adapter, which FSDP would remember."""
+    """Makes the model compute as its base model, by scaling the adapter to 0.
+
+    peft's own switch also freezes the adapter, which FSDP would remember.
+    """
     for layer in _adapted(model):
         layer.set_scale(NAME, 0)
     try:

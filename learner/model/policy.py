@@ -1,4 +1,4 @@
-"""A language model as the learner runs it: from a pass over a tree to scores."""
+"""Runs the language model for the learner: from a pass over a prefix tree to the scores of its tokens."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -25,18 +25,20 @@ from counterturn.learner.tree.passes import Pass
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyOptions:
+    """The settings for how the learner holds and runs the model."""
+
     ranks: int = 1
-    """Processes that train. Above 1, the model is sharded with FSDP2."""
+    """This many processes train. Above 1, the model is sharded with FSDP2."""
     lora_rank: int = 0
-    """Above 0, only an adapter of this rank is trained. At most 512."""
+    """Above 0, only a LoRA adapter of this rank is trained. It is at most 512."""
     lora_alpha: int = 32
     """The adapter is scaled by alpha / rank."""
     activation_checkpointing: bool = False
-    """Computes each layer again in the backward pass, to save memory."""
+    """If true, each layer is computed again in the backward pass, to save memory."""
     cpu_offload: bool = False
-    """Keeps weights, gradients and the optimiser in the host's memory."""
+    """If true, the weights, the gradients and the optimiser's state are kept in the host's memory."""
     compile: bool = False
-    """Runs the layers, less their attention, through `torch.compile`."""
+    """If true, the layers run through `torch.compile`, except for their attention."""
 
     def __post_init__(self) -> None:
         require(self.ranks >= 1, "learner.ranks must be at least 1.")
@@ -45,6 +47,7 @@ class PolicyOptions:
 
     @property
     def lora(self) -> Lora | None:
+        """The adapter to train, or None if all weights are trained."""
         return Lora(self.lora_rank, self.lora_alpha) if self.lora_rank else None
 
     @property
@@ -54,9 +57,10 @@ class PolicyOptions:
 
 
 class Policy(nn.Module):
-    """Body and head in one `forward`, because FSDP must shard tied embeddings as one parameter.
+    """The model under training, with any adapter and auxiliary heads, sharded by FSDP2 if the options say so.
 
-    Trained weights stay in float32, where a small update is not rounded away, and are cast to `dtype` to compute.
+    The decoder and the LM head share one `forward`, because FSDP must shard tied embeddings as one parameter. Trained
+    weights stay in float32, where a small update is not rounded away, and are cast to `dtype` to compute.
     """
 
     def __init__(
@@ -69,7 +73,10 @@ class Policy(nn.Module):
     ) -> None:
         super().__init__()
         options = options or PolicyOptions()
-        self.model, self.device, self.dtype, self.lora = model, torch.device(device), dtype, options.lora
+        self.model = model
+        self.device = torch.device(device)
+        self.dtype = dtype
+        self.lora = options.lora
         self.recurrent = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
         self.heads = Heads(heads or {}, model.lm_head.in_features)
         *earlier, last = layers = language_model(model).layers
@@ -93,7 +100,7 @@ class Policy(nn.Module):
         seed: int = 0,
         heads: Mapping[str, Head] | None = None,
     ) -> Self:
-        """For training. Weights that an adapter freezes need no float32 copy."""
+        """Loads a model for training. Weights that an adapter freezes stay in `dtype`, with no float32 copy."""
         model = load_model(path, dtype if options.lora else torch.float32)
         if options.lora:
             options.lora.attach(model, seed)
@@ -106,31 +113,39 @@ class Policy(nn.Module):
         precision = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if options.cpu_offload else OffloadPolicy()
         # Each rank has the whole image encoder, so that it can run for one rank's images and not for another's.
-        whole = {own for tower in vision_modules(self.model) for own in tower.to(self.device).parameters()}
+        whole = {weight for encoder in vision_modules(self.model) for weight in encoder.to(self.device).parameters()}
         for module in (*language_model(self.model).layers, self):  # FSDP moves each to the device, with its buffers.
             fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, ignored_params=whole)
 
     def forward(self, layout: Pass, temperature: float = 1.0, others: Tensor | None = None) -> Scores:
-        """The scored tokens of the pass's texts in order, and `others` [scored tokens, M] beside them."""
+        """Returns the scores [scored tokens] of the pass's sequences, in order.
+
+        `others` [scored tokens, M] names more tokens to score at the same positions.
+        """
         rows, targets, inverse = (
             torch.from_numpy(array).to(self.device) for array in (layout.rows, layout.targets, layout.inverse)
         )
-        if others is not None:  # Two texts may ask about different ones at the same place.
+        if others is not None:  # Two sequences may ask about different tokens at the same node.
             rows, targets, inverse = rows[inverse], targets[inverse], torch.arange(len(inverse), device=self.device)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             states = last_hidden(self.model, layout.tokens[None], layout.rotary[None], layout.pictures, layout)
-        hidden, weight = layout.with_earlier(states[0]).index_select(0, rows), self.model.lm_head.weight.to(self.dtype)
+        hidden = layout.with_earlier(states[0]).index_select(0, rows)
+        weight = self.model.lm_head.weight.to(self.dtype)
         scores = score_tokens(hidden.to(self.dtype), weight, targets, temperature, others)
         scores = scores._replace(heads=self.heads(hidden)) if self.heads.declared else scores
         return Scores(*(values.index_select(0, inverse) for values in scores))
 
     def without_adapter(self, layout: Pass, temperature: float = 1.0) -> Scores:
+        """Returns the scores of the base model, which is the reference model under LoRA."""
         with disable_adapter(self.model):
             scores: Scores = self(layout, temperature)
         return scores
 
     def whole_weights(self, frozen: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """Each trained parameter, gathered, under its name in the model. Tied ones come once. All ranks iterate."""
+        """Yields each trained weight, unsharded, under its name in the model. With `frozen`, it yields all weights.
+
+        Tied weights come once. Gathering is a collective, so every rank must iterate to the end.
+        """
         self.release()
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad or frozen:
@@ -138,6 +153,6 @@ class Policy(nn.Module):
                 yield name, weight.full_tensor() if isinstance(weight, DTensor) else weight
 
     def release(self) -> None:
-        """FSDP leaves the embeddings gathered after a forward pass that no backward pass follows."""
+        """Shards the embeddings again, which FSDP leaves gathered after a forward pass with no backward pass."""
         if hasattr(self, "reshard"):
             self.reshard()  # type: ignore[operator]

@@ -23,16 +23,18 @@ TEMPLATE = (
 
 @dataclass(frozen=True, kw_only=True)
 class ScratchOptions:
+    """The recipe's `sft.scratch` section: the size of a Llama that starts from random weights."""
+
     layers: int = 4
-    """Of the new Llama."""
+    """The new Llama has this many layers."""
     width: int = 128
-    """Its hidden size."""
+    """This is its hidden size."""
     heads: int = 4
-    """Its attention heads."""
+    """It has this many attention heads."""
     vocabulary: int = 1024
-    """The most tokens of its byte-level BPE tokenizer, which is fitted to the data."""
+    """Its byte-level BPE tokenizer, which is fitted to the data, has at most this many tokens."""
     context: int = 4096
-    """Its positions."""
+    """This is its context length, in tokens."""
 
     def __post_init__(self) -> None:
         require(min(self.layers, self.width, self.heads, self.context) >= 1, "sft.scratch sizes must be at least 1.")
@@ -40,6 +42,7 @@ class ScratchOptions:
 
 
 def fit_tokenizer(texts: Iterable[str], vocabulary: int) -> PreTrainedTokenizerFast:
+    """Trains a byte-level BPE tokenizer of at most `vocabulary` tokens on the texts, and gives it a chat template."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         # A name such as P3 stays one word, which a small model copies more easily than two.
@@ -58,6 +61,7 @@ def fit_tokenizer(texts: Iterable[str], vocabulary: int) -> PreTrainedTokenizerF
 
 
 def write_untrained(folder: Path, options: ScratchOptions, texts: Iterable[str], seed: int) -> None:
+    """Writes a Hugging Face folder with a randomly initialised Llama and a tokenizer that is fitted to the texts."""
     tokenizer = fit_tokenizer(texts, options.vocabulary)
     config = LlamaConfig.from_dict(
         {
@@ -85,7 +89,7 @@ def write_untrained(folder: Path, options: ScratchOptions, texts: Iterable[str],
 
 @torch.no_grad()
 def _prepare_look_ups(attention: Any, heads: int) -> None:
-    """Half the heads start by attending to earlier uses of the same word, and the others to the nearest words.
+    """Makes half the heads start by attending to earlier uses of the same word, and the others to the nearest words.
 
     A look-up in the prompt needs both kinds at once, and from random weights they form only after a long plateau.
     """

@@ -17,11 +17,11 @@ from counterturn.learner.model.loading import trained_weights
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.optimizer import Optimizer
 
-warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Said of every checkpoint of a single rank.
+warnings.filterwarnings("ignore", "torch.distributed is disabled")  # torch warns so whenever a lone rank saves.
 
 
 def _tensors(optimizer: Optimizer) -> dict[str, Tensor]:
-    """Weights and Adam's state by name. State that no update has made yet is made here, to be saved or filled."""
+    """Returns the weights and Adam's state by name. It creates any missing state, so that it can be saved or filled."""
     tensors = {}
     for name, parameter in optimizer.parameters.items():
         state = optimizer.adam.state[parameter]
@@ -34,6 +34,7 @@ def _tensors(optimizer: Optimizer) -> dict[str, Tensor]:
 
 
 def save_checkpoint(optimizer: Optimizer, folder: Path) -> None:
+    """Writes this rank's shards of the trained weights and of the optimiser's state. Every rank must call it."""
     writer = HuggingFaceStorageWriter(str(folder), save_distributed=True)
     try:
         save(_tensors(optimizer), storage_writer=writer, no_dist=not dist.is_initialized())
@@ -42,12 +43,13 @@ def save_checkpoint(optimizer: Optimizer, folder: Path) -> None:
 
 
 def load_checkpoint(optimizer: Optimizer, folder: Path) -> None:
+    """Loads the trained weights and the optimiser's state in place, whatever number of ranks saved them."""
     _load(_tensors(optimizer), folder)
 
 
 def load_weights(policy: Policy, folder: Path) -> None:
-    """A checkpoint's weights alone."""
-    _load({f"weight/{name}": own.detach() for name, own in trained_weights(policy).items()}, folder)
+    """Loads only a checkpoint's weights into the policy."""
+    _load({f"weight/{name}": weight.detach() for name, weight in trained_weights(policy).items()}, folder)
 
 
 def _load(tensors: dict[str, Tensor], folder: Path) -> None:
@@ -58,6 +60,9 @@ def _load(tensors: dict[str, Tensor], folder: Path) -> None:
 
 
 def _cause(error: BaseException) -> str:
-    """A `CheckpointException` holds each rank's error, and is no `Exception`, so it would kill its actor."""
+    """Returns the first line of the first rank's error.
+
+    A `CheckpointException` holds each rank's error. It is not an `Exception`, so it would kill its actor if it escaped.
+    """
     first = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
     return str(first).strip().partition("\n")[0].rstrip(".")

@@ -1,4 +1,4 @@
-"""What the learner's ranks tell each other beside tensors. A process outside any process group is its only peer."""
+"""Exchanges Python values among the learner's ranks. A process outside any process group is the only rank."""
 
 from typing import Any, TypeVar
 
@@ -7,12 +7,13 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 
-def own_rank() -> int:
+def current_rank() -> int:
+    """Returns the rank of this process."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, in rank order."""
+    """Returns every rank's value, in rank order. Every rank must call it."""
     if not dist.is_initialized():
         return [value]
     values: list[Any] = [None] * dist.get_world_size()

@@ -16,9 +16,9 @@ from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.tensor_files import write_tensors
-from counterturn.learner.training.distributed import own_rank
+from counterturn.learner.training.distributed import current_rank
 
-OWN_KEYS = "counterturn_"
+KEY_PREFIX = "counterturn_"
 """The keys of a model's configuration that training may change begin with this."""
 
 
@@ -26,7 +26,7 @@ def export_model(policy: Policy, chat: Chat, folder: Path, dtype: torch.dtype = 
     """Writes a plain Hugging Face folder, with any adapter merged in."""
     if weights := _on_rank_0(policy, frozen=True):
         plain = policy.lora.merged(weights) if policy.lora else weights.items()
-        write_tensors({name: own.to(dtype) for name, own in plain}, folder / "model.safetensors")
+        write_tensors({name: weight.to(dtype) for name, weight in plain}, folder / "model.safetensors")
         _write_json(_config(policy.model, str(dtype).removeprefix("torch.")), folder / CONFIG)
         _write_settings(policy, chat, folder)
 
@@ -39,12 +39,13 @@ def export_adapter(policy: Policy, chat: Chat, folder: Path) -> None:
 
 
 def _config(model: Any, dtype: str) -> dict[str, Any]:
+    """Returns the starting model's `config.json`, with the exported dtype, architecture and Counterturn's keys."""
     config: dict[str, Any] = json.loads(model.starting_files[CONFIG])
     if config["model_type"] != model.config.model_type:  # Only the language model was loaded.
         config = json.loads(model.config.to_json_string())
     config.pop("transformers_weights", None)
-    config |= {key: value for key, value in vars(model.config).items() if key.startswith(OWN_KEYS)}
-    for section in (config, *(own for own in config.values() if isinstance(own, dict))):
+    config |= {key: value for key, value in vars(model.config).items() if key.startswith(KEY_PREFIX)}
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         section |= {key: dtype for key in ("dtype", "torch_dtype") if key in section}
     return config | {"architectures": [type(model).__name__], "dtype": dtype}
 
@@ -75,4 +76,5 @@ def _write_json(table: dict[str, Any], path: Path) -> None:
 
 
 def _on_rank_0(policy: Policy, frozen: bool) -> dict[str, Tensor]:
-    return {name: weight.cpu() for name, weight in policy.whole_weights(frozen) if own_rank() == 0}
+    """Gathers the weights to rank 0's CPU, with the frozen ones if asked. Other ranks get an empty dictionary."""
+    return {name: weight.cpu() for name, weight in policy.whole_weights(frozen) if current_rank() == 0}

@@ -1,8 +1,11 @@
-"""One group on its way through a step: its texts and probes, then its credit."""
+"""Holds one group on its way through a training step: its token sequences, its credit and the inputs of its loss."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,40 +13,172 @@ from counterturn.credit.combine import CreditPipeline, without_failures
 from counterturn.credit.core.protocol import Credit
 from counterturn.credit.core.standardize import Floats
 from counterturn.envs.core.episode import Group
+from counterturn.envs.core.errors import RunError
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.training.sequences import action_texts, with_pictures
+from counterturn.learner.losses.aggregation import SequenceRatios, loss_counts, sequence_lengths
+from counterturn.learner.losses.policy import LossOptions
+from counterturn.learner.model.aux_heads import head_kls
+from counterturn.learner.model.lm_head import Scores
+from counterturn.learner.training.sequences import action_texts, with_images
+from counterturn.learner.tree.prefix_tree import count_nodes
+
+TOKENS_PER_STATE = 128
+"""A recurrent model keeps a state for each probe, which takes about as much memory as this many tokens."""
+
+PerToken = Sequence[Tensor]
+"""One tensor for each of a group's token sequences, with one row for each of that sequence's action tokens."""
 
 
 class GroupBatch:
-    def __init__(self, group: Group, chat: Chat, methods: CreditPipeline) -> None:
+    """One group as the learner sees it: token sequences to train on, probes to score, and then its credit.
+
+    Failed episodes are left out. Each action token is scored in exactly one sequence, and in the order of the turns.
+    What only the loss needs is computed on first use, so a caller that wants only credit needs no `loss` options and
+    no log-probabilities from a sampler. All tensors are on the CPU.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        chat: Chat,
+        methods: CreditPipeline,
+        loss: LossOptions | None = None,
+        recurrent: bool = False,
+    ) -> None:
+        self._methods = methods
+        self._loss = loss or LossOptions()
+        self._recurrent = recurrent
         self.group = without_failures(group)
         self.turns = [turn for episode in self.group.episodes for turn in episode.turns]
         episodes = list(map(chat.marked, self.group.episodes))
-        self.texts = with_pictures(action_texts(episodes), episodes, chat)
-        self._methods = methods
+        self.texts = with_images(action_texts(episodes), episodes, chat)
+        """The token sequences to train on. An episode has one, unless its history was rewritten."""
         self._questions = methods.probes(self.group)
-        probes = [probe for own in self._questions.values() for probe in own]
-        self.probes = with_pictures(chat.probes(replace(group, episodes=episodes), probes), episodes, chat)
+        probes = [probe for asked in self._questions.values() for probe in asked]
+        self.probes = with_images(chat.probes(replace(group, episodes=episodes), probes), episodes, chat)
+        """The token sequences whose log-probabilities the credit methods ask for. They are never trained on."""
+        self._head_labels: dict[str, Tensor] = {}
+
         self.credit: Credit | None = None
+        self.old_logprobs: PerToken = ()
+        """Log-probabilities at the sampling temperature, under the weights that the step began with."""
+        self.advantages: PerToken = ()
+
+    def read_head_labels(self) -> None:
+        """Asks each method that has an auxiliary head for its labels, [turns, slots]. Only training needs them."""
+        for name, head in self._methods.heads.items():
+            labels = np.asarray(self._methods.methods[name].head_labels(self.group))
+            classes = head.classes
+            if labels.shape != (len(self.turns), len(classes)) or ((labels < -1) | (labels >= classes)).any():
+                raise RunError(
+                    f"The method {name} must give each of the {len(self.turns)} turns one label for each slot, "
+                    f"from -1 to below {list(classes)}."
+                )
+            self._head_labels[name] = torch.from_numpy(labels).long()
 
     def assign_credit(
-        self, texts: Sequence[Tensor], probes: Sequence[Tensor], head_kls: Mapping[str, Floats] | None = None
+        self, actions: Sequence[Tensor], probes: Sequence[Tensor], head_kls: Mapping[str, Floats] | None = None
     ) -> Credit:
-        """From the log-probabilities, at temperature 1, of `texts` and of `probes`."""
-        actions = torch.cat(list(texts)).split([len(turn.action) for turn in self.turns]) if texts else ()
+        """Runs the credit methods, and stores and returns the group's credit.
+
+        `actions` and `probes` hold log-probabilities at temperature 1: one tensor [scored tokens] for each of
+        `self.texts` and of `self.probes`. `head_kls` holds each auxiliary head's KL for each turn.
+        """
+        by_turn = torch.cat(list(actions)).split(self._action_lengths) if actions else ()
         self.credit = self._methods.credit(
             self.group,
             self._questions,
-            [action.double().numpy() for action in actions],
+            [action.double().numpy() for action in by_turn],
             [probe.double().numpy() for probe in probes],
             head_kls,
         )
         return self.credit
 
-    def by_text(self, per_turn: Sequence[float]) -> tuple[Tensor, ...]:
-        """Repeats each turn's value on its action's tokens, for each text."""
-        lengths = torch.tensor([len(turn.action) for turn in self.turns])
-        return self.cut(torch.tensor(per_turn, dtype=torch.float32).repeat_interleave(lengths))
+    def credit_from_scores(self, actions: Sequence[Scores], probes: Sequence[Scores]) -> None:
+        """Sets `credit`, `advantages` and `old_logprobs` from a forward pass under the step's starting weights."""
+        kls = {}
+        if self._methods.heads:
+            logits = torch.cat([scores.heads for scores in actions])[self._first_tokens]
+            kls = {name: kl.double().numpy() for name, kl in head_kls(self._methods.heads, logits, self._turn_labels)}
+        credit = self.assign_credit(
+            [scores.untempered for scores in actions], [scores.untempered for scores in probes], kls
+        )
+        self.old_logprobs = [scores.logprobs for scores in actions]
+        self.advantages = self._repeat_on_tokens(credit.advantage.tolist())
 
-    def cut(self, per_token: Tensor) -> tuple[Tensor, ...]:
-        return per_token.split_with_sizes([len(text.scored) for text in self.texts])
+    @cached_property
+    def size(self) -> int:
+        """The group's share of a token budget: the tokens of the larger of its training pass and its probe pass."""
+        trained = count_nodes(self.texts)
+        probed = count_nodes(self.texts + self.probes) - trained
+        return max(trained, probed) + self._recurrent * TOKENS_PER_STATE * len(self.probes)
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        """What the group adds to the denominators of its mini-batch's losses: `loss_counts`, and labelled turns."""
+        counts = loss_counts(self._loss, self.group.episodes)
+        for name, labels in self._head_labels.items():
+            counts[f"head/{name}"] = int((labels >= 0).any(1).sum())
+        return counts
+
+    @cached_property
+    def ratios(self) -> SequenceRatios:
+        """The running sums behind GSPO's ratio for each episode or turn."""
+        return SequenceRatios(sequence_lengths(self._loss, self.group.episodes), self._scored_lengths)
+
+    @cached_property
+    def sampler_logprobs(self) -> PerToken:
+        """The log-probabilities that the inference engine reported when it sampled."""
+        return self._split(torch.tensor([value for turn in self.turns for value in turn.logprobs]))
+
+    @cached_property
+    def versions(self) -> PerToken:
+        """The version of the policy that began to sample each token's turn."""
+        return self._repeat_on_tokens([turn.first_version for turn in self.turns])
+
+    @cached_property
+    def uses_tool(self) -> PerToken:
+        """1 on the tokens of tool turns, and 0 on those of answer turns."""
+        return self._repeat_on_tokens([turn.uses_tool for turn in self.turns])
+
+    @cached_property
+    def top_ids(self) -> PerToken:
+        """[tokens, M]: the sampler's M likeliest tokens, which are recorded only for the `top_m` loss."""
+        return self._split(torch.tensor([ids for turn in self.turns for ids in turn.top_ids]))
+
+    @cached_property
+    def top_logprobs(self) -> PerToken:
+        """[tokens, M]: the sampler's log-probabilities of `top_ids`."""
+        return self._split(torch.tensor([values for turn in self.turns for values in turn.top_logprobs]))
+
+    @cached_property
+    def head_labels(self) -> PerToken:
+        """[tokens, slots]: a turn's labels at its first token, which is scored from the state before the action.
+
+        All other tokens have -1.
+        """
+        labels = torch.full((sum(self._action_lengths), self._turn_labels.shape[1]), -1)
+        return self._split(labels.index_copy_(0, self._first_tokens, self._turn_labels))
+
+    @property
+    def _turn_labels(self) -> Tensor:
+        return torch.cat(list(self._head_labels.values()), 1)
+
+    @property
+    def _first_tokens(self) -> Tensor:
+        return torch.tensor(np.cumsum([0, *self._action_lengths[:-1]]))
+
+    @property
+    def _action_lengths(self) -> list[int]:
+        return [len(turn.action) for turn in self.turns]
+
+    @property
+    def _scored_lengths(self) -> list[int]:
+        return [len(sequence.scored) for sequence in self.texts]
+
+    def _repeat_on_tokens(self, per_turn: Sequence[float]) -> PerToken:
+        values = torch.tensor(per_turn, dtype=torch.float32)
+        return self._split(values.repeat_interleave(torch.tensor(self._action_lengths)))
+
+    def _split(self, per_token: Tensor) -> PerToken:
+        return per_token.split_with_sizes(self._scored_lengths)

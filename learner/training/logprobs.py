@@ -1,4 +1,4 @@
-"""Log-probabilities of texts, without gradient."""
+"""Computes the log-probabilities of token sequences, without gradient."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,27 +14,38 @@ from counterturn.learner.tree.prefix_tree import TokenSequence, split
 
 
 @torch.no_grad()
-def score_texts(policy: Policy, texts: Sequence[TokenSequence], budget: int, temperature: float = 1.0) -> list[Scores]:
-    """Each text's scores, from subtrees of at most `budget` tokens. Every rank must call it, with texts or none."""
-    subtrees = split(texts, budget)
+def score_texts(
+    policy: Policy, sequences: Sequence[TokenSequence], budget: int, temperature: float = 1.0
+) -> list[Scores]:
+    """Returns each sequence's scores, computed in subtrees of at most `budget` tokens.
+
+    Every rank must call it, even with no sequences.
+    """
+    subtrees = split(sequences, budget)
     found: dict[int, Scores] = {}
     for subtree in subtrees + [[]] * (max(gather(len(subtrees))) - len(subtrees)):
-        trunk = TrainPass([texts[index] for index in subtree] or [FILLER])
-        found |= dict(zip(subtree, by_text(policy(trunk, temperature), trunk.lengths), strict=False))
-    return [found[index] for index in range(len(texts))]
+        tree_pass = TrainPass([sequences[index] for index in subtree] or [FILLER])
+        found |= dict(zip(subtree, by_sequence(policy(tree_pass, temperature), tree_pass.lengths), strict=False))
+    return [found[index] for index in range(len(sequences))]
 
 
-def by_text(scores: Scores, lengths: list[int]) -> list[Scores]:
-    """Detached, and on the CPU."""
-    return [Scores(*own) for own in zip(*(values.detach().cpu().split(lengths) for values in scores), strict=True)]
+def by_sequence(scores: Scores, lengths: list[int]) -> list[Scores]:
+    """Splits a pass's scores [tokens, ...] into those of each sequence, detached and on the CPU."""
+    return [
+        Scores(*fields) for fields in zip(*(values.detach().cpu().split(lengths) for values in scores), strict=True)
+    ]
 
 
 @torch.no_grad()
-def score_one_by_one(model: Any, texts: Sequence[TokenSequence]) -> list[Tensor]:
-    """Log-probabilities at temperature 1 by the model's own forward pass: slower, and right for any architecture."""
+def score_one_by_one(model: Any, sequences: Sequence[TokenSequence]) -> list[Tensor]:
+    """Returns each sequence's log-probabilities [scored tokens] at temperature 1, without a prefix tree.
+
+    It uses the model's own forward pass, which is slower, and right for any architecture.
+    """
     scores = []
-    for text in texts:
-        ids, scored = torch.from_numpy(text.ids).to(model.device), torch.from_numpy(text.scored).to(model.device)
+    for sequence in sequences:
+        ids = torch.from_numpy(sequence.ids).to(model.device)
+        scored = torch.from_numpy(sequence.scored).to(model.device)
         logits = model(ids[None, :-1], use_cache=False).logits[0, scored - 1]
         scores.append(logits.float().log_softmax(-1).gather(1, ids[scored, None])[:, 0].cpu())
     return scores

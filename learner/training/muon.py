@@ -1,6 +1,7 @@
-"""Muon, for models that start from random weights. It leaves their plateaus in far fewer steps than Adam does.
+"""Implements the Muon optimiser, for models that start from random weights.
 
-torch's own computes in bfloat16, which on a CPU takes several times as long as the rest of a step.
+It leaves their plateaus in far fewer steps than Adam does. torch's own Muon computes in bfloat16, which on a CPU takes
+several times as long as the rest of a step.
 """
 
 import torch
@@ -15,11 +16,13 @@ ADAM_RMS = 0.2
 
 
 class Muon(Optimizer):
-    """Orthogonalises the momentum of each linear layer. Embeddings and norms are left to Adam. For one rank."""
+    """An optimiser for one rank that orthogonalises each linear layer's momentum. Adam updates embeddings and norms."""
 
     def __init__(self, module: nn.Module, options: OptimizerOptions) -> None:
         super().__init__(module, options)
-        self._momenta = {own: torch.zeros_like(own) for name, own in self.parameters.items() if "_proj.weight" in name}
+        self._momenta = {
+            weight: torch.zeros_like(weight) for name, weight in self.parameters.items() if "_proj.weight" in name
+        }
         for weight, momentum in self._momenta.items():  # A checkpoint saves and fills whatever is in Adam's state.
             self.adam.state[weight]["momentum"] = momentum
 
@@ -30,12 +33,12 @@ class Muon(Optimizer):
             direction = orthogonalized(weight.grad.lerp(momentum.lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM))
             weight.mul_(1 - rate * self.options.weight_decay)
             weight.sub_(direction, alpha=rate * ADAM_RMS * max(weight.shape) ** 0.5)
-            weight.grad = None  # Adam passes over it.
+            weight.grad = None  # So that Adam skips this weight.
         super()._update(rate)
 
 
 def orthogonalized(matrix: Tensor) -> Tensor:
-    """The matrix with every singular value brought near 1."""
+    """Returns the matrix [rows, columns] with every singular value brought near 1, by Newton-Schulz iteration."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalized(matrix.T).T
     matrix = matrix / (matrix.norm() + 1e-9)

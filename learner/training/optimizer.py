@@ -1,4 +1,4 @@
-"""AdamW with a learning-rate schedule and gradient clipping."""
+"""Updates the weights by AdamW, with a learning-rate schedule and gradient clipping."""
 
 import math
 from dataclasses import dataclass
@@ -14,50 +14,55 @@ from counterturn.learner.model.loading import trained_weights
 
 
 class NotFinite(RunError):
-    pass
+    """Raised when a gradient holds NaN or infinity. The gradient has been cleared, and no weight has changed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
+    """The optimiser's settings, which are part of more than one section of a recipe."""
+
     lr: float = 1e-6
-    """AdamW's learning rate."""
+    """This is AdamW's learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls toward 0 over `schedule_steps`."""
+    """This says how the learning rate falls toward 0 over `schedule_steps`."""
     warmup: int = 0
-    """Steps over which the rate first rises."""
+    """The learning rate rises linearly over this many steps at the start."""
     weight_decay: float = 0.0
-    """AdamW's."""
+    """This is AdamW's weight decay."""
     max_grad_norm: float = 1.0
     """The gradient is clipped to this norm."""
 
     def check(self, section: str) -> None:
+        """Raises `InputError` for a value that is out of range, and names it as a key of `section`."""
         for key in ("lr", "warmup", "weight_decay"):
             require(getattr(self, key) >= 0, f"{section}.{key} must not be negative.")
         require(self.max_grad_norm > 0, f"{section}.max_grad_norm must be above 0.")
 
     def rate(self, step: int, steps: int) -> float:
-        """For a step counted from 1."""
+        """Returns the learning rate of step `step` of `steps`, counted from 1."""
         done = (step - 1) / steps
         decay = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.schedule]
         return self.lr * decay * min(1.0, step / (self.warmup + 1))
 
 
 class Optimizer:
+    """AdamW over a module's trained weights. Each auxiliary head has its own constant learning rate."""
+
     def __init__(self, module: nn.Module, options: OptimizerOptions) -> None:
         self.options = options
         self.parameters = trained_weights(module)
         heads: list[dict[str, Any]] = [
             {"params": [weight], "lr": head.lr}
-            for own in module.modules()
-            if isinstance(own, Heads)
-            for head, weight in zip(own.declared.values(), own.weights, strict=True)
+            for child in module.modules()
+            if isinstance(child, Heads)
+            for head, weight in zip(child.declared.values(), child.weights, strict=True)
         ]
-        apart = {id(group["params"][0]) for group in heads}
-        groups = [{"params": [own for own in self.parameters.values() if id(own) not in apart]}, *heads]
+        head_weights = {id(group["params"][0]) for group in heads}
+        groups = [{"params": [weight for weight in self.parameters.values() if id(weight) not in head_weights]}, *heads]
         self.adam = torch.optim.AdamW(groups, weight_decay=options.weight_decay, fused=True)
 
     def step(self, step: int, steps: int) -> float:
-        """Applies and clears the gradient, and returns its norm before clipping."""
+        """Applies and clears the gradient, and returns its norm before clipping. It may raise `NotFinite`."""
         total = nn.utils.clip_grad_norm_(self.parameters.values(), self.options.max_grad_norm)
         norm = float(total.full_tensor() if isinstance(total, DTensor) else total)
         if not math.isfinite(norm):

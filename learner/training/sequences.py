@@ -1,4 +1,4 @@
-"""The texts that an episode's actions are scored in."""
+"""Turns episodes into the token sequences in which their actions are scored."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,17 +10,18 @@ from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 
-def with_pictures(texts: Iterable[TokenSequence], episodes: Sequence[Episode], chat: Chat) -> list[TokenSequence]:
-    """Texts with the marks of these episodes' images, ready for a model."""
+def with_images(sequences: Iterable[TokenSequence], episodes: Sequence[Episode], chat: Chat) -> list[TokenSequence]:
+    """Attaches these episodes' processed images to token sequences, which a model needs for their image token ids."""
     images = {name: image for episode in episodes for name, image in episode.images.items()}
-    pictures = chat.image_processor.pictures(images) if chat.image_processor else {}
-    return [replace(text, pictures=pictures) if pictures else text for text in texts]
+    image_inputs = chat.image_processor.pictures(images) if chat.image_processor else {}
+    return [replace(sequence, pictures=image_inputs) if image_inputs else sequence for sequence in sequences]
 
 
 def action_texts(episodes: Iterable[Episode]) -> Iterator[TokenSequence]:
-    """Every action token once and in order, each in the context that its sampler saw.
+    """Yields sequences that score every action token once and in order, in the context that its sampler saw.
 
-    Turns that only append share a text, so an append-only episode is a single one.
+    Turns that only append to the context share a sequence, so an append-only episode is a single one. Its `scored`
+    positions are the loss mask.
     """
     for episode in episodes:
         tokens: list[int] = []

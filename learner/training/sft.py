@@ -1,4 +1,4 @@
-"""Supervised steps on the actions of given episodes."""
+"""Computes the gradient of supervised fine-tuning (SFT) on the actions of given episodes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from counterturn.envs.core.episode import Episode
 from counterturn.envs.data.transcripts import is_trained
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.training.sequences import action_texts, with_pictures
+from counterturn.learner.training.sequences import action_texts, with_images
 from counterturn.learner.tree.passes import TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence, split
 
@@ -19,20 +19,22 @@ def imitate(policy: Policy, chat: Chat, episodes: Sequence[Episode], budget: int
 
     A turn with the weight 0 stays in the context of later ones, and is not scored.
     """
-    texts = with_pictures((text for own in episodes for text in _trained_texts(chat.marked(own))), episodes, chat)
-    tokens = sum(len(text.scored) for text in texts)
+    sequences = with_images(
+        (sequence for episode in episodes for sequence in _trained_sequences(chat.marked(episode))), episodes, chat
+    )
+    tokens = sum(len(sequence.scored) for sequence in sequences)
     total = 0.0
-    for subtree in split(texts, budget):
-        loss = -policy(TrainPass([texts[index] for index in subtree])).logprobs.sum() / tokens
+    for subtree in split(sequences, budget):
+        loss = -policy(TrainPass([sequences[index] for index in subtree])).logprobs.sum() / tokens
         loss.backward()
         total += loss.item()
     return total
 
 
-def _trained_texts(episode: Episode) -> Iterator[TokenSequence]:
-    """Yields the episode's texts, each cut after its last trained token."""
+def _trained_sequences(episode: Episode) -> Iterator[TokenSequence]:
+    """Yields the episode's token sequences, each cut after its last trained token."""
     trained = np.repeat([is_trained(turn) for turn in episode.turns], [len(turn.action) for turn in episode.turns])
-    for text in action_texts([episode]):
-        own, trained = trained[: len(text.scored)], trained[len(text.scored) :]
-        if own.any():
-            yield replace(text, ids=text.ids[: text.scored[own][-1] + 1], scored=text.scored[own])
+    for sequence in action_texts([episode]):
+        mask, trained = trained[: len(sequence.scored)], trained[len(sequence.scored) :]
+        if mask.any():
+            yield replace(sequence, ids=sequence.ids[: sequence.scored[mask][-1] + 1], scored=sequence.scored[mask])

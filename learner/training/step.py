@@ -1,9 +1,9 @@
-"""A training step: probes, credit, loss and update, on a schedule that all ranks share."""
+"""Runs one training step: forward, assign credit, loss and metrics for each micro-batch, and then the update."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
@@ -13,27 +13,30 @@ from counterturn.credit.core.protocol import Credit
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import require
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.losses.policy import LossOptions, Tokens, Top, token_kl
+from counterturn.learner.losses.aggregation import summed_loss, weigh_turn_kinds
+from counterturn.learner.losses.policy import LossOptions, Tokens, TopTokens, importance_mask, policy_loss, token_kl
 from counterturn.learner.model.aux_heads import head_kls
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.policy import Policy, PolicyOptions
 from counterturn.learner.training.distributed import gather
 from counterturn.learner.training.group_batch import GroupBatch
-from counterturn.learner.training.lesson import Lesson
-from counterturn.learner.training.logprobs import by_text, score_texts
+from counterturn.learner.training.logprobs import by_sequence, score_texts
+from counterturn.learner.training.micro_batch import MicroBatch, Minibatch
+from counterturn.learner.training.minibatches import assign_minibatches
 from counterturn.learner.training.optimizer import NotFinite, Optimizer, OptimizerOptions
 from counterturn.learner.tree.passes import FILLER, TrainPass
-from counterturn.learner.tree.prefix_tree import split
 
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerOptions(PolicyOptions, OptimizerOptions):
+    """The recipe's `learner` section: how the model is held, how it is optimised and how a batch is divided."""
+
     tiny_lr: float | None = field(default=None, compare=False)
-    """Where `lr` is not set: the rate for a model of width 256 or less. A wider one gets [a lower one](recipes.md)."""
+    """If `lr` is not set, a model of width 256 or less gets this rate, and a wider one [a lower one](recipes.md)."""
     minibatches: int = 1
-    """Optimiser updates in a step. Above 1, the step makes a separate scoring pass first."""
+    """A step makes this many optimiser updates. Above 1, it first computes old log-probabilities in an extra pass."""
     token_budget: int = 8192
-    """Tree tokens in a micro-batch. It sets the memory, and not the gradient. One longer episode runs alone."""
+    """A micro-batch holds this many tree tokens. It sets the memory, not the gradient. A longer episode runs alone."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,22 +45,54 @@ class LearnerOptions(PolicyOptions, OptimizerOptions):
             require(getattr(self, key) >= 1, f"learner.{key} must be at least 1.")
 
 
-MicroBatch = list[tuple[Lesson, int]]
-"""Texts, each as its group and its index there."""
-
-
 @dataclass
 class StepResult:
-    credits: dict[int, Credit]
-    """For this rank's groups that had an episode to score, by group id."""
+    """What one step did on one rank."""
+
+    credits: dict[int, Credit] = field(default_factory=dict)
+    """The credit of each of this rank's groups that had an episode to score, by group id."""
     sums: Counter[str] = field(default_factory=Counter)
-    """Over this rank's tokens and turns."""
+    """The metrics, summed over this rank's action tokens."""
     grad_norm: float = 0.0
+    """The mean gradient norm, before clipping, of the updates that were applied."""
     skipped_updates: int = 0
-    """Whose gradient was not finite. It is the same on every rank."""
+    """How many updates were skipped because their gradient was not finite. It is the same on every rank."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Forward:
+    """The result of the forward stage for one micro-batch."""
+
+    scores: Scores
+    """The policy's scores of all action tokens, with gradient."""
+    by_sequence: list[Scores]
+    """The same scores for each sequence, detached and on the CPU."""
+    probes: list[Scores]
+    """The scores of each probe of the groups that have no credit yet."""
+    reference: Tensor | None
+    """[action tokens]: the reference model's log-probabilities, if the loss has a KL term."""
+    tree_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Loss:
+    """The result of the loss stage for one micro-batch."""
+
+    total: Tensor
+    """The scalar to call `backward` on."""
+    tokens: Tokens
+    per_token: Tensor
+    clipped: Tensor
 
 
 class Learner:
+    """One rank of the trainer. It owns the optimiser, and turns groups of episodes into updates of `policy`.
+
+    Credit is assigned between the forward and the backward pass, so a credit method can use the policy's
+    log-probabilities without a pass of its own. The gradient does not depend on how groups are spread over ranks or
+    packed into micro-batches, except for rounding. `reference` runs the reference model of the KL term.
+    """
+
     def __init__(
         self,
         policy: Policy,
@@ -68,151 +103,210 @@ class Learner:
         temperature: float = 1.0,
         reference: Callable[[TrainPass, float], Scores] | None = None,
     ) -> None:
-        self.policy, self.chat, self.methods, self.options = policy, chat, methods, options
-        self.loss, self.temperature, self.reference = loss, temperature, reference
+        self.policy = policy
+        self.chat = chat
+        self.methods = methods
+        self.options = options
+        self.loss = loss
+        self.temperature = temperature
+        self.reference = reference
         self.optimizer = Optimizer(policy, options)
 
-    def step(self, groups: Sequence[Group], step: int, steps: int) -> StepResult:
-        """Trains on this rank's groups, which may be none. Every rank must call it."""
-        budget, count = self.options.token_budget, self.options.minibatches
-        works = [
-            Lesson(group, self.chat, self.methods, self.loss, step - 1, self.policy.recurrent)
-            for group in groups
-            if any(map(is_scored, group.episodes))
-        ]
-        self._show_batch(works)
-        # A group that fits a micro-batch, under weights that have not moved, gets its credit inside its training pass.
-        self._score_first([work for work in works if work.size > budget or count > 1])
+    def step(self, groups: Sequence[Group], step: int, steps: int, dropped: Collection[int] = ()) -> StepResult:
+        """Trains on this rank's groups, which may be none, for step `step` of `steps`. Every rank must call it.
 
-        outcome = StepResult({})
+        `dropped` holds the ids of the groups that dynamic sampling has dropped. They are not trained on.
+        """
+        result = StepResult()
         norms: list[float] = []
-        for minibatch in range(count):
-            own = [work for work in works if work.group.id % count == minibatch]
-            batches, moved = list(_micro_batches(own, budget)), bool(norms)
-            if self.loss.ratio and moved:
-                self._score_joined([work for work in own if work.size > budget])
-            mine = sum((work.counts for work in own), Counter[str]())
-            ranks = gather((len(batches), mine, any(work.probes and not work.start for work in own)))
-            calls, each, probing = zip(*ranks, strict=True)
-            counts = sum(each, Counter[str]())
-            for batch in batches + [[]] * (max(calls) - len(batches)):
-                # FSDP averages gradients over the ranks, where the sum is wanted.
-                (self._loss(batch, any(probing), moved, counts, outcome.sums) * (len(ranks) / counts["all"])).backward()
-            try:
-                norms += [self.optimizer.step(step, steps)] if counts["all"] else []
-            except NotFinite:
-                outcome.skipped_updates += 1
+        batches = self._prepare([group for group in groups if group.id not in dropped])
+        self._assign_credit_ahead(batches)
+
+        for members in self._split_into_minibatches(batches, groups):
+            # Until the first update every ratio is 1. Rounding between two passes must not reach GSPO's narrow clip.
+            needs_ratios = bool(self.loss.ratio and norms)
+            if needs_ratios:
+                self._score_split_sequences(members)
+            minibatch = Minibatch.pack(members, self.options.token_budget)
+
+            for micro_batch in minibatch.micro_batches:
+                forward = self._forward(micro_batch, minibatch.probing)
+                if not micro_batch.members:  # This rank only joins the others' collectives, with a gradient of zero.
+                    ((forward.scores.logprobs.sum() + forward.scores.heads.sum()) * 0).backward()
+                    continue
+                self._assign_credit(micro_batch, forward)
+                loss = self._loss(micro_batch, forward, minibatch, needs_ratios)
+                result.sums.update(self._metrics(micro_batch, forward, loss, version=step - 1))
+                loss.total.backward()
+                del forward, loss  # Their graph must not be alive during the next forward pass.
+
+            if minibatch.counts["all"]:
+                try:
+                    norms.append(self.optimizer.step(step, steps))
+                except NotFinite:
+                    result.skipped_updates += 1
 
         self.methods.advance(step, gather(self.methods.statistics))
-        outcome.credits = {work.group.id: work.credit for work in works if work.credit}
-        outcome.grad_norm = sum(norms) / max(1, len(norms))
-        return outcome
+        result.credits = {batch.group.id: batch.credit for batch in batches if batch.credit}
+        result.grad_norm = sum(norms) / max(1, len(norms))
+        return result
 
     def zero_advantage_groups(self, groups: Sequence[Group]) -> list[int]:
-        """The ids of those whose final advantages are all zero. Every rank must call it."""
-        works = [GroupBatch(group, self.chat, self.methods) for group in groups if any(map(is_scored, group.episodes))]
-        self._show_batch(works)
-        asked = [work.texts + work.probes if work.probes else [] for work in works]
-        scores = iter(score_texts(self.policy, [text for own in asked for text in own], self.options.token_budget))
+        """Returns the ids of the groups whose final advantages are all zero. Every rank must call it.
+
+        Dynamic sampling drops these groups. Only those with probes need a forward pass.
+        """
+        batches = [GroupBatch(group, self.chat, self.methods) for group in _scorable(groups)]
+        self._share_batch_statistics(batches)
+        needed = [batch.texts + batch.probes if batch.probes else [] for batch in batches]
+        scores = iter(score_texts(self.policy, list(chain(*needed)), self.options.token_budget))
         found = []
-        for work, texts in zip(works, asked, strict=True):
-            own = [next(scores).untempered for _ in texts]
-            if not work.assign_credit(own[: len(work.texts)], own[len(work.texts) :]).advantage.any():
-                found.append(work.group.id)
+        for batch, sequences in zip(batches, needed, strict=True):
+            logprobs = [next(scores).untempered for _ in sequences]
+            if not batch.assign_credit(logprobs[: len(batch.texts)], logprobs[len(batch.texts) :]).advantage.any():
+                found.append(batch.group.id)
         return found
 
-    def _show_batch(self, works: Sequence[GroupBatch]) -> None:
-        self.methods.on_batch(gather(self.methods.measure(work.group for work in works)))
+    # The four stages of a micro-batch.
 
-    def _score_first(self, works: list[Lesson]) -> None:
-        texts = [text for work in works for text in work.texts + work.probes]
-        scores = iter(score_texts(self.policy, texts, self.options.token_budget, self.temperature))
-        for work in works:
-            work.take_scores(list(islice(scores, len(work.texts))), list(islice(scores, len(work.probes))))
-
-    def _score_joined(self, works: list[Lesson]) -> None:
-        """A sequence that may span micro-batches needs its whole ratio before the first of them."""
-        joined = [(work, index) for work in works for index in work.sequences.joined()]
-        texts = [work.texts[index] for work, index in joined]
-        _add_log_ratios(joined, score_texts(self.policy, texts, self.options.token_budget, self.temperature))
-
-    def _loss(self, batch: MicroBatch, probing: bool, moved: bool, counts: Counter[str], sums: Counter[str]) -> Tensor:
-        """The summed loss of a micro-batch. An empty one makes the same calls, and has a gradient of zero."""
-        waiting = list(dict.fromkeys(work for work, _ in batch if not work.start))
-        texts = [work.texts[index] for work, index in batch] or [FILLER]
+    def _forward(self, micro_batch: MicroBatch, probing: bool) -> _Forward:
+        """Runs the reference model, then the policy with gradient, and then the probes on the policy's KV cache."""
+        sequences = micro_batch.sequences or [FILLER]
         with torch.no_grad():
-            reference = self.reference(TrainPass(texts), self.temperature).logprobs if self.reference else None
+            reference = self.reference(TrainPass(sequences), self.temperature).logprobs if self.reference else None
 
-        trunk = TrainPass(texts, [probe for work in waiting for probe in work.probes])
-        likeliest = self._on_device((work.top_ids[i],) for work, i in batch) if self.loss.top_tokens else []
-        scores: Scores = self.policy(trunk, self.temperature, *likeliest)
-        probes = trunk.take_probes() or TrainPass([FILLER])
+        train_pass = TrainPass(sequences, [probe for batch in micro_batch.without_credit for probe in batch.probes])
+        top_ids = None
+        if self.loss.top_tokens and micro_batch.members:
+            top_ids = micro_batch.collect(lambda batch: batch.top_ids, self.policy.device)
+        scores: Scores = self.policy(train_pass, self.temperature, top_ids)
+
+        probe_pass = train_pass.take_probes() or TrainPass([FILLER])
         with torch.no_grad():
-            answers = iter(by_text(self.policy(probes), probes.lengths) if probing else ())
-        if not batch:
-            return (scores.logprobs.sum() + scores.heads.sum()) * 0
-
-        own = dict(zip(batch, by_text(scores, trunk.lengths), strict=True))
-        for work in waiting:
-            work.take_scores([own[work, i] for i in range(len(work.texts))], list(islice(answers, len(work.probes))))
-        columns = ((work.start[i].logprobs, work.sampler[i], work.advantage[i], work.lag[i]) for work, i in batch)
-        old, sampler, advantage, lag = self._on_device(columns)
-        tokens = Tokens(
-            logprobs=scores.logprobs,
-            entropy=scores.entropy,
-            old=old,
-            sampler=sampler,
-            advantage=advantage,
+            probes = by_sequence(self.policy(probe_pass), probe_pass.lengths) if probing else []
+        return _Forward(
+            scores=scores,
+            by_sequence=by_sequence(scores, train_pass.lengths),
+            probes=probes,
             reference=reference,
+            tree_tokens=len(train_pass.tokens),
+        )
+
+    def _assign_credit(self, micro_batch: MicroBatch, forward: _Forward) -> None:
+        """Runs the credit methods on each group that has no credit yet, which gives it its advantages."""
+        scores = dict(zip(micro_batch.members, forward.by_sequence, strict=True))
+        probes = iter(forward.probes)
+        for batch in micro_batch.without_credit:
+            actions = [scores[batch, index] for index in range(len(batch.texts))]
+            batch.credit_from_scores(actions, list(islice(probes, len(batch.probes))))
+
+    def _loss(self, micro_batch: MicroBatch, forward: _Forward, minibatch: Minibatch, needs_ratios: bool) -> _Loss:
+        """Computes the micro-batch's part of its mini-batch's loss, with that of any auxiliary heads."""
+        if needs_ratios:
+            micro_batch.add_log_ratios(forward.by_sequence)
+        tokens = self._loss_inputs(micro_batch, forward)
+        per_token, clipped = policy_loss(self.loss, tokens)
+
+        uses_tool = micro_batch.collect(lambda batch: batch.uses_tool, self.policy.device)
+        total = summed_loss(self.loss, weigh_turn_kinds(self.loss, per_token, uses_tool, minibatch.counts), tokens)
+        if self.methods.heads:
+            total = total + self._head_loss(micro_batch, forward.scores, minibatch.counts)
+        # FSDP averages gradients over the ranks, where the sum is wanted.
+        total = total * (minibatch.ranks / minibatch.counts["all"])
+        return _Loss(total=total, tokens=tokens, per_token=per_token, clipped=clipped)
+
+    def _metrics(self, micro_batch: MicroBatch, forward: _Forward, loss: _Loss, version: int) -> dict[str, float]:
+        """Returns the micro-batch's metrics as sums over its tokens. Those that `version` sampled are on-policy."""
+        tokens = loss.tokens
+        fresh = micro_batch.collect(lambda batch: batch.versions, self.policy.device) == version
+        kl = token_kl(tokens.old, tokens.sampler)
+        per_token = {
+            "loss": loss.per_token,
+            "entropy": tokens.entropy,
+            "clipped": loss.clipped,
+            "fresh_tokens": fresh,
+            "fresh_kl": kl * fresh,
+            "stale_kl": kl * ~fresh,
+            "masked": importance_mask(self.loss, tokens),
+        }
+        sums = {name: values.sum().item() for name, values in per_token.items()}
+        return sums | {"tokens": len(loss.per_token), "tree_tokens": forward.tree_tokens}
+
+    # The parts of the loss stage.
+
+    def _loss_inputs(self, micro_batch: MicroBatch, forward: _Forward) -> Tokens:
+        device = self.policy.device
+        tokens = Tokens(
+            logprobs=forward.scores.logprobs,
+            entropy=forward.scores.entropy,
+            old=micro_batch.collect(lambda batch: batch.old_logprobs, device),
+            sampler=micro_batch.collect(lambda batch: batch.sampler_logprobs, device),
+            advantage=micro_batch.collect(lambda batch: batch.advantages, device),
+            reference=forward.reference,
         )
         if self.loss.ratio:
-            if moved:  # Until then every ratio is 1, and rounding between two passes must not reach so narrow a clip.
-                _add_log_ratios(batch, list(own.values()))
-            log_ratio, length = self._on_device(work.sequences.of(i) for work, i in batch)
+            log_ratio, length = micro_batch.sequence_ratios(device)
             tokens = replace(tokens, sequence_log_ratio=log_ratio, sequence_length=length)
-        if likeliest:
-            sampled = torch.from_numpy(trunk.targets[trunk.inverse, None]).to(self.policy.device) == likeliest[0]
-            (told,) = self._on_device((work.top_logprobs[i],) for work, i in batch)
-            tokens = replace(tokens, top=Top(logprobs=scores.others, sampler=told, sampled=sampled))
-        loss, clipped = self.loss(tokens)
+        if self.loss.top_tokens:
+            sampled = torch.cat([torch.from_numpy(member.ids[member.scored]) for member in micro_batch.sequences])
+            top = TopTokens(
+                logprobs=forward.scores.others,
+                sampler=micro_batch.collect(lambda batch: batch.top_logprobs, device),
+                sampled=sampled[:, None].to(device) == micro_batch.collect(lambda batch: batch.top_ids, device),
+            )
+            tokens = replace(tokens, top=top)
+        return tokens
 
-        kl, fresh = token_kl(old, sampler), lag == 0
-        totals = {"loss": loss, "entropy": scores.entropy, "clipped": clipped, "fresh_tokens": fresh}
-        totals |= {"fresh_kl": kl * fresh, "stale_kl": kl * ~fresh, "masked": self.loss.masked(tokens)}
-        sums.update({name: values.sum().item() for name, values in totals.items()})
-        sums.update(tokens=len(loss), tree_tokens=len(trunk.tokens))
-        (of_tool,) = self._on_device((work.of_tool[i],) for work, i in batch)
-        numerator = self.loss.numerator(self.loss.weighted(loss, of_tool, counts), tokens)
-        return numerator + self._head_loss(batch, scores, counts) if self.methods.heads else numerator
-
-    def _head_loss(self, batch: MicroBatch, scores: Scores, counts: Counter[str]) -> Tensor:
-        """Scaled so that the policy's divisor leaves each head's mean over its labelled turns."""
-        heads, (labels,) = self.methods.heads, self._on_device((work.labels[i],) for work, i in batch)
-        kls = head_kls(heads, scores.heads, labels)
+    def _head_loss(self, micro_batch: MicroBatch, scores: Scores, counts: Counter[str]) -> Tensor:
+        """Returns the heads' loss, scaled so that the policy's denominator leaves each one's mean per labelled turn."""
+        heads = self.methods.heads
+        kls = head_kls(heads, scores.heads, micro_batch.collect(lambda batch: batch.head_labels, self.policy.device))
         means = [heads[name].weight * kl.sum() / max(1, counts[f"head/{name}"]) for name, kl in kls]
         return torch.stack(means).sum() * counts["all"]
 
-    def _on_device(self, texts: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:
-        """Joins each column of values per token over the texts."""
-        return [torch.cat(column).to(self.policy.device) for column in zip(*texts, strict=True)]
+    # What comes before the micro-batches. Each of these is a collective.
+
+    def _prepare(self, groups: Sequence[Group]) -> list[GroupBatch]:
+        """Builds the token sequences and the probes of each group that has an episode to score."""
+        batches = []
+        for group in _scorable(groups):
+            batch = GroupBatch(group, self.chat, self.methods, self.loss, self.policy.recurrent)
+            batch.read_head_labels()
+            batches.append(batch)
+        self._share_batch_statistics(batches)
+        return batches
+
+    def _share_batch_statistics(self, batches: Sequence[GroupBatch]) -> None:
+        """Gives each credit method its statistics of the step's whole batch, summed over the ranks."""
+        self.methods.on_batch(gather(self.methods.measure(batch.group for batch in batches)))
+
+    def _assign_credit_ahead(self, batches: Sequence[GroupBatch]) -> None:
+        """Assigns credit, by an extra pass without gradient, to the groups that cannot get it in their training pass.
+
+        Credit needs the scores of a whole group under the step's starting weights. A training pass has those only if
+        the group fits one micro-batch, and the step makes a single update.
+        """
+        budget = self.options.token_budget
+        ahead = [batch for batch in batches if batch.size > budget or self.options.minibatches > 1]
+        sequences = [sequence for batch in ahead for sequence in batch.texts + batch.probes]
+        scores = iter(score_texts(self.policy, sequences, budget, self.temperature))
+        for batch in ahead:
+            batch.credit_from_scores(list(islice(scores, len(batch.texts))), list(islice(scores, len(batch.probes))))
+
+    def _split_into_minibatches(self, batches: Sequence[GroupBatch], groups: Sequence[Group]) -> list[list[GroupBatch]]:
+        """Returns this rank's part of each mini-batch. Dropped and failed `groups` keep their places in the split."""
+        count = self.options.minibatches
+        minibatch_of = assign_minibatches(list(chain(*gather([group.id for group in groups]))), count)
+        return [[batch for batch in batches if minibatch_of[batch.group.id] == index] for index in range(count)]
+
+    def _score_split_sequences(self, batches: Sequence[GroupBatch]) -> None:
+        """Computes GSPO's ratio for each episode that may span micro-batches, since the first of them needs it."""
+        budget = self.options.token_budget
+        parts = MicroBatch(
+            [(batch, index) for batch in batches if batch.size > budget for index in batch.ratios.incomplete()]
+        )
+        parts.add_log_ratios(score_texts(self.policy, parts.sequences, budget, self.temperature))
 
 
-def _add_log_ratios(texts: MicroBatch, scores: list[Scores]) -> None:
-    for (work, index), now in zip(texts, scores, strict=True):
-        work.sequences.add(index, now.logprobs - work.start[index].logprobs)
-
-
-def _micro_batches(works: Sequence[Lesson], budget: int) -> Iterator[MicroBatch]:
-    batch: MicroBatch = []
-    room = budget
-    for work in works:
-        if work.size > budget:
-            yield from ([(work, index) for index in subtree] for subtree in split(work.texts, budget))
-            continue
-        if work.size > room:
-            yield batch
-            batch, room = [], budget
-        batch += [(work, index) for index in range(len(work.texts))]
-        room -= work.size
-    if batch:
-        yield batch
+def _scorable(groups: Sequence[Group]) -> list[Group]:
+    return [group for group in groups if any(map(is_scored, group.episodes))]

@@ -1,6 +1,7 @@
-"""Tree attention on a CPU: block by block, merged by their log-sum-exp, with no copy of any prefix.
+"""Computes tree attention on a CPU, block by block, with no copy of any prefix.
 
-Tensors are [1, heads, tokens, head size]. The kernels are those behind `scaled_dot_product_attention`.
+The blocks' results are merged by their log-sum-exp. Queries, keys and values are [1, heads, tokens, head size]. The
+kernels are those behind `scaled_dot_product_attention`.
 """
 
 from collections.abc import Iterator
@@ -11,31 +12,36 @@ from torch import Tensor
 
 from counterturn.learner.tree.prefix_tree import Block
 
-HIDDEN = -1e30
-"""Added to the score of a key that is out of sight. It is finite, so a query that sees no key gets no NaN."""
+MASKED = -1e30
+"""Added to the score of a masked key. It is finite, so that a query that sees no key gets no NaN."""
 
 
 class Blocks:
-    """Blocks of a tree, with their masks made once for all layers."""
+    """The attention blocks of a tree. Their masks are made once, and shared by all layers."""
 
     def __init__(self, blocks: list[Block]) -> None:
         self._blocks = blocks
         self._biases: list[Tensor | None] = []
 
     def each(self, like: Tensor) -> Iterator[tuple[Block, Tensor | None]]:
+        """Yields each block with its additive mask [queries, keys], if it needs one, in the dtype of `like`."""
         self._biases = self._biases or [
-            None if block.visible is None else (~torch.from_numpy(block.visible)).to(like) * HIDDEN
+            None if block.visible is None else (~torch.from_numpy(block.visible)).to(like) * MASKED
             for block in self._blocks
         ]
         return zip(self._blocks, self._biases, strict=True)
 
 
 def merged_attention(q: Tensor, sources: list[tuple[Tensor, Tensor, Blocks]], scale: float) -> tuple[Tensor, Tensor]:
-    """Attention to several sets of keys and values as if they were one, and its log-sum-exp. It has no gradient."""
+    """Attends to several sets of keys and values as if they were one, without gradient.
+
+    It returns the output, in the shape of `q`, and the log-sum-exp of the scores, [1, heads, tokens].
+    """
+    # This op is private. The public `scaled_dot_product_attention` does not return the log-sum-exp that merging needs.
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     _, heads, tokens, size = q.shape
     out = q.new_zeros((1, tokens, heads, size), dtype=torch.float32).transpose(1, 2)
-    lse = q.new_full((1, tokens, heads), HIDDEN, dtype=torch.float32).transpose(1, 2)
+    lse = q.new_full((1, tokens, heads), MASKED, dtype=torch.float32).transpose(1, 2)
     for k, v, blocks in sources:
         for block, bias in blocks.each(q):
             inputs = (q[:, :, block.queries], k[:, :, block.keys], v[:, :, block.keys])
@@ -47,10 +53,11 @@ def merged_attention(q: Tensor, sources: list[tuple[Tensor, Tensor, Blocks]], sc
 
 
 class BlockAttention(torch.autograd.Function):
-    """`merged_attention` of a tree to itself, with gradients."""
+    """The `merged_attention` of a tree to itself, with gradients."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Tensor:
+        """Returns the attention's output, in the shape of `q`."""
         out, lse = merged_attention(q, [(k, v, blocks)], scale)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.blocks, ctx.scale = blocks, scale
@@ -58,7 +65,8 @@ class BlockAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        """Given the output and log-sum-exp of the whole, the kernel gives one block's share of the gradients."""
+        """Sums the blocks' gradients. The kernel gives each from the output and the log-sum-exp of the whole."""
+        # This op is private. No public backward pass accepts an output and a log-sum-exp that were merged elsewhere.
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         q, k, v, out, lse = ctx.saved_tensors
         dq, dk, dv = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (q, k, v))

@@ -1,7 +1,8 @@
-"""Tree attention as variable-length attention: each branch against a copy of its ancestors' keys and values.
+"""Computes tree attention as variable-length attention: each chain of nodes against a copy of its ancestors' KV.
 
-This is how a GPU attends, and how any device does with a sliding window. All the copies together would be quadratic
-in the number of turns, so they are made a few branches at a time, and made again for the backward pass.
+A chain is a run of nodes in which each is the parent of the next. This is how a GPU attends, and how any device does
+with a sliding window. All the copies together would be quadratic in the number of turns, so they are made a few chains
+at a time, and made again for the backward pass.
 """
 
 from collections.abc import Iterator
@@ -16,12 +17,14 @@ from counterturn.learner.tree.prefix_tree import Tree
 from counterturn.learner.vision.image_tokens import Ints
 
 COPIES_PER_NODE = 4
-"""A call copies at most so many keys for each node of the tree."""
+"""One kernel call copies at most this many keys for each node of the tree."""
 
 
 class VarlenAttention:
+    """The kernel calls that compute one pass's attention. They are planned once, and shared by the layers."""
+
     def __init__(self, tree: Tree, nodes: Ints, rows: Ints, window: int | None, device: torch.device) -> None:
-        """The queries are `nodes`, and `rows` gives each node's place among the keys."""
+        """Plans the calls for the queries `nodes`. `rows` gives each node's index among the keys."""
 
         def offsets(lengths: list[int]) -> Tensor:
             return torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=device)
@@ -35,7 +38,7 @@ class VarlenAttention:
             self._sizes.append(sum(queries))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """Tensors are [1, heads, tokens, head size]."""
+        """Returns the attention's output, in the shape of `q`. All tensors are [1, heads, tokens, head size]."""
         q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
 
         def call(q: Tensor, k: Tensor, v: Tensor, copied: Tensor, ragged: Ragged) -> Tensor:
@@ -44,22 +47,22 @@ class VarlenAttention:
         if len(self._calls) == 1:
             return call(q, k, v, *self._calls[0]).transpose(0, 1)[None]
         outs = [
-            checkpoint(call, own, k, v, *indices, use_reentrant=False, preserve_rng_state=False)
-            for own, indices in zip(q.split_with_sizes(self._sizes), self._calls, strict=True)
+            checkpoint(call, queries, k, v, *indices, use_reentrant=False, preserve_rng_state=False)
+            for queries, indices in zip(q.split_with_sizes(self._sizes), self._calls, strict=True)
         ]
         return torch.cat(outs).transpose(0, 1)[None]
 
 
 def _calls(tree: Tree, nodes: Ints, window: int | None) -> Iterator[list[tuple[int, Ints]]]:
-    """For each branch of a call: how many nodes it has, and the nodes that they see, which end with themselves."""
+    """Yields the chains of each kernel call, as their lengths and the nodes that they see, themselves last."""
     call: list[tuple[int, Ints]] = []
     copies = 0
-    for branch in np.split(nodes, np.flatnonzero(tree.parents[nodes[1:]] != nodes[:-1]) + 1):
-        path = tree.path_to(branch[-1])
-        path = path[-(len(branch) + window - 1) :] if window else path
+    for chain in np.split(nodes, np.flatnonzero(tree.parents[nodes[1:]] != nodes[:-1]) + 1):
+        path = tree.path_to(chain[-1])
+        path = path[-(len(chain) + window - 1) :] if window else path
         if call and copies + len(path) > COPIES_PER_NODE * len(tree.tokens):
             yield call
             call, copies = [], 0
-        call.append((len(branch), path))
+        call.append((len(chain), path))
         copies += len(path)
     yield call

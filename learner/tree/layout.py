@@ -1,4 +1,4 @@
-"""How a model learns which tokens came before each token: from a layout, in place of an attention mask."""
+"""Lets a model's layers ask a layout, in place of an attention mask, which tokens come before each token."""
 
 from typing import Any, Protocol
 
@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "counterturn"
+"""The `attn_implementation` under which transformers hands attention to the layout."""
 
 
 class Recurrence(Protocol):
@@ -15,17 +16,20 @@ class Recurrence(Protocol):
     state_size: int
 
     def advance(self, inputs: Tensor, lengths: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        """Outputs for `inputs` [rows, tokens, features], and `states` [rows, state size] after each row's length."""
+        """Runs `inputs` [rows, tokens, features] on from `states` [rows, state size].
+
+        It returns the outputs [rows, tokens, width], and each row's state after its first `lengths` [rows] tokens.
+        """
 
 
 class Layout(Protocol):
-    """A model that is loaded with `IMPLEMENTATION` takes one as the keyword `layout`."""
+    """The structure of a batch of tokens. A model loaded with `IMPLEMENTATION` takes one as the keyword `layout`."""
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        """From [batch, heads, tokens, head size] to the same shape."""
+        """Returns one layer's attention output. All tensors are [batch, heads, tokens, head size]."""
 
     def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
-        """From [batch, tokens, features] to the recurrence's outputs."""
+        """Runs one recurrent layer on `inputs` [batch, tokens, features], and returns [batch, tokens, width]."""
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -1,6 +1,6 @@
-"""The two forward passes over one tree: the trunk, which is trained, and the probes that branch off it.
+"""Lays out the two forward passes over one prefix tree: the training pass, and the probes that branch off it.
 
-They are plain classes because FSDP copies dataclass arguments, which would lose the trunk's keys and values.
+They are plain classes because FSDP copies dataclass arguments, which would lose the training pass's KV cache.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,41 +18,47 @@ from counterturn.learner.tree.recurrent import Segments
 from counterturn.learner.vision.image_tokens import Ints, by_key, savings
 
 FILLER = TokenSequence.of([0], [0])
-"""What a rank with no work computes, since every rank must join every forward pass."""
+"""The sequence that a rank with no work computes, since every rank must join every forward pass."""
 
 
 class Pass(Layout):
-    """Some of a tree's nodes."""
+    """The nodes of a tree that one forward pass computes, packed into one row, and the tokens that it scores."""
 
     def __init__(
-        self, tree: Tree, nodes: Ints, rows: Ints, texts: Sequence[TokenSequence], paths: Sequence[Ints]
+        self, tree: Tree, nodes: Ints, rows: Ints, sequences: Sequence[TokenSequence], paths: Sequence[Ints]
     ) -> None:
-        """`rows` gives each node's row among the trunk's and then the probes' own."""
-        self._tree, self.nodes, self._rows = tree, nodes, rows
-        self.tokens, self.positions = tree.tokens[nodes], tree.positions[nodes]
-        distinct = {id(text.pictures): text.pictures for text in texts}.values()
-        self.pictures = by_key(picture for own in distinct for picture in own.values())
+        """`rows` numbers all the tree's nodes: first those of the training pass, and then those of the probe pass."""
+        self._tree = tree
+        self.nodes = nodes
+        self._rows = rows
+        self.tokens = tree.tokens[nodes]
+        self.positions = tree.positions[nodes]
+        distinct = {id(sequence.pictures): sequence.pictures for sequence in sequences}.values()
+        self.pictures = by_key(image for images in distinct for image in images.values())
         self.rotary = self.positions - self._saved_before(paths)[nodes] if self.pictures else self.positions
-        """The positions that the model is told."""
-        self.lengths = [len(text.scored) for text in texts]
+        """The position ids that the model gets. After an image they may be lower than `positions`."""
+        self.lengths = [len(sequence.scored) for sequence in sequences]
+        """The number of scored tokens in each sequence."""
         wanted = [
-            rows[path[text.scored - 1]] << 32 | text.ids[text.scored] for text, path in zip(texts, paths, strict=True)
+            rows[path[sequence.scored - 1]] << 32 | sequence.ids[sequence.scored]
+            for sequence, path in zip(sequences, paths, strict=True)
         ]
         unique, self.inverse = np.unique(np.concatenate(wanted), return_inverse=True)
         self.rows, self.targets = unique >> 32, unique & 0xFFFFFFFF
-        """Each distinct question for the LM head. `inverse` hands the answers back to the texts' scored tokens."""
+        """Each distinct pair of a hidden state's row and a target token. `inverse` maps scored tokens to pairs."""
         self.read = np.unique(self.rows)
-        """Its own tokens whose final hidden states some pass scores from."""
+        """The indices of this pass's tokens whose final hidden states are scored from, by either pass."""
         self.remembered = np.empty(0, np.int64)
-        """The nodes whose recurrent states something goes on from after the pass."""
-        self._branches: dict[int | None, VarlenAttention] = {}
+        """The nodes whose recurrent states are needed after the pass."""
+        self._varlen: dict[int | None, VarlenAttention] = {}
         self._segments: Segments | None = None
 
     def with_earlier(self, hidden: Tensor) -> Tensor:
-        """The final hidden states that this pass can score from, given its own."""
+        """Takes this pass's final hidden states [nodes, width], and returns all those that `rows` may index."""
         raise NotImplementedError
 
     def _saved_before(self, paths: Sequence[Ints]) -> Ints:
+        """Returns, for each node of the tree, by how much earlier images lower its position."""
         saved = savings(self._tree.tokens, self.pictures)
         before = np.zeros_like(saved)
         for path in paths:
@@ -63,14 +69,14 @@ class Pass(Layout):
     def _blocks(self) -> Blocks:
         return Blocks(self._tree.blocks(self.nodes, self.nodes))
 
-    def _branches_for(self, device: torch.device, window: int | None) -> VarlenAttention | None:
-        """None where blocks serve."""
+    def _varlen_for(self, device: torch.device, window: int | None) -> VarlenAttention | None:
+        """Returns the variable-length attention for this window, or None if attention by blocks is to be used."""
         window = window if window and window <= self.positions.max() else None
-        if by_blocks(device) and not window:
+        if uses_blocks(device) and not window:
             return None
-        if window not in self._branches:
-            self._branches[window] = VarlenAttention(self._tree, self.nodes, self._rows, window, device)
-        return self._branches[window]
+        if window not in self._varlen:
+            self._varlen[window] = VarlenAttention(self._tree, self.nodes, self._rows, window, device)
+        return self._varlen[window]
 
     def _recur(
         self, inputs: Tensor, recurrence: Recurrence, earlier: Mapping[int, Tensor]
@@ -79,25 +85,29 @@ class Pass(Layout):
         return self._segments.run(inputs, recurrence, earlier)
 
 
-def by_blocks(device: torch.device) -> bool:
+def uses_blocks(device: torch.device) -> bool:
+    """Says whether the device attends by blocks, in layers that have no sliding window in effect."""
     return device.type == "cpu"
 
 
 class TrainPass(Pass):
-    """The tree of `texts`. With `keep`, or with probes to follow, it holds on to what later tokens need of it."""
+    """The pass over the prefix tree of `sequences`, which is the one that gradients flow through.
+
+    If `probes` follow, or with `keep`, it keeps a KV cache, recurrent states and final hidden states for later tokens.
+    """
 
     def __init__(
-        self, texts: Sequence[TokenSequence], probes: Sequence[TokenSequence] = (), keep: bool = False
+        self, sequences: Sequence[TokenSequence], probes: Sequence[TokenSequence] = (), keep: bool = False
     ) -> None:
-        sequences = [text.ids[:-1] for text in (*texts, *probes)]
-        tree = Tree(sequences)
-        if probes and tree.reached_by(len(texts)).all():  # Every probe lies on the trunk. A model needs a token.
-            tree = Tree([*sequences, np.append(max(sequences, key=len), 0)])
-        self.paths, probe_paths = tree.paths[: len(texts)], tree.paths[len(texts) : len(sequences)]
-        in_trunk = tree.reached_by(len(texts))
-        nodes, others = np.flatnonzero(in_trunk), np.flatnonzero(~in_trunk)
+        inputs = [sequence.ids[:-1] for sequence in (*sequences, *probes)]
+        tree = Tree(inputs)
+        if probes and tree.reached_by(len(sequences)).all():  # The probes add no node, and a pass needs one.
+            tree = Tree([*inputs, np.append(max(inputs, key=len), 0)])
+        self.paths, probe_paths = tree.paths[: len(sequences)], tree.paths[len(sequences) : len(inputs)]
+        trained = tree.reached_by(len(sequences))
+        nodes, others = np.flatnonzero(trained), np.flatnonzero(~trained)
         rows = np.argsort(np.concatenate([nodes, others]))
-        super().__init__(tree, nodes, rows, texts, self.paths)
+        super().__init__(tree, nodes, rows, sequences, self.paths)
         self.probes = ProbePass(self, tree, others, rows, probes, probe_paths) if probes else None
         if self.probes:
             self.read = np.union1d(self.read, self.probes.rows[self.probes.rows < len(nodes)])
@@ -106,7 +116,7 @@ class TrainPass(Pass):
             self.remembered = np.unique([path[-1] if len(path) else ROOT for path in self.paths])
         self._keep = keep or bool(probes)
         self.memory: dict[int, tuple[Tensor, Tensor]] = {}
-        """Each attention layer's keys and values, detached."""
+        """The KV cache: each attention layer's keys and values, [1, heads, nodes, head size], detached."""
         self.states: dict[int, dict[int, Tensor]] = {}
         """Each recurrent layer's state after each remembered node, detached."""
         self.hidden = torch.empty(0)
@@ -114,8 +124,8 @@ class TrainPass(Pass):
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if self._keep:
             self.memory[layer] = (k.detach(), v.detach())
-        if branches := self._branches_for(q.device, window):
-            return branches.attend(q, k, v, scale)
+        if varlen := self._varlen_for(q.device, window):
+            return varlen.attend(q, k, v, scale)
         out: Tensor = BlockAttention.apply(q, k, v, self._blocks, scale)  # type: ignore[no-untyped-call]
         return out
 
@@ -126,44 +136,44 @@ class TrainPass(Pass):
         return out
 
     def with_earlier(self, hidden: Tensor) -> Tensor:
-        if self._keep:  # No longer, so that a layer that is run again for the backward pass keeps nothing.
+        if self._keep:  # Keeping stops here, so that a layer that is run again for the backward pass stores nothing.
             self.hidden, self._keep = hidden.detach(), False
         return hidden
 
     def take_probes(self) -> "ProbePass | None":
-        """The pass that follows this one. It is handed over, since it and the trunk would keep each other alive."""
+        """Returns the probe pass, if there is one, and forgets it, since the two would keep each other alive."""
         probes, self.probes = self.probes, None
         return probes
 
 
 class ProbePass(Pass):
-    """The nodes that only probes have. They go on from what the trunk's pass left behind, and use it up."""
+    """The pass over the nodes that only probes have. It continues from the training pass's KV cache, and uses it up."""
 
     def __init__(
         self,
-        trunk: TrainPass,
+        train_pass: TrainPass,
         tree: Tree,
         nodes: Ints,
         rows: Ints,
-        texts: Sequence[TokenSequence],
+        sequences: Sequence[TokenSequence],
         paths: Sequence[Ints],
     ) -> None:
-        super().__init__(tree, nodes, rows, texts, paths)
-        self._trunk = trunk
-        self.read = self.read[self.read >= len(trunk.nodes)] - len(trunk.nodes)
+        super().__init__(tree, nodes, rows, sequences, paths)
+        self._train_pass = train_pass
+        self.read = self.read[self.read >= len(train_pass.nodes)] - len(train_pass.nodes)
 
     @cached_property
-    def _to_trunk(self) -> Blocks:
-        return Blocks(self._tree.blocks(self.nodes, self._trunk.nodes))
+    def _blocks_to_train_pass(self) -> Blocks:
+        return Blocks(self._tree.blocks(self.nodes, self._train_pass.nodes))
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        keys, values = self._trunk.memory.pop(layer)
-        if branches := self._branches_for(q.device, window):
-            return branches.attend(q, torch.cat([keys, k], 2), torch.cat([values, v], 2), scale)
-        return merged_attention(q, [(k, v, self._blocks), (keys, values, self._to_trunk)], scale)[0]
+        keys, values = self._train_pass.memory.pop(layer)
+        if varlen := self._varlen_for(q.device, window):
+            return varlen.attend(q, torch.cat([keys, k], 2), torch.cat([values, v], 2), scale)
+        return merged_attention(q, [(k, v, self._blocks), (keys, values, self._blocks_to_train_pass)], scale)[0]
 
     def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
-        return self._recur(inputs, recurrence, self._trunk.states.pop(layer))[0]
+        return self._recur(inputs, recurrence, self._train_pass.states.pop(layer))[0]
 
     def with_earlier(self, hidden: Tensor) -> Tensor:
-        return torch.cat([self._trunk.hidden, hidden])
+        return torch.cat([self._train_pass.hidden, hidden])

@@ -16,22 +16,24 @@ from counterturn.learner.vision.image_tokens import Ints, Pictures
 ROOT = -1
 """The parent of each sequence's first node."""
 
-# A kernel call costs about as much as this many query-key pairs, so small neighbouring blocks share one, with a mask.
 PAIRS_PER_CALL = 2048
+"""A kernel call costs about as much as this many query-key pairs, so small neighbouring blocks share a masked one."""
 LARGEST_MASK = 65536
+"""The most query-key pairs in such a shared block."""
 
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """Token ids, of which those at the positions `scored` need their log-probability."""
+    """Token ids [tokens], and the positions `scored` whose log-probabilities are wanted: a loss mask, as indices."""
 
     ids: Ints
     scored: Ints
     pictures: Pictures = field(default_factory=dict)
-    """Those whose marks may be among the ids."""
+    """The images whose image token ids may be among `ids`."""
 
     @staticmethod
     def of(context: Sequence[int], continuation: Sequence[int]) -> "TokenSequence":
+        """Returns the sequence that scores all of `continuation` after `context`."""
         ids = np.array([*context, *continuation], dtype=np.int64)
         return TokenSequence(ids, np.arange(len(context), len(ids)))
 
@@ -45,10 +47,11 @@ class Block:
     causal: bool
     """True if the i-th query sees only the first i + 1 keys."""
     visible: NDArray[np.bool_] | None = None
-    """[queries, keys], where the pattern is neither causal nor full."""
+    """The mask [queries, keys], if the pattern is neither causal nor full."""
 
 
 def shared_length(first: ArrayLike, second: ArrayLike) -> int:
+    """Returns the length of the common prefix of two sequences."""
     a, b = np.asarray(first), np.asarray(second)
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
@@ -56,22 +59,22 @@ def shared_length(first: ArrayLike, second: ArrayLike) -> int:
 
 
 def _depth_first(sequences: Sequence[Ints]) -> Iterator[tuple[int, int]]:
-    """The index of each sequence in lexical order, with how many tokens it shares with the one before."""
+    """Yields each sequence's index in lexical order, with the number of tokens that it shares with the one before."""
     previous = np.empty(0, np.int64)
     for index in sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u8").tobytes()):
         yield index, shared_length(previous, sequences[index])
         previous = sequences[index]
 
 
-def count_nodes(texts: Sequence[TokenSequence]) -> int:
-    """How many tokens a forward pass over the texts' tree computes."""
-    inputs = [text.ids[:-1] for text in texts]
+def count_nodes(sequences: Sequence[TokenSequence]) -> int:
+    """Returns how many tokens a forward pass over the sequences' prefix tree computes."""
+    inputs = [sequence.ids[:-1] for sequence in sequences]
     return sum(len(inputs[index]) - shared for index, shared in _depth_first(inputs))
 
 
-def split(texts: Sequence[TokenSequence], budget: int) -> list[list[int]]:
-    """The texts' indices, as subtrees of at most `budget` nodes. A text longer than that stands alone."""
-    inputs = [text.ids[:-1] for text in texts]
+def split(sequences: Sequence[TokenSequence], budget: int) -> list[list[int]]:
+    """Divides the sequences' indices into subtrees of at most `budget` nodes. A longer sequence stands alone."""
+    inputs = [sequence.ids[:-1] for sequence in sequences]
     subtrees: list[list[int]] = []
     nodes = 0
     for index, shared in _depth_first(inputs):
@@ -84,6 +87,11 @@ def split(texts: Sequence[TokenSequence], budget: int) -> list[list[int]]:
 
 
 class Tree:
+    """The prefix tree of some token sequences, with one node for each distinct prefix.
+
+    `tokens`, `positions`, `parents` and `ends` are arrays [nodes], in depth-first order.
+    """
+
     def __init__(self, sequences: Sequence[Ints]) -> None:
         order = list(_depth_first(sequences))
         size = sum(len(sequences[index]) - shared for index, shared in order)
@@ -93,7 +101,8 @@ class Tree:
         """The descendants of node n are the nodes between n and `ends[n]`."""
         self.parents = np.arange(size) - 1
         self._owners = np.empty(size, np.int64)
-        path, count = np.empty(0, np.int64), 0
+        path = np.empty(0, np.int64)
+        count = 0
         self.paths = [path] * len(sequences)
         """The node of each token of each sequence."""
         for index, shared in order:
@@ -107,18 +116,21 @@ class Tree:
             count += len(new)
 
     def reached_by(self, count: int) -> NDArray[np.bool_]:
-        """Whether each node is in one of the first `count` sequences."""
+        """Returns [nodes]: whether each node is in one of the first `count` sequences."""
         reached = np.zeros(len(self.tokens), bool)
         reached[np.concatenate(self.paths[:count])] = True
         return reached
 
     def path_to(self, node: int) -> Ints:
-        """The node's ancestors, and then itself."""
+        """Returns the node's ancestors from the root on, and then the node itself."""
         path: Ints = self.paths[self._owners[node]][: self.positions[node] + 1]
         return path
 
     def blocks(self, queries: Ints, keys: Ints) -> list[Block]:
-        """The attention of some nodes to their ancestors among `keys`, which are the same nodes or all different."""
+        """Returns the blocks in which the nodes `queries` attend to their ancestors among the nodes `keys`.
+
+        `keys` must be the very same array as `queries`, or have no node in common with it.
+        """
         causal = queries is keys
         first, stop = np.searchsorted(queries, keys), np.searchsorted(queries, self.ends[keys])
         changes = np.diff(stop) != 0 if causal else (np.diff(stop) != 0) | (np.diff(first) != 0)

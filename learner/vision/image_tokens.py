@@ -1,8 +1,8 @@
-"""Marks: ids that stand for an image's placeholder tokens, and differ from one image to the next.
+"""Defines image token ids, which stand for an image's placeholder tokens and differ from one image to the next.
 
-A model sees the same placeholder for every image. Whatever compares token sequences (the prefix tree, a cache, the
-record's shared prefix) is given marks in their place, and so never takes two images for one. A mark is negative, and
-holds a key of its image and its own number there.
+A model uses the same placeholder id for every image. Whatever compares token sequences (the prefix tree, a KV cache,
+the record's shared prefix) is given image token ids instead, and so never takes two images for one. An image token id
+is negative. It packs a key of its image with the token's number within that image.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,68 +17,74 @@ from counterturn.envs.core.images import Images
 
 Ints = NDArray[np.int64]
 NUMBER_BITS = 18
+"""The low bits of an image token id, which hold the token's number within its image."""
 
 
 class ImageInput(Protocol):
-    """An image as one model sees it."""
+    """An image, processed for one model."""
 
     name: str
     count: int
-    """Of its placeholder tokens."""
+    """The number of its placeholder tokens."""
     grid: tuple[int, int] | None
-    """Their rows and columns, for a model whose positions have two dimensions."""
+    """The rows and columns of those tokens, for a model whose positions have two dimensions."""
     features: Tensor | None
-    """[levels, tokens, width], once it has been encoded."""
+    """[levels, tokens, width]: the image encoder's output, once it has run."""
 
-    def pixels(self) -> dict[str, Any]: ...
+    def pixels(self) -> dict[str, Any]:
+        """Returns the arguments of the model's image encoder."""
 
 
 Pictures = Mapping[int, ImageInput]
-"""By key."""
+"""Processed images, by `key_of` their names."""
 P = TypeVar("P", bound=ImageInput)
 
 
 def key_of(name: str) -> int:
+    """Returns an image's key, which is the first 44 bits of the hash in its name."""
     return int(name[:11], 16)
 
 
-def marks_of(name: str, count: int) -> Ints:
+def image_token_ids(name: str, count: int) -> Ints:
+    """Returns the `count` image token ids of the image with this name."""
     return ~(key_of(name) << NUMBER_BITS | np.arange(count))
 
 
-def read_marks(marks: Ints) -> tuple[Ints, Ints]:
-    """Each one's key and number."""
-    return ~marks >> NUMBER_BITS, ~marks & (2**NUMBER_BITS - 1)
+def read_marks(image_ids: Ints) -> tuple[Ints, Ints]:
+    """Unpacks image token ids [tokens] into their images' keys and their numbers within those, both [tokens]."""
+    return ~image_ids >> NUMBER_BITS, ~image_ids & (2**NUMBER_BITS - 1)
 
 
 def keys_in(ids: Sequence[int] | Ints) -> list[int]:
-    """Of the images that begin in the ids, in order."""
+    """Returns the keys of the images that begin in the ids, in order."""
     array = np.asarray(ids, np.int64)
     keys, numbers = read_marks(array[array < 0])
     return list(keys[numbers == 0].tolist())
 
 
 def images_in(ids: Sequence[int], images: Images) -> Images:
-    """Those that the ids show, so that a request carries no others."""
+    """Returns only the images that the ids show, so that a request carries no others."""
     shown = set(keys_in(ids)) if images else ()
     return {name: image for name, image in images.items() if key_of(name) in shown}
 
 
-def by_key(pictures: Iterable[P]) -> dict[int, P]:
+def by_key(image_inputs: Iterable[P]) -> dict[int, P]:
+    """Returns the images by key. It raises `RunError` if two different images have the same key."""
     found: dict[int, P] = {}
-    for picture in pictures:
-        if (other := found.setdefault(key_of(picture.name), picture)).name != picture.name:
-            raise RunError(f"The hashes of the images {other.name} and {picture.name} begin alike.")
+    for image in image_inputs:
+        if (other := found.setdefault(key_of(image.name), image)).name != image.name:
+            raise RunError(f"The hashes of the images {other.name} and {image.name} begin alike.")
     return found
 
 
-def savings(ids: Ints, pictures: Pictures) -> Ints:
-    """How many positions each token takes off those that follow it.
+def savings(ids: Ints, image_inputs: Pictures) -> Ints:
+    """Returns, for each of `ids` [tokens], by how much it lowers the rotary positions of all later tokens.
 
-    In two dimensions an image takes only as many positions as its longer side has tokens.
+    With two-dimensional positions, an image takes only as many positions as its longer side has tokens. The difference
+    stands at the image's last token, and all other tokens have 0.
     """
     saved = np.zeros_like(ids)
-    for picture in pictures.values():
-        if picture.grid:
-            saved[ids == marks_of(picture.name, 1)[0] - (picture.count - 1)] = picture.count - max(picture.grid)
+    for image in image_inputs.values():
+        if image.grid:
+            saved[ids == image_token_ids(image.name, 1)[0] - (image.count - 1)] = image.count - max(image.grid)
     return saved

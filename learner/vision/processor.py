@@ -1,4 +1,4 @@
-"""What an image is to a vision-language model before its encoder runs: tokens in the context, and pixels."""
+"""Prepares images for a vision-language model: their tokens in the context, and the pixels for its encoder."""
 
 import io
 import re
@@ -17,16 +17,16 @@ from counterturn.envs.core.errors import InputError, require, suggest
 from counterturn.envs.core.images import NAME, Images, names_in, size_of
 from counterturn.envs.core.protocol import Message
 from counterturn.learner.control_tokens import BREAK
-from counterturn.learner.vision.image_tokens import NUMBER_BITS, by_key, key_of, keys_in, marks_of
+from counterturn.learner.vision.image_tokens import NUMBER_BITS, by_key, image_token_ids, key_of, keys_in
 
 PROCESSORS = {
     "idefics3": "Idefics3ImageProcessorPil",
     "smolvlm": "SmolVLMImageProcessorPil",
     "qwen3_vl": "Qwen2VLImageProcessorPil",
 }
-"""By architecture. These resize with Pillow, and so give the same pixels on every machine."""
+"""Each architecture's image processor. These resize with Pillow, and so give the same pixels on every machine."""
 SETTINGS = ("size", "do_image_splitting")
-"""The others belong to the model's weights, or would part its tokens from its features."""
+"""What `model.images` may set. Other settings belong to the weights, or would make tokens and features disagree."""
 NAMED = f"{uuid.uuid4().hex}image"
 """In a rendered text, this and an image's name stand in place of the template's placeholder."""
 AROUND = "<fake_token_around_image>"
@@ -38,7 +38,7 @@ CANNOT_SEE = (
 
 @dataclass(eq=False)
 class ProcessedImage:
-    """A `Picture`."""
+    """The `ImageInput` of one image file. Its pixels are computed on demand, and its features are kept."""
 
     name: str
     count: int
@@ -48,7 +48,7 @@ class ProcessedImage:
     features: Tensor | None = None
 
     def pixels(self) -> dict[str, Any]:
-        """The arguments of the model's image encoder."""
+        """Returns the arguments of the model's image encoder. Transparent parts become white."""
         from PIL import Image
 
         image: Image.Image = Image.open(io.BytesIO(self.file))
@@ -65,7 +65,8 @@ class ImageProcessor:
         known = [key for key in SETTINGS if key in kind.valid_kwargs.__annotations__]
         for key in settings.keys() - set(known):
             raise InputError(f"Unknown key model.images.{key}. {suggest(key, known)}")
-        self._config, self.placeholder = config, placeholder
+        self._config = config
+        self.placeholder = placeholder
         self.token: int = config.image_token_id
         self._shown: WeakValueDictionary[str, ProcessedImage] = WeakValueDictionary()
         try:
@@ -76,7 +77,7 @@ class ImageProcessor:
         self.settings = {**settings, "size": size} if settings else {}
         """The run's changes to the image processor, which an export keeps."""
         require(
-            all(isinstance(own, int) and own > 0 for own in size.values()), "model.images.size holds whole numbers."
+            all(isinstance(edge, int) and edge > 0 for edge in size.values()), "model.images.size holds whole numbers."
         )
         if config.model_type == "qwen3_vl":
             require(
@@ -88,23 +89,25 @@ class ImageProcessor:
             require(size["longest_edge"] % tile == 0, f"model.images.size.longest_edge must be a multiple of {tile}.")
 
     def pictures(self, images: Images) -> dict[int, ProcessedImage]:
-        """For as long as somebody holds a picture it is the same object, and so is encoded once."""
-        return by_key(self._picture(name, file) for name, file in images.items())
+        """Returns the processed images by key. While anyone holds one it is the same object, and so is encoded once."""
+        return by_key(self._processed(name, file) for name, file in images.items())
 
     def with_parts(self, message: Message) -> Message:
-        """As the chat template wants it."""
-        images, text = [{"type": "image"}] * len(names_in([message])), message["content"]
+        """Returns the message with its content as a list of text and image parts, as the chat template expects."""
+        images = [{"type": "image"}] * len(names_in([message]))
+        text = message["content"]
         parts = [{"type": "text", "text": text}] * bool(text or not (images or message.get("tool_calls"))) + images
-        return {key: own for key, own in message.items() if key != "images"} | {"content": parts}
+        return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
 
     def named(self, rendered: str, messages: Iterable[Message]) -> str:
+        """Replaces each placeholder in a rendered conversation by `NAMED` and the name of its image."""
         first, *rest = rendered.split(self.placeholder)
         names = names_in(messages)
         require(len(names) == len(rest), "The model's chat template leaves out the images of some of these messages.")
         return first + "".join(f"{NAMED}{name}{after}" for name, after in zip(names, rest, strict=True))
 
     def spelled(self, text: str) -> tuple[str, list[str]]:
-        """A `named` text with each image's tokens written out, and the names."""
+        """Expands each image of a `named` text into its tokens, and returns that text and the images' names."""
         names: list[str] = []
 
         def spell(found: re.Match[str]) -> str:
@@ -115,49 +118,53 @@ class ImageProcessor:
         return re.sub(f"{NAMED}({NAME.pattern})", spell, text), names
 
     def marked(self, ids: Sequence[int], names: Sequence[str]) -> list[int]:
-        """Ids whose placeholders are those of these images, with marks in their place."""
+        """Returns the ids with image token ids in place of the placeholders, which must be those of these images."""
         if not names:
             return list(ids)
-        array, marks = np.array(ids), np.concatenate([marks_of(name, self._layout(name)[1]) for name in names])
+        array = np.array(ids)
+        image_ids = np.concatenate([image_token_ids(name, self._layout(name)[1]) for name in names])
         require(
-            (array == self.token).sum() == len(marks),
+            (array == self.token).sum() == len(image_ids),
             "The episodes were played with other model.images settings, which gave their images other tokens.",
         )
-        array[array == self.token] = marks
+        array[array == self.token] = image_ids
         return list(array.tolist())
 
-    def marked_episode(self, episode: Episode) -> Episode:
+    def episode_with_image_ids(self, episode: Episode) -> Episode:
+        """Returns a copy of the episode whose contexts have image token ids in place of placeholders."""
         for name in {name for turn in episode.turns for name in turn.images} - episode.images.keys():
             raise InputError(f"An episode shows the image {name}, and its file is not with it.")
         turns = [replace(turn, suffix=self.marked(turn.suffix, turn.images)) for turn in episode.turns]
         return replace(episode, turns=turns)
 
     def unmark(self, turn: Turn, images: Iterable[str]) -> None:
-        """The record holds the model's own ids."""
+        """Turns a turn's image token ids back into the placeholders that the record holds, and notes their images."""
         names = {key_of(name): name for name in images}
         turn.images = [names[key] for key in keys_in(turn.suffix)]
         turn.suffix = [self.token if token < 0 else token for token in turn.suffix]
 
-    def _picture(self, name: str, file: bytes) -> ProcessedImage:
+    def _processed(self, name: str, file: bytes) -> ProcessedImage:
         return self._shown.setdefault(name, ProcessedImage(name, *self._layout(name)[1:], file, self._processor))
 
     def _layout(self, name: str) -> tuple[str, int, tuple[int, int] | None]:
-        """An image's text, how many placeholders that has, and their grid."""
+        """Returns the text that stands for an image, the number of placeholders in it, and their grid."""
         width, height = size_of(name)
         layout = self._patches(height, width) if self._config.model_type == "qwen3_vl" else self._tiles(height, width)
         require(layout[1] < 2**NUMBER_BITS, f"The image {name} would take {layout[1]} tokens.")
         return layout
 
     def _patches(self, height: int, width: int) -> tuple[str, int, tuple[int, int]]:
+        """Returns Qwen3-VL's layout, which has one placeholder for each merged patch."""
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-        side, size = self._processor.patch_size * self._processor.merge_size, self._processor.size
+        side = self._processor.patch_size * self._processor.merge_size
+        size = self._processor.size
         height, width = smart_resize(height, width, side, size["shortest_edge"], size["longest_edge"])
         rows, columns = height // side, width // side
         return self.placeholder * rows * columns, rows * columns, (rows, columns)
 
     def _tiles(self, height: int, width: int) -> tuple[str, int, None]:
-        """Rows of tiles, and then the whole image as one more."""
+        """Returns SmolVLM's layout, which has rows of tiles, and then the whole image as one more tile."""
         vision = self._config.vision_config
         each = (vision.image_size // vision.patch_size // self._config.scale_factor) ** 2
         _, rows, columns = self._processor.get_number_of_image_patches(height, width, {})

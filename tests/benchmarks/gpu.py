@@ -53,20 +53,22 @@ def main():
     device, vocabulary, sizes = ("cpu", 256, SMALL) if arguments.toy else ("cuda", 151_936, QWEN3)
     workload = Workload(prompt=16, turns=2) if arguments.toy else Workload(prompt=2048, action=120, observation=120)
     chat, group = workload.build(vocabulary)
-    work, result = GroupBatch(group, chat, with_infopo()), {}
+    batch, result = GroupBatch(group, chat, with_infopo()), {}
 
     with tempfile.TemporaryDirectory() as folder:
         path = write_random_model(folder, vocabulary, **sizes)
         flat = plain_model(path).to(device)
-        exact, flops = flat_results(flat, work.texts, work.probes), step_flops(flat, chat, group)
-        theirs = relative_errors(flat_results(flat, work.texts, work.probes, torch.bfloat16), exact)
-        flat_seconds = seconds(lambda: flat_results(flat, work.texts, work.probes, torch.bfloat16), device, 1)
+        exact, flops = flat_results(flat, batch.texts, batch.probes), step_flops(flat, chat, group)
+        theirs = relative_errors(flat_results(flat, batch.texts, batch.probes, torch.bfloat16), exact)
+        flat_seconds = seconds(lambda: flat_results(flat, batch.texts, batch.probes, torch.bfloat16), device, 1)
 
         for name in ("eager", "compiled"):
             options = {"token_budget": 2**15, "lr": 0, "compile": name == "compiled"}
             learner = make_learner(path, with_infopo(), device=device, dtype=torch.bfloat16, **options)
-            ours = relative_errors(tree_results(learner.policy, work.texts, work.probes), exact)
-            error = max(own / other for own, other in zip(ours, theirs, strict=True))
+            ours = relative_errors(tree_results(learner.policy, batch.texts, batch.probes), exact)
+            error = max(
+                error_of_tree / error_of_flat for error_of_tree, error_of_flat in zip(ours, theirs, strict=True)
+            )
             assert error < 2, f"Errors of log-probabilities and gradient: {ours} on the tree, {theirs} flat."
             tokens = learner.step([group], 1, 1).sums["tree_tokens"]
             step = seconds(lambda: learner.step([group], 1, 1), device, 5)  # noqa: B023

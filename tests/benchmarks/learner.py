@@ -59,8 +59,8 @@ def sides(path, chat, group, methods):
     def assert_same_gradient():
         """Adam's first moment is a multiple of it."""
         ours, theirs = (
-            torch.cat([own.adam.state[weight]["exp_avg"].flatten() for weight in own.parameters.values()]).double()
-            for own in (learner.optimizer, optimizer)
+            torch.cat([each.adam.state[weight]["exp_avg"].flatten() for weight in each.parameters.values()]).double()
+            for each in (learner.optimizer, optimizer)
         )
         assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 
@@ -78,11 +78,11 @@ def measure(name, path, workload, rounds, matmul_size):
         for side, step in steps.items():
             times[-1][side] = cpu_seconds(step)
             peak = max(peak, matmul_peak(matmul_size))  # The best that the machine does at any time in the run.
-        print(name, "CPU seconds:", *(f"{side} {own:.2f}" for side, own in times[-1].items()), sep="  ", flush=True)
+        print(name, "CPU seconds:", *(f"{side} {spent:.2f}" for side, spent in times[-1].items()), sep="  ", flush=True)
     check_grpo()
     check_infopo()
-    ratios = {f"{a}_over_{b}": statistics.median(own[a] / own[b] for own in times) for a, b in PAIRS}
-    speed = step_flops(plain_model(path), chat, group) / statistics.median(own["infopo"] for own in times)
+    ratios = {f"{a}_over_{b}": statistics.median(timing[a] / timing[b] for timing in times) for a, b in PAIRS}
+    speed = step_flops(plain_model(path), chat, group) / statistics.median(timing["infopo"] for timing in times)
     return {key: round(value, 3) for key, value in (ratios | {"share_of_matmul_peak": speed / peak}).items()}
 
 

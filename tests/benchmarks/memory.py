@@ -58,7 +58,8 @@ def main():
         for name, cases in CASES.items():
             if toy:
                 cases = [
-                    (replace(own, episodes=2, prompt=8, turns=own.turns // 25 + 2), size // 32) for own, size in cases
+                    (replace(workload, episodes=2, prompt=8, turns=workload.turns // 25 + 2), size // 32)
+                    for workload, size in cases
                 ]
             (small, few), (large, many) = pool.starmap(peak, cases, chunksize=1)
             print(f"{name}: {small / 2**20:.0f} MiB for {few} tokens, {large / 2**20:.0f} MiB for {many}", flush=True)

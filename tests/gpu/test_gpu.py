@@ -37,17 +37,20 @@ DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
 def test_the_tree_is_as_close_to_float32_as_flat_bfloat16_is(tmp_path, monkeypatch, architecture, device, kernel):
     if (architecture, device) == ("qwen3.5", "cpu") and importlib.util.find_spec("fla"):
         pytest.skip("transformers would give the flat side a GPU's kernel")
-    monkeypatch.setattr(passes, "by_blocks", lambda _: False)
+    monkeypatch.setattr(passes, "uses_blocks", lambda _: False)
     monkeypatch.setattr(kernels, "kernel_for", lambda *_: kernel)
     path = write_model(tmp_path, **ARCHITECTURES[architecture])
     chat, flat = load_chat(path), plain_model(path).to(device)
-    work = GroupBatch(random_group(chat, 5, episodes=6), chat, infopo())
+    batch = GroupBatch(random_group(chat, 5, episodes=6), chat, infopo())
     policy = Policy.load(path, device, torch.bfloat16, PolicyOptions(activation_checkpointing=True))
 
-    exact = flat_results(flat, work.texts, work.probes)
-    ours = relative_errors(tree_results(policy, work.texts, work.probes), exact)
-    theirs = relative_errors(flat_results(flat, work.texts, work.probes, torch.bfloat16), exact)
-    assert all(own < 2 * other for own, other in zip(ours, theirs, strict=True)), (ours, theirs)
+    exact = flat_results(flat, batch.texts, batch.probes)
+    ours = relative_errors(tree_results(policy, batch.texts, batch.probes), exact)
+    theirs = relative_errors(flat_results(flat, batch.texts, batch.probes, torch.bfloat16), exact)
+    assert all(error_of_tree < 2 * error_of_flat for error_of_tree, error_of_flat in zip(ours, theirs, strict=True)), (
+        ours,
+        theirs,
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)

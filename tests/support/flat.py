@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from counterturn.credit.combine import is_scored
-from counterturn.learner.losses.policy import Tokens
+from counterturn.learner.losses.policy import Tokens, policy_loss
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.tree.prefix_tree import TokenSequence
 from counterturn.learner.vision.image_tokens import keys_in
@@ -18,7 +18,7 @@ def flat_inputs(model, text):
     ids = torch.from_numpy(text.ids[None, :-1]).to(model.device)
     if not (shown := [text.pictures[key] for key in keys_in(text.ids)]):
         return {"input_ids": ids}
-    pixels = shown[0].processor([Image.open(io.BytesIO(own.file)) for own in shown], return_tensors="pt")
+    pixels = shown[0].processor([Image.open(io.BytesIO(image.file)) for image in shown], return_tensors="pt")
     kinds = {"mm_token_type_ids": (ids < 0).int()} if shown[0].grid else {}
     return {"input_ids": ids.masked_fill(ids < 0, model.config.image_token_id), **pixels, **kinds}
 
@@ -39,35 +39,38 @@ def turn_logprobs(model, episode, temperature=1.0, chat=None):
     pairs = zip((chat.marked(episode) if chat else episode).contexts(), episode.turns, strict=True)
     pictures = chat.image_processor.pictures(episode.images) if chat else {}
     texts = (
-        TokenSequence(np.array(ids + own.written()), np.array(own.positions(len(ids))), pictures) for ids, own in pairs
+        TokenSequence(np.array(ids + turn.written()), np.array(turn.positions(len(ids))), pictures)
+        for ids, turn in pairs
     )
     return [flat_logprobs(model, text, temperature) for text in texts]
 
 
 def flat_backward(model, groups, chat, methods, loss, temperature=1.0, reference=None):
     """Leaves the gradient of one step in the model, and gives each group's credit by its id."""
-    works = [GroupBatch(group, chat, methods) for group in groups if any(map(is_scored, group.episodes))]
-    count = sum(len(turn.action) for work in works for turn in work.turns)
-    for work in works:
-        every = [flat_distributions(model, text, temperature) for text in work.texts]
-        targets = torch.tensor([token for turn in work.turns for token in turn.action])
+    batches = [GroupBatch(group, chat, methods) for group in groups if any(map(is_scored, group.episodes))]
+    count = sum(len(turn.action) for batch in batches for turn in batch.turns)
+    for batch in batches:
+        every = [flat_distributions(model, text, temperature) for text in batch.texts]
+        targets = torch.tensor([token for turn in batch.turns for token in turn.action])
         distributions = torch.cat(every)
         logprobs = distributions.gather(1, targets[:, None])[:, 0]
         with torch.no_grad():
-            facts = [logprobs] if temperature == 1 else [flat_logprobs(model, text) for text in work.texts]
-            credit = work.assign_credit([own.detach() for own in facts], [flat_logprobs(model, p) for p in work.probes])
-            anchor = reference and torch.cat([flat_logprobs(reference, text, temperature) for text in work.texts])
+            facts = [logprobs] if temperature == 1 else [flat_logprobs(model, text) for text in batch.texts]
+            credit = batch.assign_credit(
+                [values.detach() for values in facts], [flat_logprobs(model, p) for p in batch.probes]
+            )
+            anchor = reference and torch.cat([flat_logprobs(reference, text, temperature) for text in batch.texts])
         with torch.set_grad_enabled(bool(loss.entropy_bonus)):
             entropy = -(distributions.exp() * distributions).sum(-1)
         tokens = Tokens(
             logprobs=logprobs,
             entropy=entropy,
             old=logprobs.detach(),
-            sampler=torch.tensor([value for turn in work.turns for value in turn.logprobs]),
+            sampler=torch.tensor([value for turn in batch.turns for value in turn.logprobs]),
             advantage=torch.tensor(
-                [a for a, turn in zip(credit.advantage, work.turns, strict=True) for _ in turn.action]
+                [a for a, turn in zip(credit.advantage, batch.turns, strict=True) for _ in turn.action]
             ),
             reference=anchor,
         )
-        (loss(tokens)[0].sum() / count).backward()
-    return {work.group.id: work.credit for work in works}
+        (policy_loss(loss, tokens)[0].sum() / count).backward()
+    return {batch.group.id: batch.credit for batch in batches}

@@ -13,7 +13,7 @@ from counterturn.learner.chat.renderer import Chat, set_context
 from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.training.distributed import gather, own_rank
+from counterturn.learner.training.distributed import current_rank, gather
 from counterturn.learner.training.step import Learner, LearnerOptions
 
 from support.flat import flat_backward
@@ -44,7 +44,8 @@ def random_group(chat, seed, identity=0, episodes=None):
         if not chat.image_processor:
             return messages
         return named(
-            [own | {"images": [*map(picture, rng.sample(range(4), rng.randint(0, 2)))]} for own in messages], images
+            [message | {"images": [*map(picture, rng.sample(range(4), rng.randint(0, 2)))]} for message in messages],
+            images,
         )
 
     prompt = shown(prompt)
@@ -109,9 +110,9 @@ def tree_step(learner, groups):
 
 def assert_equals_flat(path, learner, groups, outcome, gradient, reference=None):
     """Of several ranks, the first compares the credit of all, and the gradient, which is the same on each."""
-    found = [pair for own in gather(outcome.credits) for pair in own.items()]
+    found = [pair for of_rank in gather(outcome.credits) for pair in of_rank.items()]
     adapter = dict(learner.policy.whole_weights()) if learner.policy.lora else {}
-    if own_rank():
+    if current_rank():
         return
     model = plain_model(path)
     if adapter:
@@ -120,7 +121,7 @@ def assert_equals_flat(path, learner, groups, outcome, gradient, reference=None)
     anchor = reference and plain_model(reference)
     credits = flat_backward(model, groups, learner.chat, infopo(), learner.loss, learner.temperature, anchor)
     for identity, credit in found:
-        gains = (own.parts["gain"] for own in (credit, credits[identity]))
+        gains = (either.parts["gain"] for either in (credit, credits[identity]))
         torch.testing.assert_close(*gains, atol=1e-5, rtol=0, equal_nan=True)
     expected = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
     torch.testing.assert_close(gradient, expected, atol=1e-5, rtol=0)

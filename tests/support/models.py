@@ -65,6 +65,6 @@ def plain_model(path):
     seeing = is_vlm(whole_config(str(path)))
     kind = AutoModelForImageTextToText if seeing else AutoModelForCausalLM
     model = kind.from_pretrained(path, dtype=torch.float32).eval()
-    for tower in vision_modules(model) if seeing else ():
-        tower.requires_grad_(False)
+    for module in vision_modules(model) if seeing else ():
+        module.requires_grad_(False)
     return model

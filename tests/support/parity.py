@@ -14,21 +14,23 @@ def flat_results(model, texts, probes, dtype=torch.float32):
     for text in (*texts, *probes):
         autocast = torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32)
         with autocast, torch.set_grad_enabled(len(logprobs) < len(texts)):
-            own = flat_logprobs(model, text)
-        if own.requires_grad:
-            own.sum().backward()
-        logprobs.append(own.detach())
-    return torch.cat(logprobs), torch.cat([own.grad.flatten() for own in model.parameters()])
+            values = flat_logprobs(model, text)
+        if values.requires_grad:
+            values.sum().backward()
+        logprobs.append(values.detach())
+    return torch.cat(logprobs), torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
 def tree_results(policy, texts, probes):
     policy.zero_grad()
-    trunk = TrainPass(texts, probes)
-    logprobs = policy(trunk).logprobs
+    train_pass = TrainPass(texts, probes)
+    logprobs = policy(train_pass).logprobs
     with torch.no_grad():
-        answers = policy(trunk.take_probes()).logprobs
+        answers = policy(train_pass.take_probes()).logprobs
     logprobs.sum().backward()
-    return torch.cat([logprobs.detach(), answers]), torch.cat([own.grad.flatten() for own in policy.parameters()])
+    return torch.cat([logprobs.detach(), answers]), torch.cat(
+        [parameter.grad.flatten() for parameter in policy.parameters()]
+    )
 
 
 def relative_errors(results, exact):

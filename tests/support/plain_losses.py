@@ -2,6 +2,7 @@
 
 import functools
 import random
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -60,6 +61,10 @@ def windowed_groups(path, name):
     return _windowed_groups(path, noise=name not in UNIFORM)
 
 
+def with_ids(groups, ids):
+    return [replace(group, id=group_id) for group, group_id in zip(groups, ids, strict=True)]
+
+
 @functools.cache
 @torch.no_grad()
 def _windowed_groups(path, noise):
@@ -95,7 +100,7 @@ def move(model):
 def plain_sequences(model, group, by_turn):
     """For each sequence, per token: new log-probability, entropy, old, the sampler's, and advantage."""
     episodes = [episode for episode in group.episodes if episode.end != "failed"]
-    for episode, outcome in zip(episodes, standardize([own.reward for own in episodes]).tolist(), strict=True):
+    for episode, outcome in zip(episodes, standardize([each.reward for each in episodes]).tolist(), strict=True):
         turns = [
             (
                 *plain_scores(model, context, turn),
@@ -128,21 +133,23 @@ def plain_step(path, groups, name, minibatches=2):
     sums, gradients = {"loss": 0, "masked": 0, "tokens": 0}, []
     for minibatch in (groups[index::minibatches] for index in range(minibatches)):
         by_turn = loss.ratio == "turn" or loss.tool_weight
-        sequences = [own for group in minibatch for own in plain_sequences(model, group, by_turn)]
+        sequences = [sequence for group in minibatch for sequence in plain_sequences(model, group, by_turn)]
         terms, masked = zip(*(plain_terms(name, *sequence) for sequence in sequences), strict=True)
         if loss.normalizer:
             episodes = sum(episode.end != "failed" for group in minibatch for episode in group.episodes)
             (torch.cat(terms).sum() / (loss.normalizer * episodes)).backward()
         elif loss.tool_weight:
-            turns = [turn for group in minibatch for own in group.episodes if own.end != "failed" for turn in own.turns]
-            units = [own.mean()[None] if loss.ratio else own for own in terms]
+            turns = [
+                turn for group in minibatch for each in group.episodes if each.end != "failed" for turn in each.turns
+            ]
+            units = [term.mean()[None] if loss.ratio else term for term in terms]
             tool, answer = (
-                torch.cat([own for own, turn in zip(units, turns, strict=True) if bool(turn.info) == kind]).mean()
+                torch.cat([unit for unit, turn in zip(units, turns, strict=True) if bool(turn.info) == kind]).mean()
                 for kind in (True, False)
             )
             (loss.tool_weight * tool + loss.answer_weight * answer).backward()
         elif loss.name == "gspo":
-            torch.stack([own.mean() for own in terms]).mean().backward()
+            torch.stack([term.mean() for term in terms]).mean().backward()
         else:
             torch.cat(terms).mean().backward()
         sums["loss"] += torch.cat(terms).sum().item()
@@ -153,33 +160,33 @@ def plain_step(path, groups, name, minibatches=2):
     return sums, gradients
 
 
-def learner_step(path, groups, name, minibatches=2, **options):
-    """As `plain_step`."""
+def learner_step(path, groups, name, minibatches=2, dropped=(), **options):
+    """Returns what `plain_step` does, from the real learner."""
     methods, gradients = CreditPipeline({"turn": TurnReward()}), []
     learner = make_learner(path, methods, loss=LOSSES[name], minibatches=minibatches, **options)
 
     def take(*_):
-        own = {key: parameter.grad for key, parameter in learner.policy.model.named_parameters()}
-        gradients.append({key: g.full_tensor() if isinstance(g, DTensor) else g for key, g in own.items()})
+        shards = {key: parameter.grad for key, parameter in learner.policy.model.named_parameters()}
+        gradients.append({key: g.full_tensor() if isinstance(g, DTensor) else g for key, g in shards.items()})
         move(learner.policy.model)
         return 0.0
 
     learner.optimizer.step = take
-    return learner.step(groups, 1, 1).sums, gradients
+    return learner.step(groups, 1, 1, dropped).sums, gradients
 
 
 def losses_rank(rank, paths, folder):
     (path,) = paths
-    for name, budget, owners in [
-        ("gspo-wide", 40, [0, 0, 1, 1]),
-        ("gspo-mask", 40, [0, 1, 0, 1]),  # In each mini-batch, one rank has nothing to score or train.
-        ("gspo-turn", 8192, [0, 1, 1, 0]),
-        ("ica-gspo", 40, [0, 1, 1, 1]),
-        ("ppo-constant", 40, [1, 0, 1, 1]),
+    for name, budget, owners, ids in [
+        ("gspo-wide", 40, [0, 0, 1, 1], range(4)),
+        ("gspo-mask", 40, [0, 1, 0, 1], range(4)),  # In each mini-batch, one rank has nothing to score or train.
+        ("gspo-turn", 8192, [0, 1, 1, 0], [0, 2, 6, 40]),  # The split needs the other rank's ids, when they have gaps.
+        ("ica-gspo", 40, [0, 1, 1, 1], [4, 9, 11, 13]),
+        ("ppo-constant", 40, [1, 0, 1, 1], range(4)),
     ]:
         groups = windowed_groups(path, name)
-        own = [group for group, owner in zip(groups, owners, strict=True) if owner == rank]
-        _, found = learner_step(path, own, name, ranks=2, token_budget=budget)
+        share = [group for group, owner in zip(with_ids(groups, ids), owners, strict=True) if owner == rank]
+        _, found = learner_step(path, share, name, ranks=2, token_budget=budget)
         if rank == 0:  # The gradients are gathered, and so the same on both.
             torch.testing.assert_close(found, plain_step(path, groups, name)[1], atol=1e-5, rtol=0)
     for owners in ([0, 1, 1, 0], [1, 1, 1, 1]):

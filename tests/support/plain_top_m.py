@@ -49,7 +49,7 @@ def compare_top_m_and_head(path, mine, **options):
     head = torch.randn(5, model.config.hidden_size + 1, generator=generator).requires_grad_()
     losses, kls = [], []
     for group in groups:
-        labels, advantages = iter(Counting().head_labels(group)), standardize([own.reward for own in group.episodes])
+        labels, advantages = iter(Counting().head_labels(group)), standardize([each.reward for each in group.episodes])
         for episode, advantage in zip(group.episodes, advantages, strict=True):
             for context, turn in zip(episode.contexts(), episode.turns, strict=True):
                 hidden = model.model(torch.tensor([context + turn.action[:-1]]))[0][0, len(context) - 1 :]
@@ -59,9 +59,11 @@ def compare_top_m_and_head(path, mine, **options):
                 losses += _token_losses(turn, new, (new.detach() + noise).log_softmax(-1), advantage)
                 slots = zip((head[:, 1:] @ hidden[0] + head[:, 0]).split([3, 2]), next(labels), strict=True)
                 kls.append([-logits.log_softmax(0)[label] for logits, label in slots if label >= 0])
-    labelled = torch.stack([torch.stack(own).mean() for own in kls if own])
+    labelled = torch.stack([torch.stack(slot_kls).mean() for slot_kls in kls if slot_kls])
     (torch.stack(losses).mean() + HEAD.weight * labelled.mean()).backward()
-    expected = {f"model.{name}": own.grad for name, own in model.named_parameters()} | {"heads.weights.0": head.grad}
+    expected = {f"model.{name}": weight.grad for name, weight in model.named_parameters()} | {
+        "heads.weights.0": head.grad
+    }
 
     methods, settings, found = CreditPipeline({"counting": Counting()}), LearnerOptions(**options), {}
     policy = Policy.load(path, "cpu", torch.float32, settings, heads=methods.heads)
@@ -71,14 +73,14 @@ def compare_top_m_and_head(path, mine, **options):
     learner = Learner(policy, chat, methods, settings, LOSS, TEMPERATURE)
 
     def take(*_):
-        gradients = {name: own.grad for name, own in policy.named_parameters()}
+        gradients = {name: weight.grad for name, weight in policy.named_parameters()}
         found.update({name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in gradients.items()})
         return 0.0
 
     learner.optimizer.step = take
-    outcome = learner.step([group for group, own in zip(groups, mine, strict=True) if own], 1, 1)
+    outcome = learner.step([group for group, is_mine in zip(groups, mine, strict=True) if is_mine], 1, 1)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
-    return outcome, [torch.stack(own).mean().item() if own else 0 for own in kls]
+    return outcome, [torch.stack(slot_kls).mean().item() if slot_kls else 0 for slot_kls in kls]
 
 
 def _token_losses(turn, new, old, advantage):
@@ -89,5 +91,5 @@ def _token_losses(turn, new, old, advantage):
     for token, likeliest, now, then in zip(turn.action, turn.top_ids, new, old, strict=True):
         members = sorted({token, *likeliest})
         target = dense_target(now, then, members, LOSS.radius)
-        aim, own = (torch.cat([p[members], 1 - p[members].sum(0, True)]) for p in (target.detach(), now.exp()))
-        yield -target[token] / then[token].exp() * advantage + LOSS.pull * (aim * (aim / own).log()).sum()
+        aim, current = (torch.cat([p[members], 1 - p[members].sum(0, True)]) for p in (target.detach(), now.exp()))
+        yield -target[token] / then[token].exp() * advantage + LOSS.pull * (aim * (aim / current).log()).sum()

@@ -48,7 +48,7 @@ def _join():
     dist.destroy_process_group()
 
 
-def seeing_rank(rank, paths, folder):
+def vision_rank(rank, paths, folder):
     for path in paths:
         for options in ({"lora_rank": 2, "cpu_offload": True}, {}):
             learner = make_learner(path, ranks=2, token_budget=300, **options)
@@ -62,14 +62,14 @@ def seeing_rank(rank, paths, folder):
     export_model(learner.policy, learner.chat, folder / "model")
 
 
-def reading_rank(rank, paths, folder):
+def text_rank(rank, paths, folder):
     def compare(path, groups, owners, reference=None, **options):
         learner = make_learner(path, ranks=2, reference=reference, **options)
         groups = groups(learner.chat)
         # As the self-check does between steps: a forward pass, on one rank's text, that no backward pass follows.
         score_texts(learner.policy, [TokenSequence.of([1, 2], [3])] * rank, 100)
-        own = [group for group, owner in zip(groups, owners, strict=True) if owner == rank]
-        assert_equals_flat(path, learner, groups, *tree_step(learner, own), reference)
+        share = [group for group, owner in zip(groups, owners, strict=True) if owner == rank]
+        assert_equals_flat(path, learner, groups, *tree_step(learner, share), reference)
 
     def three(chat):
         return [random_group(chat, seed, seed, episodes=3) for seed in range(3)]

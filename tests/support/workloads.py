@@ -76,14 +76,14 @@ class Workload:
 def step_flops(model, chat, group):
     """Of the products that an InfoPO step needs, for each distinct token once. No recomputation counts."""
     config, layers = model.config, model.model.layers
-    weights, last_mlp = (sum(own.numel() for own in part.parameters()) for part in (layers, layers[-1].mlp))
+    weights, last_mlp = (sum(weight.numel() for weight in part.parameters()) for part in (layers, layers[-1].mlp))
 
-    def forward(own):
-        linear = (weights - last_mlp) * len(own.tokens) + last_mlp * len(own.read)
-        pairs = int(own.positions.sum()) + len(own.tokens)
+    def forward(tree_pass):
+        linear = (weights - last_mlp) * len(tree_pass.tokens) + last_mlp * len(tree_pass.read)
+        pairs = int(tree_pass.positions.sum()) + len(tree_pass.tokens)
         attention = 2 * len(layers) * config.num_attention_heads * config.head_dim * pairs
-        return 2 * (linear + attention + model.lm_head.weight.numel() * len(own.rows))
+        return 2 * (linear + attention + model.lm_head.weight.numel() * len(tree_pass.rows))
 
-    work = GroupBatch(group, chat, with_infopo())
-    trunk = TrainPass(work.texts, work.probes)
-    return 3 * forward(trunk) + forward(trunk.take_probes())
+    batch = GroupBatch(group, chat, with_infopo())
+    train_pass = TrainPass(batch.texts, batch.probes)
+    return 3 * forward(train_pass) + forward(train_pass.take_probes())

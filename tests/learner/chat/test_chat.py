@@ -26,7 +26,7 @@ def after(chat, action, rerendered=False):
     return episode, chat.next_context(episode, first + action)
 
 
-def test_fault_1_a_word_sampled_in_unusual_pieces_stays_in_those_pieces():
+def test_a_word_sampled_in_unusual_pieces_stays_in_those_pieces():
     chat = make_chat()
     action = [*chat.encode(" wo"), *chat.encode("r"), *chat.encode("ld"), *chat.stops]
     assert action != chat.encode(" world<|end|>")
@@ -35,7 +35,7 @@ def test_fault_1_a_word_sampled_in_unusual_pieces_stays_in_those_pieces():
     assert context == chat.encode(OPENING) + action + chat.encode("\n<|user|>\nYes.<|end|>\n<|assistant|>\n")
 
 
-def test_fault_1_a_reply_that_was_cut_is_closed_in_the_context_and_not_in_the_action():
+def test_a_reply_that_was_cut_is_closed_in_the_context_and_not_in_the_action():
     chat = make_chat()
     episode, context = after(chat, chat.encode("Is the"))
     assert episode.turns[0].action == chat.encode("Is the")
@@ -43,7 +43,7 @@ def test_fault_1_a_reply_that_was_cut_is_closed_in_the_context_and_not_in_the_ac
 
 
 @pytest.mark.parametrize(("rerendered", "kept"), [(False, "<think>hm</think>cat?"), (True, "cat?")])
-def test_fault_1_earlier_reasoning_is_dropped_only_where_history_is_rerendered(rerendered, kept):
+def test_earlier_reasoning_is_dropped_only_where_history_is_rerendered(rerendered, kept):
     chat = make_chat(FORGETFUL)
     episode, context = after(chat, chat.encode("<think>hm</think>cat?<|end|>"), rerendered)
     assert chat.tokenizer.decode(context) == f"{OPENING}{kept}<|end|>\n<|user|>\nYes.<|end|>\n<|assistant|>\n"

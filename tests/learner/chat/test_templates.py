@@ -108,7 +108,9 @@ def test_by_default_the_context_is_the_templates_own_but_for_the_reasoning(name)
     episode, context = played(chat, [SYSTEM, user("First.")], turns, tools)
     messages = list(map(for_template, episode.messages()))
     whole = chat.tokenizer.apply_chat_template(messages, tools or None, add_generation_prompt=True, tokenize=False)
-    ours, theirs = (re.sub(r"\s*(</?think>\s*)+|\n", "", own) for own in (chat.tokenizer.decode(context), whole))
+    ours, theirs = (
+        re.sub(r"\s*(</?think>\s*)+|\n", "", rendered) for rendered in (chat.tokenizer.decode(context), whole)
+    )
     assert ours == theirs
     assert episode.rerendered == (name in ("deepseek_r1_distill", "gptoss"))
 

@@ -44,7 +44,7 @@ def test_a_call_as_the_template_writes_it_is_read_answered_and_probed(name):
 
     messages = [for_template(message) for message in episode.messages()]
     whole = chat.tokenizer.apply_chat_template(messages, tools=TOOLS, add_generation_prompt=True, tokenize=False)
-    appended, rerendered = (chat.tokenizer.decode(own) for own in (context, play(chat, text, answer, True)[1]))
+    appended, rerendered = (chat.tokenizer.decode(ids) for ids in (context, play(chat, text, answer, True)[1]))
     assert rerendered == whole
     assert appended.replace("<think>\n\n</think>\n\n", "") == whole.replace("<think>\n\n</think>\n\n", "")
     (probe,) = chat.probes(Group(episodes=[episode]), [Probe(episode=0, turn=0, contents=["Nothing."], text="P1")])

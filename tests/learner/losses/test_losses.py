@@ -7,7 +7,8 @@ import torch
 
 from counterturn.cluster.config.parse import load_recipe, parse_recipe, recipe_table
 from counterturn.envs import InputError
-from counterturn.learner.losses.policy import LossOptions, Sequences, Tokens, token_kl
+from counterturn.learner.losses.aggregation import SequenceRatios, summed_loss
+from counterturn.learner.losses.policy import LossOptions, Tokens, importance_mask, policy_loss, token_kl
 from counterturn.learner.model import lm_head
 from counterturn.learner.model.lm_head import score_tokens
 from counterturn.learner.training.optimizer import OptimizerOptions
@@ -31,8 +32,9 @@ from counterturn.learner.training.optimizer import OptimizerOptions
 def test_ppo_clips_on_both_sides_and_truncates_the_importance_weight(ratio, advantage, weight, loss, slope):
     logprobs, old = torch.tensor([math.log(ratio) - 3], requires_grad=True), torch.tensor([-3.0])
     sampler, advantages = old - math.log(weight), torch.tensor([float(advantage)])
-    found, _ = LossOptions(clip_high=0.28)(
-        Tokens(logprobs=logprobs, entropy=old, old=old, sampler=sampler, advantage=advantages)
+    found, _ = policy_loss(
+        LossOptions(clip_high=0.28),
+        Tokens(logprobs=logprobs, entropy=old, old=old, sampler=sampler, advantage=advantages),
     )
     found.backward()
     assert (found.item(), logprobs.grad.item()) == pytest.approx((loss, slope), abs=1e-5)
@@ -45,7 +47,7 @@ def test_ppo_clips_on_both_sides_and_truncates_the_importance_weight(ratio, adva
 def test_gspo_example(clips, advantage, loss, slope):
     gspo, old = LossOptions(name="gspo", **clips), torch.full((3,), -3.0)
     logprobs = (old + torch.tensor([0.1, -0.05, 0.25])).requires_grad_()
-    sequences = Sequences([3], [3])
+    sequences = SequenceRatios([3], [3])
     sequences.add(0, logprobs.detach() - old)
     log_ratio, length = sequences.of(0)
     tokens = Tokens(
@@ -57,7 +59,7 @@ def test_gspo_example(clips, advantage, loss, slope):
         sequence_log_ratio=log_ratio,
         sequence_length=length,
     )
-    found = gspo.numerator(gspo(tokens)[0], tokens)
+    found = summed_loss(gspo, policy_loss(gspo, tokens)[0], tokens)
     found.backward()
     assert [found.item(), *logprobs.grad.tolist()] == pytest.approx([loss, slope, slope, slope], abs=5e-5)
 
@@ -69,9 +71,9 @@ def test_the_default_loss_is_the_released_formula_bit_for_bit():
     ratio = (logprobs - old).exp()
     held = torch.where(advantage >= 0, ratio.clamp(max=1.2), ratio.clamp(0.8, 3))
     expected = (-(old - sampler).exp().clamp(max=2) * held * advantage).sum()
-    found = LossOptions().numerator(LossOptions()(tokens)[0], tokens)
+    found = summed_loss(LossOptions(), policy_loss(LossOptions(), tokens)[0], tokens)
     assert found == expected
-    assert torch.equal(*(torch.autograd.grad(own, logprobs)[0] for own in (found, expected)))
+    assert torch.equal(*(torch.autograd.grad(total, logprobs)[0] for total in (found, expected)))
 
 
 def test_a_masked_token_gets_no_gradient_from_any_term():
@@ -86,8 +88,8 @@ def test_a_masked_token_gets_no_gradient_from_any_term():
         advantage=torch.ones(6),
         reference=old + math.log(3),
     )
-    loss(tokens)[0].sum().backward()
-    assert loss.masked(tokens).tolist() == [True, False, False, False, True, True]
+    policy_loss(loss, tokens)[0].sum().backward()
+    assert importance_mask(loss, tokens).tolist() == [True, False, False, False, True, True]
     assert logprobs.grad.tolist() == pytest.approx([0, -1.51, -2, -2.99, 0, 0], abs=1e-5)  # The KL's slope is −1.
     assert entropy.grad.tolist() == pytest.approx([0, -0.1, -0.1, -0.1, 0, 0])
 

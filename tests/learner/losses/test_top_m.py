@@ -8,7 +8,7 @@ from counterturn.credit.combine import CreditPipeline
 from counterturn.envs import InputError
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.losses.policy import LossOptions
-from counterturn.learner.losses.top_m import projected, pull, top_m_loss
+from counterturn.learner.losses.top_m import projected, pull, trust_region_loss
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
 from counterturn.learner.training.step import Learner, LearnerOptions
@@ -32,7 +32,7 @@ def kl(chances, logprobs):
 def test_the_target_sums_to_1_keeps_the_tail_and_stays_within_the_radius(seed, size, sharpness, distance, top, data):
     new, old = distributions(seed, size, sharpness, distance)
     members = sorted({data.draw(st.integers(0, size - 1)), *old.topk(min(top, size)).indices.tolist()})
-    radius, tail = data.draw(st.sampled_from([1e-3, 0.05, 1])), [own for own in range(size) if own not in members]
+    radius, tail = data.draw(st.sampled_from([1e-3, 0.05, 1])), [token for token in range(size) if token not in members]
     target = dense_target(new, old, members, radius)
     assert target.sum().item() == pytest.approx(1, abs=1e-12)
     assert torch.equal(target[tail], old[tail].exp())
@@ -47,17 +47,21 @@ def test_the_target_sums_to_1_keeps_the_tail_and_stays_within_the_radius(seed, s
 @pytest.mark.parametrize(("distance", "moved"), [(0.05, False), (3, True)])
 def test_the_gradient_of_the_target_is_the_numerical_one(distance, moved):
     new, old = (
-        torch.stack(own)[:, :6] for own in zip(*(distributions(s, 9, 1, distance) for s in range(3)), strict=True)
+        torch.stack(rows)[:, :6] for rows in zip(*(distributions(s, 9, 1, distance) for s in range(3)), strict=True)
     )
-    assert torch.autograd.gradcheck(lambda own: projected(own, old, 0.05), new.requires_grad_(), eps=1e-5, atol=1e-5)
-    assert torch.autograd.gradcheck(lambda own: pull(old, own), new)
-    assert top_m_loss(new, old, torch.zeros_like(old).bool(), torch.ones(3), 0.05, 1)[1].tolist() == [moved] * 3
+    assert torch.autograd.gradcheck(
+        lambda logprobs: projected(logprobs, old, 0.05), new.requires_grad_(), eps=1e-5, atol=1e-5
+    )
+    assert torch.autograd.gradcheck(lambda logprobs: pull(old, logprobs), new)
+    assert trust_region_loss(new, old, torch.zeros_like(old).bool(), torch.ones(3), 0.05, 1)[1].tolist() == [moved] * 3
 
 
 def test_a_certain_sampler_and_a_policy_that_has_left_it_give_a_finite_gradient():
     old = torch.tensor([[0.0, 0.0, -torch.inf], [0.0, 0.0, -40.0], [-30.0, 0.0, -40.0]])
     new = torch.tensor([[0.0, 0.0, -90.0], [-50.0, -50.0, 0.0], [0.0, -60.0, -60.0]], requires_grad=True)
-    loss, _ = top_m_loss(new, old, torch.tensor([[0, 1, 0], [0, 1, 0], [0, 0, 0]]).bool(), torch.ones(3), 0.05, 1)
+    loss, _ = trust_region_loss(
+        new, old, torch.tensor([[0, 1, 0], [0, 1, 0], [0, 0, 0]]).bool(), torch.ones(3), 0.05, 1
+    )
     loss.sum().backward()
     assert loss.isfinite().all() and new.grad.isfinite().all()
     assert new.grad[1, 0] < -0.5  # It is pulled back.
@@ -66,7 +70,7 @@ def test_a_certain_sampler_and_a_policy_that_has_left_it_give_a_finite_gradient(
 @pytest.mark.parametrize("budget", [8192, 40])
 def test_a_step_with_top_m_and_a_head_gives_the_dense_gradient(tiny, budget):
     outcome, kls = compare_top_m_and_head(tiny, [True] * 2, token_budget=budget)
-    assert np.concatenate([own.parts["kl"] for own in outcome.credits.values()]) == pytest.approx(kls, abs=1e-4)
+    assert np.concatenate([credit.parts["kl"] for credit in outcome.credits.values()]) == pytest.approx(kls, abs=1e-4)
     assert 0 < outcome.sums["clipped"] < outcome.sums["tokens"]
 
 

@@ -37,5 +37,5 @@ def test_an_adapter_trains_as_flat_does_and_is_exported_merged_and_alone(tmp_pat
 def test_in_bfloat16_only_the_adapter_has_float32_weights(tiny):
     learner = make_learner(tiny, dtype=torch.bfloat16, lora_rank=4, lr=1e-6)
     assert learner.step([random_group(learner.chat, 5, episodes=4)], 1, 1).grad_norm > 0
-    kinds = {(own.requires_grad, own.dtype) for own in learner.policy.parameters()}
+    kinds = {(parameter.requires_grad, parameter.dtype) for parameter in learner.policy.parameters()}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}

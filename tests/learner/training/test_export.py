@@ -86,6 +86,6 @@ def test_an_export_keeps_the_image_settings_that_it_was_trained_with(tmp_path):
     export(shutil.copytree(SEEING, tmp_path / "start"), tmp_path, images={"size": {"longest_edge": 1024}})
     name = f"{'0' * 32}-900x700.png"
     paths = (tmp_path / "start", tmp_path / "model", tmp_path / "adapter")
-    sights = [Chat.load(ModelOptions(path=str(path))).image_processor for path in paths]
-    start, model, adapter = (image_processor.pictures({name: b""}).popitem()[1].count for image_processor in sights)
+    processors = [Chat.load(ModelOptions(path=str(path))).image_processor for path in paths]
+    start, model, adapter = (image_processor.pictures({name: b""}).popitem()[1].count for image_processor in processors)
     assert start > model == adapter

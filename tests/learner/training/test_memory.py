@@ -25,7 +25,7 @@ class Largest(TorchDispatchMode):
         return result
 
 
-def test_fault_11_the_logits_of_a_large_vocabulary_never_exist_whole():
+def test_the_logits_of_a_large_vocabulary_never_exist_whole():
     hidden, weight = torch.randn(2048, 4, requires_grad=True), torch.randn(16_384, 4, requires_grad=True)
     with Largest() as largest:
         score_tokens(hidden, weight, torch.arange(2048) * 7, 1.0).logprobs.sum().backward()
@@ -34,31 +34,31 @@ def test_fault_11_the_logits_of_a_large_vocabulary_never_exist_whole():
 
 
 @functools.cache
-def work_of(turns):
+def batch_of(turns):
     chat, group = Workload(episodes=2, prompt=4, turns=turns, thinking=4, action=4, observation=4).build(300)
     return GroupBatch(group, chat, with_infopo())
 
 
 def held(policy, turns):
     """For each token: the bytes that the backward pass keeps, and the elements of the largest tensor."""
-    work, saved = work_of(turns), {}
+    batch, saved = batch_of(turns), {}
 
     def note(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() * tensor.is_floating_point()
         return tensor
 
-    trunk = TrainPass(work.texts, work.probes)
+    train_pass = TrainPass(batch.texts, batch.probes)
     with Largest() as largest, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        scores = policy(trunk)
+        scores = policy(train_pass)
         with torch.no_grad():
-            policy(trunk.take_probes())
+            policy(train_pass.take_probes())
         scores.logprobs.sum().backward()
-    return sum(saved.values()) / len(trunk.tokens), largest.elements / len(trunk.tokens)
+    return sum(saved.values()) / len(train_pass.tokens), largest.elements / len(train_pass.tokens)
 
 
 @pytest.mark.parametrize("as_on", ["cpu", "gpu"])
 def test_memory_is_linear_in_the_turns(tiny, monkeypatch, as_on):
-    monkeypatch.setattr(passes, "by_blocks", lambda _: as_on == "cpu")
+    monkeypatch.setattr(passes, "uses_blocks", lambda _: as_on == "cpu")
     monkeypatch.setattr(kernels, "QUERIES_PER_MASK", 16)
     policy = Policy.load(tiny, "cpu", torch.float32, PolicyOptions())
     for few, many in zip(held(policy, 10), held(policy, 100), strict=True):
@@ -67,7 +67,7 @@ def test_memory_is_linear_in_the_turns(tiny, monkeypatch, as_on):
 
 def test_activation_checkpointing_keeps_little(tiny):
     plain, checkpointed = (
-        held(Policy.load(tiny, "cpu", torch.float32, PolicyOptions(activation_checkpointing=own)), 10)[0]
-        for own in (False, True)
+        held(Policy.load(tiny, "cpu", torch.float32, PolicyOptions(activation_checkpointing=checkpointing)), 10)[0]
+        for checkpointing in (False, True)
     )
     assert checkpointed < plain / 2

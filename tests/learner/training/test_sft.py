@@ -16,11 +16,11 @@ def test_a_turn_of_weight_zero_is_context_and_is_not_scored(tiny, weights, kept)
     turns = [
         Turn(
             message={"role": "assistant", "content": "", "weight": weight},
-            kept=own,
+            kept=length,
             suffix=[5, 6 + n],
             action=[70 + n, 9],
         )
-        for n, (weight, own) in enumerate(zip(weights, kept, strict=True))
+        for n, (weight, length) in enumerate(zip(weights, kept, strict=True))
     ]
     episode, learner, model = Episode(prompt=[], turns=turns), make_learner(tiny), plain_model(tiny)
     texts = [TokenSequence.of(context, turn.action) for context, turn in zip(episode.contexts(), turns, strict=True)]

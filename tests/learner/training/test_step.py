@@ -5,22 +5,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from counterturn.credit.combine import CreditPipeline, is_scored
+from counterturn.envs import Episode, Group
 from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.training import step
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
 from counterturn.learner.training.logprobs import score_texts
+from counterturn.learner.training.minibatches import REPLACEMENTS
 from counterturn.learner.training.sequences import action_texts
 
 from support.flat import flat_backward
 from support.learning import assert_equals_flat, infopo, load_chat, make_learner, random_group, tree_step
 from support.models import ARCHITECTURES, plain_model, write_model
-from support.plain_losses import BUDGETS, LOSSES, learner_step, losses_rank, plain_step, windowed_groups
-from support.ranks import on_two_ranks, reading_rank
+from support.plain_losses import BUDGETS, LOSSES, learner_step, losses_rank, plain_step, windowed_groups, with_ids
+from support.ranks import on_two_ranks, text_rank
 
 
 @pytest.fixture(scope="module")
 def paths(tmp_path_factory):
-    return [write_model(tmp_path_factory.mktemp(name), **own) for name, own in ARCHITECTURES.items()]
+    return [write_model(tmp_path_factory.mktemp(name), **config) for name, config in ARCHITECTURES.items()]
 
 
 @pytest.mark.parametrize("model", range(len(ARCHITECTURES)), ids=ARCHITECTURES)
@@ -41,8 +43,8 @@ def test_temperature_entropy_bonus_and_kl_give_the_flat_gradient(tiny, tmp_path)
 
 
 def test_two_ranks_equal_one_flat_process_and_their_checkpoint_loads_in_one(paths, tmp_path):
-    """Fault 5 too: see `support.ranks` for the uneven shares."""
-    on_two_ranks(reading_rank, paths, tmp_path)
+    """The ranks get uneven shares of the groups, and sometimes none: see `support.ranks`."""
+    on_two_ranks(text_rank, paths, tmp_path)
     learner = make_learner(paths[0], lr=1e-2)
     load_checkpoint(learner.optimizer, tmp_path / "checkpoint")
     exported = plain_model(tmp_path / "model").state_dict()
@@ -50,7 +52,7 @@ def test_two_ranks_equal_one_flat_process_and_their_checkpoint_loads_in_one(path
     assert not torch.equal(exported["model.norm.weight"], plain_model(paths[0]).model.norm.weight)
 
 
-def test_fault_6_one_or_four_micro_batches_give_the_same_gradient(tiny):
+def test_one_or_four_micro_batches_give_the_same_gradient(tiny):
     groups = [random_group(load_chat(tiny), 3, identity, episodes=3) for identity in range(4)]
     for identity, group in enumerate(groups):
         group.episodes[0].reward = identity
@@ -60,7 +62,7 @@ def test_fault_6_one_or_four_micro_batches_give_the_same_gradient(tiny):
     torch.testing.assert_close(one, four, atol=1e-6, rtol=0)
 
 
-def test_fault_6_a_tiny_update_in_bfloat16_moves_the_float32_weights(tiny):
+def test_a_tiny_update_in_bfloat16_moves_the_float32_weights(tiny):
     learner = make_learner(tiny, dtype=torch.bfloat16, lr=1e-6)
     weight = learner.policy.model.model.layers[0].mlp.up_proj.weight
     before = weight.detach().clone()
@@ -69,7 +71,7 @@ def test_fault_6_a_tiny_update_in_bfloat16_moves_the_float32_weights(tiny):
     assert (weight.bfloat16() != before.bfloat16()).float().mean() < 0.05
 
 
-def test_fault_8_only_action_tokens_are_scored(tiny):
+def test_only_action_tokens_are_scored(tiny):
     learner = make_learner(tiny)
     group = random_group(learner.chat, 5, episodes=4)
     actions = [token for episode in group.episodes for turn in episode.turns for token in turn.action]
@@ -77,7 +79,7 @@ def test_fault_8_only_action_tokens_are_scored(tiny):
     assert tree_step(learner, [group])[0].sums["tokens"] == len(actions)
 
 
-def test_fault_7_a_tied_group_leaves_the_weights_as_they_were(tiny):
+def test_a_tied_group_leaves_the_weights_as_they_were(tiny):
     learner = make_learner(tiny, CreditPipeline({}), lr=1.0)
     group = random_group(learner.chat, 2, episodes=7)
     for episode in group.episodes:
@@ -86,7 +88,7 @@ def test_fault_7_a_tied_group_leaves_the_weights_as_they_were(tiny):
     torch.testing.assert_close(learner.policy.model.state_dict(), plain_model(tiny).state_dict(), atol=0, rtol=0)
 
 
-def test_fault_7_gains_that_differ_by_rounding_give_no_credit(tiny):
+def test_gains_that_differ_by_rounding_give_no_credit(tiny):
     learner = make_learner(tiny)
     group = random_group(learner.chat, 1, episodes=4)  # Each observation that has a gain is the placeholder.
     (credit,) = flat_backward(plain_model(tiny), [group], learner.chat, infopo(), LossOptions(), 0.8).values()
@@ -112,10 +114,10 @@ def test_later_minibatches_are_clipped_against_the_weights_that_the_step_began_w
 
 
 @pytest.mark.parametrize(("name", "minibatches"), [*((name, 2) for name in LOSSES), ("gspo-mask", 1)])
-def test_fault_6_each_loss_gives_its_plain_gradient_however_the_batch_is_packed(tiny, name, minibatches):
+def test_each_loss_gives_its_plain_gradient_however_the_batch_is_packed(tiny, name, minibatches):
     groups = windowed_groups(tiny, name)
     figures, expected = plain_step(tiny, groups, name, minibatches)
-    assert all(own["model.norm.weight"].abs().max() > 1e-3 for own in expected)
+    assert all(gradient["model.norm.weight"].abs().max() > 1e-3 for gradient in expected)
     assert (0 < figures["masked"] < figures["tokens"]) == (LOSSES[name].importance == "mask")
     for budget in BUDGETS:
         sums, found = learner_step(tiny, groups, name, minibatches, token_budget=budget)
@@ -124,8 +126,23 @@ def test_fault_6_each_loss_gives_its_plain_gradient_however_the_batch_is_packed(
         assert (sums["clipped"] > 0) == (minibatches > 1)
 
 
-def test_fault_5_each_denominator_and_ratio_holds_over_two_ranks(tiny, tmp_path):
+def test_each_denominator_and_ratio_holds_over_two_ranks(tiny, tmp_path):
     on_two_ranks(losses_rank, [tiny], tmp_path)
+
+
+def test_groups_whose_ids_are_all_even_fill_both_minibatches(tiny):
+    groups = windowed_groups(tiny, "ppo-constant")
+    _, found = learner_step(tiny, with_ids(groups, [0, 2, 6, 40]), "ppo-constant")
+    torch.testing.assert_close(found, plain_step(tiny, groups, "ppo-constant")[1], atol=1e-5, rtol=0)
+
+
+def test_dropped_and_failed_groups_keep_their_places_in_the_minibatches(tiny):
+    """Group 2 is dropped and replaced, groups 3 and 6 are dropped for good, and group 5 fails."""
+    groups = windowed_groups(tiny, "ppo-constant")
+    trained = with_ids(groups, [2 + 2 * REPLACEMENTS, 1, 4, 7])
+    untrained = [*with_ids(groups[:3], [2, 3, 6]), Group(episodes=[Episode(prompt=[], end="failed")], id=5)]
+    _, found = learner_step(tiny, trained + untrained, "ppo-constant", dropped={2, 3, 6})
+    torch.testing.assert_close(found, plain_step(tiny, groups, "ppo-constant")[1], atol=1e-5, rtol=0)
 
 
 def test_gspo_clips_nothing_before_the_first_update_even_in_bfloat16(tiny):
@@ -149,7 +166,9 @@ def test_only_a_sequence_that_may_span_micro_batches_is_scored_again(tiny, monke
     monkeypatch.setattr(step, "score_texts", counted)
     groups = windowed_groups(tiny, name)
     learner_step(tiny, groups, name, token_budget=budget)
-    later = [len(list(action_texts([own]))) for group in groups[1::2] for own in filter(is_scored, group.episodes)]
+    later = [
+        len(list(action_texts([episode]))) for group in groups[1::2] for episode in filter(is_scored, group.episodes)
+    ]
     assert min(later) == 1 < max(later)
     assert sum(counts[1:]) == again * sum(count for count in later if count > 1)
 

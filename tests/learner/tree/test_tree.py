@@ -44,7 +44,7 @@ def test_each_distinct_prefix_is_one_node(texts):
 def test_subtrees_hold_every_text_once_within_the_budget(texts, budget):
     subtrees = split(texts, budget)
     assert sorted(index for subtree in subtrees for index in subtree) == list(range(len(texts)))
-    assert all(len(own) == 1 or count_nodes([texts[index] for index in own]) <= budget for own in subtrees)
+    assert all(len(subtree) == 1 or count_nodes([texts[index] for index in subtree]) <= budget for subtree in subtrees)
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
@@ -55,19 +55,19 @@ def pair(request, tmp_path_factory):
 
 def on_tree(policy, trained, probes, temperature, as_on, copies):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(passes, "by_blocks", lambda _: as_on == "cpu")
+        patch.setattr(passes, "uses_blocks", lambda _: as_on == "cpu")
         patch.setattr(attention_varlen, "COPIES_PER_NODE", copies)
         patch.setattr(kernels, "QUERIES_PER_MASK", 32)
-        trunk = TrainPass(trained, probes)
-        scores = policy(trunk, temperature)
+        train_pass = TrainPass(trained, probes)
+        scores = policy(train_pass, temperature)
         with torch.no_grad():
-            answers = policy(trunk.take_probes()).logprobs
+            answers = policy(train_pass.take_probes()).logprobs
         return (scores.logprobs, scores.untempered, answers), gradient_of(scores.logprobs, policy)
 
 
 def gradient_of(logprobs, model):
     weights = torch.linspace(-1, 2, len(logprobs)) / len(logprobs)
-    return torch.cat([own.flatten() for own in torch.autograd.grad(logprobs @ weights, list(model.parameters()))])
+    return torch.cat([grad.flatten() for grad in torch.autograd.grad(logprobs @ weights, list(model.parameters()))])
 
 
 @given(texts=forests(), temperature=st.sampled_from([1.0, 0.7]), copies=st.sampled_from([0, 1, 4]))
@@ -89,32 +89,32 @@ def test_tree_and_flat_agree_on_logprobs_probes_and_gradients(pair, texts, tempe
         torch.testing.assert_close({as_on: found}, {as_on: gradient}, atol=1e-5 * scale, rtol=0)
 
 
-def test_probes_that_all_lie_on_the_trunk_are_scored(pair):
+def test_probes_that_add_no_node_to_the_tree_are_scored(pair):
     text, probe = TokenSequence.of([5, 6], [7, 8, 9]), TokenSequence.of([5, 6, 7], [4])
-    trunk = TrainPass([text], [probe])
-    pair[0](trunk)
+    train_pass = TrainPass([text], [probe])
+    pair[0](train_pass)
     with torch.no_grad():
-        torch.testing.assert_close(pair[0](trunk.take_probes()).logprobs, flat_logprobs(pair[1], probe))
+        torch.testing.assert_close(pair[0](train_pass.take_probes()).logprobs, flat_logprobs(pair[1], probe))
 
 
 def test_a_probe_computes_only_its_own_tokens(pair):
-    """A recurrent layer too goes on from the state that the trunk left."""
+    """A recurrent layer too goes on from the state that the training pass left."""
     history = list(range(200))
-    trunk = TrainPass([TokenSequence.of(history, [1, 2])], [TokenSequence.of([*history[:150], 9, 9], [1, 2])])
-    pair[0](trunk)
+    train_pass = TrainPass([TokenSequence.of(history, [1, 2])], [TokenSequence.of([*history[:150], 9, 9], [1, 2])])
+    pair[0](train_pass)
     seen = []
-    linear = (own for own in pair[0].model.model.layers[0].modules() if isinstance(own, torch.nn.Linear))
-    hooks = [own.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1])) for own in linear]
+    linear = (module for module in pair[0].model.model.layers[0].modules() if isinstance(module, torch.nn.Linear))
+    hooks = [module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1])) for module in linear]
     with torch.no_grad():
-        pair[0](trunk.take_probes())
+        pair[0](train_pass.take_probes())
     for hook in hooks:
         hook.remove()
     assert set(seen) == {3}
 
 
-def test_fault_6_a_changed_neighbour_in_the_pack_changes_nothing(pair):
-    own = TokenSequence.of([5, 6, 7], [8, 9, 10])
+def test_a_changed_neighbour_in_the_pack_changes_nothing(pair):
+    sequence = TokenSequence.of([5, 6, 7], [8, 9, 10])
     first, second = (
-        pair[0](TrainPass([own, TokenSequence.of([5, 6], other)])).logprobs[:3] for other in ([1, 2, 3], [9] * 40)
+        pair[0](TrainPass([sequence, TokenSequence.of([5, 6], other)])).logprobs[:3] for other in ([1, 2, 3], [9] * 40)
     )
     torch.testing.assert_close(first, second, atol=2e-6, rtol=0)

@@ -23,7 +23,7 @@ from counterturn.learner.vision.image_tokens import images_in, keys_in
 
 from support.learning import assert_equals_flat, assistant, load_chat, make_learner, random_group, tree_step, user
 from support.models import plain_model
-from support.ranks import on_two_ranks, seeing_rank
+from support.ranks import on_two_ranks, vision_rank
 from support.vision import SEEING, picture, write_seeing_model
 
 
@@ -48,7 +48,7 @@ def test_a_step_with_images_gives_the_flat_gains_and_gradient(paths, name, seeds
 
 
 def test_two_ranks_of_which_one_has_no_image_give_the_flat_gradient(paths, tmp_path):
-    on_two_ranks(seeing_rank, [paths["qwen3_vl"], paths["idefics3"]], tmp_path)
+    on_two_ranks(vision_rank, [paths["qwen3_vl"], paths["idefics3"]], tmp_path)
     exported, start = (plain_model(path).state_dict() for path in (tmp_path / "model", paths["idefics3"]))
     moved = {name.split(".")[1] for name in start if not torch.equal(start[name], exported[name])}
     assert moved == {"text_model", "weight"}
@@ -103,10 +103,10 @@ def test_a_probe_masks_the_images_of_its_observation_and_keeps_the_earlier_ones(
     chat = load_chat(paths["qwen3_vl"])
     groups = (random_group(chat, seed, episodes=1) for seed in range(99))
     episode = next(
-        own
+        candidate
         for group in groups
-        for own in group.episodes
-        if len(own.turns) > 1 and own.turns[1].images and own.turns[0].images
+        for candidate in group.episodes
+        if len(candidate.turns) > 1 and candidate.turns[1].images and candidate.turns[0].images
     )
     probe = Probe(episode=0, turn=0, contents=["No."] * len(episode.turns[0].observation))
     probes = [replace(probe, contents=None), probe, replace(probe, same_length=True)]
@@ -130,7 +130,7 @@ def test_one_bound_of_the_size_leaves_the_other_as_the_model_has_it(paths):
         ModelOptions(path=paths["qwen3_vl"], images={"size": {"longest_edge": 256}})
     ).image_processor
     files = {name_of(file): file for file in (picture(0, (64, 64)), picture(0, (2, 2)))}
-    assert [own.count for own in image_processor.pictures(files).values()] == [4, 1]
+    assert [image.count for image in image_processor.pictures(files).values()] == [4, 1]
 
 
 def test_sixteen_bits_of_grey_and_a_transparent_black_are_shown_as_a_browser_would(paths):
