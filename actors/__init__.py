@@ -1,1 +1,1 @@
-"""The Ray actors: policy replicas, sandboxes, rollout workers and learner ranks."""
+"""The Ray actors: rollout workers, policy replicas, sandboxes, scorers, helper LLMs and learner ranks."""

@@ -14,6 +14,7 @@ DEAD = "Its engine has died."
 
 
 def new_engine(kind: str, options: EngineOptions) -> Engine:
+    """Builds a vLLM engine if `kind` is `vllm`, and an embedded one otherwise."""
     if kind == "vllm":
         from counterturn.actors.inference.vllm.engine import VllmEngine
 
@@ -22,11 +23,13 @@ def new_engine(kind: str, options: EngineOptions) -> Engine:
 
 
 class Replica(PoolActor):
+    """A copy of the policy that generates. It owns one `Engine`, and reports that engine's death as its own."""
+
     _engine: Engine
     _has_weights = False
 
     async def start(self, kind: str, options: EngineOptions, trained: bool) -> None:
-        """A replica of a policy that is being `trained` serves nothing until it has been sent weights."""
+        """Builds the engine, or keeps a live one. If the policy is `trained`, it serves only after a weight sync."""
         self._has_weights = not trained
         if self._work is not None:
             if not self._engine.dead:  # It was only out of reach.
@@ -36,37 +39,47 @@ class Replica(PoolActor):
         self.begin()
 
     def check(self) -> None:
+        """Raises `ActorDied` unless the replica has been started and its engine is alive."""
         super().check()
         if self._engine.dead:
             raise ActorDied(DEAD)
 
     async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationOutput]:
+        """Returns an output for each request, and counts them as work unless they are the self-check's."""
         if not self._has_weights:
             raise ActorDied("It has no weights yet.")
-        replies = await self._ask(lambda engine: engine.generate(requests))
+        outputs = await self._call_engine(lambda engine: engine.generate(requests))
         if requests[0].episode != SELF_CHECK:
-            self.work.update(turns=len(replies), tokens=sum(len(reply.ids) for reply in replies))
-        return replies
+            self.work.update(turns=len(outputs), tokens=sum(len(output.ids) for output in outputs))
+        return outputs
 
     async def join(self, rendezvous: Rendezvous, rank: int) -> None:
-        await self._ask(lambda engine: engine.join(rendezvous, rank))
+        """Joins the process group of a weight sync, in place of any earlier one."""
+        await self._call_engine(lambda engine: engine.join(rendezvous, rank))
 
     async def receive(self, manifest: Manifest, version: int) -> int:
-        held = await self._ask(lambda engine: engine.receive(manifest, version))
+        """Loads the weights that the learner is broadcasting, and returns the checksum of those that it now holds."""
+        held = await self._call_engine(lambda engine: engine.receive(manifest, version))
         self._has_weights = True
         return held
 
     async def sleep(self) -> None:
-        await self._ask(lambda engine: engine.sleep())
+        """Frees GPU memory for a colocated learner. No request may be in flight, or come before `wake`."""
+        await self._call_engine(lambda engine: engine.sleep())
 
     async def wake(self) -> None:
-        await self._ask(lambda engine: engine.wake())
+        """Takes back the memory that `sleep` freed."""
+        await self._call_engine(lambda engine: engine.wake())
 
     async def close(self) -> None:
+        """Shuts the engine down."""
         await self._engine.close()
 
-    async def _ask(self, call: Callable[[Engine], Awaitable[T]]) -> T:
-        """When vLLM's process dies, some of its calls raise and some never end. Either is a loss like the actor's."""
+    async def _call_engine(self, call: Callable[[Engine], Awaitable[T]]) -> T:
+        """Runs a call on the engine, and raises `ActorDied` if the engine dies meanwhile.
+
+        It polls, because when vLLM's process dies some of its calls raise and others never end.
+        """
         self.check()
         task = asyncio.ensure_future(call(engine := self._engine))
         try:

@@ -1,4 +1,4 @@
-"""What a policy replica's engine does: tokens in, tokens out, and new weights."""
+"""The interface of an inference engine, which takes token ids, returns token ids, and loads new weights."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,11 +11,13 @@ from counterturn.envs.core.images import Images
 from counterturn.learner.model.lora import Lora
 
 SELF_CHECK = "self-check"
-"""In place of an episode's name."""
+"""The self-check's requests carry this in place of an episode's name."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
+    """The settings from which either kind of engine is built."""
+
     path: str
     device: str
     """`cpu` or `cuda`."""
@@ -26,12 +28,14 @@ class EngineOptions:
     """How many CPU threads the engine may compute on."""
     transport: Transport = "gloo"
     lora: Lora | None = None
-    """With one, updates bring the adapter alone."""
+    """If it is set, a weight sync brings the adapter alone."""
     max_lag: int = 0
-    """How many updates a request may outlast."""
+    """The staleness bound, which is how many weight syncs a request may outlast."""
     tensor_parallel: int = 1
     gpu_memory: float = 0.85
+    """The share of each GPU that vLLM takes for its weights and KV cache."""
     sleeps: bool = False
+    """Whether the engine is colocated with the learner, and so will be asked to `sleep`."""
     patience: float | None = None
     """Seconds after which an engine's own process that does not answer is killed. None never kills it."""
     images: Mapping[str, Any] = field(default_factory=dict)
@@ -40,25 +44,27 @@ class EngineOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
+    """A prompt, and the settings with which to sample one reply to it."""
+
     episode: str
-    """The same for every turn of an episode, whose prompts tend to extend each other."""
+    """The episode's name. It is the embedded engine's key for prefix caching, since a turn tends to extend the last."""
     parent: str = ""
-    """The episode that a branch leaves, whose prompts its first one begins like."""
+    """For a branch, this names the episode that it forks from, whose cached prefix its first turn can use."""
     prompt: list[int]
-    """With marks in place of the placeholders of images."""
+    """Token ids. An image's placeholders are replaced by negative ids that identify the image."""
     images: Images = field(default_factory=dict, repr=False)
     max_tokens: int
     stops: tuple[int, ...]
     """The only ids that end the reply."""
     seed: int
     temperature: float = 1.0
-    """0 takes the likeliest token."""
+    """A temperature of 0 is greedy decoding."""
     top_k: int = 0
     top_p: float = 1.0
     top_logprobs: int = 0
-    """How many of the likeliest tokens at each place the reply is to name."""
+    """How many of the likeliest tokens at each position the reply is to name."""
     forced: Sequence[int] = ()
-    """If given, nothing is drawn: the reply is these `max_tokens` ids, with their log-probabilities."""
+    """If they are given, nothing is sampled: the reply is these `max_tokens` ids, with their log-probabilities."""
     mergeable: bool = False
     """Whether the embedded engine may batch it with the requests of other calls, as vLLM always does.
 
@@ -78,12 +84,15 @@ class GenerationRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOutput:
+    """One reply, with its log-probabilities and the versions of the policy that sampled it."""
+
     ids: list[int]
-    """With the stop token, if one was sampled."""
+    """They include the stop token, if one was sampled."""
     logprobs: list[float]
-    """Under the distribution that each id was really drawn from."""
+    """Each is under the distribution that its id was really sampled from, after temperature, top-k and top-p."""
     first_version: int
     last_version: int
+    """It differs from `first_version` where a weight sync came in the middle of the reply."""
     top_ids: list[list[int]] = field(default_factory=list)
     top_logprobs: list[list[float]] = field(default_factory=list)
     cached_tokens: int = 0
@@ -97,13 +106,17 @@ def use_threads(count: int) -> None:
 
 
 class Engine(Protocol):
-    """Built from `EngineOptions`, inside a running event loop, which its methods never block."""
+    """Generates from a model whose weights can be replaced.
+
+    It is built from `EngineOptions` inside a running event loop, which its methods never block.
+    """
 
     @property
     def dead(self) -> bool:
-        """Whether a process of the engine's own has ended."""
+        """Tells whether one of the engine's own processes has ended."""
 
-    async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationOutput]: ...
+    async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationOutput]:
+        """Returns an output for each request, in the same order."""
 
     async def join(self, rendezvous: Rendezvous, rank: int) -> None:
         """Joins a weight broadcast, in place of any earlier one."""
@@ -116,8 +129,10 @@ class Engine(Protocol):
         """
 
     async def sleep(self) -> None:
-        """Leaves the GPU's memory to the learner. No request may be in flight, or come before `wake`."""
+        """Frees GPU memory for a colocated learner. No request may be in flight, or come before `wake`."""
 
-    async def wake(self) -> None: ...
+    async def wake(self) -> None:
+        """Takes back the memory that `sleep` freed."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Stops the engine's threads and processes."""

@@ -1,4 +1,4 @@
-"""A helper LLM on an engine of our own."""
+"""A helper LLM that runs on an inference engine in this actor."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -16,25 +16,29 @@ from counterturn.learner.chat.renderer import Chat, TooLong
 from counterturn.learner.model.loading import ModelOptions
 
 MAX_TOKENS = 1024
-"""Where neither the role nor the caller says."""
+"""The limit on a reply's tokens where neither the role nor the caller sets one."""
 
 
 class LocalModel:
-    def __init__(self, cast: RoleGroup, options: EngineOptions) -> None:
+    """A `Model` that renders chat requests with each role's template, and generates on an engine that it owns."""
+
+    def __init__(self, group: RoleGroup, options: EngineOptions) -> None:
         self._chats = {
-            name: Chat.load(ModelOptions(path=role.model, template=role.template)) for name, role in cast.roles.items()
+            name: Chat.load(ModelOptions(path=role.model, template=role.template)) for name, role in group.roles.items()
         }
-        self._engine = new_engine(cast.common.engine, options)
-        self._max_context, self._thread = options.max_context, ThreadPoolExecutor(1)
+        self._engine = new_engine(group.common.engine, options)
+        self._max_context = options.max_context
+        self._thread = ThreadPoolExecutor(1)
 
     @property
     def dead(self) -> bool:
         return self._engine.dead
 
-    async def complete(self, question: ChatRequest, request: Body, seed: int) -> Completion:
-        chat, tools = self._chats[question.role], request.get("tools") or []
+    async def complete(self, call: ChatRequest, request: Body, seed: int) -> Completion:
+        chat = self._chats[call.role]
+        tools = request.get("tools") or []
         episode = Episode(prompt=list(map(_as_text, request["messages"])), tools=tools)
-        limit = f"{question.role}.max_context={self._max_context}"
+        limit = f"{call.role}.max_context={self._max_context}"
         try:
             render = partial(chat.next_context, episode, [], limit=self._max_context)
             prompt = await asyncio.get_running_loop().run_in_executor(self._thread, render)
@@ -45,7 +49,7 @@ class LocalModel:
         if (room := self._max_context - len(prompt)) <= 0:
             raise Overflow(f"its prompt of {len(prompt)} tokens fills {limit}.", final=True)
         generation = GenerationRequest(
-            episode=f"{question.role}/{question.episode}",
+            episode=f"{call.role}/{call.episode}",
             prompt=prompt,
             max_tokens=min(room, request.get("max_completion_tokens", MAX_TOKENS) or room),
             stops=chat.stops,
@@ -55,7 +59,8 @@ class LocalModel:
             mergeable=True,
         )
         (reply,) = await self._engine.generate([generation])
-        message, stops = chat.message(reply.ids, tools, len(episode.prompt)), request.get("stop", [])
+        message = chat.message(reply.ids, tools, len(episode.prompt))
+        stops = request.get("stop", [])
         said = message["content"]
         for stop in filter(None, [stops] if isinstance(stops, str) else stops):
             message["content"] = message["content"].partition(stop)[0]

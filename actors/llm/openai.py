@@ -21,10 +21,11 @@ from counterturn.envs.core.speech import storable
 from counterturn.envs.toolkit.completions import whole_call
 
 CHARACTERS_PER_TOKEN = 4
-"""For a server that reports no usage."""
+"""Tokens are estimated by this where a server reports no usage."""
 
 
 def read_key(name: str, role: Role) -> str:
+    """Returns the role's API key from the environment, or an empty one if the role names no variable."""
     key = os.environ.get(role.key, "").strip() if role.key else ""
     require(key or not role.key, f"The environment variable that {name}.key names is not set where {name} runs.")
     require(key.isascii() and key.isprintable(), f"The environment variable that {name}.key names holds no valid key.")
@@ -36,9 +37,10 @@ class UrlModel:
 
     dead = False
 
-    def __init__(self, cast: RoleGroup) -> None:
-        name, role = next(iter(cast.roles.items()))
-        self._roles, self._key = cast.roles, read_key(name, role)
+    def __init__(self, group: RoleGroup) -> None:
+        name, role = next(iter(group.roles.items()))
+        self._roles = group.roles
+        self._key = read_key(name, role)
         self._url = f"{role.url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
         address = urlsplit(self._url)
         direct = address.hostname in ("localhost", "127.0.0.1", "::1") or proxy_bypass(address.netloc)
@@ -51,9 +53,10 @@ class UrlModel:
         self._headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         self._refused: set[str] = set()
 
-    async def complete(self, question: ChatRequest, request: Body, seed: int) -> Completion:
+    async def complete(self, call: ChatRequest, request: Body, seed: int) -> Completion:
         """Returns the server's reply. A field that it calls unsupported is left out, unless `extra` sets it."""
-        role, refused = self._roles[question.role], set(self._refused)
+        role = self._roles[call.role]
+        refused = set(self._refused)
         overridden = {*role.extra, *[LIMIT] * (OLD_LIMIT in role.extra)}
         request = {key: value for key, value in request.items() if value is not None and key not in overridden}
         while True:
@@ -66,7 +69,7 @@ class UrlModel:
             raise refusal(status, headers, self._without_key(text))
         # Only a success shows that the error was read rightly.
         for key in (refused - self._refused).intersection(OPTIONAL):
-            print(f"Warning: The server of {question.role} refuses {key}, so it is left out.", file=sys.stderr)
+            print(f"Warning: The server of {call.role} refuses {key}, so it is left out.", file=sys.stderr)
         self._refused |= refused
         try:
             return _completion(json.loads(text), request, f"call_{seed:x}_{len(request['messages'])}")
@@ -89,20 +92,21 @@ class UrlModel:
         await self._session.close()
 
     def _without_key(self, text: str) -> str:
-        """Servers repeat a key that they refuse, and an error names a proxy with its password."""
+        """Removes secrets from a text. Servers repeat a key that they refuse, and errors name a proxy's password."""
         text = re.sub(r"://[^/\s]*@", "://", text)
         return text.replace(self._key, "[key]") if self._key else text
 
 
 def _completion(response: Body, request: Body, call_prefix: str) -> Completion:
     """Reads a response in any of the forms that servers send, and returns its message in OpenAI's own."""
-    choice, usage = response["choices"][0], response.get("usage") or {}
+    choice = response["choices"][0]
+    usage = response.get("usage") or {}
     given = choice["message"]
     content = given.get("content") or ""
     message: Body = {"role": "assistant", "content": storable(_text(content))}
-    calls = given.get("tool_calls") or [{"function": own} for own in [given.get("function_call")] if own]
+    calls = given.get("tool_calls") or [{"function": function} for function in [given.get("function_call")] if function]
     if calls:
-        message["tool_calls"] = [_call(own, f"{call_prefix}_{index}") for index, own in enumerate(calls)]
+        message["tool_calls"] = [_call(call, f"{call_prefix}_{index}") for index, call in enumerate(calls)]
         if isinstance(reasoning := given.get("reasoning_content"), str):  # Some servers demand it back with the calls.
             message["reasoning_content"] = storable(reasoning)
     reasoned = (

@@ -54,8 +54,8 @@ def refused_part(text: str, request: Body) -> str | None:
     """Returns the field of the request, or `SYSTEM` for its system message, that an error calls unsupported."""
     if not UNSUPPORTED.search(text) or OVERFLOW.search(text):
         return None
-    parts = [own for own in (*OPTIONAL, LIMIT) if own in request]
-    if any(own.get("role") == SYSTEM for own in request["messages"]):
+    parts = [key for key in (*OPTIONAL, LIMIT) if key in request]
+    if any(message.get("role") == SYSTEM for message in request["messages"]):
         parts.append(SYSTEM)
     # An error may go on to repeat the whole request, so the first name counts.
     named = re.search(rf"\b({'|'.join(parts)})\b", text, re.IGNORECASE) if parts else None
@@ -85,7 +85,10 @@ def _without_system_role(messages: list[Body]) -> list[Body]:
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:
-    """The standard header holds seconds or a date. OpenAI's own client first reads one with milliseconds."""
+    """Returns the seconds that the headers ask to wait, or 0.
+
+    The standard header holds seconds or a date. OpenAI's own client first reads one with milliseconds.
+    """
     with suppress(KeyError, ValueError):
         return max(0.0, float(headers["Retry-After-Ms"]) / 1000)
     with suppress(ValueError):

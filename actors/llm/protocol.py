@@ -10,15 +10,22 @@ from counterturn.envs.core.protocol import Message
 
 @dataclass(frozen=True, kw_only=True)
 class ChatRequest:
+    """One call of an episode to a helper LLM."""
+
     role: str
+    """The role's section of the recipe, such as `llm.user`."""
     request: Body
+    """The body of an OpenAI chat completion request."""
     episode: str
     seed: int
     wants_json: bool = False
+    """Whether a reply that holds no JSON object is unusable."""
 
 
 @dataclass(frozen=True)
 class Completion:
+    """A helper LLM's reply, with its token usage."""
+
     message: Message
     finish_reason: str
     prompt_tokens: int
@@ -60,9 +67,14 @@ class ContextOverflow(UnusableReply):
 
 
 class Model(Protocol):
+    """The back end of an `LLMServer`, which is a local engine or a URL."""
+
     @property
-    def dead(self) -> bool: ...
+    def dead(self) -> bool:
+        """Tells whether the model's engine has died."""
 
-    async def complete(self, question: ChatRequest, request: Body, seed: int) -> Completion: ...
+    async def complete(self, call: ChatRequest, request: Body, seed: int) -> Completion:
+        """Makes one try with the body `request`, and returns the reply or raises an `LLMError`."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Frees the model's engine or connections."""

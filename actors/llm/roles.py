@@ -11,43 +11,56 @@ from counterturn.envs.toolkit.credentials import require_plain_url, require_vari
 
 @dataclass(frozen=True, kw_only=True)
 class Role:
+    """The settings of one helper LLM, such as a simulated user or a judge."""
+
     model: str
-    """A Hugging Face folder or name, or with `url` the name that the server knows."""
+    """The model is a Hugging Face folder or name. With `url`, it is the name that the server knows."""
     url: str = ""
-    """Up to `/v1`. It may hold no password or query, and redirects are not followed."""
+    """The address of an OpenAI-compatible server, up to `/v1`.
+
+    It may hold no password or query, and redirects are not followed.
+    """
     key: str = ""
     """The name of the environment variable that holds the API key. Without it, no key is sent."""
     extra: dict[str, Any] = field(default_factory=dict)
-    """More fields of each request to `url`, as in `llm.user.extra.reasoning_effort=low`."""
+    """These fields are added to each request to `url`, as in `llm.user.extra.reasoning_effort=low`."""
     engine: Literal["embedded", "vllm"] = "embedded"
-    """What runs a local model."""
+    """The inference engine that runs a local model."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Of a local model: `auto` is the run's. A replica takes whole GPUs, beside the policy's and the learner's."""
-    replicas: int = 1
-    """Copies of a local model."""
-    tensor_parallel: int = 1
-    """GPUs of each vLLM replica."""
-    max_context: int | None = None
-    """Of a local model: by default its own, up to 32,768. A prompt that fills it forfeits its episode."""
-    template: dict[str, Any] = field(default_factory=dict)
-    """Arguments of a local model's chat template, such as `enable_thinking`."""
-    temperature: float | None = None
-    """Overrides the environment's. Where neither says, a local model takes 1 and a server its own."""
-    max_tokens: int | None = None
-    """Overrides the environment's. Where neither says, a local model takes 1,024 and a server its own.
+    """The device of a local model, where `auto` is the run's.
 
+    A replica takes whole GPUs, in addition to those of the policy and the learner.
+    """
+    replicas: int = 1
+    """The number of copies of a local model."""
+    tensor_parallel: int = 1
+    """The number of GPUs of each vLLM replica."""
+    max_context: int | None = None
+    """The context length of a local model, which is by default the model's own, up to 32,768 tokens.
+
+    A prompt that fills it forfeits its episode.
+    """
+    template: dict[str, Any] = field(default_factory=dict)
+    """These arguments, such as `enable_thinking`, are passed to a local model's chat template."""
+    temperature: float | None = None
+    """It overrides the environment's temperature. If neither is set, a local model uses 1 and a server its default."""
+    max_tokens: int | None = None
+    """It overrides the environment's limit on the tokens of a reply.
+
+    If neither is set, a local model uses 1,024 and a server its default.
     Only a limit that is set here also binds a model whose reasoning uses it up.
     """
     concurrency: int = 256
-    """Calls in flight: to the URL, or to each replica."""
+    """At most so many calls are in flight to the URL, or to each replica."""
     deadline: float = 120.0
-    """Seconds for one try."""
+    """One try of a call may take so many seconds."""
     retries: int = 4
-    """Further tries of a call that fails. Waiting out a rate limit takes none."""
+    """A call that fails is tried again so many times. Waiting out a rate limit does not count as a try."""
     budget: int | None = None
-    """Tokens that may be read and written, over the run's whole life."""
+    """The role may read and write so many tokens in the whole run, across resumes."""
 
     def check(self, name: str) -> None:
+        """Raises an `InputError` for an invalid setting. `name` is the role's section, for the message."""
         require(self.model, f"{name}.model is empty.")
         least = dict.fromkeys(("replicas", "tensor_parallel", "max_tokens", "concurrency", "budget"), 1.0)
         for key, bound in (least | {"max_context": 8, "temperature": 0, "deadline": 0.001, "retries": 0}).items():
@@ -64,32 +77,37 @@ class Role:
 
 @dataclass(frozen=True)
 class RoleGroup:
-    """The roles that one pool plays, by their section: `llm.user` or `eval.llm.user`."""
+    """The roles that one pool serves, by their section of the recipe, such as `llm.user` or `eval.llm.user`."""
 
     roles: dict[str, Role]
 
     @property
     def common(self) -> Role:
-        """The pool's settings: the most that any role asks for. A URL needs one actor, which holds its limits."""
-        first, roles = next(iter(self.roles.values())), self.roles.values()
+        """Returns the pool's settings, which are the most that any of its roles asks for.
+
+        A URL gets one actor, so that one place enforces its limits.
+        """
+        roles = self.roles.values()
+        first = next(iter(roles))
         if first.url:
             return replace(first, replicas=1, tensor_parallel=1, device="cpu")
         return replace(
             first,
-            engine=max(own.engine for own in roles),
-            device=max(own.device for own in roles),
-            replicas=max(own.replicas for own in roles),
-            tensor_parallel=max(own.tensor_parallel for own in roles),
+            engine=max(role.engine for role in roles),
+            device=max(role.device for role in roles),
+            replicas=max(role.replicas for role in roles),
+            tensor_parallel=max(role.tensor_parallel for role in roles),
         )
 
 
 def role_groups(roles: Mapping[str, Role]) -> dict[str, RoleGroup]:
-    """By the pool's name, which is that of its first role."""
+    """Groups the roles that share a model, by the name of their pool, which is that of its first role."""
     pools: dict[tuple[str, ...], dict[str, Role]] = {}
     for name, role in roles.items():
         pools.setdefault((role.model, role.url, role.key if role.url else ""), {})[name] = role
-    return {next(iter(own)): RoleGroup(own) for own in pools.values()}
+    return {next(iter(members)): RoleGroup(members) for members in pools.values()}
 
 
 def pool_of(roles: Mapping[str, Role]) -> dict[str, str]:
-    return {name: pool for pool, cast in role_groups(roles).items() for name in cast.roles}
+    """Returns the name of each role's pool."""
+    return {name: pool for pool, group in role_groups(roles).items() for name in group.roles}

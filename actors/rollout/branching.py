@@ -16,23 +16,26 @@ from counterturn.envs.core.protocol import Message
 
 @dataclass(frozen=True)
 class RecordedEpisode:
-    """An episode, with what it takes to fork it."""
+    """A finished episode, with what is needed to fork it."""
 
     task: int
     seed: int
     episode: Episode
     snapshots: Sequence[Any] = ()
-    """From before each turn. Without them it is replayed."""
+    """The environment's state before each turn. Without them, a fork replays the episode's actions."""
 
 
 def recorded_replies(turn: Turn, *, of_reset: bool = False) -> list[Message]:
-    """In the order of asking, which for calls side by side is not that of their answers."""
+    """Returns the helper LLMs' replies to a turn's `step`, or to the `reset` before it, in the order of the calls.
+
+    For concurrent calls, that is not the order in which they were answered and recorded.
+    """
     replies = (reply for reply in turn.replies if reply.get("reset", False) == of_reset and "ended" not in reply)
     return sorted(replies, key=lambda reply: reply.get("call", 0))
 
 
 async def rebuild(rollout: Rollout, record: RecordedEpisode, turns: int, context: EpisodeContext) -> None:
-    """Leaves the rollout and its environment as the episode stood after so many turns, or raises `Failed`."""
+    """Brings the rollout and its environment to where the episode stood after so many turns, or raises `Failed`."""
     episode = record.episode
     replies = recorded_replies(episode.turns[0], of_reset=True)
     start = await rollout.sandbox.reset(record.task, record.seed, context, replies=replies)
@@ -49,11 +52,12 @@ async def rebuild(rollout: Rollout, record: RecordedEpisode, turns: int, context
         rerendered=episode.rerendered,
         cue=episode.cue,
         lowest_reward=episode.lowest_reward,
-        images=episode.images,  # It keeps those of its branches too.
+        images=episode.images,  # Shared, so that the parent also holds its branches' images.
     )
 
 
 async def replay(rollout: Rollout, episode: Episode, turns: range) -> None:
+    """Plays recorded actions again, and raises `Failed` if the environment answers one differently."""
     for index in turns:
         turn = episode.turns[index]
         step = await rollout.sandbox.step(turn.message, replies=recorded_replies(turn))
@@ -80,7 +84,10 @@ def _difference(now: Any, then: Any) -> str:
 async def play_branch(
     name: str, record: RecordedEpisode, branch: Branch, context: EpisodeContext, agent: Agent, ask: Ask, max_turns: int
 ) -> Episode:
-    """The `agent` takes the first turn that is not kept, so it is the one to play a replaced action."""
+    """Plays a branch of a recorded episode, and returns it with only the turns from the fork on.
+
+    The `agent` takes the first turn that is not kept, so it is the one to play a replaced action.
+    """
     kept = branch.turn + (branch.contents is not None)
     rollout = Rollout(name, ask)
     with rollout.failing():

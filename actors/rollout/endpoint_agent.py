@@ -1,4 +1,4 @@
-"""A model behind an OpenAI-compatible URL as the player. It leaves no token ids, so it can only be evaluated."""
+"""An agent that is a model behind an OpenAI-compatible URL. It records no token ids, so it can only be evaluated."""
 
 import base64
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Served(LLMServer):
     def _ran_out_reasoning(self, completion: Completion) -> bool:
         return completion.finish_reason == "length" and completion.reasoned
 
-    def _usable(self, question: ChatRequest, completion: Completion) -> Completion:
+    def _usable(self, call: ChatRequest, completion: Completion) -> Completion:
         if completion.finish_reason == "content_filter":
             raise LLMError("the server ended the reply with content_filter.")
         message = completion.message
@@ -43,20 +43,22 @@ class Served(LLMServer):
 
 @dataclass(frozen=True)
 class EndpointAgent:
+    """An `Agent` that gets each action from a chat completion. It fits the history by an estimate of its tokens."""
+
     served: Served
     sampling: Body
     window: Window
 
     async def __call__(self, episode: Episode) -> Turn | Stop:
         def guessed_tokens(hidden: int) -> list[int]:
-            characters = sum(len(own["content"]) for own in episode.shown(hidden=hidden).messages)
+            characters = sum(len(message["content"]) for message in episode.shown(hidden=hidden).messages)
             return [0] * (characters // CHARACTERS_PER_TOKEN)
 
         hidden = self.window.fit(episode.turns, guessed_tokens)[1]
         shown = episode.shown(hidden=hidden)
         request = self.sampling | {"messages": for_server(shown.messages, episode.images)}
         if shown.tools:
-            request["tools"] = [{"type": "function", "function": own.get("function", own)} for own in shown.tools]
+            request["tools"] = [{"type": "function", "function": tool.get("function", tool)} for tool in shown.tools]
         try:
             completion = await self.served.complete(ChatRequest(role=ROLE, request=request, episode="", seed=0))
         except ContextOverflow as error:
@@ -67,40 +69,46 @@ class EndpointAgent:
 
 
 def for_server(messages: list[Message], images: Images) -> list[Message]:
-    """The protocol wants an answer to each call before anything else, and takes images from the user alone."""
+    """Returns the messages in a form that OpenAI's protocol accepts.
+
+    It wants an answer to each tool call before anything else, and takes images from the user alone.
+    """
     sent: list[Message] = []
     pending: list[str] = []
     shown: list[Body] = []
 
     def close_calls() -> None:
-        sent.extend({"role": "tool", "tool_call_id": own, "content": ""} for own in pending)
+        sent.extend({"role": "tool", "tool_call_id": call_id, "content": ""} for call_id in pending)
         sent.extend([{"role": "user", "content": list(shown)}] * bool(shown))
         pending.clear()
         shown.clear()
 
     for message in messages:
         role, text = message["role"], message["content"]
-        pictures = [_picture(name, images[name]) for name in names_in([message]) if name in images]
+        image_parts = [_image_part(name, images[name]) for name in names_in([message]) if name in images]
         if role == "tool" and pending:
-            pending.remove(call := own if (own := message.get("tool_call_id", "")) in pending else pending[0])
+            named = message.get("tool_call_id", "")
+            pending.remove(call := named if named in pending else pending[0])
             sent.append({"role": "tool", "tool_call_id": call, "content": text})
-            shown += pictures
+            shown += image_parts
             continue
         close_calls()
-        if pictures and role in ("user", "tool"):
-            sent.append({"role": "user", "content": [{"type": "text", "text": text}] * bool(text) + pictures})
+        if image_parts and role in ("user", "tool"):
+            sent.append({"role": "user", "content": [{"type": "text", "text": text}] * bool(text) + image_parts})
             continue
         sent.append({"role": "user" if role == "tool" else role, "content": text})
-        shown += pictures
+        shown += image_parts
         if calls := message.get("tool_calls"):
-            sent[-1]["tool_calls"] = [whole_call(own, f"call_{len(sent)}_{index}") for index, own in enumerate(calls)]
+            sent[-1]["tool_calls"] = [
+                whole_call(tool_call, f"call_{len(sent)}_{index}") for index, tool_call in enumerate(calls)
+            ]
             if "reasoning_content" in message:
                 sent[-1]["reasoning_content"] = message["reasoning_content"]
-            pending += [own["id"] for own in sent[-1]["tool_calls"]]
+            pending += [tool_call["id"] for tool_call in sent[-1]["tool_calls"]]
     close_calls()
     return sent
 
 
-def _picture(name: str, image: bytes) -> Body:
+def _image_part(name: str, image: bytes) -> Body:
     address = f"data:image/{name.rpartition('.')[2]};base64,{base64.b64encode(image).decode()}"
     return {"type": "image_url", "image_url": {"url": address}}

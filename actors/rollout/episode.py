@@ -1,4 +1,4 @@
-"""Plays one episode, between any player and any sandbox."""
+"""Plays one episode between any agent and any environment."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -14,15 +14,15 @@ from counterturn.envs.core.protocol import Message, Rewriting, Step
 from counterturn.envs.core.seeds import derive_seed
 
 Agent = Callable[[Episode], Awaitable["Turn | Stop"]]
-"""Gives the next turn of an episode, with its action and no observation yet."""
+"""Returns the next turn of an episode, with its action and no observation yet."""
 LOST = "An actor died under the episode."
 NOTES = {"reset": {"reset": True}, "cut_short": {"ended": True}, "rank": {"ended": True}}
-"""They set apart the helpers' replies that a turn holds, and that its `step` did not ask for."""
+"""These flags mark the helper LLMs' replies that are stored with a turn, but that its `step` did not ask for."""
 
 
 @dataclass(frozen=True)
 class Stop:
-    """A player's word that it cannot go on, which truncates the episode."""
+    """An agent returns this in place of a turn if it cannot go on, which truncates the episode."""
 
     cause: str
 
@@ -32,18 +32,18 @@ class Failed(Exception):
 
 
 class Forfeited(Failed):
-    """An episode cannot go on, and the infrastructure is not at fault. After a reply, the policy answers for it."""
+    """An episode cannot go on, and the infrastructure is not at fault. Once the policy has acted, it is blamed."""
 
 
 class Rollout:
-    """An episode under way."""
+    """An episode under way. It owns the record in `episode`, and calls the environment through `sandbox`."""
 
     def __init__(self, name: str, ask: Ask) -> None:
         self.episode = Episode(prompt=[])
         self.sandbox = SandboxClient(name, self._exchange)
         self._ask = ask
         self._replies: list[Message] = []
-        """Those of `reset` wait here for the first turn."""
+        """The helper LLMs' replies to `reset` wait here until there is a first turn to hold them."""
 
     async def call(self, method: str) -> Any:
         """Returns the result of an environment's method that takes no argument."""
@@ -72,7 +72,7 @@ class Rollout:
             self.episode.end, self.episode.cause = "failed", LOST if isinstance(failure, ActorDied) else str(failure)
 
     async def run(self, agent: Agent, max_turns: int, snapshots: list[Any] | None = None) -> None:
-        """Plays to the end. `snapshots` gains the environment's before each turn, if it offers them."""
+        """Plays to the end, and appends to `snapshots` the environment's state before each turn, if it offers one."""
         try:
             await self._play(agent, max_turns, snapshots)
         except Forfeited as failure:
@@ -83,7 +83,7 @@ class Rollout:
     async def _act(self, agent: Agent) -> Turn | Stop:
         try:
             return await agent(self.episode)
-        except Forfeited:  # The environment is still at play.
+        except Forfeited:  # The sandbox still holds the environment.
             await self.sandbox.leave()
             raise
 
@@ -108,7 +108,8 @@ class Rollout:
             if isinstance(step, Rewriting):
                 turn.history, turn.tools = step.history, step.tools
             turn.observation, turn.reward, turn.info = step.observation, step.reward, step.info
-            episode.reward, episode.success = episode.reward + step.reward, step.success
+            episode.reward += step.reward
+            episode.success = step.success
             for key, value in step.metrics.items():
                 episode.metrics.setdefault(key, []).append(value)
             if step.truncated:
@@ -121,7 +122,8 @@ class Rollout:
 
 def add_final_reward(episode: Episode, step: Step) -> None:
     """Adds what an episode earns after its last action. That turn's own reward stays, as a replay will find it."""
-    episode.reward, episode.success = episode.reward + step.reward, episode.success or step.success
+    episode.reward += step.reward
+    episode.success = episode.success or step.success
     episode.turns[-1].info = episode.turns[-1].info | step.info
     for key, value in step.metrics.items():
         episode.metrics.setdefault(key, []).append(value)
@@ -147,6 +149,10 @@ async def play_episode(
     gold_answer: bool = False,
     snapshots: list[Any] | None = None,
 ) -> Episode:
+    """Resets the environment to a task, plays it with `agent`, and returns the record, also of a failed episode.
+
+    `name` identifies the episode to its sandbox. With `gold_answer`, the record gets the environment's answer.
+    """
     rollout = Rollout(name, ask)
     with rollout.failing():
         start = await rollout.sandbox.reset(task, seed, context)
@@ -158,7 +164,7 @@ async def play_episode(
 
 
 def demonstrator(name: str, seed: int, ask: Ask) -> Agent:
-    """The environment's own scripted player."""
+    """Returns an agent that plays the environment's scripted demonstrations."""
 
     async def ask_or_fail(call: EnvCall) -> EnvResult:
         answer = await ask(call)

@@ -1,4 +1,4 @@
-"""Answers what one method asks about one group, inside a rollout worker."""
+"""Serves a credit method's `examine` inside a rollout worker, with scorers, branches and the frozen policy."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,6 +20,8 @@ from counterturn.learner.vision.image_tokens import images_in
 
 @dataclass(kw_only=True)
 class GroupExaminer:
+    """The `Examiner` for one method and one group. It checks each request, and serves them one at a time."""
+
     method: str
     methods: CreditPipeline
     group: Group
@@ -28,15 +30,16 @@ class GroupExaminer:
     branch_tokens: int
     temperature: float
     names: list[str]
-    """Of the episodes."""
+    """The names of the group's episodes."""
     ask: Callable[[str, Query], Awaitable[list[float]]]
     """Sends a query to a pool of scorers."""
     force: Callable[[list[GenerationRequest]], Awaitable[list[GenerationOutput]]]
     """Sends requests to a frozen replica."""
     branch: Callable[[list[tuple[str, Branch]]], Awaitable[list[Episode]]]
+    """Plays branches, each given with the name of its method."""
     reports: Reports
-    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """The group has one place in its wave, so questions that a method asks side by side take turns."""
+    _lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """The group's `Caller` takes one call at a time, so a method's concurrent requests wait for each other."""
 
     async def score(self, scorer: str, pairs: Sequence[Pair]) -> list[float]:
         if not (found := self.methods.scorers.get(name := f"{self.method}.{scorer}")):
@@ -45,24 +48,26 @@ class GroupExaminer:
             )
         if not all(len(pair) == 2 and all(isinstance(text, str) for text in pair) for pair in pairs):
             raise RunError(f"The method {self.method} must ask the scorer {scorer!r} about pairs of texts.")
-        async with self._turn:
+        async with self._lock:
             return list(await self.ask(POOLS[bool(found.lr)], (name, list(pairs)))) if pairs else []
 
     async def play(self, branches: Sequence[Branch]) -> list[Episode]:
         self._require("fork")
-        async with self._turn:
-            return await self.branch(self.methods.checked([(self.method, own) for own in branches], self.group))
+        async with self._lock:
+            return await self.branch(self.methods.checked([(self.method, branch) for branch in branches], self.group))
 
     async def frozen_logprobs(self, episode: int) -> list[list[float]]:
         self._require("frozen")
         self._require("frozen_logprobs")
-        own, requests, counts = self.group.episodes[episode], [], []
-        for turn, context in zip(own.turns, self.chat.marked(own).contexts(), strict=True):
+        record = self.group.episodes[episode]
+        requests = []
+        counts = []
+        for turn, context in zip(record.turns, self.chat.marked(record).contexts(), strict=True):
             guidance, rest = turn.action[: turn.guidance_tokens], turn.action[turn.guidance_tokens :]
             pieces = [(context, guidance)] * bool(guidance) + [(context + guidance + turn.bridge, rest)]
             requests += [self._request(episode, *piece) for piece in pieces]
             counts.append(len(pieces))
-        async with self._turn:
+        async with self._lock:
             replies = iter(await self.force(requests))
         return [[value for reply in islice(replies, count) for value in reply.logprobs] for count in counts]
 

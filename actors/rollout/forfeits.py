@@ -23,14 +23,14 @@ def forfeit(episode: Episode) -> None:
 
 def lower_forfeits(episodes: Iterable[Episode]) -> None:
     """Lowers the forfeits among a group's episodes and their branches to the worst reward of them all."""
-    scored = [own for episode in episodes for own in (episode, *episode.branches) if own.end != "failed"]
-    if forfeited := [own for own in scored if own.has_lowest_reward]:
-        played = [(own.reward, own.success) for own in scored if not own.has_lowest_reward]
-        reward = lowest_reward((own.reward for own in forfeited), played)
+    scored = [episode for parent in episodes for episode in (parent, *parent.branches) if episode.end != "failed"]
+    if forfeited := [episode for episode in scored if episode.has_lowest_reward]:
+        played = [(episode.reward, episode.success) for episode in scored if not episode.has_lowest_reward]
+        reward = lowest_reward((episode.reward for episode in forfeited), played)
         for episode in forfeited:
             _set_reward(episode, reward)
 
 
 def _set_reward(episode: Episode, reward: float) -> None:
-    """The turns keep their own rewards, as a replay will find them. Methods add the difference to the last turn."""
+    """Sets the total only. Turns keep their rewards, as a replay finds them, and methods add the rest to the last."""
     episode.reward = reward

@@ -1,4 +1,4 @@
-"""The policy as the player of one episode: what it is shown, and what it is asked for."""
+"""The policy as the agent of one episode, which turns messages into tokens and sampled tokens into actions."""
 
 import time
 from collections import deque
@@ -19,12 +19,12 @@ from counterturn.learner.chat.renderer import Chat, TooLong, set_context
 from counterturn.learner.vision.image_tokens import images_in
 
 SHORT = 2000
-"""Tokens so far, and characters of the new observation."""
+"""A turn is rendered on the event loop if its tokens so far and its observation's characters add up to less."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutParams:
-    """How the policy samples, and how far an episode may go."""
+    """The policy's sampling settings, and the limits on an episode."""
 
     max_tokens: int
     max_turns: int
@@ -37,7 +37,7 @@ class RolloutParams:
     guidance: Guidance | None = None
     gold_answer: bool = False
     branch_tokens: int = 0
-    """Of a group. With 0 it has no branches."""
+    """How many tokens a group's branches may sample. With 0 it has no branches."""
     ranked: frozenset[str] = frozenset()
     """The parts of a mixture, or the empty name of a lone environment, whose groups are ranked."""
     top_logprobs: int = 0
@@ -46,6 +46,8 @@ class RolloutParams:
 
 @dataclass(kw_only=True)
 class PolicyAgent:
+    """An `Agent` that samples from the policy. It owns the episode's tokens so far, which each turn extends."""
+
     chat: Chat
     params: RolloutParams
     rerender: bool
@@ -55,9 +57,9 @@ class PolicyAgent:
     run_in_thread: Callable[..., Awaitable[Any]]
     """Runs a function off the event loop, unless it is `short`."""
     seconds: list[float]
-    """Gains each turn's time outside the replica."""
+    """Each turn appends the seconds that it spent outside the replica."""
     parent: str = ""
-    """The name of the episode that a branch leaves."""
+    """The name of the episode that a branch forks from."""
     replaced: tuple[Turn, Message] | None = None
     """A branch's first turn as it was, and the action to play in its place."""
 
@@ -65,11 +67,16 @@ class PolicyAgent:
         self._tokens: list[int] = []
         """The last turn's context, and all that followed it."""
         self._images: Images = {}
-        """Those in the context of the turn under way."""
-        self._waited, self.turns, self.sampled = 0.0, 0, 0
+        """The images in the context of the turn under way."""
+        self._waited = 0.0
+        self.turns = 0
+        self.sampled = 0
+        """How many tokens it has sampled."""
 
     async def __call__(self, episode: Episode) -> Turn | Stop:
-        began, self._waited, params = time.perf_counter(), 0.0, self.params
+        began = time.perf_counter()
+        self._waited = 0.0
+        params = self.params
         episode.rerendered = self.rerender or params.window != WHOLE or not self.chat.appends(episode.tools)
         episode.cue = params.guidance.cue if params.guidance else ""
         if episode.turns and not self._tokens:
@@ -88,14 +95,20 @@ class PolicyAgent:
             turn.hidden = hidden
             await self.run_in_thread(set_context, turn, context, self._tokens, short=short)
             self.chat.unmark(episode, turn)
-            self._tokens, self.replaced, self.turns = context + turn.written(), None, self.turns + 1
+            self._tokens = context + turn.written()
+            self.replaced = None
+            self.turns += 1
             self.seconds.append(time.perf_counter() - began - self._waited)
         return turn
 
     async def _sample(self, episode: Episode, context: list[int], short: bool) -> Turn | Stop:
-        turn, guidance, number = Turn(message={}), self.params.guidance, len(episode.turns)
+        """Samples the turn's guidance, if a method asks for one, and then its action."""
+        turn = Turn(message={})
+        guidance = self.params.guidance
+        number = len(episode.turns)
         if guidance:
-            seed, then = derive_seed(self.seed, number, "guidance"), [{"role": "user", "content": guidance.then}]
+            seed = derive_seed(self.seed, number, "guidance")
+            then = [{"role": "user", "content": guidance.then}]
             prompt = episode.shown(hidden=number)
             spare = len(self.chat.following(prompt, [-1], then)) + 1  # Or endless guidance would escape the action.
             if isinstance(said := await self._reply(turn, context, seed, guidance.max_tokens, spare), Stop):
@@ -111,8 +124,10 @@ class PolicyAgent:
     async def _reply(
         self, turn: Turn, context: list[int], seed: int, most: int | None = None, spare: int = 0
     ) -> list[int] | Stop:
-        """Samples on from what the turn holds, and adds to it."""
-        params, prompt, asked = self.params, context + turn.written(), time.perf_counter()
+        """Samples a continuation of the turn, appends it and returns its ids. `spare` tokens of context stay free."""
+        params = self.params
+        prompt = context + turn.written()
+        asked = time.perf_counter()
         if (room := params.max_context - len(prompt) - spare) <= 0:
             return Stop(f"The context of {len(prompt)} tokens fills rollout.max_context={params.max_context}.")
         reply = await self.generate(
@@ -130,7 +145,8 @@ class PolicyAgent:
                 top_logprobs=params.top_logprobs,
             )
         )
-        self._waited, self.sampled = self._waited + time.perf_counter() - asked, self.sampled + len(reply.ids)
+        self._waited += time.perf_counter() - asked
+        self.sampled += len(reply.ids)
         turn.first_version = turn.first_version if turn.action else reply.first_version
         turn.action, turn.logprobs = turn.action + reply.ids, turn.logprobs + reply.logprobs
         turn.top_ids, turn.top_logprobs = turn.top_ids + reply.top_ids, turn.top_logprobs + reply.top_logprobs
@@ -138,6 +154,6 @@ class PolicyAgent:
         return reply.ids
 
     def _replace(self, episode: Episode, turn: Turn, message: Message) -> Turn:
-        """Any guidance stays as it was."""
+        """Returns a copy of the turn with `message` as its action. Any guidance stays as it was."""
         action = turn.action[: turn.guidance_tokens] + self.chat.action(message, episode)
         return replace(turn, message=message, action=action, logprobs=[], replies=[], scores={}, cut=False)

@@ -21,11 +21,11 @@ async def rank_episodes(
     """
 
     def unranked() -> list[Episode]:
-        return [own for own in episodes if is_scored(own) and not own.has_lowest_reward]
+        return [episode for episode in episodes if is_scored(episode) and not episode.has_lowest_reward]
 
     async def ranked(chosen: list[Episode]) -> list[Step]:
         rollout = Rollout(name, ask)
-        rollout.episode.turns = chosen[0].turns[-1:]  # This turn gains the helpers' replies.
+        rollout.episode.turns = chosen[0].turns[-1:]  # This turn gains the helper LLMs' replies.
         steps = await rollout.sandbox.rank(task, seed, [episode.messages() for episode in chosen], context)
         if len(steps) != len(chosen):
             count = len(chosen)

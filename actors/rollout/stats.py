@@ -1,4 +1,4 @@
-"""The few numbers about played episodes that the driver sees in place of the episodes."""
+"""The statistics of played groups, which the driver gets in place of the episodes themselves."""
 
 import math
 from collections import Counter
@@ -22,10 +22,10 @@ class EpisodeOutcome(NamedTuple):
     task: int
     success: bool
     reward: float | None
-    """None for a failed episode."""
+    """It is None for a failed episode."""
     has_lowest_reward: bool
     forfeit_cause: str
-    """Empty unless an exception forfeited it."""
+    """It is empty unless an exception forfeited it."""
 
 
 @dataclass
@@ -41,21 +41,23 @@ class RolloutStats:
     """The group's id and the outcome of every episode."""
     counts: Counter[str] = field(default_factory=Counter)
     causes: Counter[str] = field(default_factory=Counter)
-    """Of failed episodes."""
+    """The causes of failed episodes."""
     branch_causes: Counter[str] = field(default_factory=Counter)
-    """Of failed branches."""
+    """The causes of failed branches."""
     branch_forfeits: Counter[str] = field(default_factory=Counter)
     """The causes of forfeited branches."""
     oldest_version: int | None = None
+    """The oldest version of the policy that sampled a turn, from which staleness is measured."""
     seconds: dict[str, list[float]] = field(default_factory=dict)
     """How long each turn spent in each pool."""
     llm_seconds: float = 0.0
     """The part of the sandboxes' time in which they waited for helper LLMs."""
     reports: Reports = field(default_factory=dict)
-    """What methods said while they examined the groups."""
+    """What credit methods reported while they examined the groups."""
 
     @classmethod
     def of(cls, group: Group) -> Self:
+        """Returns the statistics of one group."""
         stats = cls(counts=Counter(episode.end for episode in group.episodes))
         stats.causes.update(episode.cause for episode in group.episodes if episode.end == "failed")
         scored = [episode for episode in group.episodes if is_scored(episode)]
@@ -63,7 +65,7 @@ class RolloutStats:
         stats.outcomes = [_outcome(group, episode) for episode in group.episodes]
         stats.values = {
             "reward": [episode.reward for episode in scored],
-            "success": [float(own.success) for own in stats.outcomes],
+            "success": [float(outcome.success) for outcome in stats.outcomes],
             "turns": [float(len(episode.turns)) for episode in scored],
         }
         for episode in scored:
@@ -89,9 +91,9 @@ class RolloutStats:
         return stats
 
     def __iadd__(self, other: "RolloutStats") -> Self:
-        for own, added in ((self.values, other.values), (self.seconds, other.seconds)):
+        for totals, added in ((self.values, other.values), (self.seconds, other.seconds)):
             for name, values in added.items():
-                own.setdefault(name, []).extend(values)
+                totals.setdefault(name, []).extend(values)
         for key, values in other.reports.items():
             self.reports.setdefault(key, []).extend(values)
         self.tasks += other.tasks
@@ -107,28 +109,29 @@ class RolloutStats:
         return self
 
     def of_part(self, part: str) -> "RolloutStats":
-        """With each value also under the name of its part of a mixture."""
+        """Returns statistics that also hold each value under the name of its part of a mixture."""
         failed = [1.0] * self.counts["failed"] + [0.0] * len(self.tasks)
-        own = {f"{part}/{name}": values for name, values in (self.values | {"failed_share": failed}).items()}
+        prefixed = {f"{part}/{name}": values for name, values in (self.values | {"failed_share": failed}).items()}
         outcomes = [outcome._replace(part=part) for outcome in self.outcomes]
-        return replace(self, values=self.values | own, outcomes=outcomes) if part not in ("", EVAL_PART) else self
+        return replace(self, values=self.values | prefixed, outcomes=outcomes) if part not in ("", EVAL_PART) else self
 
     def with_forfeits_lowered(self) -> "RolloutStats":
         """Returns a copy in which each forfeit has the worst reward of its environment's episodes.
 
         An evaluation needs this, since its groups may have one episode each and so no loss to compare a forfeit with.
         """
-        scored = [(own, own.reward) for own in self.outcomes if own.reward is not None]
-        values, lowest = dict(self.values), {}
-        for part in {own.part for own, _ in scored if own.has_lowest_reward}:
-            of_part = [(own, reward) for own, reward in scored if own.part == part]
-            played = [(reward, own.success) for own, reward in of_part if not own.has_lowest_reward]
-            lowest[part] = lowest_reward((reward for own, reward in of_part if own.has_lowest_reward), played)
+        scored = [(outcome, outcome.reward) for outcome in self.outcomes if outcome.reward is not None]
+        values = dict(self.values)
+        lowest = {}
+        for part in {outcome.part for outcome, _ in scored if outcome.has_lowest_reward}:
+            of_part = [(outcome, reward) for outcome, reward in scored if outcome.part == part]
+            played = [(reward, outcome.success) for outcome, reward in of_part if not outcome.has_lowest_reward]
+            lowest[part] = lowest_reward((reward for outcome, reward in of_part if outcome.has_lowest_reward), played)
             if part:
                 values[f"{part}/reward"] = [
-                    lowest[part] if own.has_lowest_reward else reward for own, reward in of_part
+                    lowest[part] if outcome.has_lowest_reward else reward for outcome, reward in of_part
                 ]
-        values["reward"] = [lowest[own.part] if own.has_lowest_reward else reward for own, reward in scored]
+        values["reward"] = [lowest[outcome.part] if outcome.has_lowest_reward else reward for outcome, reward in scored]
         return replace(self, values=values)
 
     def means(self) -> dict[str, float]:

@@ -47,10 +47,10 @@ class Worker(PoolActor):
         """This worker's unfinished episodes on each replica."""
         self.begin()
 
-    async def use(self, listing: Endpoints) -> None:
+    async def use(self, endpoints: Endpoints) -> None:
         """Takes the driver's latest list of the replicas, sandboxes and scorers that serve."""
         self.check()
-        self._registry.update(listing)
+        self._registry.update(endpoints)
 
     async def play(self, requests: Sequence[GroupRequest], params: RolloutParams, name: str) -> tuple[Any, ...]:
         """Plays the groups, and returns a list of their `RolloutStats` followed by each packed group.

@@ -1,4 +1,4 @@
-"""What the actors of every pool have in common: they count their work, and they may die."""
+"""The base class of the actors in pools, and the errors by which their callers learn of a death."""
 
 import asyncio
 import traceback
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class ActorDied(Exception):
-    """The actor died, or has been restarted and knows nothing of what it was asked."""
+    """The actor died, or has been restarted and has lost the state that the call needs."""
 
 
 class ObjectLost(Exception):
@@ -21,43 +21,52 @@ class ObjectLost(Exception):
 
 
 class PoolActor:
-    """Ray restarts a dead actor as a new instance, which refuses all work until it is started again."""
+    """An actor in a pool. It counts its work, and serves the batched calls of other actors.
+
+    Ray restarts a dead actor as a new instance, which raises `ActorDied` for all work until it is started again.
+    """
 
     _work: Counter[str] | None = None
 
     @property
     def work(self) -> Counter[str]:
+        """Returns the counters of the actor's work, or raises `ActorDied` if it has not been started."""
         if self._work is None:
             raise ActorDied("It has been restarted.")
         return self._work
 
     def begin(self) -> None:
+        """Marks the actor as ready for work. A subclass calls it at the end of its `start`."""
         if self._work is None:
             self._work = Counter()
-            self._mailboxes: dict[str, BatchedRpcServer] = defaultdict(BatchedRpcServer)
+            self._servers: dict[str, BatchedRpcServer] = defaultdict(BatchedRpcServer)
 
     def check(self) -> None:
         """Raises `ActorDied` unless the actor can work."""
         _ = self.work
 
     async def report(self, after: float) -> Counter[str]:
-        """The tokens, turns and episodes since `start`. One such call always waits, so that a death shows at once."""
+        """Waits `after` seconds, and returns the counts of tokens, turns and episodes since `start`.
+
+        The driver keeps one such call pending, so that it learns of a death at once.
+        """
         await asyncio.sleep(after)
         self.check()
         return self.work.copy()
 
-    async def exchange(self, caller: str, letters: Sequence[RpcCall]) -> list[tuple[int, Any]]:
-        """Begins a `Courier`'s calls, and gives the results that are ready."""
+    async def exchange(self, caller: str, calls: Sequence[RpcCall]) -> list[tuple[int, Any]]:
+        """Starts a `BatchedRpcClient`'s calls, and returns its results that are ready, each with its call's number."""
         self.check()
-        mailbox = self._mailboxes[caller]
-        for number, method, argument in letters:
+        server = self._servers[caller]
+        for number, method, argument in calls:
             if method == CANCEL:
-                mailbox.cancel(number)
+                server.cancel(number)
             else:
-                mailbox.start(number, self._result(method, argument))
-        return await mailbox.results()
+                server.start(number, self._result(method, argument))
+        return await server.results()
 
     async def _result(self, method: str, argument: Any) -> Any:
+        """Runs one call, and returns an error in place of raising it. An unexpected one is sent as its traceback."""
         try:
             return await getattr(self, method)(argument)
         except (InputError, RunError, ActorDied) as error:
@@ -67,7 +76,7 @@ class PoolActor:
 
 
 async def remote_result(call: Awaitable[T]) -> T:
-    """The result of an actor's call, with our own errors taken out of Ray's, whose text is a traceback."""
+    """Returns the result of a Ray call. It unwraps our errors, and maps Ray's to `ActorDied` or `ObjectLost`."""
     try:
         return await call
     except Exception as error:

@@ -1,7 +1,7 @@
-"""Carries many calls to an actor in few of Ray's, each of which costs more than a turn's other work.
+"""Packs many calls to an actor into few Ray calls, since one Ray call costs more than the rest of a turn's work.
 
-Calls that are made close together travel together. Each result comes back as soon as it is ready, so a slow call holds
-up no other.
+Calls that are made close together are sent together. Each result comes back as soon as it is ready, so a slow call
+holds up no other.
 """
 
 import asyncio
@@ -17,35 +17,43 @@ Actor = TypeVar("Actor")
 
 
 class BatchedRpcClient:
+    """The caller's end of the batched calls to one `PoolActor`. It owns the futures of the calls in flight.
+
+    While any call is in flight, one `exchange` with the actor is pending or planned, which brings results back.
+    """
+
     def __init__(self, handle: Any) -> None:
-        self._handle, self._name, self._numbers = handle, uuid.uuid4().hex, itertools.count()
+        self._handle = handle
+        self._name = uuid.uuid4().hex
+        self._numbers = itertools.count()
         self._unsent: list[RpcCall] = []
         self._awaited: dict[int, asyncio.Future[Any]] = {}
         self._exchanges: set[asyncio.Task[None]] = set()
-        self._pace = Throttle(self._send)
+        self._throttle = Throttle(self._send)
 
     async def call(self, method: str, argument: Any) -> Any:
+        """Returns the result of the actor's method, and cancels it there if cancelled here. Use it through `stub`."""
         result = self._awaited[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
         self._unsent.append((number, method, argument))
-        self._pace.soon()
+        self._throttle.soon()
         try:
             return await result
         except asyncio.CancelledError:
             self._awaited.pop(number, None)
             self._unsent.append((number, CANCEL, None))
-            self._pace.soon()
+            self._throttle.soon()
             raise
 
     def _send(self) -> None:
-        letters, self._unsent = self._unsent, []
-        if self._awaited or letters:
-            self._latest = asyncio.create_task(self._exchange(letters))
+        calls, self._unsent = self._unsent, []
+        if self._awaited or calls:
+            self._latest = asyncio.create_task(self._exchange(calls))
             self._exchanges.add(self._latest)
 
-    async def _exchange(self, letters: list[RpcCall]) -> None:
+    async def _exchange(self, calls: list[RpcCall]) -> None:
         try:
-            results = await remote_result(self._handle.exchange.remote(self._name, letters))
-            if not (letters or results) and asyncio.current_task() is self._latest:
+            results = await remote_result(self._handle.exchange.remote(self._name, calls))
+            if not (calls or results) and asyncio.current_task() is self._latest:
                 raise ActorDied("It knows nothing of the calls that it was sent.")
         except Exception as error:
             results, self._unsent = [(number, error) for number in self._awaited], []
@@ -55,7 +63,7 @@ class BatchedRpcClient:
             if (result := self._awaited.pop(number, None)) and not result.done():
                 (result.set_exception if isinstance(value, Exception) else result.set_result)(value)
         if self._awaited and not self._exchanges:
-            self._pace.soon()
+            self._throttle.soon()
 
 
 class _Stub:

@@ -15,7 +15,7 @@ THREADS = {
 
 
 def collect_rarely() -> None:
-    """Each full collection walks through all that torch and transformers have imported.
+    """Makes full garbage collections rare, since each walks all that torch and transformers have imported.
 
     The one at exit must stay: it is what writes out a file that a user's module has left open.
     """
@@ -24,13 +24,16 @@ def collect_rarely() -> None:
 
 
 def prepare() -> None:
-    """gloo would listen on the address of the host's name, which is often loopback. It is given Ray's interface."""
+    """Sets up a Ray worker process: its garbage collector, its threads, and the network interface for gloo.
+
+    gloo would listen on the address of the host's name, which is often loopback, so it is given Ray's interface.
+    """
     from ray.util import get_node_ip_address
 
     collect_rarely()
     address = get_node_ip_address()
     for interface, addresses in psutil.net_if_addrs().items():
-        if any(own.address == address for own in addresses):
+        if any(entry.address == address for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     for name, value in THREADS.items():
         os.environ.setdefault(name, value)

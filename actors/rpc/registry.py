@@ -1,4 +1,4 @@
-"""An actor's view of those that serve in the other pools."""
+"""Tracks, inside an actor, which actors serve in the pools that it calls."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -13,42 +13,50 @@ from counterturn.envs.core.seeds import derive_seed
 T = TypeVar("T")
 
 FATAL_LOSSES = 3
-"""A request under which so many actors have died is taken for the cause."""
-NEWS_SECONDS = 2
-"""How long a request whose actor has died waits to hear which others went with it."""
+"""A call is not tried again once so many actors have died under it, since it is probably the cause."""
+UPDATE_SECONDS = 2
+"""How long a call whose actor has died waits for new `Endpoints`, which say what other actors died with it."""
 
 
 @dataclass(frozen=True)
 class Endpoints:
-    """Each pool's handles, by a name that changes with each restart."""
+    """The driver's list of the actors that serve. A list with a higher `revision` replaces one with a lower."""
 
     revision: int = 0
     pools: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Each pool's Ray handles, under names that change with each restart."""
 
 
 class ActorRegistry:
+    """Holds one `BatchedRpcClient` for each actor in the latest `Endpoints`."""
+
     def __init__(self) -> None:
-        self._revision, self._news = 0, asyncio.Event()
+        self._revision = 0
+        self._updated = asyncio.Event()
         self._pools: dict[str, dict[str, BatchedRpcClient]] = {}
 
-    def update(self, listing: Endpoints) -> None:
-        if listing.revision > self._revision:
+    def update(self, endpoints: Endpoints) -> None:
+        """Takes a newer list and ignores an older one. An actor that is still listed keeps its client."""
+        if endpoints.revision > self._revision:
             self._pools = {
                 pool: {
-                    name: self._pools.get(pool, {}).get(name) or BatchedRpcClient(own) for name, own in handles.items()
+                    name: self._pools.get(pool, {}).get(name) or BatchedRpcClient(handle)
+                    for name, handle in handles.items()
                 }
-                for pool, handles in listing.pools.items()
+                for pool, handles in endpoints.pools.items()
             }
-            self._news.set()
-            self._revision, self._news = listing.revision, asyncio.Event()
+            self._updated.set()
+            self._revision = endpoints.revision
+            self._updated = asyncio.Event()
 
     def names(self, pool: str) -> list[str]:
+        """Returns the names of the pool's actors that serve now, which may be none."""
         return list(self._pools.get(pool, ()))
 
     async def serving(self, pool: str) -> dict[str, BatchedRpcClient]:
-        """Waits until there is one."""
+        """Returns the clients of a pool's actors by name, and waits until there is at least one."""
         while not self._pools.get(pool):
-            await self._news.wait()
+            await self._updated.wait()
         return self._pools[pool]
 
     async def call(
@@ -60,7 +68,8 @@ class ActorRegistry:
         """
         lost: set[str] = set()
         while True:
-            clients, news = await self.serving(pool), self._news
+            clients = await self.serving(pool)
+            updated = self._updated
             if name not in clients:
                 name = list(clients)[derive_seed(key) % len(clients)]
             try:
@@ -70,4 +79,4 @@ class ActorRegistry:
                 if len(lost) == FATAL_LOSSES:
                     raise
             with suppress(TimeoutError):
-                await asyncio.wait_for(news.wait(), NEWS_SECONDS)
+                await asyncio.wait_for(updated.wait(), UPDATE_SECONDS)

@@ -30,23 +30,30 @@ MOST_QUEUED_SHARE = 0.1
 
 @dataclass(frozen=True)
 class SandboxOptions:
+    """The environments that a sandbox hosts, and the limits on their calls."""
+
     environments: Mapping[str, Plugin]
-    """By the name of each part of a mixture, or under an empty one."""
+    """Each is under the name of its part of a mixture. A lone environment has the empty name."""
     deadline: float | None = None
-    """With none, as under a debugger, the calls run one at a time."""
+    """The seconds that one call may take. Without a deadline, as under a debugger, the calls run one at a time."""
     pools: Mapping[str, str] = field(default_factory=dict)
-    """Of each helper LLM's role."""
+    """The pool that serves each helper LLM's role."""
     owns_process: bool = False
+    """Whether the sandbox has its process to itself, and so kills that process's children when it closes."""
     write_log: Path | None = None
     """The folder in which it reports writes to the files that the run is tied to."""
 
 
 class Sandbox(PoolActor):
+    """Hosts environment instances, one for each episode under way, and reuses those whose episodes end cleanly."""
+
     async def start(self, options: SandboxOptions) -> None:
+        """Prepares to host the environments, and opens the gateway to the helper LLMs if there are any."""
         if self._work is not None:  # It was out of reach, and not dead.
             return
         report_writes(options.write_log)
-        self._options, self._registry = options, ActorRegistry()
+        self._options = options
+        self._registry = ActorRegistry()
         self._blocks = {part: blocks(plugin) for part, plugin in options.environments.items()}
         # A plain method that waits for a helper LLM must leave the event loop free, under a debugger too.
         self._only_thread = DaemonThread() if options.pools and options.deadline is None else None
@@ -59,11 +66,13 @@ class Sandbox(PoolActor):
             await self._gateway.open()
         self.begin()
 
-    async def use(self, listing: Endpoints) -> None:
+    async def use(self, endpoints: Endpoints) -> None:
+        """Takes the driver's latest list of the helper LLMs that serve."""
         self.check()
-        self._registry.update(listing)
+        self._registry.update(endpoints)
 
     async def run(self, calls: Sequence[EnvCall]) -> list[EnvResult | ActorDied]:
+        """Runs the calls concurrently, and returns each one's result, or `ActorDied` if its episode is unknown here."""
         self.check()
         return [await self._guarded(calls[0])] if len(calls) == 1 else await asyncio.gather(*map(self._guarded, calls))
 
@@ -74,9 +83,11 @@ class Sandbox(PoolActor):
             self._discard(episode)
 
     async def close(self) -> None:
+        """Closes every instance and the gateway, and kills the processes that the environments left behind."""
         processes = psutil.Process().children(recursive=True) if self._options.owns_process else []
-        for instance in [own for idle in self._idle.values() for own in idle]:
-            self._close(instance)
+        for idle in self._idle.values():
+            for instance in idle:
+                self._close(instance)
         await self.abandon("")
         if self._closing:
             await asyncio.wait(self._closing)
@@ -92,7 +103,7 @@ class Sandbox(PoolActor):
         return await extending(self._deadlines.get(request.episode), llm.complete(request), llm.rate_limited)
 
     def _discard(self, episode: str) -> None:
-        """An instance that was cut off may be in any state, and is not used again."""
+        """Closes an episode's instance. One that was cut off may be in any state, so it is not used again."""
         if episode in self._playing:
             self._close(self._playing.pop(episode)[1])
 
@@ -106,6 +117,7 @@ class Sandbox(PoolActor):
         closing.add_done_callback(self._closing.discard)
 
     async def _guarded(self, call: EnvCall) -> EnvResult | ActorDied:
+        """Runs one call under the deadline, and turns an error into a failure that says whether it is a forfeit."""
         if call.method in OPENING:
             context = call.context or EpisodeContext()
             self._playing[call.episode] = context, self._instance(context)
@@ -117,7 +129,8 @@ class Sandbox(PoolActor):
                 self._deadlines[call.episode] = deadline
                 answer = EnvResult() if call.method == "leave" else await instance.answer(call)
         except Exception as error:
-            cause, replies = cause_of(error), instance.take_replies()
+            cause = cause_of(error)
+            replies = instance.take_replies()
             # An isolated group has killed its sandbox before, so a kill is no accident, as when memory runs out.
             forfeits = not is_infrastructure(error) or (context.isolated and isinstance(error, EnvironmentKilled))
             if deadline.expired():

@@ -1,4 +1,4 @@
-"""One environment at play: its thread, and its line to the helper LLMs."""
+"""One instance of an environment, with its thread and its channel to the helper LLMs."""
 
 import asyncio
 import inspect
@@ -18,17 +18,17 @@ from counterturn.envs.hosting.remote import Remote
 from counterturn.envs.hosting.results import checked, has_images, with_named_images
 
 OPENING = ("reset", "rank")
-"""The methods that take an idle instance, and a line to the helper LLMs."""
+"""The methods that take an idle instance, and open a channel to the helper LLMs."""
 
 
 @dataclass(frozen=True)
 class EpisodeContext:
-    """What an `OPENING` method needs beside its arguments."""
+    """Holds what an `OPENING` method needs beside its arguments."""
 
     part: str = ""
-    """Of a mixture."""
+    """The name of the environment in a mixture."""
     seed: int = 0
-    """The helper LLMs'."""
+    """The seed for the episode's calls to helper LLMs."""
     evaluating: bool = False
     isolated: bool = False
     """Whether the instance gets a process of its own, so that a crash ends only the episode that caused it."""
@@ -36,35 +36,36 @@ class EpisodeContext:
 
 @dataclass(frozen=True)
 class EnvCall:
-    """A method of the environment, or `leave` for an episode that is given up before it has ended."""
+    """A call of an environment's method for one episode. The method `leave` gives the episode up before its end."""
 
     episode: str
     method: str
     arguments: tuple[Any, ...] = ()
     context: EpisodeContext | None = None
     replies: list[Message] | None = None
-    """In a replay: what the helper LLMs said to this call, which they are not asked again."""
+    """In a replay, these are the helper LLMs' recorded replies to this call, so that they are not asked again."""
     usage: dict[str, int] | None = None
-    """Of a step's action: the tokens of its `context` and its own, and whether it was `cut`."""
+    """For a step, it holds the token counts of the `context` and the `action`, and whether the action was `cut`."""
 
 
 @dataclass(frozen=True)
 class EnvResult:
-    """What an environment gave for a `EnvCall`, or why it gave nothing."""
+    """Holds what an environment returned for an `EnvCall`, or why it returned nothing."""
 
     result: Any = None
     failure: str = ""
-    """Its cause. The episode is then over."""
+    """The cause, if the call failed. The episode is then over."""
     forfeits: bool = False
     """True if the failure is no fault of the infrastructure, so that a reply of the policy can have caused it."""
     replies: list[Message] = field(default_factory=list)
     images: Images = field(default_factory=dict)
-    """Those that the result's messages name."""
+    """The images that the result's messages name."""
     lowest_reward: float = 0.0
-    """What the environment states after a `reset`."""
+    """The environment's lowest reward, which is read after a `reset` only."""
 
 
 def blocks(plugin: Plugin) -> bool:
+    """Tells whether an environment's calls block: it runs in another Python, or has no `async` reset or step."""
     if plugin.python:
         return True
     kind = find_class(plugin.name, ENVIRONMENTS, Environment)
@@ -78,25 +79,30 @@ class EnvInstance:
     """
 
     def __init__(self, plugin: Plugin, thread: Executor | None, gateway: Gateway | None) -> None:
-        self.plugin, self.thread, self._gateway = plugin, thread, gateway
+        self.plugin = plugin
+        self.thread = thread
+        self._gateway = gateway
         self.environment: Environment | None = None
-        self._line: OpenChannel | None = None
+        self._channel: OpenChannel | None = None
         self._restored = False
         self.clock = WaitClock()
         """Counts how long the latest call has queued, or waited for a service."""
 
     async def answer(self, call: EnvCall) -> EnvResult:
-        """A helper's failure is raised in place of whatever the environment made of it."""
+        """Runs a call, and returns its checked result with the helper LLMs' replies.
+
+        If a helper LLM failed, that failure is raised in place of whatever the environment made of it.
+        """
         self.clock = WaitClock()
         if call.method in OPENING and self._gateway:
             self.hang_up()
             context = call.context or EpisodeContext()
-            self._line = self._gateway.connect(call.episode, context.seed, context.evaluating)
+            self._channel = self._gateway.connect(call.episode, context.seed, context.evaluating)
         self._restored = call.method == "restore" or (self._restored and call.method != "reset")
         if call.method == "step" and call.replies is not None and not (self._restored or self.replay_safe):
             raise HelperError("The environment gave no snapshot, and without replay_safe it is not replayed.")
-        if line := self._line:
-            line.recorded = None if call.replies is None else list(call.replies)
+        if channel := self._channel:
+            channel.recorded = None if call.replies is None else list(call.replies)
         arguments = call.arguments
         if call.usage and self.plugin.name == AGENT:  # Any other environment may pass the action on as it is.
             arguments = (arguments[0] | {"usage": call.usage},)
@@ -105,21 +111,24 @@ class EnvInstance:
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            if not (line and line.failure):
+            if not (channel and channel.failure):
                 raise RuntimeError("The environment's call was cancelled.") from error
         except Exception:
-            if not (line and line.failure):
+            if not (channel and channel.failure):
                 raise
         except BaseException as error:  # Some libraries end a call that takes too long with one.
             closed = isinstance(error, GeneratorExit) and not (error.__traceback__ and error.__traceback__.tb_next)
             if closed or (is_interrupt(error) and not self.thread):
                 raise
             raise RuntimeError(f"The environment raised {error!r}.") from error
-        if line and line.failure:
-            raise line.failure from None
-        if line and line.recorded:
-            raise HelperError(f"The replay differs from the record: it asks llm.{line.recorded[0]['llm']} less often.")
-        result, images = checked(call.method, result), Images()
+        if channel and channel.failure:
+            raise channel.failure from None
+        if channel and channel.recorded:
+            raise HelperError(
+                f"The replay differs from the record: it asks llm.{channel.recorded[0]['llm']} less often."
+            )
+        result = checked(call.method, result)
+        images = Images()
         if has_images(result):
             result = await asyncio.to_thread(with_named_images, result, images)
         lowest = checked("lowest_reward", await self.call("lowest_reward")) if call.method == "reset" else 0.0
@@ -127,18 +136,22 @@ class EnvInstance:
 
     @property
     def replay_safe(self) -> bool:
+        """Tells whether the environment has been built and allows its actions to be played again."""
         return bool(self.environment and self.environment.replay_safe)
 
     def awaited_role(self) -> str | None:
-        return next(iter(self._line.calls.values()), None) if self._line else None
+        """Returns the role of a helper LLM whose reply the environment is waiting for, if there is one."""
+        return next(iter(self._channel.calls.values()), None) if self._channel else None
 
     def take_replies(self) -> list[Message]:
-        if not self._line:
+        """Returns the helper LLMs' replies that have come since it was last called."""
+        if not self._channel:
             return []
-        replies, self._line.replies = self._line.replies, []
+        replies, self._channel.replies = self._channel.replies, []
         return replies
 
     async def call(self, method: str, *arguments: Any) -> Any:
+        """Runs a method of the environment on the instance's thread, and returns its result unchecked."""
         if self.thread:
             # A future of asyncio never ends if it is given StopIteration, and drops the traceback of some other errors.
             loop = asyncio.get_running_loop()
@@ -150,18 +163,20 @@ class EnvInstance:
         return await result if inspect.isawaitable(result) else result
 
     def hang_up(self) -> None:
-        if self._gateway and self._line:
-            self._gateway.disconnect(self._line)
-            self._line = None
+        """Closes the episode's channel to the helper LLMs, and cancels its calls in flight."""
+        if self._gateway and self._channel:
+            self._gateway.disconnect(self._channel)
+            self._channel = None
 
     def kill(self) -> bool:
-        """Ends what the instance is doing, and says whether that could be done."""
+        """Kills the environment's process, and tells whether it had one. A call on a thread cannot be ended."""
         self.hang_up()
         if isinstance(self.environment, Remote):
             self.environment.kill()
         return isinstance(self.environment, Remote)
 
     async def close(self) -> None:
+        """Closes the channel, and the environment if it has been built."""
         self.hang_up()
         if self.environment:
             await self.call("close")
@@ -174,8 +189,9 @@ class EnvInstance:
             return None, error
 
     def call_here(self, method: str, *arguments: Any) -> Any:
+        """Runs a method, or reads an attribute, on the calling thread. The first call builds the environment."""
         self.environment = self.environment or build_environment(self.plugin)
-        if method in OPENING and self._line:
-            setattr(self.environment, LLM_CHANNEL, self._line)
+        if method in OPENING and self._channel:
+            setattr(self.environment, LLM_CHANNEL, self._channel)
         member = getattr(self.environment, method)
         return member(*arguments) if callable(member) else member

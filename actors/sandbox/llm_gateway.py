@@ -1,4 +1,4 @@
-"""Stands between a process's environments and the helper LLMs, and knows which episode each call is for."""
+"""Carries the calls of a process's environments to the helper LLMs, and records them for their episodes."""
 
 import asyncio
 import json
@@ -21,18 +21,25 @@ FAILED_DEPENDENCY = 424
 """Clients do not try again after this status."""
 OVER = "The episode is over."
 NOTES = ("llm", "call", "asked", "reset", "finish_reason", "prompt_tokens", "completion_tokens", "seconds")
-"""What a recorded reply holds beside its message."""
+"""The keys that a recorded reply holds beside those of its message."""
 
 
 class OpenChannel(LLMChannel):
-    """An episode's calls, from its own process or over HTTP."""
+    """One episode's channel to the helper LLMs, called in this process or over HTTP.
+
+    It owns the episode's calls in flight, their recorded replies, and the first failure.
+    """
 
     def __init__(self, url: str, sections: dict[str, str], ask: Ask, episode: str, seed: int) -> None:
         super().__init__(url, list(sections))
-        self._sections, self._ask, self._episode, self._seed = sections, ask, episode, seed
-        self._loop, self._asked = asyncio.get_running_loop(), 0
+        self._sections = sections
+        self._ask = ask
+        self._episode = episode
+        self._seed = seed
+        self._loop = asyncio.get_running_loop()
+        self._asked = 0
         self.calls: dict[asyncio.Task[Body], str] = {}
-        """Those under way, with their roles."""
+        """The calls in flight, with their roles."""
         self.replies: list[Message] = []
         self.recorded: list[Message] | None = None
         """In a replay, the replies that are still to be given."""
@@ -49,16 +56,17 @@ class OpenChannel(LLMChannel):
         return await super().complete_async(role, request)
 
     async def answer(self, role: str, request: Body, wants_json: bool = False) -> Body:
-        """After one failure, nothing more is spent on the episode."""
+        """Returns a role's chat completion. After one failure it raises at once, so nothing more is spent."""
         if self.failure:
             raise (UnusableReply if isinstance(self.failure, UnusableReply) else HelperError)(str(self.failure))
         self._asked += 1
         try:
-            seed, section = derive_seed(self._seed, self._asked), self._sections[role]
-            question = ChatRequest(
+            seed = derive_seed(self._seed, self._asked)
+            section = self._sections[role]
+            chat_request = ChatRequest(
                 role=section, request=_forwarded(request), episode=self._episode, seed=seed, wants_json=wants_json
             )
-            self.calls[call := asyncio.create_task(self._response(role, question, self._asked))] = role
+            self.calls[call := asyncio.create_task(self._response(role, chat_request, self._asked))] = role
             call.add_done_callback(self.calls.pop)
             return await call
         except asyncio.CancelledError:
@@ -71,26 +79,29 @@ class OpenChannel(LLMChannel):
             raise self.fail(error) from None
 
     def fail(self, error: Exception) -> Exception:
+        """Records the error, unless there was an earlier one, and returns it."""
         self.failure = self.failure or error
         return error
 
     def end(self) -> None:
+        """Cancels the calls in flight, and makes later ones raise."""
         self.fail(HelperError(OVER))
         for call in self.calls:
             call.cancel()
 
-    async def _response(self, role: str, question: ChatRequest, number: int) -> Body:
-        began, asked = time.perf_counter(), f"{derive_seed(role, json.dumps(question.request, sort_keys=True)):x}"
-        reply = await self._ask(question) if self.recorded is None else _take_recorded(self.recorded, role, asked)
+    async def _response(self, role: str, chat_request: ChatRequest, number: int) -> Body:
+        began = time.perf_counter()
+        asked = f"{derive_seed(role, json.dumps(chat_request.request, sort_keys=True)):x}"
+        reply = await self._ask(chat_request) if self.recorded is None else _take_recorded(self.recorded, role, asked)
         usage = {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.completion_tokens}
         if self.recorded is None:
             notes = {"llm": role, "call": number, "asked": asked, "finish_reason": reply.finish_reason, **usage}
             self.replies.append(reply.message | notes | {"seconds": time.perf_counter() - began})
-        return completion(f"{question.seed:x}", role, reply.message, reply.finish_reason, *usage.values())
+        return completion(f"{chat_request.seed:x}", role, reply.message, reply.finish_reason, *usage.values())
 
 
 def _take_recorded(replies: list[Message], role: str, asked: str) -> Completion:
-    reply = next((own for own in replies if own["asked"] == asked), None)
+    reply = next((recorded for recorded in replies if recorded["asked"] == asked), None)
     if reply is None:
         raise HelperError(f"The replay differs from the record: it asks llm.{role} something else.")
     replies.remove(reply)
@@ -116,35 +127,43 @@ class Gateway:
 
     def __init__(self, sections: Sequence[str], ask: Ask) -> None:
         self._sections, self._ask = sections, ask
-        self._lines: dict[str, OpenChannel] = {}
+        self._channels: dict[str, OpenChannel] = {}
 
     async def open(self) -> None:
+        """Starts the HTTP server."""
         self._runner, self._address = await listen("/{secret}/{role}/{kind}/v1/{path:.*}", self._serve)
 
     async def close(self) -> None:
+        """Stops the HTTP server."""
         await self._runner.cleanup()
 
     def connect(self, episode: str, seed: int, evaluating: bool) -> OpenChannel:
+        """Opens a channel for an episode. In an evaluation, a role under `eval.llm` replaces that under `llm`."""
         prefixes = ("llm.", "eval.llm.") if evaluating else ("llm.",)
-        sections = {own.removeprefix(lead): own for lead in prefixes for own in self._sections if own.startswith(lead)}
+        sections = {
+            name.removeprefix(lead): name for lead in prefixes for name in self._sections if name.startswith(lead)
+        }
         secret = secrets.token_hex(16)
-        line = self._lines[secret] = OpenChannel(f"{self._address}/{secret}", sections, self._ask, episode, seed)
-        return line
+        channel = self._channels[secret] = OpenChannel(f"{self._address}/{secret}", sections, self._ask, episode, seed)
+        return channel
 
-    def disconnect(self, line: OpenChannel) -> None:
-        line.end()
-        self._lines.pop(line.url.rpartition("/")[2], None)
+    def disconnect(self, channel: OpenChannel) -> None:
+        """Ends a channel, and stops serving its path."""
+        channel.end()
+        self._channels.pop(channel.url.rpartition("/")[2], None)
 
     async def _serve(self, request: web.Request) -> web.Response:
         secret, role, kind, path = request.match_info.values()
-        if not (line := self._lines.get(secret)):
+        if not (channel := self._channels.get(secret)):
             return refuse(OVER, 404, "helper_error")
         try:
-            if path != "chat/completions" or role not in line.roles:
-                raise HelperError(f"The gateway serves chat/completions of {', '.join(line.roles)}, and not {path!r}.")
+            if path != "chat/completions" or role not in channel.roles:
+                raise HelperError(
+                    f"The gateway serves chat/completions of {', '.join(channel.roles)}, and not {path!r}."
+                )
             body = await request.json()
-            response = await line.answer(role, body, wants_json=kind == "json")
+            response = await channel.answer(role, body, wants_json=kind == "json")
         except Exception as error:
             code = UNUSABLE if isinstance(error, UnusableReply) else None
-            return refuse(str(line.fail(error)), FAILED_DEPENDENCY, "helper_error", code)
+            return refuse(str(channel.fail(error)), FAILED_DEPENDENCY, "helper_error", code)
         return respond(body, response)

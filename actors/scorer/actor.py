@@ -1,4 +1,4 @@
-"""The actor that answers for named scorers, and trains those that learn."""
+"""The actor that serves scorers by name, and trains those that learn."""
 
 import asyncio
 from collections import defaultdict
@@ -21,16 +21,18 @@ from counterturn.envs.hosting.tracebacks import users_errors
 
 T = TypeVar("T")
 Query = tuple[str, Sequence[Pair]]
-"""A scorer's whole name, and what it is asked."""
+"""A query is a scorer's name, as `method.scorer`, and the pairs of texts to score."""
 
 POOLS = {False: "scorers", True: "learned_scorers"}
-"""By whether they learn."""
+"""The name of the pool for the scorers that learn, and for those that do not."""
 FOLDER = "scorers"
-"""In a checkpoint."""
+"""The folder of a checkpoint that holds the learned scorers."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScorerOptions:
+    """Says which methods' scorers an actor hosts, whether those that learn or the others, and where they compute."""
+
     methods: Mapping[str, Plugin]
     learned: bool
     device: str
@@ -38,55 +40,63 @@ class ScorerOptions:
 
 
 class ScorerHost(PoolActor):
-    """One thread does all the work, so weights change between queries and never under one."""
+    """Owns the scorers' models. One thread does all the work, so weights never change under a query."""
 
     async def start(self, options: ScorerOptions, checkpoint: Path | None) -> None:
+        """Loads the scorers. Those that learn take their state from `checkpoint`, if it holds any."""
         if self._work is not None:  # It was out of reach, and not dead.
             return
-        self._options, self._methods = options, CreditPipeline.build(options.methods)
+        self._options = options
+        self._methods = CreditPipeline.build(options.methods)
         self._thread = ThreadPoolExecutor(1, initializer=use_threads, initargs=(options.threads,))
         self._load(checkpoint)
         self.begin()
 
     async def score(self, queries: Sequence[Query]) -> list[list[float]]:
+        """Returns a score for each pair of each query."""
         answers = await self._run(self._score, queries)
         self.work["turns"] += sum(map(len, answers))
         return answers
 
     async def learn(self, step: int, *payloads: bytes) -> None:
-        """From groups that have entered a batch, and so have been scored for the last time."""
+        """Trains the learned scorers on packed groups, which have entered a batch and so will not be scored again."""
         await self._run(self._learn, step, payloads)
 
     async def save(self, checkpoint: Path) -> None:
+        """Writes the learned scorers into a checkpoint's folder."""
         self.check()
         (checkpoint / FOLDER).mkdir(exist_ok=True)
         for name, model in self._learned().items():
             await self._run(model.save, _file(checkpoint, name))
 
     async def restore(self, checkpoint: Path | None) -> None:
+        """Loads the scorers anew, from a checkpoint or else from their pretrained weights."""
         await self._run(self._load, checkpoint)
 
     async def close(self) -> None:
+        """Stops the thread, and drops the work that waits for it."""
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def _run(self, function: Callable[..., T], *arguments: object) -> T:
         self.check()
         result = await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
         for model in self._models.values():
-            self.work["tokens"], model.tokens = self.work["tokens"] + model.tokens, 0
+            self.work["tokens"] += model.tokens
+            model.tokens = 0
         return result
 
     def _load(self, checkpoint: Path | None) -> None:
-        learned, device = self._options.learned, self._options.device
+        learned = self._options.learned
+        device = self._options.device
         kind = LearnedCrossEncoder if learned else CrossEncoder
         scorers = self._methods.scorers.items()
-        self._models = {name: kind(own, device) for name, own in scorers if bool(own.lr) == learned}
+        self._models = {name: kind(scorer, device) for name, scorer in scorers if bool(scorer.lr) == learned}
         if checkpoint and (checkpoint / FOLDER).exists():
             for name, model in self._learned().items():
                 model.load(_file(checkpoint, name))
 
     def _learned(self) -> dict[str, LearnedCrossEncoder]:
-        return {name: own for name, own in self._models.items() if isinstance(own, LearnedCrossEncoder)}
+        return {name: model for name, model in self._models.items() if isinstance(model, LearnedCrossEncoder)}
 
     def _score(self, queries: Sequence[Query]) -> list[list[float]]:
         asked: dict[str, list[Pair]] = defaultdict(list)
@@ -97,12 +107,12 @@ class ScorerHost(PoolActor):
 
     @users_errors()
     def _learn(self, step: int, payloads: Sequence[bytes]) -> None:
-        lessons: dict[str, list[ScorerLesson]] = defaultdict(list)
+        examples: dict[str, list[ScorerLesson]] = defaultdict(list)
         for group in map(without_failures, map(Group.unpack, payloads)):
-            for name, own in self._methods.lessons(group).items() if group.episodes else ():
-                lessons[name] += own
+            for name, of_group in self._methods.lessons(group).items() if group.episodes else ():
+                examples[name] += of_group
         for name, model in self._learned().items():
-            model.learn(lessons[name], derive_seed(name, step))
+            model.learn(examples[name], derive_seed(name, step))
 
 
 def _file(checkpoint: Path, name: str) -> Path:

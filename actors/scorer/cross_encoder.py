@@ -19,15 +19,18 @@ from counterturn.learner.model.tensor_files import read_tensors, write_tensors
 
 BATCH = 16
 REMEMBERED = 200_000
-"""Answers, of about 150 bytes each."""
+"""How many scores are cached, at about 150 bytes each."""
 OUTPUT_RATE = 50
-"""How much faster than the rest the new output learns, since it begins at 0."""
+"""The output layer's learning rate is so many times the rest's, since that layer begins at 0."""
 LONGEST_TOKEN = 20
-"""Characters. What lies beyond so many for each token is cut before it is encoded."""
+"""Before a text is tokenised, it is cut to so many characters for each token that the model takes."""
 
 
 def class_of(scorer: Scorer) -> int | None:
-    """The output that is the answer, from the model's configuration alone. None where there is just one."""
+    """Returns the index of the class whose probability is the score, from the model's configuration alone.
+
+    It is None for a scorer that learns, and for a model with one output if the scorer names no label.
+    """
     labels = {str(name).lower(): int(index) for index, name in load_config(scorer.model).id2label.items()}
     if scorer.lr or (len(labels) == 1 and not scorer.label):
         return None
@@ -39,10 +42,15 @@ def class_of(scorer: Scorer) -> int | None:
 
 
 class CrossEncoder:
-    """It stays in evaluation mode, so it draws nothing from torch's generator."""
+    """A text classifier that scores pairs of texts, and caches the scores.
+
+    It stays in evaluation mode, so it draws nothing from torch's generator.
+    """
 
     def __init__(self, scorer: Scorer, device: str) -> None:
-        self._scorer, self._device, self._class = scorer, device, class_of(scorer)
+        self._scorer = scorer
+        self._device = device
+        self._class = class_of(scorer)
         self._tokenizer = load_pretrained(AutoTokenizer.from_pretrained, scorer.model)
         require(self._tokenizer.pad_token, f"The scorer {scorer.model} has no padding token. Use a text encoder.")
         self._controls = ControlTokens(self._tokenizer)
@@ -55,10 +63,11 @@ class CrossEncoder:
         )
         self._known: OrderedDict[bytes, float] = OrderedDict()
         self.tokens = 0
-        """How many it has read."""
+        """How many tokens it has read."""
 
     @torch.no_grad()
     def score(self, pairs: Sequence[Pair]) -> list[float]:
+        """Returns a probability for each pair. Pairs that are not cached are batched by length."""
         keys = [blake2b(ascii(pair).encode(), digest_size=16).digest() for pair in pairs]
         new = {key: pair for key, pair in zip(keys, pairs, strict=True) if key not in self._known}
         by_length = sorted(new, key=lambda key: sum(map(len, new[key])))
@@ -79,7 +88,7 @@ class CrossEncoder:
         return model
 
     def _pretrained(self, **changes: Any) -> tuple[Any, list[str]]:
-        """With the names of the weights that its files do not hold."""
+        """Returns the pretrained model, and the names of the weights that its files do not hold."""
         loader = AutoModelForSequenceClassification.from_pretrained
         model, report = load_pretrained(
             loader, self._scorer.model, dtype=torch.float32, output_loading_info=True, **changes
@@ -87,7 +96,7 @@ class CrossEncoder:
         return model, sorted(report["missing_keys"])
 
     def _logits(self, pairs: Sequence[Pair]) -> Tensor:
-        """[pairs, outputs]"""
+        """Returns the model's logits, as [pairs, outputs]."""
         most = self._length * LONGEST_TOKEN
         sides = ([text[:most].encode(errors="replace").decode() for text in side] for side in zip(*pairs, strict=True))
         texts = [list(map(self._controls.spaced, side)) for side in sides]
@@ -105,16 +114,18 @@ class CrossEncoder:
 
 
 class LearnedCrossEncoder(CrossEncoder):
+    """A cross-encoder that is trained during the run. It owns its optimizer, and starts by scoring 0.5."""
+
     def __init__(self, scorer: Scorer, device: str) -> None:
         super().__init__(scorer, device)
         output = list(self._output.parameters())
-        body = [own for own in self._model.parameters() if all(own is not other for other in output)]
+        body = [weight for weight in self._model.parameters() if all(weight is not other for other in output)]
         groups: list[dict[str, Any]] = [{"params": body}, {"params": output, "lr": scorer.lr * OUTPUT_RATE}]
         self._optimizer = torch.optim.Adam(groups, scorer.lr)
 
-    def learn(self, lessons: Sequence[ScorerLesson], seed: int) -> None:
-        """One pass, by cross-entropy, whose minimum is the mean of the targets."""
-        chosen = random.Random(seed).sample(lessons, min(len(lessons), self._scorer.max_lessons))
+    def learn(self, examples: Sequence[ScorerLesson], seed: int) -> None:
+        """Trains for one pass on a sample of the examples, by cross-entropy, whose minimum is the targets' mean."""
+        chosen = random.Random(seed).sample(examples, min(len(examples), self._scorer.max_lessons))
         for start in range(0, len(chosen), BATCH):
             pairs, targets = zip(*chosen[start : start + BATCH], strict=True)
             logits = self._logits(pairs)[:, 0]
@@ -125,13 +136,15 @@ class LearnedCrossEncoder(CrossEncoder):
         self._known.clear()
 
     def save(self, path: Path) -> None:
-        tensors = {f"model/{name}": own for name, own in self._model.named_parameters()}
+        """Writes the weights and the optimizer's state to one file."""
+        tensors = {f"model/{name}": weight for name, weight in self._model.named_parameters()}
         for index, state in self._optimizer.state_dict()["state"].items():
-            tensors |= {f"{index}/{key}": own for key, own in state.items()}
+            tensors |= {f"{index}/{key}": value for key, value in state.items()}
         write_tensors(tensors, path)
 
     @torch.no_grad()
     def load(self, path: Path) -> None:
+        """Reads the weights and the optimizer's state that `save` wrote."""
         state: dict[int, dict[str, Tensor]] = {}
         for name, tensor in read_tensors(path).items():
             owner, _, key = name.partition("/")
@@ -143,13 +156,13 @@ class LearnedCrossEncoder(CrossEncoder):
 
     @torch.no_grad()
     def _build(self) -> Any:
-        """Whatever classes the model has, the first one's output is the one that is used."""
+        """Returns the model with its output layer zeroed. Whatever classes it has, only the first output is used."""
         model, missing = self._pretrained()
         generator = torch.Generator().manual_seed(0)
         for name, weight in model.named_parameters():
             if name in missing and weight.ndim == 2:
                 weight.normal_(std=0.02, generator=generator)
-        self._output = [own for own in model.modules() if isinstance(own, nn.Linear)][-1]
+        self._output = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
         for weight in self._output.parameters():
             weight.zero_()
         return model

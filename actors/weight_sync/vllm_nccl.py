@@ -15,21 +15,24 @@ ID_KEY = "nccl-id"
 
 
 class NcclSender:
-    """Sends as a `Channel` does."""
+    """The learner's end of vLLM's NCCL weight transfer. It has the `send` and `close` of a `Channel`."""
 
     def __init__(self, rendezvous: Rendezvous, dtype: torch.dtype) -> None:
         from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
         from vllm.distributed.weight_transfer.nccl_common import uid_init_process_group
 
         unique_id = bytes(NCCLLibrary().ncclGetUniqueId().internal)
-        self._store, self._dtype = rendezvous.store(), dtype
+        self._store = rendezvous.store()
+        self._dtype = dtype
         self._store.set(ID_KEY, base64.b64encode(unique_id).decode())
         self._group = uid_init_process_group(unique_id, 0, rendezvous.size, torch.cuda.current_device())
 
     def close(self) -> None:
+        """Destroys the NCCL communicator."""
         self._group.destroy()
 
     def send(self, manifest: Manifest, weights: Iterator[tuple[str, Tensor]]) -> int:
+        """Broadcasts the weights in vLLM's packed buffers, and returns the checksum of what was sent."""
         from vllm.distributed.weight_transfer.packed_tensor import packed_nccl_broadcast_producer
 
         sums = []
@@ -46,7 +49,7 @@ class NcclSender:
 
 
 def nccl_membership(rendezvous: Rendezvous, rank: int) -> dict[str, Any]:
-    """Waits for the sender. The replica's tensor-parallel workers take the ranks from `rank` on."""
+    """Waits for the sender's id, and returns what vLLM needs to join. Its workers take the ranks from `rank` on."""
     return {
         "nccl_unique_id_b64": rendezvous.store().get(ID_KEY).decode(),
         "rank_offset": rank,
@@ -57,6 +60,7 @@ def nccl_membership(rendezvous: Rendezvous, rank: int) -> dict[str, Any]:
 
 
 def nccl_update(manifest: Manifest, dtype: torch.dtype) -> dict[str, Any]:
+    """Returns the description of the coming weights that vLLM's NCCL engine needs."""
     return {
         "names": [name for name, _ in manifest],
         "shapes": [list(shape) for _, shape in manifest],

@@ -47,7 +47,7 @@ class Replica:
         self.model = plain_model(path)
         if options.lora:
             options.lora.attach(self.model)
-        self.trained = {name: own for name, own in self.model.named_parameters() if own.requires_grad}
+        self.trained = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         self.model.requires_grad_(False)
         self.run(self._start(path, options))
 
@@ -75,7 +75,7 @@ class Replica:
         return asyncio.to_thread(self.channel.send, manifest(weights), iter(weights.items()))
 
     async def update(self, weights, version):
-        """The checksum that was sent, and the engine's. An error stands in place of either."""
+        """Returns the checksum that was sent, and the engine's. An error stands in place of either."""
         receiving = self.engine.receive(manifest(weights), version)
         return await asyncio.gather(self.send(weights), receiving, return_exceptions=True)
 

@@ -22,7 +22,7 @@ from counterturn.learner.model.loading import ModelOptions
 CURRENT, FROZEN = 0.6, 0.4
 """The chance that each policy reads the note."""
 CAREFUL = {CURRENT: 0.7, FROZEN: 0.9}
-"""That it then gives the key that it has seen."""
+"""The chance that it then gives the key that it has seen."""
 KEYS = "1234"
 LUCK = random.Random(0)
 
@@ -62,7 +62,7 @@ class Vault(Environment):
 
 
 def chances(text, turn, reads):
-    """Of each action, for the policy that has seen `text`."""
+    """Returns the chance of each action, for the policy that has seen `text`."""
     if turn < 2:
         return {"READ note": reads, "READ wall": 1 - reads} if turn == 0 else {"THINK hard": 1.0}
     seen, careful = re.search(r"Key=(\d)", text), CAREFUL[reads]
@@ -72,7 +72,7 @@ def chances(text, turn, reads):
 
 
 def value(text, turn):
-    """The frozen policy's chance of success before a turn."""
+    """Returns the frozen policy's chance of success before a turn."""
     if turn == 0:
         return FROZEN * value("Key=3", 1) + (1 - FROZEN) * value("", 1)
     return chances(text, 2, FROZEN).get("FINAL 3", 0.0)
@@ -97,7 +97,7 @@ def _replica(chat, reads, script):
 
 
 def play(model, method, groups, scorers=None, *, lockstep=True, game=None, script=None, size=4, **keys):
-    """Gives the groups and their tallies. `scorers` are functions of a pair, by their name.
+    """Returns the groups and their statistics. `scorers` are functions of a pair, by their name.
 
     Another `game` needs a `script`: the chance of each action, at any turn.
     """
@@ -113,13 +113,14 @@ def play(model, method, groups, scorers=None, *, lockstep=True, game=None, scrip
         for pool, reads in [("replicas", CURRENT), ("frozen", FROZEN)]:
             pools[pool] = {"0": _replica(worker.chat, reads, script)}
         await worker.use(registry.Endpoints(1, pools))
-        limits = RolloutParams(max_tokens=20, max_turns=3, max_context=10**5, branch_tokens=10**6)
+        params = RolloutParams(max_tokens=20, max_turns=3, max_context=10**5, branch_tokens=10**6)
         played, group_stats = [], []
         for first in range(0, groups, 10):
             numbers = range(first, min(groups, first + 10))
-            orders = [GroupRequest(id=number, task=0, seed=0, sampling_seed=number, size=size) for number in numbers]
-            own, *packed = await asyncio.wait_for(worker.play(orders, limits, "first"), 300)
-            played, group_stats = played + list(map(Group.unpack, packed)), group_stats + own
+            requests = [GroupRequest(id=number, task=0, seed=0, sampling_seed=number, size=size) for number in numbers]
+            stats, *packed = await asyncio.wait_for(worker.play(requests, params, "first"), 300)
+            played += map(Group.unpack, packed)
+            group_stats += stats
         await sandbox.close()
         return played, group_stats
 

@@ -13,6 +13,7 @@ from counterturn.learner.vision.image_tokens import Pictures
 
 
 def _distribution(logits: Tensor, settings: GenerationRequest) -> Tensor:
+    """Returns the log-probabilities after temperature, top-k and top-p. Both tensors are [rows, vocabulary]."""
     if settings.temperature == 0:
         return torch.full_like(logits, -torch.inf).scatter_(1, logits.argmax(-1, keepdim=True), 0.0)
     logits = logits / settings.temperature
@@ -26,7 +27,11 @@ def _distribution(logits: Tensor, settings: GenerationRequest) -> Tensor:
 
 
 def sample(logits: Tensor, settings: GenerationRequest, uniforms: Sequence[float]) -> tuple[list[int], Tensor]:
-    """Each row's token and log-probabilities. The token is the inverse of its distribution at its own random number."""
+    """Returns a token for each row of `logits`, and the log-probabilities. Both tensors are [rows, vocabulary].
+
+    It inverts each row's cumulative distribution at that row's number in `uniforms`, so no row's draw depends on the
+    others in the batch.
+    """
     logprobs = _distribution(logits, settings)
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
     points = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
@@ -36,7 +41,7 @@ def sample(logits: Tensor, settings: GenerationRequest, uniforms: Sequence[float
 def decode(
     model: Any, requests: Sequence[GenerationRequest], prefixes: Sequence[Prefix], pictures: Pictures, version: int
 ) -> list[tuple[GenerationOutput, Prefix]]:
-    """Each request's reply and longer prefix. All share the first one's sampling settings."""
+    """Returns each request's output and extended prefix. All requests use the first one's sampling settings."""
     # Requests whose tokens are the same so far share a row, and so does what they leave in the cache.
     alike: dict[tuple[int, ...], list[int]] = {}
     for index, request in enumerate(requests):
@@ -51,8 +56,8 @@ def decode(
     ids = [reply.ids for reply in replies]
     after: dict[int, Prefix] = {}
     while members:
-        logits = rows.feed(model, fresh)[[row for row, own in enumerate(members) for _ in own]]
-        live = [index for own in members for index in own]
+        logits = rows.feed(model, fresh)[[row for row, indices in enumerate(members) for _ in indices]]
+        live = [index for indices in members for index in indices]
         if requests[0].forced:
             tokens = [requests[index].forced[len(ids[index])] for index in live]
             logprobs = _distribution(logits, requests[0])

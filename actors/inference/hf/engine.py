@@ -1,4 +1,4 @@
-"""The engine that needs nothing but transformers."""
+"""The embedded engine, which needs nothing but transformers."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +20,9 @@ from counterturn.learner.vision.image_tokens import ImageInput, Pictures
 T = TypeVar("T")
 
 CACHE_BYTES = 2**29
-"""The most keys and values in one batch, and the most that are kept between turns."""
+"""The most bytes of KV cache that one batch may use, and the most that are kept between turns."""
 PRODUCTS_PER_THREAD = 2 * 10**9
-"""In a forward pass. With less to do, waking another thread for each operation takes longer than it saves."""
+"""A forward pass gets a thread for so many multiplications. With fewer, waking it takes longer than it saves."""
 
 
 class EmbeddedEngine:
@@ -43,22 +43,27 @@ class EmbeddedEngine:
         self._model = model.requires_grad_(False)
         with torch.inference_mode():
             (one_token,) = prefill(self._model, [[0, 0]], {})
-        self._bytes_per_token, self._bytes_per_row = one_token.stem.nbytes, one_token.states.nbytes
-        self._sight = load_sight(options.path, options.images)
+        self._bytes_per_token = one_token.stem.nbytes
+        self._bytes_per_row = one_token.states.nbytes
+        self._image_processor = load_sight(options.path, options.images)
         self._encoded: dict[int, ImageInput] = {}
-        """The latest pictures last. They outlast an update, since the image encoder is not trained."""
+        """The encoded images, newest last. They outlast a weight sync, since the image encoder is not trained."""
         self._size = model.num_parameters()
-        self._version, self._whole, self._updated = 0, True, asyncio.Event()
+        self._version = 0
+        self._intact = True
+        """It is False from the start of a weight sync until one succeeds."""
+        self._updated = asyncio.Event()
         self._prefixes: dict[str, Prefix] = {}
+        """The prefix cache, oldest first, under the names of episodes and the keys of groups."""
         self._cached_bytes = 0
         # One thread does all the work, so weights change between batches and never under one.
         self._thread = ThreadPoolExecutor(1, initializer=use_threads, initargs=(1,))
-        self._queue = RequestQueue(self._batches, self._on_whole_weights)
+        self._queue = RequestQueue(self._batches, self._compute_when_intact)
 
     async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationOutput]:
         if all(request.mergeable for request in requests):
             return await self._queue.generate(requests)
-        return [reply for batch in self._batches(requests) for reply in await self._on_whole_weights(batch)]
+        return [reply for batch in self._batches(requests) for reply in await self._compute_when_intact(batch)]
 
     async def join(self, rendezvous: Rendezvous, rank: int) -> None:
         self._channel = await asyncio.to_thread(Channel, rendezvous, rank, self._options.transport, self._options.dtype)
@@ -70,7 +75,7 @@ class EmbeddedEngine:
         return held
 
     async def sleep(self) -> None:
-        """The weights stay where they are."""
+        """Drops the prefix cache and frees torch's cached GPU memory. The weights stay where they are."""
         await self._run(self._prefixes.clear)
         self._cached_bytes = 0
         await self._run(torch.cuda.empty_cache)
@@ -84,14 +89,16 @@ class EmbeddedEngine:
     async def _run(self, function: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
-    async def _on_whole_weights(self, batch: list[GenerationRequest]) -> list[GenerationOutput]:
+    async def _compute_when_intact(self, batch: list[GenerationRequest]) -> list[GenerationOutput]:
+        """Computes a batch. After a weight sync that failed halfway, it first waits for one that succeeds."""
         while True:
             updated = self._updated
-            if replies := await self._run(lambda: self._generate(batch) if self._whole else []):
+            if replies := await self._run(lambda: self._generate(batch) if self._intact else []):
                 return replies
             await updated.wait()
 
     def _batches(self, requests: Sequence[GenerationRequest]) -> Iterator[list[GenerationRequest]]:
+        """Cuts the requests, in their order, into batches that share sampling settings and fit in `CACHE_BYTES`."""
         batch: list[GenerationRequest] = []
         longest = 0
         for request in requests:
@@ -112,7 +119,7 @@ class EmbeddedEngine:
         pictures = self._pictures(requests)
         self._use_threads_for(sum(map(len, unknown)))
         computed = iter(prefill(self._model, unknown, pictures) if unknown else ())
-        self._use_threads_for(len(requests) + sum(own.count for own in pictures.values() if own.features is None))
+        self._use_threads_for(len(requests) + sum(image.count for image in pictures.values() if image.features is None))
         prefixes = [prefix or next(computed) for prefix in known]
         results = decode(self._model, requests, prefixes, pictures, self._version)
         for request, hit, prefix in zip(requests, known, prefixes, strict=True):
@@ -126,10 +133,13 @@ class EmbeddedEngine:
         return [replace(reply, cached_tokens=count) for (reply, _), count in zip(results, cached, strict=True)]
 
     def _pictures(self, requests: list[GenerationRequest]) -> Pictures:
-        if not self._sight:
+        """Returns the requests' processed images, and keeps earlier images' features as far as `CACHE_BYTES` allows."""
+        if not self._image_processor:
             return {}
-        pictures = self._sight.pictures({name: own for request in requests for name, own in request.images.items()})
-        kept, room = {}, CACHE_BYTES
+        images = {name: image for request in requests for name, image in request.images.items()}
+        pictures = self._image_processor.pictures(images)
+        kept = {}
+        room = CACHE_BYTES
         for key, picture in reversed(self._encoded.items()):
             if key not in pictures and picture.features is not None and (room := room - picture.features.nbytes) >= 0:
                 kept[key] = picture
@@ -158,11 +168,15 @@ class EmbeddedEngine:
         return prefix
 
     def _receive(self, manifest: Manifest, version: int) -> int:
-        self._whole, sums = False, {}
+        self._intact = False
+        sums = {}
         for name, weight in self._channel.receive(manifest, self._trained):
             # Nothing is copied where it arrived in place, and it is summed while the processor's cache holds it.
             sums[name] = checksum([self._trained[name].copy_(weight)])
-        self._prefixes, self._cached_bytes, self._version, self._whole = {}, 0, version, True
+        self._prefixes = {}
+        self._cached_bytes = 0
+        self._version = version
+        self._intact = True
         missed = (weight for name, weight in self._trained.items() if name not in sums)
         return (sum(sums.values()) + checksum(missed)) % CHECKSUMS
 

@@ -1,4 +1,4 @@
-"""The embedded engine's memory of the past. A prompt that several episodes share is held, and read, once."""
+"""The embedded engine's KV cache. A prompt that several episodes share is stored, and attended to, once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,57 +15,57 @@ from counterturn.learner.tree.prefix_tree import ROOT, TokenSequence
 from counterturn.learner.vision.image_tokens import Pictures, savings
 
 WIDEST = 128
-"""Tokens of a row in one forward pass, which bounds the attention scores."""
+"""The most tokens of one row in a forward pass, which bounds the memory for attention scores."""
 NOWHERE = 2**40
 """The position of padding, which no query has reached."""
 
 
 @dataclass(frozen=True)
 class Prefix:
-    """Tokens whose keys and values are known, as [attention layers, 2, key heads, tokens, head size]."""
+    """Tokens with their keys and values, which are [attention layers, 2, key heads, tokens, head size]."""
 
     ids: list[int]
     stem: Tensor
-    """Of the first tokens. Episodes that began with the same prompt hold the same object."""
-    own: Tensor
-    """Of the rest."""
+    """The keys and values of the first tokens. Episodes that began with the same prompt hold the same object."""
+    tail: Tensor
+    """The keys and values of the remaining tokens."""
     states: Tensor
-    """[recurrent layers, state size], after the last token."""
+    """The recurrent states after the last token, as [recurrent layers, state size]."""
 
     @property
     def nbytes(self) -> int:
-        """As if it shared nothing."""
-        return self.stem.untyped_storage().nbytes() + self.own.nbytes + self.states.nbytes
+        """Returns its size, counted as if it shared its stem with no other prefix."""
+        return self.stem.untyped_storage().nbytes() + self.tail.nbytes + self.states.nbytes
 
     def cut(self, length: int) -> "Prefix | None":
-        """Its first tokens. A recurrent state cannot be wound back."""
+        """Returns its first `length` tokens, or None if that is none or would need a recurrent state wound back."""
         if not length or (length < len(self.ids) and len(self.states)):
             return None
         beyond = length - self.stem.shape[3]
         stem = self.stem if beyond >= 0 else self.stem[..., :length, :]
-        return Prefix(self.ids[:length], stem, self.own[..., : max(0, beyond), :], self.states)
+        return Prefix(self.ids[:length], stem, self.tail[..., : max(0, beyond), :], self.states)
 
 
 def prefill(model: Any, prompts: Sequence[list[int]], pictures: Pictures) -> list[Prefix]:
-    """Computes all but the last token of each prompt, as a tree."""
+    """Returns a prefix for all but the last token of each prompt. One pass over their prefix tree computes them."""
     distinct = list(dict.fromkeys(map(tuple, prompts)))
     # The filler gives the model a token even where no prompt has more than its last.
-    trunk = TrainPass(
+    tree_pass = TrainPass(
         [*(replace(TokenSequence.of(prompt, []), pictures=pictures) for prompt in distinct), FILLER], keep=True
     )
-    last_hidden(model, trunk.tokens[None], trunk.rotary[None], pictures, trunk)
-    memory = torch.stack([torch.cat(layer) for layer in trunk.memory.values()])
+    last_hidden(model, tree_pass.tokens[None], tree_pass.rotary[None], pictures, tree_pass)
+    memory = torch.stack([torch.cat(layer) for layer in tree_pass.memory.values()])
     prefixes = {}
-    for prompt, path in zip(distinct, trunk.paths, strict=False):
+    for prompt, path in zip(distinct, tree_pass.paths, strict=False):
         stem = memory.index_select(3, torch.from_numpy(path).to(model.device))
-        states = [layer[path[-1] if len(path) else ROOT] for layer in trunk.states.values()]
+        states = [layer[path[-1] if len(path) else ROOT] for layer in tree_pass.states.values()]
         stacked = torch.stack(states) if states else memory.new_empty(0, 0)
         prefixes[prompt] = Prefix(list(prompt[:-1]), stem, stem[..., :0, :], stacked)
     return [prefixes[tuple(prompt)] for prompt in prompts]
 
 
 def _padded(memories: Sequence[Tensor], rows: int, capacity: int) -> Tensor:
-    """[attention layers, 2, rows, key heads, capacity, head size]"""
+    """Stacks keys and values, padded with zeros, as [attention layers, 2, rows, key heads, capacity, head size]."""
     layers, _, heads, _, size = memories[0].shape
     padded = memories[0].new_zeros(layers, 2, rows, heads, capacity, size)
     for row, memory in enumerate(memories):
@@ -74,68 +74,80 @@ def _padded(memories: Sequence[Tensor], rows: int, capacity: int) -> Tensor:
 
 
 class Rows:
-    """The `Layout` of a batch. Each row sees its stem, and then its own cache, which is filled to its own length."""
+    """The KV cache of one batch while it is decoded, which the model's layers use as their `Layout`.
+
+    Each row attends to its stem, which rows may share, and then to its own tail, which is filled to its own length.
+    """
 
     def __init__(self, prefixes: Sequence[Prefix], most: int, growth: int, pictures: Pictures) -> None:
         """There will never be more than `most` rows, and none will be fed more than `growth` tokens."""
-        self._pictures, self._saved = pictures, np.zeros(most, np.int64)
-        """The positions that each row's images have saved."""
+        self._pictures = pictures
+        self._saved = np.zeros(most, np.int64)
+        """How many fewer rotary positions than tokens each row's images have taken."""
         for row, prefix in enumerate(prefixes if pictures else ()):
             self._saved[row] = savings(np.array(prefix.ids, np.int64), pictures).sum()
         self._stems = [prefix.stem for prefix in prefixes]
-        self._filled = [prefix.own.shape[3] for prefix in prefixes]
-        self._own = _padded([prefix.own for prefix in prefixes], most, max(self._filled) + growth)
+        self._filled = [prefix.tail.shape[3] for prefix in prefixes]
+        self._tails = _padded([prefix.tail for prefix in prefixes], most, max(self._filled) + growth)
         states = [prefix.states for prefix in prefixes]
         self._states = torch.stack(states + states[:1] * (most - len(states)), 1)
         self._numbers: dict[int, int] = {}
         """Where each stem is among the gathered ones, by its `id`."""
 
     def feed(self, model: Any, tokens: Sequence[list[int]]) -> Tensor:
-        """Appends tokens to each row, and gives the logits that follow."""
+        """Appends tokens to each row, and returns the logits of the next token as [rows, vocabulary]."""
         stems = {id(stem): stem for stem in self._stems}
         if not len(stems) <= len(self._numbers) < 2 * len(stems):
             self._numbers = {identity: number for number, identity in enumerate(stems)}
             self._shared = _padded(list(stems.values()), len(stems), max(stem.shape[3] for stem in stems.values()))
-        hidden = self._forward(model, [own[:WIDEST] for own in tokens])
+        hidden = self._forward(model, [row[:WIDEST] for row in tokens])
         for start in range(WIDEST, max(map(len, tokens)), WIDEST):
-            later = self._forward(model, [own[start : start + WIDEST] for own in tokens])
+            later = self._forward(model, [row[start : start + WIDEST] for row in tokens])
             hidden = torch.where(self._counts[:, None] > 0, later, hidden)
         logits: Tensor = model.lm_head(hidden)
         return logits.float()
 
     def _forward(self, model: Any, tokens: Sequence[list[int]]) -> Tensor:
-        """Each row's last hidden state. What padding writes is overwritten before any query reaches it."""
-        device, width = self._own.device, max(map(len, tokens))
-        seats, facts = [0] * len(self._numbers), []  # A row's seat is its number among the rows of its stem.
+        """Returns each row's last hidden state. What padding writes is overwritten before any query reaches it."""
+        device = self._tails.device
+        width = max(map(len, tokens))
+        rows_of_stem = [0] * len(self._numbers)
+        facts = []  # For each row: its stem, its index among that stem's rows, and its stem's, tail's and new tokens.
         for stem, held, fed in zip(self._stems, self._filled, tokens, strict=True):
             number = self._numbers[id(stem)]
-            facts.append((number, seats[number], stem.shape[3], held, len(fed)))
-            seats[number] += 1
-        self._most_seats = max(seats)
-        self._stem, self._seat, stem_length, filled, self._counts = torch.tensor(facts, device=device).T
+            facts.append((number, rows_of_stem[number], stem.shape[3], held, len(fed)))
+            rows_of_stem[number] += 1
+        self._most_rows_of_stem = max(rows_of_stem)
+        self._stem, self._index_in_stem, stem_length, filled, self._counts = torch.tensor(facts, device=device).T
         self._rows = torch.arange(len(tokens), device=device)
         self._slots = filled[:, None] + torch.arange(width, device=device)
         positions = stem_length[:, None] + self._slots
 
-        shared, own = (torch.arange(size, device=device) for size in (self._shared.shape[4], max(self._filled) + width))
-        keys = torch.cat([shared.where(shared < stem_length[:, None], NOWHERE), stem_length[:, None] + own], 1)
+        shared, tail = (
+            torch.arange(size, device=device) for size in (self._shared.shape[4], max(self._filled) + width)
+        )
+        keys = torch.cat([shared.where(shared < stem_length[:, None], NOWHERE), stem_length[:, None] + tail], 1)
         self._distances = (positions[:, :, None] - keys[:, None, :])[:, None, None]
         self._biases: dict[int | None, Tensor] = {}
         # The layers ask in their order.
-        self._attention_layers = zip(self._shared, self._own[:, :, : len(tokens), :, : len(own)], strict=True)
+        self._attention_layers = zip(self._shared, self._tails[:, :, : len(tokens), :, : len(tail)], strict=True)
         self._recurrent_layers = iter(self._states[:, : len(tokens)])
 
-        padded = np.array([own + [0] * (width - len(own)) for own in tokens], np.int64)
+        padded = np.array([row + [0] * (width - len(row)) for row in tokens], np.int64)
         rotary = np.array([[stem + held] for _, _, stem, held, _ in facts]) + np.arange(width)
         if self._pictures:
             saved = savings(padded, self._pictures)
             rotary -= self._saved[: len(tokens), None] + saved.cumsum(1) - saved
             self._saved[: len(tokens)] += saved.sum(1)
         hidden = last_hidden(model, padded, rotary, self._pictures, self)
-        self._filled = [filled + len(own) for filled, own in zip(self._filled, tokens, strict=True)]
+        self._filled = [filled + len(row) for filled, row in zip(self._filled, tokens, strict=True)]
         return hidden[self._rows, self._counts - 1]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        """Stores a layer's new keys and values, and returns its attention output in the shape of `q`.
+
+        `q` is [rows, heads, tokens, head size], and `k` and `v` are [rows, key heads, tokens, head size].
+        """
         (stem_keys, stem_values), (keys, values) = next(self._attention_layers)
         keys[self._rows[:, None], :, self._slots] = k.transpose(1, 2)
         values[self._rows[:, None], :, self._slots] = v.transpose(1, 2)
@@ -144,26 +156,28 @@ class Rows:
             self._biases[window] = torch.where(visible, 0.0, -torch.inf)
 
         # Scores are in float32, as in the learner's kernels: large keys would make bfloat16's far off.
-        queries = (q.float() * scale).reshape(len(q), k.shape[1], -1, q.shape[3])  # All that one key head serves.
+        queries = (q.float() * scale).reshape(len(q), k.shape[1], -1, q.shape[3])  # Grouped by key head.
         scores = torch.cat([self._times_stems(queries, stem_keys.float().mT), queries @ keys.float().mT], 3)
         weights = (scores.unflatten(2, (-1, q.shape[2])) + self._biases[window]).softmax(-1).flatten(2, 3).to(q.dtype)
         far, near = weights.split_with_sizes([stem_keys.shape[2], keys.shape[2]], 3)
         return self._times_stems(far, stem_values).add_(near @ values).view(q.shape)
 
     def _times_stems(self, rows: Tensor, stems: Tensor) -> Tensor:
-        """Each row's matrices times those of its stem, in one product for all the rows of a stem."""
-        seated = rows.new_zeros(*stems.shape[:2], self._most_seats, *rows.shape[2:])
-        seated[self._stem, :, self._seat] = rows
-        return (seated.flatten(2, 3) @ stems).view(*seated.shape[:4], -1)[self._stem, :, self._seat]
+        """Multiplies each row's matrices by those of its stem, in one product for all the rows of a stem."""
+        by_stem = rows.new_zeros(*stems.shape[:2], self._most_rows_of_stem, *rows.shape[2:])
+        by_stem[self._stem, :, self._index_in_stem] = rows
+        return (by_stem.flatten(2, 3) @ stems).view(*by_stem.shape[:4], -1)[self._stem, :, self._index_in_stem]
 
     def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
+        """Advances a recurrent layer's states over each row's new tokens, and returns the layer's output."""
         states = next(self._recurrent_layers)
         out, states[:] = recurrence.advance(inputs, self._counts, states)
         return out
 
     def prefix(self, row: int, ids: list[int]) -> Prefix:
-        own = self._own[:, :, row, :, : self._filled[row]]
-        return Prefix(ids, self._stems[row], own.clone(), self._states[:, row].clone())
+        """Returns a copy of a row's cache, which holds the tokens `ids`. The stem is shared, not copied."""
+        tail = self._tails[:, :, row, :, : self._filled[row]]
+        return Prefix(ids, self._stems[row], tail.clone(), self._states[:, row].clone())
 
     def copy(self, row: int, copies: int) -> None:
         """Adds copies of a row after the last."""
@@ -173,12 +187,13 @@ class Rows:
             self._move(row, len(self._stems) - 1)
 
     def remove(self, row: int) -> None:
-        """The last row takes its place."""
+        """Removes a row, whose place the last row takes."""
         self._move(len(self._stems) - 1, row)
         del self._stems[-1], self._filled[-1]
 
     def _move(self, source: int, target: int) -> None:
         self._stems[target], self._filled[target] = self._stems[source], self._filled[source]
         self._saved[target] = self._saved[source]
-        own = self._own[..., : self._filled[source], :]
-        own[:, :, target], self._states[:, target] = own[:, :, source], self._states[:, source]
+        tails = self._tails[..., : self._filled[source], :]
+        tails[:, :, target] = tails[:, :, source]
+        self._states[:, target] = self._states[:, source]

@@ -9,6 +9,8 @@ from counterturn.actors.inference.engine import GenerationOutput, GenerationRequ
 
 
 class _Pending(NamedTuple):
+    """A request, and the future that its caller awaits."""
+
     request: GenerationRequest
     output: asyncio.Future[GenerationOutput]
 

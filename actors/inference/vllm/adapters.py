@@ -18,21 +18,28 @@ VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def lora_arguments(lora: Lora, max_lag: int) -> dict[str, Any]:
-    """Requests in flight finish on the adapter that they began with. With fewer places they could evict the newest."""
-    rank = min(own for own in VLLM_RANKS if own >= lora.rank)
+    """Returns vLLM's engine arguments for LoRA.
+
+    Requests in flight finish on the adapter that they began with. With room for fewer, they could evict the newest.
+    """
+    rank = min(size for size in VLLM_RANKS if size >= lora.rank)
     return {"enable_lora": True, "max_loras": max_lag + 1, "max_cpu_loras": max_lag + 2, "max_lora_rank": rank}
 
 
 class Adapters:
+    """Owns the folders of an adapter's versions. A folder stays while it is the newest or a request uses it."""
+
     def __init__(self, llm: Any, lora: Lora, base: str) -> None:
-        self._llm, self._lora, self._base = llm, lora, base
+        self._llm = llm
+        self._lora = lora
+        self._base = base
         self._folder = tempfile.TemporaryDirectory(prefix="counterturn-adapters-")
         self._newest: Any = None
         self._count = 0
         self._users: Counter[Any] = Counter()
 
     async def add(self, weights: Mapping[str, Tensor]) -> int:
-        """Serves the adapter from now on. The checksum counts only what vLLM found a layer for."""
+        """Serves the adapter from now on, and returns a checksum that counts only what vLLM found a layer for."""
         from vllm.lora.request import LoRARequest
 
         self._count += 1  # Under an id that it has seen, vLLM would serve the old adapter.
@@ -49,7 +56,10 @@ class Adapters:
 
     @asynccontextmanager
     async def newest(self) -> AsyncIterator[Any]:
-        """None before the first. Its folder stays meanwhile, since vLLM may evict an adapter and load it again."""
+        """Yields the `LoRARequest` of the newest adapter, or None before the first.
+
+        Its folder stays meanwhile, since vLLM may evict an adapter and load it again.
+        """
         request = self._newest
         self._users[request] += 1
         try:
@@ -64,4 +74,5 @@ class Adapters:
             await asyncio.to_thread(shutil.rmtree, request.lora_path)
 
     def close(self) -> None:
+        """Deletes the folders."""
         self._folder.cleanup()

@@ -46,12 +46,15 @@ CPU_ENVIRONMENT = {
 }
 
 RECURRENT_REQUESTS = 128
-"""How many run at once. On a GPU, vLLM refuses to start unless its cache holds a recurrent state for each, and its own
-1,024 on an H100 would take 16 GiB with Qwen3.5-9B."""
+"""How many requests run at once on a model with recurrent layers. On a GPU, vLLM refuses to start unless its cache
+holds a recurrent state for each, and its default of 1,024 on an H100 would take 16 GiB with Qwen3.5-9B."""
 
 
 class VllmEngine:
-    """vLLM reads its settings from this process's environment, so the constructor changes that."""
+    """An `Engine` that owns one `AsyncLLM` and its child processes. Requests in flight go on across a weight sync.
+
+    vLLM reads its settings from this process's environment, so the constructor changes that.
+    """
 
     def __init__(self, options: EngineOptions) -> None:
         on_cpu = options.device == "cpu"
@@ -80,7 +83,8 @@ class VllmEngine:
         image_processor = load_sight(options.path, options.images)
         # Where the learner loads a language model alone, vLLM keeps it under another name.
         text_only = hasattr(config, "vision_config") and not image_processor
-        self._options, self._body = options, "model.language_model." if text_only else "model."
+        self._options = options
+        self._body = "model.language_model." if text_only else "model."
         recurrent = "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
         arguments = AsyncEngineArgs(
             model=name,
@@ -113,7 +117,9 @@ class VllmEngine:
         # This context sizes batches for throughput on the device that is found.
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         self._children = set(multiprocessing.active_children()) - others
-        self._workers = [own for child in self._children for own in psutil.Process(child.pid).children(recursive=True)]
+        self._workers = [
+            process for child in self._children for process in psutil.Process(child.pid).children(recursive=True)
+        ]
         # The engine's core answers `is_paused` between two of its steps, also while it is paused or asleep.
         processes = [*(psutil.Process(child.pid) for child in self._children), *self._workers]
         self._watchdog = Watchdog(self._llm.is_paused, processes, options.patience)
@@ -171,17 +177,15 @@ class VllmEngine:
         from vllm.inputs import tokens_input
 
         # A version's number can come again with other weights, so the salt also counts updates.
-        whole, salt = (
-            replace(request, prompt=[*request.prompt, *request.forced[:-1]]),
-            f"{self._version}.{self._updates}",
-        )
+        salt = f"{self._version}.{self._updates}"
+        whole = replace(request, prompt=[*request.prompt, *request.forced[:-1]])
         async with self._adapters.newest() if self._adapters else nullcontext() as adapter:
             if self._images and min(whole.prompt) < 0:
                 prompt = await self._images.prompt(whole, salt, resend)
             else:
                 prompt = tokens_input(whole.prompt, cache_salt=salt)
             [output] = [
-                own async for own in self._llm.generate(prompt, sampling, uuid.uuid4().hex, lora_request=adapter)
+                item async for item in self._llm.generate(prompt, sampling, uuid.uuid4().hex, lora_request=adapter)
             ]
         return output
 
@@ -213,10 +217,11 @@ class VllmEngine:
         return held
 
     async def _load(self, manifest: Manifest) -> int:
+        """Pauses generation, loads the broadcast weights, and returns their checksum. The caller resumes it."""
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
-        own = self._options.transport != "vllm"
-        update = {"manifest": manifest} if own else nccl_update(manifest, self._options.dtype)
+        over_channel = self._options.transport != "vllm"
+        update = {"manifest": manifest} if over_channel else nccl_update(manifest, self._options.dtype)
         self._serving.clear()
         # Clearing the cache would make every request in flight compute its context again.
         await self._llm.pause_generation(mode="keep", clear_cache=False)
@@ -227,7 +232,7 @@ class VllmEngine:
         return int(sum(await self._llm.collective_rpc("held_checksum"))) % CHECKSUMS
 
     async def sleep(self) -> None:
-        """Level 1 keeps the weights in the host's memory, since an update may bring only an adapter."""
+        """Puts vLLM to sleep at level 1, which keeps the weights in host memory: a sync may bring only an adapter."""
         await self._llm.sleep(level=1)
 
     async def wake(self) -> None:
@@ -245,28 +250,32 @@ class VllmEngine:
             self._adapters.close()
 
 
-def _drawn(reply: GenerationOutput, request: GenerationRequest, told: Any) -> GenerationOutput:
-    """Each place in `told` has the sampled token first, and then the likeliest."""
+def _drawn(reply: GenerationOutput, request: GenerationRequest, flat: Any) -> GenerationOutput:
+    """Adds a sampled reply's log-probabilities. Each position in `flat` has the sampled token, then the likeliest."""
     places = [
-        slice(start + 1, start + 1 + request.top_logprobs) for start in told.start_indices if request.top_logprobs
+        slice(start + 1, start + 1 + request.top_logprobs) for start in flat.start_indices if request.top_logprobs
     ]
     return replace(
         reply,
         # At temperature 0 the token was certain, though vLLM reports its chance at 1.
-        logprobs=[told.logprobs[start] if request.temperature else 0.0 for start in told.start_indices],
-        top_ids=[told.token_ids[own] for own in places],
-        top_logprobs=[told.logprobs[own] for own in places],
+        logprobs=[flat.logprobs[start] if request.temperature else 0.0 for start in flat.start_indices],
+        top_ids=[flat.token_ids[span] for span in places],
+        top_logprobs=[flat.logprobs[span] for span in places],
     )
 
 
 def _forced(reply: GenerationOutput, request: GenerationRequest, output: Any) -> GenerationOutput:
+    """Returns the forced tokens with their log-probabilities: from the prompt's, and for the last from the output's."""
     places = [*map(output.prompt_logprobs.__getitem__, range(len(request.prompt), len(output.prompt_logprobs)))]
     pairs = zip([*places, output.outputs[0].logprobs[0]], request.forced, strict=True)
     return replace(reply, ids=list(request.forced), logprobs=[place[token].logprob for place, token in pairs])
 
 
 def _import_architectures(names: Sequence[str]) -> None:
-    """vLLM would inspect the model's class in one more process, to keep CUDA out of this one. That is slow to start."""
+    """Registers the model's class in this process.
+
+    vLLM would otherwise inspect it in one more process, to keep CUDA out of this one, and that is slow to start.
+    """
     from vllm import ModelRegistry
 
     for name in names:

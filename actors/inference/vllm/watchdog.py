@@ -20,7 +20,9 @@ class Watchdog:
     def __init__(
         self, ping: Callable[[], Awaitable[object]], processes: Sequence[psutil.Process], patience: float | None
     ) -> None:
-        self._ping, self._processes, self._excuses = ping, processes, 0
+        self._ping = ping
+        self._processes = processes
+        self._excuses = 0
         self._task = asyncio.create_task(self._watch(patience)) if patience else None
 
     @contextmanager
@@ -33,6 +35,7 @@ class Watchdog:
             self._excuses -= 1
 
     def close(self) -> None:
+        """Stops watching."""
         if self._task:
             self._task.cancel()
 
@@ -46,7 +49,8 @@ class Watchdog:
 
     async def _answers(self, patience: float) -> bool:
         # Silence is counted in ticks, so that time in which this process itself was suspended counts as one.
-        call, silence = asyncio.ensure_future(self._ping()), 0.0
+        call = asyncio.ensure_future(self._ping())
+        silence = 0.0
         try:
             while silence < patience:
                 used = self._cpu_seconds()

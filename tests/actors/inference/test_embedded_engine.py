@@ -38,7 +38,7 @@ def assert_plain(model, asked, reply):
 @pytest.mark.parametrize(
     ("settings", "expected"), [({}, -0.4402), ({"temperature": 0.5}, -0.1451), ({"top_k": 2}, -0.3133)]
 )
-def test_fault_2_both_sides_give_the_same_logprob(settings, expected):
+def test_the_sampler_and_the_learner_give_the_same_logprob(settings, expected):
     logits = torch.tensor([[2.0, 1, 0, -1]])
     tokens, logprobs = sample(logits, request([], **settings), [0.0])
     assert (tokens, logprobs[0, 0].item()) == ([0], pytest.approx(expected, abs=1e-4))
@@ -59,7 +59,7 @@ def test_tokens_are_drawn_as_often_as_they_should_be(settings, counts):
 
 @pytest.mark.parametrize(("architecture", "cache"), [("qwen2", 30_000), *((name, 2**29) for name in ARCHITECTURES)])
 def test_ragged_turns_from_the_cache_equal_plain_transformers(tmp_path, monkeypatch, architecture, cache):
-    """Fault 2 too: the model's own generation settings do not leak in."""
+    """It also shows that the model's own generation settings do not leak in."""
     monkeypatch.setattr(embedded_engine, "CACHE_BYTES", cache)
     monkeypatch.setattr(kv_cache, "WIDEST", 8)
     path = write_model(tmp_path, **ARCHITECTURES[architecture])
@@ -70,14 +70,15 @@ def test_ragged_turns_from_the_cache_equal_plain_transformers(tmp_path, monkeypa
     prompts = [[5] * 20 + [index % 2] * index for index in range(6)] + [[9]] + [[6, 7] * 9] * 4
     for turn in range(3):
         asked = [
-            request(own, str(i), seed=10 * turn + i, stops=stops, temperature=0.7) for i, own in enumerate(prompts)
+            request(prompt, str(i), seed=10 * turn + i, stops=stops, temperature=0.7)
+            for i, prompt in enumerate(prompts)
         ]
         replies = asyncio.run(engine.generate(asked))
-        for index, (own, reply) in enumerate(zip(asked, replies, strict=True)):
-            assert_plain(model, own, reply)
+        for index, (sent, reply) in enumerate(zip(asked, replies, strict=True)):
+            assert_plain(model, sent, reply)
             assert not set(reply.ids[:-1]) & set(stops) and (reply.ids[-1] in stops or len(reply.ids) == 12)
             # Some histories grow, and some are rewritten in the middle.
-            prompts[index] = (own.prompt + reply.ids if index % 3 else own.prompt[:10]) + [4] * (1 + 3 * index)
+            prompts[index] = (sent.prompt + reply.ids if index % 3 else sent.prompt[:10]) + [4] * (1 + 3 * index)
         assert engine._cached_bytes <= cache
 
 
@@ -86,8 +87,8 @@ def test_requests_that_share_rows_get_the_replies_that_they_would_get_alone(tiny
     asked = [request([5, 6, 7], str(i), seed=i, temperature=0.1, max_tokens=6 + i) for i in range(12)]
     replies = asyncio.run(make_engine(tiny).generate(asked))
     assert len({reply.ids[0] for reply in replies}) < len({tuple(reply.ids[:6]) for reply in replies})
-    for own, reply in zip(asked, replies, strict=True):
-        assert reply.ids == asyncio.run(make_engine(tiny).generate([own]))[0].ids
+    for sent, reply in zip(asked, replies, strict=True):
+        assert reply.ids == asyncio.run(make_engine(tiny).generate([sent]))[0].ids
 
 
 def test_large_keys_in_bfloat16_give_the_logprobs_of_plain_transformers(tmp_path):
@@ -104,7 +105,7 @@ def test_large_keys_in_bfloat16_give_the_logprobs_of_plain_transformers(tmp_path
     ).abs().mean() < 0.04
 
 
-def test_fault_3_new_requests_see_new_weights_and_those_in_flight_finish(tiny, tmp_path, monkeypatch):
+def test_after_a_weight_sync_new_requests_see_new_weights_and_those_in_flight_finish(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(broadcast, "BUCKET_BYTES", 10_000)
     monkeypatch.setattr(broadcast, "ALONE_BYTES", 5_000)
     old, new, engine, asked = plain_model(tiny), plain_model(tiny), make_engine(tiny), request([5, 6, 7] * 10)
@@ -127,7 +128,7 @@ def test_fault_3_new_requests_see_new_weights_and_those_in_flight_finish(tiny, t
     assert_plain(new, asked, later)
 
 
-def test_fault_12_no_request_runs_on_weights_that_arrived_in_part(tiny):
+def test_no_request_runs_on_weights_that_arrived_in_part(tiny):
     new, engine, asked = plain_model(tiny), make_engine(tiny), request([5, 6, 7] * 10)
     weights = [(name, weight.data.mul_(1.2)) for name, weight in new.named_parameters()]
 

@@ -40,7 +40,7 @@ def test_two_tensor_parallel_workers_take_an_update(tmp_path):
         sent, held = replica.run(replica.update(weights, 2))
         assert isinstance(held, int) and held != sent
         # Workers that do not stop when asked are killed, and closing the engine must outlast them.
-        workers = [own for own in psutil.Process().children(recursive=True) if "VLLM::Worker" in own.name()]
+        workers = [child for child in psutil.Process().children(recursive=True) if "VLLM::Worker" in child.name()]
         assert len(workers) == 2
         for worker in workers:
             worker.suspend()
@@ -59,7 +59,7 @@ def test_the_language_model_of_qwen3_5_takes_an_update(tmp_path, monkeypatch):
         assert_an_update_arrives(replica, 1, tolerance=0.1)
 
 
-def test_fault_4_adapters_arrive_or_change_the_checksum(tmp_path):
+def test_adapters_arrive_or_change_the_checksum(tmp_path):
     with running(tmp_path, MistralConfig(**SMALL, sliding_window=100), lora=Lora(4, 12), max_lag=2) as replica:
         for version in (1, 1, 2):  # A resumed run can give one version twice.
             assert_an_update_arrives(replica, version)
@@ -70,17 +70,17 @@ def test_fault_4_adapters_arrive_or_change_the_checksum(tmp_path):
                 long.append(asyncio.create_task(replica.engine.generate([replace(REQUEST, max_tokens=400)])))
                 await replica.engine.generate([replace(REQUEST, max_tokens=2)])
                 sent, held = await replica.update(
-                    {name: own * version for name, own in replica.trained.items()}, version
+                    {name: weight * version for name, weight in replica.trained.items()}, version
                 )
                 assert sent == held
-            assert not any(own.done() for own in long)
+            assert not any(task.done() for task in long)
             return await asyncio.gather(*long)
 
         [reply], _ = replica.run(under_way())
         assert (reply.first_version, reply.last_version) == (2, 2)
         assert replica.gap(REQUEST, reply) < TOLERANCE
 
-        misplaced = {name.replace("layers.1.", "layers.7."): own for name, own in replica.train().items()}
+        misplaced = {name.replace("layers.1.", "layers.7."): weight for name, weight in replica.train().items()}
         sent, held = replica.run(replica.update(misplaced, 6))
         assert isinstance(held, int) and held != sent
 

@@ -26,14 +26,14 @@ def test_a_process_is_killed_only_for_a_silence_without_an_excuse(monkeypatch, s
             ticks.release()
             return 0
 
-        own = watchdog.Watchdog(ping, [process], patience=0.05)
-        monkeypatch.setattr(own, "_cpu_seconds", cpu_seconds)
-        with own.excused() if excused else nullcontext():
+        watcher = watchdog.Watchdog(ping, [process], patience=0.05)
+        monkeypatch.setattr(watcher, "_cpu_seconds", cpu_seconds)
+        with watcher.excused() if excused else nullcontext():
             if code:
                 return await asyncio.wait_for(child.wait(), 60)
             for _ in range(40):
                 await ticks.acquire()
-            own.close()
+            watcher.close()
         child.stdin.close()
         return await child.wait()
 

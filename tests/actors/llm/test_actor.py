@@ -66,7 +66,7 @@ TROUBLES = {
 
 
 @pytest.mark.parametrize("cause", TROUBLES)
-def test_fault_16_a_bad_answer_is_tried_again_and_then_fails(cause):
+def test_a_bad_answer_is_tried_again_and_then_fails(cause):
     # A reply that never comes misses any deadline, and only the good one needs time to arrive.
     short, long = (0.01, 2) if cause == "deadline" else (120, 120)
     failure = pytest.raises(HelperError, match=f"llm.user gave no usable reply in 2 tries: .*{cause}")
@@ -77,7 +77,7 @@ def test_fault_16_a_bad_answer_is_tried_again_and_then_fails(cause):
 
 
 @pytest.mark.parametrize("header", [lambda: "1", lambda: formatdate(time.time() + 2, usegmt=True)])
-def test_fault_16_no_try_comes_before_retry_after(header):
+def test_no_try_comes_before_retry_after(header):
     times = []
 
     def reply(_):
@@ -146,7 +146,7 @@ def test_a_local_model_is_seeded_counts_its_tokens_and_refuses_what_it_cannot_re
             first, again, other = await asyncio.gather(*(actor.complete(question(seed)) for seed in (1, 1, 2)))
             assert first == again != other and 0 < first.completion_tokens <= 6
             assert actor.work["llm.user"] == sum(
-                own.prompt_tokens + own.completion_tokens for own in (first, again, other)
+                reply.prompt_tokens + reply.completion_tokens for reply in (first, again, other)
             )
             for content, cause in (("cat " * 99, "max_context=64"), ([{"type": "image_url"}], "image")):
                 with pytest.raises(HelperError, match=f"in 1 try: .*{cause}"):
@@ -189,9 +189,11 @@ def test_openais_own_client_is_served_and_a_failure_is_its_episodes_alone():
             assert len(server.requests) == 1
             assert (await create(good)).usage.total_tokens == 10
             assert (await create(good, "tool")).choices[0].message.tool_calls[0].function.name == "look"
-            pieces = [own.choices[0].delta.content or "" async for own in await create(good, stream=True)]
+            pieces = [chunk.choices[0].delta.content or "" async for chunk in await create(good, stream=True)]
             assert "".join(pieces) == "Hi."
-            assert bad.failure and not good.failure and [own["content"] for own in good.replies] == ["Hi.", "", "Hi."]
+            assert (
+                bad.failure and not good.failure and [reply["content"] for reply in good.replies] == ["Hi.", "", "Hi."]
+            )
             gateway.disconnect(good)
             with pytest.raises(openai.NotFoundError):
                 await create(good)

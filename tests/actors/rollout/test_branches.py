@@ -24,7 +24,7 @@ from support import locks
 
 LOCKS = Path(locks.__file__)
 CHANCE = 0.7
-"""That the policy sets a pin to 1."""
+"""The chance that the policy sets a pin to 1."""
 
 
 def pin(request):
@@ -39,7 +39,7 @@ def play(tiny, monkeypatch):
     monkeypatch.setattr(registry, "BatchedRpcClient", direct)
 
     def play(kind, method, budget=10**6, groups=1, lockstep=False, before=None, script=None):
-        """Gives the groups and their tallies."""
+        """Returns the groups and their statistics."""
 
         async def run():
             sandbox, worker = Sandbox(), Worker()
@@ -49,18 +49,20 @@ def play(tiny, monkeypatch):
             async def generate(requests):
                 if before:
                     await before(requests)
-                ids = map(worker.chat.encode, map(script or pin, requests))
+                replies = map(worker.chat.encode, map(script or pin, requests))
                 return [
-                    GenerationOutput(ids=own, logprobs=[-1.0] * len(own), first_version=0, last_version=0)
-                    for own in ids
+                    GenerationOutput(ids=ids, logprobs=[-1.0] * len(ids), first_version=0, last_version=0)
+                    for ids in replies
                 ]
 
             pools = {"replicas": {"0": SimpleNamespace(generate=generate)}, "sandboxes": {"0": sandbox}}
             await worker.use(registry.Endpoints(1, pools))
-            orders = [GroupRequest(id=number, task=0, seed=0, sampling_seed=number, size=4) for number in range(groups)]
+            requests = [
+                GroupRequest(id=number, task=0, seed=0, sampling_seed=number, size=4) for number in range(groups)
+            ]
             guidance = worker.methods.guidance
-            limits = RolloutParams(max_tokens=1, max_turns=5, max_context=2000, branch_tokens=budget, guidance=guidance)
-            group_stats, *packed = await asyncio.wait_for(worker.play(orders, limits, "first"), 300)
+            params = RolloutParams(max_tokens=1, max_turns=5, max_context=2000, branch_tokens=budget, guidance=guidance)
+            group_stats, *packed = await asyncio.wait_for(worker.play(requests, params, "first"), 300)
             assert not sandbox._playing
             return list(map(Group.unpack, packed)), group_stats
 
@@ -85,7 +87,7 @@ def test_fork_converges_to_the_exact_values(play):
     for replays in (4, 400):
         (group,), _ = play("Copied", method := Plugin("fork", {"replays": replays}))
         pins = [[int(turn.message["content"]) for turn in episode.turns] for episode in group.episodes]
-        exact = np.array([[exact_value(own[:turn]) for turn in range(4)] for own in pins])
+        exact = np.array([[exact_value(row[:turn]) for turn in range(4)] for row in pins])
         found = credit_of(group, method)
         errors.append(np.abs(found.advantage - np.diff(exact).ravel()).max())
     assert len(np.unique(exact)) > 3
@@ -127,7 +129,7 @@ def test_a_branch_has_its_action_or_its_observation_replaced(play):
 )
 def test_a_replay_that_differs_or_is_not_safe_is_reported_and_not_used(play, kind, cause):
     (group,), (stats,) = play(kind, method := Plugin("fork", {"replays": 1}))
-    assert stats.branch_causes.total() == 8 and all(cause in own for own in stats.branch_causes)
+    assert stats.branch_causes.total() == 8 and all(cause in text for text in stats.branch_causes)
     found = credit_of(group, method)
     for episode in group.episodes:
         episode.branches = [branch for branch in episode.branches if branch.origin["turn"] == 0]
@@ -139,7 +141,7 @@ def test_a_budget_stops_new_branches_and_cuts_none(play):
     assert 20 <= stats.counts["branch_tokens"] < 20 + 4 * 3
     assert stats.counts["branches"] < stats.counts["asked_branches"] == 48
     assert {branch.end for episode in group.episodes for branch in episode.branches} == {"finished"}
-    assert [[branch.origin["turn"] for branch in own.branches] for own in group.episodes] == [[1, 2, 0]] * 4
+    assert [[branch.origin["turn"] for branch in episode.branches] for episode in group.episodes] == [[1, 2, 0]] * 4
 
 
 def test_a_label_goes_from_the_sampler_to_the_advantage_and_never_to_the_environment(play):

@@ -44,8 +44,8 @@ def test_a_group_stays_with_one_replica_and_new_groups_avoid_a_busy_one(tiny):
         await worker.use(Endpoints(1, pools))
 
         def play(number):
-            order = GroupRequest(id=number, task=0, seed=0, sampling_seed=number, size=3)
-            return worker.play([order], RolloutParams(max_tokens=1, max_turns=5, max_context=100), "first")
+            request = GroupRequest(id=number, task=0, seed=0, sampling_seed=number, size=3)
+            return worker.play([request], RolloutParams(max_tokens=1, max_turns=5, max_context=100), "first")
 
         slow = asyncio.create_task(play(0))
         await asyncio.sleep(0)

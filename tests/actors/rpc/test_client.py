@@ -17,25 +17,25 @@ class Sleeper(PoolActor):
 
 
 def connected(delay=lambda: 0):
-    """A courier, the actor's lives, and the letters of each exchange."""
-    lives, exchanges = [Sleeper()], []
-    lives[0].begin()
+    """Returns a client, the actor's instances (the last one serves), and the calls of each exchange."""
+    instances, exchanges = [Sleeper()], []
+    instances[0].begin()
 
-    async def exchange(caller, letters):
-        exchanges.append(letters)
+    async def exchange(caller, calls):
+        exchanges.append(calls)
         await asyncio.sleep(delay())
-        results = await lives[-1].exchange(caller, letters)
+        results = await instances[-1].exchange(caller, calls)
         await asyncio.sleep(delay())
         return results
 
-    return BatchedRpcClient(SimpleNamespace(exchange=SimpleNamespace(remote=exchange))), lives, exchanges
+    return BatchedRpcClient(SimpleNamespace(exchange=SimpleNamespace(remote=exchange))), instances, exchanges
 
 
 def test_calls_travel_together_and_one_that_never_ends_holds_up_no_other():
     async def run():
         client, _, exchanges = connected()
         stuck = asyncio.create_task(client.call("nap", None))
-        calls = (client.call("nap", own) for own in [0] * 50 + [-0.01])
+        calls = (client.call("nap", seconds) for seconds in [0] * 50 + [-0.01])
         *results, error = await asyncio.gather(*calls, return_exceptions=True)
         assert results == [0] * 50 and "KeyError: 'negative'" in str(error)
         assert len(exchanges[0]) == 52 and not stuck.done()
@@ -84,12 +84,12 @@ def test_a_call_that_is_given_up_ends_in_the_actor():
 @pytest.mark.parametrize("started", [False, True])
 def test_a_restart_between_two_exchanges_is_a_loss(started):
     async def run():
-        client, lives, _ = connected()
+        client, instances, _ = connected()
         stuck = asyncio.create_task(client.call("nap", None))
         await client.call("nap", 0)
-        lives.append(Sleeper())
+        instances.append(Sleeper())
         if started:
-            lives[-1].begin()
+            instances[-1].begin()
         with pytest.raises(ActorDied):
             await asyncio.wait_for(stuck, 60)
 
