@@ -14,11 +14,10 @@ import numpy as np
 from counterturn.actors.rollout.group import GroupRequest
 from counterturn.cluster.config.schema import Recipe
 from counterturn.envs.core.seeds import derive_seed
+from counterturn.learner.training.minibatches import REPLACEMENTS
 
 LONGEST_CYCLE = 10_000
 """The number of groups after which, at the latest, a mixture's parts have come in proportion to their weights."""
-REPLACEMENTS = 2**40
-"""Group ids from this number on belong to the replacement groups of dynamic sampling."""
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from counterturn.actors.weight_sync.broadcast import Manifest
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.monitoring.monitor import Monitor
-from counterturn.cluster.planning.task_sampler import REPLACEMENTS
 from counterturn.cluster.runtime.batch import Batch
 from counterturn.cluster.signals import uninterrupted
 from counterturn.cluster.store.checkpoints import checksums
 from counterturn.cluster.store.quarantine import TaskQuarantine
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.training.trainer import Trainer
+from counterturn.learner.training.minibatches import REPLACEMENTS
 
 logger = logging.getLogger(__name__)
 

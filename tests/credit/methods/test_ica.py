@@ -6,7 +6,8 @@ from counterturn.credit.combine import CreditPipeline, by_episode
 from counterturn.credit.methods.ica import ICA
 from counterturn.credit.methods.length_penalty import LengthPenalty
 from counterturn.envs import Episode, Group, Turn
-from counterturn.learner.losses.policy import LossOptions, Sequences, Tokens
+from counterturn.learner.losses.aggregation import SequenceRatios, summed_loss
+from counterturn.learner.losses.policy import LossOptions, Tokens, policy_loss
 
 
 def turn(**info):
@@ -40,13 +41,13 @@ def test_the_example():
 
 
 def test_the_example_of_a_turns_ratio():
-    log_ratios, sequences, zeros = torch.tensor([0.1, -0.05, 0.25]), Sequences([3], [3]), torch.zeros(3)
+    log_ratios, sequences, zeros = torch.tensor([0.1, -0.05, 0.25]), SequenceRatios([3], [3]), torch.zeros(3)
     sequences.add(0, log_ratios)
     mean, length = sequences.of(0)
     same = {"entropy": zeros, "old": zeros, "sampler": zeros}
     tokens = Tokens(logprobs=log_ratios, advantage=zeros - 1, sequence_log_ratio=mean, sequence_length=length, **same)
     loss = LossOptions(name="gspo", ratio="turn")
-    assert loss.numerator(loss(tokens)[0], tokens).item() == pytest.approx(1.1052, abs=1e-4)
+    assert summed_loss(loss, policy_loss(loss, tokens)[0], tokens).item() == pytest.approx(1.1052, abs=1e-4)
 
 
 def test_a_unit_that_all_acquired_and_one_acquired_again_earn_nothing():
