@@ -15,7 +15,7 @@ import numpy as np
 
 from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.checks import check_method, checked_branch
-from counterturn.credit.core.examiner import Scorer, ScorerLesson
+from counterturn.credit.core.examiner import Scorer, ScorerExample
 from counterturn.credit.core.origins import played_branches
 from counterturn.credit.core.protocol import Credit, Guidance, Head, Method, Probe, Requirement, Scored, forfeited
 from counterturn.credit.core.standardize import Floats
@@ -62,7 +62,7 @@ class CreditPipeline:
     must have passed through `without_failures`.
 
     In each step the learner calls `begin`, then `probes` and `measure`, then `on_batch`, then `credit` for each group,
-    then `advance`. A rollout worker calls `branches`, and the scorer actor calls `lessons`.
+    then `advance`. A rollout worker calls `branches`, and the scorer actor calls `scorer_examples`.
     """
 
     def __init__(self, methods: Mapping[str, Method]) -> None:
@@ -125,7 +125,7 @@ class CreditPipeline:
         """Returns the branches with plain integers, or raises `RunError` for one that cannot be rolled out."""
         return [(name, checked_branch(name, self.methods[name], branch, group)) for name, branch in asked]
 
-    def lessons(self, group: Group) -> dict[str, Sequence[ScorerLesson]]:
+    def scorer_examples(self, group: Group) -> dict[str, Sequence[ScorerExample]]:
         """Returns the group's training examples for each learned scorer, under the name `<method>.<scorer>`."""
         by_scorer = {
             f"{name}.{scorer_name}": examples

@@ -30,7 +30,7 @@ from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.tensor_files import read_tensors, write_tensors
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
 from counterturn.learner.training.export import export_adapter, export_model
-from counterturn.learner.training.logprobs import score_texts
+from counterturn.learner.training.logprobs import score_sequences
 from counterturn.learner.training.step import Learner, LearnerOptions
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
@@ -128,7 +128,7 @@ class LearnerActor:
 
     def freeze(self) -> None:
         """Keeps a snapshot of the current trained weights on rank 0's CPU, for the frozen replicas."""
-        weights = self._policy.whole_weights()
+        weights = self._policy.full_weights()
         dtype = self._policy.dtype
         self._frozen = {name: weight.to("cpu", dtype, copy=True) for name, weight in weights if self._rank == 0}
 
@@ -139,7 +139,7 @@ class LearnerActor:
         channel returns None.
         """
         frozen = ((name, self._frozen[name]) for name, _ in manifest if self._frozen)
-        weights = frozen if pool == "frozen" else self._policy.whole_weights()
+        weights = frozen if pool == "frozen" else self._policy.full_weights()
         try:
             return self._channels[pool].send(manifest, weights) if pool in self._channels else None
         finally:  # Also where the broadcast broke, so that the ranks stay in step.
@@ -148,7 +148,7 @@ class LearnerActor:
 
     def score(self, texts: Sequence[TokenSequence]) -> list[list[float]]:
         """Returns the log-probabilities of each sequence's scored tokens, at the sampling temperature."""
-        scores = score_texts(self._policy, texts, self._learner.options.token_budget, self._learner.temperature)
+        scores = score_sequences(self._policy, texts, self._learner.options.token_budget, self._learner.temperature)
         return [scored.logprobs.tolist() for scored in scores]
 
     def take(self, payload: bytes) -> None:
@@ -185,7 +185,7 @@ class LearnerActor:
         self._earlier_states = None
         return stats
 
-    def whole_step(self) -> int | None:
+    def completed_step(self) -> int | None:
         """Returns the step whose weights it holds, or None if an unfinished step has already updated them."""
         return self._completed_step
 

@@ -59,7 +59,7 @@ class RateLimiter:
         return now - self._blocked_since < LONGEST_BLOCK and now - began < LONGEST_WAIT
 
 
-async def extending(
+async def with_deadline_extended(
     deadline: asyncio.Timeout | None, call: Awaitable[T], rate_limited: Callable[[], Awaitable[bool]]
 ) -> T:
     """Returns the result of a call to a helper LLM, and moves `deadline` on for as long as the helper is held back."""

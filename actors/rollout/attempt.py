@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from counterturn.actors.inference.client import ReplicaClient
 from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
+from counterturn.actors.rpc.callers import Target
 from counterturn.actors.rpc.client import BatchedRpcClient, stub
-from counterturn.actors.rpc.lockstep import Target
 from counterturn.actors.rpc.registry import ActorRegistry
 from counterturn.actors.sandbox.actor import Sandbox
 from counterturn.actors.sandbox.env_instance import EnvCall, EnvResult

@@ -18,7 +18,7 @@ from counterturn.envs.toolkit.completions import whole_call
 ROLE = "model"
 
 
-class Served(LLMServer):
+class EvaluatedLLM(LLMServer):
     """Calls the model that is evaluated. A reply that is empty or cut is its own doing, and is scored.
 
     That does not hold where hidden reasoning used up the tokens, since the model then had no chance to act.
@@ -45,7 +45,7 @@ class Served(LLMServer):
 class EndpointAgent:
     """An `Agent` that gets each action from a chat completion. It fits the history by an estimate of its tokens."""
 
-    served: Served
+    served: EvaluatedLLM
     sampling: Body
     window: Window
 

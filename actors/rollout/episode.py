@@ -45,10 +45,6 @@ class Rollout:
         self._replies: list[Message] = []
         """The helper LLMs' replies to `reset` wait here until there is a first turn to hold them."""
 
-    async def call(self, method: str) -> Any:
-        """Returns the result of an environment's method that takes no argument."""
-        return (await self._exchange(EnvCall(self.sandbox.episode, method))).result
-
     async def _exchange(self, call: EnvCall) -> EnvResult:
         """Sends a call, records the helper LLMs' replies and the images that come with it, and raises if it failed."""
         answer = await self._ask(call)

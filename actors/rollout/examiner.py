@@ -62,7 +62,7 @@ class GroupExaminer:
         record = self.group.episodes[episode]
         requests = []
         counts = []
-        for turn, context in zip(record.turns, self.chat.marked(record).contexts(), strict=True):
+        for turn, context in zip(record.turns, self.chat.with_image_ids(record).contexts(), strict=True):
             guidance, rest = turn.action[: turn.guidance_tokens], turn.action[turn.guidance_tokens :]
             pieces = [(context, guidance)] * bool(guidance) + [(context + guidance + turn.bridge, rest)]
             requests += [self._request(episode, *piece) for piece in pieces]

@@ -16,7 +16,7 @@ from counterturn.actors.rollout.forfeits import lower_forfeits
 from counterturn.actors.rollout.policy_agent import PolicyAgent, RolloutParams
 from counterturn.actors.rollout.ranking import rank_episodes
 from counterturn.actors.rollout.stats import Reports
-from counterturn.actors.rpc.lockstep import Caller
+from counterturn.actors.rpc.callers import Caller
 from counterturn.actors.sandbox.client import Ask
 from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.credit.combine import CreditPipeline, is_scored, without_failures
@@ -26,7 +26,7 @@ from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.hosting.tracebacks import cause_of
 from counterturn.learner.chat.renderer import Chat, TooLong
-from counterturn.learner.vision.processor import CANNOT_SEE
+from counterturn.learner.vision.processor import NOT_A_VLM
 
 T = TypeVar("T")
 
@@ -231,6 +231,6 @@ class GroupRollout:
         try:
             return await self._worker.run_in_thread(function, *arguments, short=short)
         except Exception as error:
-            if isinstance(error, TooLong) or str(error) == CANNOT_SEE:  # A truncation, and a mistake in the recipe.
+            if isinstance(error, TooLong) or str(error) == NOT_A_VLM:  # A truncation, and a mistake in the recipe.
                 raise
             raise Forfeited(f"A message could not be rendered or read: {cause_of(error)}") from error

@@ -80,7 +80,9 @@ class PolicyAgent:
         episode.rerendered = self.rerender or params.window != WHOLE or not self.chat.appends(episode.tools)
         episode.cue = params.guidance.cue if params.guidance else ""
         if episode.turns and not self._tokens:
-            self._tokens = deque(self.chat.marked(episode).contexts(), maxlen=1)[0] + episode.turns[-1].written()
+            self._tokens = (
+                deque(self.chat.with_image_ids(episode).contexts(), maxlen=1)[0] + episode.turns[-1].written()
+            )
         last = episode.turns[-1] if episode.turns else None
         observation = (last.history or []) + last.observation if last else episode.prompt
         short = len(self._tokens) + sum(len(message["content"]) for message in observation) < SHORT
@@ -94,7 +96,7 @@ class PolicyAgent:
         if isinstance(turn, Turn):
             turn.hidden = hidden
             await self.run_in_thread(set_context, turn, context, self._tokens, short=short)
-            self.chat.unmark(episode, turn)
+            self.chat.restore_placeholders(episode, turn)
             self._tokens = context + turn.written()
             self.replaced = None
             self.turns += 1

@@ -12,7 +12,7 @@ from counterturn.actors.rollout.group import GroupRequest, GroupRollout
 from counterturn.actors.rollout.policy_agent import RolloutParams
 from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.actors.rpc.actor import PoolActor
-from counterturn.actors.rpc.lockstep import Caller, DirectCaller, LockstepCaller
+from counterturn.actors.rpc.callers import Caller, DirectCaller, LockstepCaller
 from counterturn.actors.rpc.registry import ActorRegistry, Endpoints
 from counterturn.credit.combine import CreditPipeline
 from counterturn.envs.hosting.plugins import Plugin

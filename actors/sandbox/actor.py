@@ -12,7 +12,7 @@ import psutil
 
 from counterturn.actors.llm.client import LLMClient
 from counterturn.actors.llm.protocol import ChatRequest, Completion
-from counterturn.actors.llm.rate_limits import extending
+from counterturn.actors.llm.rate_limits import with_deadline_extended
 from counterturn.actors.rpc.actor import ActorDied, PoolActor
 from counterturn.actors.rpc.registry import ActorRegistry, Endpoints
 from counterturn.actors.sandbox.env_instance import OPENING, EnvCall, EnvInstance, EnvResult, EpisodeContext, blocks
@@ -100,7 +100,9 @@ class Sandbox(PoolActor):
     async def _ask(self, request: ChatRequest) -> Completion:
         """Calls a helper LLM. Time that it spends waiting out a rate limit does not count against the deadline."""
         llm = LLMClient(self._registry, self._options.pools[request.role], request.episode)
-        return await extending(self._deadlines.get(request.episode), llm.complete(request), llm.rate_limited)
+        return await with_deadline_extended(
+            self._deadlines.get(request.episode), llm.complete(request), llm.rate_limited
+        )
 
     def _discard(self, episode: str) -> None:
         """Closes an episode's instance. One that was cut off may be in any state, so it is not used again."""
@@ -149,7 +151,7 @@ class Sandbox(PoolActor):
         stepped = call.method == "step"
         over = call.method in ("leave", "cut_short", "rank") or (stepped and answer.result.done)
         if over and self._playing.pop(call.episode, None):
-            instance.hang_up()
+            instance.close_channel()
             if context.isolated:
                 self._close(instance)
             else:

@@ -95,7 +95,7 @@ class EnvInstance:
         """
         self.clock = WaitClock()
         if call.method in OPENING and self._gateway:
-            self.hang_up()
+            self.close_channel()
             context = call.context or EpisodeContext()
             self._channel = self._gateway.connect(call.episode, context.seed, context.evaluating)
         self._restored = call.method == "restore" or (self._restored and call.method != "reset")
@@ -162,7 +162,7 @@ class EnvInstance:
         result = self.call_here(method, *arguments)
         return await result if inspect.isawaitable(result) else result
 
-    def hang_up(self) -> None:
+    def close_channel(self) -> None:
         """Closes the episode's channel to the helper LLMs, and cancels its calls in flight."""
         if self._gateway and self._channel:
             self._gateway.disconnect(self._channel)
@@ -170,14 +170,14 @@ class EnvInstance:
 
     def kill(self) -> bool:
         """Kills the environment's process, and tells whether it had one. A call on a thread cannot be ended."""
-        self.hang_up()
+        self.close_channel()
         if isinstance(self.environment, Remote):
             self.environment.kill()
         return isinstance(self.environment, Remote)
 
     async def close(self) -> None:
         """Closes the channel, and the environment if it has been built."""
-        self.hang_up()
+        self.close_channel()
         if self.environment:
             await self.call("close")
 

@@ -13,7 +13,7 @@ from counterturn.actors.inference.engine import use_threads
 from counterturn.actors.rpc.actor import PoolActor
 from counterturn.actors.scorer.cross_encoder import CrossEncoder, LearnedCrossEncoder
 from counterturn.credit.combine import CreditPipeline, without_failures
-from counterturn.credit.core.examiner import Pair, ScorerLesson
+from counterturn.credit.core.examiner import Pair, ScorerExample
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.hosting.plugins import Plugin
@@ -107,9 +107,9 @@ class ScorerHost(PoolActor):
 
     @users_errors()
     def _learn(self, step: int, payloads: Sequence[bytes]) -> None:
-        examples: dict[str, list[ScorerLesson]] = defaultdict(list)
+        examples: dict[str, list[ScorerExample]] = defaultdict(list)
         for group in map(without_failures, map(Group.unpack, payloads)):
-            for name, of_group in self._methods.lessons(group).items() if group.episodes else ():
+            for name, of_group in self._methods.scorer_examples(group).items() if group.episodes else ():
                 examples[name] += of_group
         for name, model in self._learned().items():
             model.learn(examples[name], derive_seed(name, step))

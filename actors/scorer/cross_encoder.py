@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from counterturn.credit.core.examiner import Pair, Scorer, ScorerLesson
+from counterturn.credit.core.examiner import Pair, Scorer, ScorerExample
 from counterturn.envs.core.errors import require
 from counterturn.learner.control_tokens import ControlTokens
 from counterturn.learner.model.loading import load_config, load_pretrained
@@ -123,7 +123,7 @@ class LearnedCrossEncoder(CrossEncoder):
         groups: list[dict[str, Any]] = [{"params": body}, {"params": output, "lr": scorer.lr * OUTPUT_RATE}]
         self._optimizer = torch.optim.Adam(groups, scorer.lr)
 
-    def learn(self, examples: Sequence[ScorerLesson], seed: int) -> None:
+    def learn(self, examples: Sequence[ScorerExample], seed: int) -> None:
         """Trains for one pass on a sample of the examples, by cross-entropy, whose minimum is the targets' mean."""
         chosen = random.Random(seed).sample(examples, min(len(examples), self._scorer.max_lessons))
         for start in range(0, len(chosen), BATCH):

@@ -20,7 +20,7 @@ from counterturn.envs.core.errors import require
 BUCKET_BYTES = 2**24
 ALONE_BYTES = 2**18
 """A weight of this size is a bucket by itself, since copying it into a shared one costs more than a broadcast."""
-FLYING_BYTES = 2**25
+IN_FLIGHT_BYTES = 2**25
 """Once more than so many bytes are in flight, the next bucket waits for the oldest."""
 CHECKSUMS = 2**32
 """The modulus of a checksum."""
@@ -137,7 +137,7 @@ class Channel:
                     bucket = make(members)
                     flying.append((members, bucket, self.broadcast(bucket)))
                     size += bucket.nbytes
-                while flying and (size > FLYING_BYTES or not members):
+                while flying and (size > IN_FLIGHT_BYTES or not members):
                     flying[0][2].wait()
                     landed, bucket = flying.popleft()[:2]
                     size -= bucket.nbytes

@@ -48,7 +48,7 @@ class Entry:
             causes.append((self.recipe.methods[name].options, code, self.recipe.rollout.branch_tokens))
         return f"{'+'.join(self.rollout_methods)}-{derive_seed(repr((methods.guidance, causes))) % 16**8:08x}"
 
-    def for_playing(self) -> Recipe:
+    def rollout_recipe(self) -> Recipe:
         """Returns the recipe with only the methods that affect rollouts."""
         return replace(self.recipe, methods={name: self.recipe.methods[name] for name in self.rollout_methods})
 

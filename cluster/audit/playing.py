@@ -9,14 +9,14 @@ from functools import partial
 from counterturn.cluster.audit.entries import Entry
 from counterturn.cluster.audit.folder import AuditFolder
 from counterturn.cluster.planning.capacity import Capacity
-from counterturn.cluster.planning.env_info import survey
+from counterturn.cluster.planning.env_info import inspect_envs
 from counterturn.cluster.planning.plan import Plan, make_plan
 from counterturn.cluster.planning.task_sampler import training_requests
 from counterturn.cluster.rollout.dispatcher import Dispatcher
 from counterturn.cluster.rollout.failure_policy import report_failures
 from counterturn.cluster.rollout.standalone import with_pools
-from counterturn.cluster.runtime.ray_host import joined
-from counterturn.credit.audit.worth import SETS, YARDSTICK, Yardstick
+from counterturn.cluster.runtime.ray_host import connected
+from counterturn.credit.audit.worth import REFERENCE_FORKS, SETS, ReferenceForks
 from counterturn.envs.core.episode import Group
 from counterturn.envs.hosting.plugins import Plugin
 
@@ -28,12 +28,12 @@ def play_missing(entries: Mapping[str, Entry], folder: AuditFolder, address: str
     lacking = [entry for entry in entries.values() if folder.missing(entry.play)]
     if not lacking:
         return
-    with joined(address, debug) as cluster:
+    with connected(address, debug) as cluster:
         plays = {entry.play: entry for entry in lacking}
         plans = {play: _plan(entry, folder.forks, cluster) for play, entry in plays.items()}
         for entry in lacking:
             if entry.asked and any(method.requires() for method in entry.recipe.credit_pipeline.methods.values()):
-                survey(entry.recipe, training=True, evaluating=False)  # Raises before any rollout.
+                inspect_envs(entry.recipe, training=True, evaluating=False)  # Raises before any rollout.
         for warning in dict.fromkeys(text for plan in plans.values() for text in plan.warnings):
             logger.warning(warning)
         with folder.held():
@@ -44,11 +44,11 @@ def play_missing(entries: Mapping[str, Entry], folder: AuditFolder, address: str
 
 def _plan(entry: Entry, forks: int, cluster: Capacity | None) -> Plan:
     """Plans rollouts with the entry's methods and the audit's reference forks, with no learner or evaluation."""
-    recipe = entry.for_playing()
-    yardstick = Plugin(f"{Yardstick.__module__}:{Yardstick.__name__}", {"forks": forks})
+    recipe = entry.rollout_recipe()
+    yardstick = Plugin(f"{ReferenceForks.__module__}:{ReferenceForks.__name__}", {"forks": forks})
     recipe = replace(
         recipe,
-        methods=recipe.methods | {YARDSTICK: yardstick},  # Last, so that no other method sees its forks.
+        methods=recipe.methods | {REFERENCE_FORKS: yardstick},  # Last, so that no other method sees its forks.
         eval=replace(recipe.eval, every=0),
         roles={name: role for name, role in recipe.roles.items() if not name.startswith("eval.")},
     )

@@ -9,10 +9,10 @@ import numpy as np
 
 from counterturn.cluster.audit.entries import CONTROLS, Entry
 from counterturn.cluster.audit.folder import AuditFolder
-from counterturn.cluster.evaluation.offline_credit import Reader, Scorer
+from counterturn.cluster.evaluation.offline_credit import LogprobModel, OfflineCredit
 from counterturn.credit.audit.agreement import agreement, ceilings
 from counterturn.credit.audit.flags import incentives
-from counterturn.credit.audit.worth import CONTROL, YARDSTICK, Turns
+from counterturn.credit.audit.worth import CONTROL, REFERENCE_FORKS, Turns
 from counterturn.credit.combine import without_failures
 from counterturn.credit.core.standardize import Floats
 from counterturn.envs.core.episode import Episode, Group
@@ -41,7 +41,7 @@ class EpisodeSet:
             for episode in group.episodes:
                 forks, episode.branches = episode.branches, []
                 for branch in forks:
-                    if branch.origin and branch.origin["method"] == YARDSTICK:
+                    if branch.origin and branch.origin["method"] == REFERENCE_FORKS:
                         tokens[branch.origin["label"]] += _sampled(branch)
                     else:
                         episode.branches.append(branch)
@@ -80,7 +80,7 @@ def _sampled(branch: Episode) -> int:
     return sum(len(turn.logprobs) for turn in branch.turns)
 
 
-def _method_row(scorer: Scorer, episode_set: EpisodeSet, step: int) -> dict[str, Any]:
+def _method_row(scorer: OfflineCredit, episode_set: EpisodeSet, step: int) -> dict[str, Any]:
     scorer.begin(episode_set.groups, step)
     advantage = [
         turn["advantage"] for group in episode_set.groups for episode in scorer.credit(group) for turn in episode
@@ -103,10 +103,10 @@ def score(entries: Mapping[str, Entry], folder: AuditFolder, step: int) -> dict[
     }
     first = next(iter(episode_sets.values()))
     recipe = next(iter(entries.values())).recipe
-    reader = Reader(recipe)
+    reader = LogprobModel(recipe)
     rows, skipped = {}, {}
     for name, entry in entries.items():
-        scorer = Scorer(entry.recipe, reader)
+        scorer = OfflineCredit(entry.recipe, reader)
         episode_set = episode_sets[entry.play]
         try:
             scorer.require_record(episode_set.episodes, f"what was played of {recipe.env.name}")

@@ -3,11 +3,11 @@
 from typing import Any
 
 from counterturn.cluster.checks.conformance import conform
-from counterturn.cluster.checks.cost_estimate import project
+from counterturn.cluster.checks.cost_estimate import estimate_cost
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.memory import estimate_memory, require_memory
 from counterturn.cluster.planning.plan import make_plan
-from counterturn.cluster.runtime.ray_host import joined
+from counterturn.cluster.runtime.ray_host import connected
 from counterturn.cluster.training.new_run import require_comparison, with_fitted_rate
 
 
@@ -17,7 +17,7 @@ def check_recipe(recipe: Recipe, address: str | None, *, live: bool, conformance
     `conformance` adds the tests of the environment protocol, and `live` adds a cost estimate from one real group.
     """
     require_comparison(recipe)
-    with joined(address) as cluster:
+    with connected(address) as cluster:
         plan = make_plan(with_fitted_rate(recipe), training=True, cluster=cluster)
         memory = estimate_memory(plan)
         warnings = plan.warnings + require_memory(plan, memory)
@@ -25,6 +25,6 @@ def check_recipe(recipe: Recipe, address: str | None, *, live: bool, conformance
         if conformance:
             result["conformance"] = conform(plan)
         if live:
-            result["live"], projected = project(plan)
+            result["live"], projected = estimate_cost(plan)
             warnings += projected
     return result | {"warnings": warnings}

@@ -15,7 +15,7 @@ from counterturn.actors.rollout.branching import RecordedEpisode, rebuild, repla
 from counterturn.actors.rollout.episode import Agent, Failed, Rollout, Stop, demonstrator, play_episode
 from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.planning.local_envs import LocalEnvs, staged
+from counterturn.cluster.planning.local_envs import LocalEnvs, open_envs
 from counterturn.cluster.planning.plan import Plan
 from counterturn.envs.core.episode import Episode, Turn
 from counterturn.envs.core.errors import InputError
@@ -53,7 +53,7 @@ def conform_environment(recipe: Recipe, tasks: Sequence[int]) -> dict[str, str]:
 
     Helper LLMs are called only when an episode is first run. Its replays get the recorded replies.
     """
-    with _testing(recipe, "close"), staged(recipe) as envs:
+    with _testing(recipe, "close"), open_envs(recipe) as envs:
         with _testing(recipe, "nonsense"):
             records = list(_nonsense(envs, tasks[0]))
         with _testing(recipe, "demonstrator"), suppress(InputError):  # It may have none.
@@ -61,7 +61,7 @@ def conform_environment(recipe: Recipe, tasks: Sequence[int]) -> dict[str, str]:
         safe = envs.instances[""].replay_safe
 
     held = _open_resources()  # Only now, since a library may start a thread or fill a cache on its first use.
-    with _testing(recipe, "close"), staged(recipe, stub_llms=True) as envs, _testing(recipe, "same_seed"):
+    with _testing(recipe, "close"), open_envs(recipe, stub_llms=True) as envs, _testing(recipe, "same_seed"):
         for record in reversed(records):
             envs.run(_replay_from(envs, replace(record, snapshots=()), 0, to_the_end=safe))
     with _testing(recipe, "close"):
@@ -71,7 +71,7 @@ def conform_environment(recipe: Recipe, tasks: Sequence[int]) -> dict[str, str]:
     in_subprocess = replace(recipe, env=replace(recipe.env, python=recipe.env.python or sys.executable))
     longest = max(records, key=lambda record: len(record.episode.turns))
     states = {json.dumps(state) for record in (longest, records[-1]) for state in record.snapshots if state is not None}
-    with _testing(recipe, "close"), staged(in_subprocess, stub_llms=True) as envs:
+    with _testing(recipe, "close"), open_envs(in_subprocess, stub_llms=True) as envs:
         with _testing(recipe, "same_seed"):
             envs.run(_replay_from(envs, replace(records[-1], snapshots=()), 0, to_the_end=safe))
         with _testing(recipe, "fork"):
@@ -123,7 +123,7 @@ async def _replay_from(envs: LocalEnvs, record: RecordedEpisode, turn: int, to_t
     """Rebuilds a recorded episode up to `turn`, optionally replays the rest, and raises `Failed` if it differs."""
     rollout = Rollout("", envs.ask)
     await rebuild(rollout, record, turn, EpisodeContext())
-    if record.snapshots and record.snapshots[turn] not in (None, await rollout.call("snapshot")):
+    if record.snapshots and record.snapshots[turn] not in (None, await rollout.sandbox.snapshot()):
         raise Failed("After restore, snapshot gives another state than restore was given.")
     if to_the_end:
         await replay(rollout, record.episode, range(turn, len(record.episode.turns)))

@@ -16,7 +16,7 @@ from counterturn.cluster.store.quarantine import TaskQuarantine
 from counterturn.envs.core.errors import RunError
 
 
-def project(plan: Plan) -> tuple[dict[str, Any], list[str]]:
+def estimate_cost(plan: Plan) -> tuple[dict[str, Any], list[str]]:
     """Returns the cost estimate, and a warning for each LLM budget that the run would exhaust.
 
     No learner is started, and each pool has one actor. `rollout_hours` is a range: from all of a step's groups running
@@ -24,7 +24,7 @@ def project(plan: Plan) -> tuple[dict[str, Any], list[str]]:
     """
     recipe, rollout = plan.recipe, plan.recipe.rollout
     sizes = dict.fromkeys(plan.placement.sizes, 1) | {"learner": 0}
-    minimal = replace(plan, placement=replace(plan.placement, sizes=sizes, shared=False))
+    minimal = replace(plan, placement=replace(plan.placement, sizes=sizes, colocated=False))
     with start_runtime(minimal) as runtime:
         mean = asyncio.run(_mean_episode(minimal, runtime))
 

@@ -16,7 +16,7 @@ import psutil
 from counterturn.actors.llm.actor import LLMServer
 from counterturn.actors.llm.openai import read_key
 from counterturn.actors.llm.roles import Role, RoleGroup, pool_of, role_groups
-from counterturn.actors.rollout.endpoint_agent import ROLE, EndpointAgent, Served
+from counterturn.actors.rollout.endpoint_agent import ROLE, EndpointAgent, EvaluatedLLM
 from counterturn.actors.rollout.episode import play_episode
 from counterturn.actors.rollout.group import GroupRequest
 from counterturn.actors.rollout.ranking import rank_episodes
@@ -32,14 +32,14 @@ from counterturn.cluster.config.parse import parse_recipe
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.config.validation import validate
 from counterturn.cluster.evaluation.held_out import summarize
-from counterturn.cluster.planning.env_info import survey
-from counterturn.cluster.planning.local_envs import start_helper
+from counterturn.cluster.planning.env_info import inspect_envs
+from counterturn.cluster.planning.local_envs import start_llm_server
 from counterturn.cluster.planning.plan import EVAL_EPISODES
 from counterturn.cluster.planning.task_sampler import evaluation_requests
 from counterturn.cluster.rollout.failure_causes import Forfeits
 from counterturn.cluster.rollout.failure_policy import report_causes
 from counterturn.cluster.rollout.llm_budget import excess, token_line
-from counterturn.cluster.runtime.in_process import in_foreground
+from counterturn.cluster.runtime.in_process import in_process_handle
 from counterturn.cluster.signals import run_interruptibly
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import RunError, require
@@ -75,7 +75,7 @@ def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
     role = _role(table["model"])
     recipe = parse_recipe(table | {"model": {}}).for_evaluation()
     require(recipe.eval.episodes != 0, "eval.episodes must be at least 1.")
-    env_info = survey(recipe, training=False, evaluating=True)
+    env_info = inspect_envs(recipe, training=False, evaluating=True)
     require_models(recipe.roles, on_cluster=False)
     for warning in env_info.warnings:
         logger.warning(warning)
@@ -113,18 +113,18 @@ async def _evaluate(
     """Starts the clients, the helper LLMs and a sandbox, runs the episodes, and returns statistics and LLM counts."""
     asyncio.get_running_loop().set_default_executor(DaemonThreads())  # `asyncio.to_thread` may hang too.
     async with AsyncExitStack() as stack:
-        await (served := Served()).start(RoleGroup({ROLE: role}), None)
+        await (served := EvaluatedLLM()).start(RoleGroup({ROLE: role}), None)
         stack.push_async_callback(served.close)
         helpers = {}
         for pool in role_groups(recipe.roles):
-            helpers[pool] = helper = await start_helper(recipe, pool)
+            helpers[pool] = helper = await start_llm_server(recipe, pool)
             stack.push_async_callback(helper.close)
         environments = {name: part.plugin for name, part in recipe.environments.items()}
         deadline = None if debug else recipe.rollout.step_deadline
         await (sandbox := Sandbox()).start(SandboxOptions(environments, deadline, pool_of(recipe.roles)))
         stack.callback(_end_leftovers, sandbox, set(psutil.Process().children(recursive=True)))
         stack.push_async_callback(sandbox.close)
-        await sandbox.use(Endpoints(1, {pool: {pool: in_foreground(server)} for pool, server in helpers.items()}))
+        await sandbox.use(Endpoints(1, {pool: {pool: in_process_handle(server)} for pool, server in helpers.items()}))
 
         evaluation = _Evaluation(recipe, {ROLE: role} | recipe.roles, sandbox, [served, *helpers.values()], ranked)
         agent = EndpointAgent(served, _sampling(recipe), recipe.rollout.window)

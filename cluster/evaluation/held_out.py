@@ -10,7 +10,7 @@ from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.evaluation.play import demonstrate
 from counterturn.cluster.intervals import mean_interval, share_interval
-from counterturn.cluster.planning.local_envs import staged
+from counterturn.cluster.planning.local_envs import open_envs
 from counterturn.cluster.planning.plan import EVAL_EPISODES, Plan
 from counterturn.cluster.planning.task_sampler import evaluation_requests
 from counterturn.cluster.rollout.dispatcher import Dispatcher
@@ -88,7 +88,7 @@ def evaluate(plan: Plan, debug: bool = False) -> dict[str, Any]:
 
 def evaluate_demonstrator(recipe: Recipe) -> dict[str, Any]:
     """Evaluates the environment's scripted demonstrator, on the tasks and seeds that a policy is evaluated on."""
-    with staged(recipe) as envs:
+    with open_envs(recipe) as envs:
         components = envs.shares(recipe.eval.split, weighted=False)
         total = RolloutStats()
         require(components, f"The environment has no task in eval.split={recipe.eval.split}.")

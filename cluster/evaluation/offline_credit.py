@@ -24,7 +24,7 @@ from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.loading import load_config, load_model, load_plain_model, load_tokenizer, tree_obstacle
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.group_batch import GroupBatch
-from counterturn.learner.training.logprobs import score_one_by_one, score_texts
+from counterturn.learner.training.logprobs import score_one_by_one, score_sequences
 from counterturn.learner.tree.prefix_tree import TokenSequence, count_nodes
 
 REWARD_ONLY_METHODS = {"dr_grpo", "grpo", "rloo"}
@@ -41,7 +41,7 @@ def tokenize_transcripts(transcripts: Sequence[Transcript], chat: Chat, config: 
             raise InputError(f"{transcript.where}: {error}") from error
 
 
-class Reader:
+class LogprobModel:
     """Computes log-probabilities under the recipe's model, which is loaded only when a method first needs them."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -55,7 +55,9 @@ class Reader:
     def score(self, texts: list[TokenSequence]) -> list[Tensor]:
         """Returns the log-probabilities of each sequence's scored tokens at temperature 1, as [scored tokens]."""
         if isinstance(self._model, Policy):
-            return [score.untempered for score in score_texts(self._model, texts, self._recipe.learner.token_budget)]
+            return [
+                score.untempered for score in score_sequences(self._model, texts, self._recipe.learner.token_budget)
+            ]
         return score_one_by_one(self._model, texts)
 
     @cached_property
@@ -68,16 +70,16 @@ class Reader:
         return Policy(load_model(options.path, dtype), device, dtype)
 
 
-class Scorer:
+class OfflineCredit:
     """Runs a recipe's credit methods over recorded groups, as the learner would but without training.
 
     Call `begin` with each batch, and then `credit` with each of its groups.
     """
 
-    def __init__(self, recipe: Recipe, reader: Reader | None = None) -> None:
+    def __init__(self, recipe: Recipe, reader: LogprobModel | None = None) -> None:
         self._recipe = recipe
         self._methods = CreditPipeline.build(recipe.methods)
-        self.reader = reader or Reader(recipe)
+        self.reader = reader or LogprobModel(recipe)
         self.probe_tokens = 0
         """The number of tokens that the methods' probes have added to the groups' prefix trees."""
 
@@ -96,9 +98,9 @@ class Scorer:
         if not any(probes.values()):
             return by_episode(group, self._methods.credit(scored, probes, (), ()))
         batch = GroupBatch(group, self.reader.chat, self._methods)
-        self.probe_tokens += count_nodes(batch.texts + batch.probes) - count_nodes(batch.texts)
-        scores = self.reader.score(batch.texts + batch.probes)
-        return by_episode(group, batch.assign_credit(scores[: len(batch.texts)], scores[len(batch.texts) :]))
+        self.probe_tokens += count_nodes(batch.sequences + batch.probes) - count_nodes(batch.sequences)
+        scores = self.reader.score(batch.sequences + batch.probes)
+        return by_episode(group, batch.assign_credit(scores[: len(batch.sequences)], scores[len(batch.sequences) :]))
 
     def require_record(self, episodes: Sequence[Episode], source: Path | str) -> None:
         """Raises `InputError` if the episodes lack something that a method can only record during the rollout.
@@ -134,7 +136,7 @@ def credit_lines(source: Path, overrides: Sequence[str]) -> Iterator[dict[str, A
 def _of_transcripts(path: Path, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
     recipe = parse_recipe(with_overrides({}, overrides))
     transcripts = read_transcripts(path, scored=True)
-    scorer = Scorer(recipe)
+    scorer = OfflineCredit(recipe)
     scorer.require_record([transcript.episode for transcript in transcripts], path)
     if recipe.model.path or not {method.name for method in recipe.methods.values()} <= REWARD_ONLY_METHODS:
         tokenize_transcripts(transcripts, scorer.reader.chat, load_config(recipe.model.path), recipe.rollout.window)
@@ -160,7 +162,7 @@ def _of_run(run: RunFolder, overrides: Sequence[str]) -> Iterator[dict[str, Any]
         del stored["env"]  # Credit does not need it, and a user's class may be gone.
         recipe = parse_recipe(with_overrides(stored, overrides))
         run_model = str(run.model) if run.model.exists() else parse_recipe(stored).model.path
-        scorer = Scorer(recipe)
+        scorer = OfflineCredit(recipe)
         require(
             scorer.reader.chat.tokenizer.get_vocab() == load_tokenizer(run_model).get_vocab(),
             f"The run's episodes hold token ids, and {recipe.model.path} has another tokenizer than the run's model.",

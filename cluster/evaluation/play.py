@@ -9,7 +9,7 @@ from counterturn.actors.rollout.group import GroupRequest
 from counterturn.actors.rollout.ranking import rank_episodes
 from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.planning.local_envs import LocalEnvs, staged
+from counterturn.cluster.planning.local_envs import LocalEnvs, open_envs
 from counterturn.envs.core.episode import Episode, Group, Turn
 from counterturn.envs.core.errors import require
 from counterturn.envs.core.protocol import Message
@@ -57,7 +57,7 @@ def play(recipe: Recipe, task: int, act: Callable[[list[Message]], str | None]) 
         text = act(episode.turns[-1].observation if episode.turns else episode.prompt)
         return Stop("The actions ran out.") if text is None else Turn(message={"role": "assistant", "content": text})
 
-    with staged(recipe) as envs:
+    with open_envs(recipe) as envs:
         count = envs.task_count
         require(0 <= task < count, f"There is no task {task}. The environment has {count}, numbered from 0.")
         part, first = envs.locate(task)

@@ -9,7 +9,7 @@ import numpy as np
 
 from counterturn.cluster.experiments import stats
 from counterturn.cluster.experiments.grouping import choose_baseline
-from counterturn.cluster.experiments.load_runs import AXES, RunHistory, read_lines, read_trace
+from counterturn.cluster.experiments.load_runs import AXES, RunHistory, read_history, read_lines
 from counterturn.cluster.experiments.stats import ALPHA, Estimate, Sample, Values
 from counterturn.envs.core.errors import InputError, require, suggest
 
@@ -78,7 +78,7 @@ def _read(folders: Sequence[Path], metric: str, finished_only: bool, notes: list
     Of several runs with the same seed, the longest is kept.
     """
     by_seed: dict[int, RunHistory] = {}
-    histories = [read_trace(Path(folder), metric) for folder in folders]
+    histories = [read_history(Path(folder), metric) for folder in folders]
     for run in sorted(histories, key=lambda run: -run.spent["steps"].max(initial=0)):
         remarks = list(run.remarks)
         if not run.spent["steps"].any():

@@ -79,7 +79,7 @@ def read_lines(folder: Path) -> list[MetricsRow]:
     return lines
 
 
-def read_trace(folder: Path, metric: str) -> RunHistory:
+def read_history(folder: Path, metric: str) -> RunHistory:
     """Reads a run's history of one metric, and remarks on an unfinished run or on failed episodes."""
     settings = read_settings(folder)
     lines = read_lines(folder)

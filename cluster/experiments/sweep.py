@@ -12,11 +12,11 @@ import filelock
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.experiments.grid import naming
 from counterturn.cluster.planning.plan import make_plan
-from counterturn.cluster.runtime.ray_host import joined
+from counterturn.cluster.runtime.ray_host import connected
 from counterturn.cluster.signals import stoppable
 from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder, is_run
-from counterturn.cluster.training.resuming import as_begun
+from counterturn.cluster.training.resuming import with_run_settings
 from counterturn.cluster.training.run import require_debuggable, run_training
 from counterturn.envs.core.errors import InputError, RunError, require
 
@@ -44,7 +44,7 @@ def sweep(
     The state is `trained`, `finished` (before this sweep), `held` (by another process) or `failed` (with an `error`). A
     failed run does not stop the later ones.
     """
-    recipes = {name: as_begun(recipe, RunFolder(out / name)) for name, recipe in recipes.items()}
+    recipes = {name: with_run_settings(recipe, RunFolder(out / name)) for name, recipe in recipes.items()}
     _check(recipes, out, address, debug)
     try:
         (out / CLAIMS).mkdir(parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ def _check(recipes: Mapping[str, Recipe], out: Path, address: str | None, debug:
         if not is_finished(run, recipe) and unseeded not in waiting.values():
             waiting[name] = unseeded
     if waiting:
-        with joined(address, debug) as cluster:
+        with connected(address, debug) as cluster:
             for name in waiting:
                 with naming(name):
                     make_plan(recipes[name], training=True, cluster=cluster)
@@ -103,7 +103,7 @@ def _train_unless_claimed(run: RunFolder, recipe: Recipe, title: str, address: s
         logger.info(f"{title}: {run.path.name}")
         if debug:
             gc.collect()  # The last run's models lived in this process.
-        with joined(address, debug) as cluster:
+        with connected(address, debug) as cluster:
             plan = make_plan(recipe, training=True, cluster=cluster)
             for warning in plan.warnings:
                 logger.warning(warning)

@@ -32,7 +32,7 @@ SKIP_MARKERS = ("pyvenv.cfg", "metrics.jsonl")
 """A folder that holds one of these is a virtual environment or a run, and is not sent."""
 
 
-def stage(recipe: str, overrides: Sequence[str], folder: Path) -> None:
+def package_job(recipe: str, overrides: Sequence[str], folder: Path) -> None:
     """Fills an empty folder with `RECIPE` and the files it needs, in a layout that does not depend on their origin."""
     table = with_overrides(read_recipe(recipe), overrides)
     require("extends" not in table, "extends belongs in a recipe's file, not among the arguments.")

@@ -136,7 +136,7 @@ def _packaged(recipe: tuple[str, Sequence[str]] | None) -> Iterator[dict[str, An
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "job")
         folder.mkdir()
-        packaging.stage(*recipe, folder)
+        packaging.package_job(*recipe, folder)
         yield {"working_dir": shutil.make_archive(str(folder), "zip", folder)}
 
 

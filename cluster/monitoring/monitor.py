@@ -11,7 +11,7 @@ from typing import Any
 from counterturn.cluster.console import Display
 from counterturn.cluster.monitoring.alarms import Alarms
 from counterturn.cluster.monitoring.prometheus import Exporter
-from counterturn.cluster.monitoring.status import RECENT_STEPS, pace, parse_sizes
+from counterturn.cluster.monitoring.status import RECENT_STEPS, parse_sizes, step_timing
 from counterturn.cluster.planning.plan import Plan
 from counterturn.cluster.rollout.llm_budget import LLMBudget
 from counterturn.cluster.runtime.learner_group import LearnerGroup
@@ -140,7 +140,7 @@ class Monitor:
             "stage": self._stage,
             "step": self._recent[-1]["step"] if self._recent else 0,
             "steps": self._plan.recipe.steps,
-            **pace(self._recent, self._plan.placement.max_lag > 0),
+            **step_timing(self._recent, self._plan.placement.max_lag > 0),
             "queue_bytes": self._queued_bytes(),
             "pools": {
                 name: {"size": pool.size, "actors": list(map(described, pool.actors))}

@@ -16,7 +16,7 @@ IDLE_SHARE = 0.1
 """In asynchronous training, rollouts are the bottleneck once the learner waits for this share of its time."""
 
 
-def pace(lines: Sequence[Mapping[str, Any]], overlapping: bool) -> dict[str, Any]:
+def step_timing(lines: Sequence[Mapping[str, Any]], overlapping: bool) -> dict[str, Any]:
     """Returns the staleness (`lag`), the mean seconds of each stage in the last steps, and the bottleneck.
 
     `overlapping` says whether rollouts run while the learner trains.
@@ -53,7 +53,7 @@ def status(path: Path) -> dict[str, Any]:
         "state": "finished" if finished else "stopped",
         "step": step,
         "steps": recipe["steps"],
-        **pace(lines, recipe["rollout"]["max_lag"] > 0),
+        **step_timing(lines, recipe["rollout"]["max_lag"] > 0),
         "pools": {},
         "checkpoint": last or None,
         "best_checkpoint": run.best(),

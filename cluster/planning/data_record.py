@@ -17,7 +17,7 @@ from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.config.validation import matches
 from counterturn.cluster.planning.task_sampler import MixtureComponent
 from counterturn.cluster.store.atomic import write_file
-from counterturn.cluster.store.job_code import moved
+from counterturn.cluster.store.job_code import rebase_paths
 from counterturn.cluster.store.run_folder import is_run
 from counterturn.envs.core.errors import RunError, require
 from counterturn.envs.core.reads import Reads, absolute
@@ -248,7 +248,7 @@ def _stable_path(path: str, run: Path, shipped: Path | None) -> str:
 
     Ray unpacks a job in a new place each time, so a job's files are named by the run's copy of them.
     """
-    return str(moved(path, shipped, run / "code")) if shipped else path
+    return str(rebase_paths(path, shipped, run / "code")) if shipped else path
 
 
 def _version(path: str) -> tuple[int, ...]:

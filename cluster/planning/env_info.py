@@ -6,7 +6,7 @@ from functools import partial
 from counterturn.actors.sandbox.env_instance import EnvCall, EpisodeContext
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.data_record import DataRecord, data_paths
-from counterturn.cluster.planning.local_envs import LocalEnvs, staged
+from counterturn.cluster.planning.local_envs import LocalEnvs, open_envs
 from counterturn.cluster.planning.task_sampler import MixtureComponent
 from counterturn.cluster.planning.task_splits import choose_tasks, require_own_splits
 from counterturn.envs.core.errors import InputError, require
@@ -34,13 +34,13 @@ class EnvInfo:
     """The digests of the files that the environments have read, and of their splits."""
 
 
-def survey(recipe: Recipe, *, training: bool, evaluating: bool) -> EnvInfo:
+def inspect_envs(recipe: Recipe, *, training: bool, evaluating: bool) -> EnvInfo:
     """Opens the recipe's environments, checks them against the recipe, and returns what it learned.
 
     It raises `InputError` for an empty or overlapping split, for a helper LLM that the recipe lacks, and for an
     environment that does not offer what a credit method requires.
     """
-    with recording_reads() as reads, staged(recipe, stub_llms=True) as envs:
+    with recording_reads() as reads, open_envs(recipe, stub_llms=True) as envs:
         trained, held_out = choose_tasks(recipe, envs, training)
         require(
             trained or not training,

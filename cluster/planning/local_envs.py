@@ -26,7 +26,7 @@ from counterturn.envs.data.splits import EVAL_PART
 T = TypeVar("T")
 
 
-async def start_helper(recipe: Recipe, pool: str) -> LLMServer:
+async def start_llm_server(recipe: Recipe, pool: str) -> LLMServer:
     """Starts the LLM server of one pool of roles in this process, and returns it."""
     group = role_groups(recipe.roles)[pool]
     server = LLMServer()
@@ -42,7 +42,7 @@ def _is_number(value: object) -> bool:
 class LocalEnvs:
     """One instance of each of a recipe's environments, which run one episode at a time in this process.
 
-    It owns the instances and the helper LLMs, each of which is started by its first call. `staged` opens and closes it.
+    It owns the instances and the helper LLMs, each of which is started by its first call. `open_envs` opens and closes it.
     """
 
     def __init__(self, recipe: Recipe, loop: asyncio.AbstractEventLoop, stub_llms: bool) -> None:
@@ -129,7 +129,7 @@ class LocalEnvs:
         self._stack.close()
 
     def _end(self, part: str) -> None:
-        self.instances[part].hang_up()
+        self.instances[part].close_channel()
         if self.instances[part].environment and asyncio.iscoroutine(ending := self.call(part, "close")):
             self.run(ending)
         if thread := self.instances[part].thread:
@@ -143,7 +143,7 @@ class LocalEnvs:
         if (budget := roles[request.role].budget) and self._spent[request.role] >= budget:
             raise HelperError(f"{request.role}.budget={budget} has been reached.")
         if (pool := pool_of(roles)[request.role]) not in self._helpers:
-            self._helpers[pool] = server = await start_helper(self._recipe, pool)
+            self._helpers[pool] = server = await start_llm_server(self._recipe, pool)
             self._stack.callback(lambda: self.run(server.close()))
         completion = await self._helpers[pool].complete(request)
         self._spent[request.role] += completion.prompt_tokens + completion.completion_tokens
@@ -151,7 +151,7 @@ class LocalEnvs:
 
 
 @contextmanager
-def staged(recipe: Recipe, *, stub_llms: bool = False) -> Iterator[LocalEnvs]:
+def open_envs(recipe: Recipe, *, stub_llms: bool = False) -> Iterator[LocalEnvs]:
     """Yields a recipe's open environments, and closes them afterwards.
 
     With `stub_llms`, no helper LLM is started, and every call to one gets the reply "Hello.".

@@ -71,7 +71,7 @@ def require_memory(plan: Plan, memory: dict[str, float]) -> list[str]:
         f"A replica's weights need {memory['replica_weights']:.1f} GiB of each of its GPUs, and it gets {share:.1f}. "
         "Raise rollout.tensor_parallel or rollout.gpu_memory.",
     )
-    if plan.placement.shared and plan.recipe.rollout.engine == "vllm":
+    if plan.placement.colocated and plan.recipe.rollout.engine == "vllm":
         # vLLM takes its whole share on waking. Of a trained weight's four values, only the gradient is gone by then.
         kept = state if plan.recipe.learner.lora else state * 3 / 4
         require(

@@ -19,7 +19,7 @@ class Placement:
     """The size and the resources of each pool of actors, and the transport of the weight sync."""
 
     device: str
-    shared: bool
+    colocated: bool
     """Whether the one learner rank and the one replica are colocated, and take turns on one device."""
     max_lag: int
     """The staleness bound in effect, which is 0 with colocation."""
@@ -76,10 +76,10 @@ def place(recipe: Recipe, capacity: Capacity, *, training: bool, with_learner: b
     )
     device = _device(recipe, capacity)
     one_gpu = device == "cuda" and capacity.gpus == 1
-    shared = single and (one_gpu if rollout.share_gpu is None else rollout.share_gpu)
+    colocated = single and (one_gpu if rollout.share_gpu is None else rollout.share_gpu)
 
     vllm = rollout.engine == "vllm"
-    gpu_share = 0 if device == "cpu" else 0.5 if shared else 1
+    gpu_share = 0 if device == "cpu" else 0.5 if colocated else 1
     # NCCL refuses two ranks on one device. An adapter goes to the replica's own process, which writes it for vLLM.
     reloads = vllm and recipe.learner.lora is not None
     helpers = {name: group.common for name, group in role_groups(recipe.roles).items()}
@@ -87,8 +87,8 @@ def place(recipe: Recipe, capacity: Capacity, *, training: bool, with_learner: b
     learning = sorted({bool(scorer.lr) for scorer in recipe.credit_pipeline.scorers.values()}) if training else []
     placement = Placement(
         device=device,
-        shared=shared,
-        max_lag=0 if shared else rollout.max_lag,
+        colocated=colocated,
+        max_lag=0 if colocated else rollout.max_lag,
         sizes={
             "learner": ranks,
             "replicas": rollout.replicas,
@@ -107,8 +107,8 @@ def place(recipe: Recipe, capacity: Capacity, *, training: bool, with_learner: b
             **dict.fromkeys(POOLS.values(), Need(cluster.cpus, (device == "cuda") * rollout.scorer_gpus)),
             **{name: Need(cluster.cpus, on_gpu[name] * role.tensor_parallel) for name, role in helpers.items()},
         },
-        gpu_memory=rollout.gpu_memory or GPU_MEMORY[shared],
-        transport="gloo" if device == "cpu" or shared or reloads else "vllm" if vllm else "nccl",
+        gpu_memory=rollout.gpu_memory or GPU_MEMORY[colocated],
+        transport="gloo" if device == "cpu" or colocated or reloads else "vllm" if vllm else "nccl",
         receivers=1 if reloads else rollout.tensor_parallel,
     )
     capacity.require_room(placement.actors(placement.sizes), placement.parts(placement.sizes), cluster.wait > 0)

@@ -11,7 +11,7 @@ from counterturn.cluster.config.llm_section import context_of, require_engine, r
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.capacity import Capacity, this_machine
 from counterturn.cluster.planning.data_record import DataRecord
-from counterturn.cluster.planning.env_info import survey
+from counterturn.cluster.planning.env_info import inspect_envs
 from counterturn.cluster.planning.placement import Placement, place
 from counterturn.cluster.planning.task_sampler import MixtureComponent, count
 from counterturn.cluster.planning.vocabulary_check import unfamiliar_words
@@ -20,7 +20,7 @@ from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.protocol import Start
 from counterturn.learner.chat.renderer import Chat, TooLong
 from counterturn.learner.model.loading import load_config, require_tree
-from counterturn.learner.vision.processor import CANNOT_SEE
+from counterturn.learner.vision.processor import NOT_A_VLM
 
 EVAL_EPISODES = 512
 SHORTEN = "Shorten the prompt, or raise rollout.max_context if the model allows."
@@ -83,7 +83,7 @@ class Plan:
         return {
             "model": recipe.model.path,
             "device": self.placement.device,
-            "share_gpu": self.placement.shared,
+            "share_gpu": self.placement.colocated,
             "environment": recipe.env.name,
             **({"parts": {name: part.weight for name, part in recipe.parts.items()}} if recipe.parts else {}),
             **({"llm": {name: role.model for name, role in recipe.roles.items()}} if recipe.roles else {}),
@@ -157,7 +157,7 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
     require(training or episodes, "eval.episodes must be at least 1.")
     episodes = episodes if recipe.eval.every or not training else 0
 
-    env_info = survey(recipe, training=training, evaluating=episodes > 0)
+    env_info = inspect_envs(recipe, training=training, evaluating=episodes > 0)
     require_models(recipe.roles, cluster is not None)
 
     if training:
@@ -177,7 +177,7 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
         f"rollout.max_context={max_context} is more than the model's {config.max_position_embeddings} positions.",
     )
     cue = guidance.cue if (guidance := recipe.credit_pipeline.guidance) else ""
-    require(chat.image_processor or not env_info.shows_images, CANNOT_SEE)
+    require(chat.image_processor or not env_info.shows_images, NOT_A_VLM)
     prompt_tokens = max(_prompt_tokens(start, chat, max_context, cue) for start in env_info.starts)
 
     warnings = env_info.warnings

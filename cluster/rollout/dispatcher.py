@@ -79,7 +79,7 @@ class Dispatcher:
             for group in played:
                 if group.lost_alone:
                     reason = "an actor died each time that it was played, the last time by itself"
-                    self._quarantine.put_aside(group.request.task, reason)
+                    self._quarantine.add_task(group.request.task, reason)
 
     async def replace_lost(self, batch: Batch, lost: Collection[int], params: RolloutParams) -> Batch:
         """Returns the batch with new groups in place of those that were in the object store of a node that died."""

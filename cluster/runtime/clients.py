@@ -113,7 +113,7 @@ class RemoteRank(RemoteActor):
     take = remote(LearnerActor.take)
     zero_advantage_groups = remote(LearnerActor.zero_advantage_groups)
     step = remote(LearnerActor.step)
-    whole_step = remote(LearnerActor.whole_step)
+    completed_step = remote(LearnerActor.completed_step)
     score = remote(LearnerActor.score)
     freeze = remote(LearnerActor.freeze)
     free_memory = remote(LearnerActor.free_memory)

@@ -25,7 +25,7 @@ class InProcessHost:
         pass
 
     def spawn(self, kind: type, need: Need, *, rank: int | None = None, beside_learner: bool = False) -> Any:
-        return in_foreground(kind())
+        return in_process_handle(kind())
 
     async def locate(self, handle: Any) -> tuple[str, int]:
         return LOOPBACK, os.getpid()
@@ -34,7 +34,7 @@ class InProcessHost:
         pass
 
 
-def in_foreground(actor: object) -> Any:
+def in_process_handle(actor: object) -> Any:
     """Returns a handle on an object of this process, whose methods are called as Ray's are."""
     return _Handle(actor, ThreadPoolExecutor(1))
 

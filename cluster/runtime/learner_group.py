@@ -128,7 +128,7 @@ class LearnerGroup:
 
     async def holds(self, step: int) -> bool:
         """Returns whether every rank is idle and has the weights of exactly this step, so that they can be saved."""
-        calls = (remote_result(actor.client.whole_step()) for actor in self.actors)
+        calls = (remote_result(actor.client.completed_step()) for actor in self.actors)
         try:  # A rank that does not answer is waiting in a collective for one that has failed.
             return set(await asyncio.wait_for(asyncio.gather(*calls), self._runtime.patience)) == {step}
         except TimeoutError:

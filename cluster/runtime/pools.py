@@ -78,7 +78,7 @@ class ActorPools:
         placement = self._plan.placement
         recycle = self._plan.recipe.rollout.recycle
         recycles = kind is Sandbox and self._runtime.deadline is not None
-        colocated = placement.shared and name == "replicas"
+        colocated = placement.colocated and name == "replicas"
         pool = self.by_name[name] = Pool(
             noun=NOUNS.get(name, name),
             size=placement.sizes[name],
@@ -167,7 +167,7 @@ class ActorPools:
         sizes = {pool_of(roles).get(name, name): size for name, size in sizes.items()}
         wanted = placement.sizes | {name: pool.size for name, pool in self.by_name.items()} | dict(sizes)
         require(
-            not placement.shared or wanted["replicas"] == 1,
+            not placement.colocated or wanted["replicas"] == 1,
             "This run's one replica shares its GPU with the learner. Resume it with rollout.share_gpu=false for more.",
         )
         if any(size > self.by_name[name].size for name, size in sizes.items()):

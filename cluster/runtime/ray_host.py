@@ -101,7 +101,7 @@ class ClusterHost(RayHost):
         # Ranks on GPUs talk fastest inside a node. On CPUs they would only take each other's cores.
         self._spread = not cluster_capacity().gpus
         rank, replica = placement.needs["learner"], placement.needs["replicas"]
-        bundle = Need(rank.cpus + replica.cpus, rank.gpus + replica.gpus) if placement.shared else rank
+        bundle = Need(rank.cpus + replica.cpus, rank.gpus + replica.gpus) if placement.colocated else rank
         if sizes["learner"]:  # Before the replicas scatter over the nodes.
             self._learner = await placed(self._group([bundle] * sizes["learner"], "PACK" if rank.gpus else "SPREAD"))
 
@@ -144,7 +144,7 @@ def cluster_capacity() -> Capacity:
 
 
 @contextmanager
-def joined(address: str | None, debug: bool = False) -> Iterator[Capacity | None]:
+def connected(address: str | None, debug: bool = False) -> Iterator[Capacity | None]:
     """Connects to the cluster at `address`, or to the one that runs this process as a job, and yields its capacity.
 
     It yields None if there is neither, or with `debug`.

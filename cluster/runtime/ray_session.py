@@ -10,16 +10,16 @@ from counterturn.actors.rpc.actor import remote_result
 from counterturn.actors.rpc.process import THREADS, prepare
 from counterturn.cluster.planning.capacity import Capacity, Need
 from counterturn.cluster.runtime.local_ray import PREPARED
-from counterturn.cluster.runtime.ray_host import ClusterHost, cluster_capacity, joined
+from counterturn.cluster.runtime.ray_host import ClusterHost, cluster_capacity, connected
 from counterturn.envs.core.errors import require
 
 
 @contextmanager
 def cluster_in_use(address: str | None, debug: bool) -> Iterator[Capacity | None]:
-    """Yields the capacity of the caller's Ray session if there is one, and otherwise what `joined` yields."""
+    """Yields the capacity of the caller's Ray session if there is one, and otherwise what `connected` yields."""
     ray = sys.modules.get("ray")
     if debug or not (ray and ray.is_initialized()):
-        with joined(address, debug) as cluster:
+        with connected(address, debug) as cluster:
             yield cluster
         return
     require(not address, "This process already has a Ray session, which the run uses. Leave out the address.")

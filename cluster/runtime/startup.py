@@ -56,7 +56,7 @@ class ActorStarter:
             max_lag=self._max_lag(),
             tensor_parallel=recipe.rollout.tensor_parallel,
             gpu_memory=placement.gpu_memory,
-            sleeps=placement.shared and pool == "replicas",
+            sleeps=placement.colocated and pool == "replicas",
             images=recipe.model.images,
             patience=self._pools[pool].longest_silence,
         )

@@ -18,10 +18,10 @@ def job_folder() -> Path | None:
     return Path.cwd() if job.get("runtime_env", {}).get("working_dir") else None
 
 
-def moved(value: Any, old: Path, new: Path) -> Any:
+def rebase_paths(value: Any, old: Path, new: Path) -> Any:
     """Returns a recipe's table, or any value in it, with the paths under `old` moved under `new`."""
     if isinstance(value, dict):
-        return {key: moved(item, old, new) for key, item in value.items()}
+        return {key: rebase_paths(item, old, new) for key, item in value.items()}
     if isinstance(value, list):
-        return [moved(item, old, new) for item in value]
+        return [rebase_paths(item, old, new) for item in value]
     return value.replace(str(old), str(new)) if isinstance(value, str) else value

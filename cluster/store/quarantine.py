@@ -27,7 +27,7 @@ class TaskQuarantine:
         """Rebuilds a quarantine from its `vars` as read from JSON, where the task numbers have become strings."""
         return cls(**{name: {int(task): value for task, value in by_task.items()} for name, by_task in state.items()})
 
-    def put_aside(self, task: int, reason: str) -> None:
+    def add_task(self, task: int, reason: str) -> None:
         """Quarantines a task for the rest of the run, and warns the first time."""
         if task not in self.set_aside:
             self.set_aside[task] = reason
@@ -52,7 +52,7 @@ class TaskQuarantine:
         _strike(self.failures, causes)
         for task, cause in causes.items():
             if cause and self.failures[task] >= STRIKES:
-                self.put_aside(task, f"all its episodes failed {STRIKES} times in a row ({cause.splitlines()[-1]})")
+                self.add_task(task, f"all its episodes failed {STRIKES} times in a row ({cause.splitlines()[-1]})")
 
 
 def _strike(counts: dict[int, int], struck: Mapping[int, object]) -> None:

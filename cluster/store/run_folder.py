@@ -16,7 +16,7 @@ from counterturn.cluster.config.validation import differences, flatten
 from counterturn.cluster.store.atomic import flush, locked, new_folder, sweep, write_file
 from counterturn.cluster.store.checkpoints import Checkpoints, best_step
 from counterturn.cluster.store.earlier_defaults import DEFAULTS, completed, earlier_values, with_values
-from counterturn.cluster.store.job_code import moved
+from counterturn.cluster.store.job_code import rebase_paths
 from counterturn.cluster.store.model_record import ModelRecord
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.data.files import open_text, parse_json
@@ -258,7 +258,9 @@ class RunFolder:
         """Returns the recipe's table to store, with the paths of a job's uploaded files moved into `code/`."""
         from counterturn.cluster.config.parse import recipe_table
 
-        table: Table = moved(recipe_table(recipe), shipped, self.path / "code") if shipped else recipe_table(recipe)
+        table: Table = (
+            rebase_paths(recipe_table(recipe), shipped, self.path / "code") if shipped else recipe_table(recipe)
+        )
         return table
 
     def _write_lines(self, lines: Iterable[MetricsRow]) -> None:

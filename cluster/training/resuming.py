@@ -20,7 +20,7 @@ from counterturn.learner.model.files import pinned, split_revision
 logger = logging.getLogger(__name__)
 
 
-def as_begun(recipe: Recipe, run: RunFolder, supervised: bool = False) -> Recipe:
+def with_run_settings(recipe: Recipe, run: RunFolder, supervised: bool = False) -> Recipe:
     """Returns the recipe with the defaults, learning rate and Hub commit that the run began with.
 
     A new run gets today's defaults, a learning rate that fits its model, and the model's current commit.
@@ -52,7 +52,7 @@ def with_pinned_model(recipe: Recipe) -> Recipe:
 
 
 @contextmanager
-def explaining_ends(run: RunFolder) -> Iterator[None]:
+def handling_stops(run: RunFolder) -> Iterator[None]:
     """Handles a stop signal or a full disk during the block.
 
     A stop logs where the run will resume, and exits with the signal's code. A full disk becomes a `RunError`.

@@ -23,7 +23,7 @@ from counterturn.cluster.signals import run_interruptibly
 from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.job_code import job_folder
 from counterturn.cluster.store.run_folder import RunFolder, is_run
-from counterturn.cluster.training.resuming import explaining_ends
+from counterturn.cluster.training.resuming import handling_stops
 from counterturn.cluster.training.schedule import with_stored_schedule
 from counterturn.cluster.training.session import run_session
 from counterturn.envs.core.errors import require
@@ -62,7 +62,7 @@ def run_training(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
     plan = replace(plan, recipe=recipe)
 
     exporter = Exporter(run.path.name)
-    with explaining_ends(run), ExitStack() as stack:
+    with handling_stops(run), ExitStack() as stack:
         stack.enter_context(exporter.serving(recipe.metrics))
         stack.enter_context(run.opened(recipe, "train", shipped))
         stack.enter_context(log_to_file(run.log))
@@ -92,7 +92,7 @@ def _require_startable(plan: Plan, run: RunFolder, shipped: Path | None, debug: 
     """Refuses a run that cannot train in this folder or this process, before anything is written."""
     require_debuggable(plan.recipe, debug)
     require(  # Nothing gives an actor a GPU of its own there, and NCCL refuses two members on one.
-        not (debug and plan.placement.device == "cuda") or plan.placement.shared,
+        not (debug and plan.placement.device == "cuda") or plan.placement.colocated,
         "--debug computes on the first GPU alone, so it needs rollout.share_gpu=true or device=cpu.",
     )
     require(

@@ -17,7 +17,7 @@ from counterturn.cluster.evaluation.offline_credit import tokenize_transcripts
 from counterturn.cluster.evaluation.play import demonstrate
 from counterturn.cluster.monitoring.plots import draw_curves
 from counterturn.cluster.planning.data_record import DataRecord
-from counterturn.cluster.planning.local_envs import LocalEnvs, staged
+from counterturn.cluster.planning.local_envs import LocalEnvs, open_envs
 from counterturn.cluster.planning.placement import choose_device
 from counterturn.cluster.planning.task_sampler import MixtureComponent, training_requests
 from counterturn.cluster.planning.vocabulary_check import KEY, note_words
@@ -25,7 +25,7 @@ from counterturn.cluster.signals import Stopped, saving_on_stop
 from counterturn.cluster.store.atomic import remove_folder
 from counterturn.cluster.store.checkpoints import checksums
 from counterturn.cluster.store.run_folder import MetricsRow, RunFolder
-from counterturn.cluster.training.resuming import as_begun, explaining_ends
+from counterturn.cluster.training.resuming import handling_stops, with_run_settings
 from counterturn.cluster.training.schedule import with_stored_schedule
 from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.errors import require
@@ -38,7 +38,7 @@ from counterturn.learner.training.checkpoint import load_checkpoint, save_checkp
 from counterturn.learner.training.export import export_adapter, export_model
 from counterturn.learner.training.muon import Muon
 from counterturn.learner.training.optimizer import NotFinite, Optimizer
-from counterturn.learner.training.sft import imitate
+from counterturn.learner.training.sft import sft_backward
 
 logger = logging.getLogger(__name__)
 
@@ -126,11 +126,11 @@ class _SftLoop:
                 state |= {"methods": {}, "config": words, "checksums": checksums(folder)}
 
 
-def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
+def run_sft(recipe: Recipe, out: Path) -> dict[str, Any]:
     """Trains or resumes the supervised run in `out`, and returns its summary."""
     began = time.perf_counter()
     run = RunFolder(out)
-    recipe = recipe if recipe.sft.scratch else as_begun(recipe, run, supervised=True)
+    recipe = recipe if recipe.sft.scratch else with_run_settings(recipe, run, supervised=True)
     run.require_fit(recipe, "sft")
     recipe = with_stored_schedule(recipe, run)
     resumed = run.checkpoints.last() > 0
@@ -143,13 +143,13 @@ def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
     if recipe.credit_pipeline.guidance:
         logger.warning("sft teaches the actions alone, and not the guidance that credit.method asks for before them.")
     # The log is closed last, so that it also gets the message of a stop.
-    with ExitStack() as log, explaining_ends(run), ExitStack() as stack:
+    with ExitStack() as log, handling_stops(run), ExitStack() as stack:
         with recording_reads() as reads:
             transcripts = read_transcripts(recipe.sft.data, scored=False) if recipe.sft.data else []
             if transcripts:
                 batch = _transcripts(recipe, [transcript.episode for transcript in transcripts])
             else:
-                batch = _demonstrations(recipe, stack.enter_context(staged(recipe)))
+                batch = _demonstrations(recipe, stack.enter_context(open_envs(recipe)))
             sampled_steps = CORPUS_STEPS if recipe.sft.scratch else 1
             sample = [episode for step in range(1, sampled_steps + 1) for episode in batch(step)]
         data = DataRecord.of(recipe, reads)
@@ -177,7 +177,7 @@ def warm_start(recipe: Recipe, out: Path) -> dict[str, Any]:
                 for episode in episodes:
                     chat.tokenize(episode, window=recipe.rollout.window)
             note_words(config, (message for episode in episodes for message in episode.prompt))
-            return imitate(policy, chat, episodes, recipe.learner.token_budget)
+            return sft_backward(policy, chat, episodes, recipe.learner.token_budget)
 
         def export() -> None:
             if policy.lora:

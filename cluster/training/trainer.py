@@ -14,6 +14,7 @@ from counterturn.cluster.monitoring.monitor import Monitor
 from counterturn.cluster.planning.plan import Plan
 from counterturn.cluster.runtime.batch import Batch
 from counterturn.cluster.runtime.learner_group import LearnerGroup
+from counterturn.cluster.runtime.pool import Pool
 from counterturn.cluster.runtime.pools import ActorPools
 from counterturn.cluster.signals import uninterrupted
 from counterturn.cluster.store.run_folder import RunFolder
@@ -56,7 +57,7 @@ class Trainer:
         """Starts the learner from a checkpoint or the recipe's model, and waits for the pools."""
         await self._scorers.restore(checkpoint)
         # vLLM measures its GPU's free memory as it starts, and a learner on the same GPU must not change it meanwhile.
-        if not self._plan.placement.shared:
+        if not self._plan.placement.colocated:
             self._pools.open()
         manifest = await self._learner.start()
         await self._pools.wait_ready()
@@ -106,7 +107,7 @@ class Trainer:
 
     @asynccontextmanager
     async def _gpu_to_learner(self) -> AsyncIterator[None]:
-        if not self._plan.placement.shared:
+        if not self._plan.placement.colocated:
             yield
             return
         async with self._pools.offloaded():
@@ -115,7 +116,7 @@ class Trainer:
 
     async def _require_same_model(self) -> None:
         """Stops the run if an actor has started since the last call, and may have loaded a model that has changed."""
-        pools = (*self._pools.policies.values(), self._pools.workers)
+        pools: list[Pool[Any]] = [*self._pools.policies.values(), self._pools.workers]
         actors = {(pool.noun, actor.name) for pool in pools for actor in pool.started()}
         if actors - self._checked_actors:
             if change := await asyncio.to_thread(self._run.starting_model.change, self._plan.recipe.model.path):

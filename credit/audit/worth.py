@@ -19,14 +19,14 @@ from counterturn.envs.core.episode import Episode, Group, Turn
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.core.speech import spoken
 
-YARDSTICK = "of the audit"
-"""The name of `Yardstick` among the methods. No class can have it, and in a message it follows "The method"."""
+REFERENCE_FORKS = "of the audit"
+"""The name of `ReferenceForks` among the methods. No class can have it, and in a message it follows "The method"."""
 SETS = FIRST, SECOND, CONTROL = "first", "second", "control"
 """Three independent sets of forks. The first gives the worth, the second its noise, and the third is scored."""
 
 
 @dataclass(kw_only=True)
-class Yardstick(Method):
+class ReferenceForks(Method):
     """Rolls out the audit's forks from every turn.
 
     It uses `examine`, since the token budget of `branches` would leave some turns without any.
@@ -83,10 +83,10 @@ class Turns:
 
     @classmethod
     def of(cls, group: Group, number: int) -> "Turns":
-        """Builds the arrays for one group, which must hold the forks of `Yardstick` and no failed episodes."""
+        """Builds the arrays for one group, which must hold the forks of `ReferenceForks` and no failed episodes."""
         episodes = group.episodes
         rewards = np.array([episode.reward for episode in group.episodes], dtype=np.float64)
-        played = played_branches(group, YARDSTICK)
+        played = played_branches(group, REFERENCE_FORKS)
         scored = Scored(group=group, rewards=rewards)
 
         def by(label: str) -> Credit:

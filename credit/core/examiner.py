@@ -10,7 +10,7 @@ from counterturn.envs.core.episode import Episode
 Pair = tuple[str, str]
 """Two texts that a scorer reads together, such as a premise and a hypothesis."""
 
-ScorerLesson = tuple[Pair, float]
+ScorerExample = tuple[Pair, float]
 """A training example for a learned scorer: a pair of texts, and its target from 0 to 1."""
 
 Summary = Literal["sum", "mean", "spread"]

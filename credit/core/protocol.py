@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from counterturn.credit.core.branch import Branch
-from counterturn.credit.core.examiner import Examiner, Scorer, ScorerLesson
+from counterturn.credit.core.examiner import Examiner, Scorer, ScorerExample
 from counterturn.credit.core.standardize import Floats, is_tied
 from counterturn.envs.core.episode import Episode, Group, Turn
 from counterturn.envs.core.images import with_content
@@ -241,7 +241,7 @@ class Method:
         A rollout worker calls this, on an instance with no state. The scores travel with the group to `credit`.
         """
 
-    def scorer_lessons(self, group: Group) -> Mapping[str, Sequence[ScorerLesson]]:
+    def scorer_lessons(self, group: Group) -> Mapping[str, Sequence[ScorerExample]]:
         """Returns the training examples that an examined group gives each learned scorer, by the scorer's name.
 
         The scorer actor calls this, on an instance with no state.

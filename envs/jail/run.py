@@ -23,7 +23,7 @@ from counterturn.envs.jail import entry
 from counterturn.envs.jail.syscalls import MACHINES, syscall_filter
 from counterturn.envs.jail.usage import children
 from counterturn.envs.jail.view import INTERPRETER, SCRATCH, mounts, variables
-from counterturn.envs.jail.watch import Limit, Limits, Watch
+from counterturn.envs.jail.watch import JailLimits, Limit, Watch
 
 PYTHON = [str(INTERPRETER), "-S", "-B", "-c", inspect.getsource(entry)]
 # As process 1, the code takes every other process with it, and bubblewrap ends only when they are gone.
@@ -38,7 +38,7 @@ class JailError(RunError):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JailResult:
     """Holds what a jailed script wrote to its two streams, and the limit that ended it."""
 
     out: bytes
@@ -71,7 +71,7 @@ class Jail:
                 advice = f" Or set {opt_out}=true, which gives the policy's code your files and your network."
                 raise InputError(f"{error}{'' if self.unjailed else advice}") from None
 
-    def run(self, script: str, request: Any, limits: Limits, program: Sequence[Path] = ()) -> Outcome:
+    def run(self, script: str, request: Any, limits: JailLimits, program: Sequence[Path] = ()) -> JailResult:
         """Calls the script's `main(request)`. The script is ours; the policy's code belongs in the request, as JSON.
 
         It stays one process with one thread, unless `program` names the files of a program that it may start.
@@ -96,10 +96,10 @@ class Jail:
             raise JailError(f"The jail was ended from outside, by signal {-process.returncode}.")
         if process.returncode == 128 + signal.SIGSYS:
             limit = "processes"
-        return Outcome(bytes(watch.out[len(entry.STARTED) :]), bytes(watch.err), limit)
+        return JailResult(bytes(watch.out[len(entry.STARTED) :]), bytes(watch.err), limit)
 
     def _start(
-        self, stack: contextlib.ExitStack, job: bytes, limits: Limits, program: Sequence[Path]
+        self, stack: contextlib.ExitStack, job: bytes, limits: JailLimits, program: Sequence[Path]
     ) -> subprocess.Popen[bytes]:
         if self.unjailed:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
@@ -133,7 +133,7 @@ class Jail:
 
 @functools.cache
 def _try_once(jail: Jail, search_path: str | None) -> None:
-    jail.run("def main(request): pass", None, Limits())
+    jail.run("def main(request): pass", None, JailLimits())
 
 
 def _bubblewrap() -> str:
@@ -146,7 +146,7 @@ def _bubblewrap() -> str:
     return found
 
 
-def _rlimits(limits: Limits, alone: bool) -> dict[str, int]:
+def _rlimits(limits: JailLimits, alone: bool) -> dict[str, int]:
     # A core limit of 1 also stops a dump that the machine would pipe to a program.
     rlimits = {"RLIMIT_CORE": 1, "RLIMIT_CPU": math.ceil(limits.seconds) + 5, "RLIMIT_FSIZE": limits.scratch}
     if alone and platform.system() == "Linux":  # A browser reserves terabytes of addresses, so it is only watched.

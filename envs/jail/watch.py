@@ -22,7 +22,7 @@ MOST_FILES = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class JailLimits:
     """Holds the resource limits of one jailed run."""
 
     seconds: float = 10.0
@@ -40,7 +40,7 @@ class Limits:
 class Watch:
     """Collects a running jail's output, and checks its usage against the limits. The caller ends the process."""
 
-    def __init__(self, process: subprocess.Popen[bytes], limits: Limits, jailed: bool) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], limits: JailLimits, jailed: bool) -> None:
         self._process = process
         self._limits = limits
         self._jailed = jailed

@@ -19,9 +19,15 @@ from counterturn.learner.chat.replies import Replies
 from counterturn.learner.chat.template import ACTION, ASSISTANT, CONTENT, QUESTION, ChatTemplate
 from counterturn.learner.chat.tool_calls import Syntax, Tools
 from counterturn.learner.control_tokens import THINK, THOUGHT
-from counterturn.learner.model.loading import ModelOptions, load_config, load_sight, load_stops, load_tokenizer
+from counterturn.learner.model.loading import (
+    ModelOptions,
+    load_config,
+    load_image_processor,
+    load_stops,
+    load_tokenizer,
+)
 from counterturn.learner.tree.prefix_tree import TokenSequence, shared_length
-from counterturn.learner.vision.processor import CANNOT_SEE, ImageProcessor
+from counterturn.learner.vision.processor import NOT_A_VLM, ImageProcessor
 
 CHARACTERS_PER_TOKEN = 8
 """Few texts have more characters per token. A text that exceeds the context at this rate is measured piecemeal."""
@@ -69,22 +75,22 @@ class Chat:
     def load(cls, model: ModelOptions) -> "Chat":
         """Reads a model's tokenizer, chat template, end tokens and image processor."""
         tokenizer = load_tokenizer(model.path)
-        image_processor = load_sight(model.path, model.images, tokenizer)
+        image_processor = load_image_processor(model.path, model.images, tokenizer)
         positions = getattr(load_config(model.path).get_text_config(), "max_position_embeddings", None)
         return cls(tokenizer, model.template, load_stops(model.path), image_processor, positions)
 
-    def marked(self, episode: Episode) -> Episode:
+    def with_image_ids(self, episode: Episode) -> Episode:
         """Returns the episode, or a copy of it with image token ids in its contexts if it has images."""
         if not any(turn.images for turn in episode.turns):
             return episode
         if not self.image_processor:
-            raise InputError(CANNOT_SEE)
+            raise InputError(NOT_A_VLM)
         return self.image_processor.episode_with_image_ids(episode)
 
-    def unmark(self, episode: Episode, turn: Turn) -> None:
+    def restore_placeholders(self, episode: Episode, turn: Turn) -> None:
         """Turns the image token ids of a turn's new context back into placeholders, and notes its images' names."""
         if self.image_processor:
-            self.image_processor.unmark(turn, names_in(episode.messages()))
+            self.image_processor.restore_placeholders(turn, names_in(episode.messages()))
 
     def encode(self, text: str) -> list[int]:
         """Tokenises trusted text, in which a control token counts as one unless it is escaped."""
@@ -129,7 +135,7 @@ class Chat:
     def probes(self, group: Group, probes: Sequence[Probe]) -> Iterator[TokenSequence]:
         """Yields each probe's sequence: its edited history as the sampler would have seen it, then the ids to score.
 
-        Episodes with images must have been through `marked`.
+        Episodes with images must have been through `with_image_ids`.
         """
         asked = {probe.episode for probe in probes}
         contexts = {index: list(group.episodes[index].contexts()) for index in asked}
@@ -170,7 +176,7 @@ class Chat:
             # Encoded in place, an action gets no space that a tokenizer puts at the start of a text.
             turn.action = both[len(context) :] if both[: len(context)] == context else self.encode(text)
             set_context(turn, context, tokens)
-            self.unmark(episode, turn)
+            self.restore_placeholders(episode, turn)
             tokens = context + turn.action
             require(
                 limit is None or len(tokens) <= limit,
@@ -284,7 +290,7 @@ class Chat:
         self._require_room(text)
         text, names = self.image_processor.spelled(text) if self.image_processor else (text, [])
         ids = self._controls.encode(text)
-        return array("q", self.image_processor.marked(ids, names) if self.image_processor else ids)
+        return array("q", self.image_processor.with_image_ids(ids, names) if self.image_processor else ids)
 
 
 def _mentions_reasoning_tags(content: str) -> bool:

@@ -18,7 +18,7 @@ from counterturn.learner.chat.byte_cache import byte_cached
 from counterturn.learner.chat.message_roles import choices, with_roles
 from counterturn.learner.chat.tool_calls import EXAMPLE, Tools, calling, for_template
 from counterturn.learner.control_tokens import BREAK, THINK, THOUGHT, ControlTokens
-from counterturn.learner.vision.processor import CANNOT_SEE, ImageProcessor
+from counterturn.learner.vision.processor import NOT_A_VLM, ImageProcessor
 
 STAND_IN = uuid.uuid4().hex
 """Texts that begin with this stand in for content, to find where a template puts it. No outside text can hold it."""
@@ -110,7 +110,7 @@ class ChatTemplate:
 
     def _render(self, arguments: str) -> str:
         given, tools, prompt = json.loads(arguments)
-        require(self._image_processor or not names_in(given), CANNOT_SEE)
+        require(self._image_processor or not names_in(given), NOT_A_VLM)
         outline = [(message["role"], len(message.get("tool_calls") or ())) for message in given]
         changes = tuple(self._changes(json.dumps([outline, bool(tools), prompt])).split())
         messages = [self._prepared(message) for message in with_roles(given, changes)]

@@ -9,7 +9,7 @@ from torch import Tensor
 from counterturn.envs.core.errors import require
 from counterturn.learner.losses.top_m import trust_region_loss
 
-MOST_TOP = 64
+MAX_TOP = 64
 """The largest `loss.top`."""
 CLIPS = {"ppo": (0.2, 0.2), "top_m": (0.0, 0.0), "gspo": (3e-4, 4e-4)}
 """Each loss's lower and upper clip, where the recipe sets none."""
@@ -101,7 +101,7 @@ class LossOptions:
         require(self.importance != "mask" or self.importance_cap > 1, "loss.importance_cap must be above 1 to mask.")
         require(min(high, self.kl) >= 0, "loss.clip_high and loss.kl must not be negative.")
         require(self.normalizer is None or self.normalizer > 0, "loss.normalizer must be above 0.")
-        require(1 <= self.top <= MOST_TOP, f"loss.top must be between 1 and {MOST_TOP}.")
+        require(1 <= self.top <= MAX_TOP, f"loss.top must be between 1 and {MAX_TOP}.")
         require(self.radius > 0 and self.pull >= 0, "loss.radius must be above 0, and loss.pull must not be negative.")
         if (self.tool_weight, self.answer_weight) != (None, None):
             require(

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.tree.layout import Layout
-from counterturn.learner.vision.image_tokens import ImageInput, Ints, Pictures, read_marks
+from counterturn.learner.vision.image_tokens import ImageInput, ImageInputs, Ints, unpack_image_ids
 
-TOWERS = ("visual", "vision_model", "connector")
+VISION_MODULES = ("visual", "vision_model", "connector")
 """The names of a base model's vision modules, which turn pixels into features. They are not trained."""
 
 
 def vision_modules(model: Any) -> Iterator[nn.Module]:
     """Returns the model's image encoder and connector. A text model has none."""
-    return (module for name, module in model.model.named_children() if name in TOWERS)
+    return (module for name, module in model.model.named_children() if name in VISION_MODULES)
 
 
 def language_model(model: Any) -> Any:
@@ -25,7 +25,7 @@ def language_model(model: Any) -> Any:
     return model.get_decoder()
 
 
-def last_hidden(model: Any, tokens: Ints, positions: Ints, image_inputs: Pictures, layout: Layout) -> Tensor:
+def last_hidden(model: Any, tokens: Ints, positions: Ints, image_inputs: ImageInputs, layout: Layout) -> Tensor:
     """Returns the final hidden states [batch, tokens, width] for `tokens` and `positions` [batch, tokens].
 
     `positions` counts every token as one, less the `savings` of earlier images.
@@ -44,11 +44,11 @@ def last_hidden(model: Any, tokens: Ints, positions: Ints, image_inputs: Picture
 
 
 def _with_images(
-    model: Any, tokens: Ints, positions: Ints, image_inputs: Pictures, device: torch.device
+    model: Any, tokens: Ints, positions: Ints, image_inputs: ImageInputs, device: torch.device
 ) -> dict[str, Any]:
     """Returns the decoder's arguments, with the images' features in place of the embeddings of their tokens."""
     is_image = tokens < 0
-    keys, numbers = read_marks(tokens[is_image])
+    keys, numbers = unpack_image_ids(tokens[is_image])
     runs = np.flatnonzero(np.diff(keys, prepend=-1))
     shown = [
         (image_inputs[key], indices)

@@ -85,7 +85,7 @@ def is_vlm(config: Any) -> bool:
     return config.model_type in PROCESSORS
 
 
-def load_sight(path: str, settings: Mapping[str, Any], tokenizer: Any = None) -> ImageProcessor | None:
+def load_image_processor(path: str, settings: Mapping[str, Any], tokenizer: Any = None) -> ImageProcessor | None:
     """Returns the model's image processor with these `model.images` settings, or None for a text model."""
     if not is_vlm(config := whole_config(path)):
         require(not settings, f"model.images is set, and the model {path} does not see images.")

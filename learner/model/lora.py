@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from counterturn.envs.core.errors import InputError
-from counterturn.learner.model.backbone import TOWERS, language_model
+from counterturn.learner.model.backbone import VISION_MODULES, language_model
 from counterturn.learner.model.files import split_revision
 from counterturn.learner.model.tensor_files import write_tensors
 
@@ -66,7 +66,9 @@ class Lora:
             lora_alpha=self.alpha,
             target_modules=sorted({name.rpartition(".")[2] for name in names}),
             # An image encoder has layers of the same names.
-            exclude_modules=None if names[0].startswith("model.layers.") else rf"model\.({'|'.join(TOWERS)})\..*",
+            exclude_modules=None
+            if names[0].startswith("model.layers.")
+            else rf"model\.({'|'.join(VISION_MODULES)})\..*",
             task_type="CAUSAL_LM",
         )
 

@@ -128,7 +128,7 @@ class Policy(nn.Module):
         if others is not None:  # Two sequences may ask about different tokens at the same node.
             rows, targets, inverse = rows[inverse], targets[inverse], torch.arange(len(inverse), device=self.device)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            states = last_hidden(self.model, layout.tokens[None], layout.rotary[None], layout.pictures, layout)
+            states = last_hidden(self.model, layout.tokens[None], layout.rotary[None], layout.image_inputs, layout)
         hidden = layout.with_earlier(states[0]).index_select(0, rows)
         weight = self.model.lm_head.weight.to(self.dtype)
         scores = score_tokens(hidden.to(self.dtype), weight, targets, temperature, others)
@@ -141,7 +141,7 @@ class Policy(nn.Module):
             scores: Scores = self(layout, temperature)
         return scores
 
-    def whole_weights(self, frozen: bool = False) -> Iterator[tuple[str, Tensor]]:
+    def full_weights(self, frozen: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Yields each trained weight, unsharded, under its name in the model. With `frozen`, it yields all weights.
 
         Tied weights come once. Gathering is a collective, so every rank must iterate to the end.

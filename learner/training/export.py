@@ -77,4 +77,4 @@ def _write_json(table: dict[str, Any], path: Path) -> None:
 
 def _on_rank_0(policy: Policy, frozen: bool) -> dict[str, Tensor]:
     """Gathers the weights to rank 0's CPU, with the frozen ones if asked. Other ranks get an empty dictionary."""
-    return {name: weight.cpu() for name, weight in policy.whole_weights(frozen) if current_rank() == 0}
+    return {name: weight.cpu() for name, weight in policy.full_weights(frozen) if current_rank() == 0}

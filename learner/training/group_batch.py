@@ -19,7 +19,7 @@ from counterturn.learner.losses.aggregation import SequenceRatios, loss_counts, 
 from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.aux_heads import head_kls
 from counterturn.learner.model.lm_head import Scores
-from counterturn.learner.training.sequences import action_texts, with_images
+from counterturn.learner.training.sequences import action_sequences, with_images
 from counterturn.learner.tree.prefix_tree import count_nodes
 
 TOKENS_PER_STATE = 128
@@ -50,8 +50,8 @@ class GroupBatch:
         self._recurrent = recurrent
         self.group = without_failures(group)
         self.turns = [turn for episode in self.group.episodes for turn in episode.turns]
-        episodes = list(map(chat.marked, self.group.episodes))
-        self.texts = with_images(action_texts(episodes), episodes, chat)
+        episodes = list(map(chat.with_image_ids, self.group.episodes))
+        self.sequences = with_images(action_sequences(episodes), episodes, chat)
         """The token sequences to train on. An episode has one, unless its history was rewritten."""
         self._questions = methods.probes(self.group)
         probes = [probe for asked in self._questions.values() for probe in asked]
@@ -82,7 +82,7 @@ class GroupBatch:
         """Runs the credit methods, and stores and returns the group's credit.
 
         `actions` and `probes` hold log-probabilities at temperature 1: one tensor [scored tokens] for each of
-        `self.texts` and of `self.probes`. `head_kls` holds each auxiliary head's KL for each turn.
+        `self.sequences` and of `self.probes`. `head_kls` holds each auxiliary head's KL for each turn.
         """
         by_turn = torch.cat(list(actions)).split(self._action_lengths) if actions else ()
         self.credit = self._methods.credit(
@@ -109,8 +109,8 @@ class GroupBatch:
     @cached_property
     def size(self) -> int:
         """The group's share of a token budget: the tokens of the larger of its training pass and its probe pass."""
-        trained = count_nodes(self.texts)
-        probed = count_nodes(self.texts + self.probes) - trained
+        trained = count_nodes(self.sequences)
+        probed = count_nodes(self.sequences + self.probes) - trained
         return max(trained, probed) + self._recurrent * TOKENS_PER_STATE * len(self.probes)
 
     @cached_property
@@ -174,7 +174,7 @@ class GroupBatch:
 
     @property
     def _scored_lengths(self) -> list[int]:
-        return [len(sequence.scored) for sequence in self.texts]
+        return [len(sequence.scored) for sequence in self.sequences]
 
     def _repeat_on_tokens(self, per_turn: Sequence[float]) -> PerToken:
         values = torch.tensor(per_turn, dtype=torch.float32)

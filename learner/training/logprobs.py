@@ -14,7 +14,7 @@ from counterturn.learner.tree.prefix_tree import TokenSequence, split
 
 
 @torch.no_grad()
-def score_texts(
+def score_sequences(
     policy: Policy, sequences: Sequence[TokenSequence], budget: int, temperature: float = 1.0
 ) -> list[Scores]:
     """Returns each sequence's scores, computed in subtrees of at most `budget` tokens.

@@ -23,7 +23,7 @@ class MicroBatch:
     @property
     def sequences(self) -> list[TokenSequence]:
         """The members' token sequences, in order."""
-        return [batch.texts[index] for batch, index in self.members]
+        return [batch.sequences[index] for batch, index in self.members]
 
     @property
     def without_credit(self) -> list[GroupBatch]:
@@ -81,12 +81,12 @@ def _micro_batches(batches: Sequence[GroupBatch], budget: int) -> Iterator[Micro
     room = budget
     for batch in batches:
         if batch.size > budget:
-            yield from (MicroBatch([(batch, index) for index in subtree]) for subtree in split(batch.texts, budget))
+            yield from (MicroBatch([(batch, index) for index in subtree]) for subtree in split(batch.sequences, budget))
             continue
         if batch.size > room:
             yield MicroBatch(members)
             members, room = [], budget
-        members += [(batch, index) for index in range(len(batch.texts))]
+        members += [(batch, index) for index in range(len(batch.sequences))]
         room -= batch.size
     if members:
         yield MicroBatch(members)

@@ -9,18 +9,20 @@ from counterturn.envs.core.episode import Episode
 from counterturn.envs.data.transcripts import is_trained
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.training.sequences import action_texts, with_images
+from counterturn.learner.training.sequences import action_sequences, with_images
 from counterturn.learner.tree.passes import TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence, split
 
 
-def imitate(policy: Policy, chat: Chat, episodes: Sequence[Episode], budget: int) -> float:
+def sft_backward(policy: Policy, chat: Chat, episodes: Sequence[Episode], budget: int) -> float:
     """Adds the gradient of the mean cross-entropy of the action tokens, and returns that mean.
 
     A turn with the weight 0 stays in the context of later ones, and is not scored.
     """
     sequences = with_images(
-        (sequence for episode in episodes for sequence in _trained_sequences(chat.marked(episode))), episodes, chat
+        (sequence for episode in episodes for sequence in _trained_sequences(chat.with_image_ids(episode))),
+        episodes,
+        chat,
     )
     tokens = sum(len(sequence.scored) for sequence in sequences)
     total = 0.0
@@ -34,7 +36,7 @@ def imitate(policy: Policy, chat: Chat, episodes: Sequence[Episode], budget: int
 def _trained_sequences(episode: Episode) -> Iterator[TokenSequence]:
     """Yields the episode's token sequences, each cut after its last trained token."""
     trained = np.repeat([is_trained(turn) for turn in episode.turns], [len(turn.action) for turn in episode.turns])
-    for sequence in action_texts([episode]):
+    for sequence in action_sequences([episode]):
         mask, trained = trained[: len(sequence.scored)], trained[len(sequence.scored) :]
         if mask.any():
             yield replace(sequence, ids=sequence.ids[: sequence.scored[mask][-1] + 1], scored=sequence.scored[mask])

@@ -20,7 +20,7 @@ from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.policy import Policy, PolicyOptions
 from counterturn.learner.training.distributed import gather
 from counterturn.learner.training.group_batch import GroupBatch
-from counterturn.learner.training.logprobs import by_sequence, score_texts
+from counterturn.learner.training.logprobs import by_sequence, score_sequences
 from counterturn.learner.training.micro_batch import MicroBatch, Minibatch
 from counterturn.learner.training.minibatches import assign_minibatches
 from counterturn.learner.training.optimizer import NotFinite, Optimizer, OptimizerOptions
@@ -158,12 +158,14 @@ class Learner:
         """
         batches = [GroupBatch(group, self.chat, self.methods) for group in _scorable(groups)]
         self._share_batch_statistics(batches)
-        needed = [batch.texts + batch.probes if batch.probes else [] for batch in batches]
-        scores = iter(score_texts(self.policy, list(chain(*needed)), self.options.token_budget))
+        needed = [batch.sequences + batch.probes if batch.probes else [] for batch in batches]
+        scores = iter(score_sequences(self.policy, list(chain(*needed)), self.options.token_budget))
         found = []
         for batch, sequences in zip(batches, needed, strict=True):
             logprobs = [next(scores).untempered for _ in sequences]
-            if not batch.assign_credit(logprobs[: len(batch.texts)], logprobs[len(batch.texts) :]).advantage.any():
+            if not batch.assign_credit(
+                logprobs[: len(batch.sequences)], logprobs[len(batch.sequences) :]
+            ).advantage.any():
                 found.append(batch.group.id)
         return found
 
@@ -197,7 +199,7 @@ class Learner:
         scores = dict(zip(micro_batch.members, forward.by_sequence, strict=True))
         probes = iter(forward.probes)
         for batch in micro_batch.without_credit:
-            actions = [scores[batch, index] for index in range(len(batch.texts))]
+            actions = [scores[batch, index] for index in range(len(batch.sequences))]
             batch.credit_from_scores(actions, list(islice(probes, len(batch.probes))))
 
     def _loss(self, micro_batch: MicroBatch, forward: _Forward, minibatch: Minibatch, needs_ratios: bool) -> _Loss:
@@ -288,10 +290,12 @@ class Learner:
         """
         budget = self.options.token_budget
         ahead = [batch for batch in batches if batch.size > budget or self.options.minibatches > 1]
-        sequences = [sequence for batch in ahead for sequence in batch.texts + batch.probes]
-        scores = iter(score_texts(self.policy, sequences, budget, self.temperature))
+        sequences = [sequence for batch in ahead for sequence in batch.sequences + batch.probes]
+        scores = iter(score_sequences(self.policy, sequences, budget, self.temperature))
         for batch in ahead:
-            batch.credit_from_scores(list(islice(scores, len(batch.texts))), list(islice(scores, len(batch.probes))))
+            batch.credit_from_scores(
+                list(islice(scores, len(batch.sequences))), list(islice(scores, len(batch.probes)))
+            )
 
     def _split_into_minibatches(self, batches: Sequence[GroupBatch], groups: Sequence[Group]) -> list[list[GroupBatch]]:
         """Returns this rank's part of each mini-batch. Dropped and failed `groups` keep their places in the split."""
@@ -305,7 +309,7 @@ class Learner:
         parts = MicroBatch(
             [(batch, index) for batch in batches if batch.size > budget for index in batch.ratios.incomplete()]
         )
-        parts.add_log_ratios(score_texts(self.policy, parts.sequences, budget, self.temperature))
+        parts.add_log_ratios(score_sequences(self.policy, parts.sequences, budget, self.temperature))
 
 
 def _scorable(groups: Sequence[Group]) -> list[Group]:

@@ -15,7 +15,7 @@ from counterturn.learner.tree.attention_varlen import VarlenAttention
 from counterturn.learner.tree.layout import Layout, Recurrence
 from counterturn.learner.tree.prefix_tree import ROOT, TokenSequence, Tree
 from counterturn.learner.tree.recurrent import Segments
-from counterturn.learner.vision.image_tokens import Ints, by_key, savings
+from counterturn.learner.vision.image_tokens import Ints, by_key, position_savings
 
 FILLER = TokenSequence.of([0], [0])
 """The sequence that a rank with no work computes, since every rank must join every forward pass."""
@@ -33,9 +33,9 @@ class Pass(Layout):
         self._rows = rows
         self.tokens = tree.tokens[nodes]
         self.positions = tree.positions[nodes]
-        distinct = {id(sequence.pictures): sequence.pictures for sequence in sequences}.values()
-        self.pictures = by_key(image for images in distinct for image in images.values())
-        self.rotary = self.positions - self._saved_before(paths)[nodes] if self.pictures else self.positions
+        distinct = {id(sequence.image_inputs): sequence.image_inputs for sequence in sequences}.values()
+        self.image_inputs = by_key(image for images in distinct for image in images.values())
+        self.rotary = self.positions - self._saved_before(paths)[nodes] if self.image_inputs else self.positions
         """The position ids that the model gets. After an image they may be lower than `positions`."""
         self.lengths = [len(sequence.scored) for sequence in sequences]
         """The number of scored tokens in each sequence."""
@@ -59,7 +59,7 @@ class Pass(Layout):
 
     def _saved_before(self, paths: Sequence[Ints]) -> Ints:
         """Returns, for each node of the tree, by how much earlier images lower its position."""
-        saved = savings(self._tree.tokens, self.pictures)
+        saved = position_savings(self._tree.tokens, self.image_inputs)
         before = np.zeros_like(saved)
         for path in paths:
             before[path] = saved[path].cumsum() - saved[path]

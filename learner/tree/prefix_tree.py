@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from counterturn.learner.vision.image_tokens import Ints, Pictures
+from counterturn.learner.vision.image_tokens import ImageInputs, Ints
 
 ROOT = -1
 """The parent of each sequence's first node."""
@@ -28,7 +28,7 @@ class TokenSequence:
 
     ids: Ints
     scored: Ints
-    pictures: Pictures = field(default_factory=dict)
+    image_inputs: ImageInputs = field(default_factory=dict)
     """The images whose image token ids may be among `ids`."""
 
     @staticmethod

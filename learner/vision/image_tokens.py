@@ -35,7 +35,7 @@ class ImageInput(Protocol):
         """Returns the arguments of the model's image encoder."""
 
 
-Pictures = Mapping[int, ImageInput]
+ImageInputs = Mapping[int, ImageInput]
 """Processed images, by `key_of` their names."""
 P = TypeVar("P", bound=ImageInput)
 
@@ -50,7 +50,7 @@ def image_token_ids(name: str, count: int) -> Ints:
     return ~(key_of(name) << NUMBER_BITS | np.arange(count))
 
 
-def read_marks(image_ids: Ints) -> tuple[Ints, Ints]:
+def unpack_image_ids(image_ids: Ints) -> tuple[Ints, Ints]:
     """Unpacks image token ids [tokens] into their images' keys and their numbers within those, both [tokens]."""
     return ~image_ids >> NUMBER_BITS, ~image_ids & (2**NUMBER_BITS - 1)
 
@@ -58,7 +58,7 @@ def read_marks(image_ids: Ints) -> tuple[Ints, Ints]:
 def keys_in(ids: Sequence[int] | Ints) -> list[int]:
     """Returns the keys of the images that begin in the ids, in order."""
     array = np.asarray(ids, np.int64)
-    keys, numbers = read_marks(array[array < 0])
+    keys, numbers = unpack_image_ids(array[array < 0])
     return list(keys[numbers == 0].tolist())
 
 
@@ -77,7 +77,7 @@ def by_key(image_inputs: Iterable[P]) -> dict[int, P]:
     return found
 
 
-def savings(ids: Ints, image_inputs: Pictures) -> Ints:
+def position_savings(ids: Ints, image_inputs: ImageInputs) -> Ints:
     """Returns, for each of `ids` [tokens], by how much it lowers the rotary positions of all later tokens.
 
     With two-dimensional positions, an image takes only as many positions as its longer side has tokens. The difference

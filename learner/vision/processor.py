@@ -30,7 +30,7 @@ SETTINGS = ("size", "do_image_splitting")
 NAMED = f"{uuid.uuid4().hex}image"
 """In a rendered text, this and an image's name stand in place of the template's placeholder."""
 AROUND = "<fake_token_around_image>"
-CANNOT_SEE = (
+NOT_A_VLM = (
     "The environment shows images, and the model does not see them. "
     "Use a Qwen3-VL or SmolVLM model, or the environment's text mode."
 )
@@ -88,7 +88,7 @@ class ImageProcessor:
             tile = self._processor.max_image_size["longest_edge"]
             require(size["longest_edge"] % tile == 0, f"model.images.size.longest_edge must be a multiple of {tile}.")
 
-    def pictures(self, images: Images) -> dict[int, ProcessedImage]:
+    def image_inputs(self, images: Images) -> dict[int, ProcessedImage]:
         """Returns the processed images by key. While anyone holds one it is the same object, and so is encoded once."""
         return by_key(self._processed(name, file) for name, file in images.items())
 
@@ -117,7 +117,7 @@ class ImageProcessor:
         text = text.replace(self.placeholder, f"{self.placeholder[0]}{BREAK}{self.placeholder[1:]}")
         return re.sub(f"{NAMED}({NAME.pattern})", spell, text), names
 
-    def marked(self, ids: Sequence[int], names: Sequence[str]) -> list[int]:
+    def with_image_ids(self, ids: Sequence[int], names: Sequence[str]) -> list[int]:
         """Returns the ids with image token ids in place of the placeholders, which must be those of these images."""
         if not names:
             return list(ids)
@@ -134,10 +134,10 @@ class ImageProcessor:
         """Returns a copy of the episode whose contexts have image token ids in place of placeholders."""
         for name in {name for turn in episode.turns for name in turn.images} - episode.images.keys():
             raise InputError(f"An episode shows the image {name}, and its file is not with it.")
-        turns = [replace(turn, suffix=self.marked(turn.suffix, turn.images)) for turn in episode.turns]
+        turns = [replace(turn, suffix=self.with_image_ids(turn.suffix, turn.images)) for turn in episode.turns]
         return replace(episode, turns=turns)
 
-    def unmark(self, turn: Turn, images: Iterable[str]) -> None:
+    def restore_placeholders(self, turn: Turn, images: Iterable[str]) -> None:
         """Turns a turn's image token ids back into the placeholders that the record holds, and notes their images."""
         names = {key_of(name): name for name in images}
         turn.images = [names[key] for key in keys_in(turn.suffix)]

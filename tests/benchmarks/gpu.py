@@ -58,14 +58,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = write_random_model(folder, vocabulary, **sizes)
         flat = plain_model(path).to(device)
-        exact, flops = flat_results(flat, batch.texts, batch.probes), step_flops(flat, chat, group)
-        theirs = relative_errors(flat_results(flat, batch.texts, batch.probes, torch.bfloat16), exact)
-        flat_seconds = seconds(lambda: flat_results(flat, batch.texts, batch.probes, torch.bfloat16), device, 1)
+        exact, flops = flat_results(flat, batch.sequences, batch.probes), step_flops(flat, chat, group)
+        theirs = relative_errors(flat_results(flat, batch.sequences, batch.probes, torch.bfloat16), exact)
+        flat_seconds = seconds(lambda: flat_results(flat, batch.sequences, batch.probes, torch.bfloat16), device, 1)
 
         for name in ("eager", "compiled"):
             options = {"token_budget": 2**15, "lr": 0, "compile": name == "compiled"}
             learner = make_learner(path, with_infopo(), device=device, dtype=torch.bfloat16, **options)
-            ours = relative_errors(tree_results(learner.policy, batch.texts, batch.probes), exact)
+            ours = relative_errors(tree_results(learner.policy, batch.sequences, batch.probes), exact)
             error = max(
                 error_of_tree / error_of_flat for error_of_tree, error_of_flat in zip(ours, theirs, strict=True)
             )

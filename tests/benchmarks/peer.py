@@ -30,7 +30,7 @@ from counterturn.cluster.store.quarantine import TaskQuarantine
 from counterturn.credit.combine import CreditPipeline
 from counterturn.envs import Group
 from counterturn.learner.losses.policy import LossOptions
-from counterturn.learner.training.sequences import action_texts
+from counterturn.learner.training.sequences import action_sequences
 
 from support.flat import flat_backward
 from support.learning import load_chat, make_learner
@@ -61,7 +61,7 @@ class Peer(TrainerCallback):
         episodes = [episode for group in self.batches[-1] for episode in group.episodes]
         assert len(episodes) == len(prompts)
         columns = {name: [] for name in ("prompt_ids", "completion_ids", "logprobs", "env_mask", "outcome")}
-        for index, (episode, text) in enumerate(zip(episodes, action_texts(episodes), strict=True)):
+        for index, (episode, text) in enumerate(zip(episodes, action_sequences(episodes), strict=True)):
             episode.reward += index % 2  # No group ties, so that the gradients below can be compared.
             sampled = dict(zip(text.scored, (own for turn in episode.turns for own in turn.logprobs), strict=True))
             completion = range(text.scored[0], len(text.ids))

@@ -73,7 +73,7 @@ class Rank:
         self.last_step = step
         return StepStats(Counter(), Counter(), Counter(), 0.0)
 
-    def whole_step(self):
+    def completed_step(self):
         return self.last_step
 
     def score(self, texts):

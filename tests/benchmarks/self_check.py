@@ -26,7 +26,7 @@ sys.path[0] = str(Path(__file__).parents[1])
 
 from counterturn.actors.inference.engine import EngineOptions
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
-from counterturn.actors.rpc.lockstep import LockstepBatcher
+from counterturn.actors.rpc.callers import LockstepBatcher
 from counterturn.actors.weight_sync.broadcast import Channel, Rendezvous
 from counterturn.cluster.config.parse import MODELS
 from counterturn.cluster.runtime.local_ray import environment, loopback_only
@@ -34,7 +34,7 @@ from counterturn.cluster.training.self_check import SelfCheck, require_checksum
 from counterturn.envs import RunError
 from counterturn.learner.model.loading import load_tokenizer, trained_weights
 from counterturn.learner.model.policy import Policy, PolicyOptions
-from counterturn.learner.training.logprobs import score_texts
+from counterturn.learner.training.logprobs import score_sequences
 from counterturn.learner.training.optimizer import Optimizer, OptimizerOptions
 from counterturn.learner.tree.passes import TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence
@@ -90,7 +90,7 @@ class Pair:
         self.policy(TrainPass([text])).logprobs.mean().neg().backward()
         self.optimizer.step(1, 1)
         self.version += 1
-        sending = asyncio.to_thread(self.channel.send, self.manifest, self.policy.whole_weights())
+        sending = asyncio.to_thread(self.channel.send, self.manifest, self.policy.full_weights())
         held, sent = await asyncio.gather(self.engine.receive(self.manifest, self.version), sending)
         require_checksum("The replica", self.version, held, sent)
 
@@ -98,7 +98,7 @@ class Pair:
         return SelfCheck(self.policy.model.config.vocab_size, 512, temperature, DTYPE, self.rng.getrandbits(32))
 
     async def score(self, texts, temperature=1.0):
-        return [own.logprobs.tolist() for own in score_texts(self.policy, texts, 2048, temperature)]
+        return [own.logprobs.tolist() for own in score_sequences(self.policy, texts, 2048, temperature)]
 
     async def check(self, check, **sampler_settings):
         async def sample(requests):

@@ -44,9 +44,9 @@ def test_the_tree_is_as_close_to_float32_as_flat_bfloat16_is(tmp_path, monkeypat
     batch = GroupBatch(random_group(chat, 5, episodes=6), chat, infopo())
     policy = Policy.load(path, device, torch.bfloat16, PolicyOptions(activation_checkpointing=True))
 
-    exact = flat_results(flat, batch.texts, batch.probes)
-    ours = relative_errors(tree_results(policy, batch.texts, batch.probes), exact)
-    theirs = relative_errors(flat_results(flat, batch.texts, batch.probes, torch.bfloat16), exact)
+    exact = flat_results(flat, batch.sequences, batch.probes)
+    ours = relative_errors(tree_results(policy, batch.sequences, batch.probes), exact)
+    theirs = relative_errors(flat_results(flat, batch.sequences, batch.probes, torch.bfloat16), exact)
     assert all(error_of_tree < 2 * error_of_flat for error_of_tree, error_of_flat in zip(ours, theirs, strict=True)), (
         ours,
         theirs,
@@ -65,7 +65,7 @@ def test_offloading_leaves_a_step_as_it_is(tmp_path, monkeypatch, device, lora_r
         for offload in (False, True):
             learner = make_learner(path, device=device, lr=1e-3, lora_rank=lora_rank, cpu_offload=offload)
             assert learner.step([random_group(learner.chat, 5, episodes=4)], 1, 1).grad_norm > 0
-            weights.append({name: weight.cpu() for name, weight in learner.policy.whole_weights()})
+            weights.append({name: weight.cpu() for name, weight in learner.policy.full_weights()})
     finally:
         dist.destroy_process_group()
     torch.testing.assert_close(*weights, atol=2e-4, rtol=0)

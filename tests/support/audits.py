@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from counterturn.credit import Credit, Method
-from counterturn.credit.audit.worth import YARDSTICK, Turns, Yardstick
+from counterturn.credit.audit.worth import REFERENCE_FORKS, ReferenceForks, Turns
 from counterturn.credit.core.origins import origin_of
 from counterturn.envs.core.episode import Episode, Group, Turn
 
@@ -62,10 +62,10 @@ def forked_groups(count, forks, seed):
             for branch in branches:
                 episode = group.episodes[branch.episode]
                 played = play(branch.turn, episode.turns[branch.turn].info["clues"], ease, salt + branch.seed)
-                played.origin = origin_of(YARDSTICK, branch)
+                played.origin = origin_of(REFERENCE_FORKS, branch)
                 episode.branches.append(played)
 
-        await Yardstick(forks=forks).examine(group, SimpleNamespace(play=play_all))
+        await ReferenceForks(forks=forks).examine(group, SimpleNamespace(play=play_all))
         return group
 
     groups = [asyncio.run(forked()) for _ in range(count)]

@@ -72,7 +72,7 @@ def after(owner, name, moment):
 def after_each_bucket(moment):
     """A small model then travels as a large one does: in many buckets, of which a few are under way."""
     if any(Path(os.environ["FAULTS"]).glob("*_broadcast-*")):  # Not with vLLM, whose own process would not follow.
-        broadcast.ALONE_BYTES, broadcast.FLYING_BYTES = 2**12, 2**15
+        broadcast.ALONE_BYTES, broadcast.IN_FLIGHT_BYTES = 2**12, 2**15
         after(broadcast.Channel, "broadcast", moment)
 
 

@@ -16,7 +16,7 @@ from counterturn.learner.vision.image_tokens import keys_in
 def flat_inputs(model, text):
     """With images, the model itself places their features and works out their positions."""
     ids = torch.from_numpy(text.ids[None, :-1]).to(model.device)
-    if not (shown := [text.pictures[key] for key in keys_in(text.ids)]):
+    if not (shown := [text.image_inputs[key] for key in keys_in(text.ids)]):
         return {"input_ids": ids}
     pixels = shown[0].processor([Image.open(io.BytesIO(image.file)) for image in shown], return_tensors="pt")
     kinds = {"mm_token_type_ids": (ids < 0).int()} if shown[0].grid else {}
@@ -36,10 +36,10 @@ def flat_logprobs(model, text, temperature=1.0):
 
 def turn_logprobs(model, episode, temperature=1.0, chat=None):
     """Each turn's action, in the context that the record says the sampler saw. Images need the `chat`."""
-    pairs = zip((chat.marked(episode) if chat else episode).contexts(), episode.turns, strict=True)
-    pictures = chat.image_processor.pictures(episode.images) if chat else {}
+    pairs = zip((chat.with_image_ids(episode) if chat else episode).contexts(), episode.turns, strict=True)
+    image_inputs = chat.image_processor.image_inputs(episode.images) if chat else {}
     texts = (
-        TokenSequence(np.array(ids + turn.written()), np.array(turn.positions(len(ids))), pictures)
+        TokenSequence(np.array(ids + turn.written()), np.array(turn.positions(len(ids))), image_inputs)
         for ids, turn in pairs
     )
     return [flat_logprobs(model, text, temperature) for text in texts]
@@ -50,16 +50,16 @@ def flat_backward(model, groups, chat, methods, loss, temperature=1.0, reference
     batches = [GroupBatch(group, chat, methods) for group in groups if any(map(is_scored, group.episodes))]
     count = sum(len(turn.action) for batch in batches for turn in batch.turns)
     for batch in batches:
-        every = [flat_distributions(model, text, temperature) for text in batch.texts]
+        every = [flat_distributions(model, text, temperature) for text in batch.sequences]
         targets = torch.tensor([token for turn in batch.turns for token in turn.action])
         distributions = torch.cat(every)
         logprobs = distributions.gather(1, targets[:, None])[:, 0]
         with torch.no_grad():
-            facts = [logprobs] if temperature == 1 else [flat_logprobs(model, text) for text in batch.texts]
+            facts = [logprobs] if temperature == 1 else [flat_logprobs(model, text) for text in batch.sequences]
             credit = batch.assign_credit(
                 [values.detach() for values in facts], [flat_logprobs(model, p) for p in batch.probes]
             )
-            anchor = reference and torch.cat([flat_logprobs(reference, text, temperature) for text in batch.texts])
+            anchor = reference and torch.cat([flat_logprobs(reference, text, temperature) for text in batch.sequences])
         with torch.set_grad_enabled(bool(loss.entropy_bonus)):
             entropy = -(distributions.exp() * distributions).sum(-1)
         tokens = Tokens(

@@ -59,7 +59,7 @@ def random_group(chat, seed, identity=0, episodes=None):
             turn = Turn(message=chat.message(action), action=action, logprobs=[rng.uniform(-7, -5) for _ in action])
             turn.observation = shown([user(rng.choice(OBSERVATIONS)) for _ in range(rng.choice([1, 1, 2]))])
             set_context(turn, context, tokens)
-            chat.unmark(episode, turn)
+            chat.restore_placeholders(episode, turn)
             episode.turns.append(turn)
             tokens = context + action
         group.episodes.append(episode)
@@ -111,7 +111,7 @@ def tree_step(learner, groups):
 def assert_equals_flat(path, learner, groups, outcome, gradient, reference=None):
     """Of several ranks, the first compares the credit of all, and the gradient, which is the same on each."""
     found = [pair for of_rank in gather(outcome.credits) for pair in of_rank.items()]
-    adapter = dict(learner.policy.whole_weights()) if learner.policy.lora else {}
+    adapter = dict(learner.policy.full_weights()) if learner.policy.lora else {}
     if current_rank():
         return
     model = plain_model(path)

@@ -17,7 +17,7 @@ from counterturn.cluster.runtime.local_ray import loopback_only
 from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
 from counterturn.learner.training.export import export_model
-from counterturn.learner.training.logprobs import score_texts
+from counterturn.learner.training.logprobs import score_sequences
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 from support.learning import assert_equals_flat, make_learner, random_group, tree_step
@@ -67,7 +67,7 @@ def text_rank(rank, paths, folder):
         learner = make_learner(path, ranks=2, reference=reference, **options)
         groups = groups(learner.chat)
         # As the self-check does between steps: a forward pass, on one rank's text, that no backward pass follows.
-        score_texts(learner.policy, [TokenSequence.of([1, 2], [3])] * rank, 100)
+        score_sequences(learner.policy, [TokenSequence.of([1, 2], [3])] * rank, 100)
         share = [group for group, owner in zip(groups, owners, strict=True) if owner == rank]
         assert_equals_flat(path, learner, groups, *tree_step(learner, share), reference)
 
@@ -116,8 +116,6 @@ def text_rank(rank, paths, folder):
     save_checkpoint(learner.optimizer, folder / "checkpoint")
     resumed = make_learner(paths[0], ranks=2)
     load_checkpoint(resumed.optimizer, folder / "checkpoint")
-    torch.testing.assert_close(
-        dict(resumed.policy.whole_weights()), dict(learner.policy.whole_weights()), atol=0, rtol=0
-    )
+    torch.testing.assert_close(dict(resumed.policy.full_weights()), dict(learner.policy.full_weights()), atol=0, rtol=0)
     (folder / "model").mkdir(exist_ok=True)
     export_model(learner.policy, learner.chat, folder / "model")

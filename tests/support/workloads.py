@@ -85,5 +85,5 @@ def step_flops(model, chat, group):
         return 2 * (linear + attention + model.lm_head.weight.numel() * len(tree_pass.rows))
 
     batch = GroupBatch(group, chat, with_infopo())
-    train_pass = TrainPass(batch.texts, batch.probes)
+    train_pass = TrainPass(batch.sequences, batch.probes)
     return 3 * forward(train_pass) + forward(train_pass.take_probes())

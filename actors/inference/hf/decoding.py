@@ -9,7 +9,7 @@ from torch import Tensor
 
 from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
 from counterturn.actors.inference.hf.kv_cache import Prefix, Rows
-from counterturn.learner.vision.image_tokens import Pictures
+from counterturn.learner.vision.image_tokens import ImageInputs
 
 
 def _distribution(logits: Tensor, settings: GenerationRequest) -> Tensor:
@@ -39,7 +39,11 @@ def sample(logits: Tensor, settings: GenerationRequest, uniforms: Sequence[float
 
 
 def decode(
-    model: Any, requests: Sequence[GenerationRequest], prefixes: Sequence[Prefix], pictures: Pictures, version: int
+    model: Any,
+    requests: Sequence[GenerationRequest],
+    prefixes: Sequence[Prefix],
+    image_inputs: ImageInputs,
+    version: int,
 ) -> list[tuple[GenerationOutput, Prefix]]:
     """Returns each request's output and extended prefix. All requests use the first one's sampling settings."""
     # Requests whose tokens are the same so far share a row, and so does what they leave in the cache.
@@ -49,7 +53,7 @@ def decode(
     members = list(alike.values())
     fresh = [requests[first].prompt[len(prefixes[first].ids) :] for first, *_ in members]
     growth = max(map(len, fresh)) + max(request.max_tokens for request in requests)
-    rows = Rows([prefixes[first] for first, *_ in members], len(requests), growth, pictures)
+    rows = Rows([prefixes[first] for first, *_ in members], len(requests), growth, image_inputs)
 
     generators = [np.random.default_rng(request.seed) for request in requests]
     replies = [GenerationOutput(ids=[], logprobs=[], first_version=version, last_version=version) for _ in requests]

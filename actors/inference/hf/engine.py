@@ -13,9 +13,9 @@ from counterturn.actors.inference.hf.decoding import decode
 from counterturn.actors.inference.hf.kv_cache import Prefix, prefill
 from counterturn.actors.inference.hf.request_queue import RequestQueue
 from counterturn.actors.weight_sync.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous, checksum
-from counterturn.learner.model.loading import load_model, load_sight, trained_weights
+from counterturn.learner.model.loading import load_image_processor, load_model, trained_weights
 from counterturn.learner.tree.prefix_tree import shared_length
-from counterturn.learner.vision.image_tokens import ImageInput, Pictures
+from counterturn.learner.vision.image_tokens import ImageInput, ImageInputs
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class EmbeddedEngine:
             (one_token,) = prefill(self._model, [[0, 0]], {})
         self._bytes_per_token = one_token.stem.nbytes
         self._bytes_per_row = one_token.states.nbytes
-        self._image_processor = load_sight(options.path, options.images)
+        self._image_processor = load_image_processor(options.path, options.images)
         self._encoded: dict[int, ImageInput] = {}
         """The encoded images, newest last. They outlast a weight sync, since the image encoder is not trained."""
         self._size = model.num_parameters()
@@ -116,12 +116,14 @@ class EmbeddedEngine:
     def _generate(self, requests: list[GenerationRequest]) -> list[GenerationOutput]:
         known = [self._recall(request) for request in requests]
         unknown = [request.prompt for request, prefix in zip(requests, known, strict=True) if prefix is None]
-        pictures = self._pictures(requests)
+        image_inputs = self._pictures(requests)
         self._use_threads_for(sum(map(len, unknown)))
-        computed = iter(prefill(self._model, unknown, pictures) if unknown else ())
-        self._use_threads_for(len(requests) + sum(image.count for image in pictures.values() if image.features is None))
+        computed = iter(prefill(self._model, unknown, image_inputs) if unknown else ())
+        self._use_threads_for(
+            len(requests) + sum(image.count for image in image_inputs.values() if image.features is None)
+        )
         prefixes = [prefix or next(computed) for prefix in known]
-        results = decode(self._model, requests, prefixes, pictures, self._version)
+        results = decode(self._model, requests, prefixes, image_inputs, self._version)
         for request, hit, prefix in zip(requests, known, prefixes, strict=True):
             if request.mergeable and not hit:  # The group's other episodes may bring this prompt in a later batch.
                 self._remember(_group_key(request), prefix)
@@ -132,19 +134,23 @@ class EmbeddedEngine:
         cached = (len(prefix.ids) if prefix else 0 for prefix in known)
         return [replace(reply, cached_tokens=count) for (reply, _), count in zip(results, cached, strict=True)]
 
-    def _pictures(self, requests: list[GenerationRequest]) -> Pictures:
+    def _pictures(self, requests: list[GenerationRequest]) -> ImageInputs:
         """Returns the requests' processed images, and keeps earlier images' features as far as `CACHE_BYTES` allows."""
         if not self._image_processor:
             return {}
         images = {name: image for request in requests for name, image in request.images.items()}
-        pictures = self._image_processor.pictures(images)
+        image_inputs = self._image_processor.image_inputs(images)
         kept = {}
         room = CACHE_BYTES
         for key, picture in reversed(self._encoded.items()):
-            if key not in pictures and picture.features is not None and (room := room - picture.features.nbytes) >= 0:
+            if (
+                key not in image_inputs
+                and picture.features is not None
+                and (room := room - picture.features.nbytes) >= 0
+            ):
                 kept[key] = picture
-        self._encoded = dict(reversed(kept.items())) | pictures
-        return pictures
+        self._encoded = dict(reversed(kept.items())) | image_inputs
+        return image_inputs
 
     def _use_threads_for(self, tokens: int) -> None:
         use_threads(min(self._options.threads, 1 + tokens * self._size // PRODUCTS_PER_THREAD))

@@ -12,9 +12,9 @@ from counterturn.learner.model.backbone import last_hidden
 from counterturn.learner.tree.layout import Recurrence
 from counterturn.learner.tree.passes import FILLER, TrainPass
 from counterturn.learner.tree.prefix_tree import ROOT, TokenSequence
-from counterturn.learner.vision.image_tokens import Pictures, savings
+from counterturn.learner.vision.image_tokens import ImageInputs, position_savings
 
-WIDEST = 128
+MAX_CHUNK_TOKENS = 128
 """The most tokens of one row in a forward pass, which bounds the memory for attention scores."""
 NOWHERE = 2**40
 """The position of padding, which no query has reached."""
@@ -46,14 +46,14 @@ class Prefix:
         return Prefix(self.ids[:length], stem, self.tail[..., : max(0, beyond), :], self.states)
 
 
-def prefill(model: Any, prompts: Sequence[list[int]], pictures: Pictures) -> list[Prefix]:
+def prefill(model: Any, prompts: Sequence[list[int]], image_inputs: ImageInputs) -> list[Prefix]:
     """Returns a prefix for all but the last token of each prompt. One pass over their prefix tree computes them."""
     distinct = list(dict.fromkeys(map(tuple, prompts)))
     # The filler gives the model a token even where no prompt has more than its last.
     tree_pass = TrainPass(
-        [*(replace(TokenSequence.of(prompt, []), pictures=pictures) for prompt in distinct), FILLER], keep=True
+        [*(replace(TokenSequence.of(prompt, []), image_inputs=image_inputs) for prompt in distinct), FILLER], keep=True
     )
-    last_hidden(model, tree_pass.tokens[None], tree_pass.rotary[None], pictures, tree_pass)
+    last_hidden(model, tree_pass.tokens[None], tree_pass.rotary[None], image_inputs, tree_pass)
     memory = torch.stack([torch.cat(layer) for layer in tree_pass.memory.values()])
     prefixes = {}
     for prompt, path in zip(distinct, tree_pass.paths, strict=False):
@@ -79,13 +79,13 @@ class Rows:
     Each row attends to its stem, which rows may share, and then to its own tail, which is filled to its own length.
     """
 
-    def __init__(self, prefixes: Sequence[Prefix], most: int, growth: int, pictures: Pictures) -> None:
+    def __init__(self, prefixes: Sequence[Prefix], most: int, growth: int, image_inputs: ImageInputs) -> None:
         """There will never be more than `most` rows, and none will be fed more than `growth` tokens."""
-        self._pictures = pictures
+        self._pictures = image_inputs
         self._saved = np.zeros(most, np.int64)
         """How many fewer rotary positions than tokens each row's images have taken."""
-        for row, prefix in enumerate(prefixes if pictures else ()):
-            self._saved[row] = savings(np.array(prefix.ids, np.int64), pictures).sum()
+        for row, prefix in enumerate(prefixes if image_inputs else ()):
+            self._saved[row] = position_savings(np.array(prefix.ids, np.int64), image_inputs).sum()
         self._stems = [prefix.stem for prefix in prefixes]
         self._filled = [prefix.tail.shape[3] for prefix in prefixes]
         self._tails = _padded([prefix.tail for prefix in prefixes], most, max(self._filled) + growth)
@@ -100,9 +100,9 @@ class Rows:
         if not len(stems) <= len(self._numbers) < 2 * len(stems):
             self._numbers = {identity: number for number, identity in enumerate(stems)}
             self._shared = _padded(list(stems.values()), len(stems), max(stem.shape[3] for stem in stems.values()))
-        hidden = self._forward(model, [row[:WIDEST] for row in tokens])
-        for start in range(WIDEST, max(map(len, tokens)), WIDEST):
-            later = self._forward(model, [row[start : start + WIDEST] for row in tokens])
+        hidden = self._forward(model, [row[:MAX_CHUNK_TOKENS] for row in tokens])
+        for start in range(MAX_CHUNK_TOKENS, max(map(len, tokens)), MAX_CHUNK_TOKENS):
+            later = self._forward(model, [row[start : start + MAX_CHUNK_TOKENS] for row in tokens])
             hidden = torch.where(self._counts[:, None] > 0, later, hidden)
         logits: Tensor = model.lm_head(hidden)
         return logits.float()
@@ -136,7 +136,7 @@ class Rows:
         padded = np.array([row + [0] * (width - len(row)) for row in tokens], np.int64)
         rotary = np.array([[stem + held] for _, _, stem, held, _ in facts]) + np.arange(width)
         if self._pictures:
-            saved = savings(padded, self._pictures)
+            saved = position_savings(padded, self._pictures)
             rotary -= self._saved[: len(tokens), None] + saved.cumsum(1) - saved
             self._saved[: len(tokens)] += saved.sum(1)
         hidden = last_hidden(model, padded, rotary, self._pictures, self)

@@ -21,9 +21,9 @@ from counterturn.actors.inference.vllm.watchdog import Watchdog
 from counterturn.actors.weight_sync.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous
 from counterturn.actors.weight_sync.vllm_nccl import nccl_membership, nccl_update
 from counterturn.envs.core.errors import InputError
-from counterturn.learner.losses.policy import MOST_TOP
+from counterturn.learner.losses.policy import MAX_TOP
 from counterturn.learner.model.files import adapter_base, split_revision
-from counterturn.learner.model.loading import load_sight, write_merged
+from counterturn.learner.model.loading import load_image_processor, write_merged
 
 ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "WARNING",
@@ -80,7 +80,7 @@ class VllmEngine:
         config = AutoConfig.from_pretrained(name, revision=revision)
         if on_cpu:
             _import_architectures(config.architectures or ())
-        image_processor = load_sight(options.path, options.images)
+        image_processor = load_image_processor(options.path, options.images)
         # Where the learner loads a language model alone, vLLM keeps it under another name.
         text_only = hasattr(config, "vision_config") and not image_processor
         self._options = options
@@ -98,7 +98,7 @@ class VllmEngine:
             logprobs_mode="processed_logprobs",
             enable_prefix_caching=True,
             enforce_eager=on_cpu,
-            max_logprobs=MOST_TOP,
+            max_logprobs=MAX_TOP,
             language_model_only=text_only,
             **(image_arguments(options.images) if image_processor else {}),
             tensor_parallel_size=options.tensor_parallel,

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from counterturn.actors.inference.engine import GenerationRequest
-from counterturn.learner.vision.image_tokens import read_marks
+from counterturn.learner.vision.image_tokens import unpack_image_ids
 from counterturn.learner.vision.processor import ImageProcessor, ProcessedImage
 
 
@@ -36,10 +36,10 @@ class ImagePrompts:
         from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 
         ids = np.array(request.prompt)
-        pictures = self._processor.pictures(request.images)
+        image_inputs = self._processor.image_inputs(request.images)
         places = np.flatnonzero(ids < 0)
-        keys, numbers = read_marks(ids[places])
-        shown = [pictures[key] for key in keys[numbers == 0].tolist()]
+        keys, numbers = unpack_image_ids(ids[places])
+        shown = [image_inputs[key] for key in keys[numbers == 0].tolist()]
         ranges = []
         for span in np.split(places, np.flatnonzero(numbers == 0)[1:]):
             embedded = torch.from_numpy(ids[span[0] : span[-1] + 1] < 0)  # Text stands between an image's tiles.

@@ -18,7 +18,7 @@ from vllm.model_executor.model_loader.reload import layerwise
 from vllm.platforms import current_platform
 
 from counterturn.actors.weight_sync.broadcast import Channel, Manifest, Rendezvous, checksum
-from counterturn.learner.model.backbone import TOWERS
+from counterturn.learner.model.backbone import VISION_MODULES
 
 
 @dataclass
@@ -102,7 +102,7 @@ class WorkerExtension:
 def _counted_here(model: Any, rank: int) -> Iterator[Tensor]:
     """Yields this worker's shards. A weight that several tensor-parallel workers hold counts on the first only."""
     for name, weight in model.named_parameters():
-        if not set(TOWERS).isdisjoint(name.split(".")):  # The learner sends no image encoder.
+        if not set(VISION_MODULES).isdisjoint(name.split(".")):  # The learner sends no image encoder.
             continue
         path, _, kind = name.rpartition(".")
         layer = model.get_submodule(path)

@@ -128,6 +128,6 @@ def check(
 def sft(recipe: RecipeName, out: Out, overrides: Overrides = None, as_json: Json = False) -> None:
     """Warm-start a policy on the environment's demonstrations, or on the transcripts in sft.data."""
     with results(as_json, render.run_summary) as emit:
-        from counterturn.cluster.training.sft import warm_start
+        from counterturn.cluster.training.sft import run_sft
 
-        emit(warm_start(read_recipe(recipe, overrides), out))
+        emit(run_sft(read_recipe(recipe, overrides), out))

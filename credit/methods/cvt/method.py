@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from counterturn.credit.constraints import Constraints, CostLimits
-from counterturn.credit.core.examiner import Examiner, Scorer, ScorerLesson
+from counterturn.credit.core.examiner import Examiner, Scorer, ScorerExample
 from counterturn.credit.core.model_name import ModelName
 from counterturn.credit.core.protocol import Credit, Head, Method, Requirement, Scored
 from counterturn.credit.methods.cvt.belief import Belief
@@ -66,7 +66,7 @@ class CVT(Method):
         if self.pccc.weight:
             await self.pccc.examine(group, examiner, entail, self._flags)
 
-    def scorer_lessons(self, group: Group) -> Mapping[str, Sequence[ScorerLesson]]:
+    def scorer_lessons(self, group: Group) -> Mapping[str, Sequence[ScorerExample]]:
         return self.pccc.lessons(group) if self.pccc.weight else {}
 
     def auxiliary_head(self) -> Head | None:

@@ -10,7 +10,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from counterturn.credit.core.branch import Branch
-from counterturn.credit.core.examiner import Examiner, Scorer, ScorerLesson
+from counterturn.credit.core.examiner import Examiner, Scorer, ScorerExample
 from counterturn.credit.core.model_name import ModelName
 from counterturn.credit.core.standardize import Floats
 from counterturn.credit.methods.cvt import gate, selection
@@ -120,12 +120,12 @@ class PCCC:
         mean = np.nansum(each, 0) / np.where(valid, valid, np.nan)
         return {"pccc": mean} | {f"pccc_{name}": deltas for name, deltas in zip(self.interventions, each, strict=True)}
 
-    def lessons(self, group: Group) -> dict[str, list[ScorerLesson]]:
+    def lessons(self, group: Group) -> dict[str, list[ScorerExample]]:
         """Returns the training examples of the two models.
 
         The outcome model learns the replays' outcomes. The selection model learns the square of what they corrected.
         """
-        examples: dict[str, list[ScorerLesson]] = {"outcome": [], "selection": []}
+        examples: dict[str, list[ScorerExample]] = {"outcome": [], "selection": []}
         for index, episode in enumerate(group.episodes):
             for number, scores in enumerate(turn.scores for turn in episode.turns):
                 if not (names := [name for name in self.interventions if f"y_{name}" in scores]):

@@ -11,7 +11,7 @@ from counterturn.envs.benchmarks.colbench.tasks import Task
 from counterturn.envs.core.errors import RunError
 from counterturn.envs.core.protocol import Step
 from counterturn.envs.jail.run import Jail
-from counterturn.envs.jail.watch import Limits
+from counterturn.envs.jail.watch import JailLimits
 
 HARNESS = inspect.getsource(harness)
 FENCED = re.compile(r"```[\w+-]*[ \t\r]*\n(.*?)(?:```[ \t\r]*$|^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
@@ -61,7 +61,7 @@ class Tester:
     """Runs the policy's function and the reference in jails, and compares their results."""
 
     jail: Jail
-    limits: Limits
+    limits: JailLimits
     call_seconds: float
 
     def score(self, task: Task, code: str) -> Step:

@@ -13,10 +13,10 @@ from counterturn.envs.core.protocol import Step
 from counterturn.envs.core.sharing import shared
 from counterturn.envs.data.files import open_text
 from counterturn.envs.jail.run import Jail, JailError
-from counterturn.envs.jail.watch import Limits
+from counterturn.envs.jail.watch import JailLimits
 from counterturn.envs.toolkit.chromium import OWN_WINDOW
 
-LIMITS = Limits(seconds=30, memory=2**31, output=2**24, scratch=2**28)
+LIMITS = JailLimits(seconds=30, memory=2**31, output=2**24, scratch=2**28)
 FLAGS = (
     "--headless",
     "--no-sandbox",  # Its own sandbox needs namespaces, which the jail forbids.

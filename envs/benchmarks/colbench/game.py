@@ -14,7 +14,7 @@ from counterturn.envs.core.errors import require
 from counterturn.envs.core.protocol import Environment, Message, Split, Start, Step
 from counterturn.envs.core.speech import says_nothing, spoken, storable
 from counterturn.envs.jail.run import Jail
-from counterturn.envs.jail.watch import Limits
+from counterturn.envs.jail.watch import JailLimits
 
 MEGABYTE = 2**20
 SOURCE_CHARACTERS = 8000
@@ -86,7 +86,7 @@ class ColBench(Environment):
         self._set = load(self.track, self.data, self.test_data, self.holdout) if self.data else EXAMPLES[self.track]
         jail.check(opt_out="env.run_code_unjailed")
         self._browser = find_browser(jail, self.chromium, self.stylesheet) if self.track == "frontend" else None
-        limits = Limits(
+        limits = JailLimits(
             seconds=self.jail_seconds,
             memory=self.jail_memory_mb * MEGABYTE,
             output=self.jail_output_mb * MEGABYTE,

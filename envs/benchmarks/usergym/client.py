@@ -27,7 +27,7 @@ def escaping() -> Iterator[None]:
         raise Escape(fault) from None
 
 
-class Address(str):
+class GatewayAddress(str):
     """Carries an episode's helper LLM through a gym's configuration, as the gateway's URL.
 
     The gym passes it to `client` as `base_url`, so the client needs no state of its own.
@@ -39,7 +39,7 @@ class Address(str):
     """Holds everything that the policy has said in the episode, which a reply may quote."""
 
     @classmethod
-    def of(cls, llm: HelperLLM) -> "Address":
+    def of(cls, llm: HelperLLM) -> "GatewayAddress":
         """Returns a new address for an episode's helper LLM."""
         address = cls(llm.base_url(json_replies=True))
         address.llm = llm
@@ -60,6 +60,6 @@ class Address(str):
         return SimpleNamespace(choices=[SimpleNamespace(message=SimpleNamespace(content=text))])
 
 
-def client(*, base_url: Address, **_: Any) -> SimpleNamespace:
+def client(*, base_url: GatewayAddress, **_: Any) -> SimpleNamespace:
     """Stands in for the constructor `openai.OpenAI`. Its completions are made by `base_url.create`."""
     return SimpleNamespace(chat=SimpleNamespace(completions=base_url))

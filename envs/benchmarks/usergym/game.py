@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 from counterturn.envs.benchmarks.usergym.actions import Move
-from counterturn.envs.benchmarks.usergym.client import Address, Escape
+from counterturn.envs.benchmarks.usergym.client import Escape, GatewayAddress
 from counterturn.envs.benchmarks.usergym.official_splits import TaskSplits, shuffle_and_split
 from counterturn.envs.benchmarks.usergym.packages import load, reroute
 from counterturn.envs.benchmarks.usergym.replies import Shape
@@ -83,7 +83,7 @@ class Game(ABC):
     def start(self) -> None:
         """Builds the upstream gym with this episode's settings, and resets it."""
         package = self.module()
-        self.address = Address.of(self.llm) if self.llm else None
+        self.address = GatewayAddress.of(self.llm) if self.llm else None
         config = package.get_default_config()
         # With a seed, a gym would seed the generators of the whole process.
         vars(config).update(

@@ -61,7 +61,7 @@ def test_tokens_are_drawn_as_often_as_they_should_be(settings, counts):
 def test_ragged_turns_from_the_cache_equal_plain_transformers(tmp_path, monkeypatch, architecture, cache):
     """It also shows that the model's own generation settings do not leak in."""
     monkeypatch.setattr(embedded_engine, "CACHE_BYTES", cache)
-    monkeypatch.setattr(kv_cache, "WIDEST", 8)
+    monkeypatch.setattr(kv_cache, "MAX_CHUNK_TOKENS", 8)
     path = write_model(tmp_path, **ARCHITECTURES[architecture])
     Path(path, "generation_config.json").write_text(
         json.dumps({"repetition_penalty": 5, "do_sample": True, "top_k": 1})

@@ -42,7 +42,9 @@ def test_images_likeliest_tokens_and_forced_replies_agree_before_and_after_an_up
 
     def check(asked):
         [reply] = replica.generate(asked)
-        text = replace(TokenSequence.of(asked.prompt, reply.ids), pictures=chat.image_processor.pictures(asked.images))
+        text = replace(
+            TokenSequence.of(asked.prompt, reply.ids), image_inputs=chat.image_processor.image_inputs(asked.images)
+        )
         expected = flat_distributions(replica.model, text)
         assert reply.logprobs == pytest.approx(expected[range(5), reply.ids].tolist(), abs=TOLERANCE)
         assert reply.top_ids == expected.topk(asked.top_logprobs).indices.tolist()[: len(reply.top_ids)]

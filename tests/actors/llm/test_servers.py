@@ -207,7 +207,10 @@ def test_a_deadline_stands_still_for_a_rate_limit_and_for_nothing_else(served):
         async with asyncio.timeout(3) as deadline:
             calls = (helper.complete(question) for _ in range(2))
             await asyncio.gather(
-                *(rate_limits.extending(deadline, call, lambda: helper.rate_limited(None)) for call in calls)
+                *(
+                    rate_limits.with_deadline_extended(deadline, call, lambda: helper.rate_limited(None))
+                    for call in calls
+                )
             )
             return deadline.when() - asyncio.get_running_loop().time()
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from counterturn.actors.rpc.lockstep import DirectCaller, LockstepCaller
+from counterturn.actors.rpc.callers import DirectCaller, LockstepCaller
 
 
 @pytest.mark.parametrize("seed", range(5))

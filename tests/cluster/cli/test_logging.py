@@ -11,7 +11,7 @@ from rich.console import Console
 
 from counterturn.cluster import console, train
 from counterturn.cluster.console import displaying, log_to_console, log_to_file
-from counterturn.cluster.jobs.packaging import stage
+from counterturn.cluster.jobs.packaging import package_job
 
 from support.commands import SMALL
 
@@ -66,7 +66,7 @@ def test_a_users_text_stays_text(unconfigured, tmp_path, monkeypatch, capsys):
     unconfigured()
     monkeypatch.chdir(tmp_path)
     with log_to_file(tmp_path / "run.log"):
-        stage("demo", [f"env.word='{AWKWARD}/..'"], tmp_path)
+        package_job("demo", [f"env.word='{AWKWARD}/..'"], tmp_path)
     for text in (capsys.readouterr().err, (tmp_path / "run.log").read_text()):
         assert f"env.word={AWKWARD}/.. is not sent" in text
 
@@ -74,7 +74,7 @@ def test_a_users_text_stays_text(unconfigured, tmp_path, monkeypatch, capsys):
 def test_a_direct_call_warns_through_the_root_logger(unconfigured, tmp_path, monkeypatch, caplog):
     unconfigured()
     monkeypatch.chdir(tmp_path)
-    stage("demo", ["env.word=."], tmp_path)
+    package_job("demo", ["env.word=."], tmp_path)
     assert [record.levelname for record in caplog.records if "is not sent" in record.message] == ["WARNING"]
 
 

@@ -26,7 +26,7 @@ def project(tmp_path, monkeypatch):
 def stage(tmp_path_factory):
     def staged(*overrides, recipe="demo"):
         folder = tmp_path_factory.mktemp("job")
-        packaging.stage(recipe, overrides, folder)
+        packaging.package_job(recipe, overrides, folder)
         files = {str(path.relative_to(folder)): data.decode() for path, data in contents(folder).items()}
         return tomllib.loads(files.pop(packaging.RECIPE)), files
 
@@ -42,7 +42,7 @@ def write(*names, text=None):
 def test_the_staged_recipe_means_the_same(tmp_path):
     write("mine.toml", text='extends = "demo"\nsteps = 7')
     overrides = ["credit.method=grpo,infopo", "learner.lr=0.5"]
-    packaging.stage("mine.toml", overrides, tmp_path)
+    packaging.package_job("mine.toml", overrides, tmp_path)
     expected = recipe_table(load_recipe("mine.toml", overrides))
     Path("mine.toml").unlink()
     assert recipe_table(load_recipe(str(tmp_path / packaging.RECIPE))) == expected
@@ -162,7 +162,7 @@ def test_too_much_is_refused_before_anything_is_copied(tmp_path_factory, monkeyp
     folder = tmp_path_factory.mktemp("job")
     for key in ("model.path=big", "env.data=many"):
         with pytest.raises(InputError, match=f"64 MiB.*{key}.*shared file system"):
-            packaging.stage("demo", [key], folder)
+            packaging.package_job("demo", [key], folder)
     assert not contents(folder)
 
 

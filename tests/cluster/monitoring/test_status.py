@@ -12,7 +12,7 @@ import torch
 from prometheus_client import generate_latest
 
 from counterturn.cluster.monitoring.prometheus import MOST_PARTS, Exporter
-from counterturn.cluster.monitoring.status import pace
+from counterturn.cluster.monitoring.status import step_timing
 
 from support.commands import GAMES, SMALL, here, metrics, started, train, until
 from support.models import plain_model
@@ -33,7 +33,7 @@ from support.warm import warm
 def test_the_bottleneck_is_where_the_time_goes(seconds, overlapping, expected):
     usual = dict.fromkeys(("wait", "sync", "check", "turn_workers", "turn_sandboxes"), 0.01)
     line = {f"{name}_seconds": own for name, own in (usual | {"learner": 1, "turn_replicas": 0.1} | seconds).items()}
-    assert pace([line | {"lag": 0}], overlapping)["bottleneck"] == expected
+    assert step_timing([line | {"lag": 0}], overlapping)["bottleneck"] == expected
 
 
 def test_a_live_run_is_found_by_name_and_a_leaving_actor_finishes_its_episodes(tmp_path):

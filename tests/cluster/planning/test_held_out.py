@@ -8,7 +8,7 @@ from counterturn.cluster.audit.folder import AuditFolder
 from counterturn.cluster.config.parse import load_recipe
 from counterturn.cluster.experiments.compare import compare
 from counterturn.cluster.monitoring.monitor import Monitor
-from counterturn.cluster.planning.env_info import survey
+from counterturn.cluster.planning.env_info import inspect_envs
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs import InputError, RunError
 from counterturn.envs.data.store import read_episodes
@@ -91,7 +91,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def surveyed(*keys):
-    return survey(load_recipe("demo", ["env.name=quiz.py:Quiz", *keys]), training=True, evaluating=True)
+    return inspect_envs(load_recipe("demo", ["env.name=quiz.py:Quiz", *keys]), training=True, evaluating=True)
 
 
 def train(*keys):

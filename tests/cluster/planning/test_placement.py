@@ -29,7 +29,7 @@ def placed(gpus, overrides, recipe="akinator", training=True, nodes=0):
 )
 def test_nccl_never_joins_two_processes_on_one_gpu(gpus, overrides, expected):
     found = placed(gpus, overrides)
-    assert (found.shared, found.max_lag, found.needs["replicas"].gpus, found.transport, found.receivers) == expected
+    assert (found.colocated, found.max_lag, found.needs["replicas"].gpus, found.transport, found.receivers) == expected
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_what_cannot_be_placed_is_refused(gpus, overrides, message):
 
 @pytest.mark.parametrize("recipe", ["infopo-akinator-80gb", "infopo-akinator-24gb"])
 def test_the_gpu_recipes_train_and_evaluate_on_one_gpu(recipe):
-    assert placed(1, "", recipe).shared
+    assert placed(1, "", recipe).colocated
     assert placed(1, "", recipe, training=False).needs["replicas"].gpus == 1
 
 

@@ -60,7 +60,7 @@ def test_an_agent_with_tool_calls_trains_with_infopo_on_the_ids_that_were_sample
         return replies
 
     def noting_texts(self, *arguments):
-        trained.update(tuple(text.ids[: end + 1].tolist()) for text in self.texts for end in text.scored)
+        trained.update(tuple(text.ids[: end + 1].tolist()) for text in self.sequences for end in text.scored)
         return assign_credit(self, *arguments)
 
     monkeypatch.setattr(EmbeddedEngine, "generate", noting_samples)
@@ -93,7 +93,7 @@ def test_the_manuals_example_trains_on_ray_from_what_submit_would_send(recipe, t
     (job := tmp_path / "job").mkdir()
     recipe.with_name("agent.py").rename(recipe.with_name("beside.py"))
     recipe.with_name("agent.py").write_text("from beside import solve\n")
-    packaging.stage(str(recipe), [*SMALL, "eval.episodes=2"], job)
+    packaging.package_job(str(recipe), [*SMALL, "eval.episodes=2"], job)
     recipe.parent.rename(tmp_path / "gone")
     forked("train", packaging.RECIPE, "--out", out := tmp_path / "run", "--json", cwd=job).json()
     line = metrics(out)[-1]

@@ -9,7 +9,7 @@ from counterturn.actors.rollout.branching import RecordedEpisode, play_branch
 from counterturn.actors.rollout.episode import demonstrator, play_episode
 from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.cluster.config.parse import load_recipe
-from counterturn.cluster.planning.local_envs import staged
+from counterturn.cluster.planning.local_envs import open_envs
 from counterturn.credit import Branch
 from counterturn.credit.combine import METHODS
 from counterturn.envs import Turn
@@ -119,7 +119,7 @@ def test_a_forked_episode_continues_exactly_as_the_original_did(recipe):
         return Turn(message=original.turns[len(episode.turns)].message)
 
     loaded = load_recipe(recipe[0], recipe[1:])
-    with staged(loaded) as first, staged(loaded) as second:
+    with open_envs(loaded) as first, open_envs(loaded) as second:
         task = first.shares("train", weighted=True)[0].tasks[0]
         original = first.run(
             play_episode("", task, 7, EpisodeContext(), demonstrator("", 0, first.ask), first.ask, 100)

@@ -15,11 +15,11 @@ from counterturn.actors.rollout.forfeits import lower_forfeits
 from counterturn.actors.rollout.ranking import rank_episodes
 from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.actors.rpc.actor import ActorDied
-from counterturn.actors.rpc.lockstep import call_directly
+from counterturn.actors.rpc.callers import call_directly
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
 from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.cluster.evaluation.held_out import evaluation_line, summarize
-from counterturn.cluster.experiments.load_runs import read_trace
+from counterturn.cluster.experiments.load_runs import read_history
 from counterturn.cluster.rollout.failure_causes import Forfeits
 from counterturn.cluster.store.checkpoints import best_step
 from counterturn.cluster.store.run_folder import RunFolder
@@ -199,7 +199,7 @@ def test_a_run_reports_success_over_every_episode(tmp_path):
     assert (line["success"], line["eval_success"], summary["eval_success"]) == (0.5, 0.5, 0.5)
     assert line["reward"] == pytest.approx(2 / 3)
     assert (line["failed_episodes"], line["forfeited_episodes"], summary["forfeited_episodes"]) == (2, 2, 2)
-    assert read_trace(tmp_path, "eval_success").values.tolist() == [0.5, 0.5]
+    assert read_history(tmp_path, "eval_success").values.tolist() == [0.5, 0.5]
     listed = page(RunFolder(tmp_path), Filter(outcome="forfeited"))["rows"]
     assert [(row["end"], row["reward"]) for row in listed] == [("forfeited", 0)] * 2
 

@@ -15,7 +15,7 @@ from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.cluster.config.llm_section import context_of
 from counterturn.cluster.config.parse import load_recipe, parse_recipe, recipe_table
 from counterturn.cluster.evaluation.held_out import reliability
-from counterturn.cluster.jobs.packaging import stage
+from counterturn.cluster.jobs.packaging import package_job
 from counterturn.envs import InputError
 
 from support.commands import SMALL, contents, forked, groups, here, metrics, started, train, until
@@ -131,7 +131,7 @@ def test_a_mistake_in_a_role_is_named(overrides, message):
 @pytest.mark.parametrize("override", [f"llm.user.key={KEY}", f"eval.llm.user.url=http://127.0.0.1/v1?key={KEY}"])
 def test_a_pasted_key_is_not_shipped(tmp_path, override):
     with pytest.raises(InputError):
-        stage("demo", [override], tmp_path)
+        package_job("demo", [override], tmp_path)
     assert not contents(tmp_path)
 
 

@@ -18,7 +18,7 @@ from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.policy import Policy, PolicyOptions
 from counterturn.learner.training.group_batch import GroupBatch
-from counterturn.learner.training.logprobs import score_texts
+from counterturn.learner.training.logprobs import score_sequences
 
 from support import vision
 from support.commands import forked, groups, here, metrics, untimed
@@ -68,7 +68,7 @@ def largest_gap(path, episodes, chat=None):
 def test_sampler_learner_and_transformers_agree_on_turns_with_images(
     recipe, paths, tmp_path, monkeypatch, name, settings
 ):
-    monkeypatch.setattr("counterturn.actors.inference.hf.kv_cache.WIDEST", 7)  # An image is fed in several parts.
+    monkeypatch.setattr("counterturn.actors.inference.hf.kv_cache.MAX_CHUNK_TOKENS", 7)
     train(recipe, tmp_path / "run", f"model.path={paths[name]}", *settings.split()).json()
     assert all(line["mismatch_kl"] < 1e-9 and line["grad_norm"] > 0 for line in metrics(tmp_path / "run"))
     episodes = [episode for group in groups(tmp_path / "run")[:2] for episode in group.episodes]
@@ -139,7 +139,7 @@ def test_smolvlm_trains_two_steps_of_ica_through_ray_on_snapshots_of_real_pages(
     options = ModelOptions(path=start, images={"size": {"longest_edge": 1024}})
     learner = Policy.load(start, "cpu", torch.float32, PolicyOptions())
     work = GroupBatch(Group(episodes=seeing[0]), chat := Chat.load(options), CreditPipeline({}))
-    scored = torch.cat([own.logprobs for own in score_texts(learner, work.texts, 8192)])
+    scored = torch.cat([own.logprobs for own in score_sequences(learner, work.sequences, 8192)])
     gap = (scored - torch.tensor([value for turn in work.turns for value in turn.logprobs])).abs().max().item()
     plain = largest_gap(start, seeing[0][:1], chat)
     print(f"The sampler's largest gap is {gap} to the learner, and {plain} to transformers.")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterturn.cluster.config.parse import load_recipe, parse_recipe, recipe_table
-from counterturn.cluster.jobs.packaging import RECIPE, stage
+from counterturn.cluster.jobs.packaging import RECIPE, package_job
 from counterturn.cluster.planning.task_sampler import MixtureComponent, training_requests
 
 from support.commands import GAMES, groups, here, metrics, train
@@ -59,7 +59,7 @@ def test_play_numbers_a_mixtures_tasks_part_after_part(tmp_path):
 def test_a_mixture_is_stored_and_shipped_with_its_parts_code(tmp_path):
     recipe = load_recipe("demo", MIXTURE)
     assert parse_recipe(recipe_table(recipe)) == recipe
-    stage("demo", MIXTURE, tmp_path)
+    package_job("demo", MIXTURE, tmp_path)
     assert load_recipe(str(tmp_path / RECIPE)).parts["chat"].plugin.name == f"{tmp_path}/games.py:Chatter"
 
 

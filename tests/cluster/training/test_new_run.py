@@ -7,9 +7,9 @@ import pytest
 import tomli_w
 
 from counterturn.cluster.config.parse import load_recipe, recipe_table
-from counterturn.cluster.jobs.packaging import RECIPE, stage
+from counterturn.cluster.jobs.packaging import RECIPE, package_job
 from counterturn.cluster.store.run_folder import RunFolder
-from counterturn.cluster.training.resuming import as_begun
+from counterturn.cluster.training.resuming import with_run_settings
 from counterturn.envs.core.errors import InputError
 
 from support.commands import TERSE
@@ -46,21 +46,21 @@ def begun(folder, recipe):
 )
 def test_a_wide_model_does_not_inherit_the_starters_rate(tmp_path, width, keys, supervised, rate):
     recipe = load_recipe("demo", [model_of_width(tmp_path, width), *keys])
-    assert as_begun(recipe, RunFolder(tmp_path / "run"), supervised).learner.lr == rate
+    assert with_run_settings(recipe, RunFolder(tmp_path / "run"), supervised).learner.lr == rate
 
 
 def test_a_job_does_not_inherit_the_starters_rate(tmp_path):
     (job := tmp_path / "job").mkdir()
-    stage("demo", [model_of_width(tmp_path, 576)], job)
+    package_job("demo", [model_of_width(tmp_path, 576)], job)
     assert "lr" not in tomllib.loads((job / RECIPE).read_text())["learner"]
-    assert as_begun(load_recipe(str(job / RECIPE)), RunFolder(tmp_path / "run")).learner.lr == 9e-6
+    assert with_run_settings(load_recipe(str(job / RECIPE)), RunFolder(tmp_path / "run")).learner.lr == 9e-6
 
 
 @pytest.mark.parametrize("rate", [3e-4, 9e-6])
 def test_the_same_command_resumes_at_the_rate_that_the_run_began_with(tmp_path, rate):
     model = model_of_width(tmp_path, 576)
     run = begun(tmp_path / "run", load_recipe("demo", [model, f"learner.lr={rate}"]))
-    resumed = as_begun(load_recipe("demo", [model]), run)
+    resumed = with_run_settings(load_recipe("demo", [model]), run)
     run.require_fit(resumed, "train")
     assert resumed.learner.lr == rate
 
@@ -68,7 +68,7 @@ def test_the_same_command_resumes_at_the_rate_that_the_run_began_with(tmp_path, 
 def test_groups_of_one_are_refused_only_for_a_new_run_that_could_learn_nothing(tmp_path):
     alone, run = load_recipe("akinator", ["rollout.group_size=1"]), RunFolder(tmp_path / "new")
     with pytest.raises(InputError, match="every advantage is 0"):
-        as_begun(alone, run)
-    assert as_begun(alone, run, supervised=True) == alone
-    assert as_begun(alone, begun(tmp_path / "run", alone)) == alone
-    assert as_begun(load_recipe("demo", ["rollout.group_size=1"]), run).rollout.group_size == 1
+        with_run_settings(alone, run)
+    assert with_run_settings(alone, run, supervised=True) == alone
+    assert with_run_settings(alone, begun(tmp_path / "run", alone)) == alone
+    assert with_run_settings(load_recipe("demo", ["rollout.group_size=1"]), run).rollout.group_size == 1

@@ -207,7 +207,7 @@ def test_sft_saves_and_resumes_to_the_same_model(tmp_path, monkeypatch, start, e
     keys = ["sft", "demo", *start, f"sft.data={data}", "steps=4", "rollout.groups=1", "rollout.group_size=1", "--json"]
     monkeypatch.setattr(sft, "draw_curves", lambda *_: None)
     here(*keys, "--out", whole).json()
-    on_call(monkeypatch, sft, "imitate", 3, end)
+    on_call(monkeypatch, sft, "sft_backward", 3, end)
     assert here(*keys, "--out", out).code == code
     assert RunFolder(out).checkpoints.steps() == [2 if end is fail else 3]
 

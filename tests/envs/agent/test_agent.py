@@ -10,7 +10,7 @@ import pytest
 from counterturn.actors.inference.engine import GenerationOutput
 from counterturn.actors.rollout.episode import play_episode
 from counterturn.actors.rollout.policy_agent import PolicyAgent, RolloutParams
-from counterturn.actors.rpc.lockstep import call_directly
+from counterturn.actors.rpc.callers import call_directly
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
 from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.credit.methods.infopo import InfoPO

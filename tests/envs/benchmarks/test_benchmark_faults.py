@@ -12,7 +12,7 @@ from counterturn.envs.core.errors import RunError
 from counterturn.envs.core.waiting import WaitClock, queued, waiting, watched
 from counterturn.envs.jail import run
 from counterturn.envs.jail.run import Jail
-from counterturn.envs.jail.watch import Limits
+from counterturn.envs.jail.watch import JailLimits
 from counterturn.envs.toolkit.calls import Action, Call
 from counterturn.envs.toolkit.search_service import Service
 
@@ -71,7 +71,7 @@ def test_the_clock_counts_the_wait_for_a_lock_once_and_not_the_work_under_it(mon
 def test_the_queue_for_a_jail_is_not_the_policys_time():
     def answer():
         with watched(clock):
-            return Jail(at_once=1, unjailed=True).run("def main(request): print(request)", 42, Limits()).out
+            return Jail(at_once=1, unjailed=True).run("def main(request): print(request)", 42, JailLimits()).out
 
     clock = WaitClock()
     with ThreadPoolExecutor() as threads:

@@ -10,7 +10,7 @@ from counterturn.envs.benchmarks.research.grading import judged
 from counterturn.envs.benchmarks.tau2.replies import ask_judge
 from counterturn.envs.benchmarks.toolbench.judge import passes
 from counterturn.envs.benchmarks.usergym import replies as shapes
-from counterturn.envs.benchmarks.usergym.client import Address
+from counterturn.envs.benchmarks.usergym.client import GatewayAddress
 from counterturn.envs.core.errors import UnusableReply
 from counterturn.envs.core.llm import READINGS, HelperLLM, LLMChannel
 from counterturn.envs.core.replies import read_choice, read_json, read_number, without_reasoning
@@ -185,7 +185,7 @@ def tau2(llm, said):
 
 
 def usergym(llm, said):
-    address = Address.of(llm)
+    address = GatewayAddress.of(llm)
     address.expect([], said)
     address.expect([shapes.verdict], "A later move.")
     return json.loads(address.create(messages=[], temperature=0).choices[0].message.content)["judgment"] == "Yes"

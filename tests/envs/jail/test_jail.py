@@ -19,7 +19,7 @@ from counterturn.envs.benchmarks.colbench.game import ColBench
 from counterturn.envs.core.errors import InputError
 from counterturn.envs.jail import view
 from counterturn.envs.jail.run import Jail, JailError
-from counterturn.envs.jail.watch import Limits
+from counterturn.envs.jail.watch import JailLimits
 
 from support import hostile
 from support.commands import started, survivors, until
@@ -30,7 +30,7 @@ PROGRAM = [Path("/usr/bin")]
 
 
 def run(code, jail=None, program=(), **limits):
-    return (jail or Jail()).run(EXECUTE, code, Limits(**limits), program)
+    return (jail or Jail()).run(EXECUTE, code, JailLimits(**limits), program)
 
 
 @pytest.fixture

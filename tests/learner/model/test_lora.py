@@ -21,7 +21,7 @@ def test_an_adapter_trains_as_flat_does_and_is_exported_merged_and_alone(tmp_pat
     learner = make_learner(path, loss=LossOptions(kl=0.5), reference=path, **options)
     groups = [random_group(learner.chat, 5, episodes=4)]
     learner.step(groups, 1, 1)
-    assert all(".lora_" in name for name, _ in learner.policy.whole_weights())
+    assert all(".lora_" in name for name, _ in learner.policy.full_weights())
     assert_equals_flat(path, learner, groups, *tree_step(learner, groups), reference=path)
 
     with torch.no_grad():

@@ -27,7 +27,7 @@ def export(start, out, **model):
     """Exports a model whose adapter has random weights."""
     policy = Policy.load(str(start), "cpu", torch.float32, PolicyOptions(lora_rank=2))
     torch.manual_seed(0)
-    for _, weight in policy.whole_weights():
+    for _, weight in policy.full_weights():
         weight.normal_(std=0.05)
     for name, write in (("model", export_model), ("adapter", export_adapter)):
         (out / name).mkdir(parents=True)
@@ -87,5 +87,7 @@ def test_an_export_keeps_the_image_settings_that_it_was_trained_with(tmp_path):
     name = f"{'0' * 32}-900x700.png"
     paths = (tmp_path / "start", tmp_path / "model", tmp_path / "adapter")
     processors = [Chat.load(ModelOptions(path=str(path))).image_processor for path in paths]
-    start, model, adapter = (image_processor.pictures({name: b""}).popitem()[1].count for image_processor in processors)
+    start, model, adapter = (
+        image_processor.image_inputs({name: b""}).popitem()[1].count for image_processor in processors
+    )
     assert start > model == adapter

@@ -47,7 +47,7 @@ def held(policy, turns):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() * tensor.is_floating_point()
         return tensor
 
-    train_pass = TrainPass(batch.texts, batch.probes)
+    train_pass = TrainPass(batch.sequences, batch.probes)
     with Largest() as largest, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         scores = policy(train_pass)
         with torch.no_grad():

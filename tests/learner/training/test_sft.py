@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from counterturn.envs.core.episode import Episode, Turn
-from counterturn.learner.training.sft import imitate
+from counterturn.learner.training.sft import sft_backward
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 from support.flat import flat_logprobs
@@ -25,4 +25,6 @@ def test_a_turn_of_weight_zero_is_context_and_is_not_scored(tiny, weights, kept)
     episode, learner, model = Episode(prompt=[], turns=turns), make_learner(tiny), plain_model(tiny)
     texts = [TokenSequence.of(context, turn.action) for context, turn in zip(episode.contexts(), turns, strict=True)]
     trained = torch.cat([flat_logprobs(model, text) for text, weight in zip(texts, weights, strict=True) if weight])
-    assert imitate(learner.policy, learner.chat, [episode], 1000) == pytest.approx(-trained.mean().item(), abs=1e-5)
+    assert sft_backward(learner.policy, learner.chat, [episode], 1000) == pytest.approx(
+        -trained.mean().item(), abs=1e-5
+    )

@@ -9,9 +9,9 @@ from counterturn.envs import Episode, Group
 from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.training import step
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
-from counterturn.learner.training.logprobs import score_texts
+from counterturn.learner.training.logprobs import score_sequences
 from counterturn.learner.training.minibatches import REPLACEMENTS
-from counterturn.learner.training.sequences import action_texts
+from counterturn.learner.training.sequences import action_sequences
 
 from support.flat import flat_backward
 from support.learning import assert_equals_flat, infopo, load_chat, make_learner, random_group, tree_step
@@ -75,7 +75,7 @@ def test_only_action_tokens_are_scored(tiny):
     learner = make_learner(tiny)
     group = random_group(learner.chat, 5, episodes=4)
     actions = [token for episode in group.episodes for turn in episode.turns for token in turn.action]
-    assert [token for text in action_texts(group.episodes) for token in text.ids[text.scored]] == actions
+    assert [token for text in action_sequences(group.episodes) for token in text.ids[text.scored]] == actions
     assert tree_step(learner, [group])[0].sums["tokens"] == len(actions)
 
 
@@ -161,13 +161,15 @@ def test_only_a_sequence_that_may_span_micro_batches_is_scored_again(tiny, monke
 
     def counted(policy, texts, *rest):
         counts.append(len(texts))
-        return score_texts(policy, texts, *rest)
+        return score_sequences(policy, texts, *rest)
 
-    monkeypatch.setattr(step, "score_texts", counted)
+    monkeypatch.setattr(step, "score_sequences", counted)
     groups = windowed_groups(tiny, name)
     learner_step(tiny, groups, name, token_budget=budget)
     later = [
-        len(list(action_texts([episode]))) for group in groups[1::2] for episode in filter(is_scored, group.episodes)
+        len(list(action_sequences([episode])))
+        for group in groups[1::2]
+        for episode in filter(is_scored, group.episodes)
     ]
     assert min(later) == 1 < max(later)
     assert sum(counts[1:]) == again * sum(count for count in later if count > 1)

@@ -89,13 +89,13 @@ def shared_chat(path, **images):
 def test_an_image_has_the_tokens_that_the_models_own_processor_gives(paths, width, height, splitting):
     file, chat = picture(0, (width, height)), shared_chat(paths["idefics3"], do_image_splitting=splitting)
     ours = np.array(chat.next_context(showing(file), []))
-    shown = next(iter(chat.image_processor.pictures({name_of(file): file}).values()))
+    shown = next(iter(chat.image_processor.image_inputs({name_of(file): file}).values()))
     theirs = Idefics3Processor(shown.processor, chat.tokenizer, image_seq_len=4)(
         [[Image.open(io.BytesIO(file))]], ["<|user|>hello<image><|end|><|assistant|>"], add_special_tokens=False
     )
     assert np.where(ours < 0, chat.image_processor.token, ours).tolist() == theirs["input_ids"][0]
 
-    (shown,) = shared_chat(paths["qwen3_vl"]).image_processor.pictures({name_of(file): file}).values()
+    (shown,) = shared_chat(paths["qwen3_vl"]).image_processor.image_inputs({name_of(file): file}).values()
     assert [2 * side for side in shown.grid] == shown.pixels()["image_grid_thw"][0, 1:].tolist()
 
 
@@ -110,7 +110,7 @@ def test_a_probe_masks_the_images_of_its_observation_and_keeps_the_earlier_ones(
     )
     probe = Probe(episode=0, turn=0, contents=["No."] * len(episode.turns[0].observation))
     probes = [replace(probe, contents=None), probe, replace(probe, same_length=True)]
-    fact, masked, padded = chat.probes(Group(episodes=[chat.marked(episode)]), probes)
+    fact, masked, padded = chat.probes(Group(episodes=[chat.with_image_ids(episode)]), probes)
     assert keys_in(masked.ids) == keys_in(padded.ids) == keys_in(fact.ids)[: len(episode.turns[0].images)]
     assert len(keys_in(masked.ids)) < len(keys_in(fact.ids))
     assert len(masked.ids) < len(padded.ids) == len(fact.ids)
@@ -130,7 +130,7 @@ def test_one_bound_of_the_size_leaves_the_other_as_the_model_has_it(paths):
         ModelOptions(path=paths["qwen3_vl"], images={"size": {"longest_edge": 256}})
     ).image_processor
     files = {name_of(file): file for file in (picture(0, (64, 64)), picture(0, (2, 2)))}
-    assert [image.count for image in image_processor.pictures(files).values()] == [4, 1]
+    assert [image.count for image in image_processor.image_inputs(files).values()] == [4, 1]
 
 
 def test_sixteen_bits_of_grey_and_a_transparent_black_are_shown_as_a_browser_would(paths):
@@ -138,7 +138,7 @@ def test_sixteen_bits_of_grey_and_a_transparent_black_are_shown_as_a_browser_wou
 
     def pixels(mode, colour):
         Image.new(mode, (8, 8), colour).save(file := io.BytesIO(), "PNG")
-        (shown,) = image_processor.pictures({name_of(file.getvalue()): file.getvalue()}).values()
+        (shown,) = image_processor.image_inputs({name_of(file.getvalue()): file.getvalue()}).values()
         return shown.pixels()["pixel_values"]
 
     assert torch.equal(pixels("I;16", 257 * 100), pixels("L", 100))
@@ -164,7 +164,7 @@ def test_an_adapter_leaves_the_image_encoder_alone_and_exports_a_model_that_sees
     learner = make_learner(paths["idefics3"], lora_rank=2, lr=1e-2)
     groups = [random_group(learner.chat, 3, episodes=3)]
     learner.step(groups, 1, 1)
-    assert all(".text_model." in name for name, _ in learner.policy.whole_weights())
+    assert all(".text_model." in name for name, _ in learner.policy.full_weights())
     assert_equals_flat(paths["idefics3"], learner, groups, *tree_step(learner, groups))
     export_model(learner.policy, learner.chat, tmp_path)
     export_adapter(learner.policy, learner.chat, tmp_path / "adapter")
@@ -188,4 +188,4 @@ def test_what_cannot_show_an_image_says_so(paths, tiny):
         Chat.load(ModelOptions(path=paths["idefics3"], images={"size": {"longest_edge": 40}}))
     (episode,) = random_group(load_chat(paths["idefics3"]), 3, episodes=1).episodes
     with pytest.raises(InputError, match=r"other model\.images settings"):
-        Chat.load(ModelOptions(path=paths["idefics3"], images={"do_image_splitting": False})).marked(episode)
+        Chat.load(ModelOptions(path=paths["idefics3"], images={"do_image_splitting": False})).with_image_ids(episode)

@@ -16,7 +16,7 @@ from counterturn.envs.benchmarks.colbench.examples import PAGES
 from counterturn.envs.benchmarks.colbench.game import ColBench
 from counterturn.envs.benchmarks.colbench.similarity import similarity
 from counterturn.envs.core.errors import InputError
-from counterturn.envs.jail.run import Jail, JailError, Outcome
+from counterturn.envs.jail.run import Jail, JailError, JailResult
 
 from support.hostile import RIGHT, answer, say, write_tasks
 from support.scripted_user import ScriptedUser
@@ -104,7 +104,7 @@ def test_a_page_is_blamed_for_a_limit_but_not_for_a_broken_browser(monkeypatch):
     monkeypatch.setattr(frontend, "LIMITS", dataclasses.replace(frontend.LIMITS, memory=2**25))
     step = answer(game, BAKERY)
     assert (step.reward, step.truncated, step.info["limit"]) == (0, True, "memory")
-    monkeypatch.setattr(Jail, "run", lambda *_: Outcome(b"", b"a library is missing", None))
+    monkeypatch.setattr(Jail, "run", lambda *_: JailResult(b"", b"a library is missing", None))
     with pytest.raises(JailError, match="a library is missing"):
         answer(game, BAKERY)
 
