@@ -72,7 +72,7 @@ class CreditPipeline:
         self.statistics: dict[str, Counter[str]] = {name: Counter() for name in self.methods}
         """Each method's `Credit.statistics`, summed over the groups that this process has credited in this step."""
         guiding = {name: guidance for name, method in methods.items() if (guidance := method.way_of_acting())}
-        require(len(guiding) <= 1, f"credit.method: {' and '.join(guiding)} each name a way of acting. Choose one.")
+        require(len(guiding) <= 1, f"credit.method: {' and '.join(guiding)} each ask for guidance. Choose one.")
         for name, method in methods.items():
             check_method(name, method)
         self.guidance: Guidance | None = next(iter(guiding.values()), None)
@@ -134,7 +134,9 @@ class CreditPipeline:
         }
         for name, examples in by_scorer.items():
             if not (name in self.scorers and self.scorers[name].lr and all(0 <= target <= 1 for _, target in examples)):
-                raise RunError(f"Lessons for {name} need a scorer of that name with an lr, and answers from 0 to 1.")
+                raise RunError(
+                    f"scorer_lessons for {name} need a scorer of that name with an lr, and answers from 0 to 1.",
+                )
         return by_scorer
 
     def probes(self, group: Group) -> ProbesByMethod:
@@ -144,14 +146,14 @@ class CreditPipeline:
     def credit(
         self,
         group: Group,
-        questions: ProbesByMethod,
+        probes_by_method: ProbesByMethod,
         actions: Sequence[Floats],
         answers: Sequence[Floats],
         head_kls: Mapping[str, Floats] | None = None,
     ) -> Credit:
         """Reshapes the rewards, calls each method's `credit`, and returns the summed advantage [turns].
 
-        `questions` is what `probes` returned, and `answers` has the log-probabilities [tokens] of each of those probes
+        `probes_by_method` is what `probes` returned, and `answers` has the log-probabilities [tokens] of each of those probes
         in order. `actions` has the log-probabilities [tokens] of each turn's action, and may be empty if there is no
         probe. `head_kls` has an array [turns] for each method with a head.
 
@@ -168,7 +170,7 @@ class CreditPipeline:
         parts: dict[str, Floats] = {}
         details: dict[str, Sequence[Any]] = {}
         for name, method in self.methods.items():
-            answered = [(probe, next(remaining)) for probe in questions[name]]
+            answered = [(probe, next(remaining)) for probe in probes_by_method[name]]
             scored = Scored(
                 group=group,
                 rewards=rewards,

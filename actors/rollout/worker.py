@@ -29,8 +29,10 @@ class Worker(PoolActor):
     It keeps no episode after `play` returns, and any number of `play` calls may run at once.
     """
 
-    async def start(self, model: ModelOptions, lockstep: bool, forking: Mapping[str, Plugin] | None = None) -> None:
-        """Loads the tokenizer and the credit methods in `forking`, which ask for branches or examine a group.
+    async def start(
+        self, model: ModelOptions, lockstep: bool, rollout_methods: Mapping[str, Plugin] | None = None
+    ) -> None:
+        """Loads the tokenizer and the credit methods in `rollout_methods`, which ask for branches or examine a group.
 
         With `lockstep`, the episodes of one `play` take their turns together, so that the embedded engine gets the same
         batches in every run. Otherwise each episode goes at its own pace.
@@ -40,7 +42,7 @@ class Worker(PoolActor):
         self.chat = Chat.load(model)
         self.rerender = model.history == "rerender"
         self._lockstep = lockstep
-        self.methods = CreditPipeline.build(forking or {})
+        self.methods = CreditPipeline.build(rollout_methods or {})
         self._registry = ActorRegistry()
         self._thread = ThreadPoolExecutor(1)
         self.playing: Counter[str] = Counter()

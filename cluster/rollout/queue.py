@@ -107,8 +107,9 @@ class GroupQueue:
     def _start_groups(self, step: int, next_batch: int, waited: float) -> None:
         """Starts as many groups as keep the learner busy, as far as the staleness bound and memory allow.
 
-        That is a batch for each step that passes during a usual rollout, and one more for each step's time that the
-        learner has just `waited`. A group that has already run for longer than usual is not counted on.
+        In batches, it aims at ceil(usual rollout time / step time) + floor(`waited` / step time) + `SPARE_SHARE`,
+        where `waited` is how long the learner has been idle in this step. Finished groups count toward that, and so do
+        running ones, except stragglers that have already taken longer than usual.
         """
         usual, now = self._usual_seconds(), self._now()
         batches = max(1, math.ceil(usual / self._step_seconds)) + int(waited / self._step_seconds)

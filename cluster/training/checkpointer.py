@@ -81,7 +81,7 @@ class Checkpointer:
         """Saves the last trained step if the learner still holds exactly that. It raises no error of its own."""
 
         async def attempt() -> None:
-            if not await self._trainer.holds(self.step):
+            if not await self._trainer.can_checkpoint(self.step):
                 saved = self._saved_step
                 logger.warning(
                     f"The learner failed in the middle of a step, so the last checkpoint is of step {saved}."

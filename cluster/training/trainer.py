@@ -31,7 +31,7 @@ class TrainedStep:
 
 
 class Trainer:
-    """Updates all that learns: the policy on the learner's ranks, and any learned scorers beside it.
+    """Updates the policy on the learner's ranks, and any learned scorers beside it.
 
     A colocated replica is offloaded whenever the learner computes.
     """
@@ -87,7 +87,7 @@ class Trainer:
         await self._require_same_model()
         return TrainedStep(await uninterrupted(train()), time.perf_counter() - began)
 
-    async def holds(self, step: int) -> bool:
+    async def can_checkpoint(self, step: int) -> bool:
         """Returns whether the policy and the scorers are exactly as `step` left them, and so can be saved."""
         return not self._scorers.mid_step and await self._learner.holds(step)
 
@@ -120,5 +120,5 @@ class Trainer:
         actors = {(pool.noun, actor.name) for pool in pools for actor in pool.started()}
         if actors - self._checked_actors:
             if change := await asyncio.to_thread(self._run.starting_model.change, self._plan.recipe.model.path):
-                raise RunError(f"{change} Put it back, and the same command goes on.")
+                raise RunError(f"{change} Restore the model's files, and run the same command to resume.")
             self._checked_actors = actors

@@ -53,8 +53,8 @@ class GroupBatch:
         episodes = list(map(chat.with_image_ids, self.group.episodes))
         self.sequences = with_images(action_sequences(episodes), episodes, chat)
         """The token sequences to train on. An episode has one, unless its history was rewritten."""
-        self._questions = methods.probes(self.group)
-        probes = [probe for asked in self._questions.values() for probe in asked]
+        self._probes_by_method = methods.probes(self.group)
+        probes = [probe for asked in self._probes_by_method.values() for probe in asked]
         self.probes = with_images(chat.probes(replace(group, episodes=episodes), probes), episodes, chat)
         """The token sequences whose log-probabilities the credit methods ask for. They are never trained on."""
         self._head_labels: dict[str, Tensor] = {}
@@ -87,7 +87,7 @@ class GroupBatch:
         by_turn = torch.cat(list(actions)).split(self._action_lengths) if actions else ()
         self.credit = self._methods.credit(
             self.group,
-            self._questions,
+            self._probes_by_method,
             [action.double().numpy() for action in by_turn],
             [probe.double().numpy() for probe in probes],
             head_kls,

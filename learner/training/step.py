@@ -36,7 +36,10 @@ class LearnerOptions(PolicyOptions, OptimizerOptions):
     minibatches: int = 1
     """A step makes this many optimiser updates. Above 1, it first computes old log-probabilities in an extra pass."""
     token_budget: int = 8192
-    """A micro-batch holds this many tree tokens. It sets the memory, not the gradient. A longer episode runs alone."""
+    """A micro-batch holds this many tokens, counted after shared prefixes are merged.
+
+    It sets the memory, not the gradient. A longer episode runs alone.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -5,6 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from counterturn.credit import Credit, Method, Scored
+from counterturn.envs import Turn
+
+
+def calls_of(turn: Turn) -> list[object]:
+    """Returns the name and arguments of each tool call, without its id, which differs from turn to turn."""
+    return [call["function"] for call in turn.message.get("tool_calls") or ()]
 
 
 @dataclass
@@ -17,8 +23,8 @@ class MyMethod(Method):
         """Returns one advantage for each turn of the group, episode after episode. It is added to GRPO's."""
         repeats = []
         for episode in scored.group.episodes:
-            said = [turn.message["content"] for turn in episode.turns]
-            repeats += [text in said[:index] for index, text in enumerate(said)]
+            said = [(turn.message["content"], calls_of(turn)) for turn in episode.turns]
+            repeats += [action in said[:index] for index, action in enumerate(said)]
         repeated = np.array(repeats, dtype=float)
         # Each part is stored with its turn, and its mean becomes a metric: here, credit_repeated.
         return Credit(-self.weight * repeated, parts={"repeated": repeated})
