@@ -153,7 +153,7 @@ class CreditPipeline:
     ) -> Credit:
         """Reshapes the rewards, calls each method's `credit`, and returns the summed advantage [turns].
 
-        `probes_by_method` is what `probes` returned, and `answers` has the log-probabilities [tokens] of each of those probes
+        `probes_by_method` is what `probes` returned. `answers` has the log-probabilities [tokens] of those probes
         in order. `actions` has the log-probabilities [tokens] of each turn's action, and may be empty if there is no
         probe. `head_kls` has an array [turns] for each method with a head.
 

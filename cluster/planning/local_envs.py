@@ -42,7 +42,7 @@ def _is_number(value: object) -> bool:
 class LocalEnvs:
     """One instance of each of a recipe's environments, which run one episode at a time in this process.
 
-    It owns the instances and the helper LLMs, each of which is started by its first call. `open_envs` opens and closes it.
+    It owns the instances and the helper LLMs, each started by its first call. `open_envs` opens and closes it.
     """
 
     def __init__(self, recipe: Recipe, loop: asyncio.AbstractEventLoop, stub_llms: bool) -> None:

@@ -55,13 +55,14 @@ class Dispatcher:
         """Held while suspects play. No other group starts meanwhile, so none can be the cause of a death."""
 
     async def play_batch(self, requests: Sequence[GroupRequest], params: RolloutParams) -> Batch:
-        """Plays groups, waits for all of them, and reviews them as one batch."""
+        """Plays groups, waits for all of them, and quarantines the tasks that killed an actor."""
         batch = Batch(await self.play(requests, params))
-        await self.review(batch)
+        await self.require_same_data()
+        self.quarantine_culprits(batch)
         return batch
 
     async def play(self, requests: Sequence[GroupRequest], params: RolloutParams) -> list[PlayedGroup]:
-        """Returns a group for each request, in their order. The caller passes each batch of them to `review`."""
+        """Returns a group for each request, in their order. It quarantines no task."""
         began = time.perf_counter()
         groups = [unplayed(request, SET_ASIDE) for request in requests if request.task in self._quarantine.set_aside]
         playable = [request for request in requests if request.task not in self._quarantine.set_aside]
@@ -69,9 +70,12 @@ class Dispatcher:
         latest = {group.request.id: group for group in groups}
         return [replace(latest[request.id], seconds=time.perf_counter() - began) for request in requests]
 
-    async def review(self, batch: Batch) -> None:
-        """Stops the run if its data has changed, and quarantines the tasks that killed an actor in this batch."""
+    async def require_same_data(self) -> None:
+        """Stops the run if its data has changed. Call it before played groups are used."""
         await asyncio.to_thread(self._plan.data.require_unchanged)
+
+    def quarantine_culprits(self, batch: Batch) -> None:
+        """Quarantines the tasks that killed an actor. The batch must be a fair sample of the run's tasks."""
         played = [group for group in batch.groups if SET_ASIDE not in group.stats.causes]
         if not self._plan.replay_safe:
             self._quarantine.note_deaths({group.request.task: group.lost for group in played})
@@ -95,18 +99,20 @@ class Dispatcher:
     async def _play_once(self, requests: Sequence[GroupRequest], params: RolloutParams) -> list[PlayedGroup]:
         """Plays each group once. A task under which actors have died before is played alone."""
         suspects = [request for request in requests if self._quarantine.suspects(request.task)]
-        groups = await self._attempt_among_others([request for request in requests if request not in suspects], params)
+        groups = await self._attempt(
+            [request for request in requests if request not in suspects], params, exclusive=False
+        )
         for request in suspects:
             async with self._exclusive:
                 await self._pools.drain()
-                (group,) = await self._attempt([request], params)
+                (group,) = await self._attempt([request], params, exclusive=True)
             groups.append(replace(group, lost_alone=group.lost))
         return groups
 
     async def _play_with_retries(self, requests: Sequence[GroupRequest], params: RolloutParams) -> list[PlayedGroup]:
         """Plays a lost group again, and apart from the others if it is lost twice. Its last result comes last."""
-        first = await self._attempt_among_others(requests, params)
-        second = await self._attempt_among_others([group.request for group in first if group.lost], params)
+        first = await self._attempt(requests, params, exclusive=False)
+        second = await self._attempt([group.request for group in first if group.lost], params, exclusive=False)
         suspects = [_Suspect(group.request, params) for group in second if group.lost]
         if suspects:
             self._suspects += suspects
@@ -123,7 +129,7 @@ class Dispatcher:
         """Plays suspects together, and then each half of those that are lost, until a group is lost alone."""
         if not suspects:
             return
-        groups = await self._attempt([suspect.request for suspect in suspects], suspects[0].params)
+        groups = await self._attempt([suspect.request for suspect in suspects], suspects[0].params, exclusive=True)
         if len(suspects) == 1 and groups[0].lost:
             suspects[0].result = await self._play_isolated(suspects[0]) or replace(groups[0], lost_alone=True)
             return
@@ -138,19 +144,19 @@ class Dispatcher:
 
         Returns None if no episode survives, in which case the task is to blame and not the policy.
         """
-        (group,) = await self._attempt([replace(suspect.request, isolated=True)], suspect.params)
+        (group,) = await self._attempt([replace(suspect.request, isolated=True)], suspect.params, exclusive=True)
         survived = group.stats.counts["finished"] + group.stats.counts["truncated"]
         return replace(group, request=suspect.request) if survived and not group.lost else None
 
-    async def _attempt_among_others(self, requests: Sequence[GroupRequest], params: RolloutParams) -> list[PlayedGroup]:
+    async def _attempt(
+        self, requests: Sequence[GroupRequest], params: RolloutParams, *, exclusive: bool
+    ) -> list[PlayedGroup]:
+        """Makes one call to each worker that has any of the groups, and returns the groups in the requests' order.
+
+        `exclusive` says that the caller holds the lock. Any other call waits until no suspect is being played.
+        """
         if not requests:
             return []
-        async with self._exclusive:  # Waits for any suspects to finish.
-            pass
-        return await self._attempt(requests, params)
-
-    async def _attempt(self, requests: Sequence[GroupRequest], params: RolloutParams) -> list[PlayedGroup]:
-        """Makes one call to each worker that has any of the groups, and returns the groups in the requests' order."""
         pools = self._pools
         attempt = uuid.uuid4().hex
 
@@ -167,9 +173,14 @@ class Dispatcher:
         def can_play() -> bool:
             return bool(pools.workers.serving() and pools.sandboxes.serving())
 
-        while not can_play():  # Outside `in_use`, since a retiring sandbox holds its resources until that ends.
-            await self._runtime.wait("Waiting for a worker and a sandbox", [pools.until(can_play)])
-        with pools.in_use():
+        # It waits outside `in_use`, since a retiring sandbox holds its resources until that ends.
+        while not can_play() or (self._exclusive.locked() and not exclusive):
+            if can_play():
+                async with self._exclusive:
+                    pass
+            else:
+                await self._runtime.wait("Waiting for a worker and a sandbox", [pools.until(can_play)])
+        with pools.in_use():  # No wait comes between the check and this, so a suspect's `drain` cannot miss it.
             workers = [actor.client for actor in pools.workers.serving()]
             shards = [[one for one in requests if one.id % len(workers) == index] for index in range(len(workers))]
             calls = (play(worker, shard) for worker, shard in zip(workers, shards, strict=True) if shard)

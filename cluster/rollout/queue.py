@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Self
@@ -16,6 +17,8 @@ SPARE_SHARE = 1 / 8
 """The share of a batch that is started in addition, so that a few slow groups do not leave the next batch short."""
 REMEMBERED_BATCHES = 8
 """The usual rollout time is taken from the groups of this many batches."""
+CHECKS_PER_ROLLOUT = 4
+"""How often in a usual rollout's time a waiting step looks whether to start more groups."""
 LEAST_SECONDS = 0.01
 """A shorter time counts as this one, which bounds ratios of times and how often a wait wakes up."""
 
@@ -55,7 +58,12 @@ class GroupQueue:
         self._now = asyncio.get_running_loop().time
         self._entries: dict[int, _Entry] = {}
         """By the group's number, oldest first."""
+        self._finished = 0
+        """How many of them have finished."""
         self._calls: set[asyncio.Task[None]] = set()
+        self._progress = asyncio.Event()
+        self._error: Exception | None = None
+        """The first error of a call, which `take` raises."""
         self._largest_batch = 0
         """Its size in bytes stands for the batches that are still being played."""
         self._rollout_seconds: deque[float] = deque(maxlen=REMEMBERED_BATCHES * batch_size)
@@ -67,17 +75,20 @@ class GroupQueue:
         """Returns the batch of `step`. The replicas must already hold the weights of the step before."""
         asked = self._now()
         self._step_seconds = max(LEAST_SECONDS, asked - self._last_taken)
-        self._raise_errors()
+        next_start = asked
         while len(chosen := self._choose(step)) < self._batch_size:
-            self._start_groups(step, next_batch=step, waited=self._now() - asked)
-            # A group that becomes slow during the wait makes room for another, so the wait also ends by time.
-            timeout = self._usual_seconds() if self._max_lag and self._rollout_seconds else None
-            await asyncio.wait(self._calls, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-            self._raise_errors()
+            if (now := self._now()) >= next_start:  # Groups become stragglers during a wait, which makes room for more.
+                self._start_groups(step, next_batch=step, waited=now - asked)
+                next_start = now + max(self._usual_seconds(), now - asked) / CHECKS_PER_ROLLOUT
+            self._progress.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(next_start):
+                    await self._progress.wait()
 
         batch = Batch([chosen[number] for number in sorted(chosen)])
         for number in chosen:
             del self._entries[number]
+        self._finished -= len(chosen)
         self._largest_batch = max(self._largest_batch, batch.total.counts["bytes"])
         self._last_taken = self._now()
         self._start_groups(step, next_batch=step + 1, waited=self._last_taken - asked)
@@ -92,6 +103,10 @@ class GroupQueue:
 
         A running group can be passed over if the later steps within its bound have room for it and all older ones.
         """
+        if self._error:
+            raise self._error
+        if self._finished < self._batch_size:
+            return {}
         chosen: dict[int, PlayedGroup] = {}
         passed_over = 0
         for number, entry in self._entries.items():
@@ -121,19 +136,21 @@ class GroupQueue:
         numbers = list(islice(self._numbers, max(0, min(room, wanted - counted_on))))
         self._entries |= {number: _Entry(step, now) for number in numbers}
         calls = [[number] for number in numbers] if self._max_lag else [numbers]
-        self._calls |= {asyncio.create_task(self._run(call)) for call in calls if call}
+        for call in filter(None, calls):
+            self._calls.add(task := asyncio.create_task(self._run(call)))
+            task.add_done_callback(self._calls.discard)
 
     async def _run(self, numbers: Sequence[int]) -> None:
-        for group in await self._play(numbers):
-            entry = self._entries[group.request.id]
-            entry.played = group
-            self._rollout_seconds.append(self._now() - entry.began)
-
-    def _raise_errors(self) -> None:
-        """Forgets the calls that have ended, and raises the error of one that failed."""
-        for call in [call for call in self._calls if call.done()]:
-            self._calls.remove(call)
-            call.result()
+        try:
+            for group in await self._play(numbers):
+                entry = self._entries[group.request.id]
+                entry.played = group
+                self._finished += 1
+                if group.stats.counts["failed"] < group.request.size:  # A failure says nothing of a rollout's time.
+                    self._rollout_seconds.append(self._now() - entry.began)
+        except Exception as error:
+            self._error = self._error or error
+        self._progress.set()
 
     def _usual_seconds(self) -> float:
         """Returns the time within which three of four recent groups have finished."""
@@ -141,9 +158,15 @@ class GroupQueue:
         return max(LEAST_SECONDS, seconds[len(seconds) * 3 // 4])
 
     def _batches_ahead(self) -> int:
-        """Returns how many batches may be queued behind the current one. It is 0 until a group's size is known."""
-        batch_bytes = self._largest_batch or self._batch_size * max(self._finished_bytes(), default=0)
-        return min(self._max_lag, self._max_bytes // batch_bytes) if batch_bytes else 0
+        """Returns how many batches may be queued behind the current one.
+
+        The first groups to finish tend to be the smallest, so until a whole batch has been seen it is at most 1.
+        """
+        sizes = self._finished_bytes()
+        batch_bytes = self._largest_batch or self._batch_size * max(sizes, default=0)
+        if not batch_bytes or sum(sizes) > self._max_bytes:
+            return 0
+        return min(self._max_lag, self._max_bytes // batch_bytes, self._max_lag if self._largest_batch else 1)
 
     def _finished_bytes(self) -> list[int]:
         return [entry.played.stats.counts["bytes"] for entry in self._entries.values() if entry.played]

@@ -51,6 +51,9 @@ class ActorPools:
         self._uses: set[asyncio.Future[None]] = set()
         self._opened = False
         self._was_ready = False
+        self._checking = asyncio.Lock()
+        self._checks_begun = 0
+        self._checks_done = 0
 
         self.by_name: dict[str, Pool[Any]] = {}
         start = ActorStarter(plan, runtime, self.by_name, last_checkpoint)
@@ -207,14 +210,23 @@ class ActorPools:
         await self.call_all("Reaching the workers", calls)
 
     async def health_check(self) -> None:
-        """Returns once the workers know of no actor that is dead, so that the next loss is a new one."""
+        """Returns once the workers know of no actor that is dead, so that the next loss is a new one.
+
+        One death takes many groups. Their callers share a check, as long as it began after they asked.
+        """
 
         def serving() -> list[Actor[RemotePoolActor]]:
             return [actor for pool in self.by_name.values() for actor in pool.serving()]
 
-        while not await self.call_all("Reaching the pools", [actor.client.report(0) for actor in serving()]):
-            await asyncio.sleep(0.1)
-        await self.announce()
+        asked_after = self._checks_begun
+        async with self._checking:
+            if self._checks_done > asked_after:
+                return
+            self._checks_begun += 1
+            while not await self.call_all("Reaching the pools", [actor.client.report(0) for actor in serving()]):
+                await asyncio.sleep(0.1)
+            await self.announce()
+            self._checks_done = self._checks_begun
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

@@ -1,12 +1,13 @@
 """Brings each step's batch from the queue of groups to the learner's ranks, and does dynamic sampling."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from counterturn.cluster.monitoring.monitor import Monitor
 from counterturn.cluster.planning.plan import Plan
 from counterturn.cluster.planning.task_sampler import replacement, training_request
+from counterturn.cluster.rollout.cohorts import Cohorts
 from counterturn.cluster.rollout.dispatcher import Dispatcher
 from counterturn.cluster.rollout.failure_policy import FailurePolicy
 from counterturn.cluster.rollout.queue import GroupQueue
@@ -40,6 +41,7 @@ class BatchLoader:
         self,
         plan: Plan,
         queue: GroupQueue,
+        start_order: Callable[[], Iterator[int]],
         dispatcher: Dispatcher,
         trainer: Trainer,
         waiter: RolloutWaiter,
@@ -53,19 +55,24 @@ class BatchLoader:
         self._waiter = waiter
         self._failures = failures
         self._monitor = monitor
+        self._played = Cohorts(start_order(), plan.recipe.rollout.groups)
+        self._delivered = Cohorts(start_order(), plan.recipe.rollout.groups)
         self._params = plan.rollout_params(evaluating=False)
 
     async def next(self, step: int) -> Batch:
-        """Waits for the batch of `step`. Raises `RunError` if too many of its episodes have failed."""
+        """Waits for the batch of `step`. Raises `RunError` if too many episodes have failed."""
         began = time.perf_counter()
         self._monitor.stage("playing")
         batch = await self._waiter.wait(self._queue.take(step))
-        await self._dispatcher.review(batch)
+        await self._dispatcher.require_same_data()
+        for cohort in self._played.completed_by(batch):
+            self._dispatcher.quarantine_culprits(cohort)
         batch = await self._deliver(batch)
         if self._plan.recipe.rollout.resample:
             # Dropping groups changes which rank trains on which, so the batch is delivered again.
             batch = await self._deliver(await self._resample(step, batch))
-        self._failures.review(batch)
+        for cohort in self._delivered.completed_by(batch):
+            self._failures.review(cohort)
         return replace(batch, wait_seconds=time.perf_counter() - began)
 
     async def _deliver(self, batch: Batch) -> Batch:

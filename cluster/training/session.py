@@ -105,7 +105,9 @@ class TrainingSession:
 
         waiter = RolloutWaiter(weight_sync, self._pools, self._stop)
         failures = FailurePolicy(plan, checkpointer.quarantine)
-        batches = BatchLoader(plan, queue, dispatcher, trainer, waiter, failures, monitor)
+        batches = BatchLoader(
+            plan, queue, checkpointer.untrained_groups, dispatcher, trainer, waiter, failures, monitor
+        )
         evaluator = Evaluator(plan, self._run, dispatcher, waiter, monitor)
         recorder = StepRecorder(plan.recipe.steps, monitor, failures, self._budget, self.request_stop)
         with saving_on_stop() as request:

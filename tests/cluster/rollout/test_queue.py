@@ -11,8 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from counterturn.actors.rollout.stats import RolloutStats
+from counterturn.cluster.rollout.cohorts import Cohorts
 from counterturn.cluster.rollout.queue import GroupQueue
-from counterturn.cluster.runtime.batch import PlayedGroup
+from counterturn.cluster.runtime.batch import Batch, PlayedGroup
+from counterturn.learner.training.minibatches import REPLACEMENTS
 
 GROUP_BYTES = 100
 
@@ -21,7 +23,7 @@ class JumpingSelector(selectors.SelectSelector):
     now = 0.0
 
     def select(self, timeout):
-        assert timeout is not None, "The queue waits for nothing."
+        assert timeout is not None and self.now < 1e9, "The queue waits for nothing."
         self.now += timeout
         return []
 
@@ -44,7 +46,7 @@ def simulate(seconds, *, max_lag, steps, batch_size=4, max_bytes=10**9, numbers=
         run.started |= dict.fromkeys(call, run.step)
         await asyncio.sleep(max(map(seconds, call)))
         stats = RolloutStats(counts=Counter(bytes=GROUP_BYTES))
-        return [PlayedGroup(SimpleNamespace(id=number, part=""), None, stats) for number in call]
+        return [PlayedGroup(SimpleNamespace(id=number, part="", size=1), None, stats) for number in call]
 
     async def train():
         now = asyncio.get_running_loop().time
@@ -125,3 +127,14 @@ def test_the_error_of_a_group_that_runs_ahead_ends_the_run():
 
     with pytest.raises(LookupError, match="Planted"):
         simulate(seconds, max_lag=2, steps=5)
+
+
+def test_cohorts_are_the_batches_of_a_synchronous_run_and_hold_no_episodes():
+    cohorts = Cohorts(itertools.chain([1], itertools.count(4)), size=2)
+
+    def add(*ids):
+        batch = Batch([PlayedGroup(SimpleNamespace(id=number), "episodes", RolloutStats()) for number in ids])
+        return [[(group.request.id, group.payload) for group in one.groups] for one in cohorts.completed_by(batch)]
+
+    assert add(4, 6, 4 + REPLACEMENTS) == []
+    assert add(1, 5) == [[(4, None), (4 + REPLACEMENTS, None), (1, None)], [(6, None), (5, None)]]

@@ -163,6 +163,12 @@ def test_groups_that_run_independently_lose_only_the_task_that_kills_their_sandb
     assert {group.task for group in groups(tmp_path) if group.episodes[0].end == "failed"} == {2}
 
 
+def test_failures_that_finish_first_do_not_stop_a_run_whose_share_of_them_is_allowed(tmp_path):
+    keys = [f"env.name={GAMES}:QuickFailures", "rollout.groups=4", "rollout.max_failed_share=0.3", "eval.every=0"]
+    assert train(tmp_path, *keys, "rollout.max_lag=4", "steps=4").json()["failed_episodes"] == 16
+    assert max(line["failed_episodes"] for line in metrics(tmp_path)) > 0.3 * 16
+
+
 def test_where_every_task_kills_its_sandbox_none_is_blamed_and_the_run_ends(tmp_path):
     game = [f"env.name={GAMES}:SafeMinefield", "env.mines=0,1,2,3", "rollout.groups=2", "eval.every=0"]
     result = forked("train", "demo", *SMALL, *game, "cluster.max_restarts=1", "--out", tmp_path)
