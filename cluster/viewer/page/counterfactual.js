@@ -84,12 +84,12 @@ function changeOf(branch) {
 function beside(episode, branch) {
   const factual = episode.turns.slice(branch.first);
   const cell = (turn) => el("td", turn && [guidance(turn), el("div.action", said(turn.action)), observation(turn)]);
-  const end = (own) =>
+  const end = (played) =>
     el(
       "td",
-      badge(own),
-      own.end !== "failed" && ` reward ${number(own.reward)}`,
-      own.cause && el("div.text.cause", own.cause),
+      badge(played),
+      played.end !== "failed" && ` reward ${number(played.reward)}`,
+      played.cause && el("div.text.cause", played.cause),
     );
   return el(
     "table.beside",
@@ -121,7 +121,7 @@ function branches(episode, all) {
       )
       .get(branch);
   const rows = [...arms.values()].map((arm) => {
-    const rewards = arm.filter((own) => own.end !== "failed").map((own) => own.reward);
+    const rewards = arm.filter((played) => played.end !== "failed").map((played) => played.reward);
     return el(
       "tr",
       el("td", el("b", arm[0].label), " ", el("span.note", changeOf(arm[0]))),
@@ -129,7 +129,7 @@ function branches(episode, all) {
       el("td.figure", rewards.length ? number(sum(rewards) / rewards.length) : "–"),
     );
   });
-  show(all.find((own) => own.change !== "none") ?? all[0]);
+  show(all.find((played) => played.change !== "none") ?? all[0]);
   return section(
     "Branches",
     el("table.facts.arms", el("tr", el("th", "Change"), el("th", "Reward of each"), el("th.figure", "Mean")), rows),

@@ -18,7 +18,7 @@ const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [400, 180, 52, 14, 10, 24];
 function ticks(low, high, least = 0) {
   const rough = Math.max((high - low) / 4, least),
     unit = 10 ** Math.floor(Math.log10(rough));
-  const gap = unit * [1, 2, 5, 10].find((own) => own * unit >= rough * 0.999);
+  const gap = unit * [1, 2, 5, 10].find((factor) => factor * unit >= rough * 0.999);
   const first = Math.floor(low / gap),
     last = Math.ceil(high / gap);
   return Array.from({ length: last - first + 1 }, (_, index) => +((first + index) * gap).toPrecision(12));
@@ -32,15 +32,15 @@ function chart(name, { training = [], heldOut = [] }, run) {
   // A count on an axis with halves would read as a share.
   const levels = ticks(low - (low ? margin : 0), high + margin, values.every(Number.isInteger) ? 1 : 0),
     end = Math.max(run.step, 1);
-  const digits = [3, 4, 5, 6].find((own) => new Set(levels.map((level) => number(level, own))).size === levels.length);
+  const digits = [3, 4, 5, 6].find((n) => new Set(levels.map((level) => number(level, n))).size === levels.length);
   const x = (step) => LEFT + (step / end) * (WIDTH - LEFT - RIGHT);
   const y = (value) => HEIGHT - BOTTOM - ((value - levels[0]) / (levels.at(-1) - levels[0])) * (HEIGHT - TOP - BOTTOM);
-  const line = (own, kind) =>
+  const line = (series, kind) =>
     svg(
       "g",
       { class: kind },
-      svg("polyline", { points: own.map(([step, value]) => `${x(step)},${y(value)}`).join(" ") }),
-      own.length <= 30 && own.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: 2.5 })),
+      svg("polyline", { points: series.map(([step, value]) => `${x(step)},${y(value)}`).join(" ") }),
+      series.length <= 30 && series.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: 2.5 })),
     );
 
   const readout = el("span.readout"),
@@ -52,8 +52,8 @@ function chart(name, { training = [], heldOut = [] }, run) {
       [
         [training, "training"],
         [heldOut, "held-out"],
-      ].map(([own, kind]) => {
-        const point = step == null ? own.at(-1) : own.find(([at]) => at === step);
+      ].map(([series, kind]) => {
+        const point = step == null ? series.at(-1) : series.find(([at]) => at === step);
         return point && el(`b.${kind}`, number(point[1]));
       }),
     );
@@ -62,7 +62,7 @@ function chart(name, { training = [], heldOut = [] }, run) {
       at = ((event.clientX - box.left) / box.width) * WIDTH;
     return points
       .map(([step]) => step)
-      .reduce((best, own) => (Math.abs(x(own) - at) < Math.abs(x(best) - at) ? own : best));
+      .reduce((best, next) => (Math.abs(x(next) - at) < Math.abs(x(best) - at) ? next : best));
   };
   const drawing = svg(
     "svg",
@@ -105,12 +105,12 @@ function drawCurves(run) {
   if (!metrics.size) return el("p.empty", "The run has recorded no step yet.");
   const names = [...new Set([...FIRST.filter((name) => metrics.has(name)), ...metrics.keys()])];
   const sections = SECTIONS.map(([title]) => {
-    const own = names.filter((name) => SECTIONS.find(([, pattern]) => pattern.test(name))?.[0] === title);
+    const inSection = names.filter((name) => SECTIONS.find(([, pattern]) => pattern.test(name))?.[0] === title);
     const charts = el("div.charts"),
       draw = () =>
         refill(
           charts,
-          own.map((name) => chart(name, metrics.get(name), run)),
+          inSection.map((name) => chart(name, metrics.get(name), run)),
         );
     if (opened.has(title)) draw();
     const ontoggle = ({ target }) => {
@@ -118,11 +118,11 @@ function drawCurves(run) {
       else if (opened.add(title) && !charts.children.length) draw();
     };
     return (
-      own.length > 0 &&
+      inSection.length > 0 &&
       el(
         "details.section",
         { open: opened.has(title), ontoggle },
-        el("summary", title, el("span.note", count(own.length, "curve"))),
+        el("summary", title, el("span.note", count(inSection.length, "curve"))),
         charts,
       )
     );
@@ -132,7 +132,7 @@ function drawCurves(run) {
     el(
       "p.key",
       el("b.training", "● training"),
-      [...metrics.values()].some((own) => own.heldOut) && el("b.held-out", "● held out"),
+      [...metrics.values()].some((metric) => metric.heldOut) && el("b.held-out", "● held out"),
       el("span.note", "By step.", run.command === "train" && " Click a curve to see that step's episodes."),
     ),
     sections,

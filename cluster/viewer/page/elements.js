@@ -73,8 +73,8 @@ const MOST_CELLS = 24;
 function strip(values, scale, depth) {
   const cells = values
     .slice(0, MOST_CELLS)
-    .map((own, index) =>
-      el("i", { title: `Turn ${index + 1}: ${signed(own)}`, style: { background: tint(own, scale, depth) } }),
+    .map((value, index) =>
+      el("i", { title: `Turn ${index + 1}: ${signed(value)}`, style: { background: tint(value, scale, depth) } }),
     );
   return el("span.strip", cells, values.length > MOST_CELLS && el("span.note", `+${values.length - MOST_CELLS}`));
 }

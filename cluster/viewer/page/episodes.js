@@ -36,7 +36,7 @@ function filters(query, run) {
     event.preventDefault();
     location.hash = link("episodes", Object.fromEntries(new FormData(form)));
   };
-  const outcomes = [["", "any"], ...[...OUTCOMES.keys()].map((own) => [own, own.replace("-", " ")])];
+  const outcomes = [["", "any"], ...[...OUTCOMES.keys()].map((outcome) => [outcome, outcome.replace("-", " ")])];
   const form = el(
     "form.bar",
     { onsubmit: apply },
@@ -45,7 +45,7 @@ function filters(query, run) {
       el(
         "label",
         "Environment",
-        choice("part", [["", "any"], ...run.parts.map((own) => [own, own])], query.part, apply),
+        choice("part", [["", "any"], ...run.parts.map((name) => [name, name])], query.part, apply),
       ),
     el("label", "Outcome", choice("outcome", outcomes, query.outcome, apply)),
     el(
@@ -82,38 +82,38 @@ function episodesView(main, run, query) {
   let list;
 
   async function more() {
-    const own = list,
-      until = own.rows.length + LISTED;
+    const loading = list,
+      until = loading.rows.length + LISTED;
     const status = () =>
-      `${count(own.rows.length, "episode")}` +
-      (own.searched > own.rows.length ? ` of the ${own.searched.toLocaleString("en")} looked through` : "");
-    own.pages += 1;
-    own.stopped = false;
+      `${count(loading.rows.length, "episode")}` +
+      (loading.searched > loading.rows.length ? ` of the ${loading.searched.toLocaleString("en")} looked through` : "");
+    loading.pages += 1;
+    loading.stopped = false;
     const progress = el("span");
-    refill(foot, progress, el("button", { onclick: () => (own.stopped = true) }, "Stop"));
+    refill(foot, progress, el("button", { onclick: () => (loading.stopped = true) }, "Stop"));
     try {
-      while (own.after !== null && own.rows.length < until && !own.stopped) {
+      while (loading.after !== null && loading.rows.length < until && !loading.stopped) {
         refill(progress, `${status()}. Searching… `);
-        const page = await source.episodes({ ...query, after: own.after });
-        if (own !== list || !body.isConnected) return;
-        if (!own.after) refill(body);
+        const page = await source.episodes({ ...query, after: loading.after });
+        if (loading !== list || !body.isConnected) return;
+        if (!loading.after) refill(body);
         for (const row of page.rows) {
-          body.append(episodeRow(row, own.rows.at(-1), query, run));
-          own.rows.push(row);
+          body.append(episodeRow(row, loading.rows.at(-1), query, run));
+          loading.rows.push(row);
         }
-        for (const fault of page.faults) own.faults.add(fault);
+        for (const fault of page.faults) loading.faults.add(fault);
         refill(
           faults,
-          [...own.faults].map((fault) => el("p.error", fault)),
+          [...loading.faults].map((fault) => el("p.error", fault)),
         );
-        Object.assign(own, { after: page.next, searched: own.searched + page.searched });
+        Object.assign(loading, { after: page.next, searched: loading.searched + page.searched });
       }
     } catch (error) {
       return refill(foot, el("span.error", error.message));
     }
-    if (own.after !== null) refill(foot, `${status()}, newest first. `, el("button", { onclick: more }, "More"));
-    else refill(foot, own.rows.length ? `${status()}. There are no more.` : "No episode was found.");
-    own.quick = own.pages === 1 && !query.text && !query.outcome;
+    if (loading.after !== null) refill(foot, `${status()}, newest first. `, el("button", { onclick: more }, "More"));
+    else refill(foot, loading.rows.length ? `${status()}. There are no more.` : "No episode was found.");
+    loading.quick = loading.pages === 1 && !query.text && !query.outcome;
   }
 
   function restart() {

@@ -75,7 +75,7 @@ function drawGroup(main, group, query) {
 
   function select(episode, turn) {
     if (!episodes[episode].turns[turn]) turn = Math.max(0, episodes[episode].turns.findIndex(hasCounterfactual));
-    [...map.children].forEach((own, index) => own.setAttribute("aria-pressed", index === episode));
+    [...map.children].forEach((button, index) => button.setAttribute("aria-pressed", index === episode));
     Object.assign(query, { episode, turn });
     history.replaceState(null, "", link("group", query));
     columns.querySelector("[aria-current]")?.removeAttribute("aria-current");

@@ -16,11 +16,11 @@ const served = {
 };
 
 const OUTCOMES = new Map([
-  ["success", (own) => own.end !== "failed" && own.success],
-  ["no-success", (own) => own.end !== "failed" && !own.success],
-  ["truncated", (own) => own.end === "truncated"],
-  ["forfeited", (own) => own.end === "forfeited"],
-  ["failed", (own) => own.end === "failed"],
+  ["success", (episode) => episode.end !== "failed" && episode.success],
+  ["no-success", (episode) => episode.end !== "failed" && !episode.success],
+  ["truncated", (episode) => episode.end === "truncated"],
+  ["forfeited", (episode) => episode.end === "forfeited"],
+  ["failed", (episode) => episode.end === "failed"],
 ]);
 
 const words = (message) => [message.text, ...message.calls].filter(Boolean).join("\n");
@@ -43,14 +43,14 @@ const exported = (held) => ({
     const range = step.trim() ? step.match(/^\s*(\d+)\s*(?:-\s*(\d+)\s*)?$/) : [step, 0, Infinity];
     if (!range) throw new Error(`A step is a number or a range such as 3-7, and '${step}' is neither.`);
     const rows = held.groups
-      .filter((own) => own.step >= +range[1] && own.step <= +(range[2] ?? range[1]) && (!part || own.part === part))
+      .filter((row) => row.step >= +range[1] && row.step <= +(range[2] ?? range[1]) && (!part || row.part === part))
       .flatMap((group) =>
-        group.episodes.map((own, episode) => ({
+        group.episodes.map((played, episode) => ({
           ...group,
-          ...own,
+          ...played,
           episode,
-          advantages: own.turns.map((turn) => turn.advantage),
-          preview: preview(own, text),
+          advantages: played.turns.map((turn) => turn.advantage),
+          preview: preview(played, text),
         })),
       )
       .filter((row) => row.preview !== null && (!outcome || OUTCOMES.get(outcome)?.(row)));
@@ -58,10 +58,10 @@ const exported = (held) => ({
     return { rows: rows.slice(+after, end), next: end < rows.length ? String(end) : null, searched: 0, faults: [] };
   },
   async group(step, identity) {
-    const groups = held.groups.filter((own) => own.step === +step);
-    const found = groups.find((own) => own.group === identity);
+    const groups = held.groups.filter((stored) => stored.step === +step);
+    const found = groups.find((stored) => stored.group === identity);
     if (!found) throw new Error(`This file does not hold group ${identity} of step ${step}.`);
-    return { ...found, siblings: groups.map((own) => own.group) };
+    return { ...found, siblings: groups.map((stored) => stored.group) };
   },
   image: (name) => held.images[name] || "data:,",
 });
