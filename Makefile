@@ -34,7 +34,8 @@ surface: .venv/installed-dev
 study: .venv/installed-dev
 	$(BIN)/python tests/study/run.py runs/study $(if $(TABLE),--table '$(TABLE)')
 
-test: .venv/installed-dev .venv/verifiers/installed
+# The quick tests. `test-slow` runs all the others.
+test: .venv/installed-dev
 	$(BIN)/pytest $(SIDE_BY_SIDE) --maxprocesses 4
 
 # Ray clusters of several hosts in network namespaces, and Prometheus. Linux only; needs root, iproute2 and prometheus.
@@ -57,10 +58,11 @@ test-extras: alfworld webarena
 test-benchmarks: .venv/installed-dev
 	$(BIN)/pytest -m benchmark
 
-# The five above in one go, so that no core idles. vLLM comes after ALFWorld, since both install into .venv.
-test-slow: alfworld webarena
+# The tests that are marked slow and the five targets above in one go, so that no core idles.
+# vLLM comes after ALFWorld, since both install into .venv.
+test-slow: alfworld webarena verifiers
 	tests/vllm_cpu.sh $(BIN)/python
-	$(WITH_WEBARENA) $(BIN)/pytest $(SIDE_BY_SIDE) --maxprocesses 2 -m 'cluster or install or vllm or hub or extra or benchmark'
+	$(WITH_WEBARENA) $(BIN)/pytest $(SIDE_BY_SIDE) --maxprocesses 2 -m 'slow or cluster or install or vllm or hub or extra or benchmark'
 
 vllm: .venv/installed-dev
 	tests/vllm_cpu.sh $(BIN)/python

@@ -32,6 +32,8 @@ LONGEST = (
     "test_hosts.py",
     "test_benchmarks.py",
     "test_install.py",
+    "test_environments.py",
+    "test_recovery.py",
     "test_images.py",
     "test_cvt.py",
     "test_step.py",

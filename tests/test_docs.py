@@ -141,6 +141,7 @@ class Empty(Environment):
     task_count = reset = step = None
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_from_an_empty_folder_up_to_the_cluster():
     """Runs it with few steps and without Ray. The install tests submit its environment and method as a job."""
     Path("actions.json").write_text(json.dumps(["Answer: P1"]))

@@ -82,6 +82,7 @@ def credit_of(group, method):
     return methods.credit(group, methods.probes(group), (), ())
 
 
+@pytest.mark.slow
 def test_fork_converges_to_the_exact_values(play):
     errors = []
     for replays in (4, 400):

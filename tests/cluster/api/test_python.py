@@ -19,6 +19,8 @@ from counterturn.envs import InputError
 from support.commands import here, metrics, started, until, untimed
 from support.warm import warm
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"steps": 1, "rollout": {"groups": 2, "group_size": 2}, "eval.every": 0, "eval.episodes": 4}
 PAYS = """
 from counterturn.envs import Environment, Start, Step

@@ -12,6 +12,8 @@ from counterturn.envs.data.store import read_episodes
 from support.commands import GAMES, contents, here
 from support.models import write_model
 
+pytestmark = pytest.mark.slow
+
 LOCKS, AUDITS = GAMES.with_name("locks.py"), GAMES.with_name("audits.py")
 FIRST_PIN = f"{AUDITS}:FirstPin"
 

@@ -98,6 +98,7 @@ def test_parts_and_tool_calls_as_a_log_holds_them_get_the_credit_of_their_plain_
     assert credit([{"type": "text", "text": "Guess."}], '{"at": 3}', None) == plain != credit("Guess.", {"at": 4}, "")
 
 
+@pytest.mark.slow
 def test_credit_needs_no_ray(transcripts, tiny):
     script = "import sys; sys.modules['ray'] = None; from counterturn.cluster.cli.main import main; main()"
     arguments = ("credit", transcripts, f"model.path={tiny}", "credit.method=infopo", "--json")

@@ -51,7 +51,7 @@ def test_a_built_in_recipe_passes_check_for_its_machine_and_is_stored_as_it_was_
     """The benchmarks' own packages are not installed here. Their environments are replaced."""
     recipe, (nodes, gpus) = load_recipe(name), MACHINES.get(name, (0, 0))
     capacity = Capacity(is_cluster=True, cpus=64 * nodes, gpus=nodes * gpus, gpus_on_a_node=gpus) if nodes else None
-    monkeypatch.setattr(check, "joined", lambda _: contextlib.nullcontext(capacity))
+    monkeypatch.setattr(check, "connected", lambda _: contextlib.nullcontext(capacity))
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda mod, *more, real=importlib.util.find_spec: mod == "vllm" or real(mod, *more)
     )

@@ -228,6 +228,7 @@ def test_a_model_behind_a_url_is_not_trained(command, tmp_path):
     assert result.code == 2 and "`counterturn eval` alone" in result.err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_steps_that_never_return_leave_no_process_and_do_not_keep_the_command_from_exiting(tmp_path):
     log, recipe = tmp_path / "log", tmp_path / "recipe.toml"
     recipe.write_text(f"""

@@ -60,6 +60,7 @@ def test_seeds_that_agree_by_the_coarseness_of_an_evaluation_raise_no_alarm():
     assert np.mean(coarse < 0.05) < 0.05 < np.mean(exact < 0.05)
 
 
+@pytest.mark.slow
 def test_false_alarms_from_run_folders(tmp_path):
     """Each metric is a study of its own."""
     rng, studies, groups = np.random.default_rng(0), 200, {"a": [], "b": []}

@@ -15,6 +15,8 @@ from counterturn.cluster.store.control_files import ControlFiles
 from support.commands import GAMES, contents, here, metrics, untimed, weights
 from support.made_up_runs import write_run
 
+pytestmark = pytest.mark.slow
+
 TINY = ("steps=1", "rollout.groups=1", "rollout.group_size=2", "eval.episodes=2", "sampling.max_tokens=4")
 TINY += (f"env.name={GAMES}:Chatter",)
 

@@ -170,7 +170,7 @@ def test_neither_torch_nor_the_users_code_is_imported(tmp_path):
     write("game.py", text="import only_on_the_cluster")
     script = (
         "import pathlib, sys; from counterturn.cluster.jobs import submit;"
-        "submit.packaging.stage('demo', ['env.name=game.py:Game'], pathlib.Path(sys.argv[1]));"
+        "submit.packaging.package_job('demo', ['env.name=game.py:Game'], pathlib.Path(sys.argv[1]));"
         "print('torch' in sys.modules)"
     )
     result = apart(tmp_path, command=[sys.executable, "-c", script])

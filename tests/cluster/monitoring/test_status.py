@@ -36,6 +36,7 @@ def test_the_bottleneck_is_where_the_time_goes(seconds, overlapping, expected):
     assert step_timing([line | {"lag": 0}], overlapping)["bottleneck"] == expected
 
 
+@pytest.mark.slow
 def test_a_live_run_is_found_by_name_and_a_leaving_actor_finishes_its_episodes(tmp_path):
     """The environment cannot be replayed, so an episode that was cut off would show as failed."""
     name = f"slow run {uuid.uuid4().hex}"

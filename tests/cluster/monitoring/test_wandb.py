@@ -10,6 +10,8 @@ import pytest
 
 from support.commands import apart
 
+pytestmark = pytest.mark.slow
+
 NAMESPACE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "--"]
 PROGRAM = """
 import json, sys

@@ -89,6 +89,7 @@ def test_an_agent_with_tool_calls_trains_with_infopo_on_the_ids_that_were_sample
     assert all(gains[0]) and gains[0] == pytest.approx(gains[1], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_manuals_example_trains_on_ray_from_what_submit_would_send(recipe, tmp_path):
     (job := tmp_path / "job").mkdir()
     recipe.with_name("agent.py").rename(recipe.with_name("beside.py"))

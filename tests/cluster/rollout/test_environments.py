@@ -83,6 +83,7 @@ def recipe(name, model, user, tmp_path):
 
 
 @pytest.mark.parametrize("name", WITHOUT_SITES)
+@pytest.mark.slow
 def test_it_passes_the_conformance_test(recipe):
     found = here("check", *recipe, "eval.every=0", "--conformance", "--json").json()["conformance"]
     assert found["same_seed"] == "passed" and found["fork"].startswith("passed")
@@ -91,6 +92,7 @@ def test_it_passes_the_conformance_test(recipe):
 @pytest.mark.usefixtures("_engine")
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", [name for name in WITHOUT_SITES if name != "alfworld"])
+@pytest.mark.slow
 def test_each_method_trains_a_step_on_its_own_data_or_is_refused_with_what_is_missing(name, method, recipe, tmp_path):
     keys = [*SHORT, "steps=1", f"credit.method={method}", "credit.fork.replays=1", "loss.entropy_bonus=0.1"]
     result = here("train", *recipe, *keys, *WITHOUT_MODELS, "--out", out := tmp_path / "run", "--debug", "--json")
@@ -104,6 +106,7 @@ def test_each_method_trains_a_step_on_its_own_data_or_is_refused_with_what_is_mi
 
 
 @pytest.mark.parametrize("name", LONG_HORIZONS)
+@pytest.mark.slow
 def test_two_steps_of_self_guide_through_ray(recipe, tmp_path):
     keys = [*SHORT, "steps=2", "credit.method=self_guide", "rollout.history_turns=1", "loss.entropy_bonus=0.1"]
     summary = forked("train", *recipe, *keys, "--out", out := tmp_path / "run", "--json").json()

@@ -204,6 +204,7 @@ def test_a_run_reports_success_over_every_episode(tmp_path):
     assert [(row["end"], row["reward"]) for row in listed] == [("forfeited", 0)] * 2
 
 
+@pytest.mark.slow
 def test_forfeits_and_their_branches_are_trained_below_losses_and_odd_values_are_stored(tmp_path):
     keys = [f"env.name={CRASHES}:Moody", "steps=1", "eval.every=0", "rollout.groups=2", "rollout.group_size=6"]
     result = train(tmp_path / "fork", *keys, "credit.method=fork")

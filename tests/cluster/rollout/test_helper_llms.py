@@ -66,6 +66,7 @@ def test_check_calls_no_model_and_passes_where_reset_cannot_read_its_stand_in():
     assert not server.requests
 
 
+@pytest.mark.slow
 def test_a_budget_saves_and_stops_and_a_larger_one_goes_on(tmp_path):
     with simulator(lambda _: "good") as server:
         settings = [INTERVIEW, *server.keys_for("user"), "steps=4", "eval.every=0"]
@@ -78,6 +79,7 @@ def test_a_budget_saves_and_stops_and_a_larger_one_goes_on(tmp_path):
     assert [line["llm_user_tokens"] for line in metrics(tmp_path)] == [240, 480, 720, 960]
 
 
+@pytest.mark.slow
 def test_evaluation_has_its_own_simulator_and_reports_pass_k(tmp_path):
     with simulator(lambda _: "bad") as training, simulator(lambda _: "good") as held_out:
         settings = [INTERVIEW, *training.keys_for("user"), *(f"eval.{own}" for own in held_out.keys_for("user"))]
@@ -142,6 +144,7 @@ def test_a_shared_pool_has_the_longest_context_that_any_role_has():
     assert [context_of(cast) for cast in role_groups(recipe.roles).values()] == [4096]
 
 
+@pytest.mark.slow
 def test_check_live_projects_the_run_from_one_group():
     with simulator(lambda _: "good") as server:
         settings = [*SMALL, INTERVIEW, *server.keys_for("user"), "steps=10", "eval.every=5", "llm.user.budget=1440"]
@@ -152,6 +155,7 @@ def test_check_live_projects_the_run_from_one_group():
     assert live["tokens"]["policy"] > 0 and "after about 50%" in result.err
 
 
+@pytest.mark.slow
 def test_roles_with_one_model_share_a_pool_that_is_scaled_replaced_and_scraped(tmp_path):
     out = tmp_path / "run"
     roles = [f"llm.{role}.{own}" for role in ("user", "judge") for own in ("model=builtin:starter", "max_tokens=4")]

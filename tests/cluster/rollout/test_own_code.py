@@ -132,6 +132,7 @@ def test_the_traceback_comes_from_another_interpreter_too():
     assert_theirs_alone(play(f"env.python={sys.executable}"), place, "no attribute 'lives'")
 
 
+@pytest.mark.slow
 def test_on_ray_an_environments_and_a_methods_errors_show_the_users_lines():
     """The first forfeits a few episodes, and the second ends the run."""
     failing = "        assert self.secret != 1, 'the game broke'\n"
@@ -142,6 +143,7 @@ def test_on_ray_an_environments_and_a_methods_errors_show_the_users_lines():
     assert_theirs_alone(result, places[1], "KeyError: 'key'")
 
 
+@pytest.mark.slow
 def test_a_traceback_is_printed_once_in_a_run_whatever_its_message():
     place = edit("my_env.py", STEP, "        assert self.secret != 1, self.seed\n" + STEP)
     edit("my_env.py", "        rules =", "        self.seed = seed\n        rules =")

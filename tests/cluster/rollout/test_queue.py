@@ -73,6 +73,7 @@ def simulate(seconds, *, max_lag, steps, batch_size=4, max_bytes=10**9, numbers=
     max_bytes=st.sampled_from([0, 450, 10**9]),
     steps=st.integers(1, 15),
 )
+@pytest.mark.slow
 def test_every_group_is_taken_once_and_within_the_staleness_bound(times, max_lag, batch_size, max_bytes, steps):
     limits = {"max_lag": max_lag, "steps": steps, "batch_size": batch_size, "max_bytes": max_bytes}
     run = simulate(lambda number: times[number % len(times)], **limits)

@@ -18,6 +18,8 @@ from support.commands import SMALL, forked, groups, here, metrics, started, surv
 from support.simulators import simulator
 from support.warm import warm
 
+pytestmark = pytest.mark.slow
+
 TALKS = Path(__file__).parents[2] / "support" / "talks.py"
 
 

@@ -88,7 +88,7 @@ def test_a_tools_refusal_goes_to_the_policy_and_its_fault_to_the_user(customer):
     Path("down.py").write_text(Path("support.py").read_text().replace("raise ValueError", "raise ConnectionError"))
     Path("down.toml").write_text(Path("support.toml").read_text().replace("support.py", "down.py"))
     result = play("down.toml", actions, *keys)
-    assert result.code == 1 and result.err.count('File "') == 1 and 'down.py", line 37, in refund' in result.err
+    assert result.code == 1 and result.err.count('File "') == 1 and 'down.py", line 40, in refund' in result.err
 
 
 @pytest.mark.parametrize("python", ["", sys.executable])
@@ -118,6 +118,7 @@ def test_a_conversation_without_a_verdict_gets_the_lowest_reward(tiny, customer)
     assert metrics(Path("run"))[-1]["reward"] == pytest.approx(sum(rewards) / 24)
 
 
+@pytest.mark.slow
 def test_play_and_a_served_model_are_judged_too_and_branches_are_refused(tiny, customer):
     with simulator(fair_judge) as judge, simulator(lambda _: "Bye then.") as policy:
         keys = [*customer.keys_for("user"), *judge.keys_for("judge")]

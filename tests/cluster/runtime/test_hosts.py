@@ -198,7 +198,7 @@ async def main(capacity):
         for name, size in plan.sizes.items()
     }
     print(json.dumps({name: [(await host.locate(own))[0] for own in pool] for name, pool in actors.items()}))
-with ray_host.joined("auto") as capacity:
+with ray_host.connected("auto") as capacity:
     asyncio.run(main(capacity))
 """
     with Cluster(tmp_path, [{"cpus": 4, "gpus": 4}, {"cpus": 4, "gpus": 4}, {"cpus": 2}]) as cluster:

@@ -26,6 +26,8 @@ from support.commands import COMMAND, GAMES, SIZES, SMALL, apart, forked, metric
 from support.models import plain_model
 from support.warm import CLI, ray_run, warm
 
+pytestmark = pytest.mark.slow
+
 KEYS = (
     *("reward", "success", "turns", "entropy", "mismatch_kl", "grad_norm", "tied_groups", "failed_episodes"),
     *("rollout_seconds", "learner_seconds", "sync_seconds"),

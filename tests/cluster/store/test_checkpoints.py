@@ -47,6 +47,7 @@ def assert_same_run(one, other):
     torch.testing.assert_close(weights(one), weights(other), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_sigkill_and_sigterm_leave_the_same_weights_as_a_run_that_never_stopped(tmp_path):
     """Real Ray, and a method that draws from the global random generator."""
     whole, stopped, log = tmp_path / "whole", tmp_path / "stopped", tmp_path / "log"
@@ -167,6 +168,7 @@ def test_a_checkpoint_that_cannot_be_read_is_named_and_nothing_is_dropped(kept, 
     [("15m", 3, ["--debug"], [1]), ("12m", 1, ["--debug"], [1]), ("28k", 1, [], [])],
     ids=["at the second checkpoint", "at the model", "at a rank's episodes"],
 )
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, size, steps, flags, saved):
     require_namespaces()
     (tmp_path / "small").mkdir()
@@ -181,6 +183,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, size, steps, fla
     assert_each_group_was_trained_once(out, steps, 3)
 
 
+@pytest.mark.slow
 def test_another_number_of_ranks_goes_on_with_the_same_optimiser_and_schedule(tmp_path):
     settings = [COUNTED, "steps=3", "eval.every=0", "learner.warmup=9"]
     train(tmp_path / "one", *settings).json()

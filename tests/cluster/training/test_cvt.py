@@ -33,6 +33,8 @@ from support.flat import turn_logprobs
 from support.models import plain_model
 from support.warm import warm
 
+pytestmark = pytest.mark.slow
+
 LOCKS, ENCODERS = GAMES.with_name("locks.py"), GAMES.with_name("encoders.py")
 LOOGLE = Path(__file__).parents[4] / "shared" / "data" / "loogle" / "shortdep_qa.jsonl"
 NO_MODELS = ["credit.cvt.nli=", "credit.cvt.pccc.outcome_model=", "credit.cvt.pccc.selection_model="]

@@ -65,6 +65,7 @@ def largest_gap(path, episodes, chat=None):
         ("idefics3", "credit.method=ica model.history=rerender learner.lora_rank=2"),
     ],
 )
+@pytest.mark.slow
 def test_sampler_learner_and_transformers_agree_on_turns_with_images(
     recipe, paths, tmp_path, monkeypatch, name, settings
 ):
@@ -76,6 +77,7 @@ def test_sampler_learner_and_transformers_agree_on_turns_with_images(
     assert largest_gap(paths[name], episodes) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_run_keeps_each_image_once_with_each_units_delta_and_resumes(recipe, tmp_path):
     out, whole = tmp_path / "run", tmp_path / "whole"
     train(recipe, whole, "credit.method=ica").json()

@@ -75,6 +75,7 @@ def test_eval_plays_with_guidance_alone(lock, monkeypatch):
     assert (result["turns"], result["failed"], len(asked)) == (3, 0, 4 * 3 * 2)
 
 
+@pytest.mark.slow
 def test_the_schedule_and_the_frozen_policy_survive_a_resume(tmp_path, lock):
     keys = [*lock, "credit.method=self_guide,fork", "credit.fork.frozen=true", "credit.fork.replays=1", "steps=5"]
     keys += ["rollout.frozen_every=2", "rollout.groups=1", "checkpoint.every=1", "checkpoint.keep=5", "learner.lr=0.01"]
@@ -98,6 +99,7 @@ def test_the_schedule_and_the_frozen_policy_survive_a_resume(tmp_path, lock):
         shutil.rmtree(resumed)
 
 
+@pytest.mark.slow
 def test_frozen_replicas_and_resampling_through_ray_on_two_ranks(tmp_path, tiny, lock):
     keys = ["credit.method=fork,infopo", "credit.fork.frozen=true", "credit.fork.replays=1", "learner.ranks=2"]
     keys += ["rollout.resample=1", "rollout.max_lag=1", "learner.lr=0.01"]

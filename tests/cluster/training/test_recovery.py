@@ -52,6 +52,7 @@ def with_faults(tmp_path, planted, *settings):
     return out, result
 
 
+@pytest.mark.slow
 def test_a_broadcast_that_loses_a_replica_is_formed_again_and_the_learner_lives(tmp_path):
     """First one of three dies with half of the weights sent, and then another while the new group meets."""
     planted = [("replica_broadcast", 1, 9), ("replica_join", 1)]
@@ -100,6 +101,7 @@ def test_a_slow_group_is_overtaken_and_still_trained_once_through_a_lost_learner
     assert max(line["lag"] for line in metrics(out)) <= 8
 
 
+@pytest.mark.slow
 def test_a_learner_that_dies_at_the_same_step_each_time_ends_the_run(tmp_path):
     method = f"credit.method={GAMES}:Crash"
     result = forked("train", "demo", *SMALL, method, "eval.every=0", "cluster.max_restarts=1", "--out", tmp_path)
@@ -139,6 +141,7 @@ def test_a_sandbox_drops_the_episodes_of_a_dead_worker():
 
 
 @pytest.mark.parametrize("replay_safe", [True, False])
+@pytest.mark.slow
 def test_a_task_that_kills_its_sandbox_is_set_aside_and_no_other(tmp_path, replay_safe):
     """Four tasks in each batch. Where replay is not safe, no episode is begun twice."""
     out, log = tmp_path / "run", tmp_path / "resets"
@@ -155,6 +158,7 @@ def test_a_task_that_kills_its_sandbox_is_set_aside_and_no_other(tmp_path, repla
     assert {group.episodes[0].cause for group in groups(out)[12:] if group.task == 2} == {SET_ASIDE}
 
 
+@pytest.mark.slow
 def test_groups_that_run_independently_lose_only_the_task_that_kills_their_sandbox(tmp_path):
     keys = [f"env.name={GAMES}:SafeMinefield", "rollout.groups=4", "rollout.group_size=2", "rollout.max_lag=1"]
     result = forked("train", "demo", *SMALL, *keys, "eval.every=0", "steps=3", "--out", tmp_path, "--json")
@@ -169,12 +173,14 @@ def test_failures_that_finish_first_do_not_stop_a_run_whose_share_of_them_is_all
     assert max(line["failed_episodes"] for line in metrics(tmp_path)) > 0.3 * 16
 
 
+@pytest.mark.slow
 def test_where_every_task_kills_its_sandbox_none_is_blamed_and_the_run_ends(tmp_path):
     game = [f"env.name={GAMES}:SafeMinefield", "env.mines=0,1,2,3", "rollout.groups=2", "eval.every=0"]
     result = forked("train", "demo", *SMALL, *game, "cluster.max_restarts=1", "--out", tmp_path)
     assert result.code == 1 and "every episode was lost" in result.err and "is set aside" not in result.err
 
 
+@pytest.mark.slow
 def test_a_new_replica_that_cannot_start_is_given_up_and_the_run_goes_on(tmp_path):
     out, env = tmp_path / "run", os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "FAULTS": str(tmp_path)}
     arguments = ["train", "demo", *SMALL, "steps=10000", "cluster.max_restarts=1", "--out", out]

@@ -117,6 +117,7 @@ def test_an_adapter_is_evaluated_and_trained_as_the_merged_model_is(tmp_path, un
     torch.testing.assert_close(weights(tmp_path / "adapter"), weights(tmp_path / "model"), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_run_that_began_under_earlier_defaults_keeps_them_through_every_resume(tmp_path):
     keys = [*BRIEF, "credit.method=gigpo"]
     train(tmp_path / "whole", *keys, "steps=3", "credit.gigpo.standardize=outcome").json()

@@ -29,6 +29,7 @@ def rates(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 def test_more_steps_raise_neither_the_labels_reward_nor_the_learning_rate_again(tmp_path, keys, rates):
     train(tmp_path, *keys, "steps=2").json()
     assert "schedule_steps=4" in train(tmp_path, *keys, "steps=4").err

@@ -239,6 +239,7 @@ learner_step.policy_loss = lambda *_: (print("hanging", flush=True), time.sleep(
     assert RunFolder(tmp_path / "run").checkpoints.steps() == []
 
 
+@pytest.mark.slow
 def test_a_stopped_replica_is_killed_and_replaced_and_ctrl_c_to_the_whole_group_saves(tmp_path):
     out, env = tmp_path / "run", os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     keys = [*SMALL, *KEYS, "steps=10000", "learner.minibatches=1", "checkpoint.every=0", "cluster.patience=5"]
@@ -274,6 +275,7 @@ class Failing(TurnCounter):
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_save_the_last_whole_step_after_an_error_in_the_next_forward_pass(tmp_path):
     (tmp_path / "failing.py").write_text(FAILING_LOSS)
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}

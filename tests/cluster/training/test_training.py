@@ -32,6 +32,7 @@ def run(tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_a_seed_gives_one_run_and_a_group_differing_episodes(run, tmp_path):
     train(tmp_path / "same").json()
     train(tmp_path / "other", "seed=1").json()
@@ -206,6 +207,7 @@ def test_credit_of_a_run_is_as_stored_unless_a_key_overrides_it(run):
     assert any("gain" in turn["parts"] for line in stored for turn in line["turns"])
 
 
+@pytest.mark.slow
 def test_the_starter_policy_is_small_and_plays_like_its_demonstrator():
     assert sum(path.stat().st_size for path in (MODELS / "starter").iterdir()) <= 3e6
     policy, script = (here("eval", "demo", flag, "--json").json() for flag in ("--debug", "--demonstrator"))

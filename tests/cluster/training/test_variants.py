@@ -1,5 +1,6 @@
 """Whole runs with an adapter, a shared device, and the other architectures."""
 
+import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
@@ -14,6 +15,7 @@ from support.models import plain_model, write_model
 LORA = ["learner.lora_rank=4", "loss.kl=0.1", "learner.lr=1e-2"]
 
 
+@pytest.mark.slow
 def test_lora_sends_and_saves_the_adapter_alone_and_resumes(tmp_path, monkeypatch):
     sent, send = set(), LearnerActor.send
     monkeypatch.setattr(LearnerActor, "send", lambda rank, *own: sent.update(dict(own[0])) or send(rank, *own))

@@ -20,6 +20,8 @@ from support.commands import here, train
 from support.research import require_chromium
 from support.viewing import FILTERS, STORED, add_step, episode, group, mixed_run, new_run, turn, viewing
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<script>ran=1</script><img src=x onerror='ran=1'><!--<script>{held}&lt;"
 expect.set_options(timeout=60_000)
 

@@ -71,6 +71,7 @@ def misled(tiny):
     return estimates(tiny, 400, wrong)[0]
 
 
+@pytest.mark.slow
 def test_the_paired_estimate_is_right_with_a_wrong_model_and_uneven_selection(misled):
     q = [row[6]["q"] for row in misled]
     assert 0.05 <= min(q) < max(q) / 3
@@ -106,6 +107,7 @@ def test_a_good_outcome_model_lowers_the_variance(tiny, misled):
     assert errors[0] < errors[1] / 2
 
 
+@pytest.mark.slow
 def test_failed_branches_do_not_pull_the_estimate_toward_the_model(tiny):
     rows, groups = estimates(tiny, 200, wrong, faults=0.2, interventions=["deletion"], budget=1.0)
     ends = [branch.end for group in groups for episode in group.episodes for branch in episode.branches]
@@ -115,6 +117,7 @@ def test_failed_branches_do_not_pull_the_estimate_toward_the_model(tiny):
     assert abs(error) < 3 * spread < naive
 
 
+@pytest.mark.slow
 def test_the_continuation_ratio_turns_the_episode_into_one_of_the_frozen_policy(tiny):
     rows, groups = estimates(tiny, 200, wrong, paired=False, interventions=["deletion"], budget=1.0)
     assert {

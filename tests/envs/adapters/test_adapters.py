@@ -17,6 +17,8 @@ from counterturn.envs.core.faults import EnvironmentCrash
 
 from support.commands import groups, here, metrics, survivors
 
+pytestmark = pytest.mark.slow
+
 FOREIGN = Path(__file__).parents[2] / "support" / "foreign"
 SHORT = ["steps=1", "rollout.groups=1", "rollout.max_turns=2", "sampling.max_tokens=6", "eval.every=0"]
 

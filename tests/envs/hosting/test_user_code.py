@@ -152,6 +152,7 @@ def test_another_interpreter_imports_beside_the_plugin_and_not_from_the_current_
     assert said(name, sys.executable) == "('own', None)"
 
 
+@pytest.mark.slow
 def test_rays_actors_import_beside_the_plugin_and_no_library_sees_the_current_folder(tmp_path):
     write(tmp_path, f"{LIBRARY_SEES}; from parts.inner import WORD; word = WORD, 'True' in str(word)")
     keys = [*SMALL, "steps=1", "eval.every=0", "env.name=game:Game", "credit.method=grpo", "loss.entropy_bonus=0.1"]

@@ -58,6 +58,7 @@ print(json.dumps([[step.reward, step.info["limit"]] for step in steps]))
 """
 
 
+@pytest.mark.slow
 def test_the_limits_hold_for_an_ordinary_user_with_a_bare_interpreter(data):
     if os.getuid():
         pytest.skip("The other tests already run as an ordinary user")
@@ -175,7 +176,7 @@ def test_the_tree_is_gone_when_the_caller_is_killed(tmp_path):
     code = f"import subprocess\nsubprocess.run(['sleep', '{mark}'], start_new_session=True)"
     caller = (
         "from counterturn.envs.jail.run import *\n"
-        f"Jail().run({EXECUTE!r}, {code!r}, Limits(seconds=60), [Path('/usr/bin')])"
+        f"Jail().run({EXECUTE!r}, {code!r}, JailLimits(seconds=60), [Path('/usr/bin')])"
     )
     with started(tmp_path / "log", command=[sys.executable, "-c", caller]) as process:
         until(lambda: marked(mark), process)

@@ -42,6 +42,7 @@ def test_temperature_entropy_bonus_and_kl_give_the_flat_gradient(tiny, tmp_path)
     assert_equals_flat(tiny, learner, groups, *tree_step(learner, groups), reference)
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_flat_process_and_their_checkpoint_loads_in_one(paths, tmp_path):
     """The ranks get uneven shares of the groups, and sometimes none: see `support.ranks`."""
     on_two_ranks(text_rank, paths, tmp_path)
@@ -96,6 +97,7 @@ def test_gains_that_differ_by_rounding_give_no_credit(tiny):
     assert not credit.parts["info"].any()
 
 
+@pytest.mark.slow
 def test_compiled_layers_give_the_flat_gradient(tiny):
     learner = make_learner(tiny, compile=True, activation_checkpointing=True)
     groups = [random_group(learner.chat, 5, episodes=4)]
@@ -114,6 +116,7 @@ def test_later_minibatches_are_clipped_against_the_weights_that_the_step_began_w
 
 
 @pytest.mark.parametrize(("name", "minibatches"), [*((name, 2) for name in LOSSES), ("gspo-mask", 1)])
+@pytest.mark.slow
 def test_each_loss_gives_its_plain_gradient_however_the_batch_is_packed(tiny, name, minibatches):
     groups = windowed_groups(tiny, name)
     figures, expected = plain_step(tiny, groups, name, minibatches)
@@ -126,6 +129,7 @@ def test_each_loss_gives_its_plain_gradient_however_the_batch_is_packed(tiny, na
         assert (sums["clipped"] > 0) == (minibatches > 1)
 
 
+@pytest.mark.slow
 def test_each_denominator_and_ratio_holds_over_two_ranks(tiny, tmp_path):
     on_two_ranks(losses_rank, [tiny], tmp_path)
 

@@ -41,12 +41,14 @@ def showing(*files, text="hello"):
 @pytest.mark.parametrize("name", SEEING)
 @settings(max_examples=4)
 @given(st.lists(st.integers(0, 999), min_size=1, max_size=2), st.sampled_from([100, 8192]), st.booleans())
+@pytest.mark.slow
 def test_a_step_with_images_gives_the_flat_gains_and_gradient(paths, name, seeds, budget, checkpointing):
     learner = make_learner(paths[name], token_budget=budget, activation_checkpointing=checkpointing)
     groups = [random_group(learner.chat, seed, identity) for identity, seed in enumerate(seeds)]
     assert_equals_flat(paths[name], learner, groups, *tree_step(learner, groups))
 
 
+@pytest.mark.slow
 def test_two_ranks_of_which_one_has_no_image_give_the_flat_gradient(paths, tmp_path):
     on_two_ranks(vision_rank, [paths["qwen3_vl"], paths["idefics3"]], tmp_path)
     exported, start = (plain_model(path).state_dict() for path in (tmp_path / "model", paths["idefics3"]))

@@ -32,6 +32,7 @@ def game(tmp_path):
     return ColBench(data=write_tasks(tmp_path / "tasks.jsonl", RIGHT))
 
 
+@pytest.mark.slow
 def test_every_real_reference_scores_1_and_a_wrong_function_less():
     if not REAL.exists():
         pytest.skip(f"The real tasks are not at {REAL}")

@@ -21,6 +21,8 @@ from counterturn.envs.jail.run import Jail, JailError, JailResult
 from support.hostile import RIGHT, answer, say, write_tasks
 from support.scripted_user import ScriptedUser
 
+pytestmark = pytest.mark.slow
+
 BAKERY = PAGES[0].reference
 
 

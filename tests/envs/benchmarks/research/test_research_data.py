@@ -130,6 +130,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, record, words):
         first(tmp_path, write_questions(tmp_path, record), **SERVICE)
 
 
+@pytest.mark.slow
 def test_ica_keeps_gold_paragraphs_twice_as_often_as_they_are_acquired(tmp_path):
     """Pools five seeds, since one alone gives 1.7 to 2.3. With outcomes assigned at random, the effect is gone."""
     records = hotpot_records()

@@ -148,6 +148,7 @@ def test_a_local_corpus_gives_nothing_from_outside_itself(tmp_path):
     assert site.connections == 0
 
 
+@pytest.mark.slow
 def test_a_page_reaches_nothing_forbidden_and_the_browser_nothing_at_all(tmp_path):
     """Runs in a network namespace with only loopback, so that a call that should not be made goes nowhere."""
     require_chromium()

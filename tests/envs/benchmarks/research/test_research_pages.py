@@ -23,6 +23,8 @@ from counterturn.envs.core.errors import RunError
 
 from support.research import HTML, act, playing, redirect, require_chromium, seen, serving, web_keys, write_questions
 
+pytestmark = pytest.mark.slow
+
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 BANDS = '<body style="margin:0"><div style="height:{}px;background:linear-gradient(red 19900px,blue 19900px,lime)">'
 BOX = '<body style="margin:0"><div id="box" style="height:200px;background:red"></div>'

@@ -21,6 +21,8 @@ from counterturn.envs.core.errors import InputError, RunError
 
 from support.commands import here, survivors
 
+pytestmark = pytest.mark.slow
+
 PLANT, LIFESPAN, BOIL = (TASKS.index((name, 0)) for name in ("find-plant", "lifespan-longest-lived", "boil"))
 FIVE = [
     ("find-plant", 0),
