@@ -56,7 +56,7 @@ class Peer(TrainerCallback):
         engine._model.load_state_dict(trainer.model.state_dict())
         self.wait(engine.sleep())  # Drops the old weights' cache.
         orders = training_requests(self.plan.recipe, self.plan.train_tasks, len(self.lines) + 1)
-        batch = self.wait(self.player.play(orders, self.plan.rollout_params(evaluating=False)))
+        batch = self.wait(self.player.play_batch(orders, self.plan.rollout_params(evaluating=False)))
         self.batches.append([Group.unpack(own.payload.result()) for own in batch.groups])
         episodes = [episode for group in self.batches[-1] for episode in group.episodes]
         assert len(episodes) == len(prompts)
