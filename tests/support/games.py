@@ -142,25 +142,6 @@ class Stragglers(Environment):
         return Step([{"role": "user", "content": "Go on."}], done=self.turns == 2)
 
 
-class QuickFailures(Environment):
-    """Of its four tasks, the first fails at once. The others take a moment."""
-
-    def task_count(self):
-        return 4
-
-    def tasks(self, split):
-        return range(4 * (split == "train"))
-
-    def reset(self, task, seed):
-        if task == 0 and seed:  # The check before the run has the seed 0.
-            raise ConnectionError("the simulator is down")
-        return Start([{"role": "user", "content": "Go."}])
-
-    async def step(self, action):
-        await asyncio.sleep(0.3)
-        return Step(reward=len(action["content"]) % 2, done=True)
-
-
 @dataclass
 class Gate(Environment):
     """Episodes of one turn. Those of the task `blocked` wait for as long as the file that GATE names exists."""

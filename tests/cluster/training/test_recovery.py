@@ -1,6 +1,7 @@
 """Deaths, tasks that kill their sandbox and gradients that are not finite, on one machine."""
 
 import asyncio
+import itertools
 import os
 from collections import Counter
 from pathlib import Path
@@ -17,6 +18,8 @@ from counterturn.actors.sandbox.env_instance import EnvCall
 from counterturn.cluster.config.parse import load_recipe
 from counterturn.cluster.planning.plan import make_plan
 from counterturn.cluster.planning.task_sampler import training_request
+from counterturn.cluster.rollout.dispatcher import Dispatcher
+from counterturn.cluster.rollout.queue import GroupQueue
 from counterturn.cluster.store.quarantine import SET_ASIDE, TaskQuarantine
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs.hosting.plugins import Plugin
@@ -167,10 +170,25 @@ def test_groups_that_run_independently_lose_only_the_task_that_kills_their_sandb
     assert {group.task for group in groups(tmp_path) if group.episodes[0].end == "failed"} == {2}
 
 
-def test_failures_that_finish_first_do_not_stop_a_run_whose_share_of_them_is_allowed(tmp_path):
-    keys = [f"env.name={GAMES}:QuickFailures", "rollout.groups=4", "rollout.max_failed_share=0.3", "eval.every=0"]
-    assert train(tmp_path, *keys, "rollout.max_lag=4", "steps=4").json()["failed_episodes"] == 16
-    assert max(line["failed_episodes"] for line in metrics(tmp_path)) > 0.3 * 16
+def test_failures_that_finish_first_do_not_stop_a_run_whose_share_of_them_is_allowed(tmp_path, monkeypatch):
+    """One task in four fails. Only two other groups may finish before step 1, so half of its batch has failed."""
+    first_batch, healthy = asyncio.Event(), itertools.count()
+
+    async def play(self, requests, params, real=Dispatcher.play):
+        if requests[0].task != 2 and next(healthy) >= 2:
+            await first_batch.wait()
+        return await real(self, requests, params)
+
+    async def take(self, step, real=GroupQueue.take):
+        batch = await real(self, step)
+        first_batch.set()
+        return batch
+
+    monkeypatch.setattr(Dispatcher, "play", play)
+    monkeypatch.setattr(GroupQueue, "take", take)
+    keys = [f"env.name={GAMES}:Minefield", "env.raises=true", "rollout.groups=4", "rollout.max_failed_share=0.3"]
+    assert train(tmp_path, *keys, "eval.every=0", "rollout.max_lag=4").json()["steps"] == 2
+    assert [line["failed_episodes"] for line in metrics(tmp_path)] == [8, 0]
 
 
 @pytest.mark.slow
