@@ -168,7 +168,7 @@ def main():
 
     roomy, tail = scripted_replica(slots=256, seconds=0.1), ["env.shortest=2", "env.longest=40", "rollout.groups=8"]
     waiting, ahead = (scripted(roomy, "steps=40", *tail, f"rollout.max_lag={lag}", toy=toy) for lag in (0, 2))
-    assert total(waiting, "episodes") == total(ahead, "episodes")
+    assert waiting[0]["run_tokens"] == ahead[0]["run_tokens"]  # The same groups, in another order.
 
     result = {
         "share_of_in_process": speed(on_ray) / speed(in_process),

@@ -20,7 +20,10 @@ def demo_plan(*overrides):
 
 
 def timed_steps(plan, in_process=False):
-    """The lines of metrics from the second step on, each with the `seconds` since the one before."""
+    """The lines of metrics from the second step on, each with the `seconds` since the one before.
+
+    Each also has `run_tokens`, the tokens that the whole run sampled, with those of the first step.
+    """
     lines = []
     with tempfile.TemporaryDirectory() as out, start_runtime(plan, in_process) as runtime:
 
@@ -29,6 +32,7 @@ def timed_steps(plan, in_process=False):
 
         run = RunFolder(Path(out))
         asyncio.run(run_session(plan, run, runtime, Monitor(plan, run, mock.Mock(), Exporter("timed"), [record])))
+    lines = [line | {"run_tokens": total(lines, "sampled_tokens")} for line in lines]
     return [line | {"seconds": line["ended"] - before["ended"]} for before, line in zip(lines, lines[1:])]  # noqa: B905, RUF007
 
 
