@@ -47,7 +47,7 @@ class RolloutStats:
     branch_forfeits: Counter[str] = field(default_factory=Counter)
     """The causes of forfeited branches."""
     oldest_version: int | None = None
-    """The oldest version of the policy that sampled a turn, from which staleness is measured."""
+    """The oldest version of the policy that sampled a turn of this group. It is not set on a sum of groups."""
     seconds: dict[str, list[float]] = field(default_factory=dict)
     """How long each turn spent in each pool."""
     llm_seconds: float = 0.0
@@ -104,8 +104,6 @@ class RolloutStats:
         self.causes.update(other.causes)
         self.branch_causes.update(other.branch_causes)
         self.branch_forfeits.update(other.branch_forfeits)
-        versions = [version for version in (self.oldest_version, other.oldest_version) if version is not None]
-        self.oldest_version = min(versions, default=None)
         return self
 
     def of_part(self, part: str) -> "RolloutStats":

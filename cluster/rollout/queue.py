@@ -166,7 +166,8 @@ class GroupQueue:
         batch_bytes = self._largest_batch or self._batch_size * max(sizes, default=0)
         if not batch_bytes or sum(sizes) > self._max_bytes:
             return 0
-        return min(self._max_lag, self._max_bytes // batch_bytes, self._max_lag if self._largest_batch else 1)
+        ahead = min(self._max_lag, self._max_bytes // batch_bytes)
+        return ahead if self._largest_batch else min(ahead, 1)
 
     def _finished_bytes(self) -> list[int]:
         return [entry.played.stats.counts["bytes"] for entry in self._entries.values() if entry.played]
