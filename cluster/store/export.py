@@ -14,7 +14,8 @@ from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.store.run_folder import RunFolder, is_run
 from counterturn.envs.core.errors import require
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.policy import Policy, PolicyOptions
+from counterturn.learner.model.policy import Policy
+from counterturn.learner.model.sharding import PolicyOptions
 from counterturn.learner.training.checkpoint import load_weights
 from counterturn.learner.training.export import export_model
 

@@ -28,7 +28,7 @@ from counterturn.learner.model.lora import merge_adapter
 from counterturn.learner.tree.layout import IMPLEMENTATION
 from counterturn.learner.vision.processor import PROCESSORS, ImageProcessor
 
-TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "qwen3_vl_text")
+TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_vl_text")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,12 +96,12 @@ def load_image_processor(path: str, settings: Mapping[str, Any], tokenizer: Any 
     return ImageProcessor(folder, config, tokenizer.convert_ids_to_tokens(config.image_token_id), settings)
 
 
-def empty_model(path: str) -> Any:
+def empty_model(path: str, **arguments: Any) -> Any:
     """Returns the model on the meta device, where its weights have shapes and take no memory."""
     with torch.device("meta"):
         if is_vlm(config := whole_config(path)):
-            return AutoModelForImageTextToText.from_config(config)
-        return AutoModelForCausalLM.from_config(_language_config(config))
+            return AutoModelForImageTextToText.from_config(config, **arguments)
+        return AutoModelForCausalLM.from_config(_language_config(config), **arguments)
 
 
 def load_tokenizer(path: str) -> Any:
@@ -173,10 +173,19 @@ def load_model(path: str, dtype: torch.dtype) -> Any:
 
     For its export, it keeps `path` as `starting_path`, and the content of its other files as `starting_files`.
     """
+    return prepare_model(_load(path, dtype, is_vlm(whole_config(path)), **model_arguments(path)), path)
+
+
+def model_arguments(path: str) -> dict[str, Any]:
+    """Returns what `from_pretrained` or `from_config` needs to build a model for `prepare_model`."""
     require_tree(path)
     with_vision = is_vlm(whole_config(path))
     attention = {"text_config": IMPLEMENTATION, "vision_config": "sdpa", "": "sdpa"} if with_vision else IMPLEMENTATION
-    model = _load(path, dtype, with_vision, attn_implementation=attention)
+    return {"attn_implementation": attention}
+
+
+def prepare_model(model: Any, path: str) -> Any:
+    """Makes a model that was built with `model_arguments` follow layouts. Its weights may be on the meta device."""
     for module in vision_modules(model):
         module.requires_grad_(False)
     follow_layouts(model)

@@ -17,7 +17,8 @@ from counterturn.learner.losses.aggregation import summed_loss, weigh_turn_kinds
 from counterturn.learner.losses.policy import LossOptions, Tokens, TopTokens, importance_mask, policy_loss, token_kl
 from counterturn.learner.model.aux_heads import head_kls
 from counterturn.learner.model.lm_head import Scores
-from counterturn.learner.model.policy import Policy, PolicyOptions
+from counterturn.learner.model.policy import Policy
+from counterturn.learner.model.sharding import PolicyOptions
 from counterturn.learner.training.distributed import gather
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import by_sequence, score_sequences

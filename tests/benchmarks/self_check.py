@@ -33,7 +33,8 @@ from counterturn.cluster.runtime.local_ray import environment, loopback_only
 from counterturn.cluster.training.self_check import SelfCheck, require_checksum
 from counterturn.envs import RunError
 from counterturn.learner.model.loading import load_tokenizer, trained_weights
-from counterturn.learner.model.policy import Policy, PolicyOptions
+from counterturn.learner.model.policy import Policy
+from counterturn.learner.model.sharding import PolicyOptions
 from counterturn.learner.training.logprobs import score_sequences
 from counterturn.learner.training.optimizer import Optimizer, OptimizerOptions
 from counterturn.learner.tree.passes import TrainPass

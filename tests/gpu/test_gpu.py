@@ -12,7 +12,8 @@ import torch.distributed as dist
 import support.checkout  # noqa: F401
 
 # isort: split
-from counterturn.learner.model.policy import Policy, PolicyOptions
+from counterturn.learner.model.policy import Policy
+from counterturn.learner.model.sharding import PolicyOptions
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.tree import kernels, passes
 
