@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
+from numpy.typing import NDArray
 
 from counterturn.actors.weight_sync.broadcast import Manifest, Rendezvous, Transport
 from counterturn.envs.core.images import Images
@@ -40,6 +41,8 @@ class EngineOptions:
     """Seconds after which an engine's own process that does not answer is killed. None never kills it."""
     images: Mapping[str, Any] = field(default_factory=dict)
     """Settings of the image processor."""
+    routed_experts: bool = True
+    """Whether requests may ask which experts each token was routed to. An engine that cannot tell ignores it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +66,8 @@ class GenerationRequest:
     top_p: float = 1.0
     top_logprobs: int = 0
     """How many of the likeliest tokens at each position the reply is to name."""
+    routes_from: int | None = None
+    """The position in the prompt from which on the reply is to name each token's experts. None asks for none."""
     forced: Sequence[int] = ()
     """If they are given, nothing is sampled: the reply is these `max_tokens` ids, with their log-probabilities."""
     mergeable: bool = False
@@ -97,6 +102,12 @@ class GenerationOutput:
     top_logprobs: list[list[float]] = field(default_factory=list)
     cached_tokens: int = 0
     """How many tokens of the prompt the engine took from its prefix cache."""
+    routed_experts: NDArray[Any] | None = field(default=None, compare=False, repr=False)
+    """[tokens, layers, experts per token]: the experts of each token of the prompt and the reply, in vLLM's form.
+
+    The rows run from the request's `routes_from` to the last token but one, since the last is never an input. A dense
+    layer has a column too, which is not read. It is None if none were asked for, or if the engine cannot tell.
+    """
 
 
 def use_threads(count: int) -> None:
