@@ -5,13 +5,11 @@ import random
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from counterturn.actors.inference.engine import use_threads
 from counterturn.actors.weight_sync.broadcast import Channel, Manifest, Rendezvous, Transport
@@ -29,6 +27,7 @@ from counterturn.learner.model.loading import ModelOptions, trained_weights
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.tensor_files import read_tensors, write_tensors
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
+from counterturn.learner.training.distributed import join_ranks
 from counterturn.learner.training.export import export_adapter, export_model
 from counterturn.learner.training.logprobs import score_sequences
 from counterturn.learner.training.step import Learner, LearnerOptions
@@ -78,9 +77,7 @@ class LearnerActor:
         use_threads(options.threads)
         store = peers.store()
         if options.learner.sharded:
-            backend = "cpu:gloo,cuda:nccl" if options.device == "cuda" else "gloo"
-            timeout = timedelta(seconds=peers.deadline)
-            dist.init_process_group(backend, store=store, rank=rank, world_size=peers.size, timeout=timeout)
+            join_ranks(store, rank, peers.size, options.device, peers.deadline)
 
         def load(heads: Mapping[str, Head] | None = None) -> Policy:
             dtype = options.model.compute_dtype(options.device)

@@ -1,10 +1,22 @@
-"""Exchanges Python values among the learner's ranks. A process outside any process group is the only rank."""
+"""Joins the learner's ranks, and exchanges Python values among them. A process outside a group is the only rank."""
 
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 T = TypeVar("T")
+
+
+def join_ranks(store: dist.Store, rank: int, size: int, device: str, seconds: float) -> None:
+    """Joins the learner's process group: NCCL between GPUs, and gloo otherwise. A collective may take `seconds`."""
+    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=seconds))
+
+
+def rank_count() -> int:
+    """Returns the number of ranks."""
+    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def current_rank() -> int:
