@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.tree.layout import Layout
@@ -16,13 +17,29 @@ VISION_MODULES = ("visual", "vision_model", "connector")
 
 
 def vision_modules(model: Any) -> Iterator[nn.Module]:
-    """Returns the model's image encoder and connector. A text model has none."""
-    return (module for name, module in model.model.named_children() if name in VISION_MODULES)
+    """Yields the parts beside the language model, such as an image encoder and its connector. They are not trained."""
+    body, head = language_model(model), model.get_output_embeddings()
+
+    def beside(parent: nn.Module) -> Iterator[nn.Module]:
+        for child in parent.children():
+            if child is not body and child is not head:
+                yield from beside(child) if body in child.modules() else [child]
+
+    return beside(model) if "text_config" in model.config.sub_configs else iter(())
 
 
 def language_model(model: Any) -> Any:
     """Returns the decoder: the embeddings, the layers and the final norm, without the LM head."""
-    return model.get_decoder()
+    body = model.get_decoder()
+    if body is model or not isinstance(body, PreTrainedModel):  # transformers goes by names, which some use otherwise.
+        return next(child for child in model.children() if isinstance(child, PreTrainedModel))
+    return body
+
+
+def decoder_layers(model: Any) -> list[Any]:
+    """Returns the decoder's layers in order, whatever the model calls them."""
+    stacks = (module for module in language_model(model).modules() if isinstance(module, nn.ModuleList))
+    return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
 
 
 def last_hidden(model: Any, tokens: Ints, positions: Ints, image_inputs: ImageInputs, layout: Layout) -> Tensor:
@@ -31,7 +48,7 @@ def last_hidden(model: Any, tokens: Ints, positions: Ints, image_inputs: ImageIn
     `positions` counts every token as one, less the `savings` of earlier images.
     """
     body = language_model(model)
-    device = body.norm.weight.device
+    device = body.get_input_embeddings().weight.device
     if image_inputs and (tokens < 0).any():
         inputs = _with_images(model, tokens, positions, image_inputs, device)
     else:
@@ -57,7 +74,7 @@ def _with_images(
     first, *deeper = torch.cat([_features(model, image, device)[:, indices] for image, indices in shown], 1).to(device)
 
     mask = torch.from_numpy(is_image).to(device)
-    embedded = language_model(model).embed_tokens(torch.from_numpy(tokens.clip(min=0)).to(device))
+    embedded = model.get_input_embeddings()(torch.from_numpy(tokens.clip(min=0)).to(device))
     inputs = {"inputs_embeds": embedded.masked_scatter(mask[..., None], first.to(embedded.dtype))}
     if deeper:  # Qwen3-VL adds features from within its encoder to its first layers' outputs.
         inputs |= {"visual_pos_masks": mask, "deepstack_visual_embeds": deeper}

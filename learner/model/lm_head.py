@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from counterturn.learner.model.families import family_of
+
 TILES = {"cpu": (1024, 2048), "cuda": (8192, 16384)}
 """The size of a tile on each device, in positions and in entries of the vocabulary."""
 
@@ -25,6 +27,32 @@ class Scores(NamedTuple):
     """[tokens, classes]: the logits of any auxiliary heads."""
 
 
+class Finish(NamedTuple):
+    """What a model does to the output of its LM head's linear layer, to get its logits."""
+
+    scale: float = 1.0
+    cap: float | None = None
+    """After scaling, the logits become `cap * tanh(logits / cap)`."""
+
+    @staticmethod
+    def of(model: Any) -> "Finish":
+        """Reads it from the model's configuration."""
+        config = model.config.get_text_config(decoder=True)
+        family = family_of(config)
+        return Finish(family.logit_scale(config), getattr(config, family.logit_cap, None))
+
+    def apply_(self, logits: Tensor) -> Tensor:
+        """Scales and caps `logits`, of any shape, in place."""
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+
+def logits_of(model: Any, hidden: Tensor) -> Tensor:
+    """Returns float32 logits [rows, vocabulary] for final hidden states [rows, width]. It is not for training."""
+    return Finish.of(model).apply_(model.get_output_embeddings()(hidden).float())
+
+
 class Tile(NamedTuple):
     """The logits [rows, columns] of some positions for a part of the vocabulary."""
 
@@ -37,12 +65,13 @@ class Tile(NamedTuple):
     """[rows, targets]: whether each target is among this tile's columns."""
 
 
-def _tiles(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[Tile]:
+def _tiles(hidden: Tensor, weight: Tensor, bias: Tensor | None, finish: Finish, targets: Tensor) -> Iterator[Tile]:
     height, width = TILES[hidden.device.type]
     for top in range(0, len(hidden), height):
         for left in range(0, len(weight), width):
             rows, columns = slice(top, top + height), slice(left, left + width)
             logits = (hidden[rows] @ weight[columns].T).float()
+            finish.apply_(logits if bias is None else logits.add_(bias[columns]))
             place = targets[rows] - left
             target = place.clamp(0, logits.shape[1] - 1)
             yield Tile(rows, columns, logits, target, target == place)
@@ -57,11 +86,18 @@ class _Head(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        finish: Finish,
+        targets: Tensor,
+        temperature: float,
+        training: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         picked, mean = (hidden.new_zeros(len(hidden), size, dtype=torch.float32) for size in (targets.shape[1], 1))
         lse, plain_lse = (torch.full_like(mean, -torch.inf) for _ in range(2))
-        for rows, _, logits, target, holds in _tiles(hidden, weight, targets):
+        for rows, _, logits, target, holds in _tiles(hidden, weight, bias, finish, targets):
             picked[rows] += logits.gather(1, target) * holds
             if temperature != 1:
                 plain_lse[rows] = plain_lse[rows].logaddexp(logits.logsumexp(1, keepdim=True))
@@ -75,39 +111,58 @@ class _Head(torch.autograd.Function):
                 mean[rows].lerp_(tile_mean, (tile_lse - lse[rows]).sigmoid())
             lse[rows] = lse[rows].logaddexp(tile_lse)
         untempered = (picked - (lse if temperature == 1 else plain_lse))[:, 0]
-        ctx.save_for_backward(hidden, weight, targets, lse, mean)
+        ctx.save_for_backward(hidden, weight, bias, targets, lse, mean)
+        ctx.finish = finish
         ctx.temperature = temperature
         ctx.mark_non_differentiable(untempered)
         ctx.set_materialize_grads(False)
         return picked / temperature - lse, (lse - mean if training else mean.clone())[:, 0], untempered
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, Tensor | None, None, None, None]:
-        hidden, weight, targets, lse, mean = ctx.saved_tensors
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, lse, mean = ctx.saved_tensors
+        scale, cap = ctx.finish
         dlogprobs = (lse.new_zeros(targets.shape) if grads[0] is None else grads[0]) / ctx.temperature
         dhidden = torch.zeros_like(hidden, dtype=torch.float32)
         dweight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows, columns, logits, target, holds in _tiles(hidden, weight, targets):
+        dbias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for rows, columns, logits, target, holds in _tiles(hidden, weight, bias, ctx.finish, targets):
+            cap_slope = (logits / cap).square_().neg_().add_(1) if cap else None
             if ctx.temperature != 1:
                 logits.div_(ctx.temperature)
             slope = -dlogprobs[rows].sum(1, keepdim=True)
             if grads[1] is not None:
                 slope = slope - grads[1][rows, None] / ctx.temperature * (logits - mean[rows])
             dlogits = logits.sub_(lse[rows]).exp_().mul_(slope).scatter_add_(1, target, dlogprobs[rows] * holds)
+            if cap_slope is not None:
+                dlogits.mul_(cap_slope)
+            if scale != 1:
+                dlogits.mul_(scale)
+            if dbias is not None:
+                dbias[columns] += dlogits.sum(0)
             dlogits = dlogits.to(weight.dtype)
             _add_product(dhidden[rows], dlogits, weight[columns])
             if dweight is not None:
                 _add_product(dweight[columns], dlogits.T, hidden[rows])
-        return dhidden.to(hidden.dtype), None if dweight is None else dweight.to(weight.dtype), None, None, None
+        dweight = None if dweight is None else dweight.to(weight.dtype)
+        dbias = None if dbias is None else dbias.to(bias.dtype)
+        return dhidden.to(hidden.dtype), dweight, dbias, None, None, None, None
 
 
 def score_tokens(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, others: Tensor | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    temperature: float,
+    others: Tensor | None = None,
+    bias: Tensor | None = None,
+    finish: Finish | None = None,
 ) -> Scores:
     """Scores `targets` [tokens] and `others` [tokens, M] from `hidden` [tokens, width].
 
-    `weight` [vocabulary, width] is the LM head's.
+    `weight` [vocabulary, width] and `bias` [vocabulary] are the LM head's.
     """
     asked = targets[:, None] if others is None else torch.cat([targets[:, None], others], 1)
-    logprobs, entropy, untempered = _Head.apply(hidden, weight, asked, temperature, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
+    inputs = hidden, weight, bias, finish or Finish(), asked, temperature, torch.is_grad_enabled()
+    logprobs, entropy, untempered = _Head.apply(*inputs)  # type: ignore[no-untyped-call]
     return Scores(logprobs[:, 0], entropy, untempered, logprobs[:, 1:], entropy.new_empty(len(entropy), 0))

@@ -1,10 +1,12 @@
 """Tiny random models."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from counterturn.learner.model.backbone import vision_modules
-from counterturn.learner.model.loading import is_vlm, whole_config
+from counterturn.learner.model.families import auto_class, loaded_config
+from counterturn.learner.model.loading import whole_config
+from counterturn.learner.model.miniature import random_model, shrunken
 from counterturn.learner.model.scratch import fit_tokenizer
 
 CORPUS = ["Is the pet cat? Yes. No. Answer: P1 P2 P3 P4 No information found. hello world"] * 4
@@ -27,6 +29,24 @@ ARCHITECTURES = {
     "qwen3.5": {"architecture": "qwen3_5_text"},
 }
 """Arguments of `write_model`. Qwen2.5 has the architecture of Qwen2."""
+WINDOWED = {"layer_types": ["sliding_attention", "full_attention"]}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+SHARING = {"num_hidden_layers": 4, "layer_types": WINDOWED["layer_types"] * 2, "num_kv_shared_layers": 2}
+SCALED = {"logits_scaling": 0.5, "attention_multiplier": 0.2}
+DENSE_FIRST = {"first_k_dense_replace": 1, "num_experts_per_tok": 2}
+FAMILY_SETTINGS = {
+    **dict.fromkeys(["gemma3_text", "cohere2", "olmo3", "exaone4"], WINDOWED),
+    **dict.fromkeys(["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "granitemoehybrid"], HYBRID),
+    **dict.fromkeys(["gemma3n_text", "gemma4_text"], SHARING),
+    **dict.fromkeys(["granite", "granitemoe"], SCALED),
+    **dict.fromkeys(["deepseek_v2", "deepseek_v3", "glm4_moe"], DENSE_FIRST),
+    "bamba": {"attn_layer_indices": [1]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2": {"full_attn_idxs": [1]},
+    "llama4_text": {"no_rope_layer_interval": 2},
+    "smollm3": {"no_rope_layer_interval": 2},
+}
+"""What a family needs to have each of its kinds of layer at so small a depth."""
 
 
 def write_model(folder, architecture="llama", tied=True, template=None, tokenizer=None, **sizes):
@@ -61,10 +81,34 @@ def write_model(folder, architecture="llama", tied=True, template=None, tokenize
     return str(folder)
 
 
+def family_config(family, layers=None, **settings):
+    """The default configuration of any `model_type`, shrunken: width 64, 4 heads of 16, 4 experts and windows of 16."""
+    default = AutoConfig.for_model(family)
+    text = default.get_text_config(decoder=True) if "text_config" in default.sub_configs else default
+    chosen = {"num_hidden_layers": 2} | FAMILY_SETTINGS.get(text.model_type, {})
+    chosen |= {"num_hidden_layers": layers} if layers else {}
+    small = shrunken(AutoConfig.for_model(text.model_type, **chosen)) | settings
+    return type(default).from_dict(small if text is default else shrunken(default) | {"text_config": small})
+
+
+def write_family(folder, family, tokenizer=None, template=None, **settings):
+    """Writes a tiny random model of any `model_type`. `settings` go to its language model's configuration."""
+    tokenizer = tokenizer or fit_tokenizer(CORPUS, 320)
+    tokenizer.chat_template = template or tokenizer.chat_template
+    text = family_config(family).get_text_config(decoder=True).to_dict()
+    usual = dict.fromkeys(text.keys() & {"vocab_size", "vocab_size_per_layer_input"}, len(tokenizer))
+    usual |= dict.fromkeys(text.keys() & {"max_position_embeddings", "n_positions", "max_seq_len"}, 2048)
+    usual |= {"eos_token_id": tokenizer.eos_token_id}
+    random_model(family_config(family, **usual | settings), 0).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def plain_model(path):
-    seeing = is_vlm(whole_config(str(path)))
-    kind = AutoModelForImageTextToText if seeing else AutoModelForCausalLM
-    model = kind.from_pretrained(path, dtype=torch.float32).eval()
-    for module in vision_modules(model) if seeing else ():
+    config = loaded_config(whole_config(str(path)))
+    capped = getattr(config, "attn_logit_softcapping", None)  # transformers' sdpa attention leaves out the cap.
+    arguments = {"attn_implementation": "eager"} if capped else {}
+    model = auto_class(config).from_pretrained(path, config=config, dtype=torch.float32, **arguments).eval()
+    for module in vision_modules(model):
         module.requires_grad_(False)
     return model

@@ -1,0 +1,85 @@
+"""Records what each family of models needs beyond the defaults. A family that is not listed needs nothing.
+
+No entry says whether a model takes the prefix tree: `comparison.py` finds that out. So a missing or wrong entry costs
+speed, and never exactness.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+
+
+def _usual_scale(config: Any) -> float:
+    return (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """What the models of one `model_type` need."""
+
+    image_processor: str | None = None
+    """The class in transformers that prepares its images. Without one, the policy is shown only text."""
+    language_only: bool = False
+    """Whether only the language model is loaded from a checkpoint that has other parts too."""
+    delta_net: bool = False
+    """Whether its layers' `linear_attn` modules are gated DeltaNets, which can run over a tree."""
+    logit_scale: Callable[[Any], float] = _usual_scale
+    """Gives the factor on the LM head's output, from the language model's configuration."""
+    logit_cap: str = "final_logit_softcapping"
+    """The key of the configuration that may hold a soft cap on the logits."""
+
+
+FAMILIES = {
+    "gemma3n": Family(language_only=True),  # Its image encoder needs timm.
+    "hyperclovax": Family(logit_scale=lambda config: config.logits_scaling),
+    # These image processors resize with Pillow, and so give the same pixels on every machine.
+    "idefics3": Family(image_processor="Idefics3ImageProcessorPil"),
+    "qwen3_vl": Family(image_processor="Qwen2VLImageProcessorPil"),
+    "smolvlm": Family(image_processor="SmolVLMImageProcessorPil"),
+    "qwen3_5_moe_text": Family(delta_net=True),
+    "qwen3_5_text": Family(delta_net=True),
+    "qwen3_next": Family(delta_net=True),
+}
+
+
+def family_of(config: Any) -> Family:
+    """Returns the entry for a configuration's `model_type`, or the defaults."""
+    return FAMILIES.get(config.model_type, Family())
+
+
+def is_vlm(config: Any) -> bool:
+    """Says whether the policy can be shown images."""
+    return family_of(config).image_processor is not None
+
+
+def loaded_config(config: Any) -> Any:
+    """Returns the part of a checkpoint's configuration that is loaded: all of it, or only its language model's."""
+    text = config.get_text_config(decoder=True)
+    if "text_config" not in config.sub_configs:
+        return config
+    known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    is_text_class = known and MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].config_class is type(text)
+    return text if is_text_class or family_of(config).language_only else config
+
+
+def auto_class(config: Any) -> Any:
+    """Returns the class of transformers that builds or loads a model with this `loaded_config`."""
+    is_wrapper = "text_config" in config.sub_configs and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+
+
+def context_length(config: Any) -> int | None:
+    """Returns the most tokens that a language model can read, or None if it has no limit, as with ALiBi or Mamba."""
+    lengths = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len"))
+    return next((length for length in lengths if length and length > 0), None)
+
+
+def rotary_switch(config: Any) -> int | None:
+    """Returns the length beyond which LongRoPE changes the rotary embedding of a whole sequence, or None."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for section in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if section.get("rope_type") == "longrope":
+            return int(section["original_max_position_embeddings"])
+    return None
