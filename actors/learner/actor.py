@@ -13,7 +13,6 @@ import torch
 
 from counterturn.actors.inference.engine import use_threads
 from counterturn.actors.weight_sync.broadcast import Channel, Manifest, Rendezvous, Transport
-from counterturn.actors.weight_sync.vllm_nccl import NcclSender
 from counterturn.credit.combine import CreditPipeline, by_episode, is_scored
 from counterturn.credit.core.protocol import Credit, Head
 from counterturn.envs.core.episode import Group
@@ -88,7 +87,7 @@ class LearnerActor:
         self._seed = options.seed
         self._policy = load(methods.heads)
         self._groups: dict[int, Group] = {}
-        self._channels: dict[str, Channel | NcclSender] = {}
+        self._channels: dict[str, Channel] = {}
         self._frozen: dict[str, torch.Tensor] = {}
         """On rank 0, an earlier policy's trained weights, for frozen replicas that start later."""
         reference = None
@@ -111,12 +110,9 @@ class LearnerActor:
 
     def join(self, rendezvous: Rendezvous, transport: Transport, pool: str = "replicas") -> None:
         """Opens the weight sync channel to a pool of replicas, in place of any earlier one. Call only rank 0."""
-        dtype = self._policy.dtype
         if pool in self._channels:
             self._channels[pool].close()
-        self._channels[pool] = (
-            NcclSender(rendezvous, dtype) if transport == "vllm" else Channel(rendezvous, 0, transport, dtype)
-        )
+        self._channels[pool] = Channel(rendezvous, 0, transport, self._policy.dtype)
 
     def free_memory(self) -> None:
         """Releases the GPU memory that torch has cached, for a colocated replica."""
