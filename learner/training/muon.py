@@ -16,12 +16,17 @@ ADAM_RMS = 0.2
 
 
 class Muon(Optimizer):
-    """An optimiser for one rank that orthogonalises each linear layer's momentum. Adam updates embeddings and norms."""
+    """An optimiser for one rank that orthogonalises the momentum of each linear layer and of each expert.
+
+    Adam updates embeddings, norms and routers.
+    """
 
     def __init__(self, module: nn.Module, options: OptimizerOptions) -> None:
         super().__init__(module, options)
         self._momenta = {
-            weight: torch.zeros_like(weight) for name, weight in self.parameters.items() if "_proj.weight" in name
+            weight: torch.zeros_like(weight)
+            for name, weight in self.parameters.items()
+            if name.endswith(("_proj.weight", "_proj"))  # A stack of experts is a parameter without a layer.
         }
         for weight, momentum in self._momenta.items():  # A checkpoint saves and fills whatever is in Adam's state.
             self.adam.state[weight]["momentum"] = momentum
@@ -32,13 +37,18 @@ class Muon(Optimizer):
             assert weight.grad is not None
             direction = orthogonalized(weight.grad.lerp(momentum.lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM))
             weight.mul_(1 - rate * self.options.weight_decay)
-            weight.sub_(direction, alpha=rate * ADAM_RMS * max(weight.shape) ** 0.5)
+            weight.sub_(direction, alpha=rate * ADAM_RMS * max(weight.shape[-2:]) ** 0.5)
             weight.grad = None  # So that Adam skips this weight.
         super()._update(rate)
 
 
 def orthogonalized(matrix: Tensor) -> Tensor:
-    """Returns the matrix [rows, columns] with every singular value brought near 1, by Newton-Schulz iteration."""
+    """Returns the matrix [rows, columns] with every singular value brought near 1, by Newton-Schulz iteration.
+
+    In a stack [experts, rows, columns], each matrix is treated by itself.
+    """
+    if matrix.ndim == 3:
+        return torch.stack([orthogonalized(each) for each in matrix])
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalized(matrix.T).T
     matrix = matrix / (matrix.norm() + 1e-9)
