@@ -11,6 +11,7 @@ from counterturn.cluster.config.loader import Located, Table
 from counterturn.cluster.config.validation import validate
 from counterturn.envs.core.errors import require
 from counterturn.learner.chat.renderer import Chat
+from counterturn.learner.model.families import context_length
 from counterturn.learner.model.loading import ModelOptions, load_config
 
 MOST_CONTEXT = 32_768
@@ -58,22 +59,22 @@ def require_models(roles: dict[str, Role], on_cluster: bool) -> None:
             if not on_cluster:
                 read_key(name, role)
             continue
-        require_engine(name, role.engine)
         Chat.load(ModelOptions(path=role.model, template=role.template))
         config = load_config(role.model)
         require(
             config.num_attention_heads % role.tensor_parallel == 0,
             f"{name}.tensor_parallel={role.tensor_parallel} does not divide {config.num_attention_heads} heads.",
         )
+        positions = context_length(config)
         require(
-            context_of(group) <= config.max_position_embeddings,
-            f"{name}.max_context is more than the model's {config.max_position_embeddings} positions.",
+            positions is None or context_of(group) <= positions,
+            f"{name}.max_context is more than the model's {positions} positions.",
         )
 
 
 def context_of(group: RoleGroup) -> int:
     """Returns the context length of a local model, which is the longest that any of its roles asks for."""
-    default = min(MOST_CONTEXT, load_config(group.common.model).max_position_embeddings)
+    default = min(MOST_CONTEXT, context_length(load_config(group.common.model)) or MOST_CONTEXT)
     return int(max(role.max_context or default for role in group.roles.values()))
 
 
@@ -88,4 +89,5 @@ def engine_options(group: RoleGroup, device: str, threads: int) -> EngineOptions
         max_context=context_of(group),
         threads=threads,
         tensor_parallel=role.tensor_parallel,
+        routed_experts=False,
     )

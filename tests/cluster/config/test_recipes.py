@@ -27,6 +27,7 @@ MACHINES = {"infopo-akinator-24gb": (1, 1), "infopo-akinator-80gb": (1, 1), "inf
 MACHINES |= dict.fromkeys(("akinator-study", "infopo-colbench", "infopo-tau2", "infopo-usergym"), (1, 8))
 MACHINES |= {f"self-guide-{name}": (1, 8) for name in ("alfworld", "scienceworld", "webshop")}
 MACHINES |= dict.fromkeys(("ica-research", "cvt-longqa"), (1, 8))
+MACHINES |= {"infopo-akinator-8gpu": (1, 8), "infopo-akinator-moe": (3, 8), "infopo-akinator-moe-lora": (1, 8)}
 """Nodes, and the GPUs of each."""
 
 

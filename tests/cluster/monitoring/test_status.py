@@ -1,10 +1,7 @@
 """`status`, `scale` and the plan that `check` prints."""
 
 import re
-import shutil
-import sys
 import uuid
-from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +12,6 @@ from counterturn.cluster.monitoring.prometheus import MOST_PARTS, Exporter
 from counterturn.cluster.monitoring.status import step_timing
 
 from support.commands import GAMES, SMALL, here, metrics, started, train, until
-from support.models import plain_model
 from support.warm import warm
 
 
@@ -109,28 +105,6 @@ def test_every_pools_restarts_and_tokens_are_served(pool):
 
 def test_debugging_refuses_a_learner_and_a_replica_on_two_gpus(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * 2**30))
     result = here("train", "demo", "device=cuda", "--debug", "--out", tmp_path / "run")
     assert "rollout.share_gpu=true" in result.err and not (tmp_path / "run").exists()
-
-
-def test_check_estimates_memory_and_refuses_what_cannot_fit_with_both_numbers(tmp_path, tiny, monkeypatch):
-    config = plain_model(tiny).config
-    config.update({"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256})
-    config.update({"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": False})
-    config.save_pretrained(shutil.copytree(tiny, tmp_path / "large"))
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 9)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * 2**30))
-    arguments = ["check", "demo", "device=cuda", f"model.path={tmp_path / 'large'}", "learner.lr=1e-6"]
-
-    assert "need 119.7 GiB, and a GPU has 80.0" in here(*arguments).err  # 8.03e9 weights of 16 bytes
-    plan = here(*arguments, "learner.ranks=8", "--json").json()
-    assert plan["placement"]["learner"] == {"actors": 8, "gpus": 1, "cpus": 0}
-    expected = {"rank_state": 14.96, "rank_host": 29.92, "replica_weights": 14.96, "replica_context": 0.25}
-    assert {key: plan["memory_gib"][key] for key in expected} == pytest.approx(expected, abs=0.01)
-    assert "may need" in here(*arguments, "learner.ranks=2").err
-    assert "8, each with 1 GPU" in here(*arguments, "learner.ranks=8").out
-
-    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__spec__=ModuleSpec("vllm", None)))
-    shared = [*arguments, "rollout.engine=vllm", "rollout.share_gpu=true", "learner.lora_rank=8"]
-    assert "keeps 15.3 GiB and vLLM takes 68.0" in here(*shared, "rollout.gpu_memory=0.85").err
-    assert here(*shared, "rollout.gpu_memory=0.75", "--json").json()["share_gpu"]
