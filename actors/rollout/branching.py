@@ -98,5 +98,5 @@ async def play_branch(
             turn.observation = [with_content(*pair) for pair in pairs]
             turn.logprobs = []  # The branch did not sample it.
         await rollout.run(agent, max_turns)
-    turns = [replace(turn, top_ids=[], top_logprobs=[]) for turn in rollout.episode.turns[branch.turn :]]
+    turns = [replace(turn, top_ids=[], top_logprobs=[], routes=b"") for turn in rollout.episode.turns[branch.turn :]]
     return replace(rollout.episode, prompt=[], tools=[], turns=turns, images={})

@@ -7,15 +7,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from numpy.typing import NDArray
+
 from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
 from counterturn.actors.rollout.episode import Stop
 from counterturn.credit.core.protocol import Guidance
 from counterturn.envs.core.episode import Episode, Turn
+from counterturn.envs.core.errors import RunError
 from counterturn.envs.core.images import Images
 from counterturn.envs.core.protocol import Message
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.core.window import WHOLE, Window
 from counterturn.learner.chat.renderer import Chat, TooLong, set_context
+from counterturn.learner.training.routes import first_recorded, pack_routes
+from counterturn.learner.tree.prefix_tree import shared_length
 from counterturn.learner.vision.image_tokens import images_in
 
 SHORT = 2000
@@ -42,6 +47,8 @@ class RolloutParams:
     """The parts of a mixture, or the empty name of a lone environment, whose groups are ranked."""
     top_logprobs: int = 0
     """How many of the sampler's likeliest tokens each action token records."""
+    routes: bool = False
+    """Whether turns record the experts of their tokens, for the learner to replay. Those of branches never do."""
 
 
 @dataclass(kw_only=True)
@@ -68,6 +75,10 @@ class PolicyAgent:
         """The last turn's context, and all that followed it."""
         self._images: Images = {}
         """The images in the context of the turn under way."""
+        self._routes: list[NDArray[Any]] = []
+        """The experts that the engine has reported for the turn under way."""
+        self._routes_from: int | None = None
+        """The first position whose experts are still to be recorded, or None if none are."""
         self._waited = 0.0
         self.turns = 0
         self.sampled = 0
@@ -108,6 +119,10 @@ class PolicyAgent:
         turn = Turn(message={})
         guidance = self.params.guidance
         number = len(episode.turns)
+        self._routes = []
+        self._routes_from = None
+        if self.params.routes and not self.parent:
+            self._routes_from = first_recorded(shared_length(context, self._tokens))
         if guidance:
             seed = derive_seed(self.seed, number, "guidance")
             then = [{"role": "user", "content": guidance.then}]
@@ -121,6 +136,7 @@ class PolicyAgent:
             return action
         turn.message = await self.run_in_thread(self.chat.message, action, episode.shown().tools, number, short=short)
         turn.cut = action[-1] not in self.chat.stops
+        turn.routes = pack_routes(self._routes) if self._routes else b""
         return turn
 
     async def _reply(
@@ -145,8 +161,10 @@ class PolicyAgent:
                 top_k=params.top_k,
                 top_p=params.top_p,
                 top_logprobs=params.top_logprobs,
+                routes_from=self._routes_from,
             )
         )
+        self._record_routes(reply.routed_experts, end=len(prompt) + len(reply.ids) - 1)
         self._waited += time.perf_counter() - asked
         self.sampled += len(reply.ids)
         turn.first_version = turn.first_version if turn.action else reply.first_version
@@ -155,7 +173,20 @@ class PolicyAgent:
         turn.last_version = reply.last_version
         return reply.ids
 
+    def _record_routes(self, routes: NDArray[Any] | None, end: int) -> None:
+        """Adds a reply's experts, which are those of the tokens before `end`. A reply without any ends the record."""
+        if routes is None or self._routes_from is None:
+            self._routes_from = None
+            return
+        if len(routes) != end - self._routes_from:
+            raise RunError(
+                f"The engine reported the experts of {len(routes)} tokens, and not of {end - self._routes_from}. "
+                "Set learner.replay_routing=false."
+            )
+        self._routes.append(routes)
+        self._routes_from = end
+
     def _replace(self, episode: Episode, turn: Turn, message: Message) -> Turn:
         """Returns a copy of the turn with `message` as its action. Any guidance stays as it was."""
         action = turn.action[: turn.guidance_tokens] + self.chat.action(message, episode)
-        return replace(turn, message=message, action=action, logprobs=[], replies=[], scores={}, cut=False)
+        return replace(turn, message=message, action=action, logprobs=[], replies=[], scores={}, cut=False, routes=b"")

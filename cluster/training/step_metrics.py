@@ -18,6 +18,7 @@ from counterturn.cluster.runtime.batch import Batch
 from counterturn.cluster.store.run_folder import MetricsRow
 from counterturn.cluster.training.broadcaster import SyncCheck
 from counterturn.cluster.training.trainer import TrainedStep
+from counterturn.learner.model.routing import routing_metrics
 
 SUMMARIES: dict[str, dict[str, Callable[[list[float]], Any]]] = {
     "sum": {"": sum},
@@ -114,6 +115,7 @@ def step_row(step: int, batch: Batch, trained: TrainedStep, sync: SyncCheck) -> 
         "masked_share": mean(sums["masked"], sums["tokens"]),
         "grad_norm": trained.ranks[0].grad_norm,
         "skipped_updates": trained.ranks[0].skipped_updates,
+        **routing_metrics(sums),
         **{f"credit_{name}": mean(total, turns[name]) for name, total in parts.items()},
         **_reported(batch.total),
         "lag": max(lags),

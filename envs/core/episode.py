@@ -66,6 +66,8 @@ class Turn:
     top_ids: list[list[int]] = field(default_factory=list)
     top_logprobs: list[list[float]] = field(default_factory=list)
     """The sampler's top tokens at each action token, [tokens, top], if the loss needs them. They are not stored."""
+    routes: bytes = field(default=b"", repr=False)
+    """The experts that the sampler routed the turn's new tokens to, packed, if its engine told. They are not stored."""
 
     @property
     def uses_tool(self) -> bool:

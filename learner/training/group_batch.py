@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from counterturn.learner.losses.aggregation import SequenceRatios, loss_counts, 
 from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.aux_heads import head_kls
 from counterturn.learner.model.lm_head import Scores
+from counterturn.learner.training.routes import share_routes
 from counterturn.learner.training.sequences import action_sequences, with_images
 from counterturn.learner.tree.prefix_tree import count_nodes
 
@@ -182,3 +184,19 @@ class GroupBatch:
 
     def _split(self, per_token: Tensor) -> PerToken:
         return per_token.split_with_sizes(self._scored_lengths)
+
+
+def attach_routes(batches: Sequence[GroupBatch]) -> None:
+    """Gives the groups' sequences and probes the experts that the sampler chose, if the episodes record any."""
+    batches = sorted(batches, key=lambda batch: batch.group.id)
+    routed = iter(
+        share_routes(
+            [episode for batch in batches for episode in batch.group.episodes],
+            [sequence for batch in batches for sequence in batch.sequences],
+            [probe for batch in batches for probe in batch.probes],
+        )
+    )
+    for batch in batches:
+        batch.sequences = list(islice(routed, len(batch.sequences)))
+    for batch in batches:
+        batch.probes = list(islice(routed, len(batch.probes)))

@@ -9,7 +9,8 @@ from torch import Tensor
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.distributed import gather
-from counterturn.learner.tree.passes import FILLER, TrainPass
+from counterturn.learner.training.routes import replaying_pass
+from counterturn.learner.tree.passes import FILLER
 from counterturn.learner.tree.prefix_tree import TokenSequence, split
 
 
@@ -24,7 +25,7 @@ def score_sequences(
     subtrees = split(sequences, budget)
     found: dict[int, Scores] = {}
     for subtree in subtrees + [[]] * (max(gather(len(subtrees))) - len(subtrees)):
-        tree_pass = TrainPass([sequences[index] for index in subtree] or [FILLER])
+        tree_pass = replaying_pass([sequences[index] for index in subtree] or [FILLER])
         found |= dict(zip(subtree, by_sequence(policy(tree_pass, temperature), tree_pass.lengths), strict=False))
     return [found[index] for index in range(len(sequences))]
 

@@ -20,11 +20,12 @@ from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.sharding import PolicyOptions
 from counterturn.learner.training.distributed import gather
-from counterturn.learner.training.group_batch import GroupBatch
+from counterturn.learner.training.group_batch import GroupBatch, attach_routes
 from counterturn.learner.training.logprobs import by_sequence, score_sequences
 from counterturn.learner.training.micro_batch import MicroBatch, Minibatch
 from counterturn.learner.training.minibatches import assign_minibatches
 from counterturn.learner.training.optimizer import NotFinite, Optimizer, OptimizerOptions
+from counterturn.learner.training.routes import replaying_pass
 from counterturn.learner.tree.passes import FILLER, TrainPass
 
 
@@ -41,6 +42,8 @@ class LearnerOptions(PolicyOptions, OptimizerOptions):
 
     It sets the memory, not the gradient. A longer episode runs alone.
     """
+    replay_routing: bool = True
+    """If true, a mixture of experts trains on [the experts that vLLM chose](../operations/moe.md#routing-replay)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,7 +59,7 @@ class StepResult:
     credits: dict[int, Credit] = field(default_factory=dict)
     """The credit of each of this rank's groups that had an episode to score, by group id."""
     sums: Counter[str] = field(default_factory=Counter)
-    """The metrics, summed over this rank's action tokens."""
+    """The metrics, summed over this rank's action tokens, and the counts of `Routing`."""
     grad_norm: float = 0.0
     """The mean gradient norm, before clipping, of the updates that were applied."""
     skipped_updates: int = 0
@@ -161,6 +164,7 @@ class Learner:
         Dynamic sampling drops these groups. Only those with probes need a forward pass.
         """
         batches = [GroupBatch(group, self.chat, self.methods) for group in _scorable(groups)]
+        attach_routes(batches)
         self._share_batch_statistics(batches)
         needed = [batch.sequences + batch.probes if batch.probes else [] for batch in batches]
         scores = iter(score_sequences(self.policy, list(chain(*needed)), self.options.token_budget))
@@ -176,12 +180,16 @@ class Learner:
     # The four stages of a micro-batch.
 
     def _forward(self, micro_batch: MicroBatch, probing: bool) -> _Forward:
-        """Runs the reference model, then the policy with gradient, and then the probes on the policy's KV cache."""
+        """Runs the reference model, then the policy with gradient, and then the probes on the policy's KV cache.
+
+        The reference model chooses its own experts, so that the KL term sees a drift of the routers too.
+        """
         sequences = micro_batch.sequences or [FILLER]
         with torch.no_grad():
             reference = self.reference(TrainPass(sequences), self.temperature).logprobs if self.reference else None
 
-        train_pass = TrainPass(sequences, [probe for batch in micro_batch.without_credit for probe in batch.probes])
+        asked = [probe for batch in micro_batch.without_credit for probe in batch.probes]
+        train_pass = replaying_pass(sequences, asked)
         top_ids = None
         if self.loss.top_tokens and micro_batch.members:
             top_ids = micro_batch.collect(lambda batch: batch.top_ids, self.policy.device)
@@ -279,6 +287,7 @@ class Learner:
             batch = GroupBatch(group, self.chat, self.methods, self.loss, self.policy.recurrent)
             batch.read_head_labels()
             batches.append(batch)
+        attach_routes(batches)
         self._share_batch_statistics(batches)
         return batches
 
