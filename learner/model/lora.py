@@ -27,7 +27,7 @@ NAME = "default"
 
 
 @dataclass(frozen=True)
-class _Adapted:
+class Adapted:
     """One adapted weight, with the names that it and its two factors have in the model."""
 
     weight: str
@@ -80,7 +80,7 @@ class Lora:
         It reads only shapes and types, so the model may be sharded or on the meta device.
         """
         generator = torch.Generator().manual_seed(seed % 2**63)
-        for adapted in _adapted_weights(model):
+        for adapted in adapted_weights(model):
             dtype = model.get_parameter(adapted.weight).dtype
             down, up = (
                 torch.empty(model.get_parameter(name).shape, device="cpu") for name in (adapted.down, adapted.up)
@@ -110,31 +110,24 @@ class Lora:
         named = dict(_as_peft(name, weight) for name, weight in weights.items())
         write_tensors(named, folder / "adapter_model.safetensors")
 
-    @staticmethod
-    def factor_names(model: Any, name: str) -> list[str]:
-        """Returns the names of the adapter's parameters that `merged` adds to the model's parameter `name`, if any."""
-        return next(([each.down, each.up] for each in _adapted_weights(model) if each.weight == name), [])
+    def merge(self, adapted: Adapted, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        """Returns, in float32, the plain weight that computes what an adapted one and its two factors do.
 
-    def merged(self, model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Yields the weights of a plain model that computes what the adapted `model` does.
-
-        `weights` may be any of its parameters, if each comes with its `factor_names`, and any slice of experts. A
-        weight is held only until its two factors have come, and their sum is in float32.
+        The three may be any matching slices, such as some of the experts.
         """
-        adapted_by_name = {name: each for each in _adapted_weights(model) for name in (each.weight, each.down, each.up)}
-        held: dict[str, Tensor] = {}
-        for name, weight in weights:
-            if not (adapted := adapted_by_name.get(name)):
+        total = weight.to(torch.float32, copy=True)
+        left, right = (down.mT, up.mT) if adapted.transposed else (up, down)
+        add_product = total.addmm_ if total.ndim == 2 else total.baddbmm_
+        return add_product(left.float(), right.float(), alpha=self.alpha / self.rank)
+
+    def merged(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Yields the weights of a plain dense model that computes what the adapted one does."""
+        for name, weight in weights.items():
+            if name.endswith(".base_layer.weight"):
+                down, up = (weights[name.replace("base_layer", f"lora_{side}.{NAME}")] for side in "AB")
+                weight = torch.addmm(weight.float(), up, down, alpha=self.alpha / self.rank)
+            if ".lora_" not in name:
                 yield name.replace(".base_layer", ""), weight
-                continue
-            held[name] = weight
-            if held.keys() >= {adapted.weight, adapted.down, adapted.up}:
-                total = held.pop(adapted.weight).to(torch.float32, copy=True)
-                down, up = held.pop(adapted.down).float(), held.pop(adapted.up).float()
-                add_product = total.addmm_ if total.ndim == 2 else total.baddbmm_
-                add_product(*((down.mT, up.mT) if adapted.transposed else (up, down)), alpha=self.alpha / self.rank)
-                yield adapted.weight.replace(".base_layer", ""), total
-        assert not held, f"{next(iter(held))} came without the rest of its adapter"
 
     def _config(self, modules: Iterable[str]) -> Any:
         from peft import LoraConfig
@@ -181,13 +174,14 @@ def _adapted_experts(model: Any) -> dict[str, Any]:
     return {name: experts for name, experts in experts_in(model) if hasattr(experts, "lora_scale")}
 
 
-def _adapted_weights(model: Any) -> Iterator[_Adapted]:
+def adapted_weights(model: Any) -> Iterator[Adapted]:
+    """Yields each of the model's weights that an attached adapter changes."""
     for name, layer in _peft_layers(model).items():
         down, up = (f"{name}.lora_{side}.{NAME}.weight" for side in "AB")
-        yield _Adapted(f"{name}.base_layer.weight", down, up, isinstance(layer.base_layer, Conv1D))
+        yield Adapted(f"{name}.base_layer.weight", down, up, isinstance(layer.base_layer, Conv1D))
     for name, experts in _adapted_experts(model).items():
         for stack in projections(experts):
-            yield _Adapted(f"{name}.{stack}", f"{name}.lora_A.{stack}", f"{name}.lora_B.{stack}", experts.is_transposed)
+            yield Adapted(f"{name}.{stack}", f"{name}.lora_A.{stack}", f"{name}.lora_B.{stack}", experts.is_transposed)
 
 
 def merge_adapter(model: Any, adapter: str, revision: str | None, **_: object) -> Any:

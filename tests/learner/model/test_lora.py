@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.experts import experts_in
 from counterturn.learner.model.loading import trained_weights
-from counterturn.learner.model.lora import Lora, disable_adapter
+from counterturn.learner.model.lora import Lora, adapted_weights, disable_adapter
 from counterturn.learner.model.miniature import random_model
 from counterturn.learner.training.export import export_adapter, export_model
 from counterturn.learner.tree.passes import TrainPass
@@ -63,11 +63,9 @@ def test_peft_and_the_merged_weights_compute_what_an_adapted_model_of_any_family
         for weight in adapter.values():
             weight.normal_(std=0.05, generator=torch.Generator().manual_seed(weight.numel()))
         lora.save(adapter, "base", tmp_path)
-        weights = dict(model.named_parameters())
-        pieces = ([name, *lora.factor_names(model, name)] for name in weights if lora.plain_name(name))
-        for names in pieces:
-            ((name, weight),) = lora.merged(model, [(name, weights[name]) for name in names])
-            merged.get_parameter(name).copy_(weight)
+        for each in adapted_weights(model):
+            weight = lora.merge(each, *map(model.get_parameter, (each.weight, each.down, each.up)))
+            merged.get_parameter(lora.plain_name(each.weight)).copy_(weight)
         base = flat_logprobs(plain, TEXT)
         with disable_adapter(model):
             torch.testing.assert_close(flat_logprobs(model, TEXT), base)
