@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from counterturn.learner.tree.prefix_tree import Block
+from counterturn.learner.tree.sinks import sink_gradient
 
 MASKED = -1e30
 """Added to the score of a masked key. It is finite, so that a query that sees no key gets no NaN."""
@@ -32,16 +33,20 @@ class Blocks:
         return zip(self._blocks, self._biases, strict=True)
 
 
-def merged_attention(q: Tensor, sources: list[tuple[Tensor, Tensor, Blocks]], scale: float) -> tuple[Tensor, Tensor]:
+def merged_attention(
+    q: Tensor, sources: list[tuple[Tensor, Tensor, Blocks]], scale: float, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Attends to several sets of keys and values as if they were one, without gradient.
 
-    It returns the output, in the shape of `q`, and the log-sum-exp of the scores, [1, heads, tokens].
+    It returns the output, in the shape of `q`, and the log-sum-exp of the scores and sinks, [1, heads, tokens].
     """
     # This op is private. The public `scaled_dot_product_attention` does not return the log-sum-exp that merging needs.
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     _, heads, tokens, size = q.shape
     out = q.new_zeros((1, tokens, heads, size), dtype=torch.float32).transpose(1, 2)
     lse = q.new_full((1, tokens, heads), MASKED, dtype=torch.float32).transpose(1, 2)
+    if sinks is not None:  # A sink is a first block, whose output is zero.
+        lse.copy_(sinks.detach()[:, None].clamp(min=MASKED))
     for k, v, blocks in sources:
         for block, bias in blocks.each(q):
             inputs = (q[:, :, block.queries], k[:, :, block.keys], v[:, :, block.keys])
@@ -56,19 +61,21 @@ class BlockAttention(torch.autograd.Function):
     """The `merged_attention` of a tree to itself, with gradients."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, blocks: Blocks, scale: float
+    ) -> Tensor:
         """Returns the attention's output, in the shape of `q`."""
-        out, lse = merged_attention(q, [(k, v, blocks)], scale)
-        ctx.save_for_backward(q, k, v, out, lse)
+        out, lse = merged_attention(q, [(k, v, blocks)], scale, sinks)
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
         ctx.blocks, ctx.scale = blocks, scale
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None, None, None]:
         """Sums the blocks' gradients. The kernel gives each from the output and the log-sum-exp of the whole."""
         # This op is private. No public backward pass accepts an output and a log-sum-exp that were merged elsewhere.
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, sinks, out, lse = ctx.saved_tensors
         dq, dk, dv = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (q, k, v))
         for block, bias in ctx.blocks.each(q):
             rows, columns = (..., block.queries, slice(None)), (..., block.keys, slice(None))
@@ -76,4 +83,5 @@ class BlockAttention(torch.autograd.Function):
             shares = kernel(*inputs, 0.0, block.causal, attn_mask=bias, scale=ctx.scale)
             for total, share in zip((dq[rows], dk[columns], dv[columns]), shares, strict=True):
                 total.add_(share)
-        return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), None, None
+        dsinks = sink_gradient(sinks, grad[0], out[0], lse[0]) if ctx.needs_input_grad[3] else None
+        return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None

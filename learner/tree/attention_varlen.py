@@ -1,23 +1,34 @@
 """Computes tree attention as variable-length attention: each chain of nodes against a copy of its ancestors' KV.
 
 A chain is a run of nodes in which each is the parent of the next. This is how a GPU attends, and how any device does
-with a sliding window. All the copies together would be quadratic in the number of turns, so they are made a few chains
-at a time, and made again for the backward pass.
+with a sliding window or a soft cap. All the copies together would be quadratic in the number of turns, so they are made
+a few chains at a time, and made again for the backward pass.
 """
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from counterturn.learner.tree.kernels import Ragged, varlen_attention
+from counterturn.learner.tree import kernels
+from counterturn.learner.tree.kernels import Kernel, Ragged, Scoring
+from counterturn.learner.tree.layout import AttentionSettings
 from counterturn.learner.tree.prefix_tree import Tree
+from counterturn.learner.tree.sinks import add_sinks, sink_gradient
 from counterturn.learner.vision.image_tokens import Ints
 
 COPIES_PER_NODE = 4
 """One kernel call copies at most this many keys for each node of the tree."""
+
+
+class _Call(NamedTuple):
+    """One kernel call: its range of the queries, the indices of the keys to copy, and where its chains lie in both."""
+
+    queries: slice
+    copied: Tensor
+    ragged: Ragged
 
 
 class VarlenAttention:
@@ -25,32 +36,78 @@ class VarlenAttention:
 
     def __init__(self, tree: Tree, nodes: Ints, rows: Ints, window: int | None, device: torch.device) -> None:
         """Plans the calls for the queries `nodes`. `rows` gives each node's index among the keys."""
-
-        def offsets(lengths: list[int]) -> Tensor:
-            return torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=device)
-
-        self._calls: list[tuple[Tensor, Ragged]] = []
-        self._sizes: list[int] = []
+        self._window = window
+        self._calls: list[_Call] = []
+        start = 0
         for call in _calls(tree, nodes, window):
             queries, keys = [length for length, _ in call], [len(path) for _, path in call]
             copied = torch.from_numpy(rows[np.concatenate([path for _, path in call])]).to(device)
-            self._calls.append((copied, Ragged(offsets(queries), offsets(keys), max(queries), max(keys), window)))
-            self._sizes.append(sum(queries))
+            self._calls.append(_Call(slice(start, start + sum(queries)), copied, Ragged.of(queries, keys, device)))
+            start += sum(queries)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """Returns the attention's output, in the shape of `q`. All tensors are [1, heads, tokens, head size]."""
-        q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings, kernel: Kernel | None = None
+    ) -> Tensor:
+        """Returns the attention's output, in the shape of `q`. All tensors are [1, heads, tokens, head size].
 
-        def call(q: Tensor, k: Tensor, v: Tensor, copied: Tensor, ragged: Ragged) -> Tensor:
-            return varlen_attention(q, k.index_select(0, copied), v.index_select(0, copied), ragged, scale)
+        It uses the window that it was planned for, and the device's best kernel unless it is given one.
+        """
+        kernel = kernel or kernels.kernel_for(q.device, q.dtype, q.shape[3], bool(settings.softcap))
+        q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (q, k, v))
+        scoring = Scoring(settings.scale, self._window, settings.softcap)
+        out: Tensor = _Attention.apply(q, k, v, settings.sinks, self._calls, kernel, scoring)  # type: ignore[no-untyped-call]
+        return out.transpose(0, 1)[None]
 
-        if len(self._calls) == 1:
-            return call(q, k, v, *self._calls[0]).transpose(0, 1)[None]
-        outs = [
-            checkpoint(call, queries, k, v, *indices, use_reentrant=False, preserve_rng_state=False)
-            for queries, indices in zip(q.split_with_sizes(self._sizes), self._calls, strict=True)
+
+class _Attention(torch.autograd.Function):
+    """All the calls of one layer, as one step of autograd. Tensors are [tokens, heads, head size]."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        calls: list[_Call],
+        kernel: Kernel,
+        scoring: Scoring,
+    ) -> Tensor:
+        results = [
+            kernel.forward(q[queries], k.index_select(0, copied), v.index_select(0, copied), ragged, scoring)
+            for queries, copied, ragged in calls
         ]
-        return torch.cat(outs).transpose(0, 1)[None]
+        out, lse = _joined([out for out, _ in results], 0), _joined([lse for _, lse in results], 1)
+        if sinks is not None:
+            lse = add_sinks(sinks, out.transpose(0, 1), lse)
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
+        ctx.calls, ctx.kernel, ctx.scoring = calls, kernel, scoring
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None, None, None, None]:
+        q, k, v, sinks, out, lse = ctx.saved_tensors
+        grad = grad.contiguous()
+        # A prompt's keys get a share from every chain. Summed in bfloat16, the later shares would be rounded away.
+        dk, dv = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (k, v))
+
+        def add_shares(queries: slice, copied: Tensor, ragged: Ragged) -> Tensor:
+            inputs = (q[queries], k.index_select(0, copied), v.index_select(0, copied))
+            results = (out[queries], lse[:, queries].contiguous())
+            dq, *shares = ctx.kernel.backward(grad[queries], *inputs, *results, ragged, ctx.scoring)
+            for total, share in zip((dk, dv), shares, strict=True):
+                total.index_add_(0, copied, share.float())
+            return cast(Tensor, dq)
+
+        dq = _joined([add_shares(*call) for call in ctx.calls], 0)
+        dsinks = None
+        if ctx.needs_input_grad[3]:
+            dsinks = sink_gradient(sinks, grad.transpose(0, 1), out.transpose(0, 1), lse)
+        return dq, dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None, None
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 def _calls(tree: Tree, nodes: Ints, window: int | None) -> Iterator[list[tuple[int, Ints]]]:

@@ -8,11 +8,13 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from counterturn.learner.tree.attention_cpu import BlockAttention, Blocks, merged_attention
 from counterturn.learner.tree.attention_varlen import VarlenAttention
-from counterturn.learner.tree.layout import Layout, Recurrence
+from counterturn.learner.tree.layout import AttentionSettings, Layout, Recurrence, UnsupportedAttention
 from counterturn.learner.tree.prefix_tree import ROOT, TokenSequence, Tree
 from counterturn.learner.tree.recurrent import Segments
 from counterturn.learner.vision.image_tokens import Ints, by_key, position_savings
@@ -50,6 +52,8 @@ class Pass(Layout):
         """The indices of this pass's tokens whose final hidden states are scored from, by either pass."""
         self.remembered = np.empty(0, np.int64)
         """The nodes whose recurrent states are needed after the pass."""
+        self.routes: NDArray[np.int16] | None = None
+        """[nodes, layers, experts per token]: the experts to force on each token, or -1 where its router chooses."""
         self._varlen: dict[int | None, VarlenAttention] = {}
         self._segments: Segments | None = None
 
@@ -69,10 +73,10 @@ class Pass(Layout):
     def _blocks(self) -> Blocks:
         return Blocks(self._tree.blocks(self.nodes, self.nodes))
 
-    def _varlen_for(self, device: torch.device, window: int | None) -> VarlenAttention | None:
-        """Returns the variable-length attention for this window, or None if attention by blocks is to be used."""
-        window = window if window and window <= self.positions.max() else None
-        if uses_blocks(device) and not window:
+    def _varlen_for(self, device: torch.device, settings: AttentionSettings) -> VarlenAttention | None:
+        """Returns the variable-length attention for these settings, or None if attention by blocks is to be used."""
+        window = settings.window if settings.window and settings.window <= self.positions.max() else None
+        if uses_blocks(device) and not window and not settings.softcap:
             return None
         if window not in self._varlen:
             self._varlen[window] = VarlenAttention(self._tree, self.nodes, self._rows, window, device)
@@ -86,8 +90,19 @@ class Pass(Layout):
 
 
 def uses_blocks(device: torch.device) -> bool:
-    """Says whether the device attends by blocks, in layers that have no sliding window in effect."""
+    """Says whether the device attends by blocks, in layers that have no soft cap and no sliding window in effect."""
     return device.type == "cpu"
+
+
+def _for_kernels(*tensors: Tensor) -> list[Tensor]:
+    """Returns the tensors as every kernel needs them: padded with zeros to one head size, which has the stride 1."""
+    size = max(tensor.shape[3] for tensor in tensors)
+    padded = (tensor if tensor.shape[3] == size else pad(tensor, (0, size - tensor.shape[3])) for tensor in tensors)
+    return [tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in padded]
+
+
+def _unpadded(out: Tensor, size: int) -> Tensor:
+    return out if out.shape[3] == size else out[..., :size]
 
 
 class TrainPass(Pass):
@@ -121,13 +136,17 @@ class TrainPass(Pass):
         """Each recurrent layer's state after each remembered node, detached."""
         self.hidden = torch.empty(0)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings) -> Tensor:
         if self._keep:
+            if layer in self.memory:
+                raise UnsupportedAttention(f"The prefix tree cannot cache layer {layer}, which attends more than once.")
             self.memory[layer] = (k.detach(), v.detach())
-        if varlen := self._varlen_for(q.device, window):
-            return varlen.attend(q, k, v, scale)
-        out: Tensor = BlockAttention.apply(q, k, v, self._blocks, scale)  # type: ignore[no-untyped-call]
-        return out
+        size = v.shape[3]
+        q, k, v = _for_kernels(q, k, v)
+        if varlen := self._varlen_for(q.device, settings):
+            return _unpadded(varlen.attend(q, k, v, settings), size)
+        out = BlockAttention.apply(q, k, v, settings.sinks, self._blocks, settings.scale)  # type: ignore[no-untyped-call]
+        return _unpadded(out, size)
 
     def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
         out, states = self._recur(inputs, recurrence, {})
@@ -166,11 +185,13 @@ class ProbePass(Pass):
     def _blocks_to_train_pass(self) -> Blocks:
         return Blocks(self._tree.blocks(self.nodes, self._train_pass.nodes))
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        keys, values = self._train_pass.memory.pop(layer)
-        if varlen := self._varlen_for(q.device, window):
-            return varlen.attend(q, torch.cat([keys, k], 2), torch.cat([values, v], 2), scale)
-        return merged_attention(q, [(k, v, self._blocks), (keys, values, self._blocks_to_train_pass)], scale)[0]
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings) -> Tensor:
+        size = v.shape[3]
+        q, k, v, keys, values = _for_kernels(q, k, v, *self._train_pass.memory.pop(layer))
+        if varlen := self._varlen_for(q.device, settings):
+            return _unpadded(varlen.attend(q, torch.cat([keys, k], 2), torch.cat([values, v], 2), settings), size)
+        sources = [(k, v, self._blocks), (keys, values, self._blocks_to_train_pass)]
+        return _unpadded(merged_attention(q, sources, settings.scale, settings.sinks)[0], size)
 
     def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
         return self._recur(inputs, recurrence, self._train_pass.states.pop(layer))[0]

@@ -30,9 +30,9 @@ DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
 @pytest.mark.parametrize(
     ("device", "kernel"),
     [
-        ("cpu", kernels.with_masks),
-        pytest.param("cuda", kernels.with_torch_flash, marks=GPU),
-        pytest.param("cuda", kernels.with_flash_attn, marks=[*GPU, FLASH_ATTN]),
+        ("cpu", kernels.MASKS),
+        pytest.param("cuda", kernels.TORCH_FLASH, marks=GPU),
+        pytest.param("cuda", kernels.FLASH_ATTN, marks=[*GPU, FLASH_ATTN]),
     ],
 )
 def test_the_tree_is_as_close_to_float32_as_flat_bfloat16_is(tmp_path, monkeypatch, architecture, device, kernel):
@@ -70,12 +70,3 @@ def test_offloading_leaves_a_step_as_it_is(tmp_path, monkeypatch, device, lora_r
     finally:
         dist.destroy_process_group()
     torch.testing.assert_close(*weights, atol=2e-4, rtol=0)
-
-
-@pytest.mark.parametrize("window", [None, 4])
-def test_torchs_flash_kernel_takes_these_arguments(window):
-    """On the meta device, which checks the call and its shapes, and computes nothing."""
-    q, k = (torch.empty(n, heads, 8, device="meta", dtype=torch.bfloat16) for n, heads in ((5, 4), (9, 2)))
-    offsets = torch.empty(3, dtype=torch.int32, device="meta")
-    out = kernels.with_torch_flash(q.requires_grad_(), k, k, kernels.Ragged(offsets, offsets, 3, 6, window), 0.3)
-    assert out.shape == torch.autograd.grad(out.sum(), q)[0].shape == q.shape

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from counterturn.learner.model.backbone import last_hidden
-from counterturn.learner.tree.layout import Recurrence
+from counterturn.learner.tree.layout import AttentionSettings, Recurrence
 from counterturn.learner.tree.passes import FILLER, TrainPass
 from counterturn.learner.tree.prefix_tree import ROOT, TokenSequence
 from counterturn.learner.vision.image_tokens import ImageInputs, position_savings
@@ -22,7 +22,10 @@ NOWHERE = 2**40
 
 @dataclass(frozen=True)
 class Prefix:
-    """Tokens with their keys and values, which are [attention layers, 2, key heads, tokens, head size]."""
+    """Tokens with their keys and values, which are [attention layers, 2, key heads, tokens, head size].
+
+    Where layers, or keys and values, differ in their heads or head size, all are padded to the largest.
+    """
 
     ids: list[int]
     stem: Tensor
@@ -54,7 +57,7 @@ def prefill(model: Any, prompts: Sequence[list[int]], image_inputs: ImageInputs)
         [*(replace(TokenSequence.of(prompt, []), image_inputs=image_inputs) for prompt in distinct), FILLER], keep=True
     )
     last_hidden(model, tree_pass.tokens[None], tree_pass.rotary[None], image_inputs, tree_pass)
-    memory = torch.stack([torch.cat(layer) for layer in tree_pass.memory.values()])
+    memory = _stacked([tensor[0] for layer in tree_pass.memory.values() for tensor in layer]).unflatten(0, (-1, 2))
     prefixes = {}
     for prompt, path in zip(distinct, tree_pass.paths, strict=False):
         stem = memory.index_select(3, torch.from_numpy(path).to(model.device))
@@ -62,6 +65,23 @@ def prefill(model: Any, prompts: Sequence[list[int]], image_inputs: ImageInputs)
         stacked = torch.stack(states) if states else memory.new_empty(0, 0)
         prefixes[prompt] = Prefix(list(prompt[:-1]), stem, stem[..., :0, :], stacked)
     return [prefixes[tuple(prompt)] for prompt in prompts]
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """Stacks tensors [heads, tokens, head size], padded with zeros to the most heads and the largest size."""
+    shapes = {tensor.shape for tensor in tensors}
+    if len(shapes) == 1:
+        return torch.stack(list(tensors))
+    stacked = tensors[0].new_zeros(len(tensors), *map(max, *shapes))
+    for place, tensor in zip(stacked, tensors, strict=True):
+        place[: tensor.shape[0], :, : tensor.shape[2]] = tensor
+    return stacked
+
+
+def _unpadded(cached: Tensor, like: Tensor) -> Tensor:
+    """Returns the view of `cached` with the heads and head size of `like`. Both are [rows, heads, tokens, size]."""
+    _, heads, _, size = like.shape
+    return cached if cached.shape[1::2] == (heads, size) else cached[:, :heads, :, :size]
 
 
 def _padded(memories: Sequence[Tensor], rows: int, capacity: int) -> Tensor:
@@ -143,12 +163,15 @@ class Rows:
         self._filled = [filled + len(row) for filled, row in zip(self._filled, tokens, strict=True)]
         return hidden[self._rows, self._counts - 1]
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        """Stores a layer's new keys and values, and returns its attention output in the shape of `q`.
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings) -> Tensor:
+        """Stores a layer's new keys and values, and returns its attention output [rows, heads, tokens, value size].
 
-        `q` is [rows, heads, tokens, head size], and `k` and `v` are [rows, key heads, tokens, head size].
+        `q` is [rows, heads, tokens, head size], and `k` and `v` are [rows, key heads, tokens, head or value size].
         """
-        (stem_keys, stem_values), (keys, values) = next(self._attention_layers)
+        scale, window, softcap, sinks = settings
+        stems, tails = next(self._attention_layers)
+        stem_keys, keys = _unpadded(stems[0], k), _unpadded(tails[0], k)
+        stem_values, values = _unpadded(stems[1], v), _unpadded(tails[1], v)
         keys[self._rows[:, None], :, self._slots] = k.transpose(1, 2)
         values[self._rows[:, None], :, self._slots] = v.transpose(1, 2)
         if window not in self._biases:
@@ -158,9 +181,14 @@ class Rows:
         # Scores are in float32, as in the learner's kernels: large keys would make bfloat16's far off.
         queries = (q.float() * scale).reshape(len(q), k.shape[1], -1, q.shape[3])  # Grouped by key head.
         scores = torch.cat([self._times_stems(queries, stem_keys.float().mT), queries @ keys.float().mT], 3)
-        weights = (scores.unflatten(2, (-1, q.shape[2])) + self._biases[window]).softmax(-1).flatten(2, 3).to(q.dtype)
-        far, near = weights.split_with_sizes([stem_keys.shape[2], keys.shape[2]], 3)
-        return self._times_stems(far, stem_values).add_(near @ values).view(q.shape)
+        if softcap:
+            scores = (scores / softcap).tanh() * softcap
+        scores = scores.unflatten(2, (-1, q.shape[2])) + self._biases[window]
+        weights = scores.softmax(-1)
+        if sinks is not None:
+            weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks.view(k.shape[1], -1, 1, 1)).sigmoid()
+        far, near = weights.flatten(2, 3).to(q.dtype).split_with_sizes([stem_keys.shape[2], keys.shape[2]], 3)
+        return self._times_stems(far, stem_values).add_(near @ values).view(*q.shape[:3], -1)
 
     def _times_stems(self, rows: Tensor, stems: Tensor) -> Tensor:
         """Multiplies each row's matrices by those of its stem, in one product for all the rows of a stem."""
