@@ -108,7 +108,7 @@ def place(recipe: Recipe, capacity: Capacity, *, training: bool, with_learner: b
             **{name: Need(cluster.cpus, on_gpu[name] * role.tensor_parallel) for name, role in helpers.items()},
         },
         gpu_memory=rollout.gpu_memory or GPU_MEMORY[colocated],
-        transport="gloo" if device == "cpu" or colocated or reloads else "vllm" if vllm else "nccl",
+        transport="gloo" if device == "cpu" or colocated or reloads else "nccl",
         receivers=1 if reloads else rollout.tensor_parallel,
     )
     capacity.require_room(placement.actors(placement.sizes), placement.parts(placement.sizes), cluster.wait > 0)

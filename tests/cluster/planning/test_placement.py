@@ -23,7 +23,7 @@ def placed(gpus, overrides, recipe="akinator", training=True, nodes=0):
         (1, "rollout.engine=vllm", (True, 0, 0.5, "gloo", 1)),
         (2, "", (False, 2, 1, "nccl", 1)),
         (2, "rollout.share_gpu=true", (True, 0, 0.5, "gloo", 1)),
-        (5, "rollout.engine=vllm rollout.replicas=2 rollout.tensor_parallel=2", (False, 2, 2, "vllm", 2)),
+        (5, "rollout.engine=vllm rollout.replicas=2 rollout.tensor_parallel=2", (False, 2, 2, "nccl", 2)),
         (3, "rollout.engine=vllm rollout.tensor_parallel=2 learner.lora_rank=8", (False, 2, 2, "gloo", 1)),
     ],
 )
