@@ -170,8 +170,9 @@ MASKS = Kernel("explicit masks", _masks_forward, _masks_backward)
 
 @functools.cache
 def runs_flash(device: torch.device) -> bool:
-    """Says whether FlashAttention-2 runs on the device, which needs Ampere or a later GPU."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    """Says whether FlashAttention-2 runs on the device, which needs Ampere or a later NVIDIA GPU."""
+    # On AMD's GPUs, torch 2.11 lays the log-sum-exp out differently.
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @functools.cache

@@ -33,6 +33,9 @@ class Pass(Layout):
         self._tree = tree
         self.nodes = nodes
         self._rows = rows
+        self.sequences = sequences
+        self.paths = paths
+        """The node of each token of each sequence, but its last."""
         self.tokens = tree.tokens[nodes]
         self.positions = tree.positions[nodes]
         distinct = {id(sequence.image_inputs): sequence.image_inputs for sequence in sequences}.values()
@@ -118,11 +121,11 @@ class TrainPass(Pass):
         tree = Tree(inputs)
         if probes and tree.reached_by(len(sequences)).all():  # The probes add no node, and a pass needs one.
             tree = Tree([*inputs, np.append(max(inputs, key=len), 0)])
-        self.paths, probe_paths = tree.paths[: len(sequences)], tree.paths[len(sequences) : len(inputs)]
+        paths, probe_paths = tree.paths[: len(sequences)], tree.paths[len(sequences) : len(inputs)]
         trained = tree.reached_by(len(sequences))
         nodes, others = np.flatnonzero(trained), np.flatnonzero(~trained)
         rows = np.argsort(np.concatenate([nodes, others]))
-        super().__init__(tree, nodes, rows, sequences, self.paths)
+        super().__init__(tree, nodes, rows, sequences, paths)
         self.probes = ProbePass(self, tree, others, rows, probes, probe_paths) if probes else None
         if self.probes:
             self.read = np.union1d(self.read, self.probes.rows[self.probes.rows < len(nodes)])

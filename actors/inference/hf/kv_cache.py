@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from counterturn.learner.model.backbone import last_hidden
+from counterturn.learner.model.lm_head import logits_of
 from counterturn.learner.tree.layout import AttentionSettings, Recurrence
 from counterturn.learner.tree.passes import FILLER, TrainPass
 from counterturn.learner.tree.prefix_tree import ROOT, TokenSequence
@@ -124,8 +125,7 @@ class Rows:
         for start in range(MAX_CHUNK_TOKENS, max(map(len, tokens)), MAX_CHUNK_TOKENS):
             later = self._forward(model, [row[start : start + MAX_CHUNK_TOKENS] for row in tokens])
             hidden = torch.where(self._counts[:, None] > 0, later, hidden)
-        logits: Tensor = model.lm_head(hidden)
-        return logits.float()
+        return logits_of(model, hidden)
 
     def _forward(self, model: Any, tokens: Sequence[list[int]]) -> Tensor:
         """Returns each row's last hidden state. What padding writes is overwritten before any query reaches it."""
@@ -159,6 +159,8 @@ class Rows:
             saved = position_savings(padded, self._pictures)
             rotary -= self._saved[: len(tokens), None] + saved.cumsum(1) - saved
             self._saved[: len(tokens)] += saved.sum(1)
+        if width > 1:  # Padding might otherwise lie beyond the end of a table of learned positions.
+            rotary[np.arange(width) >= np.array([[len(row)] for row in tokens])] = 0
         hidden = last_hidden(model, padded, rotary, self._pictures, self)
         self._filled = [filled + len(row) for filled, row in zip(self._filled, tokens, strict=True)]
         return hidden[self._rows, self._counts - 1]
