@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 STOP_SECONDS = 600
 """The time from SIGTERM to SIGKILL when a run's job is stopped. Ray's default of 3 is too short for a checkpoint."""
 LIVE_SECONDS = 3600
-"""How long `ask` waits for `check --live`."""
+"""How long `ask` waits for `check --live` and `doctor`."""
 ASK_SECONDS = 300
 """How long `ask` waits for any other command."""
 OUTAGE_SECONDS = 600
@@ -78,7 +78,8 @@ def ask(address: str, arguments: Sequence[str], recipe: tuple[str, Sequence[str]
     with _packaged(recipe) as packaged:
         job = _start(client, f"counterturn-{arguments[0]}", [*arguments, *[packaging.RECIPE] * bool(recipe)], packaged)
     try:
-        details = _wait(client, job, seconds := LIVE_SECONDS if "--live" in arguments else ASK_SECONDS)
+        is_long = "--live" in arguments or arguments[0] == "doctor"
+        details = _wait(client, job, seconds := LIVE_SECONDS if is_long else ASK_SECONDS)
         if details is None:
             raise RunError(f"counterturn {arguments[0]} gave no answer on the cluster within {seconds} seconds.")
         return _result(details, _logs(client, details))
@@ -224,11 +225,13 @@ def _result(details: JobDetails, logs: str) -> dict[str, Any]:
         raise RunError(f"Job {job} was stopped.")
     # Ray's message about a failure ends with the log's last lines. Its echo of the command holds the user's text.
     logs = (logs or details.message or "").replace(f"Running entrypoint for job {job}: {details.entrypoint}\n", "")
-    if details.status == JobStatus.SUCCEEDED:
-        for line in reversed(logs.splitlines()):
-            with suppress(ValueError):
-                if isinstance(result := json.loads(line), dict):
-                    return result
+    succeeded = details.status == JobStatus.SUCCEEDED
+    for line in reversed(logs.splitlines()):
+        with suppress(ValueError):
+            # `doctor` exits with 1 when a check has failed, and its report is still the result.
+            if isinstance(result := json.loads(line), dict) and (succeeded or (code == 1 and "checks" in result)):
+                return result
+    if succeeded:
         raise RunError(f"Job {job} succeeded, but its log shows no result.")
     if code == 127:
         raise RunError(f"Job {job} failed: counterturn is not on the PATH of the cluster's head. Install it there.")
