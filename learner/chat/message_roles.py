@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Iterator
 
 from counterturn.envs.core.protocol import Message
+from counterturn.learner.control_tokens import BREAK
 
-CHANGES = ("developer", "other", "tool", "join", "system")
+CHANGES = ("developer", "other", "tool", "join", "system", "alternate")
 """The changes that can be made, from the mildest on.
 
 `developer` turns developer messages into system messages. Three changes turn messages into the user's: `other` does so
 for late system messages and unknown roles, `tool` for tool results, and `system` for the system prompt. `join` merges
-neighbouring messages of the user.
+neighbouring messages of the user. `alternate` puts an empty message of the user before each message of the assistant
+that answers none.
 """
 
 
@@ -18,6 +20,8 @@ def choices(messages: list[Message]) -> Iterator[tuple[str, ...]]:
     """Yields the sets of changes that could help these messages, the mildest first, beginning with none."""
     roles = {message["role"] for message in messages}
     unneeded = {"developer", "tool"} - roles | (set() if roles & {"system", "developer"} else {"system"})
+    if not any(_answers_nothing(message, messages[:index]) for index, message in enumerate(messages)):
+        unneeded.add("alternate")
     useful = [change for change in reversed(CHANGES) if change not in unneeded]
     for chosen in itertools.product((False, True), repeat=len(useful)):
         yield tuple(itertools.compress(useful, chosen))
@@ -33,11 +37,17 @@ def with_roles(messages: list[Message], changes: tuple[str, ...]) -> list[Messag
             message = {"role": "user"} | {key: message[key] for key in ("content", "images") if key in message}
         else:
             message = message | {"role": role}
+        if "alternate" in changes and _answers_nothing(message, result):
+            result.append({"role": "user", "content": BREAK})  # Some templates refuse an empty content.
         if "join" in changes and result and result[-1]["role"] == message["role"] == "user":
             result[-1] = _joined(result[-1], message)
         else:
             result.append(message)
     return result
+
+
+def _answers_nothing(message: Message, before: list[Message]) -> bool:
+    return message["role"] == "assistant" and (not before or before[-1]["role"] in ("assistant", "system"))
 
 
 def _joined(first: Message, second: Message) -> Message:

@@ -1,6 +1,7 @@
 """Turns messages into token ids through the model's own chat template. Sampled ids are never encoded again."""
 
 import functools
+import itertools
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -59,8 +60,9 @@ class Chat:
         self._controls = self._template.controls
         self._replies = Replies(self._template)
         self._encoded = byte_cached(self._tokenize)
-        ends = [*self.encode(self._replies.end)[-1:], tokenizer.eos_token_id, *stops]
-        self.stops = tuple(dict.fromkeys(token for token in ends if token is not None))
+        ends = [*(self._controls.ids[name] for name in self._replies.ends), tokenizer.eos_token_id, *stops]
+        dividers = {self._controls.ids.get(name) for name in self._replies.dividers}
+        self.stops = tuple(dict.fromkeys(token for token in ends if token is not None and token not in dividers))
         """The ids that end an action."""
         self._reply_tags = {THINK, THOUGHT, OPEN, CLOSE} | {
             added.content
@@ -96,9 +98,20 @@ class Chat:
         """Tokenises trusted text, in which a control token counts as one unless it is escaped."""
         return self._encoded(text).tolist()
 
-    def message(self, action: list[int], tools: Tools | None = None, turn: int = 0) -> Message:
-        """Returns a sampled action as the environment reads it. A call inside the reasoning is no call."""
-        return self._replies.read(self._decode(action[:-1] if action[-1] in self.stops else action), tools, turn)
+    def message(
+        self, action: list[int], tools: Tools | None = None, turn: int = 0, context: Sequence[int] = ()
+    ) -> Message:
+        """Returns a sampled action as the environment reads it. A call inside the reasoning is no call.
+
+        `context` is what the action was sampled after. Only its end is read, which may have opened the reasoning.
+        """
+        action = action[:-1] if action[-1] in self.stops else action
+        text = self._decode(action)
+        for name in self._replies.delimiters:
+            text = self._escape_spelled(name, text, action)
+        opening = self._replies.opening_after_tool
+        opened = self._replies.opened or (opening and self._decode(list(context[-len(opening) :])).endswith(opening))
+        return self._replies.read(text, tools, turn, bool(opened))
 
     @property
     def call_syntax(self) -> Syntax | None:
@@ -108,7 +121,16 @@ class Chat:
     @property
     def writes_calls(self) -> bool:
         """Whether the template writes an assistant's tool calls at all."""
-        return self._replies.call_examples is not None
+        return self._replies.writes_calls
+
+    def require_calls(self, tools: Tools) -> None:
+        """Raises `InputError` if there are tools, and no call of the model's could be read."""
+        if tools and not self.call_syntax:
+            calls = "tool calls in a syntax that Counterturn does not read" if self.writes_calls else "no tool calls"
+            raise InputError(
+                f"The model's chat template writes {calls}, so no call would reach the environment. "
+                "Use another model, or describe the tools in the prompt, not in Start.tools."
+            )
 
     def appends(self, tools: Tools) -> bool:
         """Says whether the template lets a context grow from the one before. Otherwise it must be rendered afresh."""
@@ -213,7 +235,11 @@ class Chat:
         if (turn := episode.turns[index]).history is not None:
             return self._splice(self._render(turn.history + seen, turn.tools, episode), pieces)
         if not episode.rerendered:
-            return tokens + self._following(episode.shown(index, hidden=index), turn.action, seen, pieces)
+            prompt = episode.shown(index, hidden=index)
+            if self._decode(tokens[-1:]) in self._replies.next_roles.values():
+                # GLM ends a reply with the token of the role that it expects next. The true role's takes its place.
+                return tokens[:-1] + self._following(prompt, [-1], seen, pieces)
+            return tokens + self._following(prompt, turn.action, seen, pieces)
         before = episode.shown(index, hidden)
         return self._splice(self._render([*before.messages, turn.message, *seen], before.tools, episode), pieces)
 
@@ -252,10 +278,11 @@ class Chat:
         keep = {THINK, THOUGHT} - self._controls.ids.keys()
         action = turn.action[turn.guidance_tokens :] if turn else []
         action = action[:-1] if action and action[-1] in self.stops else action
-        for name in self._controls.spelled_in(content) - keep:
+        for name in self._controls.spelled_in(content) - keep - {*self._replies.dividers}:
             sampled = action.count(self._controls.ids[name])
             # Counting settles the usual case, of the reasoning's own tags, without decoding every earlier turn.
-            counted = name in (THINK, THOUGHT) and content.count(name) <= sampled + self._replies.opened.count(name)
+            added = self._replies.converts_reasoning or name in self._replies.opened
+            counted = name in (THINK, THOUGHT) and content.count(name) <= sampled + added
             if counted or ((sampled or name in self._reply_tags) and self._decode(action).count(name) <= sampled):
                 keep.add(name)
         if not (turn and turn.logprobs) and _mentions_reasoning_tags(content):
@@ -263,6 +290,16 @@ class Chat:
         # The placeholder is always escaped, since only a real image may stand behind it.
         keep.discard(self.image_processor.placeholder if self.image_processor else "")
         return message | {"content": self._controls.escape(content, keep)}
+
+    def _escape_spelled(self, name: str, text: str, action: list[int]) -> str:
+        """Escapes a control token in an action's text wherever the policy spelled it out in ordinary tokens."""
+        token = self._controls.ids[name]
+        if text.count(name) <= action.count(token):
+            return text
+        marks = []
+        for is_token, run in itertools.groupby(action, token.__eq__):
+            marks += [name if is_token else self._controls.escape(name)] * self._decode(list(run)).count(name)
+        return "".join(itertools.chain(*itertools.zip_longest(text.split(name), marks, fillvalue="")))
 
     def _within_reach(self, observation: list[Message]) -> list[Message]:
         """Empties an observation that is `TooLong`. It ended its episode, and the policy never saw it."""

@@ -3,9 +3,9 @@
 import json
 import re
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from hashlib import blake2b
 from typing import Any
 
 from jinja2 import Environment, TemplateError, meta
@@ -13,10 +13,20 @@ from jinja2 import Environment, TemplateError, meta
 from counterturn.envs.core.errors import InputError, require, suggest
 from counterturn.envs.core.images import names_in
 from counterturn.envs.core.protocol import Message
-from counterturn.envs.toolkit.calls import CLOSE, OPEN
+from counterturn.envs.core.replies import REASONING as REASONING_TAGS
+from counterturn.envs.toolkit.calls import OPEN
 from counterturn.learner.chat.byte_cache import byte_cached
 from counterturn.learner.chat.message_roles import choices, with_roles
-from counterturn.learner.chat.tool_calls import EXAMPLE, Tools, calling, for_template
+from counterturn.learner.chat.tool_calls import (
+    EXAMPLE,
+    Tools,
+    calling,
+    for_template,
+    with_arguments_as_text,
+    with_calls_as_text,
+    with_named_results,
+    with_short_ids,
+)
 from counterturn.learner.control_tokens import BREAK, THINK, THOUGHT, ControlTokens
 from counterturn.learner.vision.processor import NOT_A_VLM, ImageProcessor
 
@@ -28,6 +38,8 @@ QUESTION = [{"role": "user", "content": "?"}]
 SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}, "required": ["word"]}
 TOOLS = [{"type": "function", "function": {"name": EXAMPLE[0], "description": "Looks up.", "parameters": SCHEMA}}]
 RESULT = {"role": "tool", "name": EXAMPLE[0], "tool_call_id": "call_0_0", "content": "?"}
+UNNAMED_RESULT = {key: value for key, value in RESULT.items() if key != "name"}
+CALL = for_template(calling("", [EXAMPLE], 0))
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 OUR_ARGUMENTS = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 INLINE = re.compile(rf"\s*(?:{THINK})?(.*?){THOUGHT}\n*(.*)", re.DOTALL)
@@ -42,7 +54,7 @@ class ChatTemplate:
     """
 
     def __init__(self, tokenizer: Any, arguments: dict[str, Any], image_processor: ImageProcessor | None) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._arguments = arguments
         self._image_processor = image_processor
         sources = [tokenizer.get_chat_template(arguments.get("chat_template"), tools) for tools in (None, TOOLS)]
@@ -52,13 +64,12 @@ class ChatTemplate:
         self._rendered = byte_cached(self._render)
         self._changes = byte_cached(self._choose_changes)
         self._tools = byte_cached(lambda tools: json.dumps(self.controls.escape_data(json.loads(tools))))
-        self._short_ids = False
-        """Some of Mistral's templates refuse any other call id than nine letters and digits."""
-        self._calls_as_text = False
-        """SmolLM3's template asks for JSON in `<tool_call>`, and expects the calls to be part of the content."""
-        call = for_template(calling("", [EXAMPLE], 0))
-        self._short_ids = not self._accepts(call) and self._accepts(_with_short_ids(call))
-        self._calls_as_text = self._asks_for_calls_that_it_drops()
+        known = (tags for tags in REASONING_TAGS.items() if tags[1] in self.controls.ids and tags[1] in self.source)
+        self.reasoning_tags = (THINK, THOUGHT) if THOUGHT in self.source else next(known, (THINK, THOUGHT))
+        """The marks that open and close the model's reasoning."""
+        self._conversions: list[Callable[[list[Message]], list[Message]]] = []
+        """What must be done to calls and their results before this template can write them."""
+        self._choose_conversions()
         self._require_arguments()
 
     def render(self, messages: list[Message], tools: Tools, prompt: bool = True) -> str:
@@ -68,22 +79,56 @@ class ChatTemplate:
     @cached_property
     def reasoning_field(self) -> str | None:
         """The field of a message that the template writes as reasoning, if there is one."""
-        for field in REASONING_FIELDS:
-            with suppress(InputError):
-                if REASONING in self._apply([*QUESTION, ASSISTANT | {field: REASONING}], [], prompt=False):
-                    return field
-        return None
+        return self._field_shown(ASSISTANT)
 
-    def _accepts(self, call: Message) -> bool:
-        with suppress(InputError):
-            return bool(self._apply([*QUESTION, call], TOOLS, prompt=False))
-        return False
+    @cached_property
+    def _call_reasoning_field(self) -> str | None:
+        """The same for a message with calls, the only kind whose reasoning some of Gemma 4's templates write."""
+        return self.reasoning_field or self._field_shown(CALL)
 
-    def _asks_for_calls_that_it_drops(self) -> bool:
+    def _field_shown(self, message: Message) -> str | None:
+        return next((field for field in REASONING_FIELDS if REASONING in self._try(message | {field: REASONING})), None)
+
+    @cached_property
+    def _refuses_speech(self) -> bool:
+        """Whether a message with calls may have no text, as for Mistral v0.3. Other templates just leave it out."""
+        return bool(self._try(CALL) and not self._try(CALL | {"content": ACTION}))
+
+    @cached_property
+    def _refuses_speech_with_reasoning(self) -> bool:
+        """Whether a message with calls may have only one of the two, as in gpt-oss's template."""
+        field = self._call_reasoning_field
+        return bool(field and self._try(CALL) and not self._try(CALL | {"content": ACTION, field: REASONING}))
+
+    @cached_property
+    def _speaks_after_results(self) -> bool:
+        """Whether text beside a call is written after its result. Gemma 4's templates then end the model's turn."""
+        return ACTION in self._try(CALL | {"content": ACTION}, RESULT | {"content": CONTENT}).partition(CONTENT)[2]
+
+    def _try(self, *messages: Message) -> str:
+        """Returns the text of a question and these messages, or an empty text if the template refuses them."""
         with suppress(InputError):
-            text = self._apply([*QUESTION, for_template(calling("", [(ACTION, {})], 0))], TOOLS, prompt=False)
-            return OPEN in text and ACTION not in text
-        return False
+            return self._apply([*QUESTION, *messages], TOOLS, prompt=False)
+        return ""
+
+    def _choose_conversions(self) -> None:
+        """Keeps each conversion that mends a fault of the template's text for a call and its result."""
+
+        def keep(conversion: Callable[[list[Message]], list[Message]], needed: Callable[[], bool]) -> None:
+            if needed():
+                self._conversions.append(conversion)
+                if needed():
+                    self._conversions.pop()
+
+        def lacks_short_ids() -> bool:
+            text = self._try(CALL, RESULT)
+            return not text or ("[TOOL_CALLS]" in text and RESULT["tool_call_id"] in text)
+
+        keep(with_short_ids, lacks_short_ids)
+        keep(with_arguments_as_text, lambda: not (text := self._try(CALL)) or str(EXAMPLE[1]) in text)
+        keep(with_named_results, lambda: not self._try(CALL, UNNAMED_RESULT))
+        call = for_template(calling("", [(ACTION, {})], 0))
+        keep(with_calls_as_text, lambda: OPEN in (text := self._try(call)) and ACTION not in text)
 
     def _already_meets(self, key: str) -> bool:
         """Says whether the argument is `enable_thinking`, set to what the generation prompt does anyway."""
@@ -104,7 +149,7 @@ class ChatTemplate:
             for key in given:
                 require(
                     key in known or self._already_meets(key),
-                    f"template.{key} has no effect on the chat template of {self._tokenizer.name_or_path}. "
+                    f"template.{key} has no effect on the chat template of {self.tokenizer.name_or_path}. "
                     f"Remove it or correct it. {suggest(key, known)}",
                 )
 
@@ -113,17 +158,20 @@ class ChatTemplate:
         require(self._image_processor or not names_in(given), NOT_A_VLM)
         outline = [(message["role"], len(message.get("tool_calls") or ())) for message in given]
         changes = tuple(self._changes(json.dumps([outline, bool(tools), prompt])).split())
-        messages = [self._prepared(message) for message in with_roles(given, changes)]
+        messages = with_roles(given, changes)
+        messages = [self._prepared(message, is_last=message is messages[-1]) for message in messages]
         tools = json.loads(self._tools(json.dumps(tools)))
         try:
             text = self._apply(messages, tools, prompt)
         except InputError:  # Some templates refuse an empty message, which a policy may well sample.
-            text = self._apply(
-                [message | {"content": message["content"] or BREAK} for message in messages], tools, prompt
-            )
+            filled = [
+                message if message["content"] or "tool_calls" in message else message | {"content": BREAK}
+                for message in messages
+            ]
+            text = self._apply(filled, tools, prompt)
         return self._image_processor.named(text, given) if self._image_processor else text
 
-    def _prepared(self, message: Message) -> Message:
+    def _prepared(self, message: Message, is_last: bool) -> Message:
         """Escapes a message, and puts any reasoning where this template looks for it."""
         is_assistant = message["role"] == "assistant"
         trusted = ["content"] * is_assistant + ["role"] * message["role"].isidentifier()
@@ -134,18 +182,34 @@ class ChatTemplate:
         if not is_assistant:
             return message
         reasoning, content = message.pop("reasoning_content", None), message["content"]
-        if self.reasoning_field and not reasoning and THOUGHT in content and (inline := INLINE.match(content)):
-            reasoning, content = inline[1].strip("\n"), inline[2]
-        if reasoning and self.reasoning_field:
-            return message | {self.reasoning_field: reasoning, "content": content}
-        return message | {"content": with_reasoning(reasoning, content) if reasoning else content}
+        has_calls = "tool_calls" in message
+        field = self._call_reasoning_field if has_calls else self.reasoning_field
+        opening, closing = self.reasoning_tags
+        if (field or closing != THOUGHT) and not reasoning:
+            if THOUGHT in content and (inline := INLINE.match(content)):
+                reasoning, content = inline[1].strip("\n"), inline[2]
+            elif content.startswith(THINK) and THOUGHT not in self.source and not is_last:  # The reasoning was cut.
+                reasoning, content = content.removeprefix(THINK).strip("\n"), ""
+        if has_calls and self._refuses_speech:
+            reasoning, content = reasoning if field else None, ""
+        if has_calls and content:
+            misplaced = self._speaks_after_results and not is_last and content.strip()
+            if misplaced or (reasoning and self._refuses_speech_with_reasoning):
+                reasoning, content = "\n\n".join(filter(None, [reasoning, content])), ""
+        if not reasoning:
+            return message | {"content": content}
+        if field:
+            return message | {field: reasoning, "content": content}
+        if closing != THOUGHT:
+            return message | {"content": f"{opening}\n{reasoning}\n{closing}{content}"}
+        return message | {"content": with_reasoning(reasoning, content)}
 
     def _choose_changes(self, arguments: str) -> str:
         """Names the mildest changes of roles under which the template shows each message of an outline once."""
         outline, has_tools, prompt = json.loads(arguments)
         messages = [_stand_in(index, role, calls) for index, (role, calls) in enumerate(outline)]
-        # A template may move the system prompt, and may leave out what the assistant says beside a call.
         wanted = [index for index, (_, calls) in enumerate(outline) if not calls]
+        # A template may move the system prompt.
         opening = next((index for index, (role, _) in enumerate(outline) if role != "system"), len(outline))
         refusals = []
         for changes in choices(messages):
@@ -154,7 +218,7 @@ class ChatTemplate:
             except InputError as error:
                 refusals.append(error)
                 continue
-            shown = [index for index in map(int, re.findall(rf"{STAND_IN}(\d+)x", text)) if not outline[index][1]]
+            shown = list(map(int, re.findall(rf"{STAND_IN}(\d+)x", text)))
             if sorted(shown) == wanted and [index for index in shown if index >= opening] == wanted[opening:]:
                 return " ".join(changes)
         if refusals:
@@ -163,13 +227,13 @@ class ChatTemplate:
         raise InputError(f"The model's chat template leaves out or repeats a message, of those from: {roles}.")
 
     def _apply(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
-        messages = [_with_calls_as_text(message) for message in messages] if self._calls_as_text else messages
+        for conversion in self._conversions:
+            messages = conversion(messages)
         messages = (
             [self._image_processor.with_parts(message) for message in messages] if self._image_processor else messages
         )
-        messages = [_with_short_ids(message) for message in messages] if self._short_ids else messages
         try:
-            text: str = self._tokenizer.apply_chat_template(
+            text: str = self.tokenizer.apply_chat_template(
                 messages, tools=tools or None, add_generation_prompt=prompt, tokenize=False, **self._arguments
             )
         except (TemplateError, TypeError, ValueError) as error:
@@ -183,25 +247,6 @@ def with_reasoning(reasoning: str, content: str) -> str:
 
 
 def _stand_in(index: int, role: str, calls: int) -> Message:
-    content = f"{STAND_IN}{index}x"
-    if calls:
-        return for_template(calling(content, [EXAMPLE] * calls, 0))
-    return (RESULT if role == "tool" else {}) | {"role": role, "content": content}
-
-
-def _with_calls_as_text(message: Message) -> Message:
-    if not (calls := message.get("tool_calls")):
-        return message
-    functions = ({key: call["function"][key] for key in ("name", "arguments")} for call in calls)
-    texts = [f"{OPEN}\n{json.dumps(function, ensure_ascii=False)}\n{CLOSE}" for function in functions]
-    return message | {"content": "\n".join(filter(None, [message["content"], *texts]))}
-
-
-def _with_short_ids(message: Message) -> Message:
-    def short(identity: Any) -> str:
-        fits = isinstance(identity, str) and len(identity) == 9 and identity.isalnum()
-        return str(identity) if fits else blake2b(ascii(identity).encode()).hexdigest()[:9]
-
-    if calls := message.get("tool_calls"):
-        return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in calls]}
-    return message | {"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
+    if calls:  # A template may leave out or refuse what the assistant says beside a call.
+        return for_template(calling("", [EXAMPLE] * calls, 0))
+    return (RESULT if role == "tool" else {}) | {"role": role, "content": f"{STAND_IN}{index}x"}

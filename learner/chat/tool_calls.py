@@ -1,125 +1,20 @@
-"""Reads the tool calls in an action, in the syntax that the model's chat template writes them in."""
+"""Builds messages with tool calls, and converts them to the forms that chat templates ask for."""
 
 import json
-import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from hashlib import blake2b
 from typing import Any
 
 from counterturn.envs.core.protocol import Message
-from counterturn.envs.toolkit.calls import CLOSE, OPEN, UNREADABLE, json_call
-from counterturn.learner.chat.argument_types import read_argument
-from counterturn.learner.control_tokens import THINK, THOUGHT
+from counterturn.envs.toolkit.calls import CLOSE, OPEN, UNREADABLE
 
 Tools = list[dict[str, Any]]
 Call = tuple[str, dict[str, Any]]
 Syntax = Callable[[str, Tools], tuple[str, list[Call]]]
 """Splits an action's text into the rest and its calls. A malformed call, or one in the reasoning, stays text."""
-Reader = Callable[[str, int, Tools], tuple[list[Call], int]]
-"""Reads the calls that follow an opening tag, and says where they end. It raises one of `UNREADABLE` otherwise."""
 
 EXAMPLE: Call = ("look_up", {"word": "cat"})
-NULL_EXAMPLE: Call = ("look_up", {"word": None})
-SPACE = re.compile(r"\s*")
-FUNCTION = re.compile(r"\s*<function=([^<>\s]+)>")
-PARAMETER = re.compile(r"\s*<parameter=([^<>\n]*)>\n?")
-FUNCTION_END = re.compile(rf"\s*</function>\s*{CLOSE}")
-VALUE_END = re.compile(rf"\n?</parameter>(?={PARAMETER.pattern}|{FUNCTION_END.pattern})|{OPEN}{FUNCTION.pattern}")
-"""A value may spell any tag. It ends where the call's syntax goes on, and is malformed if another call begins first."""
-NAME_AND_ID = re.compile(r"\s*([^\s\[\]]+)(?:\[CALL_ID\]\w+)?\[ARGS\]")
-
-
-def _match(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str]:
-    if not (found := pattern.match(text, at)):
-        raise ValueError
-    return found
-
-
-def _json_at(text: str, at: int) -> tuple[Any, int]:
-    return json.JSONDecoder().raw_decode(text, _match(SPACE, text, at).end())
-
-
-def _json_calls(text: str, at: int, tools: Tools, close: str) -> tuple[list[Call], int]:
-    """Reads a JSON object or a list of them. The JSON decides where it ends, so a string may spell the closing tag."""
-    value, at = _json_at(text, at)
-    calls = [json_call(item) for item in (value if isinstance(value, list) and value else [value])]
-    return calls, _match(re.compile(rf"\s*{re.escape(close)}"), text, at).end()
-
-
-def _named_call(text: str, at: int, tools: Tools) -> tuple[list[Call], int]:
-    """Reads a call that is written as its name, `[ARGS]` and JSON."""
-    name = _match(NAME_AND_ID, text, at)
-    arguments, at = _json_at(text, name.end())
-    return [json_call({"name": name[1], "arguments": arguments})], at
-
-
-def _xml_call(text: str, at: int, tools: Tools, python_words: bool) -> tuple[list[Call], int]:
-    """Reads a call whose values are bare text, with the types that the tool's schema gives them."""
-    function = _match(FUNCTION, text, at)
-    functions = {definition.get("name"): definition for definition in (tool.get("function", tool) for tool in tools)}
-    parameters = functions.get(function[1], {}).get("parameters")
-    at = function.end()
-    arguments = {}
-    while key := PARAMETER.match(text, at):
-        if not (end := VALUE_END.search(text, key.end())) or end[0].startswith(OPEN):
-            raise ValueError
-        arguments[key[1]] = read_argument(text[key.end() : end.start()], key[1], parameters, python_words)
-        at = end.end()
-    return [(function[1], arguments)], _match(FUNCTION_END, text, at).end()
-
-
-def _tagged(opening: str, read: Reader) -> Syntax:
-    """Makes the syntax in which each call follows a tag. Tags inside a call's arguments have no effect."""
-    tags = re.compile("|".join(map(re.escape, (opening, THINK, THOUGHT))))
-
-    def syntax(text: str, tools: Tools) -> tuple[str, list[Call]]:
-        spans: list[tuple[int, int, list[Call]]] = []
-        at = 0
-        reasoning = False
-        while tag := tags.search(text, at):
-            at = tag.end()
-            if tag[0] == THOUGHT:
-                spans, reasoning = [], False
-            elif tag[0] == THINK:
-                reasoning = True
-            elif not reasoning:
-                with suppress(*UNREADABLE):
-                    calls, at = read(text, at, tools)
-                    spans.append((tag.start(), at, calls))
-        starts, ends = [span[0] for span in spans], [span[1] for span in spans]
-        rest = "".join(text[end:start] for end, start in zip([0, *ends], [*starts, None], strict=True))
-        return rest, [call for span in spans for call in span[2]]
-
-    return syntax
-
-
-def _bare(text: str, tools: Tools) -> tuple[str, list[Call]]:
-    """Reads an action that is one JSON call with no tag around it, after any reasoning."""
-    if '"parameters"' in text or '"arguments"' in text:  # Any other JSON with a name is an answer.
-        for start in (0, len("".join(text.partition(THOUGHT)[:2]))):
-            with suppress(*UNREADABLE):
-                return text[:start], [json_call(text[start:].strip().removeprefix("<|python_tag|>"))]
-    return text, []
-
-
-SYNTAXES = (
-    _tagged(OPEN, partial(_json_calls, close=CLOSE)),
-    _tagged(OPEN, partial(_xml_call, python_words=True)),
-    _bare,
-    _tagged("[TOOL_CALLS]", _named_call),
-)
-"""The known syntaxes, which are those of Qwen2.5 and Qwen3, of Qwen3.5, of Llama 3, and of Mistral's newer models."""
-
-
-def syntax_of(example: str, null_example: str) -> Syntax | None:
-    """Finds the syntax that reads `EXAMPLE` back, from how a template wrote it and `NULL_EXAMPLE`."""
-    known = list(SYNTAXES)
-    if "null" in null_example:
-        known[1] = _tagged(OPEN, partial(_xml_call, python_words=False))
-    if (found := re.fullmatch(r"\s*(\S+?)\s*(?:\{.*\}|\[\s*\{.*\}\s*\])\s*(\S*)\s*", example, re.DOTALL)) is not None:
-        known.append(_tagged(found[1], partial(_json_calls, close=found[2])))  # JSON between tags of its own.
-    return next((syntax for syntax in known if syntax(example, [])[1] == [EXAMPLE]), None)
 
 
 def calling(content: str, calls: list[Call], turn: int) -> Message:
@@ -132,9 +27,9 @@ def calling(content: str, calls: list[Call], turn: int) -> Message:
 
 
 def for_template(message: Message) -> Message:
-    """Parses the arguments of a message's calls, since a chat template would quote JSON text a second time."""
-    if not message.get("tool_calls"):
-        return message
+    """Parses the arguments of a message's calls, since most chat templates would quote JSON text a second time."""
+    if not message.get("tool_calls"):  # Templates take the key alone for a call.
+        return {key: value for key, value in message.items() if key != "tool_calls"}
     calls = []
     for call in message["tool_calls"]:
         with suppress(*UNREADABLE):
@@ -143,3 +38,55 @@ def for_template(message: Message) -> Message:
             call = call | {"function": call["function"] | {"arguments": arguments}}
         calls.append(call)
     return message | {"tool_calls": calls}
+
+
+def with_arguments_as_text(messages: list[Message]) -> list[Message]:
+    """Writes each call's arguments as JSON text, which DeepSeek-V3's templates paste into theirs."""
+
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(arguments := call["function"].get("arguments", {}), str):
+            return call
+        return call | {"function": call["function"] | {"arguments": json.dumps(arguments, ensure_ascii=False)}}
+
+    return [_with_each_call(message, as_text) for message in messages]
+
+
+def with_calls_as_text(messages: list[Message]) -> list[Message]:
+    """Adds the calls to their message's content, where SmolLM3's template expects them as JSON in `<tool_call>`."""
+
+    def as_text(message: Message) -> Message:
+        functions = ({key: call["function"][key] for key in ("name", "arguments")} for call in message["tool_calls"])
+        texts = [f"{OPEN}\n{json.dumps(function, ensure_ascii=False)}\n{CLOSE}" for function in functions]
+        return message | {"content": "\n".join(filter(None, [message["content"], *texts]))}
+
+    return [as_text(message) if message.get("tool_calls") else message for message in messages]
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Gives calls and their results ids of nine letters and digits, as Mistral's models know them."""
+
+    def short(identity: Any) -> str:
+        fits = isinstance(identity, str) and len(identity) == 9 and identity.isalnum()
+        return str(identity) if fits else blake2b(ascii(identity).encode()).hexdigest()[:9]
+
+    return [
+        message | {"tool_call_id": short(message.get("tool_call_id"))}
+        if message["role"] == "tool"
+        else _with_each_call(message, lambda call: call | {"id": short(call.get("id"))})
+        for message in messages
+    ]
+
+
+def with_named_results(messages: list[Message]) -> list[Message]:
+    """Gives each tool result the name of the function that it answers, without which FunctionGemma's refuses it."""
+    names: dict[Any, str] = {}
+    named = []
+    for message in messages:
+        names |= {call.get("id"): call["function"]["name"] for call in message.get("tool_calls") or ()}
+        name = names.get(message.get("tool_call_id"), "unknown")
+        named.append({"name": name} | message if message["role"] == "tool" else message)
+    return named
+
+
+def _with_each_call(message: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
+    return message | {"tool_calls": list(map(change, calls))} if (calls := message.get("tool_calls")) else message

@@ -12,7 +12,10 @@ from support.models import CORPUS
 
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 """Qwen's tokenizers add these without flagging them as special."""
-SPECIAL = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]")
+SPECIAL = re.compile(
+    r'<[|\uff5c][\w\u2581"]+[|\uff5c]>|<\|\w+>|<\w+\|>|\uff5cDSML\uff5c|\[/?[A-Z_]{4,}\]|</?assistant>'
+    r"|<\w+_of_turn>|<(?:start|end)_function_\w+>|<escape>|</?arg_\w+>"
+)
 FAMILIES = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "llama3_1", "mistral", "mistral_v2"]
 FAMILIES += ["mistral_medium_3_5", "smollm2", "deepseek_r1_distill", "gemma3", "phi3", "gptoss"]
 
@@ -26,10 +29,15 @@ def chat_with(template, positions=None, **arguments):
     return Chat(tokenizer, arguments, positions=positions)
 
 
+def real_template(name):
+    """Returns the source of the template that TRL calls `name`."""
+    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
+
+
 @functools.cache
 def real_chat(name, **arguments):
     """Makes a `Chat` with the template that TRL calls `name`."""
-    return chat_with(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text(), **arguments)
+    return chat_with(real_template(name), **arguments)
 
 
 def played(chat, prompt, turns, tools=(), rerender=False):
@@ -38,7 +46,8 @@ def played(chat, prompt, turns, tools=(), rerender=False):
     tokens = []
     for number, (action, observation) in enumerate(turns):
         context = chat.next_context(episode, tokens)
-        turn = Turn(message=chat.message(action, episode.tools, number), action=action, observation=observation)
+        message = chat.message(action, episode.tools, number, context)
+        turn = Turn(message=message, action=action, observation=observation)
         set_context(turn, context, tokens)
         episode.turns.append(turn)
         tokens = context + action

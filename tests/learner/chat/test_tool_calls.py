@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from counterturn.credit import Probe
 from counterturn.envs import Episode, Group, Turn
 from counterturn.envs.core.speech import spoken
-from counterturn.learner.chat.tool_calls import SYNTAXES, calling, for_template
+from counterturn.learner.chat.tool_calls import calling, for_template
 
 from support.learning import assistant, user
 from support.real_templates import chat_with, played, real_chat, sampled
@@ -97,15 +97,20 @@ def test_a_malformed_call_stays_text_beside_a_good_one(body):
 )
 def test_a_bare_value_stays_text_unless_its_schema_rules_that_out(parameters, value):
     text = "<tool_call><function=f><parameter=a>123</parameter></function></tool_call>"
-    assert SYNTAXES[1](text, [{"function": {"name": "f", "parameters": parameters}}]) == ("", [("f", {"a": value})])
+    syntax = real_chat("qwen3_5_think").call_syntax
+    assert syntax(text, [{"function": {"name": "f", "parameters": parameters}}]) == ("", [("f", {"a": value})])
 
 
 PIECES = ["<tool_call>", "</tool_call>", "<function=order>", "</function>", "<parameter=count>", "</parameter>", "\n"]
 PIECES += ['{"name": "order", "parameters": {"a": ', '"\\ud800"', "9" * 30, "NaN", "}}", "[", "x"]
 
 
-@given(st.lists(st.sampled_from(PIECES), max_size=12), st.sampled_from(SYNTAXES))
-def test_whatever_a_policy_writes_can_be_stored_and_rendered(pieces, syntax):
+@given(
+    st.lists(st.sampled_from(PIECES), max_size=12),
+    st.sampled_from(["qwen3", "qwen3_6", "llama3_1", "mistral_medium_3_5"]),
+)
+def test_whatever_a_policy_writes_can_be_stored_and_rendered(pieces, name):
+    syntax = real_chat(name).call_syntax
     for text in ("".join(pieces), PIECES[7] + "".join(pieces[:1]) + "}}", f'{PIECES[7]}"\\ud800"}}}}'):
         message = calling(*syntax(text, TOOLS), 0)
         group = Group(episodes=[Episode(prompt=[], turns=[Turn(message=message)])])
