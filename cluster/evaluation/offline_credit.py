@@ -21,7 +21,15 @@ from counterturn.envs.core.window import Window
 from counterturn.envs.data.store import TurnCredit, read_episodes
 from counterturn.envs.data.transcripts import Transcript, read_transcripts
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.loading import load_config, load_model, load_plain_model, load_tokenizer, tree_obstacle
+from counterturn.learner.model.families import context_length
+from counterturn.learner.model.loading import (
+    is_quantised,
+    load_config,
+    load_model,
+    load_plain_model,
+    load_tokenizer,
+    whole_config,
+)
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import score_one_by_one, score_sequences
@@ -33,7 +41,7 @@ REWARD_ONLY_METHODS = {"dr_grpo", "grpo", "rloo"}
 
 def tokenize_transcripts(transcripts: Sequence[Transcript], chat: Chat, config: Any, window: Window) -> None:
     """Adds token ids to each transcript's episode in place. An `InputError` says which transcript failed."""
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    limit = context_length(config)
     for transcript in transcripts:
         try:
             chat.tokenize(transcript.episode, limit, window)
@@ -65,7 +73,7 @@ class LogprobModel:
         options = self._recipe.model
         device = choose_device(self._recipe, "scoring")
         dtype = torch.bfloat16 if options.dtype == "bfloat16" else torch.float32
-        if tree_obstacle(load_config(options.path)):
+        if is_quantised(whole_config(options.path)):
             return load_plain_model(options.path, dtype).to(device)
         return Policy(load_model(options.path, dtype), device, dtype)
 

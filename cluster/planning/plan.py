@@ -19,10 +19,14 @@ from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.protocol import Start
 from counterturn.learner.chat.renderer import Chat, TooLong
-from counterturn.learner.model.loading import load_config, require_tree
+from counterturn.learner.model.comparison import ForwardPath
+from counterturn.learner.model.families import context_length, rotary_switch
+from counterturn.learner.model.loading import forward_path, load_config
 from counterturn.learner.vision.processor import NOT_A_VLM
 
 EVAL_EPISODES = 512
+CONTEXT_WITHOUT_LIMIT = 8192
+"""The default of `rollout.max_context` for a model that states no limit."""
 SHORTEN = "Shorten the prompt, or raise rollout.max_context if the model allows."
 HIGHEST_RATE_BY_WIDTH = 0.1
 """A learning rate times hidden size above this gets a warning. Adam moves a layer's output by about that much."""
@@ -43,6 +47,7 @@ class Plan:
     eval_tasks: Sequence[MixtureComponent]
     eval_episodes: int
     """The number of episodes in each evaluation, or 0 if a training run does not evaluate."""
+    forward_path: ForwardPath
     max_context: int
     vocabulary: int
     """The number of token ids that both the tokenizer and the model have."""
@@ -82,6 +87,8 @@ class Plan:
         rollout = recipe.rollout
         return {
             "model": recipe.model.path,
+            "forward_path": "tree" if self.forward_path.tree else "flat",
+            "forward_path_reason": self.forward_path.reason,
             "device": self.placement.device,
             "share_gpu": self.placement.colocated,
             "environment": recipe.env.name,
@@ -127,6 +134,23 @@ def _prompt_tokens(start: Start, chat: Chat, max_context: int, cue: str) -> int:
     return len(prompt)
 
 
+def _max_context(recipe: Recipe, config: Any) -> int:
+    """Returns `rollout.max_context` or its default, and raises `InputError` if the model cannot read so much."""
+    asked, limit = recipe.rollout.max_context, context_length(config)
+    if recipe.rollout.engine == "vllm" and (switch := rotary_switch(config)):
+        require(
+            not asked or asked <= switch,
+            f"Above rollout.max_context={switch}, vLLM rotates every position of this model with LongRoPE's long "
+            f"factors, and would disagree with the learner. Set it to at most {switch}, or use the embedded engine.",
+        )
+        limit = min(switch, limit or switch)
+    require(
+        not (asked and limit) or asked <= limit,
+        f"rollout.max_context={asked} is more than the model's {limit} positions.",
+    )
+    return asked or limit or CONTEXT_WITHOUT_LIMIT
+
+
 def _require_method_models(recipe: Recipe) -> None:
     """Raises `InputError` unless the scorers and the frozen policy can give what the credit methods ask for."""
     methods = recipe.credit_pipeline
@@ -163,24 +187,22 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
     if training:
         _require_method_models(recipe)
 
-    require_tree(recipe.model.path)
+    path = forward_path(recipe.model.path)
     config = load_config(recipe.model.path)
     chat = Chat.load(recipe.model)
+    heads = getattr(config, "num_attention_heads", 0)
     require(
-        config.num_attention_heads % rollout.tensor_parallel == 0,
-        f"rollout.tensor_parallel={rollout.tensor_parallel} does not divide the {config.num_attention_heads} heads "
-        "of the model's attention.",
+        heads % rollout.tensor_parallel == 0,
+        f"rollout.tensor_parallel={rollout.tensor_parallel} does not divide the {heads} heads of the model's attention.",
     )
-    max_context = rollout.max_context or config.max_position_embeddings
-    require(
-        max_context <= config.max_position_embeddings,
-        f"rollout.max_context={max_context} is more than the model's {config.max_position_embeddings} positions.",
-    )
+    max_context = _max_context(recipe, config)
     cue = guidance.cue if (guidance := recipe.credit_pipeline.guidance) else ""
     require(chat.image_processor or not env_info.shows_images, NOT_A_VLM)
     prompt_tokens = max(_prompt_tokens(start, chat, max_context, cue) for start in env_info.starts)
 
     warnings = env_info.warnings
+    if not path.tree:
+        warnings.append(f"The model takes the flat path, which computes each sequence by itself, since {path.reason}.")
     if unseen := unfamiliar_words(config, [message for start in env_info.starts for message in start.messages]):
         warnings.append(
             f"This model was made from scratch on other text, without words such as {', '.join(unseen[:4])}. "
@@ -221,6 +243,7 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
         train_tasks=env_info.train_tasks,
         eval_tasks=env_info.eval_tasks,
         eval_episodes=episodes,
+        forward_path=path,
         max_context=max_context,
         vocabulary=min(len(chat.tokenizer), config.vocab_size),
         prompt_tokens=prompt_tokens,

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from counterturn.envs.core.errors import RunError
+from counterturn.learner.model.lm_head import Finish, Scores, score_tokens
 from counterturn.learner.tree.layout import Layout
+from counterturn.learner.tree.passes import Pass
 from counterturn.learner.vision.image_tokens import ImageInput, ImageInputs, Ints, unpack_image_ids
 
 VISION_MODULES = ("visual", "vision_model", "connector")
@@ -40,6 +42,34 @@ def decoder_layers(model: Any) -> list[Any]:
     """Returns the decoder's layers in order, whatever the model calls them."""
     stacks = (module for module in language_model(model).modules() if isinstance(module, nn.ModuleList))
     return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
+
+
+def tree_scores(
+    model: Any,
+    layout: Pass,
+    dtype: torch.dtype,
+    temperature: float = 1.0,
+    others: Tensor | None = None,
+    heads: nn.Module | None = None,
+) -> Scores:
+    """Returns the scores [scored tokens] of a pass's sequences, in order, computed in `dtype`.
+
+    `others` [scored tokens, M] names more tokens to score at the same positions. `heads` reads the hidden states.
+    """
+    head = model.get_output_embeddings()
+    device = head.weight.device
+    rows, targets, inverse = (
+        torch.from_numpy(array).to(device) for array in (layout.rows, layout.targets, layout.inverse)
+    )
+    if others is not None:  # Two sequences may ask about different tokens at the same node.
+        rows, targets, inverse = rows[inverse], targets[inverse], torch.arange(len(inverse), device=device)
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        states = last_hidden(model, layout.tokens[None], layout.rotary[None], layout.image_inputs, layout)
+    hidden = layout.with_earlier(states[0]).index_select(0, rows)
+    weight = head.weight.to(dtype)
+    scores = score_tokens(hidden.to(dtype), weight, targets, temperature, others, head.bias, Finish.of(model))
+    scores = scores._replace(heads=heads(hidden)) if heads else scores
+    return Scores(*(values.index_select(0, inverse) for values in scores))
 
 
 def last_hidden(model: Any, tokens: Ints, positions: Ints, image_inputs: ImageInputs, layout: Layout) -> Tensor:

@@ -1,4 +1,4 @@
-"""Runs Qwen3.5's gated DeltaNet layer as a `Recurrence`, since its own forward pass would leak state across a tree."""
+"""Runs Qwen's gated DeltaNet layer as a `Recurrence`, since its own forward pass would leak state across a tree."""
 
 import inspect
 from typing import Any
@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
-from counterturn.learner.model.backbone import language_model
+from counterturn.learner.model.backbone import decoder_layers
+from counterturn.learner.model.families import family_of
 from counterturn.learner.tree.layout import Layout
 
 
@@ -29,15 +30,22 @@ class DeltaNet:
     def forward(self, hidden_states: Tensor, layout: Layout, **_: Any) -> Tensor:
         """Takes the place of the module's forward pass. The input and the output are [batch, tokens, width]."""
         module = self._module
-        inputs = torch.cat(
-            [project(hidden_states) for project in (module.in_proj_qkv, module.in_proj_b, module.in_proj_a)], -1
-        )
-        gate = module.in_proj_z(hidden_states)
+        inputs, gate = self._project(hidden_states)
         with torch.autocast(inputs.device.type, enabled=False):
             mixed = layout.recur(module.layer_idx, inputs, self)
         normed = module.norm(mixed.reshape(-1, module.head_v_dim), gate.reshape(-1, module.head_v_dim))
         out: Tensor = module.out_proj(normed.view_as(gate))
         return out
+
+    def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the queries, keys, values, write strengths and decays side by side, and the output's gate."""
+        module = self._module
+        if hasattr(module, "in_proj_qkvz"):  # Qwen3-Next has them in two projections, ordered by head.
+            parts = module.fix_query_key_value_ordering(module.in_proj_qkvz(hidden), module.in_proj_ba(hidden))
+            q, k, v, gate, write, decay = (part.flatten(2) for part in parts)
+            return torch.cat([q, k, v, write, decay], 2), gate
+        inputs = [project(hidden) for project in (module.in_proj_qkv, module.in_proj_b, module.in_proj_a)]
+        return torch.cat(inputs, 2), module.in_proj_z(hidden)
 
     def advance(self, inputs: Tensor, lengths: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         from transformers.models.qwen3_5 import modeling_qwen3_5 as rules
@@ -75,8 +83,14 @@ class DeltaNet:
         return out.flatten(2), torch.cat([tail.flatten(1).float(), matrix.flatten(1)], 1)
 
 
+def delta_nets(model: Any) -> list[Any]:
+    """Returns the model's gated DeltaNet modules. Most families have none."""
+    if not family_of(model.config.get_text_config(decoder=True)).delta_net:
+        return []
+    return [layer.linear_attn for layer in decoder_layers(model) if hasattr(layer, "linear_attn")]
+
+
 def follow_layouts(model: Any) -> None:
     """Makes the model's recurrent layers, if it has any, take the order of their tokens from the `layout`."""
-    for layer in language_model(model).layers:
-        if hasattr(layer, "linear_attn"):
-            layer.linear_attn.forward = DeltaNet(layer.linear_attn).forward
+    for module in delta_nets(model):
+        module.forward = DeltaNet(module).forward

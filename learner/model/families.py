@@ -8,7 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 
 def _usual_scale(config: Any) -> float:
@@ -54,11 +59,18 @@ def is_vlm(config: Any) -> bool:
     return family_of(config).image_processor is not None
 
 
+def is_decoder(config: Any) -> bool:
+    """Says whether transformers has a causal language model for a configuration, perhaps beside an image encoder."""
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return not config.is_encoder_decoder
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and "text_config" in config.sub_configs
+
+
 def loaded_config(config: Any) -> Any:
     """Returns the part of a checkpoint's configuration that is loaded: all of it, or only its language model's."""
-    text = config.get_text_config(decoder=True)
     if "text_config" not in config.sub_configs:
         return config
+    text = config.get_text_config(decoder=True)
     known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     is_text_class = known and MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].config_class is type(text)
     return text if is_text_class or family_of(config).language_only else config

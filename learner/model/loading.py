@@ -1,4 +1,4 @@
-"""Loads Hugging Face models, and refuses to train those that tree attention would get wrong."""
+"""Loads Hugging Face models, each for the path on which it is computed exactly."""
 
 import shutil
 from collections.abc import Callable, Mapping
@@ -11,11 +11,13 @@ from typing import Any, Literal
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from counterturn.envs.core.errors import InputError, require
 from counterturn.learner.model.backbone import vision_modules
+from counterturn.learner.model.comparison import ForwardPath, choose_path
 from counterturn.learner.model.delta_net import follow_layouts
+from counterturn.learner.model.families import auto_class, family_of, is_decoder, is_vlm, loaded_config
 from counterturn.learner.model.files import (
     GENERATION_CONFIG,
     PROCESSOR_FILES,
@@ -25,10 +27,12 @@ from counterturn.learner.model.files import (
     split_revision,
 )
 from counterturn.learner.model.lora import merge_adapter
-from counterturn.learner.tree.layout import IMPLEMENTATION
-from counterturn.learner.vision.processor import PROCESSORS, ImageProcessor
+from counterturn.learner.vision.processor import ImageProcessor
 
-TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_vl_text")
+DEQUANTISE = (
+    "Give a bfloat16 copy as model.path. For MXFP4, as gpt-oss has, load it in transformers with "
+    "quantization_config=Mxfp4Config(dequantize=True), and write it with save_pretrained."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,35 +77,27 @@ def whole_config(path: str) -> Any:
 
 def load_config(path: str) -> Any:
     """Returns the configuration of the language model, which in a vision-language model is only a part."""
-    return _language_config(whole_config(path))
-
-
-def _language_config(config: Any) -> Any:
-    return config.get_text_config() if config.model_type in ("qwen3_5", *PROCESSORS) else config
-
-
-def is_vlm(config: Any) -> bool:
-    """Says whether the model is loaded with its image encoder. Of Qwen3.5, only the language model is loaded."""
-    return config.model_type in PROCESSORS
+    config = whole_config(path)
+    return config.get_text_config(decoder=True) if "text_config" in config.sub_configs else config
 
 
 def load_image_processor(path: str, settings: Mapping[str, Any], tokenizer: Any = None) -> ImageProcessor | None:
     """Returns the model's image processor with these `model.images` settings, or None for a text model."""
-    if not is_vlm(config := whole_config(path)):
+    config = whole_config(path)
+    if not (kind := family_of(config).image_processor):
         require(not settings, f"model.images is set, and the model {path} does not see images.")
         return None
     tokenizer = tokenizer or load_tokenizer(path)
     files = settings_files(path)
     folder = next((str(files[name].parent) for name in PROCESSOR_FILES if name in files), path)
-    return ImageProcessor(folder, config, tokenizer.convert_ids_to_tokens(config.image_token_id), settings)
+    return ImageProcessor(kind, folder, config, tokenizer.convert_ids_to_tokens(config.image_token_id), settings)
 
 
 def empty_model(path: str, **arguments: Any) -> Any:
     """Returns the model on the meta device, where its weights have shapes and take no memory."""
+    config = loaded_config(whole_config(path))
     with torch.device("meta"):
-        if is_vlm(config := whole_config(path)):
-            return AutoModelForImageTextToText.from_config(config, **arguments)
-        return AutoModelForCausalLM.from_config(_language_config(config), **arguments)
+        return auto_class(config).from_config(config, **arguments)
 
 
 def load_tokenizer(path: str) -> Any:
@@ -120,26 +116,31 @@ def load_stops(path: str) -> list[int]:
     return []
 
 
-def tree_obstacle(config: Any) -> str | None:
-    """Returns the reason why tree attention would not be exact for a model, or None if it is exact."""
-    if config.model_type not in TREE_ARCHITECTURES:
-        return f"its architecture is {config.model_type}, and the prefix tree serves {', '.join(TREE_ARCHITECTURES)}"
-    if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
-        return "its rotary embedding changes with the longest sequence in a batch"
-    if getattr(config, "quantization_config", None):
-        return "its weights are quantised"
-    return None
+def is_quantised(config: Any) -> bool:
+    """Says whether the checkpoint with this whole configuration holds quantised weights."""
+    return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True)))
 
 
-def require_tree(path: str) -> None:
-    """Raises `InputError` unless tree attention is exact for the model."""
-    obstacle = tree_obstacle(load_config(path))
-    require(obstacle is None, f"Cannot run the model {path}: {obstacle}.")
+def forward_path(path: str) -> ForwardPath:
+    """Returns how a model is run, on the prefix tree or flat, and why. It raises `InputError` if it cannot be."""
+    return _forward_path(whole_config(path), path)
+
+
+def _forward_path(config: Any, path: str) -> ForwardPath:
+    refusal = f"Cannot run the model {path}:"
+    require(not is_quantised(config), f"{refusal} its weights are quantised. {DEQUANTISE}")
+    require(is_decoder(config), f"{refusal} transformers has no causal language model of type {config.model_type}.")
+    try:
+        chosen = choose_path(loaded_config(config))
+    except InputError as error:
+        raise InputError(f"{refusal} {error}.") from None
+    require(chosen.tree or not is_vlm(config), f"{refusal} images need the prefix tree, and {chosen.reason}.")
+    return chosen
 
 
 def load_plain_model(path: str, dtype: torch.dtype) -> Any:
     """Loads any causal language model, with its own attention."""
-    return _load(path, dtype, is_vlm(whole_config(path)))
+    return _load(path, dtype)
 
 
 def write_merged(path: str, dtype: torch.dtype, folder: Path) -> None:
@@ -151,14 +152,15 @@ def write_merged(path: str, dtype: torch.dtype, folder: Path) -> None:
             shutil.copyfile(file, folder / name)
 
 
-def _load(path: str, dtype: torch.dtype, with_vision: bool, **arguments: Any) -> Any:
+def _load(path: str, dtype: torch.dtype, **arguments: Any) -> Any:
     """Loads a model and merges its adapters. It is put in evaluation mode, so that the learner has no dropout.
 
     Dropout would make its log-probabilities differ from the sampler's.
     """
-    kind = AutoModelForImageTextToText if with_vision else AutoModelForCausalLM
+    kind = auto_class(config := loaded_config(whole_config(path)))
     base, *adapters = layers_of(path)
-    model, report = load_pretrained(kind.from_pretrained, base, dtype=dtype, output_loading_info=True, **arguments)
+    arguments |= {"config": config, "dtype": dtype, "output_loading_info": True}
+    model, report = load_pretrained(kind.from_pretrained, base, **arguments)
     missing = sorted(report["missing_keys"])
     require(not missing, f"The model {path} lacks {len(missing)} weights, such as {', '.join(missing[:2])}.")
     for adapter in adapters:
@@ -169,26 +171,26 @@ def _load(path: str, dtype: torch.dtype, with_vision: bool, **arguments: Any) ->
 
 
 def load_model(path: str, dtype: torch.dtype) -> Any:
-    """Loads a model whose forward pass takes a `layout` in place of an attention mask.
+    """Loads a model for its `forward_path`. On the tree, its forward pass takes a `layout` in place of a mask.
 
     For its export, it keeps `path` as `starting_path`, and the content of its other files as `starting_files`.
     """
-    return prepare_model(_load(path, dtype, is_vlm(whole_config(path)), **model_arguments(path)), path)
+    return prepare_model(_load(path, dtype, **model_arguments(path)), path)
 
 
 def model_arguments(path: str) -> dict[str, Any]:
     """Returns what `from_pretrained` or `from_config` needs to build a model for `prepare_model`."""
-    require_tree(path)
-    with_vision = is_vlm(whole_config(path))
-    attention = {"text_config": IMPLEMENTATION, "vision_config": "sdpa", "": "sdpa"} if with_vision else IMPLEMENTATION
-    return {"attn_implementation": attention}
+    config = whole_config(path)
+    return _forward_path(config, path).arguments(loaded_config(config))
 
 
 def prepare_model(model: Any, path: str) -> Any:
-    """Makes a model that was built with `model_arguments` follow layouts. Its weights may be on the meta device."""
+    """Readies a model that was built with `model_arguments` for its path. Its weights may be on the meta device."""
     for module in vision_modules(model):
         module.requires_grad_(False)
-    follow_layouts(model)
+    model.forward_path = forward_path(path)
+    if model.forward_path.tree:
+        follow_layouts(model)
     model.starting_path = path
     model.starting_files = {name: file.read_bytes() for name, file in settings_files(path).items()}
     return model

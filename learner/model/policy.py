@@ -10,9 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from counterturn.credit.core.protocol import Head
 from counterturn.learner.model.aux_heads import Heads
-from counterturn.learner.model.backbone import language_model, last_hidden
+from counterturn.learner.model.backbone import decoder_layers, tree_scores
+from counterturn.learner.model.delta_net import delta_nets
+from counterturn.learner.model.flat import calls_for, flat_scores, in_step
 from counterturn.learner.model.last_layer import skip_unread_tokens
-from counterturn.learner.model.lm_head import Scores, score_tokens
+from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.lora import disable_adapter
 from counterturn.learner.model.sharding import PolicyOptions, gathered_weights, model_to_train, place
 from counterturn.learner.tree.passes import Pass
@@ -39,10 +41,14 @@ class Policy(nn.Module):
         self.device = torch.device(device)
         self.dtype = dtype
         self.lora = options.lora
-        self.recurrent = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
-        self.heads = Heads(heads or {}, model.lm_head.in_features)
-        *earlier, last = layers = language_model(model).layers
-        skip_unread_tokens(last)
+        self.flat: bool = not model.forward_path.tree
+        """Whether each of a pass's sequences is computed by itself, with no prefix shared."""
+        self.recurrent = not self.flat and bool(delta_nets(model))
+        self._ranks = options.ranks
+        self.heads = Heads(heads or {}, model.get_output_embeddings().weight.shape[1])
+        *earlier, last = layers = decoder_layers(model)
+        if model.forward_path.skips_unread:
+            skip_unread_tokens(last)
         for layer in earlier if options.compile else ():
             layer.forward = torch.compile(layer.forward, dynamic=True)
         for layer in layers if options.activation_checkpointing else ():
@@ -68,18 +74,12 @@ class Policy(nn.Module):
 
         `others` [scored tokens, M] names more tokens to score at the same positions.
         """
-        rows, targets, inverse = (
-            torch.from_numpy(array).to(self.device) for array in (layout.rows, layout.targets, layout.inverse)
-        )
-        if others is not None:  # Two sequences may ask about different tokens at the same node.
-            rows, targets, inverse = rows[inverse], targets[inverse], torch.arange(len(inverse), device=self.device)
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            states = last_hidden(self.model, layout.tokens[None], layout.rotary[None], layout.image_inputs, layout)
-        hidden = layout.with_earlier(states[0]).index_select(0, rows)
-        weight = self.model.lm_head.weight.to(self.dtype)
-        scores = score_tokens(hidden.to(self.dtype), weight, targets, temperature, others)
-        scores = scores._replace(heads=self.heads(hidden)) if self.heads.declared else scores
-        return Scores(*(values.index_select(0, inverse) for values in scores))
+        heads = self.heads if self.heads.declared else None
+        if not self.flat:
+            return tree_scores(self.model, layout, self.dtype, temperature, others, heads)
+        calls = calls_for(self.model, layout.sequences)
+        calls = in_step(calls, self.device) if self._ranks > 1 else calls
+        return flat_scores(self.model, calls, self.dtype, temperature, others, heads)
 
     def without_adapter(self, layout: Pass, temperature: float = 1.0) -> Scores:
         """Returns the scores of the base model, which is the reference model under LoRA."""

@@ -19,12 +19,6 @@ from counterturn.envs.core.protocol import Message
 from counterturn.learner.control_tokens import BREAK
 from counterturn.learner.vision.image_tokens import NUMBER_BITS, by_key, image_token_ids, key_of, keys_in
 
-PROCESSORS = {
-    "idefics3": "Idefics3ImageProcessorPil",
-    "smolvlm": "SmolVLMImageProcessorPil",
-    "qwen3_vl": "Qwen2VLImageProcessorPil",
-}
-"""Each architecture's image processor. These resize with Pillow, and so give the same pixels on every machine."""
 SETTINGS = ("size", "do_image_splitting")
 """What `model.images` may set. Other settings belong to the weights, or would make tokens and features disagree."""
 NAMED = f"{uuid.uuid4().hex}image"
@@ -60,8 +54,11 @@ class ProcessedImage:
 class ImageProcessor:
     """Lays out a vision-language model's images as tokens, and gives their pixels to its encoder."""
 
-    def __init__(self, path: str, config: Any, placeholder: str, settings: Mapping[str, Any]) -> None:
-        kind = getattr(transformers, PROCESSORS[config.model_type])
+    def __init__(self, name: str, path: str, config: Any, placeholder: str, settings: Mapping[str, Any]) -> None:
+        """`name` is that of the image processor's class in transformers."""
+        kind = getattr(transformers, name)
+        self._by_patches = hasattr(kind, "merge_size")
+        """Whether an image is one grid of merged patches, as Qwen's are, and not cut into tiles."""
         known = [key for key in SETTINGS if key in kind.valid_kwargs.__annotations__]
         for key in settings.keys() - set(known):
             raise InputError(f"Unknown key model.images.{key}. {suggest(key, known)}")
@@ -79,7 +76,7 @@ class ImageProcessor:
         require(
             all(isinstance(edge, int) and edge > 0 for edge in size.values()), "model.images.size holds whole numbers."
         )
-        if config.model_type == "qwen3_vl":
+        if self._by_patches:
             require(
                 size["shortest_edge"] <= size["longest_edge"],
                 f"model.images.size.longest_edge is in pixels, and is below shortest_edge={size['shortest_edge']}.",
@@ -149,7 +146,7 @@ class ImageProcessor:
     def _layout(self, name: str) -> tuple[str, int, tuple[int, int] | None]:
         """Returns the text that stands for an image, the number of placeholders in it, and their grid."""
         width, height = size_of(name)
-        layout = self._patches(height, width) if self._config.model_type == "qwen3_vl" else self._tiles(height, width)
+        layout = self._patches(height, width) if self._by_patches else self._tiles(height, width)
         require(layout[1] < 2**NUMBER_BITS, f"The image {name} would take {layout[1]} tokens.")
         return layout
 

@@ -10,6 +10,7 @@ import torch
 
 from counterturn.actors.inference.engine import EngineOptions, GenerationOutput, GenerationRequest, use_threads
 from counterturn.actors.inference.hf.decoding import decode
+from counterturn.actors.inference.hf.flat_decoding import decode_flat
 from counterturn.actors.inference.hf.kv_cache import Prefix, prefill
 from counterturn.actors.inference.hf.request_queue import RequestQueue
 from counterturn.actors.weight_sync.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous, checksum
@@ -41,10 +42,12 @@ class EmbeddedEngine:
             options.lora.attach(model)
         self._trained = trained_weights(model)
         self._model = model.requires_grad_(False)
-        with torch.inference_mode():
-            (one_token,) = prefill(self._model, [[0, 0]], {})
-        self._bytes_per_token = one_token.stem.nbytes
-        self._bytes_per_row = one_token.states.nbytes
+        self._bytes_per_token = self._bytes_per_row = 0  # The flat path holds one sequence's cache at a time.
+        if model.forward_path.tree:
+            with torch.inference_mode():
+                (one_token,) = prefill(self._model, [[0, 0]], {})
+            self._bytes_per_token = one_token.stem.nbytes
+            self._bytes_per_row = one_token.states.nbytes
         self._image_processor = load_image_processor(options.path, options.images)
         self._encoded: dict[int, ImageInput] = {}
         """The encoded images, newest last. They outlast a weight sync, since the image encoder is not trained."""
@@ -114,6 +117,9 @@ class EmbeddedEngine:
 
     @torch.inference_mode()
     def _generate(self, requests: list[GenerationRequest]) -> list[GenerationOutput]:
+        if not self._model.forward_path.tree:
+            self._use_threads_for(max(len(request.prompt) for request in requests))
+            return [decode_flat(self._model, request, self._version) for request in requests]
         known = [self._recall(request) for request in requests]
         unknown = [request.prompt for request, prefix in zip(requests, known, strict=True) if prefix is None]
         image_inputs = self._pictures(requests)
