@@ -164,15 +164,19 @@ def _require_method_models(recipe: Recipe) -> None:
         )
 
 
-def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None, with_learner: bool = True) -> Plan:
+def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None, with_learner: bool = True, to_run: bool = True) -> Plan:
     """Checks a recipe and returns its plan, or raises `InputError`.
 
     Without `training` it plans an evaluation. With `training` but not `with_learner`, it plans a training run's
-    rollouts alone. Without `cluster` it plans for this machine.
+    rollouts alone. Without `cluster` it plans for this machine. A plan that is not `to_run` needs no inference engine
+    installed.
     """
     rollout = recipe.rollout
-    require_engine("rollout", rollout.engine)
     recipe = recipe if training else recipe.for_evaluation()
+    if to_run:
+        require_engine("rollout", rollout.engine)
+        for name, role in recipe.roles.items():
+            require_engine(name, "embedded" if role.url else role.engine)
     placement = place(recipe, cluster or this_machine(), training=training, with_learner=with_learner)
 
     episodes = recipe.eval.episodes
@@ -193,7 +197,8 @@ def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None
     heads = getattr(config, "num_attention_heads", 0)
     require(
         heads % rollout.tensor_parallel == 0,
-        f"rollout.tensor_parallel={rollout.tensor_parallel} does not divide the {heads} heads of the model's attention.",
+        f"rollout.tensor_parallel={rollout.tensor_parallel} does not divide the {heads} heads "
+        "of the model's attention.",
     )
     max_context = _max_context(recipe, config)
     cue = guidance.cue if (guidance := recipe.credit_pipeline.guidance) else ""

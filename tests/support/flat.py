@@ -26,6 +26,7 @@ def flat_inputs(model, text):
 def flat_distributions(model, text, temperature=1.0):
     scored = torch.from_numpy(text.scored).to(model.device)
     logits = model(**flat_inputs(model, text), logits_to_keep=scored - 1, use_cache=False).logits[0]
+    logits = logits if len(logits) == len(scored) else logits[scored - 1]  # Some families keep them all.
     return (logits.float() / temperature).log_softmax(-1)
 
 
