@@ -4,11 +4,13 @@ The comparison runs a `miniature` of the model, with fixed seeds, in float32 on 
 every process that makes it comes to the same decision.
 """
 
+import inspect
 import json
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
@@ -67,8 +69,23 @@ def choose_path(config: Any) -> ForwardPath:
 @cache
 def _choose(kind: Any, settings: str) -> ForwardPath:
     # A new thread has none of the caller's modes of torch, such as the meta device, fake tensors or autocast.
-    with _quietly(), ThreadPoolExecutor(1) as thread:
-        return thread.submit(torch.no_grad()(_compare), [_Miniature(kind, settings, seed) for seed in SEEDS]).result()
+    with _quietly(), ExitStack() as undo, ThreadPoolExecutor(1) as thread:
+        miniatures = [_Miniature(kind, settings, seed, undo) for seed in SEEDS]
+        return thread.submit(torch.no_grad()(_compare), miniatures).result()
+
+
+def _use_reference_kernels(model: Any, undo: ExitStack) -> None:
+    """Until `undo` closes, makes the model's code call its functions in torch, and not the kernels that wrap them.
+
+    transformers takes those of flash-linear-attention, causal-conv1d or mamba-ssm if it finds them, even on a CPU.
+    """
+    for file in {type(module).__module__ for module in model.modules()}:
+        code = sys.modules[file]
+        for name, value in list(vars(code).items()) if file.startswith("transformers.models.") else ():
+            wrapper = value.forward if isinstance(value, torch.nn.Module) else value
+            if inspect.isroutine(wrapper) and hasattr(wrapper, "__wrapped__") and wrapper.__module__ == file:
+                undo.callback(setattr, code, name, value)
+                setattr(code, name, inspect.unwrap(wrapper))
 
 
 @contextmanager
@@ -117,7 +134,8 @@ def _compare(miniatures: list["_Miniature"]) -> ForwardPath:
 class _Miniature:
     """One random small model, and sequences that branch before and after the end of any window that it has."""
 
-    def __init__(self, kind: Any, settings: str, seed: int) -> None:
+    def __init__(self, kind: Any, settings: str, seed: int, undo: ExitStack) -> None:
+        self._undo = undo
         self._kind = kind
         self._settings = settings
         self._seed = seed
@@ -134,7 +152,9 @@ class _Miniature:
 
     def _model(self, attention: str) -> Any:
         config = self._kind.from_dict(json.loads(self._settings))
-        return random_model(config, self._seed, **_attending(config, attention))
+        model = random_model(config, self._seed, **_attending(config, attention))
+        _use_reference_kernels(model, self._undo)
+        return model
 
     @cached_property
     def plain(self) -> Any:
