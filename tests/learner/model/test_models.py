@@ -1,6 +1,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from counterturn.envs import InputError
 from counterturn.learner.model.loading import load_model, load_tokenizer
@@ -11,14 +12,17 @@ from support.models import write_model
 @pytest.mark.parametrize(
     ("architecture", "settings", "reason"),
     [
-        ("gpt2", {}, "architecture is gpt2"),
-        ("gemma2", {}, "architecture is gemma2"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantised.*dequantize=True"),
+        ("gemma3", {"quantization_config": {"quant_method": "fp8"}}, "quantised"),
+        ("t5", {}, "no causal language model of type t5"),
+        ("bart", {}, "no causal language model of type bart"),
+        ("bert", {"num_hidden_layers": 1}, "depends on later tokens"),
     ],
 )
-def test_a_model_that_the_tree_would_get_wrong_is_refused(tmp_path, architecture, settings, reason):
+def test_a_model_that_no_path_would_get_right_is_refused(tmp_path, architecture, settings, reason):
+    AutoConfig.for_model(architecture, **settings).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=reason):
-        load_model(write_model(tmp_path, architecture, **settings), torch.float32)
+        load_model(str(tmp_path), torch.float32)
 
 
 def test_a_missing_weight_is_not_filled_at_random(tmp_path):
