@@ -78,6 +78,7 @@ class Plan:
             gold_answer=not evaluating and bool(methods.requiring("gold_answer")),
             branch_tokens=rollout.branch_tokens if methods.requiring("fork") and not evaluating else 0,
             ranked=self.ranked,
+            routes=not evaluating and self.recipe.learner.replay_routing,
             top_logprobs=0 if evaluating else self.recipe.loss.top_tokens,
         )
 
@@ -164,7 +165,9 @@ def _require_method_models(recipe: Recipe) -> None:
         )
 
 
-def make_plan(recipe: Recipe, *, training: bool, cluster: Capacity | None = None, with_learner: bool = True, to_run: bool = True) -> Plan:
+def make_plan(
+    recipe: Recipe, *, training: bool, cluster: Capacity | None = None, with_learner: bool = True, to_run: bool = True
+) -> Plan:
     """Checks a recipe and returns its plan, or raises `InputError`.
 
     Without `training` it plans an evaluation. With `training` but not `with_learner`, it plans a training run's

@@ -17,6 +17,7 @@ from counterturn.envs.core.errors import InputError, require
 from counterturn.learner.model.backbone import vision_modules
 from counterturn.learner.model.comparison import ForwardPath, choose_path
 from counterturn.learner.model.delta_net import follow_layouts
+from counterturn.learner.model.experts import use_grouped_products
 from counterturn.learner.model.families import auto_class, family_of, is_decoder, is_vlm, loaded_config
 from counterturn.learner.model.files import (
     GENERATION_CONFIG,
@@ -189,6 +190,7 @@ def prepare_model(model: Any, path: str) -> Any:
     for module in vision_modules(model):
         module.requires_grad_(False)
     model.forward_path = forward_path(path)
+    use_grouped_products(model)
     if model.forward_path.tree:
         follow_layouts(model)
     model.starting_path = path

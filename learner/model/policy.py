@@ -1,9 +1,11 @@
 """Runs the language model for the learner: from a pass over a prefix tree to the scores of its tokens."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -12,10 +14,11 @@ from counterturn.credit.core.protocol import Head
 from counterturn.learner.model.aux_heads import Heads
 from counterturn.learner.model.backbone import decoder_layers, tree_scores
 from counterturn.learner.model.delta_net import delta_nets
-from counterturn.learner.model.flat import calls_for, flat_scores, in_step
+from counterturn.learner.model.flat import Call, calls_for, flat_scores, in_step
 from counterturn.learner.model.last_layer import skip_unread_tokens
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.lora import disable_adapter
+from counterturn.learner.model.routing import Routing
 from counterturn.learner.model.sharding import PolicyOptions, gathered_weights, model_to_train, place
 from counterturn.learner.tree.passes import Pass
 
@@ -47,6 +50,7 @@ class Policy(nn.Module):
         self._ranks = options.ranks
         self.heads = Heads(heads or {}, model.get_output_embeddings().weight.shape[1])
         *earlier, last = layers = decoder_layers(model)
+        self.routing = Routing(layers)
         if model.forward_path.skips_unread:
             skip_unread_tokens(last)
         for layer in earlier if options.compile else ():
@@ -79,7 +83,14 @@ class Policy(nn.Module):
             return tree_scores(self.model, layout, self.dtype, temperature, others, heads)
         calls = calls_for(self.model, layout.sequences)
         calls = in_step(calls, self.device) if self._ranks > 1 else calls
-        return flat_scores(self.model, calls, self.dtype, temperature, others, heads)
+        return flat_scores(self.model, calls, self.dtype, temperature, others, heads, partial(self._replaying, layout))
+
+    def _replaying(self, layout: Pass, call: Call) -> AbstractContextManager[None]:
+        """Makes one call of the flat path follow the pass's routes, if it has any."""
+        if layout.routes is None or call.sequence is None:
+            return self.routing.replaying(None)
+        nodes = layout.paths[call.sequence][: len(call.ids) - 1]
+        return self.routing.replaying(layout.routes[np.searchsorted(layout.nodes, nodes)])
 
     def without_adapter(self, layout: Pass, temperature: float = 1.0) -> Scores:
         """Returns the scores of the base model, which is the reference model under LoRA."""

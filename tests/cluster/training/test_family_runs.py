@@ -8,7 +8,14 @@ from support.learning import assert_equals_flat, make_learner, random_group, tre
 from support.models import plain_model, write_family
 from support.ranks import on_two_ranks
 
-PATHS = {"qwen3_moe": "tree", "gemma3": "tree", "gpt_oss": "tree", "gemma4_text": "tree", "bloom": "flat", "lfm2": "flat"}
+PATHS = {
+    "qwen3_moe": "tree",
+    "gemma3": "tree",
+    "gpt_oss": "tree",
+    "gemma4_text": "tree",
+    "bloom": "flat",
+    "lfm2": "flat",
+}
 RUN = [*SIZES, "rollout.groups=2", "rollout.max_turns=2", "sampling.max_tokens=4", "eval.every=0", "learner.lr=1e-3"]
 
 
