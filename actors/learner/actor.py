@@ -24,16 +24,13 @@ from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.loading import ModelOptions, trained_weights
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.tensor_files import read_tensors, write_tensors
-from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
+from counterturn.learner.model.weights.lazy import gathered
+from counterturn.learner.training.checkpoint import FROZEN, BackgroundSaver, load_checkpoint, load_tensors
 from counterturn.learner.training.distributed import join_ranks
 from counterturn.learner.training.export import export_adapter, export_model
 from counterturn.learner.training.logprobs import score_sequences
 from counterturn.learner.training.step import Learner, LearnerOptions
 from counterturn.learner.tree.prefix_tree import TokenSequence
-
-FROZEN = "frozen/weights.safetensors"
-"""The frozen snapshot's file in a checkpoint. It has its own folder, or it would be read as one of the shards."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +86,7 @@ class LearnerActor:
         self._groups: dict[int, Group] = {}
         self._channels: dict[str, Channel] = {}
         self._frozen: dict[str, torch.Tensor] = {}
-        """On rank 0, an earlier policy's trained weights, for frozen replicas that start later."""
+        """This rank's shards of an earlier policy's trained weights, for frozen replicas that start later."""
         reference = None
         if options.loss.kl:
             reference = self._policy.without_adapter if self._policy.lora else load().requires_grad_(False)
@@ -102,6 +99,7 @@ class LearnerActor:
             options.temperature,
             reference,
         )
+        self._saver = BackgroundSaver(self._learner.optimizer)
         self._completed_step: int | None = None
         self._earlier_states: dict[str, Any] | None = None
         """While a step is under way, the methods' states from before it."""
@@ -120,10 +118,10 @@ class LearnerActor:
         torch.cuda.empty_cache()
 
     def freeze(self) -> None:
-        """Keeps a snapshot of the current trained weights on rank 0's CPU, for the frozen replicas."""
-        weights = self._policy.full_weights()
-        dtype = self._policy.dtype
-        self._frozen = {name: weight.to("cpu", dtype, copy=True) for name, weight in weights if self._rank == 0}
+        """Keeps a snapshot of this rank's shards of the trained weights on the CPU, for the frozen replicas."""
+        self._policy.release()
+        weights = trained_weights(self._policy.model).items()
+        self._frozen = {name: weight.detach().to("cpu", self._policy.dtype, copy=True) for name, weight in weights}
 
     def send(self, manifest: Manifest, pool: str = "replicas") -> int | None:
         """Syncs the weights to a pool: the frozen snapshot to `frozen`, and the current ones to any other.
@@ -131,7 +129,7 @@ class LearnerActor:
         Every rank joins the gathering of each weight. Rank 0 broadcasts it and returns the checksum. A rank without a
         channel returns None.
         """
-        frozen = ((name, self._frozen[name]) for name, _ in manifest if self._frozen)
+        frozen = ((name, gathered(shard, self._policy.device).whole()) for name, shard in self._frozen.items())
         weights = frozen if pool == "frozen" else self._policy.full_weights()
         try:
             return self._channels[pool].send(manifest, weights) if pool in self._channels else None
@@ -183,22 +181,26 @@ class LearnerActor:
         return self._completed_step
 
     @users_errors()
-    def save(self, folder: Path) -> dict[str, Any]:
-        """Saves the last completed step, and returns each method's state after it, which all ranks share."""
+    def save(self, folder: Path) -> tuple[dict[str, Any], list[str]]:
+        """Starts to save the last completed step in the background. Until it is written, no update is applied.
+
+        Returns each method's state after that step, which all ranks share, and the files that the ranks are writing.
+        """
         self._policy.release()
-        save_checkpoint(self._learner.optimizer, folder)
-        if self._frozen:
-            (folder / FROZEN).parent.mkdir()
-            write_tensors(self._frozen, folder / FROZEN)
-        return self._earlier_states or self._states()
+        return self._earlier_states or self._states(), self._saver.begin(folder, self._frozen)
+
+    def finish_save(self) -> None:
+        """Waits until this rank has written what `save` began, and raises `RunError` if that failed."""
+        self._saver.finish()
 
     @users_errors()
     def load(self, folder: Path, states: Mapping[str, Any]) -> None:
         """Restores the weights, the optimiser, any frozen snapshot and each method's state from a checkpoint."""
         self._policy.release()
         load_checkpoint(self._learner.optimizer, folder)
-        if self._rank == 0 and self._learner.methods.requiring("frozen"):
-            self._frozen = read_tensors(folder / FROZEN)
+        if self._learner.methods.requiring("frozen"):
+            self.freeze()
+            load_tensors(self._frozen, folder / FROZEN)
         for name, method in self._learner.methods.methods.items():
             method.restore(states[name])
 

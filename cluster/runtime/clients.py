@@ -118,6 +118,7 @@ class RemoteRank(RemoteActor):
     freeze = remote(LearnerActor.freeze)
     free_memory = remote(LearnerActor.free_memory)
     save = remote(LearnerActor.save)
+    finish_save = remote(LearnerActor.finish_save)
     load = remote(LearnerActor.load)
     export = remote(LearnerActor.export)
     export_adapter = remote(LearnerActor.export_adapter)

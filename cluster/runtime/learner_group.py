@@ -146,9 +146,13 @@ class LearnerGroup:
         """Gives the GPU memory that torch has cached back to a colocated replica."""
         await self._on_all("Freeing the learner's memory", lambda rank: rank.free_memory())
 
-    async def save(self, folder: Path) -> dict[str, Any]:
-        """Writes the weights and the optimizer's state, and returns each credit method's state."""
+    async def save(self, folder: Path) -> tuple[dict[str, Any], list[str]]:
+        """Starts to write the weights and the optimizer's state. Returns each credit method's state, and the files."""
         return await self._on_all("Saving a checkpoint", lambda rank: rank.save(folder))
+
+    async def finish_save(self) -> None:
+        """Waits until every rank has written what `save` began, and raises `RunError` if one could not."""
+        await self._on_all("Saving a checkpoint", lambda rank: rank.finish_save())
 
     async def load(self, folder: Path, method_states: Mapping[str, Any]) -> None:
         """Restores what `save` wrote and returned."""

@@ -109,11 +109,12 @@ class Checkpoints:
                 remove_folder(self.folder(step))
 
 
-def checksums(folder: Path) -> dict[str, str]:
-    """Returns the SHA-256 of each file of tensors in a checkpoint. The files are read in parallel."""
-    names = list(_sizes(folder))
+def checksums(folder: Path, known: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Returns the SHA-256 of each file of tensors in a checkpoint. Those that are not `known` are read in parallel."""
+    sums = dict(known or {})
+    names = [name for name in _sizes(folder) if name not in sums]
     with ThreadPoolExecutor() as threads:
-        return dict(zip(names, threads.map(file_checksum, (folder / name for name in names)), strict=True))
+        return sums | dict(zip(names, threads.map(file_checksum, (folder / name for name in names)), strict=True))
 
 
 def _state_checksum(state: Mapping[str, Any]) -> str:

@@ -6,18 +6,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from counterturn.cluster.config.loader import BUILT_IN, Table, read_recipe, with_overrides
 from counterturn.cluster.config.parse import parse_recipe
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.store.run_folder import RunFolder, is_run
 from counterturn.envs.core.errors import require
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.sharding import PolicyOptions
-from counterturn.learner.training.checkpoint import load_weights
-from counterturn.learner.training.export import export_model
+from counterturn.learner.training.export import export_checkpoint
 
 
 def evaluated_table(name: str, overrides: Sequence[str], choice: str | None) -> Table:
@@ -65,9 +61,6 @@ def as_model(recipe: Recipe, shared: bool) -> Iterator[Recipe]:
         not (change := run.recorded_model().change(stored.model.path)), f"{change} Its checkpoints need it as it was."
     )
     options = PolicyOptions(lora_rank=stored.learner.lora_rank, lora_alpha=stored.learner.lora_alpha)
-    policy = Policy.load(stored.model.path, "cpu", torch.float32, options)
-    load_weights(policy, folder)
     with tempfile.TemporaryDirectory(prefix=".counterturn-", dir=run.path if shared else None) as path:
-        export_model(policy, Chat.load(stored.model), Path(path))
-        del policy
+        export_checkpoint(folder, stored.model.path, options, Chat.load(stored.model), Path(path))
         yield replace(recipe, model=replace(recipe.model, path=path))

@@ -126,6 +126,8 @@ class TrainingSession:
                 if not request.forced.done():
                     await checkpointer.save_after_error()
                 raise
+            finally:
+                await checkpointer.close()
             if self._stop.done() or request.asked.done():
                 raise Stopped
 

@@ -91,11 +91,18 @@ class Trainer:
         """Returns whether the policy and the scorers are exactly as `step` left them, and so can be saved."""
         return not self._scorers.mid_step and await self._learner.holds(step)
 
-    async def save(self, folder: Path) -> dict[str, Any]:
-        """Writes the tensors of a checkpoint, and returns the credit methods' states."""
-        method_states = await self._learner.save(folder)
+    async def save(self, folder: Path) -> tuple[dict[str, Any], list[str]]:
+        """Saves the learned scorers, and makes the ranks start to write their tensors in the background.
+
+        Returns the credit methods' states, and the names of the ranks' files.
+        """
+        begun = await self._learner.save(folder)
         await self._scorers.save(folder, self._run.checkpoints.last_folder())
-        return method_states
+        return begun
+
+    async def finish_save(self) -> None:
+        """Waits until the ranks have written their tensors, and raises `RunError` if one could not."""
+        await self._learner.finish_save()
 
     async def export(self) -> None:
         """Writes the run's final model, and its adapter if it has one."""

@@ -4,44 +4,127 @@ The configuration and the tokenizer are the starting model's own files. If trans
 in the format of its current version, which earlier versions refuse or silently misread.
 """
 
+import itertools
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
+from counterturn.learner.model.loading import trained_weights
+from counterturn.learner.model.lora import Adapted, Lora, adapted_weights
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.tensor_files import write_tensors
-from counterturn.learner.training.distributed import current_rank
+from counterturn.learner.model.sharding import PolicyOptions, model_to_train, stored_tensors
+from counterturn.learner.model.tensor_files import file_pieces, write_pieces
+from counterturn.learner.model.weights.conversion import Weights, to_stored_layout
+from counterturn.learner.model.weights.lazy import LazyTensor, gathered
+from counterturn.learner.training.checkpoint import saved_tensors
+from counterturn.learner.training.distributed import current_rank, rank_count
 
+FILE_BYTES = 5 * 10**9
+"""A larger model is split into files of at most this size, with an index."""
 KEY_PREFIX = "counterturn_"
 """The keys of a model's configuration that training may change begin with this."""
 
 
 def export_model(policy: Policy, chat: Chat, folder: Path, dtype: torch.dtype = torch.float32) -> None:
-    """Writes a plain Hugging Face folder, with any adapter merged in."""
-    if weights := _on_rank_0(policy, frozen=True):
-        plain = policy.lora.merged(weights) if policy.lora else weights.items()
-        write_tensors({name: weight.to(dtype) for name, weight in plain}, folder / "model.safetensors")
-        _write_json(_config(policy.model, str(dtype).removeprefix("torch.")), folder / CONFIG)
-        _write_settings(policy, chat, folder)
+    """Writes a plain Hugging Face folder, with any adapter merged in. The weights pass through rank 0 in pieces."""
+    policy.release()
+    weights = {name: gathered(tensor, policy.device) for name, tensor in stored_tensors(policy.model).items()}
+    _export(policy.model, policy.lora, weights, chat, folder, dtype)
+
+
+def export_checkpoint(checkpoint: Path, path: str, options: PolicyOptions, chat: Chat, folder: Path) -> None:
+    """Writes what `export_model` would for a checkpoint of a run that began at `path`, straight from file to file."""
+    model = model_to_train(path, torch.float32, options, seed=0)
+    trained = trained_weights(model)
+    saved = saved_tensors({f"weight/model.{name}": weight for name, weight in trained.items()}, checkpoint)
+    weights = dict(model.starting_weights) | dict(zip(trained, saved.values(), strict=True))
+    _export(model, options.lora, weights, chat, folder, torch.float32)
 
 
 def export_adapter(policy: Policy, chat: Chat, folder: Path) -> None:
     """Writes a peft folder, with the tokenizer."""
-    if policy.lora and (weights := _on_rank_0(policy, frozen=False)):
-        policy.lora.save(weights, policy.model.starting_path, folder)
-        _write_settings(policy, chat, folder)
+    if policy.lora:
+        weights = {name: weight.cpu() for name, weight in policy.full_weights() if current_rank() == 0}
+        if weights:
+            policy.lora.save(weights, policy.model.starting_path, folder)
+            _write_settings(policy.model, chat, folder)
+
+
+def _export(model: Any, lora: Lora | None, weights: Weights, chat: Chat, folder: Path, dtype: torch.dtype) -> None:
+    """Writes a model's folder from its `weights`, named as in the model. Buffers keep their type."""
+    buffers = dict(model.named_buffers())
+    plain = _merged(model, lora, weights) if lora else weights
+    plain = {name: weight if name in buffers else weight.to(dtype) for name, weight in plain.items()}
+    files = _split_into_files(to_stored_layout(plain, model, keep_prefixes=not _is_language_part(model)))
+    contents = {name: file_pieces(tensors) for name, tensors in files.items()}
+    try:
+        for name, pieces in contents.items() if current_rank() == 0 else ():
+            write_pieces(pieces, folder / name)
+    finally:  # Reading a piece is a collective, so every rank reads them all, also after a failed write.
+        for _ in itertools.chain(*contents.values()) if rank_count() > 1 else ():
+            pass
+    if current_rank() == 0:
+        if len(files) > 1:
+            size = sum(tensor.nbytes for tensors in files.values() for tensor in tensors.values())
+            places = {name: file for file, tensors in files.items() for name in tensors}
+            _write_json({"metadata": {"total_size": size}, "weight_map": places}, folder / SAFE_WEIGHTS_INDEX_NAME)
+        _write_json(_config(model, str(dtype).removeprefix("torch.")), folder / CONFIG)
+        _write_settings(model, chat, folder)
+
+
+def _merged(model: Any, lora: Lora, weights: Weights) -> Weights:
+    """Returns the weights of the plain model that computes what the adapted one does."""
+
+    def merged(adapted: Adapted) -> LazyTensor:
+        weight, down, up = weights[adapted.weight], weights[adapted.down], weights[adapted.up]
+
+        def read(start: int, stop: int) -> Tensor:
+            if len(weight.shape) == 3:  # Each expert has its own pair of factors.
+                factors = down.read(start, stop), up.read(start, stop)
+            elif adapted.transposed:
+                factors = down.whole()[:, start:stop], up.whole()
+            else:
+                factors = down.whole(), up.read(start, stop)
+            return lora.merge(adapted, weight.read(start, stop), *factors)
+
+        return replace(weight, dtype=torch.float32, read=read)
+
+    weights = weights | {adapted.weight: merged(adapted) for adapted in adapted_weights(model)}
+    return {plain_name: weight for name, weight in weights.items() if (plain_name := lora.plain_name(name))}
+
+
+def _split_into_files(weights: Weights) -> dict[str, Weights]:
+    """Returns the weights of each file, under the names that transformers gives such files."""
+    parts: list[Weights] = []
+    size = 0
+    for name, weight in weights.items():
+        if not parts or size + weight.nbytes > FILE_BYTES:
+            parts.append({})
+            size = 0
+        parts[-1][name] = weight
+        size += weight.nbytes
+    if len(parts) == 1:
+        return {SAFE_WEIGHTS_NAME: weights}
+    return {f"model-{number:05d}-of-{len(parts):05d}.safetensors": part for number, part in enumerate(parts, 1)}
+
+
+def _is_language_part(model: Any) -> bool:
+    """Says whether only the language model was loaded of a starting model that has more."""
+    return bool(json.loads(model.starting_files[CONFIG])["model_type"] != model.config.model_type)
 
 
 def _config(model: Any, dtype: str) -> dict[str, Any]:
     """Returns the starting model's `config.json`, with the exported dtype, architecture and Counterturn's keys."""
     config: dict[str, Any] = json.loads(model.starting_files[CONFIG])
-    if config["model_type"] != model.config.model_type:  # Only the language model was loaded.
+    if _is_language_part(model):
         config = json.loads(model.config.to_json_string())
     config.pop("transformers_weights", None)
     config |= {key: value for key, value in vars(model.config).items() if key.startswith(KEY_PREFIX)}
@@ -50,9 +133,9 @@ def _config(model: Any, dtype: str) -> dict[str, Any]:
     return config | {"architectures": [type(model).__name__], "dtype": dtype}
 
 
-def _write_settings(policy: Policy, chat: Chat, folder: Path) -> None:
+def _write_settings(model: Any, chat: Chat, folder: Path) -> None:
     """Writes the tokenizer, the image processor, and the settings with which the policy sampled in training."""
-    for name, content in policy.model.starting_files.items():
+    for name, content in model.starting_files.items():
         if name in PROCESSOR_FILES and chat.image_processor:
             _write_json(_with_image_settings(name, json.loads(content), chat.image_processor.settings), folder / name)
         elif name not in (CONFIG, GENERATION_CONFIG, *PROCESSOR_FILES):
@@ -73,8 +156,3 @@ def _with_image_settings(name: str, table: dict[str, Any], settings: dict[str, A
 
 def _write_json(table: dict[str, Any], path: Path) -> None:
     path.write_text(json.dumps(table, indent=2) + "\n")
-
-
-def _on_rank_0(policy: Policy, frozen: bool) -> dict[str, Tensor]:
-    """Gathers the weights to rank 0's CPU, with the frozen ones if asked. Other ranks get an empty dictionary."""
-    return {name: weight.cpu() for name, weight in policy.full_weights(frozen) if current_rank() == 0}

@@ -1,5 +1,6 @@
 """Tiny random cross-encoders, a user's method that asks them, and a command line whose learned scorer dies once."""
 
+import asyncio
 import os
 import signal
 from dataclasses import dataclass
@@ -59,9 +60,11 @@ class Judged(Method):
 
 class Mortal(scorer.ScorerHost):
     async def score(self, queries):
-        """Dies at its first query after the run's first checkpoint."""
+        """Dies at its first query after the run's first step, once that step's checkpoint has been written."""
         out = Path(os.environ["RUN"])
-        if (out / "checkpoints" / "step-000001").exists() and not (mark := out.with_suffix(".died")).exists():
+        if '{"step": 1,' in (out / "metrics.jsonl").read_text() and not (mark := out.with_suffix(".died")).exists():
+            while not (out / "checkpoints" / "step-000001").exists():
+                await asyncio.sleep(0.05)
             mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return await super().score(queries)

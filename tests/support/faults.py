@@ -13,8 +13,6 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
-
 from counterturn.actors.inference import actor as replica
 from counterturn.actors.learner import actor as rank
 from counterturn.actors.rollout import policy_agent, worker
@@ -22,6 +20,7 @@ from counterturn.actors.sandbox import actor as sandbox
 from counterturn.actors.weight_sync import broadcast
 from counterturn.cluster.cli import main as cli
 from counterturn.cluster.runtime import learner_group, pools
+from counterturn.learner.training import checkpoint
 
 PASSED = Counter()
 
@@ -79,7 +78,7 @@ def after_each_bucket(moment):
 class Rank(rank.LearnerActor):
     def start(self, *arguments):
         after_each_bucket("rank_broadcast")
-        after(HuggingFaceStorageWriter, "write_data", "rank_checkpoint")
+        after(checkpoint, "write_pieces", "rank_checkpoint")
         after(rank, "write_episodes", "rank_step")
         return super().start(*arguments)
 

@@ -119,13 +119,13 @@ def test_an_evaluation_that_lost_most_of_its_episodes_is_not_the_best():
 
 def test_eval_loads_any_checkpoint(kept, tmp_path, monkeypatch):
     """Two checkpoints may well play alike, so the folder that is read is watched too."""
-    monkeypatch.setattr(saved_model, "load_weights", load := Mock(wraps=saved_model.load_weights))
+    monkeypatch.setattr(saved_model, "export_checkpoint", load := Mock(wraps=saved_model.export_checkpoint))
     by_path = ["demo", *SMALL, f"model.path={kept}/checkpoints/step-000006"]
     figures = ("reward", "turns", "env_bits_per_question")
     logged = [[line[f"eval_{figure}"] for figure in figures] for line in metrics(kept)]
     for step, arguments in {7: [kept], 2: [kept, "--checkpoint", "best"], 6: by_path}.items():
         played = here("eval", *arguments, "--debug", "--json").json()
-        assert load.call_args.args[1] == kept / "checkpoints" / f"step-00000{step}"
+        assert load.call_args.args[0] == kept / "checkpoints" / f"step-00000{step}"
         assert [played[figure] for figure in figures] == logged[step] != logged[0]
     refusal = here("eval", kept, "--checkpoint", "5")
     assert refusal.code == 2 and "Choose from: last, best, 2, 6, 7" in refusal.err
