@@ -216,12 +216,8 @@ def make_plan(
             f"This model was made from scratch on other text, without words such as {', '.join(unseen[:4])}. "
             "To learn this task it needs `counterturn sft` on it first, or a real model in model.path."
         )
-    if any(start.tools for start in env_info.starts) and not chat.call_syntax:
-        calls = "tool calls in a syntax that Counterturn does not read" if chat.writes_calls else "no tool calls"
-        raise InputError(
-            f"The model's chat template writes {calls}, so no call would reach the environment. "
-            "Use another model, or describe the tools in the prompt, not in Start.tools."
-        )
+    for start in env_info.starts:
+        chat.require_calls(start.tools)
     if (
         placement.sizes["learner"]
         and not (recipe.sft.scratch or recipe.learner.lora)

@@ -23,6 +23,7 @@ from torch import Tensor
 from counterturn.envs.core.errors import InputError
 from counterturn.learner.model.backbone import decoder_layers, tree_scores
 from counterturn.learner.model.delta_net import follow_layouts
+from counterturn.learner.model.experts import use_grouped_products
 from counterturn.learner.model.families import rotary_switch
 from counterturn.learner.model.flat import Continuation, calls_for, flat_scores
 from counterturn.learner.model.last_layer import skip_unread_tokens
@@ -49,6 +50,8 @@ class ForwardPath:
     """The language model's `attn_implementation`."""
     skips_unread: bool = False
     """Whether the tree is exact with `skip_unread_tokens` too."""
+    grouped: bool = True
+    """Whether any experts run as grouped products, and not by the model's own code."""
     cached: bool = False
     """Whether the flat path may sample with the model's own cache."""
 
@@ -119,15 +122,19 @@ def _compare(miniatures: list["_Miniature"]) -> ForwardPath:
         return ForwardPath(tree=True, reason=EXACT, attention=IMPLEMENTATION)
 
     if failure := fault(lambda miniature: 0 * float(miniature.expected.sum())):
-        return ForwardPath(tree=False, reason=f"a small copy of it could not be tried: {failure}", attention="eager")
+        reason = f"a small copy of it could not be tried: {failure}"
+        return ForwardPath(tree=False, reason=reason, attention="eager", grouped=False)
     if fault(_Miniature.future_gap):
         raise InputError("it is not a causal decoder, since what it predicts depends on later tokens")
     if rotary_switch(miniatures[0].plain.config.get_text_config(decoder=True)):
         obstacle = "LongRoPE rotates each sequence according to its length"
-    attention = "eager" if fault(_Miniature.sdpa_gap) else "sdpa"
-    cached = not fault(partial(_Miniature.cache_gap, attention=attention))
+    attention = "eager" if fault(partial(_Miniature.flat_gap, attention="sdpa", grouped=False)) else "sdpa"
     return ForwardPath(
-        tree=False, reason=f"the prefix tree is not exact: {obstacle}", attention=attention, cached=cached
+        tree=False,
+        reason=f"the prefix tree is not exact: {obstacle}",
+        attention=attention,
+        grouped=not fault(partial(_Miniature.flat_gap, attention=attention, grouped=True)),
+        cached=not fault(partial(_Miniature.cache_gap, attention=attention)),
     )
 
 
@@ -178,6 +185,7 @@ class _Miniature:
     def tree_gap(self, skipping: bool) -> float:
         """Runs the learner's two passes over the tree, with its tiled LM head."""
         model = self._model(IMPLEMENTATION)
+        use_grouped_products(model)
         follow_layouts(model)
         if skipping:
             skip_unread_tokens(decoder_layers(model)[-1])
@@ -190,9 +198,11 @@ class _Miniature:
         """Changes the end of a short sequence, and looks at its start."""
         return self._gap(*(self._plain_logprobs([9, 10, 11, *end])[:3] for end in ([12, 13, 14], [15, 16, 17])))
 
-    def sdpa_gap(self) -> float:
-        """Runs the flat path with torch's fused attention."""
-        model = self._model("sdpa")
+    def flat_gap(self, attention: str, grouped: bool) -> float:
+        """Runs the learner's flat path."""
+        model = self._model(attention)
+        if grouped:
+            use_grouped_products(model)
         return self._gap(flat_scores(model, calls_for(model, self._sequences), torch.float32).logprobs, self.expected)
 
     def cache_gap(self, attention: str) -> float:

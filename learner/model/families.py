@@ -61,9 +61,8 @@ def is_vlm(config: Any) -> bool:
 
 def is_decoder(config: Any) -> bool:
     """Says whether transformers has a causal language model for a configuration, perhaps beside an image encoder."""
-    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return not config.is_encoder_decoder
-    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and "text_config" in config.sub_configs
+    known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or _is_wrapper(config)
+    return known and not config.is_encoder_decoder
 
 
 def loaded_config(config: Any) -> Any:
@@ -71,15 +70,21 @@ def loaded_config(config: Any) -> Any:
     if "text_config" not in config.sub_configs:
         return config
     text = config.get_text_config(decoder=True)
-    known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-    is_text_class = known and MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].config_class is type(text)
-    return text if is_text_class or family_of(config).language_only else config
+    if family_of(config).language_only:
+        return text
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        # transformers' own choice, where it can load the one from the other's files.
+        return text if MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].config_class is type(text) else config
+    return config
 
 
 def auto_class(config: Any) -> Any:
     """Returns the class of transformers that builds or loads a model with this `loaded_config`."""
-    is_wrapper = "text_config" in config.sub_configs and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-    return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+    return AutoModelForImageTextToText if _is_wrapper(config) else AutoModelForCausalLM
+
+
+def _is_wrapper(config: Any) -> bool:
+    return "text_config" in config.sub_configs and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def context_length(config: Any) -> int | None:

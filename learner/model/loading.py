@@ -190,7 +190,8 @@ def prepare_model(model: Any, path: str) -> Any:
     for module in vision_modules(model):
         module.requires_grad_(False)
     model.forward_path = forward_path(path)
-    use_grouped_products(model)
+    if model.forward_path.grouped:
+        use_grouped_products(model)
     if model.forward_path.tree:
         follow_layouts(model)
     model.starting_path = path

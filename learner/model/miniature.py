@@ -22,6 +22,7 @@ WIDTH = HEADS * SMALL
 SOFT_CAP = 2.0
 """A cap that is low enough to change a small model's scores."""
 
+IRRELEVANT = ("_name_or_path", "architectures", "dtype", "output_attentions", "transformers_version")
 KEPT = re.compile(r".*(layers?|layer_(ids|indices|\w+_index)|_idxs|_pattern|num_blocks|attention_types|id2label)|depth")
 """The keys that count or name layers. The depth stays, since it decides which kinds of layer there are."""
 SIZES = {
@@ -45,14 +46,13 @@ CHOSEN_EXPERTS = re.compile(r"num_experts_per_tok(en)?|moe_(k|top_?k)|top_k_expe
 
 def shrunken(config: Any) -> dict[str, Any]:
     """Returns the settings of a small configuration of the same class, for `type(config).from_dict`."""
-    settings = config.to_dict()
-    for key in ("_name_or_path", "architectures", "dtype", "transformers_version"):
-        settings.pop(key, None)
-    return _section(settings)
+    return _section(config.to_dict())
 
 
 def _section(settings: dict[str, Any]) -> dict[str, Any]:
-    small = {key: _value(key, value, settings) for key, value in settings.items()}
+    small = {key: _value(key, value, settings) for key, value in settings.items() if key not in IRRELEVANT}
+    if "expand" in small and "num_heads" in small:  # Mamba-2's heads fill its expanded width.
+        small["num_heads"] *= small["expand"]
     # These have an entry, or a share, for each pair of rotated channels.
     pairs = int(SMALL * (settings.get("partial_rotary_factor") or 1)) // 2
     for key in small.keys() & {"short_factor", "long_factor"}:

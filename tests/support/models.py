@@ -33,6 +33,7 @@ WINDOWED = {"layer_types": ["sliding_attention", "full_attention"]}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 SHARING = {"num_hidden_layers": 4, "layer_types": WINDOWED["layer_types"] * 2, "num_kv_shared_layers": 2}
 SCALED = {"logits_scaling": 0.5, "attention_multiplier": 0.2}
+SIZED = {"head_dim": 16}
 DENSE_FIRST = {"first_k_dense_replace": 1, "num_experts_per_tok": 2}
 FAMILY_SETTINGS = {
     **dict.fromkeys(["gemma3_text", "cohere2", "olmo3", "exaone4"], WINDOWED),
@@ -40,11 +41,15 @@ FAMILY_SETTINGS = {
     **dict.fromkeys(["gemma3n_text", "gemma4_text"], SHARING),
     **dict.fromkeys(["granite", "granitemoe"], SCALED),
     **dict.fromkeys(["deepseek_v2", "deepseek_v3", "glm4_moe"], DENSE_FIRST),
+    **dict.fromkeys(["ministral", "hunyuan_v1_dense", "hunyuan_v1_moe"], SIZED),
     "bamba": {"attn_layer_indices": [1]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"full_attn_idxs": [1]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "llama4_text": {"no_rope_layer_interval": 2},
+    "nemotron": {"num_key_value_heads": 8},
     "smollm3": {"no_rope_layer_interval": 2},
+    "zamba2": {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]},
 }
 """What a family needs to have each of its kinds of layer at so small a depth."""
 
