@@ -5,6 +5,7 @@ peft's form. Routers are left as they are: a router's matrix has about as few ro
 """
 
 import math
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from counterturn.learner.model.routing import ROUTER_NAMES
 from counterturn.learner.model.tensor_files import write_tensors
 
 NAME = "default"
+LAYER_NUMBER = re.compile(r"\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -99,11 +101,13 @@ class Lora:
 
     def save(self, weights: Mapping[str, Tensor], base: str, folder: Path) -> None:
         """Writes the adapter's weights, named as in the model, in the form that peft and vLLM load."""
-        config = self._config(name.partition(".lora_")[0] for name, weight in weights.items() if weight.ndim == 2)
-        stacks = {
-            name.replace(".lora_A", "") for name, weight in weights.items() if weight.ndim == 3 and ".lora_A" in name
-        }
-        config.target_parameters = sorted(stacks) or None
+        layers = [name.partition(".lora_")[0] for name, weight in weights.items() if weight.ndim == 2]
+        stacks = [name.replace(".lora_A.", ".") for name in weights if ".lora_A." in name and weights[name].ndim == 3]
+        # Names without the layer's number make peft notice a base model that has more layers.
+        config = self._config(map(_within_layer, layers))
+        config.target_parameters = sorted(set(map(_within_layer, stacks))) or None
+        decoder = "|".join(sorted({re.escape(LAYER_NUMBER.split(name)[0]) for name in layers}))
+        config.exclude_modules = f"(?!{decoder}).*"  # An image encoder has layers of the same names.
         config.base_model_name_or_path, config.revision = split_revision(base)
         config.inference_mode = True
         config.save_pretrained(str(folder))
@@ -132,10 +136,14 @@ class Lora:
     def _config(self, modules: Iterable[str]) -> Any:
         from peft import LoraConfig
 
-        # Whole names, since peft would read `up_proj` as that of the experts too, and of an image encoder.
         return LoraConfig(
             r=self.rank, lora_alpha=self.alpha, target_modules=sorted(set(modules)), task_type="CAUSAL_LM"
         )
+
+
+def _within_layer(name: str) -> str:
+    """Returns a name such as `mlp.up_proj`. peft would take a bare `up_proj` to mean that of the experts too."""
+    return LAYER_NUMBER.split(name, maxsplit=1)[-1]
 
 
 def _as_peft(name: str, factor: Tensor) -> tuple[str, Tensor]:
@@ -152,7 +160,7 @@ def _as_peft(name: str, factor: Tensor) -> tuple[str, Tensor]:
 
 
 def _linear_layers(model: Any) -> dict[str, nn.Module]:
-    """Returns the decoder's linear layers by name, without routers and those that are not called as such."""
+    """Returns the decoder's linear layers by name, without those that only select, or are not one plain product."""
     body = set(language_model(model).modules()) - {model.get_output_embeddings()}
     for block in list(body):
         children = dict(block.named_children())
@@ -161,6 +169,8 @@ def _linear_layers(model: Any) -> dict[str, nn.Module]:
             body -= {module for router in routers for module in router.modules()}
         if "Mamba" in type(block).__name__ or "Mixer" in type(block).__name__:  # Their kernels read these weights.
             body -= {children.get("out_proj"), children.get("dt_proj")}
+        if "Indexer" in type(block).__name__ or "GroupedLinear" in type(block).__name__:  # As in DeepSeek's attention.
+            body -= set(block.modules())
     return {
         name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D) and layer in body
     }
