@@ -89,6 +89,7 @@ class PolicyAgent:
         self._waited = 0.0
         params = self.params
         episode.rerendered = self.rerender or params.window != WHOLE or not self.chat.appends(episode.tools)
+        self.chat.require_calls(episode.shown().tools)
         episode.cue = params.guidance.cue if params.guidance else ""
         if episode.turns and not self._tokens:
             self._tokens = (
@@ -134,7 +135,8 @@ class PolicyAgent:
             turn.bridge = self.chat.following(prompt, said, then)
         if isinstance(action := await self._reply(turn, context, derive_seed(self.seed, number)), Stop):
             return action
-        turn.message = await self.run_in_thread(self.chat.message, action, episode.shown().tools, number, short=short)
+        read = partial(self.chat.message, action, episode.shown().tools, number, context + turn.bridge)
+        turn.message = await self.run_in_thread(read, short=short)
         turn.cut = action[-1] not in self.chat.stops
         turn.routes = pack_routes(self._routes) if self._routes else b""
         return turn

@@ -46,10 +46,13 @@ class GroupBatch:
         methods: CreditPipeline,
         loss: LossOptions | None = None,
         recurrent: bool = False,
+        flat: bool = False,
     ) -> None:
         self._methods = methods
         self._loss = loss or LossOptions()
         self._recurrent = recurrent
+        self.flat = flat
+        """Whether the model computes each sequence by itself, with no prefix shared."""
         self.group = without_failures(group)
         self.turns = [turn for episode in self.group.episodes for turn in episode.turns]
         episodes = list(map(chat.with_image_ids, self.group.episodes))
@@ -111,6 +114,8 @@ class GroupBatch:
     @cached_property
     def size(self) -> int:
         """The group's share of a token budget: the tokens of the larger of its training pass and its probe pass."""
+        if self.flat:  # Nothing is shared, and probes run one at a time without gradient.
+            return sum(len(sequence.ids) - 1 for sequence in self.sequences)
         trained = count_nodes(self.sequences)
         probed = count_nodes(self.sequences + self.probes) - trained
         return max(trained, probed) + self._recurrent * TOKENS_PER_STATE * len(self.probes)

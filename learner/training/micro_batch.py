@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from counterturn.learner.model.flat import split_flat
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.training.distributed import gather
 from counterturn.learner.training.group_batch import GroupBatch, PerToken
@@ -81,7 +82,8 @@ def _micro_batches(batches: Sequence[GroupBatch], budget: int) -> Iterator[Micro
     room = budget
     for batch in batches:
         if batch.size > budget:
-            yield from (MicroBatch([(batch, index) for index in subtree]) for subtree in split(batch.sequences, budget))
+            subtrees = (split_flat if batch.flat else split)(batch.sequences, budget)
+            yield from (MicroBatch([(batch, index) for index in subtree]) for subtree in subtrees)
             continue
         if batch.size > room:
             yield MicroBatch(members)
