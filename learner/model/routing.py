@@ -73,11 +73,11 @@ class Routing:
     @contextmanager
     def counting(self, enabled: bool = True) -> Iterator[None]:
         """Counts the routing of the forward passes inside it. A later backward pass recomputes without counting."""
-        self._counting = enabled
+        before, self._counting = self._counting, enabled
         try:
             yield
         finally:
-            self._counting = False
+            self._counting = before
 
     def take_counts(self) -> dict[str, int]:
         """Returns and clears the counts. Added up over the ranks, they are the input of `routing_metrics`."""

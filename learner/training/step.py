@@ -153,6 +153,7 @@ class Learner:
                 except NotFinite:
                     result.skipped_updates += 1
 
+        result.sums.update(self.policy.routing.take_counts())
         self.methods.advance(step, gather(self.methods.statistics))
         result.credits = {batch.group.id: batch.credit for batch in batches if batch.credit}
         result.grad_norm = sum(norms) / max(1, len(norms))
@@ -193,7 +194,8 @@ class Learner:
         top_ids = None
         if self.loss.top_tokens and micro_batch.members:
             top_ids = micro_batch.collect(lambda batch: batch.top_ids, self.policy.device)
-        scores: Scores = self.policy(train_pass, self.temperature, top_ids)
+        with self.policy.routing.counting(bool(micro_batch.members)):
+            scores: Scores = self.policy(train_pass, self.temperature, top_ids)
 
         probe_pass = train_pass.take_probes() or TrainPass([FILLER])
         with torch.no_grad():
@@ -284,7 +286,7 @@ class Learner:
         """Builds the token sequences and the probes of each group that has an episode to score."""
         batches = []
         for group in _scorable(groups):
-            batch = GroupBatch(group, self.chat, self.methods, self.loss, self.policy.recurrent)
+            batch = GroupBatch(group, self.chat, self.methods, self.loss, self.policy.recurrent, self.policy.flat)
             batch.read_head_labels()
             batches.append(batch)
         attach_routes(batches)
