@@ -16,14 +16,16 @@ from transformers import GenerationConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
-from counterturn.learner.model.loading import trained_weights
+from counterturn.learner.model.files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES, settings_files
+from counterturn.learner.model.loading import empty_model, trained_weights
 from counterturn.learner.model.lora import Adapted, Lora, adapted_weights
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.sharding import PolicyOptions, model_to_train, stored_tensors
 from counterturn.learner.model.tensor_files import file_pieces, write_pieces
 from counterturn.learner.model.weights.conversion import Weights, to_stored_layout
+from counterturn.learner.model.weights.empty import complete_empty
 from counterturn.learner.model.weights.lazy import LazyTensor, gathered
+from counterturn.learner.model.weights.pretrained import pretrained_weights
 from counterturn.learner.training.checkpoint import saved_tensors
 from counterturn.learner.training.distributed import current_rank, rank_count
 
@@ -58,12 +60,31 @@ def export_adapter(policy: Policy, chat: Chat, folder: Path) -> None:
             _write_settings(policy.model, chat, folder)
 
 
+def write_merged(path: str, dtype: torch.dtype, folder: Path) -> None:
+    """Writes the adapter at `path`, merged into its base model, as a plain Hugging Face folder. It needs no ranks."""
+    complete_empty(model := empty_model(path, dtype=dtype))
+    weights = pretrained_weights(model, path)
+    model.starting_files = {name: file.read_bytes() for name, file in settings_files(path).items()}
+    for name, content in model.starting_files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    _write_model(model, {name: weights[name] for name in stored_tensors(model)}, folder, dtype)
+
+
 def _export(model: Any, lora: Lora | None, weights: Weights, chat: Chat, folder: Path, dtype: torch.dtype) -> None:
     """Writes a model's folder from its `weights`, named as in the model. Buffers keep their type."""
     buffers = dict(model.named_buffers())
     plain = _merged(model, lora, weights) if lora else weights
-    plain = {name: weight if name in buffers else weight.to(dtype) for name, weight in plain.items()}
-    files = _split_into_files(to_stored_layout(plain, model, keep_prefixes=not _is_language_part(model)))
+    _write_model(
+        model, {name: each if name in buffers else each.to(dtype) for name, each in plain.items()}, folder, dtype
+    )
+    if current_rank() == 0:
+        _write_settings(model, chat, folder)
+
+
+def _write_model(model: Any, weights: Weights, folder: Path, dtype: torch.dtype) -> None:
+    """Writes a plain model's weights and its configuration."""
+    files = _split_into_files(to_stored_layout(weights, model, keep_prefixes=not _is_language_part(model)))
     contents = {name: file_pieces(tensors) for name, tensors in files.items()}
     try:
         for name, pieces in contents.items() if current_rank() == 0 else ():
@@ -77,7 +98,6 @@ def _export(model: Any, lora: Lora | None, weights: Weights, chat: Chat, folder:
             places = {name: file for file, tensors in files.items() for name in tensors}
             _write_json({"metadata": {"total_size": size}, "weight_map": places}, folder / SAFE_WEIGHTS_INDEX_NAME)
         _write_json(_config(model, str(dtype).removeprefix("torch.")), folder / CONFIG)
-        _write_settings(model, chat, folder)
 
 
 def _merged(model: Any, lora: Lora, weights: Weights) -> Weights:

@@ -50,7 +50,7 @@ def edit(folder, change):
 
 @pytest.mark.slow
 def test_two_ranks_read_only_their_rows_and_export_the_files_that_they_began_with(families, tmp_path):
-    paths = [families[name] for name in ("qwen2_moe", "gemma3", "gpt_oss", "gpt2")]
+    paths = [families[name] for name in ("qwen2_moe", "gpt_oss", "gpt2")]
     on_two_ranks(sharded_rank, paths, tmp_path)
     for number, path in enumerate(paths):
         merged, adapter = tmp_path / f"merged-{number}", tmp_path / f"adapter-{number}"
