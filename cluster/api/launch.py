@@ -11,6 +11,7 @@ from counterturn.cluster.evaluation import held_out
 from counterturn.cluster.evaluation.endpoint import evaluate_url
 from counterturn.cluster.planning.capacity import Capacity
 from counterturn.cluster.planning.plan import Plan, make_plan
+from counterturn.cluster.runtime.gpu_sizes import require_gpu_memory
 from counterturn.cluster.runtime.ray_session import cluster_in_use
 from counterturn.cluster.signals import stop_if_interrupted
 from counterturn.cluster.store.export import as_model
@@ -52,9 +53,9 @@ def evaluate(
 
 
 def _planned(recipe: Recipe, training: bool, cluster: Capacity | None) -> Plan:
-    """Returns the recipe's plan, after logging its warnings and checking for an interrupt."""
+    """Returns the recipe's plan if it fits the GPUs, after logging its warnings and checking for an interrupt."""
     plan = make_plan(recipe, training=training, cluster=cluster)
-    for warning in plan.warnings:
+    for warning in plan.warnings + require_gpu_memory(plan):
         logger.warning(warning)
     stop_if_interrupted()
     return plan

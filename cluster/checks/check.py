@@ -1,12 +1,15 @@
 """Implements `counterturn check`, which validates a recipe without training."""
 
+from dataclasses import replace
 from typing import Any
 
 from counterturn.cluster.checks.conformance import conform
 from counterturn.cluster.checks.cost_estimate import estimate_cost
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.planning.memory import estimate_memory, require_memory
+from counterturn.cluster.planning.capacity import UNLIMITED, this_machine
+from counterturn.cluster.planning.memory_fit import PlanMemory
 from counterturn.cluster.planning.plan import make_plan
+from counterturn.cluster.runtime.gpu_sizes import gpu_sizes
 from counterturn.cluster.runtime.ray_host import connected
 from counterturn.cluster.training.new_run import require_comparison, with_fitted_rate
 
@@ -15,13 +18,18 @@ def check_recipe(recipe: Recipe, address: str | None, *, live: bool, conformance
     """Plans a training run, and returns the plan's summary with its memory estimate and warnings.
 
     `conformance` adds the tests of the environment protocol, and `live` adds a cost estimate from one real group.
+    On a machine without a GPU, a recipe for GPUs is only sized: `can_run` is then false.
     """
     require_comparison(recipe)
     with connected(address) as cluster:
-        plan = make_plan(with_fitted_rate(recipe), training=True, cluster=cluster)
-        memory = estimate_memory(plan)
-        warnings = plan.warnings + require_memory(plan, memory)
-        result = plan.describe() | {"memory_gib": memory}
+        can_run = bool(recipe.device != "cuda" or cluster or this_machine().gpus or live or conformance)
+        plan = make_plan(
+            with_fitted_rate(recipe), training=True, cluster=cluster if can_run else UNLIMITED, to_run=can_run
+        )
+        plan = replace(plan, on_cluster=cluster is not None)
+        memory = PlanMemory(plan)
+        warnings = plan.warnings + memory.require_fit(gpu_sizes(plan))
+        result = plan.describe() | {"memory_gib": memory.describe(), "can_run": can_run}
         if conformance:
             result["conformance"] = conform(plan)
         if live:

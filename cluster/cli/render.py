@@ -1,5 +1,6 @@
 """Formats each command's result as text, for when `--json` is not given."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -37,9 +38,9 @@ def _printable(text: str) -> str:
 def plan(result: Result) -> str:
     """Formats the result of `check`: the run's plan, its memory estimates and any live measurements."""
     rows = dict(result)
-    memory = result["memory_gib"]
     rows["methods"] = ", ".join(result["methods"])
-    for key in ("warnings", "placement", "memory_gib", "ranks", "replicas", "workers", "sandboxes"):
+    pools = ("placement", "ranks", "replicas", "workers", "sandboxes")
+    for key in ("warnings", "memory_gib", "can_run", "forward_path_reason", *pools):
         del rows[key]
     for key in ("parts", "llm"):
         if key in rows:
@@ -47,14 +48,8 @@ def plan(result: Result) -> str:
     for name, pool in result["placement"].items():
         each = " and ".join(f"{pool[key]:g} {key[:3].upper()}" for key in ("gpus", "cpus") if pool[key])
         rows["ranks" if name == "learner" else name] = f"{pool['actors']}{f', each with {each}' if each else ''}"
-    rows["memory of a rank"] = (
-        f"about {memory['rank_state']:.2f} GiB of weights and optimiser, and {memory['rank_activations']:.2f} of "
-        f"activations; {memory['rank_host']:.2f} on its host"
-    )
-    rows["memory of a replica"] = (
-        f"about {memory['replica_weights']:.2f} GiB of weights on each device, and {memory['replica_context']:.2f} "
-        "for each whole context"
-    )
+    rows["forward_path"] = f"{result['forward_path']}: {result['forward_path_reason']}"
+    rows |= _memory_rows(result["memory_gib"], on_gpus=result["device"] == "cuda")
     rows |= rows.pop("conformance", {})
     if live := rows.pop("live", None):
         group = live["group"]
@@ -62,7 +57,21 @@ def plan(result: Result) -> str:
         rows["one group"] = f"{group['seconds']:.1f} s, {group['turns']:.1f} turns, reward {group['reward']:.3g}"
         rows |= {f"tokens of {name}": f"about {tokens:,}" for name, tokens in live["tokens"].items()}
         rows["hours of rollouts"] = f"{least:.2g} if a step's groups play side by side, {most:.2g} if in turn"
-    return f"The recipe can run.\n{_rows(rows.items())}"
+    gpus = math.ceil(sum(pool["actors"] * pool["gpus"] for pool in result["placement"].values()))
+    needed = f"{gpus} GPU{'s' * (gpus != 1)}"
+    verdict = "can run" if result["can_run"] else f"is sound. It needs {needed}, and this machine has none"
+    return f"The recipe {verdict}.\n{_rows(rows.items())}"
+
+
+def _memory_rows(memory: dict[str, float], on_gpus: bool) -> dict[str, str]:
+    host = f"; {memory['rank_host']:.2f} more on its host" if memory["rank_host"] else ""
+    rows = {
+        "memory of a rank": f"up to {memory['rank_peak']:.2f} GiB: {memory['rank_state']:.2f} of weights and "
+        f"optimiser, and {memory['rank_activations']:.2f} for a micro-batch{host}",
+        "memory of a replica": f"about {memory['replica_weights']:.2f} GiB of weights on each device, and "
+        f"{memory['replica_context']:.2f} for each whole context",
+    }
+    return rows | ({"size of a GPU": f"at least {memory['gpu']:.1f} GiB"} if on_gpus else {})
 
 
 def status(result: Result) -> str:

@@ -1,6 +1,7 @@
 """Compares the resources that actors need with those that a machine or a cluster has."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -48,6 +49,10 @@ class Capacity:
             most_gpus <= self.gpus_on_a_node,
             f"A replica needs {most_gpus:g} GPUs on one node, and the largest node has {self.gpus_on_a_node}.",
         )
+
+
+UNLIMITED = Capacity(is_cluster=True, cpus=math.inf, gpus=sys.maxsize, gpus_on_a_node=sys.maxsize)
+"""Stands for whatever hardware a recipe needs, where it is only sized."""
 
 
 def this_machine() -> Capacity:

@@ -1,92 +1,227 @@
-"""Estimates the memory that a plan takes, from the model's configuration alone."""
+"""Estimates the memory that a plan takes, from the model's configuration alone.
+
+A rank's peak is what it keeps throughout, and the most of what it holds at each of four moments of a micro-batch. The
+tests hold that to the traced peak of the real step, for every GPU recipe at its real size.
+"""
+
+from dataclasses import dataclass
+from typing import Self
 
 import torch
-from torch import nn
 
-from counterturn.cluster.planning.plan import Plan
-from counterturn.envs.core.errors import require
-from counterturn.learner.model.backbone import language_model, vision_modules
-from counterturn.learner.model.loading import empty_model, load_config
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.planning.model_sizes import LayerSizes, ModelSizes
+from counterturn.credit.core.protocol import Method
+from counterturn.learner.model.flat import ROWS_PER_SOFTMAX
+from counterturn.learner.model.lm_head import TILES
+from counterturn.learner.model.loading import forward_path
+from counterturn.learner.training.step import LearnerOptions
+from counterturn.learner.tree.attention_varlen import COPIES_PER_NODE
 
 GIB = 2**30
-TRAINED_BYTES = 16
-"""The bytes for each trained weight: itself, its gradient and Adam's two moments, all in float32."""
+FLOAT = 4
+"""The bytes of a float32, which is the type of a trained weight, its gradient and each of Adam's two moments."""
+MARGIN = 1.1
+"""The factor on a micro-batch's memory for the small tensors that no term counts."""
+RECURRENT_COPIES = 20
+"""About how many float32 tensors as wide as its output a chunked recurrence keeps for the backward pass."""
 
 
-def estimate_memory(plan: Plan) -> dict[str, float]:
-    """Returns the memory in GiB that one learner rank and each GPU of one replica need.
+@dataclass(frozen=True, kw_only=True)
+class RankWork:
+    """Everything but the model that decides the memory of a learner rank."""
 
-    `rank_state` is the weights, gradients and optimiser state, and `rank_activations` is for one micro-batch.
-    `rank_host` is in the host's memory. `replica_context` is the KV cache of one full context.
-    """
-    recipe = plan.recipe
-    learner = recipe.learner
-    config = load_config(recipe.model.path)
-    model = empty_model(recipe.model.path)
-    encoder = sum(weight.numel() for module in vision_modules(model) for weight in module.parameters())
-    weights = model.num_parameters()
-    size = recipe.model.compute_dtype(plan.placement.device).itemsize
-    linear = [module for module in language_model(model).modules() if isinstance(module, nn.Linear)]
-    layers = config.num_hidden_layers
+    options: LearnerOptions
+    device: str
+    dtype: torch.dtype
+    longest: int
+    """The tokens of the longest episode, which runs alone if it exceeds the token budget."""
+    probes: bool = False
+    reference: bool = False
+    may_shard: bool = True
+    """Whether FSDP is to be had, as it is not in `sft`."""
+    attention: str = "tree"
+    """`tree`, or on the flat path the model's own implementation, such as `sdpa` or `eager`."""
 
-    if learner.lora_rank:
-        state = (weights - encoder) * size + TRAINED_BYTES * learner.lora_rank * sum(
-            module.in_features + module.out_features for module in linear
+    @property
+    def tokens(self) -> int:
+        """The tokens of the largest pass."""
+        return max(self.options.token_budget, self.longest)
+
+    @classmethod
+    def of(cls, recipe: Recipe, device: str, max_context: int) -> Self:
+        """Returns the most work that an RL run of the recipe can give a rank."""
+        methods = recipe.credit_pipeline.methods.values()
+        path = forward_path(recipe.model.path)
+        return cls(
+            options=recipe.learner,
+            device=device,
+            dtype=recipe.model.compute_dtype(device),
+            longest=max_context,
+            probes=any(type(method).probes is not Method.probes for method in methods),
+            reference=bool(recipe.loss.kl),
+            attention="tree" if path.tree else path.attention,
         )
-    else:
-        state = (weights - encoder) * (TRAINED_BYTES + 4 * bool(recipe.loss.kl))
-    frozen = ("frozen" in plan.placement.sizes and not learner.lora_rank) * weights * size
-    offloaded = learner.cpu_offload and plan.placement.device == "cuda"
-
-    # The backward pass keeps about one value for each input and output of a linear layer.
-    per_layer = size * sum(module.in_features + module.out_features for module in linear) / layers
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    kv_per_token = 2 * size * layers * config.num_key_value_heads * head_size
-    kept = per_layer + layers * config.hidden_size * 4 if learner.activation_checkpointing else layers * per_layer
-    parts = {
-        "rank_state": (0 if offloaded else state / learner.ranks) + encoder * (size if learner.lora_rank else 4),
-        "rank_activations": learner.token_budget * (kept + kv_per_token),
-        "rank_host": weights * (size if learner.lora_rank else 4) + offloaded * state / learner.ranks + frozen,
-        "replica_weights": weights * size / recipe.rollout.tensor_parallel,
-        "replica_context": plan.max_context * kv_per_token / recipe.rollout.tensor_parallel,
-    }
-    return {name: round(count / GIB, 3) for name, count in parts.items()}
 
 
-def require_memory(plan: Plan, memory: dict[str, float]) -> list[str]:
-    """Raises `InputError` if the plan cannot fit this machine's GPUs, and returns warnings if it may not.
+@dataclass(frozen=True, kw_only=True)
+class RankMemory:
+    """The bytes that one learner rank needs."""
 
-    Nothing is checked on a cluster, because Ray does not know a GPU's size.
-    """
-    if plan.on_cluster or plan.placement.device != "cuda":
-        return []
-    size = torch.cuda.get_device_properties(0).total_memory / GIB
-    state = memory["rank_state"]
-    replica = memory["replica_weights"] + memory["replica_context"]
-    advice = "Add learner.ranks, or set learner.lora_rank or learner.cpu_offload."
-    require(state <= size, f"A rank's weights and optimiser need {state:.1f} GiB, and a GPU has {size:.1f}. {advice}")
-    share = size * (plan.placement.gpu_memory if plan.recipe.rollout.engine == "vllm" else 1)
-    require(
-        memory["replica_weights"] <= share,
-        f"A replica's weights need {memory['replica_weights']:.1f} GiB of each of its GPUs, and it gets {share:.1f}. "
-        "Raise rollout.tensor_parallel or rollout.gpu_memory.",
+    state: float
+    """On its device: its shard of the weights, the gradients and the optimiser's state, and any reference model's."""
+    gradients: float
+    """The part of `state` that is free between steps."""
+    working: float
+    """On its device: the most that a micro-batch adds, in activations, gathered weights and their gradients."""
+    trained: int
+    """The number of trained weights, over all ranks."""
+    offloaded: float
+    """The state that is in the host's memory."""
+
+    @property
+    def peak(self) -> float:
+        """The most that it holds on its device."""
+        return self.state + self.working
+
+
+def rank_memory(model: ModelSizes, work: RankWork) -> RankMemory:
+    """Returns the memory that a rank needs to train this model."""
+    options, size = work.options, work.dtype.itemsize
+    trained = sum(_trained(layer, options) for layer in model.layers) + (0 if options.lora else model.embeddings)
+    loaded = size if options.lora else FLOAT
+    frozen = loaded * model.weights if options.lora or work.reference else 0
+    shard = (4 * FLOAT * trained + frozen) / options.ranks
+    encoders = loaded * model.encoder * (2 if work.reference and not options.lora else 1)
+    offloads = options.cpu_offload and work.device == "cuda"
+    return RankMemory(
+        state=encoders + (0 if offloads else shard),
+        gradients=0 if offloads else FLOAT * trained / options.ranks,
+        working=MARGIN * _MicroBatch(model, work).peak(),
+        trained=trained,
+        offloaded=shard if offloads else 0,
     )
-    if plan.placement.colocated and plan.recipe.rollout.engine == "vllm":
-        # vLLM takes its whole share on waking. Of a trained weight's four values, only the gradient is gone by then.
-        kept = state if plan.recipe.learner.lora else state * 3 / 4
-        require(
-            kept + share <= size,
-            f"Between steps the learner keeps {kept:.1f} GiB and vLLM takes {share:.1f}, and their GPU has {size:.1f}. "
-            "Lower rollout.gpu_memory, or set learner.lora_rank or learner.cpu_offload.",
+
+
+def _trained(layer: LayerSizes, options: LearnerOptions) -> int:
+    return options.lora_rank * layer.adapter if options.lora else layer.weights
+
+
+class _MicroBatch:
+    """The bytes that the fullest micro-batch adds to a rank's state. Every one of its tokens counts as scored."""
+
+    def __init__(self, model: ModelSizes, work: RankWork) -> None:
+        self.model = model
+        self.work = work
+        self.options = work.options
+        self.size = work.dtype.itemsize
+        self.tokens = work.tokens / getattr(work.options, "context_parallel", 1)
+        self.flat = work.attention != "tree"
+        self.autocasts = self.size < FLOAT and not (self.options.sharded or self.options.lora)
+        """Whether float32 weights are cast as they are used, which leaves the hidden states in float32."""
+        self.hidden = FLOAT if self.autocasts else self.size
+        """The bytes of one value of a hidden state."""
+        self.head = model.vocabulary * model.width
+        self.head_gradient = 0 if self.options.lora else self.hidden * self.head
+
+    def peak(self) -> float:
+        """Returns the most of the four moments."""
+        moments = (self._probe_pass(), self._head_backward(), self._layer_backward(), self._embedding_backward())
+        return self._gathered_embeddings() + max(moments)
+
+    # The four moments.
+
+    def _probe_pass(self) -> float:
+        """The probes, of as many tokens as the training pass, run while its activations and its KV cache are kept."""
+        if not self.work.probes:
+            return 0
+        cached = not self.flat and self.options.activation_checkpointing  # Otherwise it is among the activations.
+        cache = cached * self.size * sum(2 * layer.keys for layer in self.model.layers)
+        layer = max(self._transient(layer) + self.size * layer.widest for layer in self.model.layers)
+        states = 4 * self.hidden * self.model.width
+        running = max(self.tokens * layer + self._gathered_layers(2), self._logits())
+        return self._kept() + self._cast_weights() + self.tokens * (cache + states) + running
+
+    def _head_backward(self) -> float:
+        """The LM head works through its logits, and sums its gradients in float32."""
+        gradients = (FLOAT + self.size) * (self.tokens * self.model.width + (0 if self.options.lora else self.head))
+        return self._kept() + self._cast_weights() + self._logits() + gradients + self._gathered_layers(1)
+
+    def _layer_backward(self) -> float:
+        """A late layer runs backward, after it has been computed again if it was checkpointed."""
+        again = self.options.activation_checkpointing
+        layer = max(
+            self.tokens * (again * self._saved(layer) + self._transient(layer))
+            + (self.size + FLOAT * self.options.sharded) * _trained(layer, self.options)
+            for layer in self.model.layers
         )
-    warnings = []
-    if (rank := state + memory["rank_activations"]) > size:
-        warnings.append(
-            f"A rank may need {rank:.1f} GiB, and a GPU has {size:.1f}. "
-            "Set learner.activation_checkpointing, or lower learner.token_budget."
-        )
-    if replica > share:
-        warnings.append(
-            f"A replica needs {replica:.1f} GiB for one whole context, and gets {share:.1f}. Lower rollout.max_context."
-        )
-    return warnings
+        return self._kept() + layer + self.head_gradient + self._gathered_layers(2)
+
+    def _embedding_backward(self) -> float:
+        """No activation is left, and the embeddings' gradient is made and then reduced in float32."""
+        if self.options.lora:
+            return self._gathered_embeddings()  # FSDP gathers into a buffer, and copies from there.
+        reduced = self.options.sharded * FLOAT * (self.model.embeddings + max(w.weights for w in self.model.layers))
+        return self.hidden * max(self.model.embeddings, 2 * self.head) + reduced
+
+    # What they are made of.
+
+    def _kept(self) -> float:
+        """Returns the activations that the whole forward pass keeps for the backward pass."""
+        model = self.model
+        inputs = len(model.layers) * self.hidden * model.width
+        layers = inputs if self.options.activation_checkpointing else sum(map(self._saved, model.layers))
+        last = (FLOAT + 2 * self.hidden) * model.width + self.flat * self.size * model.vocabulary
+        casts = 0 if self.options.activation_checkpointing else self.autocasts * self.size * model.weights
+        return self.tokens * (layers + last) + casts
+
+    def _logits(self) -> float:
+        """Returns the bytes that the LM head works in: a tile, or on the flat path one sequence's logits."""
+        vocabulary = self.model.vocabulary
+        if self.flat:
+            return vocabulary * (self.size * self.work.longest + 6 * FLOAT * ROWS_PER_SOFTMAX)
+        rows, columns = TILES[self.work.device]
+        return (3 * FLOAT + self.size) * min(rows, self.tokens) * min(columns, vocabulary)
+
+    def _saved(self, layer: LayerSizes) -> float:
+        """Returns the bytes that a layer keeps of each token."""
+        # A norm keeps its input in float32, and its output before the scale if that is trained.
+        norms = layer.norms * (FLOAT + (0 if self.options.lora else self.hidden))
+        # Attention and the MLP keep their inputs, autocast a copy for each matrix, and experts one for each expert.
+        inputs = self.model.width * ((5 if self.autocasts else 2) + layer.routed)
+        # Every inner width is kept, and the widest once more for the activation function.
+        products = self.size * (inputs + layer.inner + layer.widest)
+        return norms + products + FLOAT * RECURRENT_COPIES * layer.recurrent + self._scores(layer)
+
+    def _transient(self, layer: LayerSizes) -> float:
+        """Returns the bytes for each token that a layer needs only while it runs."""
+        # An adapter's output stands beside its layer's. Experts' rows are copied to sort them, and to put them back.
+        mlp = self.size * ((3 if self.options.lora else 2) * layer.widest + 2 * layer.routed * self.model.width)
+        # FlashAttention's backward pass gives each query head a gradient of every copied key and value.
+        attention = FLOAT * layer.queries + 2 * self.size * COPIES_PER_NODE * (layer.queries + 2 * layer.keys)
+        freed = 4 * self.size * layer.widest  # The MLP has run backward by then.
+        return max(mlp, attention - freed, 2 * self._scores(layer))
+
+    def _scores(self, layer: LayerSizes) -> float:
+        """Returns the bytes of each token's attention weights, which only `eager` attention ever holds."""
+        eager = self.work.attention == "eager" and layer.queries
+        return (FLOAT + 2 * self.size) * self.model.heads * self.work.longest if eager else 0
+
+    def _cast_weights(self) -> float:
+        """Returns the bytes of the weights that autocast caches until a pass ends, unless they are kept anyway."""
+        return self.autocasts * self.options.activation_checkpointing * self.size * self.model.weights
+
+    def _gathered_embeddings(self) -> float:
+        """Returns the bytes of the embeddings and the LM head, which FSDP keeps whole through a step."""
+        models = 2 if self.work.reference and not self.options.lora else 1
+        return self.options.sharded * models * self.size * self.model.embeddings
+
+    def _gathered_layers(self, count: int) -> float:
+        """Returns the bytes of whole layers. FSDP fetches the next while one runs."""
+        return self.options.sharded * count * self.size * max(layer.weights for layer in self.model.layers)
+
+
+def replica_memory(model: ModelSizes, dtype: torch.dtype, tensor_parallel: int, context: int) -> tuple[float, float]:
+    """Returns the bytes on each of a replica's GPUs: of the weights, and of the KV cache of one whole context."""
+    cache = context * sum(layer.cached for layer in model.layers) / min(tensor_parallel, model.kv_heads)
+    return dtype.itemsize * (model.weights + model.encoder) / tensor_parallel, dtype.itemsize * cache

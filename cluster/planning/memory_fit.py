@@ -1,0 +1,206 @@
+"""Compares a plan's memory with the size of its GPUs, and says which settings would make it fit."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from counterturn.actors.inference.engine import EngineOptions
+from counterturn.actors.llm.roles import role_groups
+from counterturn.cluster.config.llm_section import context_of
+from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.planning.memory import GIB, RankWork, rank_memory, replica_memory
+from counterturn.cluster.planning.model_sizes import ModelSizes
+from counterturn.cluster.planning.plan import Plan
+from counterturn.envs.core.errors import InputError
+from counterturn.learner.model.loading import load_config
+
+RESERVE = 1.5 * GIB
+"""What a process takes of a GPU besides its tensors: CUDA's context, NCCL's buffers and the kernels' workspaces."""
+SPARE = 0.05
+"""A plan that leaves less than this share of a GPU free gets a warning, since the allocator fragments."""
+SHORTEST = 1024
+"""No remedy proposes a token budget or a context below this."""
+MOST_RANKS = 256
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Something that each GPU must hold."""
+
+    what: str
+    """The start of a sentence that names it, with its figures."""
+    least: float
+    """The bytes of the smallest GPU on which it fits."""
+    advice: str = ""
+    work: RankWork | None = None
+    """For a rank's demand, the work whose settings a remedy would change."""
+
+
+class PlanMemory:
+    """The memory that each kind of a plan's actors needs. It reads only the models' configurations."""
+
+    def __init__(self, plan: Plan) -> None:
+        recipe = plan.recipe
+        self._plan = plan
+        self._model = ModelSizes.of(recipe.model.path)
+        self._work = RankWork.of(recipe, plan.placement.device, plan.max_context)
+        self._rank = rank_memory(self._model, self._work)
+        self._replica = replica_memory(self._model, self._work.dtype, recipe.rollout.tensor_parallel, plan.max_context)
+
+    def describe(self) -> dict[str, float]:
+        """Returns the figures that `counterturn check` prints, in GiB. `gpu` is the smallest GPU that fits them all."""
+        learner = self._plan.recipe.learner
+        snapshot = "frozen" in self._plan.placement.sizes
+        parts = {
+            "rank_state": self._rank.state,
+            "rank_activations": self._rank.working,
+            "rank_peak": self._rank.peak,
+            "rank_host": self._rank.offloaded
+            + snapshot * self._work.dtype.itemsize * self._rank.trained / learner.ranks,
+            "replica_weights": self._replica[0],
+            "replica_context": self._replica[1],
+        }
+        if self._plan.placement.device == "cuda":
+            parts["gpu"] = max(demand.least for demand in self._demands(self._work))
+        return {name: round(count / GIB, 3) for name, count in parts.items()}
+
+    def require_fit(self, sizes: Sequence[int]) -> list[str]:
+        """Raises `InputError` if the plan fits none of the GPUs of these `sizes`, and returns warnings if it may not.
+
+        Episodes seldom come near a model's own limit on tokens, so one of that length counts for a refusal only if
+        the recipe sets `rollout.max_context`.
+        """
+        if not sizes:
+            return []
+        longest = self._plan.recipe.rollout.max_context or min(self._work.options.token_budget, self._work.longest)
+        for demand in self._demands(replace(self._work, longest=longest)):
+            if demand.least > max(sizes):
+                raise InputError(_shortfall(demand, self._model, max(sizes)))
+        mixed = " Ray may place it on any of the GPUs, of which this is the smallest." * (max(sizes) > min(sizes))
+        return [
+            _shortfall(demand, self._model, min(sizes)) + mixed
+            for demand in self._demands(self._work)
+            if demand.least > min(sizes) * (1 - SPARE * bool(demand.work))
+        ]
+
+    def _demands(self, work: RankWork) -> Iterator[Demand]:
+        placement, rollout = self._plan.placement, self._plan.recipe.rollout
+        weights, context = self._replica
+        vllm = rollout.engine == "vllm"
+        # A colocated vLLM sleeps in the host's memory through a step, and the embedded engine stays.
+        beside = placement.colocated * (RESERVE + (0 if vllm else weights))
+        if placement.sizes["learner"]:
+            yield from _rank_demands(self._model, work, beside)
+
+        # vLLM refuses to start unless one whole context fits, and the embedded engine takes what it uses.
+        context *= vllm or bool(rollout.max_context)
+        share = placement.gpu_memory if vllm else 1
+        yield _engine_demand("A replica", "rollout", weights, context, share)
+        if placement.colocated and vllm:
+            kept = self._rank.state - self._rank.gradients
+            yield Demand(
+                f"Between steps the learner keeps {kept / GIB:.1f} GiB, and vLLM takes {share:.0%} of their GPU",
+                (kept + RESERVE) / max(1 - share, 0.001),
+                "Lower rollout.gpu_memory, or set learner.lora_rank or learner.cpu_offload.",
+            )
+        yield from _helper_demands(self._plan)
+
+
+def _engine_demand(subject: str, section: str, weights: float, context: float, share: float) -> Demand:
+    within = f", within {share:.0%} of it" if share < 1 else ""
+    more = " or rollout.gpu_memory" * (section == "rollout" and share < 1)
+    return Demand(
+        f"{subject} needs {weights / GIB:.1f} GiB of each GPU for its weights and {context / GIB:.1f} for one whole "
+        f"context{within}",
+        (weights + context + RESERVE) / share,
+        f"Raise {section}.tensor_parallel{more}, or lower {section}.max_context.",
+    )
+
+
+def _helper_demands(plan: Plan) -> Iterator[Demand]:
+    for name, group in role_groups(plan.recipe.roles).items():
+        role = group.common
+        # The size of quantised weights does not follow from their shapes.
+        if role.url or not plan.placement.needs[name].gpus or hasattr(load_config(role.model), "quantization_config"):
+            continue
+        vllm = role.engine == "vllm"
+        model = ModelSizes.of(role.model)
+        weights, context = replica_memory(model, torch.bfloat16, role.tensor_parallel, vllm * context_of(group))
+        yield _engine_demand(name, name, weights, context, EngineOptions.gpu_memory if vllm else 1)
+
+
+def _rank_demands(model: ModelSizes, work: RankWork, beside: float) -> Iterator[Demand]:
+    rank = rank_memory(model, work)
+    yield Demand(
+        f"A rank's weights and optimiser need {rank.state / GIB:.1f} GiB, and a pass of {work.tokens:,} tokens may "
+        f"need {rank.working / GIB:.1f} more",
+        rank.peak + RESERVE + beside,
+        work=work,
+    )
+
+
+def _shortfall(demand: Demand, model: ModelSizes, size: int) -> str:
+    """Returns the message for a demand that does not fit a GPU of `size` bytes, or only just does."""
+    advice = demand.advice
+    if work := demand.work:
+        others = demand.least - rank_memory(model, work).peak
+        advice = _remedy(model, work, size * (1 - SPARE) - others)
+    return f"{demand.what}. That takes a GPU of {demand.least / GIB:.1f} GiB, and a GPU has {size / GIB:.1f}. {advice}"
+
+
+def _remedy(model: ModelSizes, work: RankWork, room: float) -> str:
+    """Returns a sentence with the settings under which a rank's peak is at most `room` bytes."""
+
+    def fits(changed: RankWork) -> bool:
+        return rank_memory(model, changed).peak <= room
+
+    first = ""
+    if not work.options.activation_checkpointing:
+        work = _with(work, activation_checkpointing=True)
+        first = "learner.activation_checkpointing=true"
+        if fits(work):
+            return f"It fits with {first}."
+    found = [next((keys for keys, changed in ladder if fits(changed)), None) for ladder in _ladders(work)]
+    if not any(found):
+        return (
+            "No one setting makes it fit. Combine learner.activation_checkpointing, a lower learner.token_budget and "
+            "rollout.max_context, and learner.lora_rank, learner.cpu_offload or more learner.ranks."
+        )
+    return f"It fits with {first and f'{first} and '}any of these: {'; '.join(filter(None, found))}."
+
+
+def _ladders(work: RankWork) -> list[list[tuple[str, RankWork]]]:
+    """Returns the ways to save memory, each as ever stronger settings with the work that they lead to."""
+    options = work.options
+
+    def shorter(tokens: int) -> tuple[str, RankWork]:
+        keys = [f"learner.token_budget={tokens}"] * (tokens < options.token_budget)
+        keys += [f"rollout.max_context={tokens}"] * (tokens < work.longest)
+        changed = _with(work, token_budget=min(tokens, options.token_budget))
+        return " with ".join(keys), replace(changed, longest=min(tokens, work.longest))
+
+    lengths = [2**power for power in reversed(range(work.tokens.bit_length())) if SHORTEST <= 2**power < work.tokens]
+    ranks = [options.ranks << power for power in range(1, 9) if options.ranks << power <= MOST_RANKS]
+    return [
+        list(map(shorter, lengths)),
+        [(f"learner.ranks={count}", _with(work, ranks=count)) for count in ranks if work.may_shard],
+        [("learner.lora_rank=32", _with(work, lora_rank=32))] * (not options.lora),
+        [("learner.cpu_offload=true", _with(work, cpu_offload=True))] * (work.may_shard and not options.cpu_offload),
+    ]
+
+
+def _with(work: RankWork, **options: int) -> RankWork:
+    return replace(work, options=replace(work.options, **options))  # type: ignore[arg-type]
+
+
+def require_sft_memory(recipe: Recipe, device: str) -> None:
+    """Raises `InputError` if `sft`, which trains on one GPU, will not fit a full micro-batch there."""
+    if device != "cuda" or recipe.sft.scratch:
+        return
+    alone = replace(recipe, learner=replace(recipe.learner, ranks=1, cpu_offload=False))
+    work = replace(RankWork.of(alone, device, SHORTEST), probes=False, reference=False, may_shard=False)
+    model, size = ModelSizes.of(recipe.model.path), torch.cuda.get_device_properties(0).total_memory
+    for demand in _rank_demands(model, work, 0):
+        if demand.least > size:
+            raise InputError(_shortfall(demand, model, size))
