@@ -140,9 +140,11 @@ class Continuation:
         arguments = _arguments(type(model))
         self._cache_argument = next((name for name in CACHE_ARGUMENTS if cached and name in arguments), None)
         self._kept = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
+        self._takes_positions = "position_ids" in arguments
         self._switch = rotary_switch(model.config.get_text_config(decoder=True))
         self._ids: list[int] = []
         self._cache: dict[str, Any] = {}
+        """The arguments that make the model go on from the tokens so far."""
 
     def feed(self, tokens: Sequence[int]) -> Tensor:
         """Appends the prompt, or later one token, and returns the next token's float32 logits [1, vocabulary]."""
@@ -153,5 +155,7 @@ class Continuation:
         out = self._model(input_ids=fed, use_cache=bool(self._cache_argument), **self._cache, **self._kept)
         if self._cache_argument and out.get(self._cache_argument) is not None:
             self._cache = {self._cache_argument: out[self._cache_argument]}
+            if self._takes_positions:  # Some models do not work them out from their cache.
+                self._cache["position_ids"] = fed.new_tensor([[len(self._ids)]])
         logits: Tensor = out.logits[:, -1].float()
         return logits

@@ -86,8 +86,10 @@ class Policy(nn.Module):
         return flat_scores(self.model, calls, self.dtype, temperature, others, heads, partial(self._replaying, layout))
 
     def _replaying(self, layout: Pass, call: Call) -> AbstractContextManager[None]:
-        """Makes one call of the flat path follow the pass's routes, if it has any."""
-        if layout.routes is None or call.sequence is None:
+        """Makes one call of the flat path follow the pass's routes, if it has any. An idle call is not counted."""
+        if call.sequence is None:
+            return self.routing.counting(False)
+        if layout.routes is None:
             return self.routing.replaying(None)
         nodes = layout.paths[call.sequence][: len(call.ids) - 1]
         return self.routing.replaying(layout.routes[np.searchsorted(layout.nodes, nodes)])
