@@ -32,8 +32,11 @@ from counterturn.learner.tree.layout import IMPLEMENTATION, UnsupportedAttention
 from counterturn.learner.tree.passes import TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
-TOLERANCE = 1e-3
-"""The largest gap that is rounding, as a share of the spread of the log-probabilities."""
+TOLERANCE = 1e-4
+"""The largest gap that is rounding, as a share of the spread of the log-probabilities.
+
+Rounding gives about 1e-5 at most, and one convolution that leaks across branches in the last of 32 layers 2e-3.
+"""
 SEEDS = (0, 1, 2)
 """A gap counts only if each of these models shows it, since rounding can tip a router's near tie in one of them."""
 EXACT = "a small copy of it gives the same log-probabilities on a prefix tree as in its plain forward pass"

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from counterturn.learner.model.backbone import decoder_layers
 from counterturn.learner.model.families import auto_class
 
 VOCABULARY = 128
@@ -21,6 +22,8 @@ HEADS = 4
 WIDTH = HEADS * SMALL
 SOFT_CAP = 2.0
 """A cap that is low enough to change a small model's scores."""
+STRONG_LAYERS = 4
+"""The layers after these get weights of half the size, since a deep random model would amplify rounding."""
 
 IRRELEVANT = ("_name_or_path", "architectures", "dtype", "output_attentions", "transformers_version")
 KEPT = re.compile(r".*(layers?|layer_(ids|indices|\w+_index)|_idxs|_pattern|num_blocks|attention_types|id2label)|depth")
@@ -102,4 +105,6 @@ def random_model(config: Any, seed: int, **arguments: Any) -> Any:
                 weight.normal_(std=WIDTH**-0.5)
             else:
                 weight.add_(torch.randn_like(weight), alpha=0.1)
+        for weight in torch.nn.ModuleList(decoder_layers(model)[STRONG_LAYERS:]).parameters():
+            weight.mul_(0.5)
     return model.eval()

@@ -57,13 +57,13 @@ def test_the_learner_and_the_engine_equal_plain_transformers(tmp_path, family, s
 @pytest.mark.parametrize(
     ("family", "settings", "tree"),
     [
-        ("llama4_text", {"no_rope_layer_interval": 2}, False),
-        ("mistral", {}, True),
-        ("qwen3_moe", {}, True),
+        ("llama4_text", {"num_hidden_layers": 2}, False),  # Its chunks are 8,192 tokens long.
+        ("gemma3n_text", {}, True),  # Its 35 layers amplify rounding.
+        ("lfm2", {"num_hidden_layers": 8, "full_attn_idxs": list(range(7))}, False),  # Only the last layer leaks.
     ],
 )
-def test_a_model_of_real_width_is_judged_beyond_its_chunks_and_windows(family, settings, tree):
-    assert choose_path(AutoConfig.for_model(family, num_hidden_layers=2, **settings)).tree == tree
+def test_a_model_of_real_size_is_judged_by_its_miniature(family, settings, tree):
+    assert choose_path(AutoConfig.for_model(family, **settings)).tree == tree
 
 
 def test_a_wrong_entry_in_the_registry_costs_the_tree_and_not_exactness(tmp_path, monkeypatch, undecided):
