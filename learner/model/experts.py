@@ -69,7 +69,8 @@ def run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
         weights = top_k_weights.flatten().index_select(0, order)[:, None]
         out = _project(experts, second, (inner * weights).to(dtype), ends)
         out = out + (bias(second) * weights).to(dtype) if experts.has_bias else out
-        return out.index_select(0, order.argsort()).unflatten(0, (tokens, per_token)).sum(1).to(hidden_states.dtype)
+        by_token = out.index_select(0, order.argsort()).view(tokens, per_token, out.shape[1])
+        return by_token.sum(1).to(hidden_states.dtype)
 
 
 def _project(experts: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:

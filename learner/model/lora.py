@@ -55,9 +55,8 @@ class Lora:
         """
         from peft import inject_adapter_in_model
 
-        layers = _linear_layers(model)
-        config = self._config(layers)
-        config.fan_in_fan_out = any(isinstance(layer, Conv1D) for layer in layers.values())
+        config = self._config(_linear_layers(model))
+        config.fan_in_fan_out = _has_conv1d(model)
         with torch.random.fork_rng(devices=[]):
             inject_adapter_in_model(config, model, NAME)
         for layer in _peft_layers(model).values():
@@ -99,8 +98,11 @@ class Lora:
         """Returns the name that a parameter has in the model without an adapter, or None if it is the adapter's."""
         return None if ".lora_" in name else name.replace(".base_layer", "")
 
-    def save(self, weights: Mapping[str, Tensor], base: str, folder: Path) -> None:
-        """Writes the adapter's weights, named as in the model, in the form that peft and vLLM load."""
+    def save(self, weights: Mapping[str, Tensor], base: str, folder: Path, model: Any = None) -> None:
+        """Writes the adapter's weights, named as in the model, in the form that peft and vLLM load.
+
+        Without the `model`, the folder does not say if its layers are stored transposed, which peft then warns of.
+        """
         layers = [name.partition(".lora_")[0] for name, weight in weights.items() if weight.ndim == 2]
         stacks = [name.replace(".lora_A.", ".") for name in weights if ".lora_A." in name and weights[name].ndim == 3]
         # Names without the layer's number make peft notice a base model that has more layers.
@@ -109,6 +111,7 @@ class Lora:
         decoder = "|".join(sorted({re.escape(LAYER_NUMBER.split(name)[0]) for name in layers}))
         config.exclude_modules = f"(?!{decoder}).*"  # An image encoder has layers of the same names.
         config.base_model_name_or_path, config.revision = split_revision(base)
+        config.fan_in_fan_out = model is not None and _has_conv1d(model)
         config.inference_mode = True
         config.save_pretrained(str(folder))
         named = dict(_as_peft(name, weight) for name, weight in weights.items())
@@ -123,15 +126,6 @@ class Lora:
         left, right = (down.mT, up.mT) if adapted.transposed else (up, down)
         add_product = total.addmm_ if total.ndim == 2 else total.baddbmm_
         return add_product(left.float(), right.float(), alpha=self.alpha / self.rank)
-
-    def merged(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Yields the weights of a plain dense model that computes what the adapted one does."""
-        for name, weight in weights.items():
-            if name.endswith(".base_layer.weight"):
-                down, up = (weights[name.replace("base_layer", f"lora_{side}.{NAME}")] for side in "AB")
-                weight = torch.addmm(weight.float(), up, down, alpha=self.alpha / self.rank)
-            if ".lora_" not in name:
-                yield name.replace(".base_layer", ""), weight
 
     def _config(self, modules: Iterable[str]) -> Any:
         from peft import LoraConfig
@@ -174,6 +168,11 @@ def _linear_layers(model: Any) -> dict[str, nn.Module]:
     return {
         name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D) and layer in body
     }
+
+
+def _has_conv1d(model: Any) -> bool:
+    """Says whether the linear layers are GPT-2's kind, whose weights are [inputs, outputs]."""
+    return any(isinstance(layer, Conv1D) for layer in model.modules())
 
 
 def _peft_layers(model: Any) -> dict[str, Any]:

@@ -89,7 +89,7 @@ def replaying_pass(sequences: Sequence[TokenSequence], probes: Sequence[TokenSeq
 
 
 def _routed(sequence: TokenSequence, table: Routes, rows: Ints) -> RoutedSequence:
-    return RoutedSequence(**vars(sequence) | {"table": table, "rows": rows})
+    return RoutedSequence(sequence.ids, sequence.scored, sequence.image_inputs, table=table, rows=rows)
 
 
 def _records(episodes: Iterable[Episode]) -> Iterator[tuple[int, int, NDArray[Any]]]:

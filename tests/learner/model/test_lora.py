@@ -48,7 +48,7 @@ def test_in_bfloat16_only_the_adapter_has_float32_weights(tiny):
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.filterwarnings("error:fan_in_fan_out")
 @pytest.mark.parametrize(
     "family", ["qwen3_moe", "gpt_oss", "glm4_moe", "qwen2_moe", "phimoe", "gpt2", "falcon", "jamba"]
 )
@@ -62,7 +62,7 @@ def test_peft_and_the_merged_weights_compute_what_an_adapted_model_of_any_family
     with torch.no_grad():
         for weight in adapter.values():
             weight.normal_(std=0.05, generator=torch.Generator().manual_seed(weight.numel()))
-        lora.save(adapter, "base", tmp_path)
+        lora.save(adapter, "base", tmp_path, model)
         for each in adapted_weights(model):
             weight = lora.merge(each, *map(model.get_parameter, (each.weight, each.down, each.up)))
             merged.get_parameter(lora.plain_name(each.weight)).copy_(weight)

@@ -1,11 +1,14 @@
 """Replay of the sampler's routing, and the experts' load."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from counterturn.actors.inference.engine import SELF_CHECK
+from counterturn.actors.inference.hf.engine import EmbeddedEngine
 from counterturn.envs import Group
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.losses.policy import LossOptions
@@ -15,6 +18,7 @@ from counterturn.learner.training.logprobs import score_sequences
 from counterturn.learner.training.routes import replaying_pass, with_routes
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
+from support import commands
 from support.experts import (
     GATES,
     SETTINGS,
@@ -143,3 +147,27 @@ def test_the_metrics_of_a_known_load():
 @pytest.mark.slow
 def test_two_ranks_replay_when_one_has_nothing_to_train_on(qwen, tmp_path):
     on_two_ranks(replaying_rank, [qwen], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replay", [True, False])
+def test_a_run_replays_what_its_engine_reports_unless_it_is_told_not_to(qwen, tmp_path, monkeypatch, replay):
+    """The engine reports experts that it did not use, so replaying them causes the mismatch."""
+    generate = EmbeddedEngine.generate
+
+    async def reporting(self, requests):
+        return [
+            replace(reply, routed_experts=planted_routes(request.prompt + reply.ids)[request.routes_from : -1])
+            if request.routes_from is not None and request.episode != SELF_CHECK
+            else reply
+            for request, reply in zip(requests, await generate(self, requests), strict=True)
+        ]
+
+    monkeypatch.setattr(EmbeddedEngine, "generate", reporting)
+    keys = ["steps=1", "rollout.groups=1", "rollout.max_turns=2", "sampling.max_tokens=4", "eval.every=0"]
+    commands.train(tmp_path, *keys, f"model.path={qwen}", f"learner.replay_routing={str(replay).lower()}").json()
+    (line,) = commands.metrics(tmp_path)
+    assert line["routing_replayed_share"] == replay
+    assert (line["mismatch_kl"] > 1e-6) == replay
+    assert 1 < line["expert_imbalance"] <= 2
+    assert line["idle_expert_share"] < 0.5
