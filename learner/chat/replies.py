@@ -19,6 +19,7 @@ from counterturn.learner.chat.template import (
     TOOLS,
     UNNAMED_RESULT,
     ChatTemplate,
+    tools_for,
     with_reasoning,
 )
 from counterturn.learner.chat.tool_calls import EXAMPLE, Call, Syntax, Tools, calling
@@ -148,10 +149,11 @@ class Replies:
 
     def _write(self, message: Message, after_tool: bool = False) -> str:
         history = AFTER_TOOL if after_tool else QUESTION
-        start, opened, closed = self._prompt(history)
+        tools = tools_for(message)
+        start, opened, closed = self._prompt(history, tools)
         message, inline = self._reasoning_apart(message, thinking=not closed)
         self._require_whole(message, history)
-        plain, whole = (self._render([*history, reply], [], prompt=False) for reply in (ASSISTANT, message))
+        plain, whole = (self._render([*history, reply], tools, prompt=False) for reply in (ASSISTANT, message))
         text = whole[shared_length([*start], [*plain.partition(ACTION)[0]]) :]
         text = text.removesuffix(plain.partition(ACTION)[2].removeprefix(self.closing))  # What follows the turn.
         if inline:
@@ -218,12 +220,12 @@ class Replies:
         return sorted(names, key=text.index)
 
     def _opened(self, history: list[Message]) -> str:
-        _, opened, closed = self._prompt(history)
+        _, opened, closed = self._prompt(history, [])
         return "" if closed else opened
 
-    def _prompt(self, history: list[Message]) -> tuple[str, str, str]:
+    def _prompt(self, history: list[Message], tools: Tools) -> tuple[str, str, str]:
         """Splits a prompt into the text before its last reasoning block, that block's opening tag and its closing."""
-        prompt = self._render(history, [])
+        prompt = self._render(history, tools)
         found = PROMPT_END.search(prompt)
         assert found  # The pattern matches an empty end too.
         return prompt[: found.start()], found[1] or "", found[2] or ""
@@ -254,7 +256,7 @@ class Replies:
     def _thinks(self) -> bool:
         """Whether a reply with reasoning begins as the generation prompt does."""
         whole = self._render([*QUESTION, ASSISTANT | {"reasoning_content": REASONING}], [], prompt=False)
-        return whole.startswith(self._prompt(QUESTION)[0])
+        return whole.startswith(self._prompt(QUESTION, [])[0])
 
     @cached_property
     def _other_tags(self) -> re.Pattern[str] | None:
@@ -273,7 +275,7 @@ class Replies:
         if calls := message.get("tool_calls"):
             names = [f"{STAND_IN}{index}x" for index in range(len(calls))]
             example = calling(ACTION if message["content"].strip() else "", [(name, EXAMPLE[1]) for name in names], 0)
-            text = self._template.render([*history, example], [], prompt=False)
+            text = self._template.render([*history, example], TOOLS, prompt=False)
             require(
                 all(name in text for name in names),
                 "The model's chat template leaves out tool calls. Use a model that was made to call tools.",

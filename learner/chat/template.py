@@ -108,7 +108,7 @@ class ChatTemplate:
     def _try(self, *messages: Message) -> str:
         """Returns the text of a question and these messages, or an empty text if the template refuses them."""
         with suppress(InputError):
-            return self._apply([*QUESTION, *messages], TOOLS, prompt=False)
+            return self._apply([*QUESTION, *messages], tools_for(messages[0]), prompt=False)
         return ""
 
     def _choose_conversions(self) -> None:
@@ -163,13 +163,17 @@ class ChatTemplate:
         tools = json.loads(self._tools(json.dumps(tools)))
         try:
             text = self._apply(messages, tools, prompt)
-        except InputError:  # Some templates refuse an empty message, which a policy may well sample.
-            filled = [
-                message if message["content"] or "tool_calls" in message else message | {"content": BREAK}
-                for message in messages
-            ]
-            text = self._apply(filled, tools, prompt)
+        except InputError:
+            text = self._apply(list(map(self._harmless, messages)), tools, prompt)
         return self._image_processor.named(text, given) if self._image_processor else text
+
+    def _harmless(self, message: Message) -> Message:
+        """Mends what a policy may sample and some templates refuse: an empty message, or a misplaced control token."""
+        if message["role"] == "assistant":
+            keep = {THINK, THOUGHT, *self.reasoning_tags}
+            texts = (key for key in ("content", *REASONING_FIELDS) if isinstance(message.get(key), str))
+            message = message | {key: self.controls.escape(message[key], keep) for key in texts}
+        return message if message["content"] or "tool_calls" in message else message | {"content": BREAK}
 
     def _prepared(self, message: Message, is_last: bool) -> Message:
         """Escapes a message, and puts any reasoning where this template looks for it."""
@@ -239,6 +243,11 @@ class ChatTemplate:
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The model's chat template refuses these messages: {error}") from error
         return text
+
+
+def tools_for(message: Message) -> Tools:
+    """Returns the tools to render an example with. Some tokenizers have a second template, for when there are any."""
+    return TOOLS if message.get("tool_calls") else []
 
 
 def with_reasoning(reasoning: str, content: str) -> str:

@@ -1,4 +1,4 @@
-"""The chat templates of real models, read from TRL's package, over a tiny tokenizer that has their control tokens."""
+"""The chat templates of real models, from installed packages, over a tiny tokenizer that has their control tokens."""
 
 import functools
 import re
@@ -20,23 +20,31 @@ FAMILIES = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "llama3_1", "mis
 FAMILIES += ["mistral_medium_3_5", "smollm2", "deepseek_r1_distill", "gemma3", "phi3", "gptoss"]
 
 
-def chat_with(template, positions=None, **arguments):
+def chat_with(template, positions=None, response_template=None, **arguments):
     """Makes a `Chat` whose tokenizer has the control tokens that the template spells."""
     tokenizer = fit_tokenizer(CORPUS, 320)
-    tokenizer.add_special_tokens({"extra_special_tokens": sorted(set(SPECIAL.findall(template))), "bos_token": "<s>"})
+    tokenizer.add_special_tokens(
+        {"extra_special_tokens": sorted(set(SPECIAL.findall(str(template)))), "bos_token": "<s>"}
+    )
     tokenizer.add_tokens(TAGS)
-    tokenizer.chat_template = template
+    tokenizer.chat_template, tokenizer.response_template = template, response_template
     return Chat(tokenizer, arguments, positions=positions)
 
 
 def real_template(name):
-    """Returns the source of the template that TRL calls `name`."""
+    """Returns the template that TRL calls `name`. `tekken_v3` and the like are those that Mistral's library writes."""
+    if name.startswith("tekken_"):
+        from mistral_common.integrations.chat_templates.chat_templates import generate_chat_template
+        from mistral_common.tokens.tokenizers.base import TokenizerVersion
+
+        version = TokenizerVersion(name.removeprefix("tekken_"))
+        return generate_chat_template(False, version, False, False, False, None, False, True, None, None, None)
     return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
 
 
 @functools.cache
 def real_chat(name, **arguments):
-    """Makes a `Chat` with the template that TRL calls `name`."""
+    """Makes a `Chat` with a real template."""
     return chat_with(real_template(name), **arguments)
 
 
