@@ -20,7 +20,7 @@ def choices(messages: list[Message]) -> Iterator[tuple[str, ...]]:
     """Yields the sets of changes that could help these messages, the mildest first, beginning with none."""
     roles = {message["role"] for message in messages}
     unneeded = {"developer", "tool"} - roles | (set() if roles & {"system", "developer"} else {"system"})
-    if not any(_answers_nothing(message, messages[:index]) for index, message in enumerate(messages)):
+    if not any(_answers_nothing(message, messages[index - 1 : index]) for index, message in enumerate(messages)):
         unneeded.add("alternate")
     useful = [change for change in reversed(CHANGES) if change not in unneeded]
     for chosen in itertools.product((False, True), repeat=len(useful)):

@@ -118,15 +118,11 @@ class Chat:
         """How to read tool calls. It is None if the template writes none, or writes them in an unknown way."""
         return self._replies.call_syntax
 
-    @property
-    def writes_calls(self) -> bool:
-        """Whether the template writes an assistant's tool calls at all."""
-        return self._replies.writes_calls
-
     def require_calls(self, tools: Tools) -> None:
         """Raises `InputError` if there are tools, and no call of the model's could be read."""
         if tools and not self.call_syntax:
-            calls = "tool calls in a syntax that Counterturn does not read" if self.writes_calls else "no tool calls"
+            unknown = self._replies.writes_calls
+            calls = "tool calls in a syntax that Counterturn does not read" if unknown else "no tool calls"
             raise InputError(
                 f"The model's chat template writes {calls}, so no call would reach the environment. "
                 "Use another model, or describe the tools in the prompt, not in Start.tools."
