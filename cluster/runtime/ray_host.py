@@ -20,6 +20,10 @@ logger = logging.getLogger(__name__)
 
 LEAST_WAIT = 20
 """The least number of seconds to wait for resources, since a run that has just ended may still hold them."""
+ROOM_WAIT = 5
+"""Seconds after which the pools' GPUs are taken not to fit beside the learner as Ray first placed it."""
+RELEASE_WAIT = 1
+"""Seconds for every node to report the GPUs of a removed placement group as free. Until then, Ray packs badly."""
 
 
 class RayHost:
@@ -78,11 +82,19 @@ class RayHost:
 class ClusterHost(RayHost):
     """Hosts actors on a Ray cluster, where each reserves CPU cores and the learner has a placement group."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._homes: dict[Need, list[str]] = {}
+        """For each size of actor, the nodes on which `reserve` found room for one that has not started yet."""
+
     async def reserve(self, placement: Placement, wait: float) -> None:
         """Waits until the whole plan fits the cluster, and then reserves the learner's placement group.
 
         A temporary placement group of every actor tests the fit, and shows an autoscaler what is missing. It raises
         `RunError` if a group is not placed in `wait` seconds, or `LEAST_WAIT` if that is longer.
+
+        An actor with several GPUs needs them on one node. Where there is one, the pools' GPUs are held while the
+        learner is placed, and each of their actors later starts on the node that held its share.
         """
         sizes = placement.sizes
         wait = max(wait, LEAST_WAIT)
@@ -96,14 +108,40 @@ class ClusterHost(RayHost):
                     raise RunError(f"The plan found no place in {wait:g} s. {self._shortfall(placement)}")
             return group
 
-        self._ray.util.remove_placement_group(await placed(self._group(placement.actors(sizes), "PACK")))
+        async def place_learner() -> None:
+            rank, replica = placement.needs["learner"], placement.needs["replicas"]
+            bundle = Need(rank.cpus + replica.cpus, rank.gpus + replica.gpus) if placement.colocated else rank
+            if sizes["learner"]:
+                # Ranks on GPUs talk fastest inside a node. On CPUs they would only take each other's cores.
+                self._learner = await placed(
+                    self._group([bundle] * sizes["learner"], "PACK" if rank.gpus else "SPREAD")
+                )
 
-        # Ranks on GPUs talk fastest inside a node. On CPUs they would only take each other's cores.
+        whole_plan = await placed(self._group(placement.actors(sizes), "PACK"))
         self._spread = not cluster_capacity().gpus
-        rank, replica = placement.needs["learner"], placement.needs["replicas"]
-        bundle = Need(rank.cpus + replica.cpus, rank.gpus + replica.gpus) if placement.colocated else rank
-        if sizes["learner"]:  # Before the replicas scatter over the nodes.
-            self._learner = await placed(self._group([bundle] * sizes["learner"], "PACK" if rank.gpus else "SPREAD"))
+        await self._release(whole_plan)
+        await place_learner()  # Before the replicas scatter over the nodes.
+
+        self._homes = {}
+        in_pools = sizes | {"learner": 0} | ({"replicas": 0} if placement.colocated else {})
+        needs = [need for need in placement.actors(in_pools) if need.gpus]
+        if all(need.gpus <= 1 for need in needs):
+            return
+        held = self._group(needs, "PACK")
+        if sizes["learner"] and not await asyncio.to_thread(held.wait, ROOM_WAIT):
+            # The learner has left its gaps on the wrong nodes. Its ranks fit any gap, so they now come second.
+            self._ray.util.remove_placement_group(held)
+            await self._release(self._learner)
+            held = await placed(self._group(needs, "PACK"))
+            await place_learner()
+        nodes = self._ray.util.placement_group_table(await placed(held))["bundles_to_node_id"]
+        for index, need in enumerate(needs):
+            self._homes.setdefault(need, []).append(nodes[index])
+        await self._release(held)
+
+    async def _release(self, group: Any) -> None:
+        self._ray.util.remove_placement_group(group)
+        await asyncio.sleep(0 if self._spread else RELEASE_WAIT)
 
     def _group(self, needs: Sequence[Need], strategy: str) -> Any:
         bundles = [{"CPU": need.cpus} | ({"GPU": need.gpus} if need.gpus else {}) for need in needs]
@@ -121,11 +159,14 @@ class ClusterHost(RayHost):
         )
 
     def _where(self, need: Need, bundle: int | None) -> dict[str, Any]:
-        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
         # By default, Ray keeps an actor that needs no GPU off the nodes that have one, while the others have room.
-        anywhere = "SPREAD" if self._spread else "DEFAULT"
-        strategy = anywhere if bundle is None else PlacementGroupSchedulingStrategy(self._learner, bundle)
+        strategy: Any = "SPREAD" if self._spread else "DEFAULT"
+        if bundle is not None:
+            strategy = PlacementGroupSchedulingStrategy(self._learner, bundle)
+        elif homes := self._homes.get(need):
+            strategy = NodeAffinitySchedulingStrategy(homes.pop(), soft=True)  # If that node dies, any other will do.
         return {"num_cpus": need.cpus, "scheduling_strategy": strategy}
 
 
