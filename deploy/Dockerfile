@@ -3,7 +3,7 @@
 ARG BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04
 FROM ${BASE}
 
-# KubeRay starts Ray through bash and may probe it with wget. The head's preStop hook needs procps.
+# KubeRay starts Ray through bash and may probe it with wget. The preStop hooks need procps.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         bash bubblewrap build-essential ca-certificates libibverbs1 ibverbs-providers libnuma1 procps \
@@ -22,6 +22,9 @@ WORKDIR /opt/counterturn
 COPY . .
 # Each ALFWorld instance loads a copy of a library that is compiled here, so its debugging symbols are left out.
 RUN LDFLAGS=-s pip install --no-cache-dir -c deploy/constraints.txt ".[${EXTRAS}]"
+# Without these kernels, every new pod downloads and compiles them for minutes. A build sees no GPU, and vLLM's command
+# line fails unless it finds a device. The kernels are chosen by torch's CUDA version.
+RUN if command -v vllm; then PIP_NO_CACHE_DIR=1 VLLM_TARGET_DEVICE=cpu vllm download-kernels; fi
 
 # Unless its home holds this file, a Ray head asks three cloud metadata addresses where it runs, statistics or not.
 RUN useradd --create-home --uid 10001 --user-group trainer \
@@ -29,6 +32,6 @@ RUN useradd --create-home --uid 10001 --user-group trainer \
     && install -d -o trainer -g trainer /runs /cache
 USER 10001
 WORKDIR /home/trainer
-ENV HF_HOME=/cache RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1
+ENV HF_HOME=/cache VLLM_CACHE_ROOT=/cache/vllm RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1
 
 CMD ["counterturn", "--help"]

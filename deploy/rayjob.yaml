@@ -1,5 +1,6 @@
 # Qwen3-8B on two nodes of 8 GPUs, with CPU nodes that come and go. See docs/operations/deploy.md.
-# Set the image and the run's name. It needs volumes.yaml, and a Secret named counterturn-keys.
+# Set the image, the run's name and the RDMA resource. It needs volumes.yaml, a Secret named counterturn-keys, and for a
+# private image one named counterturn-registry.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -28,7 +29,9 @@ spec:
         metadata:
           labels: {counterturn/driver: akinator}
         spec:
-          terminationGracePeriodSeconds: 300
+          terminationGracePeriodSeconds: 1800
+          imagePullSecrets: &pull
+            - name: counterturn-registry
           securityContext: &user
             runAsNonRoot: true
             runAsUser: 10001
@@ -44,9 +47,10 @@ spec:
                 - {name: counterturn, containerPort: 9400}
               env: &env
                 - {name: HF_HOME, value: /cache}
+                - {name: VLLM_CACHE_ROOT, value: /cache/vllm}  # What vLLM has compiled outlives the pod.
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 # Seconds from a stopped job's SIGTERM to its SIGKILL. Ray's default of 3 is too few to save in.
-                - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "240"}
+                - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "1800"}
               envFrom: &keys
                 - secretRef: {name: counterturn-keys}
               # Kubernetes signals Ray, not the trainer. So tell the trainer first, and keep Ray up while it saves.
@@ -77,7 +81,8 @@ spec:
         rayStartParams: {}
         template:
           spec:
-            terminationGracePeriodSeconds: 300
+            terminationGracePeriodSeconds: 1800
+            imagePullSecrets: *pull
             securityContext: *user
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -86,14 +91,20 @@ spec:
                 image: *image
                 env: *env
                 envFrom: *keys
-                # When the whole cluster is deleted, the learner's ranks must outlive the save.
+                # When the whole cluster is deleted, the learner's ranks must outlive the save. The pod goes once they have.
                 lifecycle:
                   preStop:
                     exec:
-                      command: [sleep, "240"]
+                      command:
+                        - bash
+                        - -c
+                        - while pgrep -f '^ray::(LearnerActor|Replica)'; do sleep 1; done
+                # Without RDMA, NCCL goes between nodes over TCP. It pins the memory that it sends from.
+                securityContext:
+                  capabilities: {add: [IPC_LOCK]}
                 resources:
-                  requests: {cpu: "48", memory: 512Gi, nvidia.com/gpu: 8}
-                  limits: {cpu: "48", memory: 512Gi, nvidia.com/gpu: 8}
+                  requests: &node {cpu: "48", memory: 512Gi, nvidia.com/gpu: 8, rdma/rdma_shared_device_a: 1}
+                  limits: *node
                 volumeMounts: *mounts
             volumes: *volumes
 
@@ -104,6 +115,7 @@ spec:
         rayStartParams: {num-gpus: "0"}
         template:
           spec:
+            imagePullSecrets: *pull
             securityContext: *user
             containers:
               - name: ray
@@ -115,6 +127,19 @@ spec:
                   limits: {cpu: "8", memory: 32Gi}
                 volumeMounts: *mounts
             volumes: *volumes
+
+  # KubeRay's own submitter has the head's image without its pull secret. KubeRay adds the command and the token.
+  submitterPodTemplate:
+    spec:
+      restartPolicy: Never
+      imagePullSecrets: *pull
+      securityContext: *user
+      containers:
+        - name: submitter
+          image: *image
+          resources:
+            requests: {cpu: 500m, memory: 512Mi}
+            limits: {cpu: "1", memory: 1Gi}
 ---
 # Prometheus scrapes akinator-metrics.NAMESPACE.svc:9400. The head's own Service gets a new name at each retry.
 apiVersion: v1

@@ -9,7 +9,7 @@
 #SBATCH --mem=0
 #SBATCH --exclusive
 #SBATCH --time=24:00:00
-#SBATCH --signal=B:USR1@300
+#SBATCH --signal=B:USR1@1800
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
@@ -23,8 +23,11 @@ shift 2
 
 warned='' trainer='' steps=()
 # Only the trainer is told, since it needs Ray and its actors in order to save.
-trap 'warned=1; [[ -z $trainer ]] || kill -TERM "$trainer" 2>/dev/null || true' USR1
+trap 'warned=$SECONDS; [[ -z $trainer ]] || kill -TERM "$trainer" 2>/dev/null || true' USR1
 trap 'kill -TERM "${steps[@]}" 2>/dev/null || true' EXIT
+
+# RDMA pins memory, and each step inherits this shell's limit on that, which may be the login node's.
+ulimit -Sl "$(ulimit -Hl)"
 
 # The token travels in the environment. Other users could read it on a command line.
 RAY_AUTH_TOKEN=${RAY_AUTH_TOKEN:-$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')}
@@ -73,6 +76,11 @@ if [[ -z $warned ]]; then
 fi
 
 if [[ -n $warned ]] && ((status != 0)); then
+    limit=$((${SLURM_JOB_END_TIME:-86400} - ${SLURM_JOB_START_TIME:-0}))
+    if ((warned < 180 && limit < 1980)); then # Every new start would be stopped at once too.
+        echo "The time limit leaves no time to train. Raise --time, or lower --signal=B:USR1@1800." >&2
+        exit 2
+    fi
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -27,8 +27,8 @@ from counterturn.envs.core.errors import InputError, RunError, require
 
 logger = logging.getLogger(__name__)
 
-STOP_SECONDS = 600
-"""The time from SIGTERM to SIGKILL when a run's job is stopped. Ray's default of 3 is too short for a checkpoint."""
+STOP_SECONDS = 1800
+"""The time from SIGTERM to SIGKILL for a stopped job. An 8B model's checkpoint is 98 GB, and Ray allows 3 s."""
 LIVE_SECONDS = 3600
 """How long `ask` waits for `check --live` and `doctor`."""
 ASK_SECONDS = 300

@@ -12,7 +12,7 @@ import pytest
 
 SCRIPT = Path(__file__).parents[2] / "deploy" / "slurm.sh"
 STAND_IN = """
-import json, os, signal, sys, time
+import json, os, resource, signal, sys, time
 from pathlib import Path
 
 name, arguments, case = Path(sys.argv[0]).name, sys.argv[1:], os.environ["CASE"]
@@ -21,7 +21,8 @@ log = Path(os.environ["LOG"])
 def note(event):
     with log.open("a") as file:
         ray = {key: value for key, value in os.environ.items() if key.startswith("RAY_")}
-        print(json.dumps({"event": event, "arguments": arguments, "env": ray}), file=file)
+        locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        print(json.dumps({"event": event, "arguments": arguments, "env": ray, "locked": locked}), file=file)
 
 def await_nodes(count):
     while log.read_text().count('"node"') < count:
@@ -68,14 +69,15 @@ def job(tmp_path):
         (tmp_path / name).write_text(f"#!{sys.executable}{STAND_IN}")
         (tmp_path / name).chmod(0o755)
 
-    def run(case, code=0, resolved="192.0.2.1"):
+    def run(case, code=0, resolved="192.0.2.1", **variables):
         log = tmp_path / "log"
         log.write_text("")
         env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "LOG": str(log), "CASE": case, "CODE": str(code)}
-        env |= {"HOME": str(tmp_path)}
+        env |= {"HOME": str(tmp_path), **variables}
         env |= {"RESOLVED": resolved, "SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-3]", "SLURM_CPUS_PER_TASK": "4"}
         # The pipes close only once every stand-in has ended.
-        done = subprocess.run([SCRIPT, "demo", "my runs/a", "steps=3"], env=env, capture_output=True, timeout=120)
+        command = ["bash", "-c", 'ulimit -Sl 0; exec "$@"', "login", SCRIPT, "demo", "my runs/a", "steps=3"]
+        done = subprocess.run(command, env=env, capture_output=True, timeout=120)
         return done, [json.loads(line) for line in log.read_text().splitlines()]
 
     return run
@@ -103,6 +105,7 @@ def test_every_node_joins_with_one_secret_token(job):
     token = calls[0]["env"]["RAY_AUTH_TOKEN"]
     for call in calls:
         assert call["env"] == {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "RAY_USAGE_STATS_ENABLED": "0"}
+        assert call["locked"][0] == call["locked"][1]  # RDMA may pin all the memory that the node allows.
         assert token not in " ".join(call["arguments"])
     assert re.fullmatch("[0-9a-f]{64}", token) and token.encode() not in done.stdout + done.stderr
     assert job("plain")[1][0]["env"]["RAY_AUTH_TOKEN"] != token
@@ -137,6 +140,13 @@ def test_only_an_unfinished_run_that_was_warned_is_requeued(job, case, code, exp
     done, calls = job(case, code)
     assert done.returncode == code
     assert [call["event"] for call in calls if "node" not in call["event"]] == expected
+
+
+def test_a_time_limit_inside_the_warning_is_not_requeued_for_ever(job):
+    done, calls = job("warned early", SLURM_JOB_START_TIME="5000", SLURM_JOB_END_TIME="6200")
+    assert done.returncode == 2
+    assert b"Raise --time" in done.stderr
+    assert "requeue" not in [call["event"] for call in calls]
 
 
 def test_a_head_that_cannot_start_or_be_reached_ends_the_job(job):
