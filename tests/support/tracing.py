@@ -24,7 +24,6 @@ from counterturn.cluster.planning.model_sizes import ModelSizes
 from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.core.protocol import Head, Method
 from counterturn.credit.methods.infopo import InfoPO
-from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model import lm_head
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.sharding import empty_model_to_train
@@ -97,7 +96,7 @@ def as_gpu_rank(options):
 
 
 @functools.cache
-def traced_peak(path, work, loss=LossOptions(), heads=()):
+def traced_peak(path, work, loss, heads):
     """Returns the most bytes of tensors that one rank holds during a step."""
     chat, group = fullest_group(work, loss.top_tokens)
     methods = {f"head{index}": Labelling(head) for index, head in enumerate(heads)}
