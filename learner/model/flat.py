@@ -99,7 +99,8 @@ def flat_scores(
     count = sum(len(call.scored) for call in calls if call.sequence is not None)
     logprobs, entropy, untempered = (torch.cat(values)[:count] for values in zip(*parts, strict=True))
     classes = heads(torch.cat(states)[:count]) if heads else entropy.new_empty(count, 0)
-    return Scores(logprobs[:, 0], entropy, untempered, logprobs[:, 1:], classes)
+    scores = logprobs[:, 0], entropy, untempered, logprobs[:, 1:], classes
+    return Scores(*(values.clone() for values in scores))  # FSDP warns of outputs that are views.
 
 
 @cache

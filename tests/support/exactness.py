@@ -13,6 +13,7 @@ from counterturn.learner.tree.passes import TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 from support.flat import flat_distributions, flat_logprobs
+from support.learning import assert_equals_flat, make_learner, random_group, tree_step
 from support.models import plain_model
 
 STEM = np.random.default_rng(0).integers(8, 100, 70).tolist()
@@ -76,3 +77,11 @@ def assert_exact(path, **options):
     plain = plain_model(path)
     assert_learner_is_exact(path, plain, **options)
     assert_engine_is_exact(path, plain)
+
+
+def gradient_rank(rank, paths, _):
+    """For `on_two_ranks`. The ranks have different numbers of sequences."""
+    for path in paths:
+        learner = make_learner(path, ranks=2, token_budget=600, activation_checkpointing=True)
+        groups = [random_group(learner.chat, 1, 0, episodes=2), random_group(learner.chat, 2, 1, episodes=3)]
+        assert_equals_flat(path, learner, groups, *tree_step(learner, [groups[rank]]))

@@ -3,33 +3,19 @@
 import pytest
 import torch
 
-from support.commands import SIZES, forked, here, metrics
-from support.learning import assert_equals_flat, make_learner, random_group, tree_step
+from support.commands import forked, here, metrics
+from support.exactness import gradient_rank
 from support.models import plain_model, write_family
 from support.ranks import on_two_ranks
 
-PATHS = {
-    "qwen3_moe": "tree",
-    "gemma3": "tree",
-    "gpt_oss": "tree",
-    "gemma4_text": "tree",
-    "bloom": "flat",
-    "lfm2": "flat",
-}
-RUN = [*SIZES, "rollout.groups=2", "rollout.max_turns=2", "sampling.max_tokens=4", "eval.every=0", "learner.lr=1e-3"]
+PATHS = dict.fromkeys(["qwen3_moe", "gemma3", "gpt_oss", "gemma4_text", "deepseek_v3"], "tree") | {"lfm2": "flat"}
+RUN = ["steps=2", "rollout.groups=2", "rollout.group_size=2", "rollout.max_turns=2", "sampling.max_tokens=4"]
+RUN += ["eval.every=0", "learner.lr=1e-3"]
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return {family: write_family(tmp_path_factory.mktemp(family), family) for family in PATHS}
-
-
-def gradient_rank(rank, paths, _):
-    """The ranks have different numbers of sequences and of micro-batches."""
-    for path in paths:
-        learner = make_learner(path, ranks=2, token_budget=600, activation_checkpointing=True)
-        groups = [random_group(learner.chat, 1, 0, episodes=2), random_group(learner.chat, 2, 1, episodes=3)]
-        assert_equals_flat(path, learner, groups, *tree_step(learner, [groups[rank]]))
+    return {family: write_family(tmp_path_factory.mktemp(family), family) for family in (*PATHS, "bloom")}
 
 
 @pytest.mark.slow
@@ -54,8 +40,16 @@ def test_it_trains_on_two_ranks(models, tmp_path, family):
     assert any(not torch.equal(after[name], before[name]) for name in before)
 
 
-@pytest.mark.parametrize(("family", "context"), [("qwen3_moe", 2048), ("bloom", 8192)])
-def test_check_says_which_path_a_model_takes(models, family, context):
+@pytest.mark.parametrize(("family", "path", "context"), [("qwen3_moe", "tree", 2048), ("bloom", "flat", 8192)])
+def test_check_says_which_path_a_model_takes(models, family, path, context):
     plan = here("check", "demo", *RUN, f"model.path={models[family]}", "--json").json()
-    assert (plan["forward_path"], plan["max_context"]) == (PATHS[family], context)
+    assert (plan["forward_path"], plan["max_context"]) == (path, context)
     assert "prefix tree" in plan["forward_path_reason"]
+
+
+def test_vllm_is_refused_a_context_at_which_longrope_would_disagree(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    path = write_family(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=1024)
+    keys = ["check", "demo", *RUN, f"model.path={path}", "rollout.max_context=2048", "--json"]
+    assert here(*keys).json()["max_context"] == 2048
+    assert "Above rollout.max_context=1024" in here(*keys, "rollout.engine=vllm").err
