@@ -6,6 +6,16 @@ from counterturn.learner.tree.passes import TrainPass
 
 from support.flat import flat_logprobs
 
+FAMILIES = {
+    "gpt_oss": {},  # Sinks.
+    "gemma2": {"final_logit_softcapping": None},  # A soft cap.
+    "deepseek_v3": {},  # Values that are smaller than keys.
+    "phimoe": {"sliding_window": 9},  # A window that only its mask states.
+    # Layers that differ in their head size, and that share keys.
+    "gemma4_text": {"per_layer_config": {"1": {"head_dim": 32}, "3": {"head_dim": 32}}},
+}
+"""Arguments of `write_family` for families that ask more of attention than a scale."""
+
 
 def flat_results(model, texts, probes, dtype=torch.float32):
     """Log-probabilities of the texts and of the probes, and the gradient of the first's sum."""

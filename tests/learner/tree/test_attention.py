@@ -40,11 +40,13 @@ def test_bfloat16_is_off_by_its_rounding_only(monkeypatch, path, copies, case):
     assert set(calls) == (set() if without_flash else {f"{path} forward", f"{path} backward"})
 
 
-@pytest.mark.parametrize("copies", [4, 1000])
-def test_the_gradients_of_a_shared_prefix_are_summed_in_float32(monkeypatch, copies):
-    """600 branches add like shares to one prompt's values. In bfloat16 the sum stops growing at some 256 shares."""
-    monkeypatch.setattr(attention_varlen, "COPIES_PER_NODE", copies)
-    tree = Tree([np.array([0, 0, 0, 0, branch]) for branch in range(600)])
+def test_the_gradients_of_a_shared_prefix_are_summed_in_float32(monkeypatch):
+    """400 branches add about 0.2 each to a prompt's values. In bfloat16 the sum would stop growing at 64.
+
+    Each branch gets its own call, since a CPU, unlike a GPU, sums the shares of one call in float32 anyway.
+    """
+    monkeypatch.setattr(attention_varlen, "COPIES_PER_NODE", 0)
+    tree = Tree([np.array([0, 0, 0, 0, branch]) for branch in range(400)])
     nodes, settings = np.arange(len(tree.tokens)), AttentionSettings(0.1)
     q, k, v = torch.randn(3, 1, 1, len(nodes), 8, generator=torch.Generator().manual_seed(0)).bfloat16()
     exact = v.double().requires_grad_()
