@@ -121,7 +121,7 @@ def _attention(
     device = q.device.type
     with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
         out = keywords["layout"].attend(module.layer_idx, q.to(v.dtype), k.to(v.dtype), v, settings)
-    return out.transpose(1, 2), None
+    return out.transpose(1, 2).contiguous(), None  # Some models take a view of it.
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

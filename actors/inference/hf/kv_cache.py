@@ -138,7 +138,11 @@ class Rows:
             facts.append((number, rows_of_stem[number], stem.shape[3], held, len(fed)))
             rows_of_stem[number] += 1
         self._most_rows_of_stem = max(rows_of_stem)
-        self._stem, self._index_in_stem, stem_length, filled, self._counts = torch.tensor(facts, device=device).T
+        table = np.array(facts)
+        self._stem, self._index_in_stem = table[:, :2].T
+        self._places: dict[int, Tensor] = {}
+        """By the number of key heads: where each row's heads lie among [stems, key heads, rows of a stem]."""
+        stem_length, filled, self._counts = torch.from_numpy(table[:, 2:].T).to(device)
         self._rows = torch.arange(len(tokens), device=device)
         self._slots = filled[:, None] + torch.arange(width, device=device)
         positions = stem_length[:, None] + self._slots
@@ -154,13 +158,13 @@ class Rows:
         self._recurrent_layers = iter(self._states[:, : len(tokens)])
 
         padded = np.array([row + [0] * (width - len(row)) for row in tokens], np.int64)
-        rotary = np.array([[stem + held] for _, _, stem, held, _ in facts]) + np.arange(width)
+        rotary = table[:, 2:3] + table[:, 3:4] + np.arange(width)
         if self._pictures:
             saved = position_savings(padded, self._pictures)
             rotary -= self._saved[: len(tokens), None] + saved.cumsum(1) - saved
             self._saved[: len(tokens)] += saved.sum(1)
         if width > 1:  # Padding might otherwise lie beyond the end of a table of learned positions.
-            rotary[np.arange(width) >= np.array([[len(row)] for row in tokens])] = 0
+            rotary[np.arange(width) >= table[:, 4:]] = 0
         hidden = last_hidden(model, padded, rotary, self._pictures, self)
         self._filled = [filled + len(row) for filled, row in zip(self._filled, tokens, strict=True)]
         return hidden[self._rows, self._counts - 1]
@@ -172,8 +176,7 @@ class Rows:
         """
         scale, window, softcap, sinks = settings
         stems, tails = next(self._attention_layers)
-        stem_keys, keys = _unpadded(stems[0], k), _unpadded(tails[0], k)
-        stem_values, values = _unpadded(stems[1], v), _unpadded(tails[1], v)
+        stem_keys, stem_values, keys, values = map(_unpadded, stems.unbind() + tails.unbind(), (k, v, k, v))
         keys[self._rows[:, None], :, self._slots] = k.transpose(1, 2)
         values[self._rows[:, None], :, self._slots] = v.transpose(1, 2)
         if window not in self._biases:
@@ -194,9 +197,15 @@ class Rows:
 
     def _times_stems(self, rows: Tensor, stems: Tensor) -> Tensor:
         """Multiplies each row's matrices by those of its stem, in one product for all the rows of a stem."""
-        by_stem = rows.new_zeros(*stems.shape[:2], self._most_rows_of_stem, *rows.shape[2:])
-        by_stem[self._stem, :, self._index_in_stem] = rows
-        return (by_stem.flatten(2, 3) @ stems).view(*by_stem.shape[:4], -1)[self._stem, :, self._index_in_stem]
+        count, heads, most = *stems.shape[:2], self._most_rows_of_stem
+        if heads not in self._places:
+            places = (self._stem[:, None] * heads + np.arange(heads)) * most + self._index_in_stem[:, None]
+            self._places[heads] = torch.from_numpy(places.ravel()).to(rows.device)
+        by_stem = rows.new_zeros(count * heads * most, *rows.shape[2:])
+        by_stem.index_copy_(0, self._places[heads], rows.flatten(0, 1))
+        products = by_stem.view(count, heads, most * rows.shape[2], rows.shape[3]) @ stems
+        products = products.view(*by_stem.shape[:2], stems.shape[3])
+        return products.index_select(0, self._places[heads]).view(*rows.shape[:3], stems.shape[3])
 
     def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
         """Advances a recurrent layer's states over each row's new tokens, and returns the layer's output."""

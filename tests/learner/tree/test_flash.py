@@ -69,6 +69,7 @@ def first_of_eight_ranks():
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_one_of_eight_ranks_computes_in_bfloat16_and_trains_its_shards_in_float32(
     path, first_of_eight_ranks, lora_rank
