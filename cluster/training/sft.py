@@ -18,6 +18,7 @@ from counterturn.cluster.evaluation.play import demonstrate
 from counterturn.cluster.monitoring.plots import draw_curves
 from counterturn.cluster.planning.data_record import DataRecord
 from counterturn.cluster.planning.local_envs import LocalEnvs, open_envs
+from counterturn.cluster.planning.memory_fit import require_sft_memory
 from counterturn.cluster.planning.placement import choose_device
 from counterturn.cluster.planning.task_sampler import MixtureComponent, training_requests
 from counterturn.cluster.planning.vocabulary_check import KEY, note_words
@@ -135,6 +136,7 @@ def run_sft(recipe: Recipe, out: Path) -> dict[str, Any]:
     recipe = with_stored_schedule(recipe, run)
     resumed = run.checkpoints.last() > 0
     device = choose_device(recipe, "sft")
+    require_sft_memory(recipe, device)
     require(
         not (recipe.sft.scratch and recipe.learner.lora), "sft.scratch trains every weight: set learner.lora_rank=0."
     )

@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from counterturn.envs.core.errors import InputError, RunError, require
-from counterturn.learner.model.tensor_files import file_pieces, open_tensors, write_pieces
 from counterturn.learner.model.weights.lazy import LazyTensor, local_rows
+from counterturn.learner.model.weights.pieces import file_pieces, open_tensors, write_pieces
 from counterturn.learner.training.distributed import current_rank, gather, rank_count
 from counterturn.learner.training.optimizer import Optimizer
 

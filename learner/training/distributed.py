@@ -4,11 +4,12 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import Store
 
 T = TypeVar("T")
 
 
-def join_ranks(store: dist.Store, rank: int, size: int, device: str, seconds: float) -> None:
+def join_ranks(store: Store, rank: int, size: int, device: str, seconds: float) -> None:
     """Joins the learner's process group: NCCL between GPUs, and gloo otherwise. A collective may take `seconds`."""
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=seconds))

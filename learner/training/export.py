@@ -21,10 +21,10 @@ from counterturn.learner.model.loading import empty_model, trained_weights
 from counterturn.learner.model.lora import Adapted, Lora, adapted_weights
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.sharding import PolicyOptions, model_to_train, stored_tensors
-from counterturn.learner.model.tensor_files import file_pieces, write_pieces
 from counterturn.learner.model.weights.conversion import Weights, to_stored_layout
 from counterturn.learner.model.weights.empty import complete_empty
 from counterturn.learner.model.weights.lazy import LazyTensor, gathered
+from counterturn.learner.model.weights.pieces import file_pieces, write_pieces
 from counterturn.learner.model.weights.pretrained import pretrained_weights
 from counterturn.learner.training.checkpoint import saved_tensors
 from counterturn.learner.training.distributed import current_rank, rank_count
@@ -56,7 +56,7 @@ def export_adapter(policy: Policy, chat: Chat, folder: Path) -> None:
     if policy.lora:
         weights = {name: weight.cpu() for name, weight in policy.full_weights() if current_rank() == 0}
         if weights:
-            policy.lora.save(weights, policy.model.starting_path, folder)
+            policy.lora.save(weights, policy.model.starting_path, folder, policy.model)
             _write_settings(policy.model, chat, folder)
 
 

@@ -33,6 +33,7 @@ from counterturn.learner.training.optimizer import Optimizer
 from counterturn.learner.training.step import LearnerOptions
 
 from support.models import CORPUS, write_family
+from support.tracing import estimate_ratios
 
 WIDTH = {"vocab_size": 49152, "hidden_size": 960, "num_attention_heads": 15, "num_key_value_heads": 5, "head_dim": 64}
 MODELS = {
@@ -117,7 +118,7 @@ def main():
         print(f"{name}: {by_model[name]}", flush=True)
     keys = (key for key in by_model[name] if key.endswith("_over_shard"))
     worst = {key: max(figures[key] for figures in by_model.values()) for key in keys}
-    print(json.dumps(worst | {"models": by_model}))
+    print(json.dumps(worst | estimate_ratios(arguments.toy) | {"models": by_model}))
 
 
 if __name__ == "__main__":

@@ -9,11 +9,10 @@ from torch.distributed.tensor import DTensor
 
 from counterturn.actors.learner.actor import LearnerActor
 from counterturn.envs import RunError
-from counterturn.learner.model import tensor_files
 from counterturn.learner.model.loading import load_plain_model
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.sharding import PolicyOptions
-from counterturn.learner.model.weights import lazy
+from counterturn.learner.model.weights import lazy, pieces
 from counterturn.learner.training import export
 from counterturn.learner.training.checkpoint import FROZEN, BackgroundSaver, load_tensors, save_checkpoint
 from counterturn.learner.training.distributed import gather
@@ -59,7 +58,7 @@ def exported(policy, folder):
 
 def sharded_rank(rank, paths, folder):
     lazy.PIECE_ELEMENTS, read = 5000, []
-    tensor_files._read_rows = lambda *where, real=tensor_files._read_rows: read.append(real(*where)) or read[-1]
+    pieces._read_rows = lambda *where, real=pieces._read_rows: read.append(real(*where)) or read[-1]
     for number, path in enumerate(paths):
         read.clear()
         policy = assert_loads_as_transformers(path, ranks=2, cpu_offload=number == 1)

@@ -15,10 +15,10 @@ from counterturn.envs.data.files import read_json
 from counterturn.learner.model.files import ADAPTER_CONFIG
 from counterturn.learner.model.loading import load_pretrained
 from counterturn.learner.model.lora import read_adapter
-from counterturn.learner.model.tensor_files import open_tensors
 from counterturn.learner.model.weights.conversion import Weights
 from counterturn.learner.model.weights.empty import replace_parameters
 from counterturn.learner.model.weights.lazy import LazyTensor
+from counterturn.learner.model.weights.pieces import open_tensors
 
 
 def is_plain_lora(adapter: str) -> bool:

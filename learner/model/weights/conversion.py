@@ -130,7 +130,7 @@ class _Conversion:
 
 
 def _is_on_experts(operation: Any, kind: type) -> bool:
-    return type(operation) is kind and operation.dim == 0
+    return type(operation) is kind and getattr(operation, "dim", None) == 0
 
 
 def _keeps_experts(operation: Any) -> bool:

@@ -16,10 +16,10 @@ from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 from counterturn.envs.core.errors import require
 from counterturn.learner.model.files import layers_of
 from counterturn.learner.model.loading import load_plain_model, load_pretrained
-from counterturn.learner.model.tensor_files import open_tensors
 from counterturn.learner.model.weights.adapters import is_plain_lora, with_adapter
 from counterturn.learner.model.weights.conversion import Weights, to_model_layout
 from counterturn.learner.model.weights.lazy import LazyTensor
+from counterturn.learner.model.weights.pieces import open_tensors
 
 logger = logging.getLogger(__name__)
 
