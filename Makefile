@@ -3,9 +3,9 @@ OUT ?= runs/$@
 SEED ?= 0
 DATA ?= ../shared/data/guessing/adult_first5000.csv
 BIN := .venv/bin
-# Compiling every module would be most of an install. The few that tests use are compiled at their first import, and kept.
-INSTALL := -m pip install --quiet --no-compile
-PIP := $(BIN)/python $(INSTALL) -c deploy/constraints.txt
+# What the tests need is installed by uv, in a tenth of pip's time. A module is compiled at its first import.
+UV := $(BIN)/uv --quiet
+INSTALL := $(UV) pip install --constraint deploy/constraints.txt --python
 unexport PYTHONDONTWRITEBYTECODE
 # Whole files go to each worker, in the order that tests/conftest.py gives them.
 SIDE_BY_SIDE := --numprocesses logical --dist loadfile --no-loadscope-reorder
@@ -59,13 +59,12 @@ test-benchmarks: .venv/installed-dev
 	$(BIN)/pytest -m benchmark
 
 # The tests that are marked slow and the five targets above in one go, so that no core idles.
-# vLLM comes after ALFWorld, since both install into .venv.
-test-slow: alfworld webarena verifiers
-	tests/vllm_cpu.sh $(BIN)/python
-	$(WITH_WEBARENA) $(BIN)/pytest $(SIDE_BY_SIDE) --maxprocesses 2 -m 'slow or cluster or install or vllm or hub or extra or benchmark'
+# Many of them wait for a deadline or a restart, so three run at once even on two cores.
+test-slow: alfworld webarena verifiers vllm
+	$(WITH_WEBARENA) $(BIN)/pytest $(SIDE_BY_SIDE) --numprocesses 3 -m 'slow or cluster or install or vllm or hub or extra or benchmark'
 
 vllm: .venv/installed-dev
-	tests/vllm_cpu.sh $(BIN)/python
+	tests/vllm_cpu.sh $(BIN)
 
 # ALFWorld's engine. Needs make and a C++ compiler.
 alfworld: .venv/installed-alfworld
@@ -86,29 +85,35 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	PYTHONPATH=.venv/links $(BIN)/lint-imports
 
-# What users train with is compiled after all, since ColBench's jail cannot keep what it compiles.
-.venv/installed: pyproject.toml deploy/constraints.txt
+$(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
-	$(PIP) $(if $(CI),,--compile) -e .
+
+.venv/installed: pyproject.toml deploy/constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c deploy/constraints.txt -e .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(PIP) -e '.[dev]'
+# torch comes from pip, whose settings may name the build for this machine.
+$(BIN)/uv: deploy/constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps -c deploy/constraints.txt uv torch
+	touch $@
+
+.venv/installed-dev: pyproject.toml $(BIN)/uv
+	$(INSTALL) .venv -e '.[dev]'
 	touch $@
 
 .venv/installed-alfworld: .venv/installed-dev .venv/wheels/built
-	$(PIP) .venv/wheels/*.whl -e '.[alfworld]'
+	$(INSTALL) .venv .venv/wheels/*.whl -e '.[alfworld]'
 	touch $@
 
-.venv/verifiers/installed: deploy/constraints.txt
-	$(PYTHON) -m venv --clear .venv/verifiers
-	.venv/verifiers/bin/python $(INSTALL) -c deploy/constraints.txt verifiers
+.venv/verifiers/installed: $(BIN)/uv
+	$(UV) venv --clear --python $(BIN)/python .venv/verifiers
+	$(INSTALL) .venv/verifiers verifiers
 	touch $@
 
-.venv/webarena/installed:
-	$(PYTHON) -m venv --clear .venv/webarena
-	.venv/webarena/bin/python $(INSTALL) browsergym-webarena==0.14.3
+.venv/webarena/installed: $(BIN)/uv
+	$(UV) venv --clear --python $(BIN)/python .venv/webarena
+	$(UV) pip install --python .venv/webarena browsergym-webarena==0.14.3
 	touch $@
 
 # These two have no published wheel, so they compile unless pip's cache has them. An interpreter of their own lets that

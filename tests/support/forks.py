@@ -141,10 +141,10 @@ def _fork_into(namespaces):
 
 def _renumber(files, numbers):
     """The first files get the numbers that they have in the stand-in."""
-    run_in_thread = [fcntl.fcntl(own, fcntl.F_DUPFD, max(numbers) + 1) for own in files[: len(numbers)]]
+    moved = [fcntl.fcntl(own, fcntl.F_DUPFD, max(numbers) + 1) for own in files[: len(numbers)]]
     for own in files:
         os.close(own)
-    for own, number in zip(run_in_thread, numbers, strict=True):
+    for own, number in zip(moved, numbers, strict=True):
         os.dup2(own, number)
         os.close(own)
 

@@ -36,6 +36,18 @@ class Game(Environment):
     def step(self, action):
         return Step(reward=len(action["content"]) % 2, done=True)
 """
+WITH_FAULTS = ("-m", "support.faults")
+WITH_FINISHED_GROUPS_WAITING = """
+import asyncio, runpy
+from counterturn.cluster.rollout.queue import GroupQueue
+async def take(self, step, real=GroupQueue.take):
+    batch = await real(self, step)
+    await asyncio.gather(*self._calls)
+    return batch
+GroupQueue.take = take
+runpy.run_module("support.faults", run_name="__main__")
+"""
+"""A step begins only once the groups behind its batch have finished, so that each worker's node holds some."""
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +136,7 @@ def test_a_plan_that_cannot_be_placed_ends_with_both_numbers(cluster):
     assert private.code == 2 and "does not see /tmp/private" in private.err
 
 
-def train_through_faults(cluster, log, name, planted, *settings):
+def train_through_faults(cluster, log, name, planted, *settings, driver=WITH_FAULTS):
     """`planted` holds each fault's moment, its step, the moments that pass before it, and its victim."""
     out, folder, hosts = cluster.shared / name, Path(cluster.env["FAULTS"]), {own.name: own for own in cluster.hosts}
     for fault in planted:
@@ -132,7 +144,7 @@ def train_through_faults(cluster, log, name, planted, *settings):
     steps = max(step for _, step, *_ in planted) + 6
     arguments = ["train", "demo", *SMALL, COUNTED, f"steps={steps}", "checkpoint.every=2", "cluster.patience=20"]
     arguments += [*settings, "--address", cluster.address, "--out", out, "--json"]
-    with started(log, *arguments, command=[*cluster.hosts[0].command, *warm("-m", "support.faults")]) as run:
+    with started(log, *arguments, command=[*cluster.hosts[0].command, *warm(*driver)]) as run:
         dead = []
 
         def strike():
@@ -176,7 +188,8 @@ def test_every_kind_of_actor_and_a_node_die_and_each_group_is_trained_once(clust
 
 def test_groups_that_waited_on_a_dead_node_are_played_again_and_the_learner_goes_on(cluster, tmp_path):
     pools = ["rollout.replicas=2", "rollout.workers=2", "rollout.sandboxes=2", "rollout.max_lag=3"]
-    summary = train_through_faults(cluster, tmp_path / "log", "queue", [("rank_step", 3, 0, "other node")], *pools)
+    planted, driver = [("rank_step", 3, 0, "other node")], ("-c", WITH_FINISHED_GROUPS_WAITING)
+    summary = train_through_faults(cluster, tmp_path / "log", "queue", planted, *pools, driver=driver)
     assert summary["restarts"]["learner"] == 0 and "were lost with their node" in (tmp_path / "log").read_text()
 
 
