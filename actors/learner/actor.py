@@ -138,7 +138,11 @@ class LearnerActor:
                 pass
 
     def score(self, texts: Sequence[TokenSequence]) -> list[list[float]]:
-        """Returns the log-probabilities of each sequence's scored tokens, at the sampling temperature."""
+        """Returns the log-probabilities of each sequence's scored tokens, at the sampling temperature.
+
+        Under context parallelism, only the first rank of each group returns them.
+        """
+        texts = () if self._rank % self._learner.options.context_parallel else texts
         scores = score_sequences(self._policy, texts, self._learner.options.token_budget, self._learner.temperature)
         return [scored.logprobs.tolist() for scored in scores]
 

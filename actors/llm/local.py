@@ -59,7 +59,7 @@ class LocalModel:
             mergeable=True,
         )
         (reply,) = await self._engine.generate([generation])
-        message = chat.message(reply.ids, tools, len(episode.prompt))
+        message = chat.message(reply.ids, tools, len(episode.prompt), prompt)
         stops = request.get("stop", [])
         said = message["content"]
         for stop in filter(None, [stops] if isinstance(stops, str) else stops):

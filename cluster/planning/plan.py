@@ -203,6 +203,14 @@ def make_plan(
         f"rollout.tensor_parallel={rollout.tensor_parallel} does not divide the {heads} heads "
         "of the model's attention.",
     )
+    if training and (shared_by := recipe.learner.context_parallel) > 1:
+        require(
+            path.tree, f"learner.context_parallel needs the prefix tree, which this model cannot take: {path.reason}."
+        )
+        require(
+            heads % shared_by == 0,
+            f"learner.context_parallel={shared_by} does not divide the {heads} heads of the model's attention.",
+        )
     max_context = _max_context(recipe, config)
     cue = guidance.cue if (guidance := recipe.credit_pipeline.guidance) else ""
     require(chat.image_processor or not env_info.shows_images, NOT_A_VLM)

@@ -171,13 +171,18 @@ class LearnerGroup:
         return (await self._wait(what, (call(actor.client) for actor in self.actors)))[0]
 
     def _shards(self, batch: Batch) -> list[tuple[Actor[RemoteRank], list[PlayedGroup]]]:
-        """Splits a batch among the ranks by the tokens that they will train on."""
+        """Splits a batch among the ranks by the tokens that they will train on.
+
+        Of the ranks that share their passes by context parallelism, only the first gets groups.
+        """
 
         def trained_tokens(group: PlayedGroup) -> int:
             counts = group.stats.counts
             return 0 if group.request.id in batch.dropped else counts["sampled_tokens"] + counts["context_tokens"]
 
-        shards = balance(list(map(trained_tokens, batch.groups)), self.size)
+        shared_by = self._plan.recipe.learner.context_parallel
+        shards: list[list[int]] = [[] for _ in self.actors]
+        shards[::shared_by] = balance(list(map(trained_tokens, batch.groups)), self.size // shared_by)
         return [(actor, [batch.groups[i] for i in shard]) for actor, shard in zip(self.actors, shards, strict=True)]
 
     async def _wait(self, what: str, calls: Iterable[Awaitable[T]]) -> list[T]:

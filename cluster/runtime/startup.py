@@ -58,6 +58,7 @@ class ActorStarter:
             gpu_memory=placement.gpu_memory,
             sleeps=placement.colocated and pool == "replicas",
             images=recipe.model.images,
+            routed_experts=bool(self._ranks) and recipe.learner.replay_routing,
             patience=self._pools[pool].longest_silence,
         )
         await replica.start(recipe.rollout.engine, engine, self._ranks > 0)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # A recipe loads torch, which those who only read a run do wi
 FORMAT = 1
 PACKAGES = ("counterturn", "torch", "transformers", "ray", "vllm")
 MAY_CHANGE = (
-    *("steps", "schedule_steps", "deadline", "learner.ranks", "learner.token_budget"),
+    *("steps", "schedule_steps", "deadline", "learner.ranks", "learner.context_parallel", "learner.token_budget"),
     *("rollout.replicas", "rollout.workers", "rollout.sandboxes", "rollout.max_queue_bytes"),
     *("rollout.step_deadline", "rollout.max_failed_share", "rollout.max_forfeited_share"),
     *("rollout.tensor_parallel", "rollout.share_gpu", "rollout.gpu_memory", "rollout.frozen_replicas"),

@@ -164,7 +164,7 @@ def run_sft(recipe: Recipe, out: Path) -> dict[str, Any]:
             texts = (message["content"] for episode in sample for message in episode.messages())
             write_untrained(Path(options.path), recipe.sft.scratch, texts, recipe.seed)
         chat = Chat.load(options)
-        unsharded = replace(recipe.learner, ranks=1, cpu_offload=False)
+        unsharded = replace(recipe.learner, ranks=1, context_parallel=1, cpu_offload=False)
         policy = Policy.load(options.path, device, options.compute_dtype(device), unsharded, recipe.seed)
         config = policy.model.config
         if recipe.sft.scratch:

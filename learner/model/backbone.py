@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.model.lm_head import Finish, Scores, score_tokens
+from counterturn.learner.tree.context_parallel import PassSlice
 from counterturn.learner.tree.layout import Layout
 from counterturn.learner.tree.passes import Pass
 from counterturn.learner.vision.image_tokens import ImageInput, ImageInputs, Ints, unpack_image_ids
@@ -46,7 +47,7 @@ def decoder_layers(model: Any) -> list[Any]:
 
 def tree_scores(
     model: Any,
-    layout: Pass,
+    layout: Pass | PassSlice,
     dtype: torch.dtype,
     temperature: float = 1.0,
     others: Tensor | None = None,

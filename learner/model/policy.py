@@ -20,6 +20,7 @@ from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.lora import disable_adapter
 from counterturn.learner.model.routing import Routing
 from counterturn.learner.model.sharding import PolicyOptions, gathered_weights, model_to_train, place
+from counterturn.learner.tree.context_parallel import ContextGroup, PassSlice
 from counterturn.learner.tree.passes import Pass
 
 
@@ -48,6 +49,7 @@ class Policy(nn.Module):
         """Whether each of a pass's sequences is computed by itself, with no prefix shared."""
         self.recurrent = not self.flat and bool(delta_nets(model))
         self._ranks = options.ranks
+        self.context_group = ContextGroup(options.context_parallel) if options.context_parallel > 1 else None
         self.heads = Heads(heads or {}, model.get_output_embeddings().weight.shape[1])
         *earlier, last = layers = decoder_layers(model)
         self.routing = Routing(layers)
@@ -79,11 +81,30 @@ class Policy(nn.Module):
         `others` [scored tokens, M] names more tokens to score at the same positions.
         """
         heads = self.heads if self.heads.declared else None
+        if self.context_group:
+            return self._in_parallel(self.context_group, layout, temperature, others, heads)
         if not self.flat:
             return tree_scores(self.model, layout, self.dtype, temperature, others, heads)
         calls = calls_for(self.model, layout.sequences)
         calls = in_step(calls, self.device) if self._ranks > 1 else calls
         return flat_scores(self.model, calls, self.dtype, temperature, others, heads, partial(self._replaying, layout))
+
+    def _in_parallel(
+        self, group: ContextGroup, layout: Pass, temperature: float, others: Tensor | None, heads: Heads | None
+    ) -> Scores:
+        """Computes the leader's pass on all the group's ranks. The others get one meaningless score, for `FILLER`."""
+        whole, others = group.leaders_pass(layout, others)
+        part = PassSlice(whole, group, each_token=others is not None)
+        if others is not None:
+            others = torch.from_numpy(group.part(others.cpu().numpy())).to(self.device)
+        scores = tree_scores(self.model, part, self.dtype, temperature, others, heads)
+
+        # As one tensor, so that every rank's backward pass makes the same collectives, whichever scores its loss uses.
+        columns = [values[:, None] if values.dim() == 1 else values for values in scores]
+        order = torch.from_numpy(np.zeros(1, np.int64) if group.rank else part.order).to(self.device)
+        gathered = group.gather(torch.cat(columns, 1)).index_select(0, order)
+        logprobs, entropy, untempered, *wide = gathered.split_with_sizes([column.shape[1] for column in columns], 1)
+        return Scores(logprobs[:, 0], entropy[:, 0], untempered[:, 0].detach(), *wide)
 
     def _replaying(self, layout: Pass, call: Call) -> AbstractContextManager[None]:
         """Makes one call of the flat path follow the pass's routes, if it has any. An idle call is not counted."""

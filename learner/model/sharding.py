@@ -26,6 +26,8 @@ class PolicyOptions:
 
     ranks: int = 1
     """This many processes train. Above 1, the model is sharded with FSDP2."""
+    context_parallel: int = 1
+    """This many ranks [share each pass](../operations/gpus.md#context-parallelism), for episodes too long for one."""
     lora_rank: int = 0
     """Above 0, only a LoRA adapter of this rank is trained. It is at most 512."""
     lora_alpha: int = 32
@@ -39,6 +41,10 @@ class PolicyOptions:
 
     def __post_init__(self) -> None:
         require(self.ranks >= 1, "learner.ranks must be at least 1.")
+        require(
+            self.context_parallel >= 1 and self.ranks % self.context_parallel == 0,
+            f"learner.context_parallel={self.context_parallel} must be a divisor of learner.ranks={self.ranks}.",
+        )
         require(0 <= self.lora_rank <= 512, "learner.lora_rank must be between 0 and 512.")
         require(self.lora_alpha >= 1, "learner.lora_alpha must be at least 1.")
 
