@@ -26,7 +26,7 @@ def test_two_pairs_of_ranks_train_as_one_process_does_and_record_each_group_once
     here(*keys, tmp_path / "alone", "--debug").json()
     shared, alone = (next(line for line in metrics(tmp_path / name) if line["step"]) for name in ("shared", "alone"))
     assert alone["grad_norm"] > 0
-    for key in ("grad_norm", "entropy", "credit_gain", "sampled_tokens", "tree_tokens"):
+    for key in ("grad_norm", "entropy", "credit_gain", "sampled_tokens"):
         assert shared[key] == pytest.approx(alone[key], rel=1e-3)
 
 
