@@ -173,7 +173,8 @@ class ChatTemplate:
             keep = {THINK, THOUGHT, *self.reasoning_tags}
             texts = (key for key in ("content", *REASONING_FIELDS) if isinstance(message.get(key), str))
             message = message | {key: self.controls.escape(message[key], keep) for key in texts}
-        return message if message["content"] or "tool_calls" in message else message | {"content": BREAK}
+        stays_empty = "tool_calls" in message and self._refuses_speech
+        return message if message["content"] or stays_empty else message | {"content": BREAK}
 
     def _prepared(self, message: Message, is_last: bool) -> Message:
         """Escapes a message, and puts any reasoning where this template looks for it."""
@@ -211,7 +212,7 @@ class ChatTemplate:
     def _choose_changes(self, arguments: str) -> str:
         """Names the mildest changes of roles under which the template shows each message of an outline once."""
         outline, has_tools, prompt = json.loads(arguments)
-        messages = [_stand_in(index, role, calls) for index, (role, calls) in enumerate(outline)]
+        messages = [self._stand_in(index, role, calls) for index, (role, calls) in enumerate(outline)]
         wanted = [index for index, (_, calls) in enumerate(outline) if not calls]
         # A template may move the system prompt.
         opening = next((index for index, (role, _) in enumerate(outline) if role != "system"), len(outline))
@@ -229,6 +230,11 @@ class ChatTemplate:
             raise refusals[0]
         roles = ", ".join(role for role, _ in outline[-8:])
         raise InputError(f"The model's chat template leaves out or repeats a message, of those from: {roles}.")
+
+    def _stand_in(self, index: int, role: str, calls: int) -> Message:
+        if calls:  # What it says beside a call is not looked for, since a template may leave that out.
+            return for_template(calling("" if self._refuses_speech else "?", [EXAMPLE] * calls, 0))
+        return (RESULT if role == "tool" else {}) | {"role": role, "content": f"{STAND_IN}{index}x"}
 
     def _apply(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
         for conversion in self._conversions:
@@ -253,9 +259,3 @@ def tools_for(message: Message) -> Tools:
 def with_reasoning(reasoning: str, content: str) -> str:
     """Writes reasoning in front of a content, as the environment sees it."""
     return f"{THINK}\n{reasoning.strip()}\n{THOUGHT}\n\n{content}"
-
-
-def _stand_in(index: int, role: str, calls: int) -> Message:
-    if calls:  # A template may leave out or refuse what the assistant says beside a call.
-        return for_template(calling("", [EXAMPLE] * calls, 0))
-    return (RESULT if role == "tool" else {}) | {"role": role, "content": f"{STAND_IN}{index}x"}
