@@ -7,7 +7,7 @@ import sys
 import typer
 
 from counterturn.actors.rpc.process import collect_rarely
-from counterturn.cluster.cli.commands import audit, episodes, new, runs, studies, view
+from counterturn.cluster.cli.commands import audit, doctor, episodes, new, runs, studies, view
 from counterturn.cluster.console import console, log_to_console
 from counterturn.envs.core.errors import InputError, Terminated
 from counterturn.envs.hosting.tracebacks import explained
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (new, runs, episodes, audit, view, studies):
+for commands in (new, doctor, runs, episodes, audit, view, studies):
     app.add_typer(commands.app)
 
 
