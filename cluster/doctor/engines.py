@@ -33,8 +33,8 @@ MAX_CONTEXT = 512
 REPLY_TOKENS = 32
 VLLM_BYTES = 8 * 2**30
 """The GPU memory for vLLM. With its usual share, a model this small would get millions of blocks of KV cache."""
-LEAST_FREED = 0.5
-"""The share of vLLM's memory that its sleep must free. It keeps its CUDA context and graphs."""
+LEAST_FREED = 0.25
+"""The share of vLLM's memory that its sleep must free. Its CUDA context, graphs and workspace stay."""
 
 REPLICA = Replica()
 RANK = LearnerActor()

@@ -26,10 +26,11 @@ def write_share(device: str, folder: Path, name: str) -> tuple[str, Figures]:
     began = time.perf_counter()
     with new_folder(folder / name) as partial:
         (partial / "content").write_bytes(content)
-    values = {"mb_per_s": FILE_BYTES / (time.perf_counter() - began) / 1e6, "folder": str(folder.parent)}
+    speed = FILE_BYTES / (time.perf_counter() - began) / 1e6
+    values: dict[str, float | str] = {"folder": str(folder.parent), "mb_per_s": speed}
     values["free_gib"] = shutil.disk_usage(folder).free / 2**30
-    text = "{folder} locks, takes {mb_per_s:.0f} MB/s from a node, and has {free_gib:.0f} GiB free"
-    return file_checksum(folder / name / "content"), Figures(text, values)  # type: ignore[arg-type]
+    text = "{folder}: locks work; writes at {mb_per_s:.0f} MB/s; {free_gib:.0f} GiB free"
+    return file_checksum(folder / name / "content"), Figures(text, values)
 
 
 def read_shares(device: str, folder: Path, checksums: Mapping[str, str]) -> None:

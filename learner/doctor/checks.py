@@ -23,7 +23,7 @@ GPU = Check(
 )
 BFLOAT16 = Check(
     "bfloat16",
-    60,
+    90,
     f"If one GPU fails, leave it out. If all do, install the torch of deploy/constraints.txt, or {REPORT_IT}",
 )
 ATTENTION = Check(

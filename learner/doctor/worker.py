@@ -99,6 +99,7 @@ class Worker:
             raise TimeoutError(f"{what} did not end within {seconds:g} s.") from None
         finally:
             loop.remove_reader(descriptor)
+        os.set_blocking(descriptor, True)  # uvloop, which Ray's actors use, has made it non-blocking.
         return self._connection.recv()
 
     async def _ending(self) -> str:

@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -63,6 +64,16 @@ def test_a_hang_a_crash_and_an_error_each_cost_one_call_and_leave_no_process():
     assert sound == 2
 
 
+def test_a_long_message_arrives_in_an_event_loop_that_makes_its_sockets_non_blocking(monkeypatch):
+    def as_uvloop(loop, descriptor, *arguments, add_reader=asyncio.SelectorEventLoop.add_reader):
+        os.set_blocking(descriptor, False)
+        add_reader(loop, descriptor, *arguments)
+
+    monkeypatch.setattr(asyncio.SelectorEventLoop, "add_reader", as_uvloop)
+    text = "x" * 2**22
+    assert evaluated(*[(Slot(None), repr(text), 300)] * 2) == [text, text]
+
+
 def test_a_worker_ends_in_the_middle_of_a_check_when_the_doctor_is_killed(tmp_path):
     program = """
 import asyncio, pickle
@@ -78,6 +89,13 @@ asyncio.run(main(LocalNode()))
         worker = psutil.Process(int(doctor.stdout.readline()))
         doctor.kill()
     assert survivors([worker], 120) == []
+
+
+def test_the_shared_memory_of_a_stopped_worker_is_removed(monkeypatch):
+    monkeypatch.setattr("counterturn.learner.doctor.worker.TIDY_SECONDS", 300)
+    module = "__import__('importlib').import_module('multiprocessing.shared_memory')"
+    (name,) = evaluated((Slot(None), f"{module}.SharedMemory(create=True, size=1).name", 300))
+    assert not Path("/dev/shm", name).exists()
 
 
 def test_a_worker_sees_one_of_the_gpus_that_the_node_sees(monkeypatch):
