@@ -53,6 +53,9 @@ def check_bfloat16(device: str) -> Figures:
         )
     sequences = random_sequences(0)
     policy = Policy.load(random_model(), device, torch.bfloat16, PolicyOptions())
+    if policy.flat:  # The checks would then say nothing about the prefix tree.
+        reason = policy.model.forward_path.reason
+        raise Failed(f"Qwen3 does not take the prefix tree here: {reason}", "Install with deploy/constraints.txt.")
     reference = reference_model(random_model())
     found, exact = policy(TrainPass(sequences)).logprobs, reference_logprobs(reference, sequences)
     found.sum().backward()

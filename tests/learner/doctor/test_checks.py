@@ -13,7 +13,7 @@ from counterturn.learner.doctor.kernels import check_attention, check_experts
 from counterturn.learner.doctor.report import Failed, Skipped
 from counterturn.learner.doctor.training import check_bfloat16, check_fsdp, check_learner
 from counterturn.learner.doctor.workload import random_model
-from counterturn.learner.model import lm_head
+from counterturn.learner.model import comparison, lm_head
 from counterturn.learner.model.loading import load_model
 from counterturn.learner.training.optimizer import Optimizer
 from counterturn.learner.tree import kernels
@@ -99,6 +99,16 @@ def test_products_that_keep_too_few_bits_fail_bfloat16(monkeypatch):
 
     monkeypatch.setattr(lm_head, "_tiles", coarse)
     with pytest.raises(Failed, match="The forward pass is off by"):
+        check_bfloat16("cpu")
+
+
+def test_a_model_that_falls_back_to_the_flat_path_fails_bfloat16(monkeypatch):
+    def broken(*_):
+        raise RuntimeError("This torch lacks the kernel.")
+
+    monkeypatch.setattr(TrainPass, "attend", broken)
+    monkeypatch.setattr(comparison, "_choose", comparison._choose.__wrapped__)
+    with pytest.raises(Failed, match="does not take the prefix tree here"):
         check_bfloat16("cpu")
 
 
