@@ -30,7 +30,7 @@ class RayNode:
     def __init__(self, node_id: str, gpus: int) -> None:
         self.gpus = gpus
         here = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        self._actor: Any = ray.remote(num_cpus=0, num_gpus=gpus, scheduling_strategy=here)(LocalNode).remote()
+        self._actor: Any = ray.remote(LocalNode).options(num_cpus=0, num_gpus=gpus, scheduling_strategy=here).remote()
         self._settings: dict[str, str] | None = None
         self._lost: Failed | None = None
 
