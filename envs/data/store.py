@@ -137,7 +137,12 @@ def _decode_credit(turn: dict[str, Any]) -> TurnCredit:
 
 def _encode(record: Episode | Turn, as_json: tuple[str, ...]) -> dict[str, Any]:
     fields = vars(record)
-    return fields | {name: json.dumps(fields[name], ensure_ascii=False, default=vars) for name in as_json}
+    return fields | {name: json.dumps(fields[name], ensure_ascii=False, default=_stored) for name in as_json}
+
+
+def _stored(record: Episode | Turn) -> dict[str, Any]:
+    """Returns the fields of a branch or of one of its turns, without the experts that the sampler chose."""
+    return {name: value for name, value in vars(record).items() if name != "routes"}
 
 
 def _decode(kind: type[Any], row: dict[str, Any], as_json: tuple[str, ...]) -> dict[str, Any]:

@@ -61,8 +61,11 @@ def test_branches_and_stored_episodes_have_no_routes_and_a_short_record_is_refus
     chat = load_chat(tiny)
     assert played(chat, parent="0/1")[1] == 0
     assert played(chat, routes=False)[1] == 0
-    write_episodes(tmp_path / "step.parquet", 1, [(played(chat)[0], [[]])])
+    group = played(chat)[0]
+    group.episodes[0].branches = played(chat)[0].episodes
+    write_episodes(tmp_path / "step.parquet", 1, [(group, [[]])])
     ((stored, _),) = read_episodes(tmp_path / "step.parquet")
-    assert [turn.routes for turn in stored.episodes[0].turns] == [b""] * 4
+    for episode in (stored.episodes[0], stored.episodes[0].branches[0]):
+        assert [turn.routes for turn in episode.turns] == [b""] * 4
     with pytest.raises(RunError, match="The engine reported the experts of"):
         played(chat, spare_rows=1)
