@@ -51,6 +51,7 @@ class ActorPools:
         self._uses: set[asyncio.Future[None]] = set()
         self._opened = False
         self._was_ready = False
+        self._asleep: list[RemoteReplica] = []
         self._checking = asyncio.Lock()
         self._checks_begun = 0
         self._checks_done = 0
@@ -137,9 +138,11 @@ class ActorPools:
     async def wait_ready(self) -> None:
         """Waits until every actor has started, since what shares a batch depends on their number.
 
-        Only the first call waits. After that, a run goes on with the actors that it has.
+        Only the first call waits. After that, a run goes on with the actors that it has. Every call wakes the replicas
+        that a lost learner has left asleep.
         """
         self.open()
+        await self._wake()
         if not self._was_ready:
             sizes = {name: pool.size for name, pool in self.by_name.items()}
             ready = self.until(
@@ -151,13 +154,18 @@ class ActorPools:
 
     @asynccontextmanager
     async def offloaded(self) -> AsyncIterator[None]:
-        """Puts the replicas to sleep for the block, so that a colocated learner has the GPU's memory."""
-        replicas = [actor.client for actor in self.replicas.started()]
-        await self.call_all("The replicas' sleep", [replica.sleep() for replica in replicas])
-        try:
-            yield
-        finally:
-            await self.call_all("The replicas' wake", [replica.wake() for replica in replicas])
+        """Puts the replicas to sleep for the block, so that a colocated learner has the GPU's memory.
+
+        An error leaves them asleep. The learner may still hold the memory, and their failure to wake would hide why.
+        """
+        self._asleep = [actor.client for actor in self.replicas.started()]
+        await self.call_all("The replicas' sleep", [replica.sleep() for replica in self._asleep])
+        yield
+        await self._wake()
+
+    async def _wake(self) -> None:
+        replicas, self._asleep = self._asleep, []
+        await self.call_all("The replicas' wake", [replica.wake() for replica in replicas])
 
     def resize(self, sizes: Mapping[str, int]) -> None:
         """Scales the named pools, or raises `InputError` and changes none."""

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import tempfile
-from collections.abc import Awaitable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,17 +84,29 @@ class Runtime:
                     call.close()  # Python would warn that it was never awaited.
             raise
 
-    async def wait_collective(self, what: str, calls: Iterable[Awaitable[Any]], *, past_deaths: bool) -> list[Any]:
+    async def wait_collective(
+        self,
+        what: str,
+        calls: Iterable[Awaitable[Any]],
+        *,
+        past_deaths: bool,
+        abort: Callable[[], None] = lambda: None,
+    ) -> list[Any]:
         """Returns each call's result or exception, for calls that wait for each other.
 
         When one dies the others fail too, and may be heard from first. So after a failure the rest get `patience`
-        seconds, which a death cuts short unless the survivors matter: `past_deaths`.
+        seconds, which a death cuts short unless the survivors matter: `past_deaths`. `abort` is called as soon as a
+        call fails or the wait is given up, to free those that would wait for ever.
         """
         tasks = [asyncio.ensure_future(remote_result(call)) for call in calls]
         decisive = (InputError, RunError) if past_deaths else (InputError, RunError, ActorDied)
         loop = asyncio.get_running_loop()
         try:
-            await self.wait(what, [asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)])
+            try:
+                await self.wait(what, [asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)])
+            finally:
+                if not all(task.done() and not task.cancelled() and not task.exception() for task in tasks):
+                    abort()
             until = loop.time() + self.patience
             while (pending := [task for task in tasks if not task.done()]) and loop.time() < until:
                 if any(task.done() and isinstance(task.exception(), decisive) for task in tasks):

@@ -1,5 +1,6 @@
 """Sends the learner's weights to one pool of replicas, and checks that they then compute what the learner does."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Mapping, Sequence
@@ -7,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
-from counterturn.actors.rpc.actor import ActorDied
-from counterturn.actors.weight_sync.broadcast import Manifest
+from counterturn.actors.rpc.actor import ActorDied, remote_result
+from counterturn.actors.weight_sync.broadcast import BroadcastAborted, Manifest, Rendezvous
 from counterturn.cluster.planning.plan import Plan
 from counterturn.cluster.runtime.clients import RemoteReplica
 from counterturn.cluster.runtime.learner_group import LearnerGroup, LearnerLost
@@ -19,6 +20,10 @@ from counterturn.cluster.training.self_check import SelfCheck, require_checksum
 from counterturn.envs.core.errors import RunError
 
 logger = logging.getLogger(__name__)
+
+STALL_FACTOR = 5
+"""How many times `cluster.patience` a broadcast may stand still, and its members may then take to leave it. A member
+that has died or is frozen is found sooner, so this is for one that still answers, as when its GPU hangs."""
 
 T = TypeVar("T")
 Replicas = Mapping[str, Actor[RemoteReplica]]
@@ -45,11 +50,14 @@ def _failure(results: Mapping[str, Any]) -> str:
     """Describes why calls failed. A death makes the others fail, and without one any error may have been the first."""
     if dead := [name for name, result in results.items() if isinstance(result, ActorDied)]:
         return f"{dead[0]} died."
-    return " ".join(
+    if errors := [
         f"{name}: {getattr(error, 'cause', error)!r:.500}."
         for name, error in results.items()
-        if isinstance(error, Exception) and not isinstance(error, Stuck)
-    )
+        if isinstance(error, Exception) and not isinstance(error, Stuck | BroadcastAborted)
+    ]:
+        stuck = [f"{name} did not answer." for name, result in results.items() if isinstance(result, Stuck)]
+        return " ".join(stuck + errors)
+    return "It was aborted." if any(isinstance(result, Exception) for result in results.values()) else ""
 
 
 class Broadcaster:
@@ -69,9 +77,12 @@ class Broadcaster:
         self._name = pool
         self._pool = pools.policies[pool]
         dtype = plan.recipe.model.compute_dtype(plan.placement.device)
-        self._self_check = SelfCheck(plan.vocabulary, plan.max_context, plan.recipe.sampling.temperature, dtype)
+        temperature = plan.recipe.sampling.temperature
+        has_experts = any("experts" in name for name, _ in manifest)
+        self._self_check = SelfCheck(plan.vocabulary, plan.max_context, temperature, dtype, has_experts=has_experts)
         self._members: list[str] = []
         """The names of the replicas in the process group."""
+        self._rendezvous: Rendezvous | None = None
 
     def new_replicas(self) -> list[Actor[RemoteReplica]]:
         """Returns the replicas that wait for their first weights."""
@@ -89,7 +100,6 @@ class Broadcaster:
                 with self._pools.in_use():
                     return await self._attempt({actor.name: actor for actor in replicas}, version, compare)
             except _BroadcastFailed as error:
-                self._members = []
                 failures += 1
                 if failures > most:
                     raise RunError(
@@ -119,10 +129,12 @@ class Broadcaster:
         placement = self._plan.placement
         ranks = [actor.client for actor in self._learner.actors]
         clients = [actor.client for actor in replicas.values()]
-        # Ray is slow to notice that a silent node is dead, and a broadcast to one would take the learner with it.
+        # A death that is found here costs less, since no process has yet begun to wait for the dead one.
         await self._collective("Reaching the replicas", replicas, [client.report(0) for client in clients])
         if list(replicas) != self._members:
-            place = self._learner.rendezvous(1 + len(clients) * placement.receivers, self._runtime.patience / 2)
+            patience = self._runtime.patience
+            place = self._learner.rendezvous(1 + len(clients) * placement.receivers, patience / 2)
+            place = self._rendezvous = replace(place, stall=STALL_FACTOR * patience)
             joins = [client.join(place, 1 + index * placement.receivers) for index, client in enumerate(clients)]
             sender = ranks[0].join(place, placement.transport, self._name)
             await self._collective("Forming the weight broadcast", replicas, joins, [sender])
@@ -152,9 +164,23 @@ class Broadcaster:
         replica_calls: Sequence[Awaitable[T]],
         rank_calls: Sequence[Awaitable[Any]] = (),
     ) -> tuple[list[T], list[Any]]:
-        """Returns the results of calls that wait for each other, and replaces any replica whose call never ends."""
-        results = await self._runtime.wait_collective(what, [*rank_calls, *replica_calls], past_deaths=True)
-        of_ranks, of_replicas = results[: len(rank_calls)], results[len(rank_calls) :]
+        """Returns the results of calls that wait for each other, and replaces any replica whose call never ends.
+
+        The first failure aborts the broadcast. The ranks then still gather the remaining weights, to stay in step.
+        """
+        watched = map(self._unless_withdrawn, replicas.items(), replica_calls)
+        tasks = [asyncio.ensure_future(call) for call in (*map(remote_result, rank_calls), *watched)]
+        try:
+            for _ in range(STALL_FACTOR):
+                calls = map(asyncio.shield, tasks)
+                results = await self._runtime.wait_collective(what, calls, past_deaths=True, abort=self._abort)
+                of_ranks, of_replicas = results[: len(rank_calls)], results[len(rank_calls) :]
+                rank_died = any(isinstance(result, ActorDied) for result in of_ranks)
+                if rank_died or not any(isinstance(result, Stuck) for result in results):
+                    break
+        finally:
+            for task in tasks:
+                task.cancel()
         for (name, actor), result in zip(replicas.items(), of_replicas, strict=True):
             if actor.name == name and isinstance(result, Stuck):
                 self._pool.replace(actor)
@@ -163,6 +189,28 @@ class Broadcaster:
             learner_lost = any(isinstance(result, ActorDied | Stuck) for result in of_ranks)
             raise (LearnerLost if learner_lost else _BroadcastFailed)(cause)
         return of_replicas, of_ranks
+
+    async def _unless_withdrawn(self, replica: tuple[str, Actor[RemoteReplica]], call: Awaitable[T]) -> T:
+        """Returns a call's result, or raises `ActorDied` once the pool has given the replica up.
+
+        Ray takes much longer to fail a call to a node that has fallen silent.
+        """
+        name, actor = replica
+        task = asyncio.ensure_future(remote_result(call))
+        try:
+            while not task.done():
+                if actor.name != name or not actor.started:
+                    raise ActorDied("Its pool has given it up.")
+                events: list[asyncio.Future[Any]] = [task, self._pools.change]
+                await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
+            return task.result()
+        finally:
+            task.cancel()
+
+    def _abort(self) -> None:
+        self._members = []
+        if self._rendezvous:
+            self._rendezvous.abort()
 
     def _titles(self, replicas: Replicas) -> list[str]:
         return [f"{self._pool.noun} {actor.number}" for actor in replicas.values()]

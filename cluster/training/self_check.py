@@ -11,6 +11,7 @@ from counterturn.actors.inference.engine import SELF_CHECK, GenerationOutput, Ge
 from counterturn.envs.core.errors import RunError
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.learner.losses.policy import token_kl
+from counterturn.learner.training.routes import with_routes
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 # A prompt is random tokens. A policy is unsure after them, so its log-probabilities are sensitive to its weights.
@@ -22,6 +23,9 @@ REPEATS = 9
 TOLERANCES = {torch.float32: (2e-4, 1e-2), torch.bfloat16: (0.2, 0.4)}
 """The least and the greatest tolerance. Between them it is `NOISE_FACTOR` times the gap that the first check finds."""
 NOISE_FACTOR = 3
+ROUTING_FACTOR = 3
+"""How much wider those bounds are for a mixture of experts in bfloat16, unless the learner replays the sampler's
+routing. Rounding then decides between nearly tied experts, in some layer of most tokens."""
 TOP_LOGPROBS = 8
 """The number of top tokens to request. The temperature shows in how far the last lies below the first."""
 MOST_TEMPERATURE_ERROR = 0.15
@@ -43,6 +47,8 @@ class Comparison:
     learner: NDArray[np.float64]
     cached_tokens: list[int]
     """How many prompt tokens each replica took from its prefix cache."""
+    replayed: bool = False
+    """Whether the learner sent every token to the experts that the sampler had chosen."""
 
     def gaps(self) -> NDArray[np.float64]:
         """Returns each replica's gap: the median over its replies of the upper quartile of their absolute differences.
@@ -85,7 +91,13 @@ class SelfCheck:
     """
 
     def __init__(
-        self, vocabulary: int, max_context: int, temperature: float, dtype: torch.dtype, seed: int = 0
+        self,
+        vocabulary: int,
+        max_context: int,
+        temperature: float,
+        dtype: torch.dtype,
+        seed: int = 0,
+        has_experts: bool = False,
     ) -> None:
         self._vocabulary = vocabulary
         self._length = min(PROMPT_TOKENS, max_context // 2)
@@ -94,6 +106,7 @@ class SelfCheck:
         # A temperature below 1 magnifies the logits, and their rounding with them.
         self._least, self.tolerance = (bound / min(1.0, temperature) for bound in TOLERANCES[dtype])
         self._calibrated = False
+        self._routing_may_widen = has_experts and dtype == torch.bfloat16
 
     async def run(self, version: int, names: Sequence[str], sample: Sampler, score: Scorer) -> Comparison:
         """Checks one update. Returns the comparison that decided, or raises a `RunError` that names the replica."""
@@ -105,6 +118,10 @@ class SelfCheck:
                     f"{name} and the learner disagree at version {version}: its prefix cache is stale. It reused "
                     f"{cached} tokens that it had computed before the weights arrived."
                 )
+        if self._routing_may_widen and not found.replayed:
+            self._least *= ROUTING_FACTOR
+            self.tolerance *= ROUTING_FACTOR
+            self._routing_may_widen = False
         if self._calibrated and not any(self._disagreements(found)):
             return found
 
@@ -146,6 +163,7 @@ class SelfCheck:
             seed=seed,
             temperature=self._temperature,
             top_logprobs=TOP_LOGPROBS,
+            routes_from=0,
         )
 
     async def _compare(self, requests: list[GenerationRequest], sample: Sampler, score: Scorer) -> Comparison:
@@ -157,8 +175,11 @@ class SelfCheck:
                 for position, (ids, logprobs) in enumerate(zip(reply.top_ids, reply.top_logprobs, strict=True)):
                     # These texts share their prefixes, so the learner's tree computes each reply once.
                     context = request.prompt + reply.ids[:position]
-                    texts += [TokenSequence.of(context, [token]) for token in (reply.ids[position], ids[0], ids[-1])]
+                    routes = None if reply.routed_experts is None else reply.routed_experts[: len(context)]
+                    tokens = (reply.ids[position], ids[0], ids[-1])
+                    texts += [with_routes(TokenSequence.of(context, [token]), routes) for token in tokens]
                     sampler += [reply.logprobs[position], logprobs[0], logprobs[-1]]
         shape = (len(replies), len(requests), -1, 3)
         cached = [sum(reply.cached_tokens for reply in replica_replies) for replica_replies in replies]
-        return Comparison(np.reshape(sampler, shape), np.reshape(await score(texts), shape), cached)
+        replayed = all(reply.routed_experts is not None for replica_replies in replies for reply in replica_replies)
+        return Comparison(np.reshape(sampler, shape), np.reshape(await score(texts), shape), cached, replayed)

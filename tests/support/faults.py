@@ -1,6 +1,7 @@
 """The command line, with actors that are killed at chosen moments: `python -m support.faults ARGUMENT...`.
 
 The folder in FAULTS holds a file for each fault. The first actor to reach its moment takes it, and dies by SIGKILL.
+With the variables of `fake_nccl.variables`, the weights go over that stand-in for NCCL.
 """
 
 import json
@@ -10,6 +11,7 @@ import socket
 import time
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -28,7 +30,8 @@ PASSED = Counter()
 def plant(folder, run, moment, step, passes=0, victim="actor"):
     """It strikes once `run` has recorded `step`, and an actor has then passed the moment `passes` times.
 
-    For a victim other than the `actor`, the actor waits in that moment for the test to do the killing.
+    A `frozen` victim stops by SIGSTOP. For any other than the `actor`, the actor waits in that moment for the test to
+    do the killing.
     """
     folder.mkdir(exist_ok=True)
     fault = {"metrics": str(run / "metrics.jsonl"), "step": step, "passes": passes, "victim": victim}
@@ -49,9 +52,9 @@ def reach(moment):
             PASSED[path] += f'{{"step": {fault["step"]},' in Path(fault["metrics"]).read_text()
             if PASSED[path] <= fault["passes"]:
                 continue
-            if fault["victim"] == "actor":
+            if fault["victim"] in ("actor", "frozen"):
                 path.rename(path.with_suffix(".struck"))
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL if fault["victim"] == "actor" else signal.SIGSTOP)
             taken = path.rename(path.with_suffix(f".{socket.gethostname().partition('.')[0]}.waiting"))
             while taken.exists():
                 time.sleep(0.1)
@@ -75,6 +78,10 @@ def after_each_bucket(moment):
         after(broadcast.Channel, "broadcast", moment)
 
 
+def transport():
+    return "nccl" if "FAKE_NCCL" in os.environ else "gloo"
+
+
 class Rank(rank.LearnerActor):
     def start(self, *arguments):
         after_each_bucket("rank_broadcast")
@@ -82,11 +89,14 @@ class Rank(rank.LearnerActor):
         after(rank, "write_episodes", "rank_step")
         return super().start(*arguments)
 
+    def join(self, rendezvous, _, *arguments):
+        super().join(rendezvous, transport(), *arguments)
+
 
 class Replica(replica.Replica):
-    async def start(self, *arguments):
+    async def start(self, kind, options, *arguments):
         after_each_bucket("replica_broadcast")
-        await super().start(*arguments)
+        await super().start(kind, replace(options, transport=transport()), *arguments)
         if any(Path(os.environ["FAULTS"]).glob("*.broken")):
             raise RuntimeError("This node's GPU is broken.")
 

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import sys
+import uuid
 from contextlib import contextmanager
 from unittest import mock
 
@@ -44,21 +45,25 @@ class Replica:
     def __init__(self, path, runner, dtype=torch.float32, **settings):
         self.runner = runner
         options = EngineOptions(path=str(path), device="cpu", dtype=dtype, max_context=4096, threads=1, **settings)
+        self.options = options
         self.model = plain_model(path)
         if options.lora:
             options.lora.attach(self.model)
         self.trained = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         self.model.requires_grad_(False)
-        self.run(self._start(path, options))
+        self.run(self._start())
 
-    async def _start(self, path, options):
-        self.engine = VllmEngine(options)
-        rendezvous = Rendezvous(str(path / f"rendezvous-{id(self)}"), 1 + options.tensor_parallel, DEADLINE)
-        self.channel, _ = await asyncio.gather(
-            asyncio.to_thread(Channel, rendezvous, 0, "gloo", options.dtype), self.engine.join(rendezvous, 1)
-        )
+    async def _start(self):
+        self.engine = VllmEngine(self.options)
+        await self.join()
         [self.first_reply] = await self.engine.generate([REQUEST])
         self.first_gap = self.gap(REQUEST, self.first_reply)
+
+    async def join(self):
+        options = self.options
+        self.rendezvous = Rendezvous(f"{options.path}/{uuid.uuid4().hex}", 1 + options.tensor_parallel, DEADLINE)
+        joining = asyncio.to_thread(Channel, self.rendezvous, 0, options.transport, options.dtype)
+        self.channel, _ = await asyncio.gather(joining, self.engine.join(self.rendezvous, 1))
 
     def run(self, coroutine):
         return self.runner.run(asyncio.wait_for(coroutine, DEADLINE))
@@ -77,7 +82,20 @@ class Replica:
     async def update(self, weights, version):
         """Returns the checksum that was sent, and the engine's. An error stands in place of either."""
         receiving = self.engine.receive(manifest(weights), version)
-        return await asyncio.gather(self.send(weights), receiving, return_exceptions=True)
+        results = await asyncio.gather(self.send(weights), receiving, return_exceptions=True)
+        assert self.engine._checksum.exact is not False  # Or the engine's would be that of what it received.
+        return results
+
+    async def aborted_update(self, weights, version):
+        """As `update`, but the learner stops after half of the weights, and the broadcast is aborted."""
+
+        def half():
+            yield from list(weights.items())[: len(weights) // 2]
+            self.rendezvous.abort()
+            raise ConnectionError
+
+        sending = asyncio.to_thread(self.channel.send, manifest(weights), half())
+        return await asyncio.gather(sending, self.engine.receive(manifest(weights), version), return_exceptions=True)
 
     def logits(self, request, reply):
         return self.model(torch.tensor([request.prompt + reply.ids])).logits[0, len(request.prompt) - 1 : -1]

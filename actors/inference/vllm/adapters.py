@@ -23,7 +23,13 @@ def lora_arguments(lora: Lora, max_lag: int) -> dict[str, Any]:
     Requests in flight finish on the adapter that they began with. With room for fewer, they could evict the newest.
     """
     rank = min(size for size in VLLM_RANKS if size >= lora.rank)
-    return {"enable_lora": True, "max_loras": max_lag + 1, "max_cpu_loras": max_lag + 2, "max_lora_rank": rank}
+    return {
+        "enable_lora": True,
+        "max_loras": max_lag + 1,
+        "max_cpu_loras": max_lag + 2,
+        "max_lora_rank": rank,
+        "enable_mixed_moe_lora_format": True,  # Every family then takes peft's stacked adapters of experts.
+    }
 
 
 class Adapters:
@@ -45,7 +51,8 @@ class Adapters:
         self._count += 1  # Under an id that it has seen, vLLM would serve the old adapter.
         folder = Path(self._folder.name, str(self._count))
         await asyncio.to_thread(self._lora.save, weights, self._base, folder)
-        request = LoRARequest(folder.name, self._count, str(folder))
+        has_experts = any(weight.ndim == 3 for weight in weights.values())
+        request = LoRARequest(folder.name, self._count, str(folder), is_3d_lora_weight=has_experts)
         await self._llm.add_lora(request)
         # vLLM scales the second matrix of each pair as it loads it, so only the first can be read back.
         down, *_ = await self._llm.collective_rpc("adapter_checksum", args=(self._count,))

@@ -12,16 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from transformers import AutoConfig
 
 from counterturn.actors.inference.engine import EngineOptions, GenerationOutput, GenerationRequest
-from counterturn.actors.inference.vllm.adapters import Adapters, lora_arguments
-from counterturn.actors.inference.vllm.images import ImagePrompts, image_arguments
+from counterturn.actors.inference.vllm.adapters import Adapters
+from counterturn.actors.inference.vllm.checksums import HeldChecksum
+from counterturn.actors.inference.vllm.images import ImagePrompts
+from counterturn.actors.inference.vllm.launch import start_llm
+from counterturn.actors.inference.vllm.names import PublishedNames
 from counterturn.actors.inference.vllm.watchdog import Watchdog
-from counterturn.actors.weight_sync.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous
-from counterturn.actors.weight_sync.vllm_nccl import nccl_membership, nccl_update
-from counterturn.envs.core.errors import InputError
-from counterturn.learner.losses.policy import MAX_TOP
+from counterturn.actors.weight_sync.broadcast import BroadcastAborted, Channel, Manifest, Rendezvous
 from counterturn.learner.model.files import adapter_base, split_revision
 from counterturn.learner.model.loading import load_image_processor, write_merged
 
@@ -45,15 +44,11 @@ CPU_ENVIRONMENT = {
     "TORCH_COMPILE_DISABLE": "1",
 }
 
-RECURRENT_REQUESTS = 128
-"""How many requests run at once on a model with recurrent layers. On a GPU, vLLM refuses to start unless its cache
-holds a recurrent state for each, and its default of 1,024 on an H100 would take 16 GiB with Qwen3.5-9B."""
-
 
 class VllmEngine:
     """An `Engine` that owns one `AsyncLLM` and its child processes. Requests in flight go on across a weight sync.
 
-    vLLM reads its settings from this process's environment, so the constructor changes that.
+    vLLM reads its settings from this process's environment, some on import, so the constructor first changes that.
     """
 
     def __init__(self, options: EngineOptions) -> None:
@@ -62,60 +57,15 @@ class VllmEngine:
             os.environ.setdefault(name, value)
         os.environ["OMP_NUM_THREADS"] = str(options.threads)
 
-        # vLLM reads some of those settings on import.
-        from vllm import AsyncEngineArgs
-        from vllm.config import WeightTransferConfig
-        from vllm.platforms import current_platform
-        from vllm.usage.usage_lib import UsageContext
-        from vllm.v1.engine.async_llm import AsyncLLM
-
-        if current_platform.device_type != options.device:
-            found = current_platform.device_type or "no device"
-            raise InputError(f"The engine is to run on {options.device}, but the installed vLLM finds {found}.")
         name, revision = split_revision(options.path)
         if adapter_base(options.path):  # vLLM starts from whole weights only.
             self._merged = tempfile.TemporaryDirectory(prefix="counterturn-")
             name, revision = self._merged.name, None
             write_merged(options.path, options.dtype, Path(name))
-        config = AutoConfig.from_pretrained(name, revision=revision)
-        if on_cpu:
-            _import_architectures(config.architectures or ())
         image_processor = load_image_processor(options.path, options.images)
-        # Where the learner loads a language model alone, vLLM keeps it under another name.
-        text_only = hasattr(config, "vision_config") and not image_processor
         self._options = options
-        self._body = "model.language_model." if text_only else "model."
-        recurrent = "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
-        arguments = AsyncEngineArgs(
-            model=name,
-            revision=revision,
-            tokenizer_revision=revision,
-            dtype=str(options.dtype).removeprefix("torch."),
-            max_model_len=options.max_context,
-            max_num_seqs=RECURRENT_REQUESTS if recurrent else None,
-            skip_tokenizer_init=not image_processor,  # It sizes its buffers for images with the whole processor.
-            generation_config="vllm",
-            logprobs_mode="processed_logprobs",
-            enable_prefix_caching=True,
-            enforce_eager=on_cpu,
-            max_logprobs=MAX_TOP,
-            language_model_only=text_only,
-            **(image_arguments(options.images) if image_processor else {}),
-            tensor_parallel_size=options.tensor_parallel,
-            distributed_executor_backend="mp" if options.tensor_parallel > 1 else None,
-            gpu_memory_utilization=options.gpu_memory,
-            enable_sleep_mode=options.sleeps and not on_cpu,
-            weight_transfer_config=WeightTransferConfig(
-                backend="nccl" if options.transport == "vllm" else "counterturn"
-            ),
-            worker_extension_cls="counterturn.actors.inference.vllm.worker_extension.WorkerExtension",
-            disable_log_stats=True,
-            use_tqdm_on_load=False,
-            **(lora_arguments(options.lora, options.max_lag) if options.lora else {}),
-        )
         others = set(multiprocessing.active_children())
-        # This context sizes batches for throughput on the device that is found.
-        self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
+        self._llm = start_llm(options, name, revision, sees_images=image_processor is not None)
         self._children = set(multiprocessing.active_children()) - others
         self._workers = [
             process for child in self._children for process in psutil.Process(child.pid).children(recursive=True)
@@ -124,6 +74,8 @@ class VllmEngine:
         processes = [*(psutil.Process(child.pid) for child in self._children), *self._workers]
         self._watchdog = Watchdog(self._llm.is_paused, processes, options.patience)
         self._adapters = Adapters(self._llm, options.lora, options.path) if options.lora else None
+        self._adapter_names = PublishedNames(name, revision) if options.lora else None
+        self._checksum = HeldChecksum()
         self._images = ImagePrompts(self._llm, image_processor, options.dtype) if image_processor else None
         self._version = 0
         self._updates = 0
@@ -155,6 +107,7 @@ class VllmEngine:
             flat_logprobs=True,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
+            routed_experts_prompt_start=len(request.prompt) if request.routes_from is None else request.routes_from,
         )
         await self._serving.wait()
         first_version, output = self._version, await self._output(request, sampling)
@@ -170,6 +123,7 @@ class VllmEngine:
             first_version=first_version,
             last_version=last_version,
             cached_tokens=output.num_cached_tokens,
+            routed_experts=None if request.routes_from is None else completion.routed_experts,
         )
         return _forced(reply, request, output) if request.forced else _drawn(reply, request, completion.logprobs)
 
@@ -195,18 +149,16 @@ class VllmEngine:
         if self._adapters:
             self._channel = await asyncio.to_thread(Channel, rendezvous, rank, "gloo", self._options.dtype)
             return
-        if self._options.transport == "vllm":
-            await self._llm.shutdown_weight_transfer_engine()  # An earlier group would keep its buffers on the GPU.
-            membership = await asyncio.to_thread(nccl_membership, rendezvous, rank)
-        else:
-            membership = {"rendezvous": asdict(rendezvous), "rank": rank}
+        rendezvous.require_folder()
+        membership = {"rendezvous": asdict(rendezvous), "rank": rank, "transport": self._options.transport}
         with self._watchdog.excused():
             await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(membership))
+        await self._require_no_failure()
 
     async def receive(self, manifest: Manifest, version: int) -> int:
-        manifest = [(name.replace("model.", self._body, 1), shape) for name, shape in manifest]
-        if self._adapters:
-            held = await self._adapters.add(await asyncio.to_thread(dict, self._channel.receive(manifest)))
+        if self._adapters and self._adapter_names:
+            weights = self._adapter_names.convert(self._channel.receive(manifest))
+            held = await self._adapters.add(await asyncio.to_thread(dict, weights))
         else:
             held = await self._load(manifest)
         self._version = version
@@ -220,16 +172,24 @@ class VllmEngine:
         """Pauses generation, loads the broadcast weights, and returns their checksum. The caller resumes it."""
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
-        over_channel = self._options.transport != "vllm"
-        update = {"manifest": manifest} if over_channel else nccl_update(manifest, self._options.dtype)
         self._serving.clear()
         # Clearing the cache would make every request in flight compute its context again.
         await self._llm.pause_generation(mode="keep", clear_cache=False)
         await self._llm.start_weight_update()
         with self._watchdog.excused():
-            await self._llm.update_weights(WeightTransferUpdateRequest(update))
+            await self._llm.update_weights(WeightTransferUpdateRequest({"manifest": manifest}))
         await self._llm.finish_weight_update()
-        return int(sum(await self._llm.collective_rpc("held_checksum"))) % CHECKSUMS
+        await self._require_no_failure()
+        return self._checksum.after_update(await self._llm.collective_rpc("transfer_report"), manifest)
+
+    async def _require_no_failure(self) -> None:
+        """Raises the error that a worker has met as it joined or received a broadcast, if any has."""
+        failures = [failure for failure in await self._llm.collective_rpc("transfer_failure") if failure]
+        for failure in failures:
+            if failure != repr(BroadcastAborted()):
+                raise RuntimeError(f"A vLLM worker failed in the weight sync: {failure}")
+        if failures:
+            raise BroadcastAborted
 
     async def sleep(self) -> None:
         """Puts vLLM to sleep at level 1, which keeps the weights in host memory: a sync may bring only an adapter."""
@@ -269,15 +229,3 @@ def _forced(reply: GenerationOutput, request: GenerationRequest, output: Any) ->
     places = [*map(output.prompt_logprobs.__getitem__, range(len(request.prompt), len(output.prompt_logprobs)))]
     pairs = zip([*places, output.outputs[0].logprobs[0]], request.forced, strict=True)
     return replace(reply, ids=list(request.forced), logprobs=[place[token].logprob for place, token in pairs])
-
-
-def _import_architectures(names: Sequence[str]) -> None:
-    """Registers the model's class in this process.
-
-    vLLM would otherwise inspect it in one more process, to keep CUDA out of this one, and that is slow to start.
-    """
-    from vllm import ModelRegistry
-
-    for name in names:
-        if name in ModelRegistry.models:
-            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())

@@ -27,7 +27,7 @@ class Watchdog:
 
     @contextmanager
     def excused(self) -> Iterator[None]:
-        """Allows any silence in the body, for a call in which the engine waits for the learner."""
+        """Allows silence in the body, for a call in which the engine waits for the learner, unless it is frozen."""
         self._excuses += 1
         try:
             yield
@@ -58,10 +58,16 @@ class Watchdog:
                     call.exception()  # An engine that has died says so by itself.
                     return True
                 is_busy = self._cpu_seconds() - used > BUSY_SHARE * TICK_SECONDS
-                silence = 0 if self._excuses else silence + TICK_SECONDS / (BUSY_FACTOR if is_busy else 1)
+                is_excused = self._excuses and not self._any_stopped()
+                silence = 0 if is_excused else silence + TICK_SECONDS / (BUSY_FACTOR if is_busy else 1)
             return False
         finally:
             call.cancel()
+
+    def _any_stopped(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return any(process.status() == psutil.STATUS_STOPPED for process in self._processes)
+        return False
 
     def _cpu_seconds(self) -> float:
         total = 0.0

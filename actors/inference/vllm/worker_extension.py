@@ -8,17 +8,34 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
-from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear, ReplicatedLinear, RowParallelLinear
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.platforms import current_platform
+from vllm.utils.nccl import unpinned_nccl_env
 
-from counterturn.actors.weight_sync.broadcast import Channel, Manifest, Rendezvous, checksum
-from counterturn.learner.model.backbone import VISION_MODULES
+from counterturn.actors.inference.vllm.checksums import Report, describe
+from counterturn.actors.inference.vllm.names import PublishedNames
+from counterturn.actors.inference.vllm.reloading import (
+    WriteRecorder,
+    held_down_projections,
+    held_weights,
+    reload_weights,
+)
+from counterturn.actors.weight_sync.broadcast import (
+    CHECKSUMS,
+    BroadcastAborted,
+    Channel,
+    Manifest,
+    Rendezvous,
+    Transport,
+    checksum,
+)
 
 
 @dataclass
@@ -27,6 +44,7 @@ class Membership:
 
     rendezvous: dict[str, Any]
     rank: int
+    transport: Transport
 
 
 @dataclass
@@ -37,45 +55,75 @@ class Update:
 
 
 class ChannelTransfer(WeightTransferEngine):  # type: ignore[misc]
-    """A weight transfer engine for vLLM that receives through a `Channel` on gloo."""
+    """A weight transfer engine for vLLM that receives through a `Channel`.
+
+    It keeps an error in `failure`, and never raises it. With tensor parallelism, vLLM would stop reading the workers'
+    answers at the first error, and take the others for the answers to its next call.
+    """
 
     init_info_cls = Membership
     update_info_cls = Update
 
+    failure = ""
+    received = 0
+    """The checksum of the weights that came in the last update."""
+    unwritten: list[str] | None = None
+    """The parameters that the first whole update did not write."""
+    _channel: Channel | None = None
+
     def init_transfer_engine(self, membership: Membership) -> None:
-        rendezvous = Rendezvous(**membership.rendezvous)
-        self._channel = Channel(
-            rendezvous, membership.rank + self.parallel_config.rank, "gloo", self.model_config.dtype
-        )
+        with self._noting_failure(), unpinned_nccl_env():
+            self.shutdown()
+            rank = membership.rank + self.parallel_config.rank
+            rendezvous = Rendezvous(**membership.rendezvous)
+            self._channel = Channel(rendezvous, rank, membership.transport, self.model_config.dtype)
 
     def start_weight_update(self) -> None:
-        layerwise.initialize_layerwise_reload(self.model)
+        """Does nothing, since `receive_weights` makes the whole update."""
 
     def receive_weights(self, update: Update) -> None:
-        """Loads the broadcast weights. If that fails, it still receives the rest, and ends vLLM's update."""
-        weights = self._channel.receive(update.manifest)
-        try:
-            self.model.load_weights(weights)
-            self._refuse_partial_layers()
-        except Exception:
-            # The sender and the other replicas would wait for this one until their deadline.
-            for _ in weights:
-                pass
-            # vLLM abandons a failed update with the model's parameters still on the meta device.
-            self.finish_weight_update()
-            raise
-
-    def _refuse_partial_layers(self) -> None:
-        """Raises if only part of a fused weight arrived. The rest is uninitialised, and zeros pass the checksum."""
-        for name, layer in self.model.named_modules():
-            if isinstance(layer, LinearBase) and layerwise.get_layerwise_info(layer).load_numel:
-                raise ValueError(f"Only a part of {name} arrived.")
+        """Loads the broadcast weights. If that fails, it still receives the rest, for which the others would wait."""
+        with self._noting_failure():
+            weights = self._arrivals(update.manifest)
+            recorder = WriteRecorder(self.model) if self.unwritten is None else None
+            try:
+                published = self._names.convert(weights)
+                with recorder or nullcontext():
+                    reload_weights(self.model, self.model_config, published)
+            finally:
+                for _ in weights:
+                    pass
+            if recorder:
+                self.unwritten = recorder.unwritten()
 
     def finish_weight_update(self) -> None:
-        layerwise.finalize_layerwise_reload(self.model, self.model_config)
+        """Does nothing, since `receive_weights` makes the whole update."""
 
     def shutdown(self) -> None:
-        """Does nothing, since the channel ends with the process."""
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.close()
+
+    @cached_property
+    def _names(self) -> PublishedNames:
+        return PublishedNames(self.model_config.model, self.model_config.revision)
+
+    def _arrivals(self, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
+        assert self._channel, "The worker has joined no broadcast."
+        self.received = 0
+        for name, weight in self._channel.receive(manifest):
+            self.received = (self.received + checksum([weight])) % CHECKSUMS
+            yield name, weight
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        self.failure = ""
+        try:
+            yield
+        except Exception as error:
+            self.failure = repr(error)
+            if not isinstance(error, BroadcastAborted):
+                logging.getLogger(__name__).exception("A vLLM worker failed in the weight sync.")
 
 
 class WorkerExtension:
@@ -84,35 +132,24 @@ class WorkerExtension:
     model_runner: Any
     model_config: Any
     rank: int
+    weight_transfer_engine: ChannelTransfer
 
-    def held_checksum(self) -> int:
-        """Returns this worker's term of the replica's checksum."""
-        weights = _counted_here(self.model_runner.get_model(), self.rank)
-        return checksum(weight.to(self.model_config.dtype) for weight in weights)
+    def transfer_failure(self) -> str:
+        """Describes the error of the last join or update, or returns an empty string."""
+        return self.weight_transfer_engine.failure
+
+    def transfer_report(self) -> Report:
+        """Returns what this worker has received in the last update, and its terms of the replica's checksum."""
+        transfer = self.weight_transfer_engine
+        weights = held_weights(self.model_runner.get_model(), self.rank)
+        terms = {name: describe(weight.to(self.model_config.dtype)) for name, weight in weights}
+        return Report(received=transfer.received, terms=terms, unwritten=transfer.unwritten or [])
 
     def adapter_checksum(self, identity: int) -> int:
         """Returns the checksum of an adapter's A matrices, in the layers that the model has."""
         # vLLM has no public way to read a loaded adapter's weights back.
         manager = self.model_runner.lora_manager._adapter_manager
-        loaded = (lora.lora_a for name, lora in manager.get_adapter(identity).loras.items() if name in manager.modules)
-        parts = (part for matrix in loaded for part in (matrix if isinstance(matrix, list) else [matrix]))
-        return checksum(part for part in parts if part is not None)
-
-
-def _counted_here(model: Any, rank: int) -> Iterator[Tensor]:
-    """Yields this worker's shards. A weight that several tensor-parallel workers hold counts on the first only."""
-    for name, weight in model.named_parameters():
-        if not set(VISION_MODULES).isdisjoint(name.split(".")):  # The learner sends no image encoder.
-            continue
-        path, _, kind = name.rpartition(".")
-        layer = model.get_submodule(path)
-        whole = "Norm" in type(layer).__name__ or isinstance(layer, ReplicatedLinear)
-        whole |= isinstance(layer, LinearBase) and layer.tp_size == 1
-        whole |= isinstance(layer, RowParallelLinear) and kind == "bias"
-        if isinstance(layer, QKVParallelLinear) and rank % layer.num_kv_head_replicas:
-            yield weight[: layer.num_heads * layer.head_size]
-        elif not (whole and rank):
-            yield weight
+        return checksum(held_down_projections(manager.get_adapter(identity), manager.modules))
 
 
 def _exit_with_parent() -> None:

@@ -1,18 +1,16 @@
-"""vLLM with adapters, with tensor parallelism and with other architectures, and the calls that only a GPU can make."""
+"""vLLM with adapters, with tensor parallelism and with other architectures."""
 
 import asyncio
 import runpy
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText, MistralConfig, Qwen2Config, Qwen3_5Config
 
-from counterturn.actors.weight_sync.broadcast import Rendezvous
-from counterturn.actors.weight_sync.vllm_nccl import NcclSender, nccl_membership, nccl_update
+from counterturn.actors.weight_sync.broadcast import BroadcastAborted
 from counterturn.learner.model.lora import Lora
 
 from support.real_vllm import REQUEST, SHAPE, TOLERANCE, running
@@ -35,6 +33,9 @@ def test_two_tensor_parallel_workers_take_an_update(tmp_path):
     """They share the one key head, and Qwen2 has biases."""
     with running(tmp_path, Qwen2Config(**SMALL, tie_word_embeddings=True), forked=False, tensor_parallel=2) as replica:
         assert_an_update_arrives(replica, 1)
+        # An error in both workers must leave no answer behind, which vLLM would take for that to its next call.
+        assert isinstance(replica.run(replica.aborted_update(replica.train(), 2))[1], BroadcastAborted)
+        replica.run(replica.join())
         weights = replica.train()
         del weights["model.norm.weight"]
         sent, held = replica.run(replica.update(weights, 2))
@@ -83,26 +84,3 @@ def test_adapters_arrive_or_change_the_checksum(tmp_path):
         misplaced = {name.replace("layers.1.", "layers.7."): weight for name, weight in replica.train().items()}
         sent, held = replica.run(replica.update(misplaced, 6))
         assert isinstance(held, int) and held != sent
-
-
-def test_vllms_nccl_engine_accepts_what_is_sent_to_it(tmp_path):
-    """NCCL and CUDA are mocked, so this shows only that the calls and their arguments fit the installed vLLM."""
-    from vllm.distributed.device_communicators import pynccl_wrapper
-    from vllm.distributed.weight_transfer import nccl_common, packed_tensor
-    from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine as Engine
-
-    rendezvous, unique_id = Rendezvous(str(tmp_path / "rendezvous"), 3, 10), pynccl_wrapper.ncclUniqueId()
-    unique_id.internal[5] = -7
-    with (
-        mock.patch.object(pynccl_wrapper, "NCCLLibrary") as library,
-        mock.patch.object(nccl_common, "uid_init_process_group", autospec=True) as joined,
-        mock.patch.object(packed_tensor, "packed_nccl_broadcast_producer", autospec=True) as producer,
-        mock.patch.multiple(torch.cuda, current_device=lambda: 0, synchronize=lambda: None),
-    ):
-        library().ncclGetUniqueId.return_value = unique_id
-        sender = NcclSender(rendezvous, torch.bfloat16)
-        sender.send([], iter(()))
-    membership = Engine.init_info_cls(**nccl_membership(rendezvous, 1))
-    assert joined.call_args.args == (membership.nccl_unique_id_bytes, 0, membership.world_size, 0)
-    assert membership.packed and membership.packed_buffer_size_bytes == producer.call_args.kwargs["buffer_size_bytes"]
-    assert Engine.update_info_cls(**nccl_update([("a", (2, 3))], torch.bfloat16)).dtype_names == ["bfloat16"]

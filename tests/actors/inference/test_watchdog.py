@@ -9,14 +9,22 @@ from counterturn.actors.inference.vllm import watchdog
 
 
 @pytest.mark.parametrize(
-    ("stopped", "excused", "code"), [(True, False, -signal.SIGKILL), (True, True, 0), (False, False, 0)]
+    ("stopped", "excused", "frozen", "code"),
+    [
+        (True, False, False, -signal.SIGKILL),
+        (True, True, False, 0),
+        (True, True, True, -signal.SIGKILL),
+        (False, False, False, 0),
+    ],
 )
-def test_a_process_is_killed_only_for_a_silence_without_an_excuse(monkeypatch, stopped, excused, code):
+def test_a_process_is_killed_only_for_a_silence_without_an_excuse(monkeypatch, stopped, excused, frozen, code):
     monkeypatch.setattr(watchdog, "TICK_SECONDS", 0.01)
 
     async def run():
         child = await asyncio.create_subprocess_exec("cat", stdin=asyncio.subprocess.PIPE)
         process, ticks = psutil.Process(child.pid), asyncio.Semaphore(0)
+        if frozen:
+            process.suspend()
 
         async def ping():
             if stopped:

@@ -12,6 +12,7 @@ import torch
 from counterturn.actors.inference.actor import Replica
 from counterturn.actors.inference.engine import EngineOptions, GenerationRequest
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
+from counterturn.actors.learner.actor import LearnerActor
 from counterturn.actors.rpc.actor import ActorDied
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
 from counterturn.actors.sandbox.env_instance import EnvCall
@@ -25,7 +26,7 @@ from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs.hosting.plugins import Plugin
 from counterturn.learner.training import step as learner_step
 
-from support import faults
+from support import fake_nccl, faults
 from support.commands import (
     GAMES,
     SMALL,
@@ -44,11 +45,12 @@ from support.history import COUNTED, assert_each_group_was_trained_once
 from support.warm import ray_run, warm
 
 
-def with_faults(tmp_path, planted, *settings):
+def with_faults(tmp_path, planted, *settings, nccl=False):
     out, folder = tmp_path / "run", tmp_path / "faults"
     for fault in planted:
         faults.plant(folder, out, *fault)
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "FAULTS": str(folder)}
+    env |= fake_nccl.variables(tmp_path / "nccl") if nccl else {}
     command = warm("-m", "support.faults")
     result = apart("train", "demo", *SMALL, *settings, "--out", out, "--json", command=command, env=env)
     assert {path.suffix for path in folder.iterdir()} == {".struck"}, result.err
@@ -64,6 +66,52 @@ def test_a_broadcast_that_loses_a_replica_is_formed_again_and_the_learner_lives(
     assert result.json()["restarts"] == {"learner": 0, "replicas": 2, "workers": 0, "sandboxes": 0}
     assert result.err.count("broadcast broke") == 2
     assert_each_group_was_trained_once(out, 5, 3)
+
+
+@pytest.mark.slow
+def test_a_broadcast_that_blocks_as_nccls_does_costs_only_the_replica_that_died(tmp_path):
+    """One of three dies with half of the weights sent, and another as it joins. The rest would wait for ever."""
+    planted = [("replica_broadcast", 1, 9), ("replica_join", 1)]
+    pools = ["rollout.replicas=3", "learner.ranks=2", "rollout.max_lag=1", "checkpoint.every=0"]
+    out, result = with_faults(tmp_path, planted, COUNTED, "steps=4", "eval.every=0", *pools, nccl=True)
+    assert result.json()["restarts"] == {"learner": 0, "replicas": 2, "workers": 0, "sandboxes": 0}
+    assert result.err.count("broadcast broke") == 2
+    assert len(list((tmp_path / "nccl").iterdir())) >= 3  # One for each communicator.
+    assert [line["step"] for line in metrics(out)][-4:] == [1, 2, 3, 4]
+    assert_each_group_was_trained_once(out, 4, 3)
+
+
+def test_a_learners_error_on_a_shared_gpu_is_not_hidden_by_the_replicas_failure_to_wake(tmp_path, monkeypatch):
+    def step(*_):
+        raise torch.OutOfMemoryError("The learner is out of memory.")
+
+    async def wake(_):
+        raise RuntimeError("There is no memory to wake in.")
+
+    monkeypatch.setattr(LearnerActor, "step", step)
+    monkeypatch.setattr(EmbeddedEngine, "wake", wake)
+    with pytest.raises(torch.OutOfMemoryError, match="The learner is out"):
+        train(tmp_path, "rollout.share_gpu=true", "eval.every=0")
+
+
+def test_a_replica_that_a_lost_learner_left_asleep_is_woken_before_it_gets_weights(tmp_path, monkeypatch):
+    calls, deaths = [], iter([True])
+
+    def step(*arguments, real=LearnerActor.step):
+        if next(deaths, False):
+            raise ActorDied("It was killed.")
+        return real(*arguments)
+
+    for name in ("sleep", "wake", "receive"):
+
+        def noted(*arguments, name=name, real=getattr(EmbeddedEngine, name)):  # noqa: B008
+            calls.append(name)
+            return real(*arguments)
+
+        monkeypatch.setattr(EmbeddedEngine, name, noted)
+    monkeypatch.setattr(LearnerActor, "step", step)
+    assert train(tmp_path, "rollout.share_gpu=true", "eval.every=0", "steps=1").json()["restarts"]["learner"] == 1
+    assert calls == ["receive", "sleep", "wake"] * 2 + ["receive"]
 
 
 def test_the_only_replica_worker_sandbox_and_rank_die_and_the_weights_end_the_same(tmp_path):

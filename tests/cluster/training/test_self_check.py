@@ -1,6 +1,8 @@
 """The self-check's decisions and the alarms, on made-up replies and metrics whose noise is known."""
 
 import asyncio
+from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -27,9 +29,9 @@ def reply(gap, cached, scale):
     )
 
 
-def run_checks(gaps, versions=2, temperature=1.0, cached=lambda version: 0, scale=1.0):
+def run_checks(gaps, versions=2, temperature=1.0, cached=lambda version: 0, scale=1.0, has_experts=False):
     """Checks two replicas, of which the second is off by `gaps(version, request)`. Returns each version's prompts."""
-    check, prompts = SelfCheck(100, 16, temperature, torch.bfloat16), []
+    check, prompts = SelfCheck(100, 16, temperature, torch.bfloat16, has_experts=has_experts), []
 
     async def score(texts):
         return [[LOGPROBS[text.ids[-1]]] for text in texts]
@@ -81,6 +83,29 @@ def test_a_gap_from_the_start_is_not_taken_for_noise():
 
 def test_a_low_temperature_widens_the_tolerance_as_it_widens_the_rounding():
     assert len(run_checks(lambda version, _: 0.3 if version else 0.05, temperature=0.5)[1]) == 1
+
+
+def test_experts_whose_routing_is_not_replayed_widen_the_tolerance_but_not_without_bound():
+    assert len(run_checks(lambda *_: 0.6, has_experts=True)[1]) == 1
+    with pytest.raises(RunError, match="disagree at version 0"):
+        run_checks(lambda *_: 1.3, has_experts=True)
+
+
+@pytest.mark.parametrize("gap", [0.05, 0.6])
+def test_routing_that_the_engine_reports_is_replayed_under_a_dense_models_tolerance(gap):
+    async def sample(requests):
+        """Each token's one expert is its position."""
+        positions = (np.arange(request.routes_from, len(request.prompt) + 7) for request in requests)
+        return [[replace(reply(gap, 0, 1.0), routed_experts=rows.reshape(-1, 1, 1)) for rows in positions]]
+
+    async def score(texts):
+        for text in texts:
+            assert text.table[text.rows].flatten().tolist() == list(range(len(text.ids) - 1))
+        return [[LOGPROBS[text.ids[-1]]] for text in texts]
+
+    check = SelfCheck(100, 16, 1.0, torch.bfloat16, has_experts=True)
+    with pytest.raises(RunError, match=r"the tolerance is 0\.4\.") if gap > 0.4 else nullcontext():
+        assert asyncio.run(check.run(0, ["Replica 0"], sample, score)).replayed
 
 
 @pytest.mark.parametrize("temperature", [0.8, 1.25])

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from counterturn.actors.inference.vllm.engine import CPU_ENVIRONMENT, ENVIRONMENT
 from counterturn.cluster.config.parse import MODELS
 
-from support import faults
+from support import fake_nccl, faults
 from support.commands import SMALL, forked, groups, here, metrics, started, until
 from support.history import COUNTED, assert_each_group_was_trained_once
 from support.hosts import Cluster
@@ -91,8 +91,9 @@ def test_one_role_is_behind_vllms_openai_server_and_another_in_a_vllm_pool(tmp_p
 
 
 def test_on_a_cluster_a_replica_dies_in_a_broadcast_and_then_the_others_engine(tmp_path):
+    """The weights go over a stand-in for NCCL, in which the learner and the survivor would wait for ever."""
     out, folder = tmp_path / "shared" / "run", tmp_path / "faults"
-    env = {"PYTHONPATH": str(Path(__file__).parents[2]), "FAULTS": str(folder), "RAY_worker_niceness": "0"}
+    env = fake_nccl.variables(tmp_path / "nccl") | {"FAULTS": str(folder), "RAY_worker_niceness": "0"}
     faults.plant(folder, out, "replica_receive", 2)
     settings = [
         "rollout.engine=vllm",
