@@ -164,7 +164,6 @@ class Channel:
 
     def receive(self, manifest: Manifest, places: Mapping[str, Tensor] | None = None) -> Iterator[tuple[str, Tensor]]:
         """Yields each weight with its name. One that fills a bucket alone is written into its tensor in `places`."""
-
         lent: dict[str, Tensor] = {}
 
         def empty(members: Manifest) -> Tensor:
@@ -241,6 +240,8 @@ class Channel:
                         landed, bucket = flying.popleft()[:2]
                         size -= bucket.nbytes
                         yield landed, bucket
+                if self._over_nccl:  # A member that aborts may pass garbage on, but never comes here.
+                    self._barrier(self._rendezvous.stall).wait()
             finally:
                 flying.clear()  # Its work holds the connections too.
 

@@ -1,5 +1,6 @@
 """The channel over real gloo and over a stand-in for NCCL, with each member on a thread of its own."""
 
+import itertools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -67,6 +68,15 @@ def test_an_abort_frees_those_that_wait_for_a_frozen_member_and_they_form_a_new_
     rest.close()
     frozen.close()
     assert_weights_arrive(threads, *form(threads, Rendezvous(str(tmp_path / "next"), 2, 300), transport))
+
+
+def test_over_nccl_an_update_ends_for_nobody_unless_it_has_for_all(threads, tmp_path):
+    rendezvous = Rendezvous(str(tmp_path / "group"), 2, 300)
+    sender, receiver = form(threads, rendezvous, "nccl")
+    sending = threads.submit(sender.send, MANIFEST, iter(WEIGHTS.items()))
+    assert len(list(itertools.islice(receiver.receive(MANIFEST), len(MANIFEST)))) == len(MANIFEST)
+    rendezvous.abort()
+    assert isinstance(sending.exception(300), BroadcastAborted)
 
 
 def test_a_sender_that_wakes_after_an_abort_cannot_write_into_the_weights(threads, tmp_path):
