@@ -90,8 +90,10 @@ def test_a_learners_error_on_a_shared_gpu_is_not_hidden_by_the_replicas_failure_
 
     monkeypatch.setattr(LearnerActor, "step", step)
     monkeypatch.setattr(EmbeddedEngine, "wake", wake)
-    with pytest.raises(torch.OutOfMemoryError, match="The learner is out"):
-        train(tmp_path, "rollout.share_gpu=true", "eval.every=0")
+    result = train(tmp_path, "rollout.share_gpu=true", "eval.every=0")
+    assert result.code == 1
+    assert "The learner is out of memory." in result.err
+    assert "no memory to wake" not in result.err
 
 
 def test_a_replica_that_a_lost_learner_left_asleep_is_woken_before_it_gets_weights(tmp_path, monkeypatch):
