@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from counterturn.learner.model.backbone import last_hidden
-from counterturn.learner.model.lm_head import logits_of
+from counterturn.learner.model.lm_head import Finish
 from counterturn.learner.tree.layout import AttentionSettings, Recurrence
 from counterturn.learner.tree.passes import FILLER, TrainPass
 from counterturn.learner.tree.prefix_tree import ROOT, TokenSequence
@@ -114,6 +114,7 @@ class Rows:
         self._states = torch.stack(states + states[:1] * (most - len(states)), 1)
         self._numbers: dict[int, int] = {}
         """Where each stem is among the gathered ones, by its `id`."""
+        self._finish: Finish | None = None
 
     def feed(self, model: Any, tokens: Sequence[list[int]]) -> Tensor:
         """Appends tokens to each row, and returns the logits of the next token as [rows, vocabulary]."""
@@ -125,7 +126,8 @@ class Rows:
         for start in range(MAX_CHUNK_TOKENS, max(map(len, tokens)), MAX_CHUNK_TOKENS):
             later = self._forward(model, [row[start : start + MAX_CHUNK_TOKENS] for row in tokens])
             hidden = torch.where(self._counts[:, None] > 0, later, hidden)
-        return logits_of(model, hidden)
+        self._finish = self._finish or Finish.of(model)  # Reading a configuration is too slow for each token.
+        return self._finish.apply_(model.get_output_embeddings()(hidden).float())
 
     def _forward(self, model: Any, tokens: Sequence[list[int]]) -> Tensor:
         """Returns each row's last hidden state. What padding writes is overwritten before any query reaches it."""
