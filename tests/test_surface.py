@@ -29,7 +29,7 @@ from manual import keys
 LISTING = Path(__file__).with_name("surface.txt")
 PACKAGES = ("counterturn.envs", "counterturn.envs.support", "counterturn.credit", "counterturn.cluster")
 PLUMBING = ("Episode.of", "Episode.shown", "Group.pack", "Group.unpack", "Probe.edited", "Turn.positions")
-PLUMBING += ("Turn.top_ids", "Turn.top_logprobs", "Turn.written")
+PLUMBING += ("Turn.routes", "Turn.top_ids", "Turn.top_logprobs", "Turn.written")
 """Members of public classes that only Counterturn uses, and that the manual does not name."""
 
 

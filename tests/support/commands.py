@@ -24,7 +24,7 @@ from support.warm import CLI, warm
 COMMAND = [sys.executable, *CLI]
 SIZES = ["steps=2", "rollout.groups=3", "rollout.group_size=4", "rollout.max_turns=3", "eval.episodes=8"]
 TERSE = Path(__file__).with_name("terse")
-SMALL = [*SIZES, f"model.path={TERSE}"]
+SMALL = [*SIZES, f"model.path={TERSE}", "sampling.max_tokens=8"]
 """For the tests that need a run, and not the starter policy."""
 GAMES = Path(__file__).with_name("games.py")
 

@@ -17,6 +17,7 @@ from support.hosts import Cluster
 pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).parents[3]
+PINNED = ("-c", ROOT / "deploy" / "constraints.txt")
 COMPILING = {"PYTHONDONTWRITEBYTECODE": ""}
 """Or each process would compile torch anew."""
 OWN = ["my_env.toml", *SIZES, "env.name=envs.game:Generous", "credit.method=my_method.py:MyMethod", "--json"]
@@ -38,10 +39,8 @@ def run(*command):
     subprocess.run(list(map(str, command)), check=True)
 
 
-def install(root, origin):
-    pip = [root / "venv" / "bin" / "python", "-m", "pip", "--quiet"]
-    run(*pip, "uninstall", "--yes", "counterturn")
-    run(*pip, "install", "--no-compile", "-c", root / "source" / "deploy" / "constraints.txt", origin)
+def pip(root, *arguments):
+    run(root / "venv" / "bin" / "python", "-m", "pip", "--quiet", *arguments)
 
 
 def counterturn(root, *arguments, **variables):
@@ -58,7 +57,10 @@ def root(tmp_path_factory):
     run(sys.executable, "-m", "build", "--outdir", root / "dist", root / "source")
     run(sys.executable, "-m", "venv", root / "venv")
     (root / "venv" / "bin" / "bash").symlink_to(shutil.which("bash"))  # Ray starts its workers through it.
-    install(root, *(root / "dist").glob("*.whl"))
+    # As in the Makefile, torch comes from pip and the rest from uv, which is much faster. The last test uses pip alone.
+    pip(root, "install", "--no-compile", "--no-deps", *PINNED, "torch")
+    uv = [sys.executable, "-m", "uv", "--quiet", "pip", "install", "--python", root / "venv"]
+    run(*uv, *PINNED, *(root / "dist").glob("*.whl"))
     (root / "mine" / "envs").mkdir(parents=True)
     for name, text in {"__init__.py": "", "protocol.py": "PRIZE = 5", "game.py": GAME}.items():
         (root / "mine" / "envs" / name).write_text(text)
@@ -90,6 +92,7 @@ def test_they_train_as_a_ray_job_too(root):
 
 def test_the_demo_runs_from_a_git_url(root):
     """This one is last, since it replaces the wheel. The user's `envs` comes first on the path."""
-    install(root, f"git+{(root / 'source').as_uri()}")
+    pip(root, "uninstall", "--yes", "counterturn")
+    pip(root, "install", "--no-compile", *PINNED, f"git+{(root / 'source').as_uri()}")
     result = counterturn(root, "train", "demo", *SIZES, "--out", "demo", "--json", PYTHONPATH=str(root / "mine"))
     assert result.json()["steps"] == 2 and (root / "mine" / "demo" / "model" / "model.safetensors").exists()

@@ -136,6 +136,19 @@ def test_a_plan_that_cannot_be_placed_ends_with_both_numbers(cluster):
     assert private.code == 2 and "does not see /tmp/private" in private.err
 
 
+def test_the_doctor_runs_as_a_job_and_names_the_hosts_that_do_not_see_the_folder(cluster):
+    """It comes before the tests that kill hosts, since Ray would list those as alive for a while."""
+    arguments = ["doctor", "folder", "fsdp", "--address", cluster.url, "--out", "/tmp", "--timeout=900", "--json"]
+    result = counterturn(cluster.hosts[1], *arguments)
+    report = json.loads(result.out)
+    *_, folder, fsdp = report["checks"]
+    assert result.code == 1
+    assert list(report["nodes"]) == ["host0", "host1", "host2"]
+    assert (folder["status"], fsdp["status"]) == ("failed", "skipped")
+    assert folder["failures"] and folder["failures"].keys() <= {"host1", "host2"}
+    assert [path for host in cluster.hosts for path in host.disk.glob("ct-*")] == []
+
+
 def train_through_faults(cluster, log, name, planted, *settings, driver=WITH_FAULTS):
     """`planted` holds each fault's moment, its step, the moments that pass before it, and its victim."""
     out, folder, hosts = cluster.shared / name, Path(cluster.env["FAULTS"]), {own.name: own for own in cluster.hosts}
