@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,15 +122,19 @@ def _scores_by_rows(logits: Tensor, asked: Tensor, temperature: float) -> Iterat
     """Yields the log-probabilities [rows, asked], the entropy [rows] and the untempered ones [rows], in parts."""
     training = torch.is_grad_enabled()
 
-    def score(logits: Tensor, asked: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        every = (logits.float() / temperature).log_softmax(1)
-        plain = every.detach() if temperature == 1 else logits.detach().float().log_softmax(1)
-        # Some models rule tokens out with a logit of minus infinity.
-        entropy = -(every.exp() * every.clamp(min=-1e4)).sum(1) if training else every.new_zeros(len(every))
-        return every.gather(1, asked), entropy, plain.gather(1, asked[:, :1])[:, 0]
+    def logprobs(logits: Tensor, asked: Tensor, temperature: float) -> Tensor:
+        return (logits.float() / temperature).log_softmax(1).gather(1, asked)
 
-    for part in zip(logits.split(ROWS_PER_SOFTMAX), asked.split(ROWS_PER_SOFTMAX), strict=True):  # type: ignore[no-untyped-call]
-        yield checkpoint(score, *part, use_reentrant=False, preserve_rng_state=False) if training else score(*part)
+    def entropy(logits: Tensor) -> Tensor:
+        every = (logits.float() / temperature).log_softmax(1)
+        return -(every.exp() * every.clamp(min=-1e4)).sum(1)  # Some models rule tokens out with minus infinity.
+
+    # Each has its own checkpoint. In a shared one, what is recomputed for an entropy that no loss uses is never freed.
+    recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+    for rows, ids in zip(logits.split(ROWS_PER_SOFTMAX), asked.split(ROWS_PER_SOFTMAX), strict=True):  # type: ignore[no-untyped-call]
+        scores = recomputed(logprobs, rows, ids, temperature) if training else logprobs(rows, ids, temperature)
+        plain = scores.detach() if temperature == 1 else logprobs(rows.detach(), ids[:, :1], 1.0)
+        yield scores, recomputed(entropy, rows) if training else scores.new_zeros(len(rows)), plain[:, 0]
 
 
 class Continuation:
