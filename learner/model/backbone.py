@@ -15,9 +15,6 @@ from counterturn.learner.tree.layout import Layout
 from counterturn.learner.tree.passes import Pass
 from counterturn.learner.vision.image_tokens import ImageInput, ImageInputs, Ints, unpack_image_ids
 
-VISION_MODULES = ("visual", "vision_model", "connector")
-"""The names of a base model's vision modules, which turn pixels into features. They are not trained."""
-
 
 def vision_modules(model: Any) -> Iterator[nn.Module]:
     """Yields the parts beside the language model, such as an image encoder and its connector. They are not trained."""

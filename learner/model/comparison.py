@@ -6,6 +6,7 @@ every process that makes it comes to the same decision.
 
 import inspect
 import json
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -69,7 +70,8 @@ def _attending(config: Any, attention: str) -> dict[str, Any]:
 
 def choose_path(config: Any) -> ForwardPath:
     """Returns the fastest exact path for a `loaded_config`. It raises `InputError` if the model is not causal."""
-    return _choose(type(config), json.dumps(shrunken(config), sort_keys=True))
+    kind: Any = type(config)
+    return _choose(kind, json.dumps(shrunken(config), sort_keys=True))
 
 
 @cache
@@ -98,7 +100,7 @@ def _use_reference_kernels(model: Any, undo: ExitStack) -> None:
 def _quietly() -> Iterator[None]:
     """Holds back warnings, which would be about the miniature and not about the user's model."""
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

@@ -73,8 +73,8 @@ def loaded_config(config: Any) -> Any:
     if family_of(config).language_only:
         return text
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
-        # transformers' own choice, where it can load the one from the other's files.
-        return text if MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].config_class is type(text) else config
+        kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]  # It may load the language model from the whole's files.
+        return text if kind.config_class is type(text) else config
     return config
 
 

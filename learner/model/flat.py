@@ -1,9 +1,9 @@
 """Runs a model on one sequence at a time, with its own attention and LM head. This is exact for any decoder."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,7 +89,8 @@ def flat_scores(
     if others is not None:
         asked = torch.cat([asked, torch.nn.functional.pad(others, (0, 0, 0, len(asked) - len(others)))], 1)
 
-    parts, states = [], []
+    parts: list[tuple[Tensor, Tensor, Tensor]] = []
+    states = []
     for call, targets in zip(calls, asked.split_with_sizes([len(call.scored) for call in calls]), strict=True):
         with around(call), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             logits, hidden = _logits_and_hidden(model, call, device)
@@ -103,15 +104,14 @@ def flat_scores(
     return Scores(*(values.clone() for values in scores))  # FSDP warns of outputs that are views.
 
 
-@cache
-def _arguments(kind: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.forward).parameters)
+def _arguments(model: Any) -> Container[str]:
+    return inspect.signature(model.forward).parameters
 
 
 def _logits_and_hidden(model: Any, call: Call, device: torch.device) -> tuple[Tensor, Tensor]:
     """Returns the logits [scored tokens, vocabulary] and the LM head's input [scored tokens, width]."""
     rows = torch.from_numpy(call.scored - 1).to(device)
-    kept = {"logits_to_keep": rows} if "logits_to_keep" in _arguments(type(model)) else {}
+    kept = {"logits_to_keep": rows} if "logits_to_keep" in _arguments(model) else {}
     seen: list[Tensor] = []
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
         logits = model(input_ids=torch.from_numpy(call.ids[None, :-1]).to(device), use_cache=False, **kept).logits
@@ -131,7 +131,7 @@ def _scores_by_rows(logits: Tensor, asked: Tensor, temperature: float) -> Iterat
 
     # Each has its own checkpoint. In a shared one, what is recomputed for an entropy that no loss uses is never freed.
     recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-    for rows, ids in zip(logits.split(ROWS_PER_SOFTMAX), asked.split(ROWS_PER_SOFTMAX), strict=True):  # type: ignore[no-untyped-call]
+    for rows, ids in zip(logits.split(ROWS_PER_SOFTMAX), asked.split(ROWS_PER_SOFTMAX), strict=True):
         scores = recomputed(logprobs, rows, ids, temperature) if training else logprobs(rows, ids, temperature)
         plain = scores.detach() if temperature == 1 else logprobs(rows.detach(), ids[:, :1], 1.0)
         yield scores, recomputed(entropy, rows) if training else scores.new_zeros(len(rows)), plain[:, 0]
@@ -142,7 +142,7 @@ class Continuation:
 
     def __init__(self, model: Any, cached: bool) -> None:
         self._model = model
-        arguments = _arguments(type(model))
+        arguments = _arguments(model)
         self._cache_argument = next((name for name in CACHE_ARGUMENTS if cached and name in arguments), None)
         self._kept = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
         self._takes_positions = "position_ids" in arguments
