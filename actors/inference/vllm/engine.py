@@ -22,7 +22,8 @@ from counterturn.actors.inference.vllm.names import PublishedNames
 from counterturn.actors.inference.vllm.watchdog import Watchdog
 from counterturn.actors.weight_sync.broadcast import BroadcastAborted, Channel, Manifest, Rendezvous
 from counterturn.learner.model.files import adapter_base, split_revision
-from counterturn.learner.model.loading import load_image_processor, write_merged
+from counterturn.learner.model.loading import load_image_processor
+from counterturn.learner.training.export import write_merged
 
 ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "WARNING",
