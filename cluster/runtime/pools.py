@@ -25,6 +25,7 @@ from counterturn.cluster.runtime.clients import (
     RemoteScorer,
     RemoteWorker,
 )
+from counterturn.cluster.runtime.gpu_sizes import require_gpu_memory
 from counterturn.cluster.runtime.pool import Actor, Client, Pool
 from counterturn.cluster.runtime.runtime import Runtime
 from counterturn.cluster.runtime.startup import ActorStarter
@@ -117,6 +118,8 @@ class ActorPools:
         A pool that cannot be kept up ends the block with its error.
         """
         await self._runtime.host.reserve(self._plan.placement, self._plan.recipe.cluster.wait)
+        if self._plan.on_cluster and self._plan.recipe.cluster.wait:  # An autoscaler's GPUs may have come only now.
+            await asyncio.to_thread(require_gpu_memory, self._plan)
         try:
             async with asyncio.TaskGroup() as self._tasks:
                 announcing = self._tasks.create_task(self._keep_announcing())
