@@ -30,8 +30,7 @@ PASSED = Counter()
 def plant(folder, run, moment, step, passes=0, victim="actor"):
     """It strikes once `run` has recorded `step`, and an actor has then passed the moment `passes` times.
 
-    A `frozen` victim stops by SIGSTOP. For any other than the `actor`, the actor waits in that moment for the test to
-    do the killing.
+    For a victim other than the `actor`, the actor waits in that moment for the test to do the killing.
     """
     folder.mkdir(exist_ok=True)
     fault = {"metrics": str(run / "metrics.jsonl"), "step": step, "passes": passes, "victim": victim}
@@ -52,9 +51,9 @@ def reach(moment):
             PASSED[path] += f'{{"step": {fault["step"]},' in Path(fault["metrics"]).read_text()
             if PASSED[path] <= fault["passes"]:
                 continue
-            if fault["victim"] in ("actor", "frozen"):
+            if fault["victim"] == "actor":
                 path.rename(path.with_suffix(".struck"))
-                os.kill(os.getpid(), signal.SIGKILL if fault["victim"] == "actor" else signal.SIGSTOP)
+                os.kill(os.getpid(), signal.SIGKILL)
             taken = path.rename(path.with_suffix(f".{socket.gethostname().partition('.')[0]}.waiting"))
             while taken.exists():
                 time.sleep(0.1)
