@@ -1,6 +1,5 @@
 """Loads Hugging Face models, each for the path on which it is computed exactly."""
 
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -142,15 +141,6 @@ def _forward_path(config: Any, path: str) -> ForwardPath:
 def load_plain_model(path: str, dtype: torch.dtype) -> Any:
     """Loads any causal language model, with its own attention."""
     return _load(path, dtype)
-
-
-def write_merged(path: str, dtype: torch.dtype, folder: Path) -> None:
-    """Writes the adapter at `path`, merged into its base model, as a plain Hugging Face folder."""
-    load_plain_model(path, dtype).save_pretrained(folder)
-    for name, file in settings_files(path).items():
-        if not (folder / name).exists():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, folder / name)
 
 
 def _load(path: str, dtype: torch.dtype, **arguments: Any) -> Any:
