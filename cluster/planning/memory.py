@@ -4,6 +4,7 @@ A rank's peak is what it keeps throughout, and the most of what it holds at each
 tests hold that to the traced peak of the real step, for every GPU recipe at its real size.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -115,12 +116,17 @@ class _MicroBatch:
         self.work = work
         self.options = work.options
         self.size = work.dtype.itemsize
-        self.tokens = work.tokens / getattr(work.options, "context_parallel", 1)
+        self.sharing = work.options.context_parallel
+        self.tokens = work.tokens / self.sharing
+        """The tokens that this rank holds. In attention it holds all of them, for as small a share of the heads."""
         self.flat = work.attention != "tree"
+        self.at_once = work.longest if self.flat else self.tokens
+        """The tokens that a layer runs on in one call. The flat path calls it for each sequence."""
         self.autocasts = self.size < FLOAT and not (self.options.sharded or self.options.lora)
         """Whether float32 weights are cast as they are used, which leaves the hidden states in float32."""
         self.hidden = FLOAT if self.autocasts else self.size
         """The bytes of one value of a hidden state."""
+        self.largest_layer = max(layer.weights for layer in model.layers)
         self.head = model.vocabulary * model.width
         self.head_gradient = 0 if self.options.lora else self.hidden * self.head
 
@@ -136,22 +142,24 @@ class _MicroBatch:
         if not self.work.probes:
             return 0
         cached = not self.flat and self.options.activation_checkpointing  # Otherwise it is among the activations.
-        cache = cached * self.size * sum(2 * layer.keys for layer in self.model.layers)
+        cache = cached * self.size * sum(2 * self._keys(layer) for layer in self.model.layers)
         layer = max(self._transient(layer) + self.size * layer.widest for layer in self.model.layers)
         states = 4 * self.hidden * self.model.width
-        running = max(self.tokens * layer + self._gathered_layers(2), self._logits())
-        return self._kept() + self._cast_weights() + self.tokens * (cache + states) + running
+        running = max(self.at_once * layer + self._gathered_layers(2), self._logits(), 3 * self._gathered_states())
+        earlier = self._kept() + self._gathered_states() + self._cast_weights()
+        return earlier + self.tokens * (cache + states) + running
 
     def _head_backward(self) -> float:
         """The LM head works through its logits, and sums its gradients in float32."""
         gradients = (FLOAT + self.size) * (self.tokens * self.model.width + (0 if self.options.lora else self.head))
-        return self._kept() + self._cast_weights() + self._logits() + gradients + self._gathered_layers(1)
+        running = max(self._logits(), 3 * self._gathered_states())
+        return self._kept() + self._cast_weights() + running + gradients + self._gathered_layers(1)
 
     def _layer_backward(self) -> float:
         """A late layer runs backward, after it has been computed again if it was checkpointed."""
         again = self.options.activation_checkpointing
         layer = max(
-            self.tokens * (again * self._saved(layer) + self._transient(layer))
+            self.at_once * (again * self._saved(layer) + self._transient(layer))
             + (self.size + FLOAT * self.options.sharded) * _trained(layer, self.options)
             for layer in self.model.layers
         )
@@ -159,10 +167,12 @@ class _MicroBatch:
 
     def _embedding_backward(self) -> float:
         """No activation is left, and the embeddings' gradient is made and then reduced in float32."""
+        whole = self.options.sharded * self.size * self.model.embeddings
         if self.options.lora:
-            return self._gathered_embeddings()  # FSDP gathers into a buffer, and copies from there.
-        reduced = self.options.sharded * FLOAT * (self.model.embeddings + max(w.weights for w in self.model.layers))
-        return self.hidden * max(self.model.embeddings, 2 * self.head) + reduced
+            return whole  # There is no gradient, but FSDP has gathered them into a buffer and copied from there.
+        reduced = self.options.sharded * FLOAT * (self.model.embeddings + self.largest_layer)
+        # FSDP frees the gathered embeddings before it reduces.
+        return self.hidden * max(self.model.embeddings, 2 * self.head) + reduced - whole
 
     # What they are made of.
 
@@ -191,21 +201,28 @@ class _MicroBatch:
         inputs = self.model.width * ((5 if self.autocasts else 2) + layer.routed)
         # Every inner width is kept, and the widest once more for the activation function.
         products = self.size * (inputs + layer.inner + layer.widest)
-        return norms + products + FLOAT * RECURRENT_COPIES * layer.recurrent + self._scores(layer)
+        # Under context parallelism, every rank runs the whole of a recurrence.
+        recurrence = FLOAT * RECURRENT_COPIES * layer.recurrent * self.sharing
+        return norms + products + recurrence + (FLOAT + self.size) * self._scores(layer)
 
     def _transient(self, layer: LayerSizes) -> float:
         """Returns the bytes for each token that a layer needs only while it runs."""
         # An adapter's output stands beside its layer's. Experts' rows are copied to sort them, and to put them back.
         mlp = self.size * ((3 if self.options.lora else 2) * layer.widest + 2 * layer.routed * self.model.width)
         # FlashAttention's backward pass gives each query head a gradient of every copied key and value.
-        attention = FLOAT * layer.queries + 2 * self.size * COPIES_PER_NODE * (layer.queries + 2 * layer.keys)
+        attention = FLOAT * layer.queries + 2 * self.size * COPIES_PER_NODE * (layer.queries + 2 * self._keys(layer))
         freed = 4 * self.size * layer.widest  # The MLP has run backward by then.
-        return max(mlp, attention - freed, 2 * self._scores(layer))
+        return max(mlp, attention - freed, 2 * FLOAT * self._scores(layer))
+
+    def _keys(self, layer: LayerSizes) -> int:
+        """Returns the width of a layer's keys, with the copies for context-parallel ranks that share a key head."""
+        key_heads = self.model.heads * layer.keys // max(1, layer.queries)
+        return layer.keys * self.sharing // math.gcd(self.sharing, key_heads)
 
     def _scores(self, layer: LayerSizes) -> float:
-        """Returns the bytes of each token's attention weights, which only `eager` attention ever holds."""
+        """Returns the number of each token's attention weights, which only `eager` attention ever holds."""
         eager = self.work.attention == "eager" and layer.queries
-        return (FLOAT + 2 * self.size) * self.model.heads * self.work.longest if eager else 0
+        return self.model.heads * self.work.longest if eager else 0
 
     def _cast_weights(self) -> float:
         """Returns the bytes of the weights that autocast caches until a pass ends, unless they are kept anyway."""
@@ -216,9 +233,13 @@ class _MicroBatch:
         models = 2 if self.work.reference and not self.options.lora else 1
         return self.options.sharded * models * self.size * self.model.embeddings
 
+    def _gathered_states(self) -> float:
+        """Returns the bytes of the final hidden states of a whole pass, which context-parallel ranks exchange."""
+        return (self.sharing > 1) * self.hidden * self.work.tokens * self.model.width
+
     def _gathered_layers(self, count: int) -> float:
         """Returns the bytes of whole layers. FSDP fetches the next while one runs."""
-        return self.options.sharded * count * self.size * max(layer.weights for layer in self.model.layers)
+        return self.options.sharded * count * self.size * self.largest_layer
 
 
 def replica_memory(model: ModelSizes, dtype: torch.dtype, tensor_parallel: int, context: int) -> tuple[float, float]:

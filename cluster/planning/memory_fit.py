@@ -161,7 +161,7 @@ def _remedy(model: ModelSizes, work: RankWork, room: float) -> str:
         first = "learner.activation_checkpointing=true"
         if fits(work):
             return f"It fits with {first}."
-    found = [next((keys for keys, changed in ladder if fits(changed)), None) for ladder in _ladders(work)]
+    found = [next((keys for keys, changed in ladder if fits(changed)), None) for ladder in _ladders(model, work)]
     if not any(found):
         return (
             "No one setting makes it fit. Combine learner.activation_checkpointing, a lower learner.token_budget and "
@@ -170,7 +170,7 @@ def _remedy(model: ModelSizes, work: RankWork, room: float) -> str:
     return f"It fits with {first and f'{first} and '}any of these: {'; '.join(filter(None, found))}."
 
 
-def _ladders(work: RankWork) -> list[list[tuple[str, RankWork]]]:
+def _ladders(model: ModelSizes, work: RankWork) -> list[list[tuple[str, RankWork]]]:
     """Returns the ways to save memory, each as ever stronger settings with the work that they lead to."""
     options = work.options
 
@@ -182,8 +182,14 @@ def _ladders(work: RankWork) -> list[list[tuple[str, RankWork]]]:
 
     lengths = [2**power for power in reversed(range(work.tokens.bit_length())) if SHORTEST <= 2**power < work.tokens]
     ranks = [options.ranks << power for power in range(1, 9) if options.ranks << power <= MOST_RANKS]
+    splits = range(options.context_parallel + 1, options.ranks + 1) if work.attention == "tree" else ()
     return [
         list(map(shorter, lengths)),
+        [
+            (f"learner.context_parallel={count}", _with(work, context_parallel=count))
+            for count in splits
+            if options.ranks % count == model.heads % count == 0
+        ],
         [(f"learner.ranks={count}", _with(work, ranks=count)) for count in ranks if work.may_shard],
         [("learner.lora_rank=32", _with(work, lora_rank=32))] * (not options.lora),
         [("learner.cpu_offload=true", _with(work, cpu_offload=True))] * (work.may_shard and not options.cpu_offload),
@@ -198,7 +204,7 @@ def require_sft_memory(recipe: Recipe, device: str) -> None:
     """Raises `InputError` if `sft`, which trains on one GPU, will not fit a full micro-batch there."""
     if device != "cuda" or recipe.sft.scratch:
         return
-    alone = replace(recipe, learner=replace(recipe.learner, ranks=1, cpu_offload=False))
+    alone = replace(recipe, learner=replace(recipe.learner, ranks=1, context_parallel=1, cpu_offload=False))
     work = replace(RankWork.of(alone, device, SHORTEST), probes=False, reference=False, may_shard=False)
     model, size = ModelSizes.of(recipe.model.path), torch.cuda.get_device_properties(0).total_memory
     for demand in _rank_demands(model, work, 0):

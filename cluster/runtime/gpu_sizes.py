@@ -40,7 +40,7 @@ def _cluster_sizes() -> list[int]:
             return []
         return [int(line) * 2**20 for line in answer.split() if line.isdigit()]
 
-    nodes = ray.nodes() if ray.is_initialized() else []  # type: ignore[no-untyped-call]
+    nodes = ray.nodes() if ray.is_initialized() else []
     # The task reserves nothing, so it also runs on a node whose GPUs are busy.
     task = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(ask_driver)
     calls = [

@@ -86,6 +86,7 @@ def as_gpu_rank(options):
     with as_on_gpu(), pytest.MonkeyPatch.context() as patch:
         patch.setitem(lm_head.TILES, "cpu", lm_head.TILES["cuda"])
         patch.setattr(dist, "all_gather_object", same_everywhere)
+        patch.setattr(dist, "broadcast_object_list", lambda *_, **__: None)  # This rank is the one that sends.
         if options.sharded:
             dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=options.ranks)
         try:

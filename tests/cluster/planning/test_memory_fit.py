@@ -68,7 +68,7 @@ def test_check_estimates_memory_and_refuses_what_cannot_fit_with_both_numbers(la
     assert here(*shared, "rollout.gpu_memory=0.75", "--json").json()["share_gpu"]
 
 
-@pytest.mark.parametrize("command", ["train"])
+@pytest.mark.parametrize("command", ["train", "sft"])
 def test_a_run_that_will_not_fit_is_refused_before_anything_is_written(large, monkeypatch, tmp_path, command):
     have_gpus(monkeypatch, 2)
     result = here(command, "demo", *large, "--out", tmp_path / "run")
@@ -82,7 +82,7 @@ def test_a_run_that_will_not_fit_is_refused_before_anything_is_written(large, mo
     ("keys", "remedies"),
     [
         ("learner.ranks=8 learner.token_budget=16384 rollout.max_context=2048", 1),
-        ("learner.ranks=4 learner.activation_checkpointing=true rollout.max_context=81920", 4),
+        ("learner.ranks=4 learner.activation_checkpointing=true rollout.max_context=81920", 5),
     ],
 )
 def test_every_remedy_that_a_refusal_names_makes_the_plan_fit(large, keys, remedies):
