@@ -13,7 +13,8 @@ from counterturn.cluster.planning.memory import GIB, RankWork, rank_memory, repl
 from counterturn.cluster.planning.model_sizes import ModelSizes
 from counterturn.cluster.planning.plan import Plan
 from counterturn.envs.core.errors import InputError
-from counterturn.learner.model.loading import load_config
+from counterturn.learner.model.families import is_decoder
+from counterturn.learner.model.loading import is_quantised, whole_config
 
 RESERVE = 1.5 * GIB
 """What a process takes of a GPU besides its tensors: CUDA's context, NCCL's buffers and the kernels' workspaces."""
@@ -121,8 +122,10 @@ def _engine_demand(subject: str, section: str, weights: float, context: float, s
 def _helper_demands(plan: Plan) -> Iterator[Demand]:
     for name, group in role_groups(plan.recipe.roles).items():
         role = group.common
-        # The size of quantised weights does not follow from their shapes.
-        if role.url or not plan.placement.needs[name].gpus or hasattr(load_config(role.model), "quantization_config"):
+        if role.url or not plan.placement.needs[name].gpus:
+            continue
+        config = whole_config(role.model)
+        if is_quantised(config) or not is_decoder(config):  # vLLM may serve it, but transformers cannot size it.
             continue
         vllm = role.engine == "vllm"
         model = ModelSizes.of(role.model)

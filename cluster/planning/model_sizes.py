@@ -1,5 +1,6 @@
 """Reads what decides a model's memory from its shapes on the meta device, so that it knows no family by name."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -61,14 +62,18 @@ class ModelSizes:
         config = model.config.get_text_config(decoder=True)
         encoder = sum(map(_count, vision_modules(model)))
         vocabulary, width = model.get_output_embeddings().weight.shape
+        layers = decoder_layers(model)
+        # Where sizes vary by layer, as in Gemma 4, the whole configuration refuses to give them.
+        configs = list(config.per_layer_config) if config.is_heterogeneous else [config] * len(layers)
+        heads, kv_heads = _heads(configs[0])
         return cls(
             weights=_count(model) - encoder,
             encoder=encoder,
             width=width,
             vocabulary=vocabulary,
-            heads=_heads(config)[0],
-            kv_heads=1 if _first(config, "kv_lora_rank") else _heads(config)[1],
-            layers=tuple(_layer_sizes(layer, config, width) for layer in decoder_layers(model)),
+            heads=heads,
+            kv_heads=1 if _first(configs[0], "kv_lora_rank") else kv_heads,
+            layers=tuple(_layer_sizes(*pair, width) for pair in zip(layers, configs, strict=True)),
         )
 
 
@@ -89,8 +94,7 @@ def _heads(config: Any) -> tuple[int, int]:
 
 
 def _layer_sizes(layer: nn.Module, config: Any, width: int) -> LayerSizes:
-    kinds = [type(module).__name__ for module in layer.modules()]
-    attends = any("Attention" in kind for kind in kinds)
+    attends = any(re.search("Attention|MLA", type(module).__name__) for module in layer.modules())
     heads, kv_heads = _heads(config)
     head_size = _first(config, "qk_head_dim", "head_dim") or width // heads
     queries, keys = attends * heads * head_size, attends * kv_heads * head_size

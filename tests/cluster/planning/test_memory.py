@@ -108,6 +108,11 @@ def test_any_family_is_sized_by_its_shapes(tmp_path, family):
     assert (replica_memory(model, torch.bfloat16, 1, 64)[1] > 0) == (family != "mamba")
 
 
+def test_sizes_that_vary_by_layer_are_read_for_each(tmp_path):
+    AutoConfig.for_model("gemma4_text").save_pretrained(tmp_path)
+    assert len({layer.queries for layer in ModelSizes.of(str(tmp_path)).layers}) == 2
+
+
 def test_only_attention_layers_have_a_kv_cache_and_no_gpu_holds_less_than_one_head_of_it(tmp_path):
     hybrid = ModelSizes.of(write_config("Qwen/Qwen3.5-4B", tmp_path))
     of_one_head = 8 * 2 * 256 * 2  # 8 of its 32 layers attend.
