@@ -221,7 +221,7 @@ class ClusterOptions:
     """The CPU cores that each sandbox reserves, by default `cluster.cpus`."""
     patience: float = 60.0
     """The seconds for which a replica may be unresponsive, or an actor may stay in a collective whose peer has died,
-    before it is restarted.
+    before it is restarted. A weight sync that stalls is given five times as long.
     """
     max_restarts: int = 5
     """The most deaths or failed starts in a row, with no progress between them, for one actor or the learner."""

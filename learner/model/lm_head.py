@@ -48,11 +48,6 @@ class Finish(NamedTuple):
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
 
-def logits_of(model: Any, hidden: Tensor) -> Tensor:
-    """Returns float32 logits [rows, vocabulary] for final hidden states [rows, width]. It is not for training."""
-    return Finish.of(model).apply_(model.get_output_embeddings()(hidden).float())
-
-
 class Tile(NamedTuple):
     """The logits [rows, columns] of some positions for a part of the vocabulary."""
 

@@ -104,7 +104,8 @@ class Policy(nn.Module):
         order = torch.from_numpy(np.zeros(1, np.int64) if group.rank else part.order).to(self.device)
         gathered = group.gather(torch.cat(columns, 1)).index_select(0, order)
         logprobs, entropy, untempered, *wide = gathered.split_with_sizes([column.shape[1] for column in columns], 1)
-        return Scores(logprobs[:, 0], entropy[:, 0], untempered[:, 0].detach(), *wide)
+        scores = Scores(logprobs[:, 0], entropy[:, 0], untempered[:, 0].detach(), *wide)
+        return Scores(*(values.clone() for values in scores))  # FSDP warns of outputs that are views.
 
     def _replaying(self, layout: Pass, call: Call) -> AbstractContextManager[None]:
         """Makes one call of the flat path follow the pass's routes, if it has any. An idle call is not counted."""

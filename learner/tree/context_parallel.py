@@ -126,7 +126,8 @@ class PassSlice(Layout):
     def _in_slices(self, whole: Tensor) -> Tensor:
         """Maps [nodes, ...] to [ranks, tokens of a slice, ...]."""
         missing = self._group.size * len(self.tokens) - len(whole)
-        return pad(whole, (0, 0) * (whole.dim() - 1) + (0, missing)).unflatten(0, (self._group.size, -1))
+        padded = pad(whole, (0, 0) * (whole.dim() - 1) + (0, missing))
+        return padded.reshape(self._group.size, -1, *whole.shape[1:])
 
     def _split_by_heads(self, tensor: Tensor) -> Tensor:
         """Maps [1, heads, tokens of a slice, head size] to [1, heads / ranks, nodes, head size]."""
