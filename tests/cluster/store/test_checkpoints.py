@@ -64,9 +64,11 @@ def test_sigkill_and_sigterm_leave_the_same_weights_as_a_run_that_never_stopped(
     assert survivors(processes, 120) == []
     assert list((stopped / "checkpoints").glob(".partial*")) and metrics(stopped)[-1]["step"] == 4
 
-    with started(log, *settings, "--out", stopped, command=warm(), env=env) as run:
-        until(lambda: "step 5/" in log.read_text(), run)
+    faults.plant(tmp_path / "faults", stopped, "rank_step", 5, victim="trainer")  # Or the run might end unstopped.
+    with started(log, *settings, "--out", stopped, command=warm("-m", "support.faults"), env=env) as run:
+        (held,) = until(lambda: list((tmp_path / "faults").glob("rank_step*.waiting")), run)
         os.killpg(ray_run()[0].pid, signal.SIGTERM)  # As `timeout` does.
+        held.unlink()
         assert run.wait(120) == 143
     saved = metrics(stopped)[-1]["step"]
     assert 5 <= saved == RunFolder(stopped).checkpoints.last() < 9
