@@ -166,7 +166,12 @@ def load_model(path: str, dtype: torch.dtype) -> Any:
 
     For its export, it keeps `path` as `starting_path`, and the content of its other files as `starting_files`.
     """
-    return prepare_model(_load(path, dtype, **model_arguments(path)), path)
+    arguments = model_arguments(path)
+    model = _load(path, dtype, **arguments)
+    # `from_pretrained` thaws what a family declares frozen, such as a router's bias. The learner does not train that.
+    for name, weight in empty_model(path, **arguments).named_parameters():
+        model.get_parameter(name).requires_grad_(weight.requires_grad)
+    return prepare_model(model, path)
 
 
 def model_arguments(path: str) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from counterturn.learner.model import comparison, families
 from counterturn.learner.model.comparison import choose_path
 from counterturn.learner.model.families import Family
 from counterturn.learner.model.flat import split_flat
-from counterturn.learner.model.loading import forward_path, load_model
+from counterturn.learner.model.loading import forward_path, load_model, trained_weights
 from counterturn.learner.model.policy import Policy
+from counterturn.learner.model.sharding import PolicyOptions
 from counterturn.learner.tree.passes import TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
@@ -141,6 +142,13 @@ def test_the_flat_engine_stops_and_follows_forced_tokens(bloom):
     with torch.no_grad():
         top = flat_distributions(plain_model(bloom), TokenSequence.of(STEM[:5], free.ids)).topk(2)
     assert free.top_ids == top.indices.tolist()
+
+
+def test_the_engine_expects_only_the_weights_that_the_learner_trains(tmp_path):
+    path = write_family(tmp_path, "ernie4_5_moe")
+    learner = Policy.load(path, "cpu", torch.float32, PolicyOptions()).model
+    assert len(trained_weights(learner)) < len(list(learner.parameters()))
+    assert trained_weights(load_model(path, torch.float32)).keys() == trained_weights(learner).keys()
 
 
 def test_a_flat_budget_counts_shared_tokens_each_time():
