@@ -137,6 +137,9 @@ def _shard(policy: Any, options: PolicyOptions) -> None:
     layers = [layer for layer in decoder_layers(policy.model) if all(users[each] == 1 for each in layer.parameters())]
     for module in (*layers, policy):
         fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, ignored_params=whole)
+    # A sequence's length may decide which weights it reaches, as in DeepSeek-V4, and all ranks must reduce the same.
+    if policy.flat and hasattr(policy, "set_reduce_scatter_unused_params"):  # torch 2.11 lacks it.
+        policy.set_reduce_scatter_unused_params(True)
 
     policy.to_empty(device="cpu" if options.cpu_offload else device)
     for encoder in encoders:

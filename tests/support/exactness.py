@@ -79,6 +79,14 @@ def assert_exact(path, **options):
     assert_engine_is_exact(path, plain)
 
 
+def idle_rank(rank, paths, _):
+    """For `on_two_ranks`. The second rank has nothing to train on."""
+    for path in paths:
+        learner = make_learner(path, ranks=2)
+        groups = [random_group(learner.chat, 1, episodes=2)]
+        assert_equals_flat(path, learner, groups, *tree_step(learner, groups[rank:]))
+
+
 def gradient_rank(rank, paths, _):
     """For `on_two_ranks`. The ranks have different numbers of sequences."""
     for path in paths:

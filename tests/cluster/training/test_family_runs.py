@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.commands import forked, here, metrics
-from support.exactness import gradient_rank
+from support.exactness import gradient_rank, idle_rank
 from support.models import plain_model, write_family
 from support.ranks import on_two_ranks
 
@@ -21,6 +21,11 @@ def models(tmp_path_factory):
 @pytest.mark.slow
 def test_two_ranks_give_the_gradient_of_plain_transformers(models, tmp_path):
     on_two_ranks(gradient_rank, list(models.values()), tmp_path)
+
+
+@pytest.mark.slow
+def test_an_idle_rank_reduces_the_weights_that_only_long_sequences_reach(tmp_path):
+    on_two_ranks(idle_rank, [write_family(tmp_path / "model", "deepseek_v4")], tmp_path)
 
 
 @pytest.mark.slow
