@@ -168,7 +168,7 @@ class Channel:
 
         def empty(members: Manifest) -> Tensor:
             place = places[members[0][0]] if places and len(members) == 1 else None
-            if place is not None and place.device.type == self._device:
+            if place is not None and (place.device.type, place.dtype) == (self._device, self._dtype):
                 lent[members[0][0]] = place
                 return place.view(-1)
             return torch.empty(sum(math.prod(shape) for _, shape in members), dtype=self._dtype, device=self._device)

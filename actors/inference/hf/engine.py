@@ -182,14 +182,15 @@ class EmbeddedEngine:
     def _receive(self, manifest: Manifest, version: int) -> int:
         self._intact = False
         sums = {}
+        dtype = self._options.dtype  # Some families, such as ERNIE, hold a few weights in float32 whatever this is.
         for name, weight in self._channel.receive(manifest, self._trained):
             # Nothing is copied where it arrived in place, and it is summed while the processor's cache holds it.
-            sums[name] = checksum([self._trained[name].copy_(weight)])
+            sums[name] = checksum([self._trained[name].copy_(weight).to(dtype)])
         self._prefixes = {}
         self._cached_bytes = 0
         self._version = version
         self._intact = True
-        missed = (weight for name, weight in self._trained.items() if name not in sums)
+        missed = (weight.to(dtype) for name, weight in self._trained.items() if name not in sums)
         return (sum(sums.values()) + checksum(missed)) % CHECKSUMS
 
 

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from counterturn.actors.weight_sync import broadcast
+
 from support.commands import forked, here, metrics
 from support.exactness import gradient_rank, idle_rank
 from support.models import plain_model, write_family
@@ -43,6 +45,14 @@ def test_it_trains_on_two_ranks(models, tmp_path, family):
     before, after = (plain_model(path).state_dict() for path in (models[family], tmp_path / "model"))
     torch.testing.assert_close(after, before, atol=5e-3, rtol=0)
     assert any(not torch.equal(after[name], before[name]) for name in before)
+
+
+@pytest.mark.slow
+def test_weights_that_a_family_keeps_in_float32_are_synced_in_bfloat16(tmp_path, monkeypatch):
+    monkeypatch.setattr(broadcast, "ALONE_BYTES", 512)  # As at its real size, a router fills a bucket alone.
+    keys = [*RUN, f"model.path={write_family(tmp_path / 'start', 'ernie4_5_moe')}", "model.dtype=bfloat16"]
+    here("train", "demo", *keys, "--out", tmp_path / "run", "--debug", "--json").json()
+    assert [line["step"] for line in metrics(tmp_path / "run")] == [1, 2]
 
 
 @pytest.mark.parametrize(("family", "path", "context"), [("qwen3_moe", "tree", 2048), ("bloom", "flat", 8192)])
