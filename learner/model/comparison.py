@@ -65,7 +65,9 @@ class ForwardPath:
 
 
 def _attending(config: Any, attention: str) -> dict[str, Any]:
-    return {"attn_implementation": {"text_config": attention} if "text_config" in config.sub_configs else attention}
+    """Experts run by the model's own loop, since transformers' grouped products take only some widths."""
+    chosen = {"text_config": attention} if "text_config" in config.sub_configs else attention
+    return {"attn_implementation": chosen, "experts_implementation": "eager"}
 
 
 def choose_path(config: Any) -> ForwardPath:

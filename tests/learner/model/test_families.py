@@ -67,6 +67,10 @@ def test_a_model_of_real_size_is_judged_by_its_miniature(family, settings, tree)
     assert choose_path(AutoConfig.for_model(family, **settings)).tree == tree
 
 
+def test_experts_of_any_width_take_the_tree():
+    assert choose_path(family_config("qwen2_moe", moe_intermediate_size=10)).tree
+
+
 def test_a_wrong_entry_in_the_registry_costs_the_tree_and_not_exactness(tmp_path, monkeypatch, undecided):
     monkeypatch.setitem(families.FAMILIES, "gemma2", Family(logit_cap="no_such_key"))
     path = write_family(tmp_path, "gemma2")
