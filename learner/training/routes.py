@@ -79,13 +79,20 @@ def share_routes(
 
 def replaying_pass(sequences: Sequence[TokenSequence], probes: Sequence[TokenSequence] = ()) -> TrainPass:
     """Returns the pass over these sequences, with the routes that they carry."""
-    train_pass = TrainPass(sequences, probes)
+    # Context parallelism sends the pass to other ranks, and a `table` holds the routes of a whole step.
+    train_pass = TrainPass(list(map(_without_routes, sequences)), list(map(_without_routes, probes)))
     for sequence, path in reversed(list(zip(sequences, train_pass.paths, strict=True))):
         if isinstance(sequence, RoutedSequence):
             if train_pass.routes is None:
                 train_pass.routes = np.full((len(train_pass.nodes), *sequence.table.shape[1:]), NO_RECORD, np.int16)
             train_pass.routes[np.searchsorted(train_pass.nodes, path)] = sequence.table[sequence.rows]
     return train_pass
+
+
+def _without_routes(sequence: TokenSequence) -> TokenSequence:
+    if isinstance(sequence, RoutedSequence):
+        return TokenSequence(sequence.ids, sequence.scored, sequence.image_inputs)
+    return sequence
 
 
 def _routed(sequence: TokenSequence, table: Routes, rows: Ints) -> RoutedSequence:

@@ -1,5 +1,6 @@
 """Replay of the sampler's routing, and the experts' load."""
 
+import pickle
 from collections import Counter
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.routing import routing_metrics
 from counterturn.learner.training.group_batch import GroupBatch, attach_routes
 from counterturn.learner.training.logprobs import score_sequences
-from counterturn.learner.training.routes import replaying_pass, with_routes
+from counterturn.learner.training.routes import RoutedSequence, replaying_pass, with_routes
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 from support import commands
@@ -133,6 +134,14 @@ def test_the_load_counts_each_trained_token_once(qwen):
     for _ in range(2):
         sums = tree_step(learner, [group])[0].sums
         assert [sums[f"experts/load/0/{expert}"] for expert in range(4)] == expected.tolist()
+
+
+def test_a_pass_carries_the_routes_of_its_nodes_and_not_of_the_whole_step():
+    table = np.ones((100_000, 2, 2), np.int16)
+    sequence = RoutedSequence(np.arange(5), np.array([4]), table=table, rows=np.arange(4))
+    train_pass = replaying_pass([sequence], [sequence])
+    assert train_pass.routes.tolist() == table[:4].tolist()
+    assert len(pickle.dumps(train_pass)) < table.nbytes / 10
 
 
 def test_the_metrics_of_a_known_load():
