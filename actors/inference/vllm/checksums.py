@@ -12,6 +12,8 @@ from counterturn.actors.weight_sync.broadcast import CHECKSUMS, Manifest, checks
 
 SAMPLE = 4096
 """How many of a parameter's values are compared between workers, beside its checksum."""
+PLAIN_KINDS = {"weight", "bias", "gate_up_proj", "down_proj"}
+"""vLLM keeps the values of these kinds of parameter, so a model that has no other must match its checksum."""
 
 
 class Term(TypedDict):
@@ -71,9 +73,11 @@ class HeldChecksum:
         if self.exact is None:
             # An unwritten parameter of a kind that the learner trains is one that vLLM has skipped.
             kinds = {"weight"} | {_kind(name) for name, _ in manifest}
+            written = set(map(_kind, reports[0]["terms"].keys() - unwritten))
+            may_change_form = not PLAIN_KINDS.issuperset(kinds | written)
             if received == {held}:
                 self.exact = True
-            elif len(received) == 1 and kinds.isdisjoint(map(_kind, unwritten)):
+            elif may_change_form and len(received) == 1 and kinds.isdisjoint(map(_kind, unwritten)):
                 self.exact = False
                 logging.getLogger(__name__).warning(
                     "vLLM has loaded every weight, but keeps some in another form. So this model's checksum covers "

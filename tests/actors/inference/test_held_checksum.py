@@ -68,3 +68,18 @@ def test_the_learners_weights_become_those_of_the_checkpoint(tmp_path, family):
     assert stored.keys() != dict(model.named_parameters()).keys()
     for _ in range(2):
         torch.testing.assert_close(dict(names.convert(model.named_parameters())), stored, atol=0, rtol=0)
+
+
+def test_a_wrong_first_load_of_plain_weights_is_not_taken_for_a_transformation(caplog):
+    sent = {"gate.weight": torch.arange(8.0).view(2, 4), "experts.down_proj": torch.arange(16.0).view(2, 2, 4)}
+    manifest, whole = [(name, tuple(weight.shape)) for name, weight in sent.items()], checksum(sent.values())
+
+    def first_update(held):
+        terms = {name: describe(weight) for name, weight in held.items()}
+        return HeldChecksum().after_update([Report(received=whole, terms=terms, unwritten=[])], manifest)
+
+    right = {"gate.weight": sent["gate.weight"], "experts.w2_weight": sent["experts.down_proj"]}
+    assert first_update(right) == whole
+    assert first_update(right | {"experts.w2_weight": sent["experts.down_proj"][[0, 0]]}) != whole
+    assert not caplog.records
+    assert first_update(right | {"attention.W_UV": torch.ones(3)}) == whole  # vLLM has derived it from another.
