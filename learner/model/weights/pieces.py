@@ -27,6 +27,8 @@ DTYPES = {
 """The format's name for each type."""
 LENGTH_BYTES = 8
 """A file begins with the length of its header, in this many bytes. The tensors follow the header."""
+SYNC_BYTES = 2**28
+"""A file is forced to the disk after so many bytes. Its size then shows its progress, which the driver watches."""
 
 
 def open_tensors(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
@@ -78,10 +80,15 @@ def write_pieces(pieces: Iterable[Tensor], path: Path, written: Callable[[Any], 
     """Writes what `file_pieces` yields, and forces it to the disk. `written` is called with the bytes of each piece."""
     try:
         with path.open("wb") as file:
+            synced = 0
             for piece in pieces:
                 file.write(data := _bytes(piece.cpu().contiguous()))
                 if written:
                     written(data)
+                if file.tell() - synced >= SYNC_BYTES:
+                    file.flush()
+                    os.fsync(file.fileno())
+                    synced = file.tell()
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:

@@ -1,5 +1,6 @@
 """The files of a checkpoint, against `torch.distributed.checkpoint`, which wrote those of earlier releases."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint import HuggingFaceStorageReader, load
 
 from counterturn.envs import InputError
-from counterturn.learner.model.weights import lazy
+from counterturn.learner.model.weights import lazy, pieces
 from counterturn.learner.training.checkpoint import load_tensors, save_checkpoint
 from counterturn.learner.training.optimizer import Optimizer, OptimizerOptions
 
@@ -41,3 +42,12 @@ def test_torch_reads_a_checkpoint(tmp_path):
     layer = torch.nn.Linear(3, 5)
     save_checkpoint(Optimizer(layer, OptimizerOptions()), tmp_path)
     assert torch.equal(read_by_torch(tmp_path)["weight/weight"], layer.weight)
+
+
+def test_a_file_grows_no_faster_than_the_disk_takes_it(tmp_path, monkeypatch):
+    """The driver gives up a write whose files stand still, as they would through one long sync at the end."""
+    synced = [0]
+    monkeypatch.setattr(pieces, "SYNC_BYTES", 1000, raising=False)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_size))
+    pieces.write_pieces([torch.zeros(100)] * 10, tmp_path / "file")
+    assert synced == [0, 1200, 2400, 3600, 4000]
