@@ -11,7 +11,7 @@ from counterturn.actors.inference.actor import Replica
 from counterturn.actors.inference.engine import EngineOptions, GenerationRequest
 from counterturn.actors.learner.actor import LearnerActor, LearnerActorOptions
 from counterturn.actors.rpc.actor import ActorDied
-from counterturn.actors.weight_sync.broadcast import Manifest, Rendezvous, Transport
+from counterturn.actors.weight_sync.broadcast import BroadcastAborted, Manifest, Rendezvous, Transport
 from counterturn.cluster.planning.placement import GPU_MEMORY
 from counterturn.cluster.training.self_check import TOLERANCES
 from counterturn.learner.doctor.report import Failed, Figures, require_within
@@ -119,6 +119,20 @@ def on_rank(device: str, method: str, *arguments: Any) -> Any:
 async def on_replica(device: str, method: str, *arguments: Any) -> Any:
     """Calls a method of the worker's `Replica`."""
     return await getattr(REPLICA, method)(*arguments)
+
+
+def send_aborted(device: str, manifest: Manifest) -> None:
+    """Has the rank begin a broadcast that no replica takes part in, and which has been aborted. It must leave it."""
+    with suppress(BroadcastAborted):
+        RANK.send(manifest)
+        raise Failed("The learner finished a broadcast that no replica took part in.")
+
+
+async def receive_aborted(device: str, manifest: Manifest) -> None:
+    """Has the replica wait for a broadcast that the rank has left, and which has been aborted. It must leave it too."""
+    with suppress(BroadcastAborted):
+        await REPLICA.receive(manifest, 0)
+        raise Failed("The replica finished a broadcast that the learner had left.")
 
 
 async def close_replica(device: str) -> None:

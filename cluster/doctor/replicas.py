@@ -86,14 +86,23 @@ class Replicas:
             calls = {site: (f"{ENGINES}:on_replica", *call) for site, call in zip(receivers, of_replicas, strict=True)}
             return await self._examination.together(BROADCAST, {sender: (f"{ENGINES}:on_rank", *of_rank), **calls})
 
+        async def join(name: str) -> Rendezvous:
+            meeting = Rendezvous(str(folder / name), 1 + len(receivers), seconds, seconds)
+            await on_both(("join", meeting, self._transport), [("join", meeting, 1 + i) for i in range(len(receivers))])
+            return meeting
+
         async def sample(requests: list[Any]) -> list[Any]:
             calls = dict.fromkeys(receivers, (f"{ENGINES}:on_replica", "generate", requests))
             return await self._examination.together(BROADCAST, calls)
 
         await self._start()  # First, since vLLM takes what grows on its GPU while it starts for its own memory.
         manifest, size = await on_rank("start_rank", Rendezvous(str(folder / "rank"), 1, seconds, seconds))
-        meeting = Rendezvous(str(folder / "broadcast"), 1 + len(receivers), seconds, seconds)
-        await on_both(("join", meeting, self._transport), [("join", meeting, 1 + i) for i in range(len(receivers))])
+
+        # A run aborts a broadcast when a replica dies, and then forms a new one of the same processes.
+        (await join("aborted")).abort()
+        await on_rank("send_aborted", manifest)
+        await self._examination.together(BROADCAST, dict.fromkeys(receivers, (f"{ENGINES}:receive_aborted", manifest)))
+        await join("broadcast")
 
         self_check = SelfCheck(VOCABULARY, MAX_CONTEXT, 1.0, compute_dtype(sender.device))
         for version in (1, 2):  # The first also opens the connections, so the second is the one that is timed.

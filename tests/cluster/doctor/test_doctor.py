@@ -145,3 +145,15 @@ def test_a_wrong_argument_is_refused(argument, message):
     result = here("doctor", argument)
     assert result.code == 2
     assert message in result.err
+
+
+@pytest.mark.slow
+def test_a_broadcast_that_cannot_be_aborted_fails(doctor):
+    planted = """
+from counterturn.actors.weight_sync import broadcast
+def refuse(channel):
+    raise RuntimeError("The communicator cannot be aborted.")
+broadcast.Channel.close = refuse
+"""
+    result = doctor(NO_VLLM + planted, "broadcast", "--json")
+    assert "cannot be aborted" in by_name(result)["broadcast"]["text"]
