@@ -1,6 +1,7 @@
 """Runs training or evaluation from a recipe's table, for both the commands and the Python functions."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ def train(table: Table, out: Path, address: str | None, debug: bool) -> dict[str
     """Plans the run, trains or resumes it in `out`, and returns its summary."""
     recipe = with_run_settings(parse_recipe(table), RunFolder(out))
     with cluster_in_use(address, debug) as cluster:
-        return run_training(_planned(recipe, True, cluster), out, debug)
+        resumed = bool(RunFolder(out).checkpoints.last())
+        return run_training(_planned(recipe, True, cluster, resumed), out, debug)
 
 
 def evaluate(
@@ -52,9 +54,9 @@ def evaluate(
         return held_out.evaluate(_planned(with_pinned_model(recipe), False, cluster), debug)
 
 
-def _planned(recipe: Recipe, training: bool, cluster: Capacity | None) -> Plan:
+def _planned(recipe: Recipe, training: bool, cluster: Capacity | None, resumed: bool = False) -> Plan:
     """Returns the recipe's plan if it fits the GPUs, after logging its warnings and checking for an interrupt."""
-    plan = make_plan(recipe, training=training, cluster=cluster)
+    plan = replace(make_plan(recipe, training=training, cluster=cluster), resumed=resumed)
     for warning in plan.warnings + require_gpu_memory(plan):
         logger.warning(warning)
     stop_if_interrupted()

@@ -1,5 +1,6 @@
 """Implements `counterturn check`, which validates a recipe without training."""
 
+import importlib.util
 from dataclasses import replace
 from typing import Any
 
@@ -18,17 +19,18 @@ def check_recipe(recipe: Recipe, address: str | None, *, live: bool, conformance
     """Plans a training run, and returns the plan's summary with its memory estimate and warnings.
 
     `conformance` adds the tests of the environment protocol, and `live` adds a cost estimate from one real group.
-    On a machine without a GPU, a recipe for GPUs is only sized: `can_run` is then false.
+    On a machine that lacks a GPU, or the vLLM that it needs, a recipe for GPUs is only sized: `can_run` is false.
     """
     require_comparison(recipe)
     with connected(address) as cluster:
-        can_run = bool(recipe.device != "cuda" or cluster or this_machine().gpus or live or conformance)
+        equipped = this_machine().gpus and (recipe.rollout.engine != "vllm" or importlib.util.find_spec("vllm"))
+        can_run = bool(recipe.device != "cuda" or cluster or equipped or live or conformance)
         plan = make_plan(
             with_fitted_rate(recipe), training=True, cluster=cluster if can_run else UNLIMITED, to_run=can_run
         )
         plan = replace(plan, on_cluster=cluster is not None)
         memory = PlanMemory(plan)
-        warnings = plan.warnings + memory.require_fit(gpu_sizes(plan))
+        warnings = plan.warnings + memory.require_fit(gpu_sizes(plan) if can_run else [])
         result = plan.describe() | {"memory_gib": memory.describe(), "can_run": can_run}
         if conformance:
             result["conformance"] = conform(plan)

@@ -59,7 +59,7 @@ def plan(result: Result) -> str:
         rows["hours of rollouts"] = f"{least:.2g} if a step's groups play side by side, {most:.2g} if in turn"
     gpus = math.ceil(sum(pool["actors"] * pool["gpus"] for pool in result["placement"].values()))
     needed = f"{gpus} GPU{'s' * (gpus != 1)}"
-    verdict = "can run" if result["can_run"] else f"is sound. It needs {needed}, and this machine has none"
+    verdict = "can run" if result["can_run"] else f"is sound. It needs {needed}, and cannot run on this machine"
     return f"The recipe {verdict}.\n{_rows(rows.items())}"
 
 

@@ -11,7 +11,8 @@ import filelock
 
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.experiments.grid import naming
-from counterturn.cluster.planning.plan import make_plan
+from counterturn.cluster.planning.capacity import Capacity
+from counterturn.cluster.planning.plan import Plan, make_plan
 from counterturn.cluster.runtime.gpu_sizes import require_gpu_memory
 from counterturn.cluster.runtime.ray_host import connected
 from counterturn.cluster.signals import stoppable
@@ -84,7 +85,11 @@ def _check(recipes: Mapping[str, Recipe], out: Path, address: str | None, debug:
         with connected(address, debug) as cluster:
             for name in waiting:
                 with naming(name):
-                    require_gpu_memory(make_plan(recipes[name], training=True, cluster=cluster))
+                    require_gpu_memory(_plan(RunFolder(out / name), recipes[name], cluster))
+
+
+def _plan(run: RunFolder, recipe: Recipe, cluster: Capacity | None) -> Plan:
+    return replace(make_plan(recipe, training=True, cluster=cluster), resumed=bool(run.checkpoints.last()))
 
 
 def _train_unless_claimed(run: RunFolder, recipe: Recipe, title: str, address: str | None, debug: bool) -> str:
@@ -105,7 +110,7 @@ def _train_unless_claimed(run: RunFolder, recipe: Recipe, title: str, address: s
         if debug:
             gc.collect()  # The last run's models lived in this process.
         with connected(address, debug) as cluster:
-            plan = make_plan(recipe, training=True, cluster=cluster)
+            plan = _plan(run, recipe, cluster)
             for warning in plan.warnings + require_gpu_memory(plan):
                 logger.warning(warning)
             run_training(plan, run.path, debug)

@@ -58,6 +58,8 @@ class Plan:
     """The digests of the environments' data, which must not change during the run."""
     shown: set[str] = field(default_factory=set)
     """The tracebacks that the run has printed, which it does not print again."""
+    resumed: bool = False
+    """Whether the run has a checkpoint already, and so has shown that it can fit."""
 
     def rollout_params(self, evaluating: bool) -> RolloutParams:
         """Returns the sampling settings and episode limits for training rollouts, or for evaluation."""

@@ -7,15 +7,24 @@ import torch
 
 from counterturn.cluster.planning.memory_fit import PlanMemory
 from counterturn.cluster.planning.plan import Plan
+from counterturn.envs.core.errors import InputError
 
 ANSWER_SECONDS = 60
 """How long the nodes get to answer. The GPUs of one that does not are left out."""
 
 
 def require_gpu_memory(plan: Plan) -> list[str]:
-    """Raises `InputError` if the plan will not fit the GPUs that are there, and returns warnings if it may not."""
+    """Raises `InputError` if the plan will not fit the GPUs that are there, and returns warnings if it may not.
+
+    A resumed run only gets warnings. The estimate is of the worst case, and such a run must keep most of its keys.
+    """
     sizes = gpu_sizes(plan)
-    return PlanMemory(plan).require_fit(sizes) if sizes else []
+    try:
+        return PlanMemory(plan).require_fit(sizes) if sizes else []
+    except InputError as error:
+        if not plan.resumed:
+            raise
+        return [str(error)]
 
 
 def gpu_sizes(plan: Plan) -> list[int]:

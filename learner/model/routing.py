@@ -164,6 +164,8 @@ class _ForcedChoice(TorchFunctionMode):
         recorded = forced[:, 0] >= 0
         if forced.shape[1] > 1:  # vLLM leaves zeros for a layer whose routing it cannot capture.
             recorded &= forced[:, 0] != forced[:, 1]
+        else:
+            recorded &= (forced > 0).any()
         differs = (forced.sort().values != out.indices.sort().values).any(1)
         self.counts = {"replayed": recorded.sum(), "overridden": (recorded & differs).sum()}
         chosen = torch.where(recorded[:, None], forced, out.indices)

@@ -194,7 +194,8 @@ class Learner:
         top_ids = None
         if self.loss.top_tokens and micro_batch.members:
             top_ids = micro_batch.collect(lambda batch: batch.top_ids, self.policy.device)
-        with self.policy.routing.counting(bool(micro_batch.members)):
+        helps_leader = bool(self.policy.context_group and self.policy.context_group.rank)
+        with self.policy.routing.counting(bool(micro_batch.members) or helps_leader):
             scores: Scores = self.policy(train_pass, self.temperature, top_ids)
 
         probe_pass = train_pass.take_probes() or TrainPass([FILLER])

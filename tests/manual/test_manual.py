@@ -92,7 +92,7 @@ def test_the_pages_name_no_key_that_does_not_exist():
         (page.name, name)
         for page in PAGES
         for name in re.findall(rf"`((?:{sections})\.[a-z_.]*[a-z])[`=]", prose(page))
-        if not re.match(r"eval\.llm|credit\.brevity|.*\.(jsonl|toml|py|md)$", name)
+        if not re.match(r"eval\.llm|credit\.brevity|.*\.(jsonl|toml|py|md|safetensors)$", name)
     }
     assert len(named) > 100
     # A name may be a section, or an entry of a key that is a table.

@@ -17,7 +17,7 @@ from counterturn.cluster.planning.placement import place
 from counterturn.cluster.planning.plan import make_plan
 from counterturn.envs import InputError
 
-from support.commands import GAMES, here
+from support.commands import GAMES, here, train
 from support.models import plain_model
 from support.real_sizes import write_config
 from support.tracing import gpu_recipes
@@ -78,6 +78,21 @@ def test_a_run_that_will_not_fit_is_refused_before_anything_is_written(large, mo
     assert not (tmp_path / "run").exists()
 
 
+def test_a_run_that_has_a_checkpoint_is_warned_and_resumes(monkeypatch, tmp_path):
+    train(tmp_path / "run", "steps=1").json()
+    monkeypatch.setattr("counterturn.cluster.runtime.gpu_sizes.gpu_sizes", lambda _: [GIB])
+    assert train(tmp_path / "new").code == 2
+    resumed = train(tmp_path / "run")
+    assert resumed.json()["steps"] == 2 and "a GPU has 1.0" in resumed.err
+
+
+def test_check_sizes_a_recipe_on_a_laptop_that_has_a_small_gpu_and_no_vllm(large, monkeypatch):
+    have_gpus(monkeypatch, 1, gib=8, vllm=False)
+    keys = ["learner.ranks=8", "rollout.engine=vllm", "rollout.max_context=2048"]
+    plan = here("check", "demo", *large, *keys, "--json").json()
+    assert not plan["can_run"] and plan["memory_gib"]["gpu"] > 15
+
+
 @pytest.mark.parametrize(
     ("keys", "remedies"),
     [
@@ -121,7 +136,7 @@ def test_check_sizes_a_gpu_recipe_without_a_gpu_or_vllm_and_train_still_refuses_
     needed = plan["memory_gib"]["gpu"]
     assert (plan["can_run"], plan["cluster"]) == (False, False)
     text = here("check", *arguments).out
-    assert "It needs 16 GPUs, and this machine has none" in text
+    assert "It needs 16 GPUs, and cannot run on this machine" in text
     assert f"at least {needed:.1f} GiB" in text
     assert "needs vLLM" in here("check", *arguments, "--live").err
     assert "needs vLLM" in here("train", *arguments, "--out", tmp_path / "run").err

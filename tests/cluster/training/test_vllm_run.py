@@ -38,6 +38,7 @@ def test_sampler_and_learner_agree_before_and_after_an_update(tmp_path, tied, ow
         "rollout.engine=vllm",
         *own.split(),
         "learner.lr=1e-3",
+        "sampling.max_tokens=32",
         "model.dtype=float32",
     ]
     out = tmp_path / "run"

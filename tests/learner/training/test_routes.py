@@ -180,3 +180,13 @@ def test_a_run_replays_what_its_engine_reports_unless_it_is_told_not_to(qwen, tm
     assert (line["mismatch_kl"] > 1e-6) == replay
     assert 1 < line["expert_imbalance"] <= 2
     assert line["idle_expert_share"] < 0.5
+
+
+def test_a_layer_of_zeros_is_no_record_where_each_token_has_one_expert(tmp_path):
+    policy = make_learner(write_family(tmp_path, "qwen3_moe", num_experts_per_tok=1)).policy
+    zeros = planted_routes(TEXT.ids)[:-1, :, :1].astype(int) * 0
+    free, uncaptured, forced = (
+        score_sequences(policy, [with_routes(TEXT, routes)], 100)[0].logprobs for routes in (None, zeros, zeros + 1)
+    )
+    torch.testing.assert_close(uncaptured, free)
+    assert not torch.allclose(forced, free)
