@@ -52,6 +52,7 @@ async def rebuild(rollout: Rollout, record: RecordedEpisode, turns: int, context
         rerendered=episode.rerendered,
         cue=episode.cue,
         lowest_reward=episode.lowest_reward,
+        next_constraint=episode.shown(turns).constraint,
         images=episode.images,  # Shared, so that the parent also holds its branches' images.
     )
 

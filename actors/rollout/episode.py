@@ -10,7 +10,7 @@ from counterturn.actors.rpc.actor import ActorDied
 from counterturn.actors.sandbox.client import Ask, SandboxClient
 from counterturn.actors.sandbox.env_instance import EnvCall, EnvResult, EpisodeContext
 from counterturn.envs.core.episode import Episode, Turn
-from counterturn.envs.core.protocol import Message, Rewriting, Step
+from counterturn.envs.core.protocol import Message, Outcome, Rewriting, Step
 from counterturn.envs.core.seeds import derive_seed
 
 Agent = Callable[[Episode], Awaitable["Turn | Stop"]]
@@ -75,6 +75,8 @@ class Rollout:
             if not self.episode.turns:
                 raise
             end_in_forfeit(self.episode, str(failure))
+        finally:
+            self.episode.next_constraint = None
 
     async def _act(self, agent: Agent) -> Turn | Stop:
         try:
@@ -98,16 +100,17 @@ class Rollout:
                 return
             if snapshots is not None:
                 snapshots.append(None if snapshots and snapshots[0] is None else await self.sandbox.snapshot())
+            turn.constraint = episode.next_constraint
             episode.turns.append(turn)
             usage = {"context": turn.kept + len(turn.suffix), "action": len(turn.action), "cut": turn.cut}
             step = await self.sandbox.step(turn.message, usage=usage)
             if isinstance(step, Rewriting):
                 turn.history, turn.tools = step.history, step.tools
             turn.observation, turn.reward, turn.info = step.observation, step.reward, step.info
-            episode.reward += step.reward
+            turn.trained = step.trained
+            episode.next_constraint = step.constraint
             episode.success = step.success
-            for key, value in step.metrics.items():
-                episode.metrics.setdefault(key, []).append(value)
+            _add_step(episode, step)
             if step.truncated:
                 episode.end, episode.cause = "truncated", "The episode reached a limit of the environment's."
             if step.forfeit:
@@ -118,13 +121,24 @@ class Rollout:
 
 def add_final_reward(episode: Episode, step: Step) -> None:
     """Adds what an episode earns after its last action. That turn's own reward stays, as a replay will find it."""
-    episode.reward += step.reward
     episode.success = episode.success or step.success
     episode.turns[-1].info = episode.turns[-1].info | step.info
-    for key, value in step.metrics.items():
-        episode.metrics.setdefault(key, []).append(value)
+    _add_step(episode, step)
     if step.forfeit:
         forfeit(episode)
+
+
+def _add_step(episode: Episode, step: Step) -> None:
+    """Adds a step's reward and metrics to the episode's, and puts what an agent says at its end in its place."""
+    episode.reward += step.reward
+    for key, value in step.metrics.items():
+        episode.metrics.setdefault(key, []).append(value)
+    if isinstance(step, Outcome):
+        for turn, reward in zip(episode.turns, step.turn_rewards, strict=False):
+            turn.reward += reward
+            episode.reward += reward
+        if step.gold_answer is not None:
+            episode.gold_answer = step.gold_answer
 
 
 def end_in_forfeit(episode: Episode, cause: str) -> None:
@@ -153,6 +167,7 @@ async def play_episode(
     with rollout.failing():
         start = await rollout.sandbox.reset(task, seed, context)
         rollout.episode.prompt, rollout.episode.tools = start.messages, start.tools
+        rollout.episode.next_constraint = start.constraint
         if gold_answer:
             rollout.episode.gold_answer = await rollout.sandbox.gold_answer()
         await rollout.run(agent, max_turns, snapshots)

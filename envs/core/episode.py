@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from counterturn.envs.core.images import Images
-from counterturn.envs.core.protocol import Message, Start
+from counterturn.envs.core.protocol import Constraint, Message, Start, with_constraint
 
 End = Literal["finished", "truncated", "forfeited", "failed"]
 """How an episode ended.
@@ -24,7 +24,7 @@ class Turn:
     """Records one action of the policy, and the environment's answer.
 
     Its context is the first `kept` tokens of the previous turn's context and action, followed by `suffix`. The loss
-    mask covers `action` and nothing else.
+    mask covers `action`, if the turn is `trained`, and nothing else.
     """
 
     message: Message
@@ -55,6 +55,10 @@ class Turn:
     """The tools' schemas that come with `history`."""
     cut: bool = False
     """True if a limit on tokens ended the action."""
+    constraint: Constraint | None = None
+    """The form that the action had to have."""
+    trained: bool = True
+    """If false, the action gets no credit and no gradient, and is at most the context of later ones."""
     guidance: str = ""
     """What the policy wrote for itself before it acted. The environment never sees it."""
     guidance_tokens: int = 0
@@ -116,11 +120,13 @@ class Episode:
     """The lowest reward that the environment stated at the reset. It is not stored."""
     has_lowest_reward: bool = field(default=False, compare=False)
     """True if it was forfeited, by an exception or by `Step.forfeit`. It is not stored."""
+    next_constraint: Constraint | None = field(default=None, compare=False)
+    """While it is under way, the form that its next action must have. It is not stored."""
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Episode":
         """Rebuilds an episode from its `vars`, in which its turns and branches are dicts too."""
-        turns = [Turn(**turn) for turn in fields["turns"]]
+        turns = [Turn(**with_constraint(turn)) for turn in fields["turns"]]
         branches = list(map(cls.of, fields.get("branches", ())))
         return replace(cls(**fields), turns=turns, branches=branches)
 
@@ -144,7 +150,8 @@ class Episode:
                 messages, tools = turn.history + turn.observation, turn.tools
             elif index >= hidden:
                 messages += [turn.message, *turn.observation]
-        return Start(messages, tools)
+        later = [] if turns is None else self.turns[turns:]
+        return Start(messages, tools, later[0].constraint if later else self.next_constraint)
 
 
 @dataclass(kw_only=True)

@@ -29,6 +29,25 @@ def missing_role(role: str) -> str:
     return f"The environment needs llm.{role}. Set llm.{role}.model, and for one behind an API also llm.{role}.url."
 
 
+@dataclass(frozen=True, kw_only=True)
+class Constraint:
+    """Says what form the policy's next reply must have. Sampling enforces it, and the learner reproduces that."""
+
+    schema: dict[str, Any] | None = None
+    """A JSON schema for the reply's text. Where there are tools, the reply may be a tool call instead."""
+    must_call: bool = False
+    """The reply must call a tool."""
+    tool: str = ""
+    """The reply must call the tool of this name, with or without `must_call`."""
+    single_call: bool = False
+    """The reply has at most one tool call."""
+
+
+def with_constraint(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields of a record that was sent or stored, with a `Constraint` in place of that one's fields."""
+    return fields | {"constraint": Constraint(**fields["constraint"])} if fields.get("constraint") else fields
+
+
 @dataclass(frozen=True)
 class Start:
     """Holds what the policy sees before its first action. `Environment.reset` returns it."""
@@ -37,6 +56,8 @@ class Start:
     """The prompt, which has at least one message."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     """The tools' JSON schemas, which the model's chat template renders."""
+    constraint: Constraint | None = None
+    """The form that the first action must have."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +80,10 @@ class Step:
     """Ends the episode at a limit that the policy ran into, such as a time-out of its own code. It is still scored."""
     forfeit: bool = False
     """Ends the episode as a loss, whose whole reward is the lowest: see `Environment.lowest_reward`."""
+    constraint: Constraint | None = None
+    """The form that the next action must have. It holds for that action only."""
+    trained: bool = True
+    """If false, the action that this step answers gets no credit and no gradient. Its reward still counts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +94,16 @@ class Rewriting(Step):
     """What the policy sees before `observation`, in place of all that it has seen and said."""
     tools: list[dict[str, Any]]
     """The tools' schemas from here on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome(Step):
+    """Holds the last step of an agent, which says what it has to say about all its turns when it ends."""
+
+    turn_rewards: list[float]
+    """What each turn of the episode earns beside `reward`, in order. It may be empty."""
+    gold_answer: str | None
+    """The gold answer, which replaces any that the environment gave at the start. None leaves that one."""
 
 
 class Environment(ABC):

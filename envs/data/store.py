@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from counterturn.envs.core.episode import Episode, Group, Turn
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.images import NAME, Images
+from counterturn.envs.core.protocol import Constraint
 
 TurnCredit = dict[str, Any]
 """One turn's credit: `{"advantage": ..., "parts": {...}}`, and `details` if a method gave any."""
@@ -21,13 +22,13 @@ TurnCredit = dict[str, Any]
 IMAGES = "images"
 """The folder beside the files that holds each image once, under its name."""
 
-JSON_OF_TURN = ("message", "observation", "info", "replies", "scores", "history", "tools")
+JSON_OF_TURN = ("message", "observation", "info", "replies", "scores", "history", "tools", "constraint")
 JSON_OF_EPISODE = ("prompt", "tools", "metrics", "origin", "branches")
 TURN = pa.struct(
     {name: pa.string() for name in JSON_OF_TURN}
     | {name: pa.int32() for name in ("kept", "first_version", "last_version", "hidden", "guidance_tokens")}
     | {name: pa.list_(pa.int32()) for name in ("suffix", "action", "bridge")}
-    | {"guidance": pa.string(), "cut": pa.bool_()}
+    | {"guidance": pa.string(), "cut": pa.bool_(), "trained": pa.bool_()}
     | {"logprobs": pa.list_(pa.float32()), "images": pa.list_(pa.string()), "reward": pa.float64()}
     | {"advantage": pa.float64(), "parts": pa.map_(pa.string(), pa.float64()), "details": pa.string()}
 )
@@ -140,8 +141,8 @@ def _encode(record: Episode | Turn, as_json: tuple[str, ...]) -> dict[str, Any]:
     return fields | {name: json.dumps(fields[name], ensure_ascii=False, default=_stored) for name in as_json}
 
 
-def _stored(record: Episode | Turn) -> dict[str, Any]:
-    """Returns the fields of a branch or of one of its turns, without the experts that the sampler chose."""
+def _stored(record: Episode | Turn | Constraint) -> dict[str, Any]:
+    """Returns the fields of a record within a column of JSON, without the experts that the sampler chose."""
     return {name: value for name, value in vars(record).items() if name != "routes"}
 
 

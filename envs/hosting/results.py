@@ -2,13 +2,13 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from counterturn.envs.core.images import Images, named
-from counterturn.envs.core.protocol import Message, Rewriting, Start, Step
+from counterturn.envs.core.protocol import Constraint, Message, Outcome, Rewriting, Start, Step, with_constraint
 from counterturn.envs.hosting.plain import Copier
 
 EXPECTED = {"reset": Start, "step": Step, "cut_short": Step, "demonstrate": str, "gold_answer": str}
@@ -29,7 +29,8 @@ def checked(method: str, result: Any) -> Any:
     if isinstance(result, Start):
         if not result.messages:
             raise ValueError("reset must give at least one message.")
-        return Start(_messages(result.messages, copier), _tools(result.tools, copier))
+        messages = _messages(result.messages, copier)
+        return Start(messages, _tools(result.tools, copier), _constraint(result.constraint, copier))
     if isinstance(result, Step):
         return _step(result, copier)
     if method == "lowest_reward":
@@ -39,11 +40,30 @@ def checked(method: str, result: Any) -> Any:
     return copier.copy(result) if expected is str else result
 
 
+def fields_of(result: Start | Step) -> dict[str, Any]:
+    """Returns a checked result as a dict, for another interpreter. `start_of` and `step_of` rebuild it."""
+    return vars(result) | {"constraint": result.constraint and vars(result.constraint)}
+
+
+def start_of(fields: dict[str, Any]) -> Start:
+    """Rebuilds a `Start` from what `fields_of` returned."""
+    return Start(**with_constraint(fields))
+
+
+def step_of(fields: dict[str, Any]) -> Step:
+    """Rebuilds a `Step`, of the class that it had, from what `fields_of` returned."""
+    kind = Rewriting if "history" in fields else Outcome if "turn_rewards" in fields else Step
+    return kind(**with_constraint(fields))
+
+
 def _step(step: Step, copier: Copier) -> Step:
     if not isinstance(info := copier.copy(step.info), dict):
         raise TypeError(f"info must be a dict, not {step.info!r:.80}.")
     if isinstance(step, Rewriting):
         step = replace(step, history=_messages(step.history, copier), tools=_tools(step.tools, copier))
+    if isinstance(step, Outcome):
+        turn_rewards = list(map(_reward, step.turn_rewards))
+        step = replace(step, turn_rewards=turn_rewards, gold_answer=copier.copy(step.gold_answer))
     return replace(
         step,
         observation=_messages(step.observation, copier),
@@ -54,7 +74,28 @@ def _step(step: Step, copier: Copier) -> Step:
         metrics={copier.copy(str(name)): _metric(value) for name, value in step.metrics.items()},
         truncated=bool(step.truncated),
         forfeit=bool(step.forfeit),
+        constraint=_constraint(step.constraint, copier),
+        trained=bool(step.trained),
     )
+
+
+def _constraint(constraint: Constraint | None, copier: Copier) -> Constraint | None:
+    """Returns None for one that demands nothing. In any other, a `tool` comes with `must_call`."""
+    if constraint is None:
+        return None
+    if not isinstance(constraint, Constraint):
+        raise TypeError(f"constraint must be a Constraint, not {constraint!r:.80}.")
+    if not (constraint.schema is None or isinstance(constraint.schema, Mapping)):
+        raise TypeError(f"A constraint's schema must be a JSON schema as a dict, not {constraint.schema!r:.80}.")
+    if not isinstance(constraint.tool, str):
+        raise TypeError(f"A constraint's tool must be a tool's name, not {constraint.tool!r:.80}.")
+    plain = Constraint(
+        schema=copier.copy(constraint.schema),
+        must_call=bool(constraint.must_call or constraint.tool),
+        tool=copier.copy(constraint.tool),
+        single_call=bool(constraint.single_call),
+    )
+    return None if plain == Constraint() else plain
 
 
 def _reward(value: Any) -> float:
