@@ -103,7 +103,8 @@ def _messages(given: Body) -> Iterator[Message]:
         yield assistant_message(reasoning, text_of(said), calls)
     else:
         for are_results, run in itertools.groupby(blocks, lambda block: block["type"] == "tool_result"):
-            yield from map(_result, run) if are_results else [{"role": role, "content": text_of(list(run))}]
+            parts = list(run)
+            yield from map(_result, parts) if are_results else [{"role": role, "content": text_of(parts)}]
 
 
 def _result(block: Body) -> Message:
