@@ -132,6 +132,7 @@ def test_every_pod_and_the_submitter_can_pull_the_image():
         assert pod["containers"][0]["image"] == HEAD["containers"][0]["image"]
 
 
+@pytest.mark.vllm
 def test_the_image_has_vllms_kernels_and_its_cache_under_names_that_vllm_knows():
     if not (spec := find_spec("vllm")):
         pytest.skip("Needs vLLM's source")

@@ -62,6 +62,7 @@ def test_check_says_which_path_a_model_takes(models, family, path, context):
     assert "prefix tree" in plan["forward_path_reason"]
 
 
+@pytest.mark.vllm
 def test_vllm_is_refused_a_context_at_which_longrope_would_disagree(tmp_path):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     path = write_family(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=1024)
