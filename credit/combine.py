@@ -6,6 +6,7 @@
 The base method is the one that sets `gives_base`, or GRPO if none does. See `Method` for how to write a method.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -19,8 +20,9 @@ from counterturn.credit.core.examiner import Scorer, ScorerExample
 from counterturn.credit.core.origins import played_branches
 from counterturn.credit.core.protocol import Credit, Guidance, Head, Method, Probe, Requirement, Scored, forfeited
 from counterturn.credit.core.standardize import Floats
+from counterturn.credit.core.trained import trained_episode
 from counterturn.credit.methods.grpo import GRPO
-from counterturn.envs.core.episode import Episode, Group
+from counterturn.envs.core.episode import Episode, Group, Turn
 from counterturn.envs.core.errors import RunError, require
 from counterturn.envs.hosting.plugins import Plugin
 from counterturn.envs.hosting.tracebacks import users_errors
@@ -45,21 +47,26 @@ ProbesByMethod = dict[str, list[Probe]]
 """Each method's probes of one group, by the method's name."""
 
 
-def is_scored(episode: Episode) -> bool:
-    """Returns whether an episode gets credit: it has not failed, and has at least one turn."""
+def has_reward(episode: Episode) -> bool:
+    """Returns whether an episode's reward counts: it has not failed, and has at least one turn."""
     return episode.end != "failed" and bool(episode.turns)
 
 
-def without_failures(group: Group) -> Group:
-    """Returns the group as methods see it, with only the episodes that get credit."""
-    return replace(group, episodes=[episode for episode in group.episodes if is_scored(episode)])
+def is_scored(episode: Episode) -> bool:
+    """Returns whether an episode gets credit: it has not failed, and has at least one turn that is trained."""
+    return has_reward(episode) and any(turn.trained for turn in episode.turns)
+
+
+def trained_group(group: Group) -> Group:
+    """Returns the group as methods and losses see it, with only the episodes and the turns that get credit."""
+    return replace(group, episodes=[trained_episode(episode) for episode in group.episodes if is_scored(episode)])
 
 
 class CreditPipeline:
     """Owns one process's instances of a run's credit methods, calls their hooks and checks what they return.
 
     Exactly one of `methods` gives the base advantage, and at most one asks for guidance. Every group that it is given
-    must have passed through `without_failures`.
+    must have passed through `trained_group`.
 
     In each step the learner calls `begin`, then `probes` and `measure`, then `on_batch`, then `credit` for each group,
     then `advance`. A rollout worker calls `branches`, and the scorer actor calls `scorer_examples`.
@@ -207,16 +214,20 @@ def _total(method: str, ranks: Sequence[Mapping[str, Counter[str]]]) -> Counter[
     return total
 
 
-def by_episode(group: Group, credit: Credit) -> list[list[dict[str, Any]]]:
+def by_episode(group: Group, credit: Credit | None) -> list[list[dict[str, Any]]]:
     """Splits a group's credit into a list for each episode, with each turn's `advantage`, `parts` and any `details`.
 
-    `group` may hold failed episodes, which get an empty list.
+    `group` is the recorded one. A failed episode gets an empty list, and a turn that is not trained gets an advantage
+    of 0 and `trained: False`. Without `credit`, every advantage is 0.
     """
+    indices = itertools.count()
 
-    def of_turn(index: int) -> dict[str, Any]:
+    def of_turn(turn: Turn) -> dict[str, Any]:
+        if not (turn.trained and credit):
+            return {"advantage": 0.0, "parts": {}} | ({} if turn.trained else {"trained": False})
+        index = next(indices)
         parts = {name: float(part[index]) for name, part in credit.parts.items() if not np.isnan(part[index])}
         details = {name: values[index] for name, values in credit.details.items() if values[index] is not None}
         return {"advantage": float(credit.advantage[index]), "parts": parts} | ({"details": details} if details else {})
 
-    turns = map(of_turn, range(len(credit.advantage)))
-    return [[next(turns) for _ in episode.turns] if is_scored(episode) else [] for episode in group.episodes]
+    return [list(map(of_turn, episode.turns)) if has_reward(episode) else [] for episode in group.episodes]

@@ -13,8 +13,8 @@ import torch
 
 from counterturn.actors.inference.engine import use_threads
 from counterturn.actors.weight_sync.broadcast import Channel, Manifest, Rendezvous, Transport
-from counterturn.credit.combine import CreditPipeline, by_episode, is_scored
-from counterturn.credit.core.protocol import Credit, Head
+from counterturn.credit.combine import CreditPipeline, by_episode
+from counterturn.credit.core.protocol import Head
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.data.store import write_episodes
@@ -170,7 +170,7 @@ class LearnerActor:
         groups = self._begin(step, steps, identities)
         result = self._learner.step(groups, step, steps, dropped)
         if groups:
-            credits = [by_episode(group, result.credits.get(group.id) or _no_credit(group)) for group in groups]
+            credits = [by_episode(group, result.credits.get(group.id)) for group in groups]
             write_episodes(episodes, step, list(zip(groups, credits, strict=True)))
         stats = StepStats(result.sums, Counter(), Counter(), result.grad_norm, result.skipped_updates)
         for credit in result.credits.values():
@@ -229,7 +229,3 @@ class LearnerActor:
             set_seed(derive_seed("learner", self._seed, step, self._rank) % 2**32)
         self._learner.methods.begin(step, steps)
         return groups
-
-
-def _no_credit(group: Group) -> Credit:
-    return Credit(np.zeros(sum(len(episode.turns) for episode in group.episodes if is_scored(episode))))

@@ -11,7 +11,7 @@ from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.credit.core.branch import Branch
 from counterturn.envs.core.episode import Episode, Turn
 from counterturn.envs.core.images import with_content
-from counterturn.envs.core.protocol import Message
+from counterturn.envs.core.protocol import Message, Step
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,10 @@ async def rebuild(rollout: Rollout, record: RecordedEpisode, turns: int, context
         rerendered=episode.rerendered,
         cue=episode.cue,
         lowest_reward=episode.lowest_reward,
-        next_constraint=episode.shown(turns).constraint,
         images=episode.images,  # Shared, so that the parent also holds its branches' images.
     )
+    for turn in episode.turns[turns : turns + 1]:
+        rollout.expect(Step(constraint=turn.constraint, next_trained=turn.trained))
 
 
 async def replay(rollout: Rollout, episode: Episode, turns: range) -> None:

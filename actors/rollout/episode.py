@@ -10,12 +10,15 @@ from counterturn.actors.rpc.actor import ActorDied
 from counterturn.actors.sandbox.client import Ask, SandboxClient
 from counterturn.actors.sandbox.env_instance import EnvCall, EnvResult, EpisodeContext
 from counterturn.envs.core.episode import Episode, Turn
-from counterturn.envs.core.protocol import Message, Outcome, Rewriting, Step
+from counterturn.envs.core.protocol import Message, Outcome, Rewriting, Start, Step
 from counterturn.envs.core.seeds import derive_seed
 
 Agent = Callable[[Episode], Awaitable["Turn | Stop"]]
 """Returns the next turn of an episode, with its action and no observation yet."""
 LOST = "An actor died under the episode."
+NO_GOLD_ANSWER = (
+    'credit.method needs a gold answer, and the task has none in env.answer_column, nor the result as "gold_answer".'
+)
 NOTES = {"reset": {"reset": True}, "cut_short": {"ended": True}, "rank": {"ended": True}}
 """These flags mark the helper LLMs' replies that are stored with a turn, but that its `step` did not ask for."""
 
@@ -44,6 +47,13 @@ class Rollout:
         self._ask = ask
         self._replies: list[Message] = []
         """The helper LLMs' replies to `reset` wait here until there is a first turn to hold them."""
+        self._next_trained = True
+        """False if the environment has said that the next action is not to be trained."""
+        self.last_step: Step | None = None
+
+    def expect(self, result: Start | Step) -> None:
+        """Notes what the environment has said about the next action."""
+        self.episode.next_constraint, self._next_trained = result.constraint, result.next_trained
 
     async def _exchange(self, call: EnvCall) -> EnvResult:
         """Sends a call, records the helper LLMs' replies and the images that come with it, and raises if it failed."""
@@ -92,7 +102,8 @@ class Rollout:
             turn = Stop(f"The episode reached rollout.max_turns={max_turns}.") if over else await self._act(agent)
             if isinstance(turn, Stop):
                 if episode.turns:
-                    add_final_reward(episode, await self.sandbox.cut_short())
+                    self.last_step = await self.sandbox.cut_short()
+                    add_final_reward(episode, self.last_step)
                 else:
                     await self.sandbox.leave()
                 # Where not even the first action was possible, the policy is not to blame.
@@ -100,15 +111,15 @@ class Rollout:
                 return
             if snapshots is not None:
                 snapshots.append(None if snapshots and snapshots[0] is None else await self.sandbox.snapshot())
-            turn.constraint = episode.next_constraint
+            turn.constraint, turn.trained = episode.next_constraint, self._next_trained
             episode.turns.append(turn)
             usage = {"context": turn.kept + len(turn.suffix), "action": len(turn.action), "cut": turn.cut}
-            step = await self.sandbox.step(turn.message, usage=usage)
+            self.last_step = step = await self.sandbox.step(turn.message, usage=usage)
             if isinstance(step, Rewriting):
                 turn.history, turn.tools = step.history, step.tools
             turn.observation, turn.reward, turn.info = step.observation, step.reward, step.info
-            turn.trained = step.trained
-            episode.next_constraint = step.constraint
+            turn.trained = turn.trained and step.trained
+            self.expect(step)
             episode.success = step.success
             _add_step(episode, step)
             if step.truncated:
@@ -167,10 +178,13 @@ async def play_episode(
     with rollout.failing():
         start = await rollout.sandbox.reset(task, seed, context)
         rollout.episode.prompt, rollout.episode.tools = start.messages, start.tools
-        rollout.episode.next_constraint = start.constraint
+        rollout.expect(start)
         if gold_answer:
             rollout.episode.gold_answer = await rollout.sandbox.gold_answer()
         await rollout.run(agent, max_turns, snapshots)
+        last = rollout.last_step
+        if gold_answer and isinstance(last, Outcome) and last.gold_answer is None and not rollout.episode.gold_answer:
+            raise Failed(NO_GOLD_ANSWER)
     return rollout.episode
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from counterturn.credit.combine import is_scored
 from counterturn.envs.core.episode import Episode
 
 
@@ -23,7 +24,8 @@ def forfeit(episode: Episode) -> None:
 
 def lower_forfeits(episodes: Iterable[Episode]) -> None:
     """Lowers the forfeits among a group's episodes and their branches to the worst reward of them all."""
-    scored = [episode for parent in episodes for episode in (parent, *parent.branches) if episode.end != "failed"]
+    parents = filter(is_scored, episodes)
+    scored = [episode for parent in parents for episode in (parent, *parent.branches) if episode.end != "failed"]
     if forfeited := [episode for episode in scored if episode.has_lowest_reward]:
         played = [(episode.reward, episode.success) for episode in scored if not episode.has_lowest_reward]
         reward = lowest_reward((episode.reward for episode in forfeited), played)

@@ -19,9 +19,10 @@ from counterturn.actors.rollout.stats import Reports
 from counterturn.actors.rpc.callers import Caller
 from counterturn.actors.sandbox.client import Ask
 from counterturn.actors.sandbox.env_instance import EpisodeContext
-from counterturn.credit.combine import CreditPipeline, is_scored, without_failures
+from counterturn.credit.combine import CreditPipeline, is_scored, trained_group
 from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.origins import origin_of
+from counterturn.credit.core.trained import recorded_branch, trained_branch
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.hosting.tracebacks import cause_of
@@ -82,7 +83,7 @@ class GroupRollout:
         self._sampler = attempt.sampler("replicas", replica)
         self._frozen_sampler = attempt.frozen_sampler(request.id)
         self._scored: list[tuple[int, RecordedEpisode]] = []
-        """The episodes that did not fail, which are all that credit methods see, each with its index in the group."""
+        """The episodes that get credit, which are all that credit methods see, each with its index in the group."""
         self.group = Group(episodes=[], id=request.id, task=request.task, seed=request.seed, part=request.part)
         self.requested_branches = 0
         self.reports: Reports = {}
@@ -96,11 +97,11 @@ class GroupRollout:
             await self._rank(caller, 0, self.group.episodes)
         lower_forfeits(self.group.episodes)
         self._scored = [(index, record) for index, record in enumerate(records) if is_scored(record.episode)]
-        scored = without_failures(self.group)
-        if scored.episodes and params.branch_tokens:
-            requested = await self._worker.run_in_thread(methods.branches, scored)
+        if self._scored and params.branch_tokens:
+            requested = await self._worker.run_in_thread(methods.branches, trained_group(self.group))
             await self._branches(caller, requested, params.branch_tokens)
-        for name in methods.examining if scored.episodes and not params.evaluating else ():
+        for name in methods.examining if self._scored and not params.evaluating else ():
+            scored = trained_group(self.group)
             await methods.methods[name].examine(scored, self._examiner(caller, name, scored))
 
     async def _concurrently(self, caller: Caller, job: Callable[[int, Caller], Awaitable[T]]) -> list[T]:
@@ -164,16 +165,16 @@ class GroupRollout:
                     left -= sampled
 
         await self._concurrently(caller, play_sequence)
+        parents = [self._scored[branch.episode][1].episode for _, branch in requested]
         for number in sorted(played):
-            _, branch = requested[number]
-            _, parent = self._scored[branch.episode]
-            parent.episode.branches.append(played[number])
+            parents[number].branches.append(played[number])
         lower_forfeits(self.group.episodes)
-        return [played[number] for number in sorted(played)]
+        return [trained_branch(parents[number], played[number]) for number in sorted(played)]
 
     async def _branch(self, caller: Caller, ask: Ask, index: int, method: str, branch: Branch) -> tuple[Episode, int]:
         """Plays one branch, and returns it with the number of tokens that it sampled."""
         parent_index, record = self._scored[branch.episode]
+        branch = recorded_branch(record.episode, branch)
         agent = self._agent(caller, index, self._frozen_sampler if branch.frozen else self._sampler)
         agent.parent = self._name(parent_index)
         if branch.seed is not None:

@@ -6,7 +6,7 @@ from counterturn.actors.rollout.episode import LOST, Failed, Forfeited, Rollout,
 from counterturn.actors.rpc.actor import ActorDied
 from counterturn.actors.sandbox.client import Ask
 from counterturn.actors.sandbox.env_instance import EpisodeContext
-from counterturn.credit.combine import is_scored
+from counterturn.credit.combine import has_reward
 from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.protocol import Step
 
@@ -21,7 +21,7 @@ async def rank_episodes(
     """
 
     def unranked() -> list[Episode]:
-        return [episode for episode in episodes if is_scored(episode) and not episode.has_lowest_reward]
+        return [episode for episode in episodes if has_reward(episode) and not episode.has_lowest_reward]
 
     async def ranked(chosen: list[Episode]) -> list[Step]:
         rollout = Rollout(name, ask)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from counterturn.actors.rollout.forfeits import lowest_reward
-from counterturn.credit.combine import is_scored
+from counterturn.credit.combine import has_reward, is_scored
 from counterturn.credit.core.examiner import Summary
 from counterturn.credit.core.standardize import is_tied
 from counterturn.envs.core.episode import Episode, Group
@@ -47,7 +47,7 @@ class RolloutStats:
     branch_forfeits: Counter[str] = field(default_factory=Counter)
     """The causes of forfeited branches."""
     oldest_version: int | None = None
-    """The oldest version of the policy that sampled a turn of this group. It is not set on a sum of groups."""
+    """The oldest version of the policy that sampled a trained turn of this group. A sum of groups has none."""
     seconds: dict[str, list[float]] = field(default_factory=dict)
     """How long each turn spent in each pool."""
     llm_seconds: float = 0.0
@@ -60,7 +60,7 @@ class RolloutStats:
         """Returns the statistics of one group."""
         stats = cls(counts=Counter(episode.end for episode in group.episodes))
         stats.causes.update(episode.cause for episode in group.episodes if episode.end == "failed")
-        scored = [episode for episode in group.episodes if is_scored(episode)]
+        scored = [episode for episode in group.episodes if has_reward(episode)]
         stats.tasks, stats.groups = [group.task] * len(scored), [group.id] * len(group.episodes)
         stats.outcomes = [_outcome(group, episode) for episode in group.episodes]
         stats.values = {
@@ -72,11 +72,13 @@ class RolloutStats:
             for name, values in episode.metrics.items():
                 stats.values.setdefault(f"env_{name}", []).extend(filter(math.isfinite, values))
         turns = [turn for episode in scored for turn in episode.turns if turn.action]
+        compared = [episode.reward for episode in scored if is_scored(episode)]
         stats.counts.update(
             groups=1,
             episodes=len(group.episodes),
-            tied_groups=int(bool(scored) and is_tied([episode.reward for episode in scored])),
+            tied_groups=int(bool(compared) and is_tied(compared)),
             turns=len(turns),
+            untrained_turns=sum(not turn.trained for turn in turns),
             sampled_tokens=sum(len(turn.action) for turn in turns),
             context_tokens=sum(len(turn.suffix) for turn in turns),
             cut_actions=sum(turn.cut for turn in turns),
@@ -87,7 +89,7 @@ class RolloutStats:
             sampled = sum(len(turn.logprobs) for branch in branches for turn in branch.turns)
             stats.counts.update(branches=len(branches), branch_tokens=sampled)
         stats.llm_seconds = sum(reply.get("seconds", 0) for turn in turns for reply in turn.replies)
-        stats.oldest_version = min((turn.first_version for turn in turns), default=None)
+        stats.oldest_version = min((turn.first_version for turn in turns if turn.trained), default=None)
         return stats
 
     def __iadd__(self, other: "RolloutStats") -> Self:
@@ -139,7 +141,7 @@ class RolloutStats:
 
 
 def _outcome(group: Group, episode: Episode) -> EpisodeOutcome:
-    scored = is_scored(episode)
+    scored = has_reward(episode)
     return EpisodeOutcome(
         part="" if group.part == EVAL_PART else group.part,
         task=group.task,

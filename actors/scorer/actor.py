@@ -12,7 +12,7 @@ from typing import TypeVar
 from counterturn.actors.inference.engine import use_threads
 from counterturn.actors.rpc.actor import PoolActor
 from counterturn.actors.scorer.cross_encoder import CrossEncoder, LearnedCrossEncoder
-from counterturn.credit.combine import CreditPipeline, without_failures
+from counterturn.credit.combine import CreditPipeline, trained_group
 from counterturn.credit.core.examiner import Pair, ScorerExample
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.seeds import derive_seed
@@ -108,7 +108,7 @@ class ScorerHost(PoolActor):
     @users_errors()
     def _learn(self, step: int, payloads: Sequence[bytes]) -> None:
         examples: dict[str, list[ScorerExample]] = defaultdict(list)
-        for group in map(without_failures, map(Group.unpack, payloads)):
+        for group in map(trained_group, map(Group.unpack, payloads)):
             for name, of_group in self._methods.scorer_examples(group).items() if group.episodes else ():
                 examples[name] += of_group
         for name, model in self._learned().items():

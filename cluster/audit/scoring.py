@@ -13,7 +13,7 @@ from counterturn.cluster.evaluation.offline_credit import LogprobModel, OfflineC
 from counterturn.credit.audit.agreement import agreement, ceilings
 from counterturn.credit.audit.flags import incentives
 from counterturn.credit.audit.worth import CONTROL, REFERENCE_FORKS, Turns
-from counterturn.credit.combine import without_failures
+from counterturn.credit.combine import trained_group
 from counterturn.credit.core.standardize import Floats
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import InputError, RunError, require
@@ -35,7 +35,7 @@ class EpisodeSet:
         groups: list[Group] = []
         turns = []
         tokens = Counter[str]()
-        for group in filter(lambda group: group.episodes, map(without_failures, folder.read(name))):
+        for group in filter(lambda group: group.episodes, map(trained_group, folder.read(name))):
             turns.append(Turns.of(group, len(groups)))
             groups.append(group)
             for episode in group.episodes:

@@ -215,7 +215,8 @@ def credit(result: Result) -> str:
     """Formats one episode's credit: each turn's advantage and its parts."""
     head = ", ".join(f"{name} {value!r}" for name, value in result.items() if name != "turns")
     turns = (
-        f"  turn {number}: advantage {turn['advantage']:+.4f}"
+        f"  turn {number}: "
+        + (f"advantage {turn['advantage']:+.4f}" if turn.get("trained", True) else "not trained")
         + "".join(f"  {name} {value:+.4f}" for name, value in turn["parts"].items())
         for number, turn in enumerate(result["turns"], 1)
     )

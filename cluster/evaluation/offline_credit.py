@@ -14,7 +14,7 @@ from counterturn.cluster.config.parse import parse_recipe
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.placement import choose_device
 from counterturn.cluster.store.run_folder import RunFolder, is_run
-from counterturn.credit.combine import CreditPipeline, by_episode, without_failures
+from counterturn.credit.combine import CreditPipeline, by_episode, trained_group
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.window import Window
@@ -94,15 +94,15 @@ class OfflineCredit:
     def begin(self, batch: Iterable[Group], step: int = 1) -> None:
         """Gives the methods the step and the statistics of its batch."""
         self._methods.begin(step, self._recipe.schedule_length(step))
-        scored = (kept for group in batch if (kept := without_failures(group)).episodes)
+        scored = (kept for group in batch if (kept := trained_group(group)).episodes)
         self._methods.on_batch([self._methods.measure(scored)])
 
     def credit(self, group: Group) -> list[list[TurnCredit]]:
         """Returns the credit of each turn of each episode, for a group of the batch last given to `begin`."""
-        scored = without_failures(group)
-        probes = self._methods.probes(scored)
+        scored = trained_group(group)
         if not scored.episodes:
-            return [[] for _ in group.episodes]
+            return by_episode(group, None)
+        probes = self._methods.probes(scored)
         if not any(probes.values()):
             return by_episode(group, self._methods.credit(scored, probes, (), ()))
         batch = GroupBatch(group, self.reader.chat, self._methods)

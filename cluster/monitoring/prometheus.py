@@ -42,6 +42,7 @@ COUNTERS = {
     "failed_episodes": "Training episodes that met a fault of the infrastructure.",
     "forfeited_episodes": "Training episodes in which the environment raised after a reply.",
     "truncated_episodes": "Training episodes that hit a limit.",
+    "untrained_turns": "Turns of training episodes that were not trained on.",
     "sampled_tokens": "Action tokens sampled for training.",
     "tree_tokens": "Tokens in the learner's training passes.",
     "skipped_updates": "Updates that were not applied, because their gradient was not finite.",
@@ -55,8 +56,14 @@ POOL_COUNTERS = {
     "turns": ("counterturn_pool_turns", "Turns that passed a pool.", (*POOLS, "learner")),
     "episodes": ("counterturn_pool_episodes", "Episodes that passed a pool.", ("workers", "sandboxes", "learner")),
 }
-MOST_PARTS = 64
-"""The most credit parts to export, since a user's method can name any number. The rest are in `metrics.jsonl`."""
+FAMILIES = {
+    "credit_": ("counterturn_credit_part", "Mean of a credit part.", ["part"]),
+    "env_": ("counterturn_env_metric", "Mean of a metric that the environment reported in the last step.", ["name"]),
+    "eval_env_": ("counterturn_eval_env_metric", "Mean of such a metric at the last evaluation.", ["name"]),
+}
+"""The gauges of the keys that a user's code names, by their prefix. The rest of a key is the label."""
+MOST_LABELS = 64
+"""The most labels of each of those gauges, since that code can name any number. The rest are in `metrics.jsonl`."""
 
 
 class Exporter:
@@ -75,13 +82,13 @@ class Exporter:
         self._turns = histogram(
             "counterturn_turn_seconds", "Time of a turn in each pool.", ["pool"], buckets=TURN_BUCKETS
         )
-        self._parts = gauge("counterturn_credit_part", "Mean of a credit part.", ["part"])
+        self._families = {prefix: gauge(*family) for prefix, family in FAMILIES.items()}
         self._mixture_gauges = {
             name: gauge(f"counterturn_mixture_{name}", f"Mean {name} of a part of a mixture.", ["part"])
             for name in ("reward", "success", "turns")
         }
         self._llm_tokens = counter("counterturn_llm_tokens", "Tokens that a helper LLM read and wrote.", ["role"])
-        self._part_names: set[str] = set()
+        self._labels: dict[str, set[str]] = {prefix: set() for prefix in FAMILIES}
         self._actors = gauge("counterturn_pool_actors", "Actors of a pool in a state.", ["pool", "state"])
         self._work = {key: counter(name, text, ["pool"]) for key, (name, text, _) in POOL_COUNTERS.items()}
         self._counted: dict[tuple[str, str], int] = {}
@@ -121,13 +128,14 @@ class Exporter:
                 self._set(name, value)
             elif name in COUNTERS:
                 self._counters[name].inc(value)
-            elif "/" in name and not name.startswith(("env_", "credit_")):
+            elif prefix := next(filter(name.startswith, FAMILIES), None):
+                if name in (served := self._labels[prefix]) or len(served) < MOST_LABELS:
+                    served.add(name)
+                    self._families[prefix].labels(name.removeprefix(prefix)).set(value)
+            elif "/" in name:
                 part, _, key = name.partition("/")
                 if key in self._mixture_gauges and not part.startswith("eval_"):
                     self._mixture_gauges[key].labels(part).set(value)
-            elif name.startswith("credit_") and (name in self._part_names or len(self._part_names) < MOST_PARTS):
-                self._part_names.add(name)
-                self._parts.labels(name.removeprefix("credit_")).set(value)
             elif name.endswith("_seconds") and (stage := name.removesuffix("_seconds")) in STAGES:
                 self._stages.labels(stage).observe(value)
 

@@ -134,7 +134,7 @@ def _require_capabilities(recipe: Recipe, envs: LocalEnvs, part: str, begun: boo
             environment and environment.reports_evidence,
             f"The method {needing[0]} needs an environment that reports evidence, and {name} does not.",
         )
-    if needing := methods.requiring("gold_answer"):
+    if name != AGENT and (needing := methods.requiring("gold_answer")):  # An agent may give it with its result.
         require(offer("gold_answer"), f"The method {needing[0]} needs a gold_answer, and {name} gives none.")
 
 

@@ -126,6 +126,7 @@ def step_row(step: int, batch: Batch, trained: TrainedStep, sync: SyncCheck) -> 
         "failed_episodes": counts["failed"],
         "forfeited_episodes": counts["forfeited"],
         "truncated_episodes": counts["truncated"],
+        "untrained_turns": counts["untrained_turns"],
         "cut_actions": counts["cut_actions"],
         "sampled_tokens": counts["sampled_tokens"],
         "tree_tokens": sums["tree_tokens"],

@@ -8,6 +8,7 @@ from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer.listing import files_of
 from counterturn.cluster.viewer.messages import as_text, shown, words
 from counterturn.cluster.viewer.tokens import Tokens
+from counterturn.credit.core.trained import trained_numbers
 from counterturn.credit.methods.cvt.interventions import KEPT
 from counterturn.envs.core.episode import Episode, Turn
 from counterturn.envs.core.errors import InputError
@@ -44,11 +45,13 @@ def _episode(episode: Episode, credits: list[TurnCredit], tokens: Tokens) -> Sho
     turns: list[Shown] = [_turn(turn) | {"advantage": None, "parts": [], "branches": []} for turn in episode.turns]
     for number, (view, turn) in enumerate(zip(turns, episode.turns, strict=True)):
         notes = [("reward", turn.reward)] * bool(turn.reward) + [*turn.scores.items(), *turn.info.items()]
+        if turn.constraint:
+            notes.append(("constraint", {name: value for name, value in vars(turn.constraint).items() if value}))
         if turn.history is not None:
             notes.append(("rewritten history", "\n\n".join(f"{item['role']}: {words(item)}" for item in turn.history)))
-        if credits:
+        if credits and turn.trained:
             view |= {"advantage": credits[number]["advantage"], "parts": list(credits[number]["parts"].items())}
-            following = episode.turns[number + 1].action if number + 1 < len(turns) else []
+            following = next((later.action for later in episode.turns[number + 1 :] if later.trained), [])
             for name, detail in credits[number].get("details", {}).items():
                 if name.endswith("next_action") and _are_logprobs(detail, len(following)):
                     pieces = tokens.pieces(following)
@@ -60,8 +63,10 @@ def _episode(episode: Episode, credits: list[TurnCredit], tokens: Tokens) -> Sho
         view["notes"] = [(name, value if isinstance(value, float) else as_text(value)) for name, value in notes]
     for branch in episode.branches:
         origin = branch.origin or {}
-        # CVT-RL's branch that keeps a turn unchanged starts at the next turn, but belongs to the one it keeps.
-        about = origin["turn"] - (origin["method"] == "cvt" and origin.get("label") == KEPT)
+        # CVT-RL's branch that keeps a turn unchanged starts at the next trained one, but belongs to the one it keeps.
+        about = origin["turn"]
+        if origin["method"] == "cvt" and origin.get("label") == KEPT:
+            about = max(number for number in trained_numbers(episode) if number < about)
         turns[about]["branches"].append(_branch(branch, origin))
     return _outcome(episode) | {"prompt": list(map(shown, episode.prompt)), "turns": turns}
 
@@ -82,7 +87,8 @@ def _outcome(episode: Episode) -> Shown:
 
 
 def _turn(turn: Turn) -> Shown:
-    return {"guidance": turn.guidance, "action": shown(turn.message), "observation": list(map(shown, turn.observation))}
+    said = {"guidance": turn.guidance, "action": shown(turn.message), "observation": list(map(shown, turn.observation))}
+    return said | {"trained": turn.trained}
 
 
 def _are_logprobs(detail: Any, count: int) -> bool:

@@ -105,9 +105,9 @@ def _place(path: Path) -> tuple[int, int]:
 
 def _read(path: Path, wanted: Filter) -> list[Row]:
     if wanted.text:
-        rows = read_columns(path, (*COLUMNS, "prompt"), ("advantage", "message", "observation", "guidance"))
+        rows = read_columns(path, (*COLUMNS, "prompt"), ("advantage", "trained", "message", "observation", "guidance"))
     else:
-        rows = read_columns(path, COLUMNS, ("advantage", "message"))
+        rows = read_columns(path, COLUMNS, ("advantage", "trained", "message"))
     require(
         not wanted.part or all("part" in row for row in rows),
         "Some episodes were stored by an earlier release, without their part of the mixture.",
@@ -131,7 +131,7 @@ def _match(row: Row, wanted: Filter, step: int) -> Row | None:
             "step": step,
             "group": str(row["group"]),  # JavaScript would round a large number.
             "cause": row["cause"][:PREVIEW],
-            "advantages": [turn["advantage"] for turn in row["turns"]],
+            "advantages": [turn["advantage"] if turn.get("trained", True) else None for turn in row["turns"]],
             "preview": preview,
         }
     )

@@ -182,7 +182,7 @@ class Method:
 
     Only the learner's instances have state, and only `advance` may change it. Dynamic sampling (`rollout.resample`)
     runs 3 and 4 on candidate groups too, so those hooks may run more than once for a group. No hook sees a failed
-    episode.
+    episode, or a turn that is not trained: `core/trained.py` makes that a part of the answer to the turn before it.
     """
 
     gives_base: ClassVar[bool] = False

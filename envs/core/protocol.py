@@ -58,6 +58,8 @@ class Start:
     """The tools' JSON schemas, which the model's chat template renders."""
     constraint: Constraint | None = None
     """The form that the first action must have."""
+    next_trained: bool = True
+    """If false, the first action is not trained, even if the `step` that answers it fails."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ class Step:
     """The form that the next action must have. It holds for that action only."""
     trained: bool = True
     """If false, the action that this step answers gets no credit and no gradient. Its reward still counts."""
+    next_trained: bool = True
+    """If false, the next action is not trained, even if the `step` that answers it fails."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from counterturn.envs.core.images import NAME, Images
 from counterturn.envs.core.protocol import Constraint
 
 TurnCredit = dict[str, Any]
-"""One turn's credit: `{"advantage": ..., "parts": {...}}`, and `details` if a method gave any."""
+"""One turn's credit: `{"advantage": ..., "parts": {...}}`, with any `details`, and `trained` where it is false."""
 
 IMAGES = "images"
 """The folder beside the files that holds each image once, under its name."""
@@ -133,7 +133,8 @@ def _encode_credit(credit: TurnCredit) -> dict[str, Any]:
 
 def _decode_credit(turn: dict[str, Any]) -> TurnCredit:
     details = {"details": json.loads(turn["details"])} if turn.get("details") else {}
-    return {"advantage": turn["advantage"], "parts": dict(turn["parts"])} | details
+    untrained = {} if turn.get("trained", True) else {"trained": False}
+    return {"advantage": turn["advantage"], "parts": dict(turn["parts"])} | details | untrained
 
 
 def _encode(record: Episode | Turn, as_json: tuple[str, ...]) -> dict[str, Any]:

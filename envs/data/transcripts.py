@@ -63,7 +63,7 @@ def read_transcripts(path: Path, *, scored: bool, for_policy: bool = True) -> li
 
 def is_trained(turn: Turn) -> bool:
     """Returns whether a turn is in the loss mask of supervised training. One with the weight 0 is only context."""
-    return bool(turn.message.get("weight", 1))
+    return turn.trained and bool(turn.message.get("weight", 1))
 
 
 def _with_number(cells: Record) -> Record:

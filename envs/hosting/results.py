@@ -29,8 +29,8 @@ def checked(method: str, result: Any) -> Any:
     if isinstance(result, Start):
         if not result.messages:
             raise ValueError("reset must give at least one message.")
-        messages = _messages(result.messages, copier)
-        return Start(messages, _tools(result.tools, copier), _constraint(result.constraint, copier))
+        messages, tools = _messages(result.messages, copier), _tools(result.tools, copier)
+        return Start(messages, tools, _constraint(result.constraint, copier), bool(result.next_trained))
     if isinstance(result, Step):
         return _step(result, copier)
     if method == "lowest_reward":
@@ -76,6 +76,7 @@ def _step(step: Step, copier: Copier) -> Step:
         forfeit=bool(step.forfeit),
         constraint=_constraint(step.constraint, copier),
         trained=bool(step.trained),
+        next_trained=bool(step.next_trained),
     )
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from counterturn.credit.combine import CreditPipeline, without_failures
+from counterturn.credit.combine import CreditPipeline, is_scored, trained_group
 from counterturn.credit.core.protocol import Credit
 from counterturn.credit.core.standardize import Floats
-from counterturn.envs.core.episode import Group
+from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.losses.aggregation import SequenceRatios, loss_counts, sequence_lengths
@@ -34,7 +34,9 @@ PerToken = Sequence[Tensor]
 class GroupBatch:
     """One group as the learner sees it: token sequences to train on, probes to score, and then its credit.
 
-    Failed episodes are left out. Each action token is scored in exactly one sequence, and in the order of the turns.
+    Failed episodes are left out, and so are untrained turns, except as the context of trained ones. Each action token
+    of the others is scored in exactly one sequence, and in the order of the turns.
+
     What only the loss needs is computed on first use, so a caller that wants only credit needs no `loss` options and
     no log-probabilities from a sampler. All tensors are on the CPU.
     """
@@ -48,12 +50,14 @@ class GroupBatch:
         recurrent: bool = False,
         flat: bool = False,
     ) -> None:
+        self._recorded = group
+        self._chat = chat
         self._methods = methods
         self._loss = loss or LossOptions()
         self._recurrent = recurrent
         self.flat = flat
         """Whether the model computes each sequence by itself, with no prefix shared."""
-        self.group = without_failures(group)
+        self.group = trained_group(group)
         self.turns = [turn for episode in self.group.episodes for turn in episode.turns]
         episodes = list(map(chat.with_image_ids, self.group.episodes))
         self.sequences = with_images(action_sequences(episodes), episodes, chat)
@@ -68,6 +72,11 @@ class GroupBatch:
         self.old_logprobs: PerToken = ()
         """Log-probabilities at the sampling temperature, under the weights that the step began with."""
         self.advantages: PerToken = ()
+
+    def routed_episodes(self) -> list[Episode]:
+        """Returns the episodes that record their experts, with every turn, since a trained one may follow any."""
+        scored = filter(is_scored, self._recorded.episodes)
+        return [self._chat.with_image_ids(episode) for episode in scored if any(turn.routes for turn in episode.turns)]
 
     def read_head_labels(self) -> None:
         """Asks each method that has an auxiliary head for its labels, [turns, slots]. Only training needs them."""
@@ -194,14 +203,10 @@ class GroupBatch:
 def attach_routes(batches: Sequence[GroupBatch]) -> None:
     """Gives the groups' sequences and probes the experts that the sampler chose, if the episodes record any."""
     batches = sorted(batches, key=lambda batch: batch.group.id)
-    routed = iter(
-        share_routes(
-            [episode for batch in batches for episode in batch.group.episodes],
-            [sequence for batch in batches for sequence in batch.sequences],
-            [probe for batch in batches for probe in batch.probes],
-        )
-    )
+    episodes = [episode for batch in batches for episode in batch.routed_episodes()]
+    recorded = list(action_sequences(episodes))
+    wanted = [sequence for batch in batches for sequence in batch.sequences + batch.probes]
+    routed = iter(share_routes(episodes, recorded, wanted)[len(recorded) :])
     for batch in batches:
         batch.sequences = list(islice(routed, len(batch.sequences)))
-    for batch in batches:
         batch.probes = list(islice(routed, len(batch.probes)))

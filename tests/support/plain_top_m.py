@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from counterturn.credit import Credit, Head, Method, standardize
-from counterturn.credit.combine import CreditPipeline, without_failures
+from counterturn.credit.combine import CreditPipeline, trained_group
 from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.losses.top_m import projected
 from counterturn.learner.model.policy import Policy
@@ -45,7 +45,7 @@ def dense_target(new, old, members, radius):
 def compare_top_m_and_head(path, mine, **options):
     """The learner's gradient for the groups that are `mine`, on all ranks, against one plain process's."""
     chat, model, generator = load_chat(path), plain_model(path), torch.Generator().manual_seed(0)
-    groups = [without_failures(random_group(chat, seed, seed, episodes=3)) for seed in range(len(mine))]
+    groups = [trained_group(random_group(chat, seed, seed, episodes=3)) for seed in range(len(mine))]
     head = torch.randn(5, model.config.hidden_size + 1, generator=generator).requires_grad_()
     losses, kls = [], []
     for group in groups:

@@ -24,7 +24,11 @@ function card(turn, at, value, scale, onclick) {
     el(
       "div.action",
       { style: { background: tint(value, scale) } },
-      el("div.head", el("span", `Turn ${at + 1}`), el("b", value == null ? "" : signed(value))),
+      el(
+        "div.head",
+        el("span", `Turn ${at + 1}`),
+        turn.trained ? el("b", value == null ? "" : signed(value)) : el("span", "not trained"),
+      ),
       guidance(turn),
       said(turn.action),
     ),

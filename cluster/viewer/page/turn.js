@@ -44,7 +44,7 @@ function turnPanel(episode, index, at, turns) {
   if (!turn) return [el("h2", `Episode ${index + 1}`), cause, el("p.note", "It has no turn.")];
   const advantage =
     turn.advantage == null
-      ? el("span.note", "no credit")
+      ? el("span.note", turn.trained ? "no credit" : "not trained")
       : el(
           "span.advantage",
           { style: { background: tint(turn.advantage, scaleOf(turns)) } },

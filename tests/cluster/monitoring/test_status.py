@@ -8,7 +8,7 @@ import pytest
 import torch
 from prometheus_client import generate_latest
 
-from counterturn.cluster.monitoring.prometheus import MOST_PARTS, Exporter
+from counterturn.cluster.monitoring.prometheus import MOST_LABELS, Exporter
 from counterturn.cluster.monitoring.status import step_timing
 
 from support.commands import GAMES, SMALL, here, metrics, started, train, until
@@ -91,7 +91,7 @@ def test_a_name_must_be_of_one_run(tmp_path, monkeypatch):
 def test_a_users_method_cannot_make_labels_without_bound():
     exporter = Exporter("run")
     exporter.observe({f"credit_{number}": 1.0 for number in range(1000)})
-    assert generate_latest(exporter._registry).count(b"counterturn_credit_part{") == MOST_PARTS
+    assert generate_latest(exporter._registry).count(b"counterturn_credit_part{") == MOST_LABELS
 
 
 @pytest.mark.parametrize("pool", ["replicas", "frozen", "learned_scorers", "eval.llm.user", "learner"])

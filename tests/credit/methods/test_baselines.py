@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from counterturn.credit.combine import CreditPipeline, without_failures
+from counterturn.credit.combine import CreditPipeline, trained_group
 from counterturn.credit.methods.dr_grpo import DrGRPO
 from counterturn.credit.methods.gigpo import GiGPO
 from counterturn.credit.methods.length_penalty import LengthPenalty
@@ -30,7 +30,7 @@ def outcomes(*rewards):
 
 def credit(episodes, *methods):
     credit_pipeline = CreditPipeline({type(method).__name__: method for method in methods})
-    group = without_failures(Group(episodes=episodes))
+    group = trained_group(Group(episodes=episodes))
     return credit_pipeline.credit(group, credit_pipeline.probes(group), (), ())
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterturn.credit import Credit, Method, standardize
-from counterturn.credit.combine import CreditPipeline, by_episode, without_failures
+from counterturn.credit.combine import CreditPipeline, by_episode, trained_group
 from counterturn.credit.methods.infopo import InfoPO
 from counterturn.envs import Episode, Group, InputError, Turn
 from counterturn.envs.core.errors import RunError
@@ -26,7 +26,7 @@ def make_group(rewards, lengths=None):
 
 def credit(methods, group, gains=()):
     """Answers each probe so that its turn has the next of `gains`."""
-    credit_pipeline, scored = CreditPipeline(methods), without_failures(group)
+    credit_pipeline, scored = CreditPipeline(methods), trained_group(group)
     actions = [np.zeros(len(turn.action)) for episode in scored.episodes for turn in episode.turns]
     answers = [np.array([-gain]) for gain in gains]
     return by_episode(group, credit_pipeline.credit(scored, credit_pipeline.probes(scored), actions, answers))
