@@ -91,7 +91,7 @@ class Rollout:
     async def _act(self, agent: Agent) -> Turn | Stop:
         try:
             return await agent(self.episode)
-        except Forfeited:  # The sandbox still holds the environment.
+        except Failed:  # The sandbox may still hold the environment.
             await self.sandbox.leave()
             raise
 

@@ -57,6 +57,8 @@ class Turn:
     """True if a limit on tokens ended the action."""
     constraint: Constraint | None = None
     """The form that the action had to have."""
+    grammar: str = field(default="", repr=False)
+    """The grammar that the action was sampled under, after any guidance, in llguidance's Lark, or "" with none."""
     trained: bool = True
     """If false, the action gets no credit and no gradient, and is at most the context of later ones."""
     guidance: str = ""

@@ -28,7 +28,7 @@ TURN = pa.struct(
     {name: pa.string() for name in JSON_OF_TURN}
     | {name: pa.int32() for name in ("kept", "first_version", "last_version", "hidden", "guidance_tokens")}
     | {name: pa.list_(pa.int32()) for name in ("suffix", "action", "bridge")}
-    | {"guidance": pa.string(), "cut": pa.bool_(), "trained": pa.bool_()}
+    | {"guidance": pa.string(), "grammar": pa.string(), "cut": pa.bool_(), "trained": pa.bool_()}
     | {"logprobs": pa.list_(pa.float32()), "images": pa.list_(pa.string()), "reward": pa.float64()}
     | {"advantage": pa.float64(), "parts": pa.map_(pa.string(), pa.float64()), "details": pa.string()}
 )
