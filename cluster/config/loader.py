@@ -138,7 +138,7 @@ def _anchored(table: Table, folder: Path) -> Table:
         source, _, attribute = name.strip().rpartition(":")
         return f"{_absolute(source, folder)}:{attribute}" if source.endswith(".py") else name.strip()
 
-    for section, key in (("model", "path"), ("env", "name"), ("credit", "method")):
+    for section, key in (("model", "path"), ("model", "chat_template"), ("env", "name"), ("credit", "method")):
         value = table[section].get(key) if isinstance(table.get(section), dict) else None
         if key == "method" and isinstance(value, list):
             value = ",".join(map(str, value))
@@ -146,7 +146,7 @@ def _anchored(table: Table, folder: Path) -> Table:
             continue
         if key in ("name", "method"):
             table[section][key] = ",".join(map(plugin, value.split(","))) if key == "method" else plugin(value)
-        elif _absolute(value, folder).exists():  # Otherwise it is the name of a model on the Hub.
+        elif os.path.exists(_absolute(value, folder)):  # noqa: PTH110  # Otherwise it is a model's name on the Hub.
             table[section][key] = str(_absolute(value, folder))
     env = table.get("env")
     for part in env["parts"].values() if isinstance(env, dict) and isinstance(env.get("parts"), dict) else ():
@@ -158,7 +158,10 @@ def _anchored(table: Table, folder: Path) -> Table:
 
 def _located(value: Any, folder: Path) -> Any:
     if isinstance(value, dict):
-        return {key: _located(item, folder) for key, item in value.items()}
+        located = {key: _located(item, folder) for key, item in value.items()}
+        if isinstance(value.get("reward"), list):  # The reward functions of `prompts`, which may be in files.
+            located["reward"] = [_located(item, folder) for item in value["reward"]]
+        return located
     if isinstance(value, str):
         value = Located(value)
         value.folder = folder

@@ -57,6 +57,10 @@ def parse_recipe(table: Table) -> Recipe:
     others = ("env.name", "env.data", "env.split", "credit.method", "llm.user.model")
     settings = validate(Settings, rest, "", others)
     settings["model"] = dataclasses.replace(settings["model"], path=located_model(settings["model"].path))
+    require(
+        not (settings["sft"].scratch and settings["model"].chat_template),
+        "sft.scratch makes a tokenizer with a template of its own, and takes no model.chat_template.",
+    )
     if (learner := settings["learner"]).tiny_lr is not None:
         change = {"tiny_lr": None} if "lr" in rest["learner"] else {"lr": learner.tiny_lr}
         settings["learner"] = dataclasses.replace(learner, **change)

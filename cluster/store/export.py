@@ -29,6 +29,7 @@ def evaluated_table(name: str, overrides: Sequence[str], choice: str | None) -> 
     run = RunFolder(Path(name))
     table = run.usable(run.recipe())
     table["model"]["path"] = str(_chosen(run, choice or "last") if run.command() == "train" else run.model)
+    table["model"].pop("chat_template", None)  # An exported model holds it.
     return with_overrides(table, overrides)
 
 
@@ -57,9 +58,8 @@ def as_model(recipe: Recipe, shared: bool) -> Iterator[Recipe]:
     run.checkpoints.verify(steps[0])
     table = run.usable({key: value for key, value in run.recipe().items() if key in ("model", "learner", "rollout")})
     stored = parse_recipe(table)
-    require(
-        not (change := run.recorded_model().change(stored.model.path)), f"{change} Its checkpoints need it as it was."
-    )
+    change = run.recorded_model().change(stored.model.path, stored.model.chat_template)
+    require(not change, f"{change} Its checkpoints need it as it was.")
     options = PolicyOptions(lora_rank=stored.learner.lora_rank, lora_alpha=stored.learner.lora_alpha)
     with tempfile.TemporaryDirectory(prefix=".counterturn-", dir=run.path if shared else None) as path:
         export_checkpoint(folder, stored.model.path, options, Chat.load(stored.model), Path(path))

@@ -1,5 +1,6 @@
 """Ties a run to the content of its starting model, where that is a folder. A Hub model is tied by its commit."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,12 +17,12 @@ class ModelRecord:
         """The checksums by file name, or None until the model has first been read."""
         self._stamps: dict[str, tuple[int, ...]] = {}
 
-    def change(self, model: str) -> str:
+    def change(self, model: str, template: str | None = None) -> str:
         """Returns a sentence that names a file that has changed, or empty text. The first call records the files.
 
-        A file is read again only if its size or its times have changed.
+        `template` is `model.chat_template`. A file is read again only if its size or its times have changed.
         """
-        files = _local_files(model)
+        files = _local_files(model) | (_template_files(template) if template else {})
         stamps = {name: _stamp(file) for name, file in files.items()}
         unread = [name for name in files if stamps[name] != self._stamps.get(name)]
         with ThreadPoolExecutor() as threads:
@@ -51,6 +52,14 @@ def _local_files(model: str) -> dict[str, Path]:
                 if file.is_relative_to(folder) and file.is_file():
                     files["base/" * depth + file.relative_to(folder).as_posix()] = file
     return files
+
+
+def _template_files(source: str) -> dict[str, Path]:
+    """Returns the local files that `model.chat_template` is read from, by names that do not depend on their place."""
+    if (path := Path(source)).is_file():
+        return {"model.chat_template": path}
+    files = _local_files(source).items()
+    return {f"model.chat_template/{name}": file for name, file in files if re.search("template|tokenizer_config", name)}
 
 
 def _stamp(file: Path) -> tuple[int, ...]:

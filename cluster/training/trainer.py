@@ -126,6 +126,7 @@ class Trainer:
         pools: list[Pool[Any]] = [*self._pools.policies.values(), self._pools.workers]
         actors = {(pool.noun, actor.name) for pool in pools for actor in pool.started()}
         if actors - self._checked_actors:
-            if change := await asyncio.to_thread(self._run.starting_model.change, self._plan.recipe.model.path):
+            model = self._plan.recipe.model
+            if change := await asyncio.to_thread(self._run.starting_model.change, model.path, model.chat_template):
                 raise RunError(f"{change} Restore the model's files, and run the same command to resume.")
             self._checked_actors = actors

@@ -18,6 +18,7 @@ from counterturn.envs.toolkit.calls import CLOSE, OPEN
 from counterturn.learner.chat.byte_cache import byte_cached
 from counterturn.learner.chat.replies import Replies
 from counterturn.learner.chat.template import ACTION, ASSISTANT, CONTENT, QUESTION, ChatTemplate
+from counterturn.learner.chat.template_source import replace_template, require_tokens
 from counterturn.learner.chat.tool_calls import Syntax, Tools
 from counterturn.learner.control_tokens import THINK, THOUGHT
 from counterturn.learner.model.loading import (
@@ -55,6 +56,8 @@ class Chat:
     ) -> None:
         self.tokenizer = tokenizer
         self.image_processor = image_processor
+        self.supplied_template: str | dict[str, str] | None = None
+        """The chat template, or several by name, if the recipe gives one in place of the model's own."""
         self._positions = positions
         self._template = ChatTemplate(tokenizer, template or {}, image_processor)
         self._controls = self._template.controls
@@ -79,7 +82,24 @@ class Chat:
         tokenizer = load_tokenizer(model.path)
         image_processor = load_image_processor(model.path, model.images, tokenizer)
         positions = getattr(load_config(model.path).get_text_config(), "max_position_embeddings", None)
-        return cls(tokenizer, model.template, load_stops(model.path), image_processor, positions)
+        build = functools.partial(cls, tokenizer, model.template, load_stops(model.path), image_processor, positions)
+        own, inline = tokenizer.chat_template, model.template.get("chat_template")
+        if not model.chat_template:
+            require(
+                own or inline,
+                f"The model {model.path} has no chat template. Use an instruct model, or set model.chat_template.",
+            )
+            chat = build()
+            chat.supplied_template = tokenizer.get_chat_template(inline) if inline else None
+            return chat
+        try:
+            replace_template(tokenizer, model.chat_template)
+            chat = build()
+            require_tokens(chat._template, chat._replies, own)
+        except InputError as error:
+            raise InputError(f"model.chat_template={model.chat_template} cannot be used. {error}") from error
+        chat.supplied_template = tokenizer.chat_template
+        return chat
 
     def with_image_ids(self, episode: Episode) -> Episode:
         """Returns the episode, or a copy of it with image token ids in its contexts if it has images."""
@@ -125,7 +145,7 @@ class Chat:
             calls = "tool calls in a syntax that Counterturn does not read" if unknown else "no tool calls"
             raise InputError(
                 f"The model's chat template writes {calls}, so no call would reach the environment. "
-                "Use another model, or describe the tools in the prompt, not in Start.tools."
+                "Name another template in model.chat_template, or describe the tools in the prompt, not in Start.tools."
             )
 
     def appends(self, tools: Tools) -> bool:

@@ -31,6 +31,11 @@ def pinned(path: str) -> str:
     return path
 
 
+def is_template_file(source: str) -> bool:
+    """Says whether `model.chat_template` names a file, which may be missing, and not a model."""
+    return os.path.isfile(source) or source.endswith((".jinja", ".jinja2", ".j2"))  # noqa: PTH113
+
+
 def adapter_base(path: str) -> str | None:
     """Returns the model that the peft adapter at `path` applies to, or None if `path` is no adapter."""
     if _find(path, CONFIG) or not (file := _find(path, ADAPTER_CONFIG)):

@@ -45,10 +45,22 @@ class ModelOptions:
     """The sampler and the learner compute in this type. `auto` is float32 on a CPU and bfloat16 on a GPU."""
     history: Literal["append", "rerender"] = "append"
     """`append` adds each turn to the tokens so far, if the chat template allows it. `rerender` renders all anew."""
+    chat_template: str | None = None
+    """A Jinja file, or another model's folder or Hub name, supplies the chat template in place of the model's own."""
     template: dict[str, Any] = field(default_factory=dict)
     """These arguments, such as `enable_thinking`, go to the chat template. One that it never reads is refused."""
     images: dict[str, Any] = field(default_factory=dict)
     """These settings, such as `size`, go to a vision-language model's image processor."""
+
+    def __post_init__(self) -> None:
+        require(
+            not (self.chat_template and "chat_template" in self.template),
+            "Set either model.chat_template or model.template.chat_template.",
+        )
+        require(
+            not any(mark in (self.chat_template or "") for mark in ("{%", "{{")),
+            "model.chat_template names a file or a model. A template's text goes in model.template.chat_template.",
+        )
 
     def compute_dtype(self, device: str) -> torch.dtype:
         """Returns the type to compute in on this device."""
@@ -101,11 +113,9 @@ def empty_model(path: str, **arguments: Any) -> Any:
 
 
 def load_tokenizer(path: str) -> Any:
-    """Returns the model's tokenizer. It raises `InputError` if that has no chat template."""
+    """Returns the model's tokenizer."""
     holder = holder_of(path, "tokenizer_config.json")
-    tokenizer = load_pretrained(AutoTokenizer.from_pretrained, holder, config=whole_config(path))
-    require(tokenizer.chat_template, f"The model {path} has no chat template. Use a chat or instruct model.")
-    return tokenizer
+    return load_pretrained(AutoTokenizer.from_pretrained, holder, config=whole_config(path))
 
 
 def load_stops(path: str) -> list[int]:

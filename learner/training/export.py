@@ -16,7 +16,8 @@ from transformers import GenerationConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES, settings_files
+from counterturn.learner.chat.template_source import RESPONSE_KEYS
+from counterturn.learner.model.files import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES, TEMPLATES, settings_files
 from counterturn.learner.model.loading import empty_model, trained_weights
 from counterturn.learner.model.lora import Adapted, Lora, adapted_weights
 from counterturn.learner.model.policy import Policy
@@ -155,13 +156,32 @@ def _config(model: Any, dtype: str) -> dict[str, Any]:
 
 def _write_settings(model: Any, chat: Chat, folder: Path) -> None:
     """Writes the tokenizer, the image processor, and the settings with which the policy sampled in training."""
-    for name, content in model.starting_files.items():
+    for name, content in _with_template(model.starting_files, chat).items():
         if name in PROCESSOR_FILES and chat.image_processor:
             _write_json(_with_image_settings(name, json.loads(content), chat.image_processor.settings), folder / name)
         elif name not in (CONFIG, GENERATION_CONFIG, *PROCESSOR_FILES):
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
     GenerationConfig(eos_token_id=list(chat.stops), do_sample=True).save_pretrained(folder)
+
+
+def _with_template(files: dict[str, bytes], chat: Chat) -> dict[str, bytes]:
+    """Returns a model's files with the template that the recipe supplies, if any, wherever its own was."""
+    if not (supplied := chat.supplied_template):
+        return files
+    named = supplied if isinstance(supplied, dict) else {"default": supplied}
+    files = {name: content for name, content in files.items() if not name.startswith(("chat_template.", TEMPLATES))}
+    for name, text in named.items():
+        files["chat_template.jinja" if name == "default" else f"{TEMPLATES}/{Path(name).name}.jinja"] = text.encode()
+    for name in files.keys() & {"tokenizer_config.json", "processor_config.json"}:
+        table = {key: value for key, value in json.loads(files[name]).items() if key not in RESPONSE_KEYS}
+        if "chat_template" in table:  # Earlier versions of transformers look only here.
+            listed = [{"name": key, "template": text} for key, text in named.items()]
+            table["chat_template"] = listed if isinstance(supplied, dict) else supplied
+        if name == "tokenizer_config.json":
+            table |= {key: value for key in RESPONSE_KEYS if (value := getattr(chat.tokenizer, key, None))}
+        files[name] = (json.dumps(table, indent=2) + "\n").encode()
+    return files
 
 
 def _with_image_settings(name: str, table: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:

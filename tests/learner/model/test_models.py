@@ -4,7 +4,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from counterturn.envs import InputError
-from counterturn.learner.model.loading import load_model, load_tokenizer
+from counterturn.learner.chat.renderer import Chat
+from counterturn.learner.model.loading import ModelOptions, load_model
 
 from support.models import write_model
 
@@ -38,4 +39,4 @@ def test_a_model_needs_a_chat_template(tmp_path):
     write_model(tmp_path)
     (tmp_path / "chat_template.jinja").unlink()
     with pytest.raises(InputError, match="no chat template"):
-        load_tokenizer(str(tmp_path))
+        Chat.load(ModelOptions(path=str(tmp_path)))
