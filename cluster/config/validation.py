@@ -13,6 +13,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from counterturn.cluster.config.loader import Located
 from counterturn.credit.core.model_name import ModelName
 from counterturn.envs.core.errors import InputError, require, suggest
+from counterturn.envs.data.hub import DATA_KEYS, HubData, is_hub_name
 
 CONFIG = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
 
@@ -97,6 +98,9 @@ def _value(hint: Any, value: Any, key: str) -> Any:
     except ValidationError as error:
         raise InputError(f"{key}={value!r} is not valid. {error.errors()[0]['msg']}.") from error
     require(isinstance(checked, bool) or not isinstance(value, bool), f"{key} cannot be true or false.")
+    if key.rpartition(".")[2] in DATA_KEYS and is_hub_name(value):
+        HubData.of(value)
+        return checked
     if isinstance(checked, Path) and isinstance(value, Located):
         return value.absolute()
     if hint is ModelName and isinstance(value, Located) and value and value.absolute().exists():

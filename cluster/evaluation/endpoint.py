@@ -33,6 +33,7 @@ from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.config.validation import validate
 from counterturn.cluster.evaluation.held_out import summarize
 from counterturn.cluster.planning.env_info import inspect_envs
+from counterturn.cluster.planning.hub_data import with_local_files, with_pinned_data
 from counterturn.cluster.planning.local_envs import start_llm_server
 from counterturn.cluster.planning.plan import EVAL_EPISODES
 from counterturn.cluster.planning.task_sampler import evaluation_requests
@@ -73,7 +74,7 @@ class UrlOptions:
 def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
     """Evaluates the server at `model.url` in a recipe's table, and returns the result of `counterturn eval`."""
     role = _role(table["model"])
-    recipe = parse_recipe(table | {"model": {}}).for_evaluation()
+    recipe = with_local_files(with_pinned_data(parse_recipe(table | {"model": {}}).for_evaluation()))
     require(recipe.eval.episodes != 0, "eval.episodes must be at least 1.")
     env_info = inspect_envs(recipe, training=False, evaluating=True)
     require_models(recipe.roles, on_cluster=False)

@@ -23,6 +23,7 @@ from counterturn.envs.core.errors import RunError, require
 from counterturn.envs.core.reads import Reads, absolute
 from counterturn.envs.data.data_sets import TABLES, files_under, format_of, split_of
 from counterturn.envs.data.files import read_json
+from counterturn.envs.data.hub import cache_folder
 from counterturn.envs.data.splits import TaskList
 from counterturn.envs.hosting.plugins import Plugin
 from counterturn.envs.hosting.writes import WriteLog
@@ -114,6 +115,8 @@ class DataRecord:
         for part in recipe.environments.values():
             record._task_files |= {str(path) for key, path in _named_paths(part.plugin) if key == "data"}
         paths = {path for path in data_paths(recipe, reads) if not record._is_ignored(path)}
+        # A Hub data set is tied by its commit. The bytes of its Parquet files depend on the library that wrote them.
+        paths -= {path for path in paths if Path(path).is_relative_to(cache_folder())}
         folders = set(filter(os.path.isdir, paths))
         for path in sorted(paths - folders):
             record._versions[path] = _version(path)

@@ -12,6 +12,7 @@ from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.capacity import Capacity, this_machine
 from counterturn.cluster.planning.data_record import DataRecord
 from counterturn.cluster.planning.env_info import inspect_envs
+from counterturn.cluster.planning.hub_data import with_local_files, with_pinned_data
 from counterturn.cluster.planning.placement import Placement, place
 from counterturn.cluster.planning.task_sampler import MixtureComponent, count
 from counterturn.cluster.planning.vocabulary_check import unfamiliar_words
@@ -127,7 +128,8 @@ def _prompt_tokens(start: Start, chat: Chat, max_context: int, cue: str) -> int:
         raise InputError(f"The first prompt has too many tokens. {error} {SHORTEN}") from error
     require(
         not start.tools or prompt != chat.next_context(Episode(prompt=start.messages, cue=cue), []),
-        "The model's chat template leaves out the environment's tools. Use a model that was made to call tools.",
+        "The model's chat template leaves out the environment's tools. "
+        "Use a model that was made to call tools, or name a template that shows them in model.chat_template.",
     )
     chat.appends(start.tools)  # It refuses a template that would lose a message later in the episode.
     require(
@@ -190,7 +192,8 @@ def make_plan(
     require(training or episodes, "eval.episodes must be at least 1.")
     episodes = episodes if recipe.eval.every or not training else 0
 
-    env_info = inspect_envs(recipe, training=training, evaluating=episodes > 0)
+    recipe = with_pinned_data(recipe)
+    env_info = inspect_envs(with_local_files(recipe), training=training, evaluating=episodes > 0)
     require_models(recipe.roles, cluster is not None)
 
     if training:

@@ -45,7 +45,8 @@ def find_data_files(path: Path) -> DataFiles:
     folder are refused.
     """
     is_pattern = "*" in path.name and not path.exists()
-    require(is_pattern or path.exists(), f"Cannot read {path}: No such file or directory.")
+    if not (is_pattern or path.exists()):
+        raise InputError(f"Cannot read {path}: No such file or directory.{_hub_advice(path)}")
     if not (is_pattern or path.is_dir()):
         return {path: ""}
     folder = path.parent if is_pattern else path
@@ -78,6 +79,14 @@ def find_data_files(path: Path) -> DataFiles:
     if not (is_pattern or declared):
         _require_one_configuration(path, chosen)
     return {folder / name: split for name, split in chosen.items()}
+
+
+def _hub_advice(path: Path) -> str:
+    """Returns a sentence on how to name a Hub data set, if a missing path ends as `OWNER/NAME` would have."""
+    if format_of(path) in TABLES or path.parent.exists():
+        return ""
+    name = "/".join(path.parts[-2:]) if path.parent.parent.exists() or "hf:" in path.parts else "OWNER/NAME"
+    return f" For a data set on the Hugging Face Hub, write hf:{name}, or in full hf:{name}/CONFIG:SPLIT@REVISION."
 
 
 def split_of(name: PurePath) -> str:
