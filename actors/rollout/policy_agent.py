@@ -45,6 +45,10 @@ class RolloutParams:
     """How many tokens a group's branches may sample. With 0 it has no branches."""
     ranked: frozenset[str] = frozenset()
     """The parts of a mixture, or the empty name of a lone environment, whose groups are ranked."""
+    ranked_with_ids: frozenset[str] = frozenset()
+    """Those of `ranked` whose `rank` also gets each episode's sampled ids, and the run's progress."""
+    steps: int = 0
+    """The number of steps that the run's schedules span."""
     top_logprobs: int = 0
     """How many of the sampler's likeliest tokens each action token records."""
     routes: bool = False
