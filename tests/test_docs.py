@@ -28,6 +28,8 @@ from support.commands import SIZES, here, metrics, train
 from support.examples import PAGES, ROOT, blocks
 
 BLOCKS = [block for page in PAGES for block in blocks(page)]
+PYTHON = [block for block in BLOCKS if block.language == "python" and block.page.name != "frameworks.md"]
+"""The frameworks' examples make clients as they are imported, and have a test of their own."""
 IMPORTS = """from dataclasses import dataclass
 import json
 import numpy as np
@@ -118,7 +120,7 @@ def test_each_recipe_has_real_keys(block):
     load_recipe("shown.toml")
 
 
-@pytest.mark.parametrize("block", [block for block in BLOCKS if block.language == "python"], ids=str)
+@pytest.mark.parametrize("block", PYTHON, ids=str)
 def test_each_python_block_runs_and_its_classes_train(block):
     furnish(block.page)
     Path("shown.py").write_text(IMPORTS * ("import " not in block.text) + block.text, encoding="utf-8")
