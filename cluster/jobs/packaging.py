@@ -15,6 +15,7 @@ from typing import Any
 
 import tomli_w
 
+from counterturn.cluster.config.destinations import require_experiment, require_s3_url
 from counterturn.cluster.config.loader import BUILT_IN, Located, read_recipe, with_overrides
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.data.files import open_text
@@ -95,6 +96,10 @@ class _JobFiles:
             require_variable(name, value)
         if key[-1] == "search_url" or ("llm" in key[:2] and key[-1] == "url"):
             require_plain_url(name, value)
+        if name == "checkpoint.mirror":
+            require_s3_url(name, value)
+        if name == "metrics.mlflow":
+            require_experiment(name, value)
         if key[0] == "env" and key[-1] == "python" and "/" in value:
             require(value.startswith(("/", "~")), f"{name} is not sent. Give the interpreter's path on the cluster.")
         plugin_option = key[0] in ("env", "credit") and name != "env.split"
