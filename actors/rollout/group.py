@@ -140,7 +140,8 @@ class GroupRollout:
         request = self._request
         context = request.context(index, self._params.evaluating)
         task = request.task - request.first
-        await rank_episodes(self._name(index), task, request.seed, context, self._ask(caller, index), episodes)
+        steps = self._params.steps if request.part in self._params.ranked_with_ids else None
+        await rank_episodes(self._name(index), task, request.seed, context, self._ask(caller, index), episodes, steps)
 
     async def _branches(
         self, caller: Caller, requested: list[tuple[str, Branch]], budget: float = math.inf

@@ -8,16 +8,24 @@ from counterturn.actors.sandbox.client import Ask
 from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.credit.combine import has_reward
 from counterturn.envs.core.episode import Episode
-from counterturn.envs.core.protocol import Step
+from counterturn.envs.core.protocol import Message, Step
 
 
 async def rank_episodes(
-    name: str, task: int, seed: int, context: EpisodeContext, ask: Ask, episodes: Sequence[Episode]
+    name: str,
+    task: int,
+    seed: int,
+    context: EpisodeContext,
+    ask: Ask,
+    episodes: Sequence[Episode],
+    steps: int | None = None,
 ) -> None:
     """Adds to each episode what the environment's `rank` gives it. One that has the lowest reward is not ranked.
 
     If `rank` raises, each episode is ranked alone, and only those that make it raise are forfeited. Otherwise one reply
     could void its whole group. After a fault of the infrastructure they all fail, since their rewards are unknown.
+
+    With `steps`, the length of the run, each conversation's last message also says how it was `sampled`.
     """
 
     def unranked() -> list[Episode]:
@@ -26,11 +34,11 @@ async def rank_episodes(
     async def ranked(chosen: list[Episode]) -> list[Step]:
         rollout = Rollout(name, ask)
         rollout.episode.turns = chosen[0].turns[-1:]  # This turn gains the helper LLMs' replies.
-        steps = await rollout.sandbox.rank(task, seed, [episode.messages() for episode in chosen], context)
-        if len(steps) != len(chosen):
+        given = await rollout.sandbox.rank(task, seed, [_conversation(episode, steps) for episode in chosen], context)
+        if len(given) != len(chosen):
             count = len(chosen)
-            raise Forfeited(f"rank must give a Step for each of its {count} conversations, and gave {len(steps)}.")
-        return steps
+            raise Forfeited(f"rank must give a Step for each of its {count} conversations, and gave {len(given)}.")
+        return given
 
     async def forfeit_culprits(chosen: list[Episode]) -> bool:
         for episode in chosen:
@@ -53,3 +61,10 @@ async def rank_episodes(
     except (Failed, ActorDied) as failure:
         for episode in unranked():
             episode.end, episode.cause = "failed", LOST if isinstance(failure, ActorDied) else str(failure)
+
+
+def _conversation(episode: Episode, steps: int | None) -> list[Message]:
+    *earlier, last = episode.messages()
+    turn = episode.turns[-1]
+    sampled = {"ids": turn.action[turn.guidance_tokens :] or None, "version": turn.first_version, "steps": steps}
+    return [*earlier, last if steps is None else last | {"sampled": sampled}]

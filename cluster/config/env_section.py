@@ -8,14 +8,14 @@ from contextlib import closing, suppress
 from types import GenericAlias
 from typing import Any
 
-from counterturn.cluster.config.loader import Located, Table
+from counterturn.cluster.config.loader import Located, Table, reward_names
 from counterturn.cluster.config.schema import Part
 from counterturn.cluster.config.validation import validate
 from counterturn.envs.core.errors import require
 from counterturn.envs.core.protocol import Environment
 from counterturn.envs.core.reads import Reads, recording_reads
 from counterturn.envs.hosting.child import PLAIN
-from counterturn.envs.hosting.plugins import ENVIRONMENTS, Plugin, find_class
+from counterturn.envs.hosting.plugins import ENVIRONMENTS, PROMPTS, Plugin, find_class
 from counterturn.envs.hosting.remote import Remote
 from counterturn.envs.hosting.signatures import require_protocol
 
@@ -66,6 +66,8 @@ def _plugin(table: Table, prefix: str) -> Plugin:
     name = str(keys.pop("name", ""))
     require(name or not keys, "The recipe has env keys, but no env.name.")
     python = "" if "python" not in keys or _has_own_python(name) else _interpreter(keys.pop("python"))
+    if name == PROMPTS and isinstance(keys.get("reward"), str | list):
+        keys["reward"] = reward_names(keys["reward"])
     others = ("name", "python", "split" if prefix == "env." else "weight")
     if python and name not in ENVIRONMENTS:  # Its file may import what only that interpreter has.
         with closing(Remote(python, name, {})) as remote:

@@ -49,6 +49,20 @@ def method_sections(names: object) -> dict[str, str]:
     return {re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.rpartition(":")[2]).lower(): name for name in stripped}
 
 
+def reward_names(value: str | list[Any]) -> list[str]:
+    """Returns the functions in `env.reward`, with each file's path made absolute.
+
+    A file alone stands for its `compute_score`, as in verl.
+    """
+    names = []
+    for item in value if isinstance(value, list) else [value]:
+        folder = item.folder if isinstance(item, Located) else Path.cwd()
+        for name in filter(None, map(str.strip, [str(item)] if isinstance(value, list) else item.split(","))):
+            source, _, attribute = (f"{name}:compute_score" if name.endswith(".py") else name).rpartition(":")
+            names.append(f"{_absolute(source, folder)}:{attribute}" if source.endswith(".py") else name)
+    return names
+
+
 def read_recipe(name: str, folder: Path = Path(), extending: tuple[Path, ...] = ()) -> Table:
     """Returns the table of a built-in recipe or a file, merged over the recipes that it extends.
 
@@ -159,8 +173,9 @@ def _anchored(table: Table, folder: Path) -> Table:
 def _located(value: Any, folder: Path) -> Any:
     if isinstance(value, dict):
         located = {key: _located(item, folder) for key, item in value.items()}
-        if isinstance(value.get("reward"), list):  # The reward functions of `prompts`, which may be in files.
-            located["reward"] = [_located(item, folder) for item in value["reward"]]
+        for key in ("reward", "command"):  # These lists, of `prompts` and of `agent`, may name files.
+            if isinstance(value.get(key), list):
+                located[key] = [_located(item, folder) for item in value[key]]
         return located
     if isinstance(value, str):
         value = Located(value)

@@ -15,14 +15,24 @@ from counterturn.envs.core.errors import require
 from counterturn.envs.core.protocol import Message
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.data.files import open_text, parse_json, require_whole_characters
+from counterturn.envs.hosting.plugins import PROMPTS
+from counterturn.learner.chat.renderer import Chat
 
 MOST_ACTION_BYTES = 64 * 2**20
 
 
-def _episode(envs: LocalEnvs, task: int, seed: int, context: EpisodeContext, agent: Agent, max_turns: int) -> Episode:
+def _episode(
+    envs: LocalEnvs,
+    task: int,
+    seed: int,
+    context: EpisodeContext,
+    agent: Agent,
+    max_turns: int,
+    steps: int | None = None,
+) -> Episode:
     episode = envs.run(play_episode("", task, seed, context, agent, envs.ask, max_turns))
-    if envs.call(context.part, "ranks_groups"):
-        envs.run(rank_episodes("", task, seed, context, envs.ask, [episode]))
+    if episode.turns and envs.call(context.part, "ranks_groups"):
+        envs.run(rank_episodes("", task, seed, context, envs.ask, [episode], steps))
     return episode
 
 
@@ -55,13 +65,19 @@ def play(recipe: Recipe, task: int, act: Callable[[list[Message]], str | None]) 
 
     async def agent(episode: Episode) -> Turn | Stop:
         text = act(episode.turns[-1].observation if episode.turns else episode.prompt)
-        return Stop("The actions ran out.") if text is None else Turn(message={"role": "assistant", "content": text})
+        if text is None:
+            return Stop("The actions ran out.")
+        message = {"role": "assistant", "content": text}
+        return Turn(message=message, action=chat.action(message, episode) if chat else [])
 
     with open_envs(recipe) as envs:
         count = envs.task_count
         require(0 <= task < count, f"There is no task {task}. The environment has {count}, numbered from 0.")
         part, first = envs.locate(task)
         seed = derive_seed("play", recipe.seed, task)
-        episode = _episode(envs, task - first, seed, EpisodeContext(part, seed), agent, recipe.rollout.max_turns)
+        reads_ids = recipe.environments[part].plugin.name == PROMPTS  # TRL's reward functions get them.
+        chat = Chat.load(recipe.model) if reads_ids and recipe.model.path else None
+        steps = recipe.schedule_length(0) if reads_ids else None
+        episode = _episode(envs, task - first, seed, EpisodeContext(part, seed), agent, recipe.rollout.max_turns, steps)
     # Errors propagate here, so an episode with no turn is one that the user gave up at once.
     return episode if episode.turns else replace(episode, end="truncated")

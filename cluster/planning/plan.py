@@ -19,6 +19,7 @@ from counterturn.cluster.planning.vocabulary_check import unfamiliar_words
 from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.protocol import Start
+from counterturn.envs.hosting.plugins import PROMPTS, Plugin
 from counterturn.learner.chat.renderer import Chat, TooLong
 from counterturn.learner.model.comparison import ForwardPath
 from counterturn.learner.model.families import context_length, rotary_switch
@@ -81,6 +82,8 @@ class Plan:
             gold_answer=not evaluating and bool(methods.requiring("gold_answer")),
             branch_tokens=rollout.branch_tokens if methods.requiring("fork") and not evaluating else 0,
             ranked=self.ranked,
+            ranked_with_ids=frozenset(_prompts_parts(self.recipe)),
+            steps=self.recipe.schedule_length(0),
             routes=not evaluating and self.recipe.learner.replay_routing,
             top_logprobs=0 if evaluating else self.recipe.loss.top_tokens,
         )
@@ -118,6 +121,10 @@ class Plan:
                 for need in [self.placement.needs[name]]
             },
         }
+
+
+def _prompts_parts(recipe: Recipe) -> dict[str, Plugin]:
+    return {name: part.plugin for name, part in recipe.environments.items() if part.plugin.name == PROMPTS}
 
 
 def _prompt_tokens(start: Start, chat: Chat, max_context: int, cue: str) -> int:
@@ -184,6 +191,12 @@ def make_plan(
         require_engine("rollout", rollout.engine)
         for name, role in recipe.roles.items():
             require_engine(name, "embedded" if role.url else role.engine)
+    for plugin in _prompts_parts(recipe).values():  # The deadline would blame the reply for a slow function.
+        require(
+            2 * plugin.options["reward_timeout"] <= rollout.step_deadline,
+            f"env.reward_timeout={plugin.options['reward_timeout']} must be at most half of rollout.step_deadline="
+            f"{rollout.step_deadline}, which also covers the wait for a free process.",
+        )
     placement = place(recipe, cluster or this_machine(), training=training, with_learner=with_learner)
 
     episodes = recipe.eval.episodes

@@ -10,6 +10,7 @@ from counterturn.cluster.rollout.failure_causes import Forfeits, listed
 from counterturn.cluster.runtime.batch import Batch
 from counterturn.cluster.store.quarantine import SET_ASIDE, TaskQuarantine
 from counterturn.envs.core.errors import RunError
+from counterturn.envs.core.faults import FAULTY_REWARD
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,9 @@ def report_failures(stats: RolloutStats, plan: Plan, forfeits: Forfeits | None =
 
 def report_causes(kind: str, causes: Counter[str], played: int, share: float, shown: set[str] | None = None) -> None:
     """Warns of the causes of failures, or raises `RunError` above `share`. `shown` holds the kinds seen before."""
+    for cause in causes:
+        if cause.startswith(FAULTY_REWARD):
+            raise RunError(cause)
     if not (failed := causes.total()):
         return
     if failed > share * played:
@@ -64,6 +68,8 @@ class FailurePolicy:
     def review(self, batch: Batch) -> None:
         """Reports a batch's failures, and quarantines the tasks whose episodes all keep failing."""
         report_failures(batch.total, self._plan, self._forfeits)
+        if 0 < batch.total.counts["turns"] == batch.total.counts["untrained_turns"]:
+            logger.warning("No turn of this batch is trained: each was marked so, or its reply was never received.")
         causes: dict[int, str | None] = {}
         for group in batch.groups:
             task, failures = group.request.task, group.stats.causes

@@ -49,12 +49,18 @@ class TaskFile:
     """Each task as JSON text, which no episode can change."""
     _identities: list[int]
     _splits: list[str]
+    columns: tuple[str, ...]
+    """The names of all fields, also of those that are null in every task."""
 
     def __len__(self) -> int:
         return len(self._texts)
 
     def __getitem__(self, task: int) -> Record:
-        return Task(json.loads(self._texts[task], object_hook=_with_bytes))
+        return task_from(self._texts[task])
+
+    def text(self, task: int) -> str:
+        """Returns a task as text, from which `task_from` rebuilds it in another process."""
+        return self._texts[task]
 
     def split(self, split: Split, holdout: float = 0.1) -> TaskList:
         """Returns the numbers of a split's tasks: the data set's own, or if it has none, by a holdout of this share.
@@ -62,6 +68,11 @@ class TaskFile:
         Tasks that agree in the needed fields, or else in all, are never on both sides.
         """
         return split_by_content(self._identities, split, holdout, self._splits)
+
+
+def task_from(text: str) -> Record:
+    """Returns the task that `TaskFile.text` gave this text for."""
+    return Task(json.loads(text, object_hook=_with_bytes))
 
 
 def read_tasks(path: Path | str, needs: Sequence[str] = ()) -> TaskFile:
@@ -75,9 +86,11 @@ def read_tasks(path: Path | str, needs: Sequence[str] = ()) -> TaskFile:
 @shared
 def _read(path: Path, needs: tuple[str, ...]) -> TaskFile:
     texts = []
+    columns: dict[str, None] = {}
     data = DataSet(path, needs=needs)
     for where, found in data:
         record = Task(found)
+        columns.update(dict.fromkeys(found))
         for name in needs:
             if is_empty(record.get(name)):
                 advice = (
@@ -91,7 +104,8 @@ def _read(path: Path, needs: tuple[str, ...]) -> TaskFile:
         texts.append(storable(json.dumps(task, ensure_ascii=False, default=_as_json)))
     require(texts, f"{path} has no tasks.")
     has_split_column = data.has_split_column
-    return TaskFile(texts, [_identity(text, needs, has_split_column) for text in texts], data.splits)
+    identities = [_identity(text, needs, has_split_column) for text in texts]
+    return TaskFile(texts, identities, data.splits, tuple(dict.fromkeys(map(str.strip, columns))))
 
 
 def _as_json(value: object) -> object:

@@ -13,6 +13,7 @@ from counterturn.envs.core.errors import InputError, require, suggest
 from counterturn.envs.hosting.user_code import call_from, current_folder, import_file, import_module
 
 AGENT = "agent"
+PROMPTS = "prompts"
 ENVIRONMENTS = {
     AGENT: "counterturn.envs.agent.game:Agent",
     "akinator": "counterturn.envs.benchmarks.akinator.game:Akinator",
@@ -22,6 +23,7 @@ ENVIRONMENTS = {
     "interview": "counterturn.envs.benchmarks.interview.game:Interview",
     "longqa": "counterturn.envs.benchmarks.longqa.game:LongQA",
     "openenv": "counterturn.envs.adapters.openenv:OpenEnv",
+    PROMPTS: "counterturn.envs.prompts.game:Prompts",
     "research": "counterturn.envs.benchmarks.research.game:Research",
     "scienceworld": "counterturn.envs.benchmarks.scienceworld.game:ScienceWorld",
     "tau2": "counterturn.envs.benchmarks.tau2.adapter:Tau2",

@@ -52,6 +52,7 @@ PAGES = {
     "self_guide": "methods/self-guide.md",
     "constraints": "methods/rewards.md#constraints",
     "agent": "guides/agents.md",
+    "prompts": "guides/prompts.md",
     "support": "guides/support.md",
 }
 """The page of each method and environment that has none under its own name in methods/ or benchmarks/."""

@@ -17,6 +17,7 @@ TEMPLATES = Path(__file__).parents[2] / "templates"
 NEXT = {
     "env": ("play my_env.toml", "check my_env.toml --conformance", "train my_env.toml --out runs/my_env"),
     "method": ("train my_method.toml --out runs/my_method", "audit my_method.toml --out audits/my_method"),
+    "prompts": ("play prompts.toml", "train prompts.toml --out runs/prompts"),
     "support": ("play support.toml", "train support.toml --out runs/support"),
 }
 """The commands that `new` suggests after writing each template."""
@@ -27,12 +28,18 @@ class Kind(enum.StrEnum):
 
     ENV = "env"
     METHOD = "method"
+    PROMPTS = "prompts"
     SUPPORT = "support"
 
 
 @app.command()
 def new(
-    kind: Annotated[Kind, typer.Argument(help="An environment, a credit method, or tools and customers.")] = Kind.ENV,
+    kind: Annotated[
+        Kind,
+        typer.Argument(
+            help="An environment, an agent, prompts with reward functions, a credit method, or tools and customers."
+        ),
+    ] = Kind.ENV,
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
     as_json: Json = False,
 ) -> None:

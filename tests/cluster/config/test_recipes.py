@@ -2,6 +2,7 @@ import contextlib
 import importlib.util
 import sys
 import tomllib
+from importlib.metadata import version
 
 import pytest
 import tomli_w
@@ -225,3 +226,4 @@ def test_help_loads_neither_torch_nor_ray():
     )
     result = apart("--help", command=[sys.executable, "-c", script])
     assert result.code == 0 and "train" in result.out
+    assert apart("--version", command=[sys.executable, "-c", script]).out == f"counterturn {version('counterturn')}\n"

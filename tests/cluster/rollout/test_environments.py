@@ -26,7 +26,7 @@ from support.templates import NEWLINES
 
 SHORT = ["rollout.groups=1", "rollout.group_size=2", "rollout.max_turns=2", "sampling.max_tokens=4", "eval.every=0"]
 WITHOUT_MODELS = ["credit.cvt.nli=", "credit.cvt.pccc.outcome_model=", "credit.cvt.pccc.selection_model="]
-ELSEWHERE = ("webarena", "agent", "gymnasium", "openenv", "verifiers")
+ELSEWHERE = ("webarena", "agent", "prompts", "gymnasium", "openenv", "verifiers")
 """These need sites or a user's code, and have tests of their own."""
 WITHOUT_SITES = [name for name in ENVIRONMENTS if name not in ELSEWHERE]
 OFFERS = {

@@ -1,0 +1,14 @@
+"""Reward functions for prompts.jsonl. Those that you have from TRL or verl can take their place as they are."""
+
+import re
+
+
+def correct(completions, answer, **kwargs):
+    """Has TRL's signature. It gets a group's replies, and each column of the data as a list."""
+    named = [re.findall(r"Answer: (\w+)", completion) for completion in completions]
+    return [float(names[-1:] == [truth]) for names, truth in zip(named, answer, strict=True)]
+
+
+def well_formed(data_source, solution_str, ground_truth, extra_info=None):
+    """Has verl's signature. It gets one reply, and the further numbers that it returns are logged."""
+    return {"score": float(solution_str.startswith("Answer:")), "characters": len(solution_str)}
