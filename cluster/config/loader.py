@@ -49,7 +49,7 @@ def method_sections(names: object) -> dict[str, str]:
     return {re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.rpartition(":")[2]).lower(): name for name in stripped}
 
 
-def reward_names(value: str | list[Any]) -> list[str]:
+def reward_names(value: object) -> list[str]:
     """Returns the functions in `env.reward`, with each file's path made absolute.
 
     A file alone stands for its `compute_score`, as in verl.
@@ -57,7 +57,7 @@ def reward_names(value: str | list[Any]) -> list[str]:
     names = []
     for item in value if isinstance(value, list) else [value]:
         folder = item.folder if isinstance(item, Located) else Path.cwd()
-        for name in filter(None, map(str.strip, [str(item)] if isinstance(value, list) else item.split(","))):
+        for name in filter(None, map(str.strip, [str(item)] if isinstance(value, list) else str(item).split(","))):
             source, _, attribute = (f"{name}:compute_score" if name.endswith(".py") else name).rpartition(":")
             names.append(f"{_absolute(source, folder)}:{attribute}" if source.endswith(".py") else name)
     return names

@@ -16,9 +16,10 @@ from typing import Any
 import tomli_w
 
 from counterturn.cluster.config.destinations import require_experiment, require_s3_url
-from counterturn.cluster.config.loader import BUILT_IN, Located, read_recipe, with_overrides
+from counterturn.cluster.config.loader import BUILT_IN, Located, read_recipe, reward_names, with_overrides
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.data.files import open_text
+from counterturn.envs.hosting.plugins import PROMPTS
 from counterturn.envs.toolkit.credentials import require_plain_url, require_variable
 
 logger = logging.getLogger(__name__)
@@ -27,8 +28,9 @@ RECIPE = "recipe.toml"
 MAX_BYTES = 64 * 2**20
 """Ray's job server takes no request above 100 MiB."""
 MAX_FILES = 10_000
-PATH_KEYS = ("model.path", "sft.data", "eval.data")
+PATH_KEYS = ("model.path", "model.chat_template", "sft.data", "eval.data")
 """Counterturn's own keys that hold paths. They are listed because the module that defines them imports torch."""
+WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 SKIP_MARKERS = ("pyvenv.cfg", "metrics.jsonl")
 """A folder that holds one of these is a virtual environment or a run, and is not sent."""
 
@@ -38,9 +40,10 @@ def package_job(recipe: str, overrides: Sequence[str], folder: Path) -> None:
     table = with_overrides(read_recipe(recipe), overrides)
     require("extends" not in table, "extends belongs in a recipe's file, not among the arguments.")
     model = table.get("model")
-    if isinstance(model, dict) and isinstance(model.get("path"), Located):
-        written = Located(_model_as_written(recipe, overrides))
-        written.folder, model["path"] = model["path"].folder, written
+    for key in ("path", "chat_template"):
+        if isinstance(model, dict) and isinstance(model.get(key), Located):
+            written = Located(_model_as_written(recipe, overrides, key))
+            written.folder, model[key] = model[key].folder, written
     job_files = _JobFiles()
     try:
         text = tomli_w.dumps(job_files.pack(table, ())).encode()
@@ -54,19 +57,19 @@ def package_job(recipe: str, overrides: Sequence[str], folder: Path) -> None:
     (folder / RECIPE).write_bytes(text)
 
 
-def _model_as_written(recipe: str, overrides: Sequence[str]) -> str:
-    """Returns `model.path` as the user wrote it.
+def _model_as_written(recipe: str, overrides: Sequence[str], key: str) -> str:
+    """Returns a path in the `model` section as the user wrote it.
 
     Reading a recipe makes the path absolute, which hides whether it refers to this machine or to the cluster.
     """
     table = with_overrides({}, [f"written.{text.lstrip()}" for text in overrides]).get("written", {})
     folder, name = Path(), recipe
-    while not (isinstance(table.get("model"), dict) and "path" in table["model"]):
+    while not (isinstance(table.get("model"), dict) and key in table["model"]):
         path = next((file for file in BUILT_IN.glob("*.toml") if file.stem == name), folder / name).resolve()
         with open_text(path) as file:
             table = tomllib.loads(file.read())
         folder, name = path.parent, str(table.get("extends"))
-    return str(table["model"]["path"])
+    return str(table["model"][key])
 
 
 class _JobFiles:
@@ -79,6 +82,9 @@ class _JobFiles:
 
     def pack(self, value: Any, key: tuple[str, ...]) -> Any:
         """Adds the files that a recipe's value names, and returns the value as the job must read it."""
+        if isinstance(value, dict) and key[:1] == ("env",) and value.get("name") == PROMPTS and value.get("reward"):
+            others = {name: self.pack(item, (*key, name)) for name, item in value.items() if name != "reward"}
+            return others | {"reward": list(map(self._code, reward_names(value["reward"])))}
         if isinstance(value, dict):
             return {name: self.pack(item, (*key, name)) for name, item in value.items()}
         if isinstance(value, list):
@@ -146,7 +152,12 @@ class _JobFiles:
             return text
         # Nothing can lie above the job's folder.
         place = Path(*("_up" if part == ".." else part for part in Path(os.path.normpath(text)).parts))
-        self._add(source, place, f"{key}={text}")
+        if key == "model.chat_template" and source.is_dir():  # Of that model, only the tokenizer is read.
+            for path in _entries(source):
+                if not (path.name.endswith(WEIGHTS) or (path.is_dir() and "template" not in path.name)):
+                    self._add(path, place / path.name, f"{key}={text}")
+        else:
+            self._add(source, place, f"{key}={text}")
         return str(place) if ".." in Path(text).parts else text
 
     def _add(self, source: Path, place: Path, reason: str, above: tuple[Path, ...] = ()) -> None:
