@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 SIDE_BY_SIDE := --numprocesses logical --dist loadfile --no-loadscope-reorder
 WITH_WEBARENA := WEBARENA_PYTHON=$(CURDIR)/.venv/webarena/bin/python
 
-.PHONY: demo pretrained keys surface study test test-cluster test-vllm test-install test-extras test-benchmarks test-slow vllm lint alfworld alfworld-wheels verifiers webarena
+.PHONY: demo pretrained keys surface study test test-cluster test-vllm test-install test-extras test-benchmarks test-slow vllm lint alfworld alfworld-wheels minio verifiers webarena
 
 demo: .venv/installed
 	$(BIN)/counterturn train demo --out $(OUT)
@@ -60,7 +60,7 @@ test-benchmarks: .venv/installed-dev
 
 # The tests that are marked slow and the five targets above in one go, so that no core idles.
 # Many of them wait for a deadline or a restart, so three run at once even on two cores.
-test-slow: alfworld webarena verifiers vllm
+test-slow: alfworld minio webarena verifiers vllm
 	$(WITH_WEBARENA) $(BIN)/pytest $(SIDE_BY_SIDE) --numprocesses 3 -m 'slow or cluster or install or vllm or hub or extra or benchmark'
 
 vllm: .venv/installed-dev
@@ -70,6 +70,9 @@ vllm: .venv/installed-dev
 alfworld: .venv/installed-alfworld
 
 alfworld-wheels: .venv/wheels/built
+
+# An S3-compatible server, from conda-forge. Needs micromamba.
+minio: .venv/minio/bin/minio
 
 # verifiers pins a version of `mcp` that OpenEnv does not take, so it has an interpreter of its own.
 verifiers: .venv/verifiers/installed
@@ -105,6 +108,9 @@ $(BIN)/uv: deploy/constraints.txt | $(BIN)/python
 .venv/installed-alfworld: .venv/installed-dev .venv/wheels/built
 	$(INSTALL) .venv .venv/wheels/*.whl -e '.[alfworld]'
 	touch $@
+
+.venv/minio/bin/minio: | $(BIN)/python
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/minio --override-channels --channel conda-forge minio-server
 
 .venv/verifiers/installed: $(BIN)/uv
 	$(UV) venv --clear --python $(BIN)/python .venv/verifiers
