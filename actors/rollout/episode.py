@@ -1,7 +1,7 @@
 """Plays one episode between any agent and any environment."""
 
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,8 +91,9 @@ class Rollout:
     async def _act(self, agent: Agent) -> Turn | Stop:
         try:
             return await agent(self.episode)
-        except Failed:  # The sandbox may still hold the environment.
-            await self.sandbox.leave()
+        except Failed:
+            with suppress(ActorDied):  # After a demonstrator's error, the sandbox has already dropped the episode.
+                await self.sandbox.leave()
             raise
 
     async def _play(self, agent: Agent, max_turns: int, snapshots: list[Any] | None) -> None:
