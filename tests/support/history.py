@@ -19,7 +19,7 @@ def assert_each_group_was_trained_once(out, steps, per_step):
     assert sorted(group.id for group in stored) == list(range(steps * per_step))
     assert {episode.end for group in stored for episode in group.episodes} <= {"finished", "truncated"}
 
-    turns = [sum(len(episode.turns) for episode in group.episodes) for group in stored]
+    turns = [sum(turn.trained for episode in group.episodes for turn in episode.turns) for group in stored]
     seen = list(accumulate(turns, initial=0))[::per_step]
     checkpoints = RunFolder(out).checkpoints
     assert [line["credit_seen"] for line in lines] == pytest.approx(seen[:-1])
