@@ -15,7 +15,7 @@ TAKEN_INFO = ("evidence",)
 
 def number_of(value: Any) -> float | None:
     """Returns a number, a bool, or an array or tensor of one element as a float, and None for anything else."""
-    if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+    if hasattr(value, "item") and isinstance(shape := getattr(value, "shape", None), tuple) and math.prod(shape) == 1:
         value = value.item()
     if isinstance(value, str | bytes | complex) or hasattr(value, "__len__") or not hasattr(value, "__float__"):
         return None
@@ -23,6 +23,8 @@ def number_of(value: Any) -> float | None:
         return float(value)
     except OverflowError:
         return math.inf
+    except (TypeError, ValueError):  # As for a symbolic expression.
+        return None
 
 
 def finite(value: Any, what: str) -> float:

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from counterturn.credit import Probe
-from counterturn.credit.combine import is_scored
 from counterturn.envs import Episode, Group, Turn
 from counterturn.learner.chat.renderer import set_context
 from counterturn.learner.losses.policy import LossOptions
@@ -139,8 +138,11 @@ def test_images_keep_their_places(tmp_path):
 def test_the_experts_of_an_untrained_turn_are_replayed_where_it_is_a_context(tmp_path):
     path = write_family(tmp_path, "qwen3_moe", **SETTINGS["qwen3_moe"])
     learner = make_learner(path, grpo())
-    group = marked(as_sampled(random_group(learner.chat, 5, episodes=3), planted_model(path)), 1)
-    assert any(not episode.turns[0].trained for episode in filter(is_scored, group.episodes))
+    group = as_sampled(random_group(learner.chat, 5, episodes=3), planted_model(path))
+    assert max(len(episode.turns) for episode in group.episodes) > 1
+    for episode in group.episodes:
+        for turn in episode.turns[-2::-2]:
+            turn.trained = False
     assert mismatch_kl(tree_step(learner, [group])[0]) < 1e-9
 
 
