@@ -24,6 +24,7 @@ class ChatCompletions(Api):
 
     def _read(self, body: Body) -> Request:
         require(body.get("n") in (None, 1), "The policy gives one reply to a call, so n must be 1.")
+        require(isinstance(body.get("stream_options") or {}, dict), "stream_options must be a JSON object.")
         messages = list(map(_message, body["messages"]))
         stops = body.get("stop") or []
         stops = [stops] if isinstance(stops, str) else stops
@@ -48,4 +49,4 @@ def _message(given: Body) -> Message:
             for call in given.get("tool_calls") or ()
         ]
         message = assistant_message(text_of(given.get("reasoning_content")), message["content"], calls)
-    return message | {key: given[key] for key in ("name", "tool_call_id") if given.get(key)}
+    return message | {key: text_of(given[key]) for key in ("name", "tool_call_id") if given.get(key)}

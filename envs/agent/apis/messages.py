@@ -17,6 +17,7 @@ from counterturn.envs.agent.apis.request import (
     role_of,
     text_of,
     tool_call,
+    tool_result,
 )
 from counterturn.envs.core.errors import require
 from counterturn.envs.core.llm import Body
@@ -111,7 +112,7 @@ def _result(block: Body) -> Message:
     text = text_of(block.get("content"))
     if block.get("is_error") and not text.lower().startswith("error"):  # Chat templates have no such flag.
         text = f"Error: {text}"
-    return {"role": "tool", "content": text, "tool_call_id": block["tool_use_id"]}
+    return tool_result(block["tool_use_id"], text)
 
 
 def _content(reply: Reply, thinks: bool) -> list[Body]:

@@ -140,7 +140,7 @@ def text_of(content: Any, kinds: tuple[str, ...] = ("text",)) -> str:
             require(part["type"] in kinds, f"An agent's messages may hold text alone, and no {part['type']!r:.60}.")
         return "".join(part["text"] for part in content)
     text = "" if content is None else content
-    require(isinstance(text, str), f"A message's content must be text or a list of parts, not {content!r:.60}.")
+    require(isinstance(text, str), f"A request has {content!r:.60} where it must have text.")
     return text
 
 
@@ -155,6 +155,11 @@ def tool_call(identity: str | None, name: str, arguments: Any) -> Body:
     require(isinstance(name, str), f"A tool call's name must be text, not {name!r:.60}.")
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
     return {"id": identity, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def tool_result(identity: str, text: str) -> Message:
+    """Returns the message that answers the call with this id."""
+    return {"role": "tool", "content": text, "tool_call_id": text_of(identity)}
 
 
 def function_tool(given: Body, schema_key: str = "parameters") -> Body:

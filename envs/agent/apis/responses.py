@@ -9,7 +9,7 @@ from aiohttp import web
 from counterturn.envs.agent.apis.api import Api, event_stream
 from counterturn.envs.agent.apis.openai_options import read_format, read_tools
 from counterturn.envs.agent.apis.reply import Reply
-from counterturn.envs.agent.apis.request import Request, assistant_message, role_of, text_of, tool_call
+from counterturn.envs.agent.apis.request import Request, assistant_message, role_of, text_of, tool_call, tool_result
 from counterturn.envs.agent.apis.response_events import events_of
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.llm import Body
@@ -94,7 +94,7 @@ def _messages(items: list[Body]) -> list[Message]:
     for item in items:
         kind = item.get("type") or "message"
         if kind == "function_call_output":
-            found.append({"role": "tool", "content": text_of(item["output"], TEXTS), "tool_call_id": item["call_id"]})
+            found.append(tool_result(item["call_id"], text_of(item["output"], TEXTS)))
         elif kind == "message" and role_of(item) != "assistant":
             found.append({"role": role_of(item), "content": text_of(item["content"], TEXTS)})
         else:

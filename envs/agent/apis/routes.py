@@ -4,12 +4,11 @@ from typing import Any, NoReturn
 
 from aiohttp import web
 
-from counterturn.envs.agent.apis.api import OVERFLOW, Api
+from counterturn.envs.agent.apis.api import Api
 from counterturn.envs.agent.apis.chat import ChatCompletions
 from counterturn.envs.agent.apis.messages import Messages
 from counterturn.envs.agent.apis.responses import Responses
 from counterturn.envs.core.errors import InputError
-from counterturn.envs.core.faults import chain_of
 from counterturn.envs.core.llm import Body
 
 MODEL = "policy"
@@ -54,13 +53,3 @@ def _model(name: str) -> Body:
     for_openai = {"object": "model", "created": 0, "owned_by": "counterturn"}
     for_anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "display_name": name, "lifecycle": "active"}
     return {"id": name} | for_openai | for_anthropic
-
-
-def is_overflow(error: BaseException) -> bool:
-    """Says whether an error stems from `Api.overflow`. A framework may wrap the client's error in its own."""
-    return any(getattr(link, "code", None) == OVERFLOW or _code_in_body(link) == OVERFLOW for link in chain_of(error))
-
-
-def _code_in_body(error: BaseException) -> object:
-    body = getattr(error, "body", None)
-    return body["error"].get("code") if isinstance(body, dict) and isinstance(body.get("error"), dict) else None
