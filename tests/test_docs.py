@@ -28,8 +28,9 @@ from support.commands import SIZES, here, metrics, train
 from support.examples import PAGES, ROOT, blocks
 
 BLOCKS = [block for page in PAGES for block in blocks(page)]
-PYTHON = [block for block in BLOCKS if block.language == "python" and block.page.name != "frameworks.md"]
-"""The frameworks' examples make clients as they are imported, and have a test of their own."""
+AGENTS = ("agents.md", "frameworks.md")
+"""These pages' examples make clients as they are imported, and have tests of their own."""
+PYTHON = [block for block in BLOCKS if block.language == "python" and block.page.name not in AGENTS]
 IMPORTS = """from dataclasses import dataclass
 import json
 import numpy as np

@@ -1,6 +1,7 @@
 """The actor that hosts environments."""
 
 import asyncio
+import logging
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,15 +18,17 @@ from counterturn.actors.rpc.actor import ActorDied, PoolActor
 from counterturn.actors.rpc.registry import ActorRegistry, Endpoints
 from counterturn.actors.sandbox.env_instance import OPENING, EnvCall, EnvInstance, EnvResult, EpisodeContext, blocks
 from counterturn.actors.sandbox.llm_gateway import Gateway
-from counterturn.actors.sandbox.threads import DaemonThread
+from counterturn.actors.sandbox.overdue import Overdue, within
+from counterturn.actors.sandbox.threads import DaemonThread, LoopThread
 from counterturn.envs.core.faults import EnvironmentKilled, is_infrastructure
-from counterturn.envs.hosting.plugins import Plugin
+from counterturn.envs.hosting.build import with_local_data
+from counterturn.envs.hosting.plugins import AGENT, Plugin
 from counterturn.envs.hosting.tracebacks import cause_of
 from counterturn.envs.hosting.writes import report_writes
 
+logger = logging.getLogger(__name__)
+
 CLOSING_SECONDS = 5
-MOST_QUEUED_SHARE = 0.1
-"""A call that spent more of its deadline in queues, and then passed it, fails and is no forfeit."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,15 @@ class Sandbox(PoolActor):
         if self._work is not None:  # It was out of reach, and not dead.
             return
         report_writes(options.write_log)
-        self._options = options
+        # A data set is downloaded now, and not within an episode's deadline.
+        local = {part: await asyncio.to_thread(with_local_data, own) for part, own in options.environments.items()}
+        self._options = options = replace(options, environments=local)
         self._registry = ActorRegistry()
         self._blocks = {part: blocks(plugin) for part, plugin in options.environments.items()}
         # A plain method that waits for a helper LLM must leave the event loop free, under a debugger too.
         self._only_thread = DaemonThread() if options.pools and options.deadline is None else None
+        self._loops: list[LoopThread] = []
+        """New async episodes run on the last of these. Each of the others has been found blocked."""
         self._idle: dict[str, list[EnvInstance]] = {part: [] for part in options.environments}
         self._playing: dict[str, tuple[EpisodeContext, EnvInstance]] = {}
         self._deadlines: WeakValueDictionary[str, asyncio.Timeout] = WeakValueDictionary()
@@ -91,6 +98,8 @@ class Sandbox(PoolActor):
         await self.abandon("")
         if self._closing:
             await asyncio.wait(self._closing)
+        while self._loops:
+            self._loops.pop().shutdown()
         if self._gateway:
             await self._gateway.close()
         for process in processes:
@@ -127,27 +136,24 @@ class Sandbox(PoolActor):
             return ActorDied()
         context, instance = self._playing[call.episode]
         try:
-            async with asyncio.timeout(self._options.deadline) as deadline:
+            async with within(self._options.deadline, instance, call) as deadline:
                 self._deadlines[call.episode] = deadline
                 answer = EnvResult() if call.method == "leave" else await instance.answer(call)
         except Exception as error:
-            cause = cause_of(error)
             replies = instance.take_replies()
             # An isolated group has killed its sandbox before, so a kill is no accident, as when memory runs out.
             forfeits = not is_infrastructure(error) or (context.isolated and isinstance(error, EnvironmentKilled))
-            if deadline.expired():
-                # A reply can hold an endless loop. But it is not to blame for a queue, or for a slow helper LLM.
-                queued = instance.clock.seconds > MOST_QUEUED_SHARE * (self._options.deadline or 0)
-                forfeits = not (queued or instance.awaited_role())
-                cause = (
-                    f"The environment's {call.method} took more than rollout.step_deadline={self._options.deadline} s."
-                )
-                if role := instance.awaited_role():
-                    cause += f" It was waiting for llm.{role}."
-                else:  # A thread cannot be killed, nor its processes told from others'. The pool ends the sandbox.
-                    self.work["hung"] += not instance.kill()
+            if isinstance(error, Overdue):
+                forfeits = error.forfeits
+                # A thread cannot be killed, nor its processes told from others'. The pool ends the sandbox.
+                self.work["hung"] += error.hung and not instance.kill()
             self._discard(call.episode)
-            return EnvResult(failure=cause, forfeits=forfeits, replies=replies)
+            if isinstance(error, Overdue) and error.held_up and self._options.owns_process:
+                if not self.work["held_up"]:
+                    logger.warning(str(error))
+                self.work["held_up"] += 1
+                return ActorDied()  # As after a death, the episode is played again if that is safe.
+            return EnvResult(failure=cause_of(error), forfeits=forfeits, replies=replies)
         stepped = call.method == "step"
         over = call.method in ("leave", "cut_short", "rank") or (stepped and answer.result.done)
         if over and self._playing.pop(call.episode, None):
@@ -164,10 +170,20 @@ class Sandbox(PoolActor):
         plugin, idle = self._options.environments[context.part], self._idle[context.part]
         if context.isolated:
             return EnvInstance(replace(plugin, python=plugin.python or sys.executable), DaemonThread(), self._gateway)
-        if idle:
-            return idle.pop()
-        if not self._blocks[context.part]:
-            return EnvInstance(plugin, None, self._gateway)
-        return EnvInstance(
-            plugin, self._only_thread if self._options.deadline is None else DaemonThread(), self._gateway
-        )
+        while idle:
+            if not (isinstance(thread := idle[-1].thread, LoopThread) and thread.blocked):
+                return idle.pop()
+            self._close(idle.pop())
+        return EnvInstance(plugin, self._thread_for(context.part), self._gateway)
+
+    def _thread_for(self, part: str) -> DaemonThread | None:
+        """Returns the thread for a new instance, or None if that is to run on the sandbox's own loop."""
+        if self._options.deadline is None:
+            return self._only_thread if self._blocks[part] else None
+        if self._blocks[part]:
+            return DaemonThread()
+        if self._options.environments[part].name == AGENT:  # The user's code is in other processes.
+            return None
+        if not self._loops or self._loops[-1].blocked:
+            self._loops.append(LoopThread())
+        return self._loops[-1]

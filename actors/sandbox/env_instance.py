@@ -2,11 +2,13 @@
 
 import asyncio
 import inspect
-from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from counterturn.actors.sandbox.llm_gateway import Gateway, OpenChannel
+from counterturn.actors.sandbox.threads import DaemonThread, LoopThread
+from counterturn.envs.agent.game import Agent
 from counterturn.envs.core.errors import HelperError
 from counterturn.envs.core.faults import is_interrupt
 from counterturn.envs.core.images import Images
@@ -16,6 +18,7 @@ from counterturn.envs.hosting.build import build_environment
 from counterturn.envs.hosting.plugins import AGENT, ENVIRONMENTS, Plugin, find_class
 from counterturn.envs.hosting.remote import Remote
 from counterturn.envs.hosting.results import checked, has_images, with_named_images
+from counterturn.envs.hosting.stacks import frames_of_task
 
 OPENING = ("reset", "rank")
 """The methods that take an idle instance, and open a channel to the helper LLMs."""
@@ -64,6 +67,16 @@ class EnvResult:
     """The environment's lowest reward, which is read after a `reset` only."""
 
 
+@dataclass(frozen=True)
+class Standing:
+    """Says what a call was waiting for."""
+
+    role: str | None = None
+    """The role of a helper LLM."""
+    frames: list[FrameType] = field(default_factory=list)
+    """The coroutines of an async method, from the outermost on."""
+
+
 def blocks(plugin: Plugin) -> bool:
     """Tells whether an environment's calls block: it runs in another Python, or has no `async` reset or step."""
     if plugin.python:
@@ -75,10 +88,10 @@ def blocks(plugin: Plugin) -> bool:
 class EnvInstance:
     """An environment that is built, played and closed on one thread, as a database connection or a browser needs.
 
-    Without a `thread`, that is the event loop's.
+    Without a `thread`, that is the caller's event loop's.
     """
 
-    def __init__(self, plugin: Plugin, thread: Executor | None, gateway: Gateway | None) -> None:
+    def __init__(self, plugin: Plugin, thread: DaemonThread | None, gateway: Gateway | None) -> None:
         self.plugin = plugin
         self.thread = thread
         self._gateway = gateway
@@ -87,6 +100,10 @@ class EnvInstance:
         self._restored = False
         self.clock = WaitClock()
         """Counts how long the latest call has queued, or waited for a service."""
+        self.task: asyncio.Task[Any] | None = None
+        """The task of the latest call on a `LoopThread`."""
+        self.stood = Standing()
+        """Where the latest call was when it was cancelled."""
 
     async def answer(self, call: EnvCall) -> EnvResult:
         """Runs a call, and returns its checked result with the helper LLMs' replies.
@@ -139,9 +156,10 @@ class EnvInstance:
         """Tells whether the environment has been built and allows its actions to be played again."""
         return bool(self.environment and self.environment.replay_safe)
 
-    def awaited_role(self) -> str | None:
-        """Returns the role of a helper LLM whose reply the environment is waiting for, if there is one."""
-        return next(iter(self._channel.calls.values()), None) if self._channel else None
+    async def load(self) -> None:
+        """Waits until an agent's file has been imported, which happens once for all instances. Others need nothing."""
+        if self.plugin.name == AGENT and not self.thread:
+            await self.call("load")
 
     def take_replies(self) -> list[Message]:
         """Returns the helper LLMs' replies that have come since it was last called."""
@@ -150,17 +168,30 @@ class EnvInstance:
         replies, self._channel.replies = self._channel.replies, []
         return replies
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        """Runs a method of the environment on the instance's thread, and returns its result unchecked."""
-        if self.thread:
-            # A future of asyncio never ends if it is given StopIteration, and drops the traceback of some other errors.
-            loop = asyncio.get_running_loop()
-            result, error = await loop.run_in_executor(self.thread, self._outcome, method, arguments)
-            if error is not None:
-                raise error
-            return result
-        result = self.call_here(method, *arguments)
-        return await result if inspect.isawaitable(result) else result
+    async def call(self, method: str, *arguments: Any, outside_loop: bool = False) -> Any:
+        """Runs a method of the environment on the instance's thread, and returns its result unchecked.
+
+        With `outside_loop`, a method that is never `async` may run an event loop of its own there.
+        """
+        if not self.thread:
+            result = self.call_here(method, *arguments)
+            return await result if inspect.isawaitable(result) else result
+        # A future of asyncio never ends if it is given StopIteration, and drops the traceback of some other errors.
+        if isinstance(self.thread, LoopThread) and not outside_loop:
+            self.task = None
+            outcome = asyncio.run_coroutine_threadsafe(self._awaited_outcome(method, arguments), self.thread.loop)
+        else:
+            outcome = self.thread.submit(self._outcome, method, arguments)
+        try:
+            result, error = await asyncio.shield(asyncio.wrap_future(outcome))
+        except asyncio.CancelledError:
+            role = next(iter(self._channel.calls.values()), None) if self._channel else None
+            self.stood = Standing(role, frames_of_task(self.task) if self.task else [])
+            outcome.cancel()
+            raise
+        if error is not None:
+            raise error
+        return result
 
     def close_channel(self) -> None:
         """Closes the episode's channel to the helper LLMs, and cancels its calls in flight."""
@@ -169,11 +200,14 @@ class EnvInstance:
             self._channel = None
 
     def kill(self) -> bool:
-        """Kills the environment's process, and tells whether it had one. A call on a thread cannot be ended."""
+        """Kills the environment's process, and tells whether it had one. A call on a thread cannot be ended.
+
+        An agent's process is ended by `close`, which nothing can block.
+        """
         self.close_channel()
         if isinstance(self.environment, Remote):
             self.environment.kill()
-        return isinstance(self.environment, Remote)
+        return isinstance(self.environment, Remote | Agent)
 
     async def close(self) -> None:
         """Closes the channel, and the environment if it has been built."""
@@ -185,6 +219,15 @@ class EnvInstance:
         try:
             with watched(self.clock):
                 return self.call_here(method, *arguments), None
+        except BaseException as error:
+            return None, error
+
+    async def _awaited_outcome(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, BaseException | None]:
+        self.task = asyncio.current_task()
+        try:
+            with watched(self.clock):
+                result = self.call_here(method, *arguments)
+                return await result if inspect.isawaitable(result) else result, None
         except BaseException as error:
             return None, error
 

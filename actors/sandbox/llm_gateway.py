@@ -10,6 +10,7 @@ from aiohttp import web
 
 from counterturn.actors.llm.protocol import ChatRequest, Completion
 from counterturn.actors.rpc.actor import ActorDied
+from counterturn.actors.sandbox.threads import SharedLoop
 from counterturn.envs.core.errors import HelperError, UnusableReply
 from counterturn.envs.core.llm import UNUSABLE, Body, LLMChannel
 from counterturn.envs.core.protocol import Message
@@ -46,14 +47,18 @@ class OpenChannel(LLMChannel):
         self.failure: Exception | None = None
 
     def complete(self, role: str, request: Body) -> Body:
-        if asyncio._get_running_loop() is self._loop:
+        if (running := asyncio._get_running_loop()) is self._loop or isinstance(running, SharedLoop):
             raise TypeError("In an environment with an async method, call `await llm.ask_async(...)`, not `llm.ask`.")
         return asyncio.run_coroutine_threadsafe(self.answer(role, request), self._loop).result()
 
     async def complete_async(self, role: str, request: Body) -> Body:
         if asyncio.get_running_loop() is self._loop:
             return await self.answer(role, request)
-        return await super().complete_async(role, request)
+        try:
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.answer(role, request), self._loop))
+        except asyncio.CancelledError:  # The step may end before the cancellation has crossed to the other loop.
+            self._abandoned(role)
+            raise
 
     async def answer(self, role: str, request: Body, wants_json: bool = False) -> Body:
         """Returns a role's chat completion. After one failure it raises at once, so nothing more is spent."""
@@ -70,8 +75,7 @@ class OpenChannel(LLMChannel):
             call.add_done_callback(self.calls.pop)
             return await call
         except asyncio.CancelledError:
-            if not self.failure:  # The caller gave up, and may go on as if it had been answered.
-                self.fail(HelperError(f"The environment did not wait for the reply of llm.{role}."))
+            self._abandoned(role)
             raise
         except ActorDied:
             raise self.fail(HelperError(f"The actors of llm.{role} died under a call.")) from None
@@ -88,6 +92,10 @@ class OpenChannel(LLMChannel):
         self.fail(HelperError(OVER))
         for call in self.calls:
             call.cancel()
+
+    def _abandoned(self, role: str) -> None:
+        """Fails the episode of a caller that gave up, since it may go on as if it had been answered."""
+        self.fail(HelperError(f"The environment did not wait for the reply of llm.{role}."))
 
     async def _response(self, role: str, chat_request: ChatRequest, number: int) -> Body:
         began = time.perf_counter()

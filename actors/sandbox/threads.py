@@ -1,14 +1,19 @@
 """Runs a user's blocking code on daemon threads, so that a call that never returns does not keep the process alive."""
 
+import asyncio
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import closing, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+STALL_SECONDS = 1
+"""A loop that takes longer than this to run a callback counts as blocked."""
 
 
 class DaemonThread(Executor):
@@ -16,7 +21,8 @@ class DaemonThread(Executor):
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        threading.Thread(target=_work, args=(self._jobs,), daemon=True).start()
+        self.thread = threading.Thread(target=_work, args=(self._jobs,), daemon=True)
+        self.thread.start()
         weakref.finalize(self, self._jobs.put, None)
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
@@ -24,6 +30,65 @@ class DaemonThread(Executor):
         future: Future[T] = Future()
         self._jobs.put(partial(_settle, future, partial(function, *arguments, **keywords)))
         return future
+
+    def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
+        """Lets the thread end once its calls are done, without waiting for that."""
+        self._jobs.put(None)
+
+
+class SharedLoop(asyncio.SelectorEventLoop):
+    """Marks an event loop that several episodes run on, and that none may block."""
+
+
+class LoopThread(DaemonThread):
+    """Runs the event loop of async environments, so that one which blocks it does not block whoever holds its deadline.
+
+    A submitted call runs on the loop's thread while the loop is paused, so it may run a loop of its own.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.loop = SharedLoop()
+        self.loop.set_default_executor(DaemonThreads())
+        self._ping: Future[None] | None = None
+        """The latest callback that the loop did not run in time."""
+        super().submit(asyncio.set_event_loop, self.loop)
+        super().submit(self._spin)
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        future = super().submit(function, *arguments, **keywords)
+        super().submit(self._spin)
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        return future
+
+    @property
+    def blocked(self) -> bool:
+        """Tells whether `probe` has found the loop blocked, and it has not run since."""
+        return self._ping is not None and not self._ping.done()
+
+    async def probe(self) -> bool:
+        """Returns whether the loop is blocked, which may take `STALL_SECONDS` to find out."""
+        if not self.blocked:
+            ping: Future[None] = Future()
+            self.loop.call_soon_threadsafe(ping.set_result, None)
+            if not (await asyncio.wait([asyncio.wrap_future(ping)], timeout=STALL_SECONDS))[0]:
+                self._ping = ping
+        return self.blocked
+
+    def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        super().submit(self._close_loop)
+        super().shutdown()
+
+    def _close_loop(self) -> None:
+        with closing(self.loop):
+            if left := [task for task in asyncio.all_tasks(self.loop) if task.cancel()]:
+                self.loop.run_until_complete(asyncio.gather(*left, return_exceptions=True))
+
+    def _spin(self) -> None:
+        while True:
+            with suppress(BaseException):  # A task that calls `sys.exit` ends `run_forever`.
+                return self.loop.run_forever()
 
 
 class DaemonThreads(ThreadPoolExecutor):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import psutil
@@ -14,6 +15,7 @@ import psutil
 from counterturn.actors.rollout.branching import RecordedEpisode, rebuild, replay
 from counterturn.actors.rollout.episode import Agent, Failed, Rollout, Stop, demonstrator, play_episode
 from counterturn.actors.sandbox.env_instance import EpisodeContext
+from counterturn.actors.sandbox.overdue import Overdue
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.local_envs import LocalEnvs, open_envs
 from counterturn.cluster.planning.plan import Plan
@@ -53,7 +55,7 @@ def conform_environment(recipe: Recipe, tasks: Sequence[int]) -> dict[str, str]:
 
     Helper LLMs are called only when an episode is first run. Its replays get the recorded replies.
     """
-    with _testing(recipe, "close"), open_envs(recipe) as envs:
+    with _testing(recipe, "close"), open_envs(recipe, bounded=True) as envs:
         with _testing(recipe, "nonsense"):
             records = list(_nonsense(envs, tasks[0]))
         with _testing(recipe, "demonstrator"), suppress(InputError):  # It may have none.
@@ -61,7 +63,8 @@ def conform_environment(recipe: Recipe, tasks: Sequence[int]) -> dict[str, str]:
         safe = envs.instances[""].replay_safe
 
     held = _open_resources()  # Only now, since a library may start a thread or fill a cache on its first use.
-    with _testing(recipe, "close"), open_envs(recipe, stub_llms=True) as envs, _testing(recipe, "same_seed"):
+    replaying = partial(open_envs, stub_llms=True, bounded=True)
+    with _testing(recipe, "close"), replaying(recipe) as envs, _testing(recipe, "same_seed"):
         for record in reversed(records):
             envs.run(_replay_from(envs, replace(record, snapshots=()), 0, to_the_end=safe))
     with _testing(recipe, "close"):
@@ -71,7 +74,7 @@ def conform_environment(recipe: Recipe, tasks: Sequence[int]) -> dict[str, str]:
     in_subprocess = replace(recipe, env=replace(recipe.env, python=recipe.env.python or sys.executable))
     longest = max(records, key=lambda record: len(record.episode.turns))
     states = {json.dumps(state) for record in (longest, records[-1]) for state in record.snapshots if state is not None}
-    with _testing(recipe, "close"), open_envs(in_subprocess, stub_llms=True) as envs:
+    with _testing(recipe, "close"), replaying(in_subprocess) as envs:
         with _testing(recipe, "same_seed"):
             envs.run(_replay_from(envs, replace(records[-1], snapshots=()), 0, to_the_end=safe))
         with _testing(recipe, "fork"):
@@ -94,7 +97,7 @@ def _testing(recipe: Recipe, test: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, Nonconformance):
             raise
-        cause = str(error) if isinstance(error, Failed) else f"It raised {error!r}."
+        cause = str(error) if isinstance(error, Failed | Overdue) else f"It raised {error!r}."
         raise Nonconformance(f"{recipe.env.name} fails the conformance test {test}. {cause}") from error
 
 

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from types import GenericAlias
 from typing import Any
 
+from counterturn.cluster.config.agent_keys import anchored_agent_keys
 from counterturn.cluster.config.loader import Located, Table, reward_names
 from counterturn.cluster.config.schema import Part
 from counterturn.cluster.config.validation import validate
@@ -15,7 +16,7 @@ from counterturn.envs.core.errors import require
 from counterturn.envs.core.protocol import Environment
 from counterturn.envs.core.reads import Reads, recording_reads
 from counterturn.envs.hosting.child import PLAIN
-from counterturn.envs.hosting.plugins import ENVIRONMENTS, PROMPTS, Plugin, find_class
+from counterturn.envs.hosting.plugins import AGENT, ENVIRONMENTS, PROMPTS, Plugin, find_class
 from counterturn.envs.hosting.remote import Remote
 from counterturn.envs.hosting.signatures import require_protocol
 
@@ -66,6 +67,8 @@ def _plugin(table: Table, prefix: str) -> Plugin:
     name = str(keys.pop("name", ""))
     require(name or not keys, "The recipe has env keys, but no env.name.")
     python = "" if "python" not in keys or _has_own_python(name) else _interpreter(keys.pop("python"))
+    if name == AGENT:
+        keys = anchored_agent_keys(keys)
     if name == PROMPTS and isinstance(keys.get("reward"), str | list):
         keys["reward"] = reward_names(keys["reward"])
     others = ("name", "python", "split" if prefix == "env." else "weight")

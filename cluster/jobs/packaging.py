@@ -15,11 +15,13 @@ from typing import Any
 
 import tomli_w
 
+from counterturn.cluster.config.agent_keys import command_folder
 from counterturn.cluster.config.destinations import require_experiment, require_s3_url
 from counterturn.cluster.config.loader import BUILT_IN, Located, read_recipe, reward_names, with_overrides
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.data.files import open_text
-from counterturn.envs.hosting.plugins import PROMPTS
+from counterturn.envs.hosting.plugins import AGENT, PROMPTS
+from counterturn.envs.toolkit.command_line import command_words
 from counterturn.envs.toolkit.credentials import require_plain_url, require_variable
 
 logger = logging.getLogger(__name__)
@@ -31,6 +33,8 @@ MAX_FILES = 10_000
 PATH_KEYS = ("model.path", "model.chat_template", "sft.data", "eval.data")
 """Counterturn's own keys that hold paths. They are listed because the module that defines them imports torch."""
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
+SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".pl")
+"""A file with one of these endings is sent if it lies beside a file that a command names."""
 SKIP_MARKERS = ("pyvenv.cfg", "metrics.jsonl")
 """A folder that holds one of these is a virtual environment or a run, and is not sent."""
 
@@ -85,6 +89,9 @@ class _JobFiles:
         if isinstance(value, dict) and key[:1] == ("env",) and value.get("name") == PROMPTS and value.get("reward"):
             others = {name: self.pack(item, (*key, name)) for name, item in value.items() if name != "reward"}
             return others | {"reward": list(map(self._code, reward_names(value["reward"])))}
+        if isinstance(value, dict) and key[:1] == ("env",) and value.get("name") == AGENT and "command" in value:
+            others = {name: item for name, item in value.items() if name != "command"}
+            return self.pack(others, key) | {"command": self._command(value["command"], "folder" in value)}
         if isinstance(value, dict):
             return {name: self.pack(item, (*key, name)) for name, item in value.items()}
         if isinstance(value, list):
@@ -130,6 +137,28 @@ class _JobFiles:
                 if len(parts) > 1:  # Its package may have no __init__.py.
                     self._add(Path.cwd() / parts[0], Path(parts[0]), name)
         return name
+
+    def _command(self, command: Any, has_folder: bool) -> Any:
+        """Adds the files that an agent's command names and the scripts beside them, and returns it for the job.
+
+        A command with an `env.folder` needs nothing more than that folder.
+        """
+        if has_folder or not isinstance(command, str | list):
+            return command
+        folder = command_folder(command)
+        words = command_words(command if isinstance(command, str) else list(map(str, command)), "env.command")
+        packed = []
+        for word in words:
+            located = Located(word)
+            located.folder = folder
+            packed.append(self._data(located, "env.command"))
+            if word.startswith(("/", "~")) or not os.path.isfile(folder / word):  # noqa: PTH113
+                continue
+            for path in _entries((folder / word).parent):
+                is_package = word.endswith(".py") and os.access(path / "__init__.py", os.F_OK)
+                if is_package or path.name == "package.json" or (path.suffix in SCRIPTS and path.is_file()):
+                    self._add(path, Path(os.path.normpath(packed[-1])).with_name(path.name), "env.command")
+        return command if packed == words else packed
 
     def _importable(self, folder: Path, reason: str) -> None:
         """Adds the modules and packages in a folder, since the user's code may import any of them."""

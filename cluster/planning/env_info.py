@@ -40,7 +40,7 @@ def inspect_envs(recipe: Recipe, *, training: bool, evaluating: bool) -> EnvInfo
     It raises `InputError` for an empty or overlapping split, for a helper LLM that the recipe lacks, and for an
     environment that does not offer what a credit method requires.
     """
-    with recording_reads() as reads, open_envs(recipe, stub_llms=True) as envs:
+    with recording_reads() as reads, open_envs(recipe, stub_llms=True, bounded=True) as envs:
         trained, held_out = choose_tasks(recipe, envs, training)
         require(
             trained or not training,

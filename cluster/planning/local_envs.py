@@ -5,8 +5,7 @@ import itertools
 import numbers
 import os
 from collections.abc import Coroutine, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, TypeVar
 
 from counterturn.actors.llm.actor import LLMServer
@@ -14,6 +13,8 @@ from counterturn.actors.llm.protocol import ChatRequest, Completion
 from counterturn.actors.llm.roles import pool_of, role_groups
 from counterturn.actors.sandbox.env_instance import OPENING, EnvCall, EnvInstance, EnvResult, EpisodeContext, blocks
 from counterturn.actors.sandbox.llm_gateway import Gateway
+from counterturn.actors.sandbox.overdue import Overdue, within
+from counterturn.actors.sandbox.threads import DaemonThread, LoopThread
 from counterturn.cluster.config.llm_section import engine_options
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.placement import choose_device
@@ -22,8 +23,11 @@ from counterturn.envs.core.errors import HelperError, require
 from counterturn.envs.core.protocol import Split
 from counterturn.envs.core.reads import RECORDING
 from counterturn.envs.data.splits import EVAL_PART
+from counterturn.envs.hosting.plugins import AGENT, Plugin
 
 T = TypeVar("T")
+
+CLOSING_SECONDS = 2
 
 
 async def start_llm_server(recipe: Recipe, pool: str) -> LLMServer:
@@ -45,10 +49,13 @@ class LocalEnvs:
     It owns the instances and the helper LLMs, each started by its first call. `open_envs` opens and closes it.
     """
 
-    def __init__(self, recipe: Recipe, loop: asyncio.AbstractEventLoop, stub_llms: bool) -> None:
+    def __init__(self, recipe: Recipe, loop: asyncio.AbstractEventLoop, stub_llms: bool, bounded: bool) -> None:
         self._recipe = recipe
         self._loop = loop
         self._stub_llms = stub_llms
+        self._deadline = recipe.rollout.step_deadline if bounded else None
+        self._busy: set[EnvInstance] = set()
+        """The instances with a call that has not returned."""
         self.instances: dict[str, EnvInstance] = {}
         self.task_count = 0
         self.stub_calls = 0
@@ -69,9 +76,10 @@ class LocalEnvs:
         Such a method may run an event loop of its own, so it is not called from inside ours.
         """
         instance = self.instances[part]
-        return (
-            self.run(instance.call(method, *arguments)) if instance.thread else instance.call_here(method, *arguments)
-        )
+        if not instance.thread:
+            return instance.call_here(method, *arguments)
+        with self._calling(instance):
+            return self.run(instance.call(method, *arguments, outside_loop=True))
 
     def shares(self, split: Split, *, weighted: bool) -> list[MixtureComponent]:
         """Returns each environment's tasks in a split, leaving out those with no task or no weight.
@@ -103,7 +111,9 @@ class LocalEnvs:
         """Passes a call to the environment of the current episode, as a sandbox would, and returns its result."""
         if call.method in OPENING:
             self._playing = self.instances[(call.context or EpisodeContext()).part]
-        return EnvResult() if call.method == "leave" else await self._playing.answer(call)
+        with self._calling(self._playing):
+            async with within(self._deadline, self._playing, call):
+                return EnvResult() if call.method == "leave" else await self._playing.answer(call)
 
     def open(self) -> None:
         """Creates the environments and the gateway to their helper LLMs, and numbers their tasks."""
@@ -112,11 +122,8 @@ class LocalEnvs:
             self.run(gateway.open())
             self._stack.callback(lambda: self.run(gateway.close()))
         for part, environment in self._recipe.environments.items():
-            # An environment that blocks on an LLM call would stall the loop that has to answer it.
-            needs_thread = gateway and environment.plugin.name and blocks(environment.plugin)
-            thread = None
-            if needs_thread:
-                thread = ThreadPoolExecutor(1, initializer=RECORDING.set, initargs=(RECORDING.get(),))
+            if thread := self._thread_for(environment.plugin):
+                thread.submit(RECORDING.set, RECORDING.get()).result()
             self.instances[part] = EnvInstance(environment.plugin, thread, gateway)
             self._stack.callback(self._end, part)
             self.firsts[part] = self.task_count
@@ -128,12 +135,40 @@ class LocalEnvs:
         """Closes the helper LLMs, the environments and the gateway."""
         self._stack.close()
 
+    def _thread_for(self, plugin: Plugin) -> DaemonThread | None:
+        """Returns a thread for an environment that could block our loop, which answers LLM calls and keeps time."""
+        if not plugin.name or (plugin.name == AGENT and not plugin.python):
+            return None
+        if blocks(plugin):
+            return DaemonThread() if self._deadline or self._recipe.roles else None
+        return LoopThread() if self._deadline else None
+
+    @contextmanager
+    def _calling(self, instance: EnvInstance) -> Iterator[None]:
+        """Marks an instance as busy for the block, and for good if a deadline or an interrupt ends that."""
+        self._busy.add(instance)
+        try:
+            yield
+        except Exception as error:
+            if not (isinstance(error, Overdue) and error.hung):
+                self._busy.discard(instance)
+            raise
+        self._busy.discard(instance)
+
     def _end(self, part: str) -> None:
-        self.instances[part].close_channel()
-        if self.instances[part].environment and asyncio.iscoroutine(ending := self.call(part, "close")):
-            self.run(ending)
-        if thread := self.instances[part].thread:
-            thread.shutdown(wait=False)
+        instance = self.instances[part]
+        instance.close_channel()
+        try:
+            if instance.thread and instance in self._busy:  # Its `close` may wait for ever behind that call.
+                if not instance.kill():
+                    with suppress(Exception):
+                        self.run(asyncio.wait_for(instance.close(), CLOSING_SECONDS))
+            elif instance.environment and asyncio.iscoroutine(ending := self.call(part, "close")):
+                loop = instance.thread.loop if isinstance(instance.thread, LoopThread) else None
+                asyncio.run_coroutine_threadsafe(ending, loop).result() if loop else self.run(ending)
+        finally:
+            if instance.thread:
+                instance.thread.shutdown()
 
     async def _complete(self, request: ChatRequest) -> Completion:
         if self._stub_llms:
@@ -151,14 +186,15 @@ class LocalEnvs:
 
 
 @contextmanager
-def open_envs(recipe: Recipe, *, stub_llms: bool = False) -> Iterator[LocalEnvs]:
+def open_envs(recipe: Recipe, *, stub_llms: bool = False, bounded: bool = False) -> Iterator[LocalEnvs]:
     """Yields a recipe's open environments, and closes them afterwards.
 
-    With `stub_llms`, no helper LLM is started, and every call to one gets the reply "Hello.".
+    With `stub_llms`, no helper LLM is started, and every call to one gets the reply "Hello.". With `bounded`, an
+    episode's calls run on the threads that a sandbox would give them, and raise `Overdue` past `rollout.step_deadline`.
     """
     # `asyncio.run` would delay a Ctrl-C until the user's next action in `counterturn play`.
     with closing(asyncio.new_event_loop()) as loop:
-        envs = LocalEnvs(recipe, loop, stub_llms)
+        envs = LocalEnvs(recipe, loop, stub_llms, bounded)
         try:
             envs.open()
             yield envs

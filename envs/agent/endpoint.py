@@ -1,51 +1,78 @@
-"""Serves chat completions to one episode's agent on loopback. Each call waits for the policy's next action."""
+"""Serves the policy to one episode's agent on loopback. Each call waits for the policy's next action."""
 
 import asyncio
+import re
 import secrets
 from collections import deque
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from counterturn.envs.agent.requests import Request, read_request
+from counterturn.envs.agent.apis.api import Api
+from counterturn.envs.agent.apis.request import Request
+from counterturn.envs.agent.apis.routes import Apis
+from counterturn.envs.agent.marks import is_to_be_trained
+from counterturn.envs.agent.process.episode import LIMIT
 from counterturn.envs.core.errors import InputError
-from counterturn.envs.core.llm import Body
 from counterturn.envs.core.protocol import Message
-from counterturn.envs.core.speech import spoken
-from counterturn.envs.toolkit.completions import completion, listen, refuse, respond
+from counterturn.envs.toolkit.completions import listen
 
-LIMIT = "The episode has reached rollout.max_turns or rollout.max_context."
-OVERFLOW = "context_length_exceeded"
-"""OpenAI's code for a prompt that is too long."""
+PATIENT_SECONDS = 120.0
+"""A client that waits this long is taken to have a library's default timeout, and not one that the agent chose."""
+PROCESSING = b"HTTP/1.1 102 Processing\r\n\r\n"
+"""Restarts a client's timeout for reading. It is an interim response, so the real one may still have any status."""
+SKIPS_INTERIM = re.compile(r"(Async)?(Azure)?(OpenAI|Anthropic)/(Python|JS)|python-httpx|node$|undici")
+"""Matches the user agents that are known to skip it. Python's `http.client` would take it for the response."""
+PREFIX = re.compile(r"^(openai/(deployments/[^/]+/)?)?(v1/)*")
+"""Matches what clients put before an API's path, whether or not their base URL ends in `/v1`."""
 
 
-@dataclass(frozen=True)
-class Waiting:
-    """Holds one call of the agent that awaits its response."""
+@dataclass(eq=False)
+class Call:
+    """Holds one call of the agent, and what became of it."""
 
+    api: Api
     request: Request
-    body: Body
+    trained: bool
     after: int
     """How many replies had been given when it came."""
-    response: asyncio.Future[web.Response]
+    attempt: str
+    """How often the client says that it has retried."""
+    patient: bool = False
+    """Whether it has waited for `PATIENT_SECONDS`."""
+    response: asyncio.Future[web.Response] = field(default_factory=asyncio.Future)
+    delivered: asyncio.Future[bool] = field(default_factory=asyncio.Future)
+    """Whether the response was written to the client's connection. It is false as soon as the client has left."""
+
+    def repeats(self, earlier: "Call") -> bool:
+        """Returns whether this is a client's automatic retry of an earlier call."""
+        is_next = earlier.attempt.isdecimal() and self.attempt == str(int(earlier.attempt) + 1)
+        return is_next and self.request.body == earlier.request.body
 
 
 class Endpoint:
-    """Owns one episode's HTTP server, and the queue of calls that await the policy."""
+    """Owns one episode's HTTP server, and the queue of calls that await the policy.
 
-    def __init__(self) -> None:
+    It serves URLs with its own `secret`, and those with the `shared` one of clients that were made at import.
+    """
+
+    def __init__(self, shared: str) -> None:
+        self.secret = secrets.token_hex(16)
+        self._shared = shared
         self.replies = 0
         self.refusal = ""
         """Why the latest request could not be served, if it could not."""
-        self._queue: deque[Waiting] = deque()
+        self._apis = Apis()
+        self._queue: deque[Call] = deque()
         self._changed = asyncio.Event()
 
-    async def open(self) -> str:
-        """Starts the server and returns its base URL, which holds a secret."""
-        base = f"/{secrets.token_hex(16)}/v1"
-        self._server, address = await listen(f"{base}/{{path:.*}}", self._serve)
-        return address + base
+    async def open(self) -> int:
+        """Starts the server, and returns its port."""
+        self._server, address = await listen("/{secret}/{path:.*}", self._serve)
+        return urlsplit(address).port or 0
 
     async def close(self) -> None:
         """Stops the server."""
@@ -55,60 +82,72 @@ class Endpoint:
         """Makes a waiting `next_call` look again. It can serve as a future's callback."""
         self._changed.set()
 
-    async def next_call(self, agent: asyncio.Future[Any]) -> Waiting | None:
+    async def next_call(self, agent: asyncio.Future[Any]) -> Call | None:
         """Returns the oldest call that is still awaited, or None once the agent has ended, which must call `wake`."""
         while not agent.done():
             if not self._queue:
                 self._changed.clear()
                 await self._changed.wait()
-            elif not (call := self._queue.popleft()).response.done():
+            elif not (call := self._queue.popleft()).delivered.done():
                 return call
         return None
 
-    def answer(self, call: Waiting, action: Message) -> None:
-        """Sends the policy's action as the response to a call, cut at the call's first stop string."""
+    async def answer(self, call: Call, action: Message) -> Call | None:
+        """Sends the policy's action in response to a call, and returns the call that got it, or None if none did.
+
+        If a patient client has given up and asked the same again, the new call gets it. It would otherwise start to
+        wait all over, and give up again.
+        """
         self.replies += 1
-        if call.response.done():
-            return
-        message = _reply(action)
-        usage = action["usage"]
-        reason = "length" if usage["cut"] else "stop"
-        model = str(call.body.get("model"))
-        if ends := [at for stop in call.request.stops if (at := message["content"].find(stop)) >= 0]:
-            message["content"] = message["content"][: min(ends)]
-            reason = "stop"
-            message.pop("tool_calls", None)
-        response = completion(secrets.token_hex(8), model, message, reason, usage["context"], usage["action"])
-        call.response.set_result(respond(call.body, response))
+        if call.delivered.done() and call.patient:
+            waiting = (other for other in self._queue if not other.delivered.done())
+            if again := next((other for other in waiting if other.request.body == call.request.body), None):
+                self._queue.remove(call := again)
+        call.response.set_result(call.api.respond(call.request, action))
+        return call if await asyncio.shield(call.delivered) else None
 
-    def refuse_waiting(self, taken: Waiting) -> None:
-        """Answers `taken` and every queued call with OpenAI's error for a prompt that is too long."""
-        for call in (taken, *self._queue):
-            if not call.response.done():
-                call.response.set_result(refuse(LIMIT, 400, code=OVERFLOW))
+    def refuse_waiting(self, taken: Call) -> bool:
+        """Refuses `taken` and every queued call as too long a prompt, and returns whether any was still awaited."""
+        awaited = [call for call in (taken, *self._queue) if not call.delivered.done()]
+        self._queue.clear()
+        for call in awaited:
+            call.response.set_result(call.api.overflow(LIMIT))
+        return bool(awaited)
 
-    async def _serve(self, request: web.Request) -> web.Response:
-        if (path := request.match_info["path"]) != "chat/completions":
-            self.refusal = f"The policy is served as chat/completions, and not as {path}."
-            return refuse(self.refusal, 404)
+    async def _serve(self, request: web.Request) -> web.StreamResponse:
+        api = self._apis.at(path := PREFIX.sub("", request.match_info["path"].lstrip("/")))
+        if request.match_info["secret"] not in (self.secret, self._shared):
+            return api.refuse("This address is not that of an episode under way.", 404)
+        if (listing := self._apis.listing(path)) is not None:
+            return listing
+        body = None
         try:
-            body = await request.json()
-            call = Waiting(read_request(body), body, self.replies, asyncio.get_running_loop().create_future())
-        except (InputError, ValueError) as error:
+            with suppress(ValueError, LookupError, RecursionError):
+                body = await request.json()
+            attempt = request.headers.get("X-Stainless-Retry-Count", "")[:9]
+            call = Call(api, api.read(body), is_to_be_trained(body, request.headers), self.replies, attempt)
+        except (InputError, web.HTTPRequestEntityTooLarge) as error:
             self.refusal = str(error)
-            return refuse(self.refusal, 400)
+            return api.refuse(self.refusal)
         self.refusal = ""
         self._queue.append(call)
         self.wake()
-        return await call.response
+        return await _deliver(call, request)
 
 
-def _reply(action: Message) -> Message:
-    """Returns the action with its reasoning in `reasoning_content`, as the server of a reasoning model does."""
-    text = action["content"]
-    message = {"role": "assistant", "content": spoken(text)}
-    if message["content"] != text:
-        reasoning = text.rpartition("</think>")[0] or text.partition("<think>")[2]
-        message["content"] = message["content"].lstrip()
-        message["reasoning_content"] = reasoning.replace("<think>", "").strip()
-    return message | ({"tool_calls": action["tool_calls"]} if action.get("tool_calls") else {})
+async def _deliver(call: Call, request: web.Request) -> web.StreamResponse:
+    """Waits for a call's response and writes it. If the client leaves first, this is cancelled."""
+    delivered = False
+    try:
+        while not (await asyncio.wait([call.response], timeout=PATIENT_SECONDS))[0]:
+            call.patient = True
+            if request.transport and SKIPS_INTERIM.match(request.headers.get("User-Agent", "")):
+                request.transport.write(PROCESSING)
+        response = call.response.result()
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            await response.write_eof()
+            delivered = True
+        return response
+    finally:
+        call.delivered.set_result(delivered)

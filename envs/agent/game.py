@@ -1,48 +1,65 @@
-"""Runs a user's async function, whose calls of the policy become observations and whose result is the reward."""
+"""Runs a user's agent, whose calls of the policy become observations and whose result is the reward."""
 
 import asyncio
-import functools
-import importlib.util
-import inspect
-import math
-import ssl
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+import shlex
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from counterturn.envs.agent.endpoint import OVERFLOW, Endpoint, Waiting
+from counterturn.envs.agent.apis.request import tell_once
+from counterturn.envs.agent.endpoint import Call, Endpoint
 from counterturn.envs.agent.joining import next_step
-from counterturn.envs.core.errors import InputError, require
-from counterturn.envs.core.faults import chain_of, is_interrupt
+from counterturn.envs.agent.process.episode import Job
+from counterturn.envs.agent.process.launcher import AgentProcess, ForkServer, Source
+from counterturn.envs.agent.results import Reply, gold_answer_of, read_result, require_answers
+from counterturn.envs.core.errors import InputError, RunError, require
 from counterturn.envs.core.protocol import Environment, Message, Rewriting, Split, Start, Step
+from counterturn.envs.core.reads import RECORDING
 from counterturn.envs.data.task_file import read_tasks
-from counterturn.envs.hosting.user_code import import_file
-
-ENDING_SECONDS = 2
-"""How long a function that is cancelled may take to clean up."""
+from counterturn.envs.hosting.remote import raise_reported
+from counterturn.envs.toolkit.command_line import command_words
 
 
 @dataclass(kw_only=True)
 class Agent(Environment):
-    """Runs the user's function once for each episode, with an OpenAI client that leads to the policy."""
+    """Runs the user's function or command once for each episode, in a process whose LLM clients reach the policy."""
 
-    function: Path
-    """Names your `async def name(task, client)`, which returns the reward, as `FILE.py:name`."""
+    function: Path | None = None
+    """Names your function as `FILE.py:name`. It is plain or async, takes the task, and returns the reward."""
+    command: str | list[str] | None = None
+    """In place of a function, this command reads the task as JSON on standard input, and prints the reward."""
+    folder: str | None = None
+    """The command runs in this folder. By default that is the folder of the recipe that sets the command."""
     data: Path
-    """The tasks are read from this file. The function gets one record as a dict."""
+    """The tasks are read from this file. The agent gets one record."""
     holdout: float = 0.1
     """This share of the tasks is held out, by a hash of their content."""
     forfeit: float = 0.0
-    """A function gets this lowest reward if it raises after a reply, or reaches a limit and returns nothing."""
+    """An agent gets this lowest reward if it fails after a reply, or reaches a limit and gives no reward."""
+    answer_column: str | None = None
+    """This column of the tasks holds the gold answer, which IGPO needs. By default it is `gold_answer`."""
+    python: str | None = None
+    """The function runs under this interpreter, which needs only the agent's own packages."""
+    reimport: bool | None = None
+    """Whether each episode imports the function's file anew. By default it does if that leaves a thread or socket."""
 
     def __post_init__(self) -> None:
-        require(importlib.util.find_spec("openai"), "env.name=agent needs openai: pip install 'counterturn[agent]'")
+        require((self.function is None) != (self.command is None), "Set one of env.function and env.command.")
         require(0 <= self.holdout < 1, "env.holdout must be at least 0 and below 1.")
+        self._words = [] if self.command is None else command_words(self.command, "env.command")
+        self._name = self.function.name if self.function else f"`{shlex.join(self._words)}`"
+        file, function = _split(self.function) if self.function else ("", "")
+        self._source = Source(self.python or "", file, function, self.reimport)
         self._tasks = read_tasks(self.data)
-        self._function = _load(str(self.function))
-        self._held = AsyncExitStack()
+        require_answers(self._tasks, self.answer_column)
+        self._server: ForkServer | None = None
+        self._process: AgentProcess | None = None
+        self._replies: list[Reply] = []
+        self._episode = AsyncExitStack()
+        self._lock = asyncio.Lock()
+        self._closed = False
 
     def task_count(self) -> int:
         return len(self._tasks)
@@ -50,107 +67,154 @@ class Agent(Environment):
     def tasks(self, split: Split) -> Sequence[int]:
         return self._tasks.split(split, self.holdout)
 
-    async def reset(self, task: int, seed: int) -> Start:
-        import openai
+    async def load(self) -> ForkServer:
+        """Returns the fork server, once that has imported the agent's file."""
+        async with self._starting():
+            if (server := self._server) is None or not server.alive:
+                dead, server = server, ForkServer.acquire(self._source)
+                self._server = server
+                if dead:
+                    await dead.release()
+        if left := await server.loaded():
+            tell_once(
+                f"Importing {self._source.file} leaves {left}, so each episode imports it anew. "
+                "If the episodes do not use that, env.reimport=false saves the time."
+            )
+        return server
 
-        await self.close()
-        self._endpoint = Endpoint()
-        url = await self._endpoint.open()
-        self._held.push_async_callback(self._endpoint.close)
-        # Without `trust_env`, no proxy of the machine's gets between the two ends on loopback.
-        http = openai.DefaultAsyncHttpxClient(trust_env=False, verify=_tls())
-        client = openai.AsyncOpenAI(base_url=url, api_key="unused", timeout=None, max_retries=0, http_client=http)
-        self._held.push_async_callback(client.close)
-        self._agent = asyncio.create_task(self._run(self._tasks[task], client))
-        self._agent.add_done_callback(self._endpoint.wake)
-        self._held.push_async_callback(self._stop)
-        if not (call := await self._endpoint.next_call(self._agent)):
+    async def reset(self, task: int, seed: int) -> Start:
+        await self._episode.aclose()
+        self._task = self._tasks[task]
+        self._replies = []
+        await self._launch(await self.load())
+        if not (call := await self._endpoint.next_call(self._ended)):
             await self._result()
-            raise InputError(f"{self.function.name} returned without calling the client that it was given.")
-        self._call: Waiting = call
-        return Start(call.request.messages, call.request.tools)
+            raise InputError(
+                f"{self._name} returned without calling the policy. "
+                "Its client must take its address from OPENAI_BASE_URL or ANTHROPIC_BASE_URL, and have no base_url."
+            )
+        self._call: Call = call
+        return Start(call.request.messages, call.request.tools, call.request.constraint, next_trained=call.trained)
 
     async def step(self, action: Message) -> Step:
-        self._endpoint.answer(last := self._call, action)
-        if not (call := await self._endpoint.next_call(self._agent)):
-            return self._scored(await self._result())
+        self._replies.append(Reply(None, trained=False))
+        if received := await self._endpoint.answer(last := self._call, action):
+            self._replies[-1] = Reply(received.request.reply_id, received.trained)
+        if not (call := await self._endpoint.next_call(self._ended)):
+            return await self._outcome()
+        if received and call.repeats(received):  # The client gave up just as the reply was being written.
+            self._replies[-1] = Reply(None, trained=False)
         self._call = call
-        step = next_step(last.request, action, call.request, concurrent=call.after < self._endpoint.replies)
-        return replace(step, metrics={"rewritten": float(isinstance(step, Rewriting))})
+        unseen = call.after < self._endpoint.replies or self.missed_reply
+        step = next_step(last.request, action, call.request, concurrent=unseen)
+        return replace(
+            step,
+            metrics={"rewritten": float(isinstance(step, Rewriting))},
+            trained=self._replies[-1].trained,
+            constraint=call.request.constraint,
+            next_trained=call.trained,
+        )
 
     async def cut_short(self) -> Step:
         """Refuses the waiting call.
 
-        The function may catch that and return a reward, and is stopped if it calls again.
+        The agent may catch that and give a reward, and is stopped if it calls again.
         """
-        self._endpoint.refuse_waiting(self._call)
-        if await self._endpoint.next_call(self._agent) or _is_overflow(self._agent.result()):
-            await self.close()
+        call: Call | None = self._call
+        while call and not self._endpoint.refuse_waiting(call):  # Its client has left, and may yet ask again.
+            call = await self._endpoint.next_call(self._ended)
+        if await self._endpoint.next_call(self._ended) or self._ended.result().get("at_limit"):
+            await self._episode.aclose()
         elif (result := await self._result()) is not None:
-            return self._scored(result)
+            return read_result(result, self._name, self._replies)
         return Step(forfeit=True)
 
     def lowest_reward(self) -> float:
         return self.forfeit
 
-    async def close(self) -> None:
-        await self._held.aclose()
+    def gold_answer(self) -> str:
+        return gold_answer_of(self._task, self.answer_column)
 
-    async def _run(self, task: dict[str, Any], client: object) -> object:
+    @property
+    def missed_reply(self) -> bool:
+        """Tells whether the latest reply never reached the agent, and so cannot have caused what that does next."""
+        return bool(self._replies) and self._replies[-1].id is None
+
+    async def whereabouts(self) -> str:
+        """Returns a sentence that says what the agent, or the import of its file, is doing."""
+        running = self._process or self._server
+        return await running.whereabouts() if running else ""
+
+    async def close(self) -> None:
+        async with self._lock:
+            self._closed = True
+            server, self._server = self._server, None
         try:
-            return await self._function(task, client)
-        except BaseException as error:  # In a task, SystemExit would end the loop.
-            if is_interrupt(error):
-                raise
-            return error
+            await self._episode.aclose()
+        finally:
+            if server:
+                await server.release()
+
+    @asynccontextmanager
+    async def _starting(self) -> AsyncIterator[None]:
+        """Holds off `close`, which comes at any time if the episode is abandoned, and would miss what is started."""
+        async with self._lock:
+            if self._closed:
+                raise RunError("The episode was abandoned.")
+            yield
+
+    async def _launch(self, server: ForkServer) -> None:
+        """Starts the episode's endpoint and its process."""
+        async with self._starting():
+            self._endpoint = Endpoint(server.secret)
+            port = await self._endpoint.open()
+            self._episode.push_async_callback(self._endpoint.close)
+            job = Job(
+                task=self._task,
+                port=port,
+                secret=self._endpoint.secret,
+                function=self._source.function,
+                command=self._words,
+                folder=self.folder or ".",
+                records_reads=RECORDING.get() is not None,
+            )
+            self._process = await server.fork(job)
+            self._episode.push_async_callback(self._stop)
+        self._ended = self._process.ended
+        self._ended.add_done_callback(self._endpoint.wake)
 
     async def _stop(self) -> None:
-        if self._agent.cancel():
-            await asyncio.wait([self._agent], timeout=ENDING_SECONDS)
+        process, self._process = self._process, None
+        if process:
+            await process.stop()
 
-    async def _result(self) -> object:
-        """Returns the result of a function that has ended, or raises its error.
+    async def _outcome(self) -> Step:
+        try:
+            return read_result(await self._result(), self._name, self._replies)
+        except (InputError, RunError) as error:
+            if not self.missed_reply:
+                raise
+            cause = f"{self._name} stopped waiting for the policy's reply, and then failed.\n{error}"
+        raise RunError(cause)  # Outside the handler, since the error there would make it a forfeit.
+
+    async def _result(self) -> Any:
+        """Returns the result of an agent that has ended, or raises its error.
 
         It also raises if the last request was refused, since the result then says nothing about the policy.
         """
-        await self.close()
-        if isinstance(result := self._agent.result(), Exception):
-            raise result
-        if isinstance(result, BaseException):
-            raise RuntimeError(f"{self.function.name} raised {result!r}.") from result
-        require(not self._endpoint.refusal, f"The last call of {self.function.name} failed. {self._endpoint.refusal}")
-        return result
-
-    def _scored(self, result: object) -> Step:
-        given: dict[str, Any] = result if isinstance(result, dict) else {"reward": result}
-        reward = float(given["reward"]) if hasattr(given.get("reward"), "__float__") else math.nan
-        require(
-            math.isfinite(reward) and given.keys() <= {"reward", "success"},
-            f'{self.function.name} must return a finite number, or {{"reward": number, "success": bool}}, '
-            f"and returned {result!r:.80}.",
-        )
-        return Step(reward=reward, done=True, success=given.get("success", reward >= 1))
+        await self._episode.aclose()
+        report = self._ended.result()
+        refusal = self._endpoint.refusal and f"The last call of {self._name} failed. {self._endpoint.refusal}"
+        if refusal and "error" in report and self._endpoint.refusal not in report["error"]:
+            report = report | {"error": f"{report['error']}\n{refusal}"}
+        raise_reported(report)
+        require(not refusal, refusal)
+        return report["result"]
 
 
-def _is_overflow(error: object) -> bool:
-    """Returns whether an error stems from the refusal at a limit, which a framework may wrap in another error."""
-    return isinstance(error, BaseException) and any(getattr(link, "code", None) == OVERFLOW for link in chain_of(error))
-
-
-def _load(name: str) -> Any:
-    source, _, attribute = name.rpartition(":")
-    require(source.endswith(".py"), f"env.function is named as FILE.py:function, unlike {Path(name).name}.")
+def _split(function: Path) -> tuple[str, str]:
+    """Returns the absolute path of the file, and the name of the function, in `FILE.py:name`."""
+    source, _, name = str(function).rpartition(":")
+    require(source.endswith(".py"), f"env.function is named as FILE.py:function, unlike {function.name}.")
     require((path := Path(source).resolve()).is_file(), f"env.function names {source}, and there is no such file.")
-    function: Any = getattr(import_file(path), attribute, None)
-    require(inspect.iscoroutinefunction(function), f"{source} has no `async def {attribute}(task, client)`.")
-    try:
-        inspect.signature(function).bind("task", "client")
-    except TypeError:
-        raise InputError(f"{attribute} in {source} must take two arguments: the task and the client.") from None
-    return function
-
-
-@functools.cache
-def _tls() -> ssl.SSLContext:
-    """Returns one shared TLS context. Each client would otherwise read the system's certificates again."""
-    return ssl.create_default_context()
+    return str(path), name

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from counterturn.envs.agent.requests import Request
+from counterturn.envs.agent.apis.request import Request
 from counterturn.envs.core.protocol import Message, Rewriting, Step
 from counterturn.envs.core.speech import spoken
 

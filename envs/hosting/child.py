@@ -22,7 +22,8 @@ from counterturn.envs.core.llm import LLMChannel
 from counterturn.envs.core.protocol import LLM_CHANNEL, Environment, Start, Step
 from counterturn.envs.core.reads import RECORDING, start_recording
 from counterturn.envs.hosting.plugins import ENVIRONMENTS, find_class
-from counterturn.envs.hosting.results import checked
+from counterturn.envs.hosting.results import checked, fields_of
+from counterturn.envs.hosting.stacks import frames_of_task, frames_of_thread, users_places
 from counterturn.envs.hosting.tracebacks import cause_of, explained
 from counterturn.envs.hosting.writes import VARIABLE, report_writes
 
@@ -30,6 +31,8 @@ PLAIN = {kind.__name__: kind for kind in (str, int, float, bool, Path, list, tup
 """The types of keys that the other side checks."""
 BYTES = "counterturn:base64"
 """The one key of a JSON object that stands for an image."""
+WHERE = b"?\n"
+"""The request for the line that the environment stands at, which is answered even while a call blocks."""
 
 
 def _kind(hint: Any) -> Any:
@@ -80,6 +83,10 @@ class _Child:
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
 
+    def whereabouts(self) -> str:
+        tasks = map(frames_of_task, asyncio.all_tasks(self._loop))
+        return users_places([frames_of_thread(threading.main_thread().ident), *tasks])
+
     def answer(self, request: dict[str, Any]) -> Any:
         method = request["method"]
         if "name" in request:
@@ -104,8 +111,17 @@ class _Child:
         if method in ("tasks", "helper_roles"):
             return list(map(int if method == "tasks" else str, result))
         if method == "rank":
-            return list(map(vars, result))
-        return vars(result) if isinstance(result, Start | Step) else None if method in ("close", "restore") else result
+            return list(map(fields_of, result))
+        if isinstance(result, Start | Step):
+            return fields_of(result)
+        return None if method in ("close", "restore") else result
+
+
+def error_report(error: BaseException) -> dict[str, Any]:
+    """Returns an error as JSON data, from which `remote.raise_reported` raises one that ends the episode alike."""
+    ours = isinstance(error, InputError | HelperError)
+    kind = type(error).__name__ if ours else "RunError" if is_infrastructure(error) else "EnvironmentCrash"
+    return {"error": explained(error) if ours else cause_of(error), "kind": kind}
 
 
 def serve(descriptor: int) -> None:
@@ -119,7 +135,10 @@ def serve(descriptor: int) -> None:
         """Reads requests on a thread, so that the sandbox's death is noticed during a step too."""
         try:
             for line in connection.makefile("rb"):
-                requests.put(line)
+                if line == WHERE:
+                    connection.sendall(json.dumps({"where": child.whereabouts()}).encode() + b"\n")
+                else:
+                    requests.put(line)
         finally:
             os.killpg(0, signal.SIGKILL)
 
@@ -128,7 +147,5 @@ def serve(descriptor: int) -> None:
         try:
             reply = json.dumps({"result": child.answer(json.loads(requests.get()))}, default=_as_json)
         except BaseException as error:  # No signal of the terminal reaches this process, so any of them is the code's.
-            ours = isinstance(error, InputError | HelperError)
-            kind = type(error).__name__ if ours else "RunError" if is_infrastructure(error) else "EnvironmentCrash"
-            reply = json.dumps({"error": explained(error) if ours else cause_of(error), "kind": kind})
+            reply = json.dumps(error_report(error))
         connection.sendall(reply.encode() + b"\n")

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ import psutil
 
 from counterturn.envs.core.errors import HelperError, InputError, RunError, UnusableReply
 from counterturn.envs.core.faults import EnvironmentCrash, EnvironmentKilled
-from counterturn.envs.core.protocol import LLM_CHANNEL, Environment, Message, Rewriting, Split, Start, Step
+from counterturn.envs.core.protocol import LLM_CHANNEL, Environment, Message, Split, Start, Step
 from counterturn.envs.core.reads import Reads
-from counterturn.envs.hosting.child import from_json
+from counterturn.envs.hosting.child import WHERE, from_json
+from counterturn.envs.hosting.results import start_of, step_of
 
 BOOT = """
 import sys
@@ -29,10 +31,21 @@ package.__path__ = []
 spec = importlib.util.spec_from_file_location("counterturn.envs", sys.argv[1])
 package.envs = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(package.envs)
-importlib.import_module("counterturn.envs.hosting.child").serve(int(sys.argv[2]))
+importlib.import_module(sys.argv[2]).serve(int(sys.argv[3]))
 """
 """The subprocess's first code, which imports the `envs` package where Counterturn is not installed."""
 ERRORS = {kind.__name__: kind for kind in (InputError, HelperError, UnusableReply, EnvironmentCrash)}
+
+
+def boot_command(python: str, module: str) -> list[str]:
+    """Returns the command that has another interpreter call a module's `serve`, less its last word, a descriptor."""
+    return [python, "-c", BOOT, str(Path(__file__).parents[1] / "__init__.py"), module]
+
+
+def raise_reported(report: dict[str, Any]) -> None:
+    """Raises the error that a subprocess has reported by `child.error_report`, if it has."""
+    if "error" in report:
+        raise ERRORS.get(report["kind"], RunError)(report["error"])
 
 
 class Remote(Environment):
@@ -44,7 +57,7 @@ class Remote(Environment):
     def __init__(self, python: str, name: str, options: dict[str, Any]) -> None:
         ours, theirs = socket.socketpair()
         with theirs, ours:
-            command = [python, "-c", BOOT, str(Path(__file__).parents[1] / "__init__.py"), str(theirs.fileno())]
+            command = [*boot_command(python, "counterturn.envs.hosting.child"), str(theirs.fileno())]
             try:
                 self._process = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()], start_new_session=True
@@ -54,6 +67,7 @@ class Remote(Environment):
             self._pipe = ours.makefile("rwb")
             self._python = python
         self._unsent = {"name": name, "options": options}
+        self._place: Future[str] = Future()
 
     @property
     def replay_safe(self) -> bool:  # type: ignore[override]
@@ -78,21 +92,20 @@ class Remote(Environment):
 
     def reset(self, task: int, seed: int) -> Start:
         self._send_channel_next()
-        return Start(**self.call("reset", task, seed))
+        return start_of(self.call("reset", task, seed))
 
     def ranks_groups(self) -> bool:
         return bool(self.call("ranks_groups"))
 
     def rank(self, task: int, seed: int, conversations: list[list[Message]]) -> list[Step]:
         self._send_channel_next()
-        return [Step(**fields) for fields in self.call("rank", task, seed, conversations)]
+        return list(map(step_of, self.call("rank", task, seed, conversations)))
 
     def step(self, action: Message) -> Step:
-        fields = self.call("step", action)
-        return Rewriting(**fields) if "history" in fields else Step(**fields)
+        return step_of(self.call("step", action))
 
     def cut_short(self) -> Step:
-        return Step(**self.call("cut_short"))
+        return step_of(self.call("cut_short"))
 
     def lowest_reward(self) -> float:
         return float(self.call("lowest_reward"))
@@ -119,6 +132,13 @@ class Remote(Environment):
     def recorded_reads(self) -> Reads:
         """Returns the paths that the subprocess has used, from its start until its first `step`."""
         return Reads(*map(set, self.call("reads")))
+
+    def whereabouts(self) -> Future[str]:
+        """Asks which line a call that is under way stands at. Any thread may ask, once."""
+        with suppress(OSError, ValueError):
+            self._pipe.write(WHERE)
+            self._pipe.flush()
+        return self._place
 
     def close(self) -> None:
         processes = self._descendants()
@@ -149,7 +169,8 @@ class Remote(Environment):
         with suppress(OSError):
             self._pipe.write(json.dumps(request, default=str).encode() + b"\n")
             self._pipe.flush()
-            line = self._pipe.readline()
+            while (line := self._pipe.readline()).startswith(b'{"where"'):
+                self._place.set_result(json.loads(line)["where"])
         if not line:
             self.kill()
             # An exit or a segmentation fault is the doing of its own code. These two signals come from outside.
@@ -157,8 +178,7 @@ class Remote(Environment):
             message = f"The environment's process under {self._python} ended during {method}."
             raise (EnvironmentKilled if killed else EnvironmentCrash)(message)
         reply = json.loads(line, object_hook=from_json)
-        if "error" in reply:
-            raise ERRORS.get(reply["kind"], RunError)(reply["error"])
+        raise_reported(reply)
         return reply["result"]
 
     def _send_channel_next(self) -> None:

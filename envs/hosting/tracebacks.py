@@ -58,7 +58,7 @@ def explained(error: BaseException) -> str:
     if not isinstance(error, InputError | RunError):
         return _users_fault(error) and f"Your code failed.\n{_users_fault(error)}"
     # An error of ours that their code ran into is clear by itself. One raised outside their code may wrap theirs.
-    stands_for = error.__cause__ and not any(map(_is_users, _frames(error))) and users_traceback(error.__cause__)
+    stands_for = error.__cause__ and not any(map(is_users, _frames(error))) and users_traceback(error.__cause__)
     return f"{error}\n{stands_for}" if stands_for and stands_for not in str(error) else str(error)
 
 
@@ -85,10 +85,10 @@ def _users_fault(error: BaseException) -> str:
 def _trim(report: traceback.TracebackException, error: BaseException) -> bool:
     """Cuts the report down to the user's frames, and returns whether the error, or one that caused it, is theirs."""
     frames = _frames(error)
-    first = next((index for index, frame in enumerate(frames) if _is_users(frame)), len(frames))
+    first = next((index for index, frame in enumerate(frames) if is_users(frame)), len(frames))
     shown = [index >= first and _module(frame) not in IMPORTING for index, frame in enumerate(frames)]
     report.stack[:] = itertools.compress(report.stack, shown)
-    found = bool(report.stack) or (isinstance(error, SyntaxError) and _is_users_file(error.filename or ""))
+    found = bool(report.stack) or (isinstance(error, SyntaxError) and is_users_file(error.filename or ""))
     if report.__context__ and error.__context__:
         _trim(report.__context__, error.__context__)
     causes = [(report.__cause__, error.__cause__)]
@@ -109,16 +109,17 @@ def _is_ours(frame: FrameType) -> bool:
     return _module(frame).startswith("counterturn.")
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users(frame: FrameType) -> bool:
     """Returns whether a frame runs the user's code.
 
     An installed package is a library, except in the methods of an environment or a credit method.
     """
     bases = {base.__module__ for base in inspect.getmro(type(frame.f_locals.get("self")))}
-    return not _is_ours(frame) and bool(bases & PROTOCOLS or _is_users_file(frame.f_code.co_filename))
+    return not _is_ours(frame) and bool(bases & PROTOCOLS or is_users_file(frame.f_code.co_filename))
 
 
-def _is_users_file(name: str) -> bool:
+def is_users_file(name: str) -> bool:
+    """Returns whether a path is that of a Python file outside the standard library and the installed packages."""
     path = Path(name)
     library = INSTALLED & set(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib"))
     return path.is_absolute() and path.suffix == ".py" and not library

@@ -5,7 +5,6 @@ import json
 import sys
 
 import openai
-from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 SCHEMA = {"type": "object", "properties": {"word": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": SCHEMA}}]
@@ -47,22 +46,6 @@ async def streams(task, client):
         if not reply.tool_calls:
             return {"reward": 0.25, "success": reply.content == "Done."}
         messages += [reply.model_dump(), *answers(reply)]
-
-
-async def records_the_wire(task, client):
-    """The client does not validate what it is sent, so this does."""
-    create, seen = client.chat.completions.with_raw_response.create, []
-    request = {"model": "any", "messages": [user("Hello")], "tools": TOOLS} | task["request"]
-    for _ in range(task["calls"]):
-        text = (await (await create(**request)).http_response.aread()).decode()
-        if request.get("stream"):
-            *chunks, end, rest = (event.removeprefix("data: ") for event in text.split("\n\n"))
-            assert (end, rest) == ("[DONE]", "")
-            seen.append([ChatCompletionChunk.model_validate_json(own, strict=True).to_dict() for own in chunks])
-        else:
-            seen.append(ChatCompletion.model_validate_json(text, strict=True).to_dict())
-    await say(client, [user(json.dumps(seen))])
-    return 0
 
 
 async def summarises(task, client):
@@ -123,9 +106,5 @@ async def endless(task, client):
     return {"scores": 0.5}[task["then"]]
 
 
-def not_async(task, client):
-    return 1
-
-
-async def takes_no_client(task):
+def say_all(task, client, more):
     return 1

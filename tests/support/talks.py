@@ -1,6 +1,7 @@
 """A user's environments that call helper LLMs, hang or leak. They need the standard library alone."""
 
 import contextlib
+import ctypes
 import json
 import os
 import subprocess
@@ -101,15 +102,17 @@ class Trap(Environment):
         child = subprocess.Popen(["sleep", "900"], start_new_session=self.escapes)
         self.log.write_text(f"{os.getpid()} {child.pid}")
         while True:
-            time.sleep(1)
+            self.sleep(900)
 
     escapes = True
+    sleep = time.sleep
 
 
 class AsyncTrap(Trap):
-    """It never yields, so its sandbox hears nothing more."""
+    """It never lets go of the interpreter's lock, so its sandbox hears nothing more."""
 
     escapes = False
+    sleep = ctypes.PyDLL(None).sleep
 
     async def step(self, action):
         return super().step(action)

@@ -1,6 +1,7 @@
 """Defines `new` and `draft`, which write a user's first files."""
 
 import enum
+import importlib.util
 import os
 import shlex
 from pathlib import Path
@@ -16,6 +17,7 @@ app = typer.Typer()
 TEMPLATES = Path(__file__).parents[2] / "templates"
 NEXT = {
     "env": ("play my_env.toml", "check my_env.toml --conformance", "train my_env.toml --out runs/my_env"),
+    "agent": ("check my_agent.toml", "play my_agent.toml", "train my_agent.toml --out runs/my_agent"),
     "method": ("train my_method.toml --out runs/my_method", "audit my_method.toml --out audits/my_method"),
     "prompts": ("play prompts.toml", "train prompts.toml --out runs/prompts"),
     "support": ("play support.toml", "train support.toml --out runs/support"),
@@ -27,6 +29,7 @@ class Kind(enum.StrEnum):
     """A template that `new` can write. Each is a folder of `TEMPLATES`."""
 
     ENV = "env"
+    AGENT = "agent"
     METHOD = "method"
     PROMPTS = "prompts"
     SUPPORT = "support"
@@ -57,6 +60,8 @@ def new(
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
         commands = [f"cd {shlex.quote(str(folder))}"] * (folder != Path())
+        if kind is Kind.AGENT and not importlib.util.find_spec("openai"):
+            commands.append("pip install openai")
         emit({"files": list(map(str, files)), "next": commands + [f"counterturn {line}" for line in NEXT[kind]]})
 
 

@@ -110,7 +110,7 @@ def test_every_setting_that_is_a_path_is_listed():
         for name, inner in typing.get_type_hints(hint).items() if isinstance(hint, type) else ():
             yield from paths(inner, f"{key}.{name}")
 
-    assert {"model.path", *paths(Settings, "")} == set(packaging.PATH_KEYS)
+    assert {"model.path", "model.chat_template", *paths(Settings, "")} == set(packaging.PATH_KEYS)
 
 
 def test_words_stay_words(stage):
@@ -176,3 +176,20 @@ def test_neither_torch_nor_the_users_code_is_imported(tmp_path):
     result = apart(tmp_path, command=[sys.executable, "-c", script])
     assert result.out == "False\n", result.err
     assert (tmp_path / "game.py").exists()
+
+
+@pytest.mark.parametrize("command", ['"node bot/main.js --level 2"', '["node", "bot/main.js", "--level", "2"]'])
+def test_a_command_goes_with_its_script_and_the_scripts_beside_it(stage, command):
+    sent = ["bot/main.js", "bot/tools.mjs", "bot/package.json"]
+    write(*(f"work/{name}" for name in (*sent, "bot/.env", "bot/notes.txt", "bot/node_modules/x/index.js")))
+    write("work/mine.toml", text=f'env = {{ name = "agent", command = {command} }}')
+    table, files = stage(recipe="work/mine.toml")
+    assert table["env"]["command"] == tomllib.loads(f"command = {command}")["command"] and set(files) == set(sent)
+
+
+def test_a_commands_script_above_the_recipe_is_renamed_and_a_folder_goes_whole(stage):
+    write("../run.sh", "bot/main.js", "bot/lib/tools.js")
+    table, files = stage("env.name=agent", "env.command=sh ../run.sh")
+    assert table["env"]["command"] == ["sh", "_up/run.sh"] and set(files) == {"_up/run.sh"}
+    table, files = stage("env.name=agent", "env.command=node main.js", "env.folder=bot")
+    assert table["env"]["folder"] == "bot" and set(files) == {"bot/main.js", "bot/lib/tools.js"}

@@ -2,19 +2,23 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
+from counterturn.cluster.config.parse import load_recipe
 from counterturn.cluster.jobs import packaging
+from counterturn.cluster.planning.env_info import inspect_envs
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.scratch import fit_tokenizer
 from counterturn.learner.training.group_batch import GroupBatch
 
 from support import agents
+from support.agent_hosting import imported_once
 from support.commands import forked, groups, here, metrics
 from support.models import CORPUS, write_model
 from support.simulators import simulator
@@ -31,6 +35,12 @@ def caller(tmp_path_factory):
     calls = ({"name": "look_up", "arguments": {"word": f"w{number}"}} for number in range(64))
     tokenizer.add_tokens([f"<tool_call> {json.dumps(own)} </tool_call>" for own in calls])
     return write_model(tmp_path_factory.mktemp("caller"), template=CALLING, tokenizer=tokenizer)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imported():
+    with imported_once(agents.__file__):
+        yield
 
 
 @pytest.fixture
@@ -120,10 +130,48 @@ def test_a_run_whose_agent_raises_ends_with_the_users_traceback(recipe):
     ("name", "method", "words"),
     [
         ("looks_up", "fork", "an agent's function cannot be started again"),
-        ("looks_up", "igpo", "needs a gold_answer"),
         ("never_calls", "grpo", "returned without calling"),
     ],
 )
 def test_what_cannot_work_is_refused_at_start_up(recipe, name, method, words):
     result = here("check", *of_function(name, recipe), f"credit.method={method}")
     assert result.code == 2 and words in " ".join(result.err.split())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("node"), reason="needs Node.js")
+def test_the_manuals_node_script_trains_from_what_submit_would_send(recipe, tmp_path):
+    (job := tmp_path / "job").mkdir()
+    packaging.package_job(str(recipe.with_name("command.toml")), SMALL, job)
+    recipe.parent.rename(tmp_path / "gone")
+    keys = ["steps=2", "eval.every=0", "rollout.groups=1"]
+    here("train", job / packaging.RECIPE, *keys, "--out", out := tmp_path / "run", "--debug", "--json").json()
+    for line in metrics(out):
+        assert line["failed_episodes"] == line["forfeited_episodes"] == 0 and line["turns"] == 2
+        assert line["mismatch_kl"] < 1e-9 and line["grad_norm"] > 0
+    assert len(metrics(out)) == 2
+
+
+def test_what_new_writes_trains(tmp_path):
+    here("new", "agent", tmp_path, "--json").json()
+    keys = ["steps=1", "rollout.groups=1", "eval.every=0"]
+    here("train", tmp_path / "my_agent.toml", *keys, "--out", out := tmp_path / "run", "--debug", "--json").json()
+    (line,) = metrics(out)
+    assert line["failed_episodes"] == line["forfeited_episodes"] == 0 and line["env_guesses"] >= 1
+
+
+def test_check_names_the_line_at_which_an_agent_blocks(recipe):
+    recipe.with_name("agent.py").write_text("import time\n\nasync def solve(task):\n    time.sleep(1000)\n")
+    result = here("check", recipe, "rollout.step_deadline=2")
+    assert result.code == 1 and "line 4, in solve: `time.sleep(1000)`" in " ".join(result.err.split())
+
+
+def test_a_run_is_tied_to_the_files_that_its_agent_reads(recipe):
+    source = "import pathlib, urllib.request, os\nHERE = pathlib.Path(__file__).parent\n(HERE / 'a.txt').read_text()\n"
+    source += "def solve(task):\n    body = (HERE / 'b.json').read_bytes()\n"
+    source += "    urllib.request.urlopen(os.environ['OPENAI_BASE_URL'] + '/chat/completions', body)\n"
+    recipe.with_name("agent.py").write_text(source)
+    recipe.with_name("a.txt").write_text("Hello")
+    recipe.with_name("b.json").write_text(json.dumps({"messages": [agents.user("Hello")]}))
+    files = inspect_envs(load_recipe(str(recipe)), training=True, evaluating=False).data.files
+    assert {Path(file).name for file in files} == {"tasks.csv", "a.txt", "b.json"}

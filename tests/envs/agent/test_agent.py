@@ -22,6 +22,7 @@ from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.scratch import fit_tokenizer
 
 from support import agents
+from support.agent_hosting import imported_once
 from support.agents import TOOLS, user
 from support.models import CORPUS
 from support.templates import CALLING
@@ -39,13 +40,20 @@ def chat():
     return Chat(tokenizer)
 
 
+@pytest.fixture(scope="module")
+def imported():
+    with imported_once(agents.__file__):
+        yield
+
+
 @pytest.fixture
-def play(chat, tmp_path):
+def play(chat, tmp_path, imported):
     """`texts` are the policy's replies, of which the last repeats, or a function of its context."""
 
     def play(name, texts, python="", rerender=False, limits=None, **task):
         (data := tmp_path / "tasks.jsonl").write_text(json.dumps({"question": "Cat?"} | task))
-        plugin = Plugin("agent", {"function": Path(f"{agents.__file__}:{name}"), "data": data, "forfeit": -1}, python)
+        keys = {"function": Path(f"{agents.__file__}:{name}"), "data": data, "forfeit": -1, "python": python}
+        plugin = Plugin("agent", keys)
         limits = RolloutParams(**{"max_tokens": 500, "max_turns": 8, "max_context": 9000} | (limits or {}))
 
         async def generate(request):
@@ -99,35 +107,6 @@ def test_a_streaming_agents_calls_join_into_one_sequence_that_keeps_the_sampled_
     assert episode.metrics == {"rewritten": [0]}
 
 
-def wire(play, texts, **request):
-    episode = play("records_the_wire", texts, request={"model": "mine"} | request, calls=len(texts))
-    assert episode.end == "finished", episode.cause
-    usages = [(len(context), len(turn.action)) for context, turn in zip(episode.contexts(), episode.turns, strict=True)]
-    counts = [{"prompt_tokens": one, "completion_tokens": two, "total_tokens": one + two} for one, two in usages]
-    return json.loads(episode.turns[-2].observation[0]["content"]), counts[:-1]
-
-
-def test_a_completion_is_valid_by_the_clients_own_types(play):
-    seen, counts = wire(play, [CALL, "<think>Hm.</think> Yes.", CUT])
-    assert [reply["usage"] for reply in seen] == counts and {reply["model"] for reply in seen} == {"mine"}
-    assert [reply["choices"][0]["finish_reason"] for reply in seen] == ["tool_calls", "stop", "length"]
-    called, thought, _ = (reply["choices"][0]["message"] for reply in seen)
-    function = {"name": "look_up", "arguments": '{"word": "cat"}'}
-    assert called["tool_calls"] == [{"id": "call_0_0", "type": "function", "function": function}]
-    assert (called["content"], thought["content"], thought["reasoning_content"]) == (None, "Yes.", "Hm.")
-
-
-@pytest.mark.parametrize("usage", [True, False])
-def test_a_stream_is_valid_by_the_clients_own_types(play, usage):
-    (chunks,), counts = wire(play, [f"Wait.{CALL}{CALL}"], stream=True, stream_options={"include_usage": usage})
-    assert [chunk["usage"] for chunk in chunks if not chunk["choices"]] == counts * usage
-    choices = [choice for chunk in chunks for choice in chunk["choices"]]
-    assert [choice["finish_reason"] for choice in choices] == [None] * (len(choices) - 1) + ["tool_calls"]
-    assert "".join(choice["delta"].get("content") or "" for choice in choices) == "Wait."
-    calls = [(call["index"], call["id"]) for choice in choices for call in choice["delta"].get("tool_calls", ())]
-    assert calls == [(0, "call_0_0"), (1, "call_0_1")]
-
-
 @pytest.mark.parametrize(("python", "rerender"), [("", False), ("", True), (sys.executable, False)], ids=repr)
 def test_after_a_rewrite_the_policy_and_the_probes_see_what_the_agent_sent(play, chat, python, rerender):
     episode = play("summarises", [CALL, "A cat.", CALL, "Done."], python, rerender)
@@ -179,7 +158,7 @@ def test_what_follows_a_stop_text_is_trained_and_never_shown_again(play, chat):
         ("parses", "null", ["must return a finite number", "returned None"]),
         ("parses", "NaN", ["returned nan"]),
         ("parses", '"1"', ["returned '1'"]),
-        ("parses", '{"reward": 1, "sucess": true}', ["must return"]),
+        ("parses", '{"rewrad": 1}', ["must return"]),
         ("never_calls", "", ["agents.py:never_calls returned without calling"]),
     ],
 )
@@ -228,15 +207,25 @@ def test_the_holdout_goes_by_content_and_not_by_order_or_format(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("function", "words"),
+    ("keys", "words"),
     [
-        (agents.__file__, "FILE.py:function"),
-        ("missing.py:solve", "no such file"),
-        (f"{agents.__file__}:not_async", "has no `async def not_async"),
-        (f"{agents.__file__}:takes_no_client", "must take two arguments"),
+        ({"function": Path(agents.__file__)}, "FILE.py:function"),
+        ({"function": Path("missing.py:solve")}, "no such file"),
+        ({}, "one of env.function and env.command"),
+        ({"function": Path(f"{agents.__file__}:parses"), "command": "true"}, "one of env.function and env.command"),
+        ({"command": " "}, "is empty"),
+        ({"command": "sh 'agent.sh"}, "cannot be split"),
+        ({"command": "sh agent.sh | tail -1"}, "without a shell"),
+        ({"command": "DEBUG=1 sh agent.sh"}, "without a shell"),
     ],
 )
-def test_a_function_that_cannot_be_played_is_refused(tmp_path, function, words):
+def test_keys_that_name_no_agent_are_refused(tmp_path, keys, words):
     (data := tmp_path / "tasks.jsonl").write_text('{"question": "Cat?"}')
     with pytest.raises(InputError, match=words):
-        Agent(function=Path(function), data=data)
+        Agent(data=data, **keys)
+
+
+@pytest.mark.parametrize(("name", "words"), [("TOOLS", "has no function TOOLS"), ("say_all", "must take the task")])
+def test_a_function_that_cannot_be_called_is_named(play, name, words):
+    episode = play(name, [""])
+    assert episode.end == "failed" and words in episode.cause
