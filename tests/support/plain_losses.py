@@ -14,6 +14,7 @@ from counterturn.envs import Episode, Group, Turn
 from counterturn.learner.chat.renderer import set_context
 from counterturn.learner.losses.policy import LossOptions
 
+from support.asides import deleted, marked
 from support.learning import make_learner
 from support.models import plain_model
 from support.plain_top_m import compare_top_m_and_head
@@ -189,5 +190,13 @@ def losses_rank(rank, paths, folder):
         _, found = learner_step(path, share, name, ranks=2, token_budget=budget)
         if rank == 0:  # The gradients are gathered, and so the same on both.
             torch.testing.assert_close(found, plain_step(path, groups, name)[1], atol=1e-5, rtol=0)
+    # One rank has no trained turn, and then neither has.
+    groups = [marked(group, group.id) for group in windowed_groups(path, "gspo-wide")]
+    idle = [marked(group, 0, share=1) for group in with_ids(groups, range(4, 8))]
+    _, found = learner_step(path, idle if rank else groups, "gspo-wide", ranks=2)
+    if rank == 0:
+        expected = plain_step(path, list(map(deleted, groups)), "gspo-wide")[1]
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    assert learner_step(path, idle[rank::2], "gspo-wide", ranks=2)[1] == []
     for owners in ([0, 1, 1, 0], [1, 1, 1, 1]):
         compare_top_m_and_head(path, [owner == rank for owner in owners], ranks=2, token_budget=40)

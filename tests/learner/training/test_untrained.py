@@ -18,7 +18,6 @@ from support.flat import flat_backward, flat_logprobs, turn_logprobs
 from support.learning import assistant, infopo, load_chat, make_learner, random_group, tree_step, user
 from support.models import plain_model, write_family, write_model
 from support.plain_losses import learner_step, plain_step, windowed_groups
-from support.ranks import on_two_ranks
 from support.vision import write_seeing_model
 
 
@@ -54,20 +53,6 @@ def test_a_batch_with_no_trained_turn_makes_no_update(tiny):
     result = learner.step(groups, 1, 1)
     assert (result.credits, result.sums["tree_tokens"], learner.zero_advantage_groups(groups)) == ({}, 0, [])
     torch.testing.assert_close(learner.policy.model.state_dict(), plain_model(tiny).state_dict(), atol=0, rtol=0)
-
-
-def untrained_rank(rank, paths, _):
-    (path,) = paths
-    groups = marked_groups(path, "gspo-wide")
-    idle = [marked(replace(group, id=group.id + 4), 0, share=1) for group in groups]
-    _, found = learner_step(path, idle if rank else groups, "gspo-wide", ranks=2)
-    torch.testing.assert_close(found, plain_step(path, list(map(deleted, groups)), "gspo-wide")[1], atol=1e-5, rtol=0)
-    assert learner_step(path, idle[rank::2], "gspo-wide", ranks=2)[1] == []
-
-
-@pytest.mark.slow
-def test_ranks_stay_in_step_when_one_or_both_have_no_trained_turn(tiny, tmp_path):
-    on_two_ranks(untrained_rank, [tiny], tmp_path)
 
 
 def agent_episode(chat, *calls):
