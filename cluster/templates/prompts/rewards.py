@@ -11,4 +11,4 @@ def correct(completions, answer, **kwargs):
 
 def well_formed(data_source, solution_str, ground_truth, extra_info=None):
     """Has verl's signature. It gets one reply, and the further numbers that it returns are logged."""
-    return {"score": float(solution_str.startswith("Answer:")), "characters": len(solution_str)}
+    return {"score": float("Answer:" in solution_str), "characters": len(solution_str)}

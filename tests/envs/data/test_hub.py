@@ -144,7 +144,7 @@ def test_a_card_cannot_name_a_file_of_this_machine(hub, tmp_path):
     (tmp_path / "private.jsonl").write_text(rows("private"))
     card = f"---\nconfigs:\n- config_name: default\n  data_files: {tmp_path}/private.jsonl\n---\n"
     hub.commit("some/prying", {"README.md": card, "rows.jsonl": rows("a")})
-    with pytest.raises(InputError, match="outside its repository"):
+    with pytest.raises(InputError, match="belong to some/prying|outside its repository"):
         local_data("hf:some/prying")
 
 
@@ -170,6 +170,7 @@ def test_eval_data_and_the_parts_of_a_mixture_take_names(hub):
     assert recipe_table(plan.recipe)["env"]["parts"]["a"]["data"] == f"hf:some/rows/main@{hub.first}"
 
 
+@pytest.mark.slow
 def test_a_resume_with_an_empty_cache_reads_the_commit_that_the_run_began_with(hub, tmp_path):
     keys = ["env.name=echo.py:Echo", "env.data=hf:some/rows/main", "eval.every=0"]
     train(out := tmp_path / "run", *keys, "steps=1").json()

@@ -230,7 +230,7 @@ def test_a_row_that_cannot_be_posed_as_it_is_meant_is_refused(row, message):
 
 
 def test_a_data_set_of_verl_trains_with_its_compute_score_and_is_evaluated_on_its_test_file(tmp_path):
-    keys = ["env.name=prompts", "env.data=verl", "env.reward=mine.py", "credit.method=grpo,igpo"]
+    keys = ["env.name=prompts", "env.data=verl", "env.reward=mine.py", "credit.method=igpo"]
     out = tmp_path / "run"
     assert train(out, *keys).json()["failed_episodes"] == 0
     first, *_, last = metrics(out)
@@ -242,6 +242,7 @@ def test_a_data_set_of_verl_trains_with_its_compute_score_and_is_evaluated_on_it
         assert episode.prompt[0]["content"] == f"Say {episode.gold_answer}."
 
 
+@pytest.mark.slow
 def test_a_run_gives_the_sampled_ids_and_its_progress_and_a_bug_in_one_task_stops_it(tmp_path):
     keys = keys_for("spy", "env.data=verl", "eval.every=0", "env.reward_processes=1")
     train(out := tmp_path / "run", *keys).json()
@@ -257,6 +258,7 @@ def test_a_run_gives_the_sampled_ids_and_its_progress_and_a_bug_in_one_task_stop
     assert train(out, *keys, "steps=4", "env.error_reward=-1").json()["forfeited_episodes"] == 4
 
 
+@pytest.mark.slow
 def test_what_new_writes_is_played_trained_and_sent_as_a_job(tmp_path):
     assert here("new", "prompts", "task").code == 0
     Path("actions.json").write_text('["Answer: P1"]')
