@@ -82,9 +82,15 @@ class Rank:
     def send(self, *_):
         return 0
 
-    def start(self, *_): ...
+    def start(self, *_):
+        return []
 
-    join = take = save = export = start
+    def save(self, *_):
+        return {}, []
+
+    def join(self, *_): ...
+
+    take = finish_save = export = join
 
 
 def scripted(replica, *overrides, toy=False, with_last_steps=False):

@@ -108,10 +108,7 @@ def test_a_run_keeps_each_image_once_with_each_units_delta_and_resumes(recipe, t
 
 @pytest.mark.hub
 def test_smolvlm_trains_two_steps_of_ica_through_ray_on_snapshots_of_real_pages(tmp_path):
-    """As published it does not keep to the actions' syntax, so a few supervised steps on text teach it that.
-
-    The image encoder, which is transformers' own code and would take most of the time, keeps 2 of its 12 layers.
-    """
+    """As published it does not keep to the actions' syntax, so a few supervised steps on text teach it that."""
     pages, questions = ("lang_transaction.html", "limits.html"), ("Is COMMIT a keyword?", "Has a row a size limit?")
     lines = [
         {
@@ -129,9 +126,6 @@ def test_smolvlm_trains_two_steps_of_ica_through_ray_on_snapshots_of_real_pages(
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, own)))
     taught = [f"model.path={SMOLVLM}", f"sft.data={tmp_path / 'taught.jsonl'}", "steps=8", "learner.lr=1e-4"]
     start = here("sft", "research", *taught, "--out", tmp_path / "start", "--json").json()["model"]
-    config = json.loads(Path(start, "config.json").read_text())
-    config["vision_config"]["num_hidden_layers"] = 2
-    Path(start, "config.json").write_text(json.dumps(config))
 
     settings = f"model.path={start} model.images.size.longest_edge=1024 credit.method=ica learner.lr=1e-6 steps=2 "
     settings += "loss.name=gspo loss.ratio=turn loss.tool_weight=0.5 loss.answer_weight=0.5 sampling.max_tokens=12 "
