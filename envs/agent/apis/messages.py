@@ -31,11 +31,18 @@ SIGNATURE = "unsigned"
 
 
 class Messages(Api):
-    """Serves `messages`. As with Anthropic's server, reasoning is returned only if the request turns on thinking."""
+    """Serves `messages` to one episode, and owns its threads, which the SDK's tool runner uses by default.
+
+    As with Anthropic's server, reasoning is returned only if the request turns on thinking.
+    """
 
     title = "Anthropic's Messages"
-    refused = ("mcp_servers", "container", "compaction", "thread")
+    refused = ("mcp_servers", "container", "compaction")
     ignored = ("temperature", "top_p", "top_k", "max_tokens", "context_management")
+
+    def __init__(self) -> None:
+        self._threads: dict[str, Body] = {}
+        """The `system`, `tools` and `messages` up to each reply of a thread, by the reply's id."""
 
     def refuse(self, message: str, status: int = 400) -> web.Response:
         kind = ERRORS.get(status, "invalid_request_error" if status < 500 else "api_error")
@@ -48,14 +55,24 @@ class Messages(Api):
         return web.json_response({"type": "error", "error": error}, status=400)
 
     def _read(self, body: Body) -> Request:
-        system = text_of(body.get("system"))
+        whole = self._with_thread(body)
+        system = text_of(whole.get("system"))
         messages = [{"role": "system", "content": system}] if system else []
-        messages += itertools.chain.from_iterable(map(_messages, body["messages"]))
+        messages += itertools.chain.from_iterable(map(_messages, whole["messages"]))
         prefilled = messages and messages[-1]["role"] == "assistant"
         require(not prefilled, "The policy cannot continue a reply that the agent began. End with a user's message.")
         given = (body.get("output_config") or {}).get("format") or body.get("output_format")
         form = Format(given["schema"]) if given else None
-        return Request(messages, _tools(body), form, body.get("stop_sequences") or [], body, "msg_")
+        return Request(messages, _tools(whole), form, body.get("stop_sequences") or [], body, "msg_")
+
+    def _with_thread(self, body: Body) -> Body:
+        """Returns a request that continues a thread as if it had sent the whole conversation."""
+        if not (thread := body.get("thread")) or thread["type"] == "create":
+            return body
+        previous = thread["previous_message_id"]
+        require(previous in self._threads, f"This episode has no thread with the message {previous!r:.80}.")
+        held = self._threads[previous]
+        return body | held | {"messages": held["messages"] + body["messages"]}
 
     def _respond(self, request: Request, reply: Reply) -> web.Response:
         thinking = request.body.get("thinking")
@@ -71,6 +88,11 @@ class Messages(Api):
             "stop_sequence": reply.stop,
             "usage": {"input_tokens": reply.context_tokens, "output_tokens": reply.tokens},
         }
+        if request.body.get("thread"):
+            whole = self._with_thread(request.body)
+            messages = [*whole["messages"], {"role": "assistant", "content": content}]
+            fixed = {key: whole.get(key) for key in ("system", "tools")}
+            self._threads[request.reply_id] = fixed | {"messages": messages}
         return event_stream(_events(message)) if request.body.get("stream") else web.json_response(message)
 
 
