@@ -15,12 +15,14 @@ def next_step(last: Request, action: Message, request: Request, *, concurrent: b
     It is a `Rewriting` unless the request only appends messages. A `concurrent` request was made before the agent had
     that reply.
     """
-    before = [*map(_meaning, last.messages), _meaning(action)]
-    now = list(map(_meaning, request.messages))
+    before = [*map(_meaning, last.conversation), _meaning(action)]
+    now = list(map(_meaning, request.conversation))
     if request.tools == last.tools and now[: len(before)] == before:
-        return Step(request.messages[len(before) :])
-    new = len(now) if concurrent else _first_new(before, now)
-    return Rewriting(request.messages[new:], history=request.messages[:new], tools=request.tools)
+        return Step(request.appended(len(before), last.format))
+    observed = 0 if concurrent else len(now) - _first_new(before, now)
+    messages = request.messages  # It may begin with a system prompt that the conversation lacks.
+    new = len(messages) - observed
+    return Rewriting(messages[new:], history=messages[:new], tools=request.tools)
 
 
 def _first_new(before: list[tuple[Any, ...]], now: list[tuple[Any, ...]]) -> int:
@@ -29,7 +31,8 @@ def _first_new(before: list[tuple[Any, ...]], now: list[tuple[Any, ...]]) -> int
     All that follows the latest reply answers it, even where the same was said earlier.
     """
     new = max((index + 1 for index, meaning in enumerate(now) if meaning[0] == "assistant"), default=0)
-    if new and (now[new - 1] == before[-1] or now[new - 1] not in before):
+    reworded = new == len(before) and now[: new - 1] == before[:-1]
+    if new and (reworded or now[new - 1] == before[-1] or now[new - 1] not in before):
         return new
     while new < len(now) and (now[new][0] == "system" or now[new] in before):
         new += 1
