@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from counterturn.actors.llm.roles import Role
+from counterturn.cluster.config.destinations import require_experiment, require_s3_url
 from counterturn.credit.combine import CreditPipeline
 from counterturn.envs.core.errors import require
 from counterturn.envs.core.protocol import Split
@@ -177,7 +178,7 @@ class EvalOptions:
     split: Split = "test"
     """The split to evaluate on. Training refuses one that shares a task with `env.split`."""
     data: Path | None = None
-    """A separate file or folder of held-out tasks, which the environment reads in place of `env.data`."""
+    """A separate file, folder or Hub data set of held-out tasks, which the environment reads in place of `env.data`."""
     temperature: float = 1.0
     """The sampling temperature in evaluation. 0 is greedy decoding."""
     top_k: int = 0
@@ -194,7 +195,7 @@ class EvalOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointOptions:
-    """The `[checkpoint]` section, which sets when checkpoints are saved and how many are kept."""
+    """The `[checkpoint]` section, which sets when checkpoints are saved, how many are kept, and where they go."""
 
     every: int = 20
     """The number of steps between checkpoints. The last step, and the last before a stop or an error, are always saved;
@@ -204,9 +205,16 @@ class CheckpointOptions:
     """The number of newest checkpoints that are kept, in addition to the best one."""
     ignore_files: tuple[str, ...] = ()
     """Patterns of files that may change during a run or before a resume, such as an environment's `cache.json`."""
+    mirror: str = ""
+    """A place in S3-compatible storage, as `s3://BUCKET/PREFIX`, to which the run is copied at each checkpoint. The
+    same command resumes from there on an empty disk.
+    """
+    mirror_wait: float = 120.0
+    """When the run ends or stops, it waits for the copy, and gives up after this many seconds without progress."""
 
     def __post_init__(self) -> None:
-        _at_least(self, "checkpoint.", every=0, keep=1)
+        _at_least(self, "checkpoint.", every=0, keep=1, mirror_wait=0)
+        require_s3_url("checkpoint.mirror", self.mirror)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -240,8 +248,13 @@ class MetricsOptions:
     """The address on which `/metrics` listens."""
     wandb: str = ""
     """The Weights & Biases project to log to, as `PROJECT` or `ENTITY/PROJECT`."""
+    tensorboard: bool = False
+    """Whether to write TensorBoard's event files, to `tensorboard/` in the run's folder."""
+    mlflow: str = ""
+    """The MLflow experiment to log to, on the server that the variable `MLFLOW_TRACKING_URI` names."""
 
     def __post_init__(self) -> None:
+        require_experiment("metrics.mlflow", self.mlflow)
         require(0 <= self.port < 2**16, "metrics.port must be between 0 and 65535.")
 
 
@@ -250,8 +263,8 @@ class SftOptions:
     """The `[sft]` section, which sets the data and the output of supervised fine-tuning."""
 
     data: Path | None = None
-    """The transcripts to train on: a file, or a folder's train split. By default the environment's demonstrator
-    generates the episodes.
+    """The transcripts to train on: a file, or the train split of a folder or a Hub data set. By default the
+    environment's demonstrator generates the episodes.
     """
     scratch: ScratchOptions | None = None
     save_dtype: Literal["float32", "bfloat16"] = "float32"

@@ -4,9 +4,10 @@ import hashlib
 import json
 import math
 import re
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,10 @@ class Checkpoints:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._pruning = threading.Lock()
+        self._held: set[int] = set()
+        self._overdue: set[int] = set()
+        """The checkpoints that would have been removed if they were not held."""
 
     def steps(self) -> list[int]:
         """Returns the checkpoints' steps in order. A user's copy under a longer name is not among them."""
@@ -103,10 +108,27 @@ class Checkpoints:
             (folder / "state.json").write_text(json.dumps(plain | {"checksum": _state_checksum(plain)}))
 
     def prune(self, keep: int, best: int | None) -> None:
-        """Removes all checkpoints but the newest `keep` and the best."""
-        for step in self.steps()[:-keep]:
-            if step != best:
-                remove_folder(self.folder(step))
+        """Removes all checkpoints but the newest `keep` and the best. One that is held goes when it is released."""
+        with self._pruning:
+            self._overdue = set(self.steps()[:-keep]) - {best or 0}
+            self._remove_overdue()
+
+    @contextmanager
+    def held(self, steps: Iterable[int]) -> Iterator[None]:
+        """Keeps `prune` from removing these checkpoints while another thread reads them in the block."""
+        with self._pruning:
+            self._held = set(steps)
+        try:
+            yield
+        finally:
+            with self._pruning, suppress(FileNotFoundError):  # `sft` removes all its checkpoints when it ends.
+                self._held = set()
+                self._remove_overdue()
+
+    def _remove_overdue(self) -> None:
+        for step in sorted(self._overdue - self._held):
+            self._overdue.remove(step)
+            remove_folder(self.folder(step))
 
 
 def checksums(folder: Path, known: Mapping[str, str] | None = None) -> dict[str, str]:
