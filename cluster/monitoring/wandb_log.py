@@ -2,22 +2,30 @@
 
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from counterturn.cluster.store.observer import RunObserver
 from counterturn.envs.core.errors import InputError, require
 
 
+class _WandbLog(RunObserver):
+    """Logs each row as it is recorded. W&B's own client sends it in the background, and cannot take a row back."""
+
+    def __init__(self, run: Any) -> None:
+        self._run = run
+
+    def recorded(self, row: dict[str, Any]) -> None:
+        self._run.log({key: value for key, value in row.items() if value is not None})
+
+
 @contextmanager
-def wandb_log(project: str, folder: Path, config: dict[str, Any]) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yields a function that logs one row of `metrics.jsonl` to W&B. `project` may be `entity/project`."""
+def wandb_log(project: str, folder: Path, config: dict[str, Any]) -> Iterator[RunObserver]:
+    """Yields an observer that logs the rows of `metrics.jsonl` to W&B. `project` may be `entity/project`."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    try:
-        import wandb
-    except ImportError as error:
-        raise InputError("metrics.wandb needs the wandb package: pip install '.[wandb]'") from error
+    import wandb
 
     entity, _, name = project.rpartition("/")
     try:
@@ -54,7 +62,7 @@ def wandb_log(project: str, folder: Path, config: dict[str, Any]) -> Iterator[Ca
     run.define_metric("*", step_metric="step")
     exit_code = 1
     try:
-        yield lambda line: run.log({key: value for key, value in line.items() if value is not None})
+        yield _WandbLog(run)
         exit_code = 0
     finally:
         run.finish(exit_code)

@@ -25,7 +25,7 @@ try:
         for line in lines:
             if line == "stop":
                 raise KeyboardInterrupt
-            log(line)
+            log.recorded(line)
 except KeyboardInterrupt:
     print("stopped", file=sys.stderr)
 except InputError as error:
@@ -38,9 +38,9 @@ def logged(tmp_path):
     if not (shutil.which("unshare") and apart("true", command=NAMESPACE).code == 0):
         pytest.skip("Needs iproute2 and the right to make a namespace")
 
-    def run(call, mode="offline", before=""):
+    def run(call, mode="offline"):
         env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "WANDB_MODE": mode, "WANDB_ERROR_REPORTING": "false"}
-        command = [*NAMESPACE, sys.executable, "-c", before + PROGRAM]
+        command = [*NAMESPACE, sys.executable, "-c", PROGRAM]
         return apart(json.dumps(call), command=command, env=env, cwd=tmp_path)
 
     return run
@@ -92,11 +92,10 @@ def test_a_resumed_run_continues_the_same_wandb_run(logged, tmp_path):
 @pytest.mark.parametrize(
     ("project", "options", "advice"),
     [
-        ("games", {"before": "import sys; sys.modules['wandb'] = None"}, "pip install '.[wandb]'"),
         ("games", {"mode": "online"}, "set WANDB_API_KEY"),
         ("what?", {}, "metrics.wandb=what?"),
     ],
 )
-def test_a_missing_package_a_missing_key_and_a_bad_name_are_refused(logged, project, options, advice):
+def test_a_missing_key_and_a_bad_name_are_refused(logged, project, options, advice):
     result = logged((project, "run", []), **options)
     assert result.err.startswith("refused: ") and advice in result.err and not result.out
