@@ -17,6 +17,7 @@ from counterturn.cluster.runtime.ray_session import cluster_in_use
 from counterturn.cluster.signals import stop_if_interrupted
 from counterturn.cluster.store.export import as_model
 from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.cluster.training.copies import prepare_copies
 from counterturn.cluster.training.resuming import with_pinned_model, with_run_settings
 from counterturn.cluster.training.run import run_training
 from counterturn.envs.core.errors import require
@@ -26,7 +27,9 @@ logger = logging.getLogger(__name__)
 
 def train(table: Table, out: Path, address: str | None, debug: bool) -> dict[str, Any]:
     """Plans the run, trains or resumes it in `out`, and returns its summary."""
-    recipe = with_run_settings(parse_recipe(table), RunFolder(out))
+    recipe = parse_recipe(table)
+    prepare_copies(recipe, RunFolder(out), "train")
+    recipe = with_run_settings(recipe, RunFolder(out))
     with cluster_in_use(address, debug) as cluster:
         resumed = bool(RunFolder(out).checkpoints.last())
         return run_training(_planned(recipe, True, cluster, resumed), out, debug)

@@ -12,6 +12,7 @@ from counterturn.cluster.planning.memory_fit import PlanMemory
 from counterturn.cluster.planning.plan import make_plan
 from counterturn.cluster.runtime.gpu_sizes import gpu_sizes
 from counterturn.cluster.runtime.ray_host import connected
+from counterturn.cluster.training.copies import require_destinations, require_packages
 from counterturn.cluster.training.new_run import require_comparison, with_fitted_rate
 
 
@@ -22,9 +23,12 @@ def check_recipe(recipe: Recipe, address: str | None, *, live: bool, conformance
     On a machine that lacks a GPU, or the vLLM that it needs, a recipe for GPUs is only sized: `can_run` is false.
     """
     require_comparison(recipe)
+    require_packages(recipe)
     with connected(address) as cluster:
         equipped = this_machine().gpus and (recipe.rollout.engine != "vllm" or importlib.util.find_spec("vllm"))
         can_run = bool(recipe.device != "cuda" or cluster or equipped or live or conformance)
+        if can_run:
+            require_destinations(recipe)
         plan = make_plan(
             with_fitted_rate(recipe), training=True, cluster=cluster if can_run else UNLIMITED, to_run=can_run
         )

@@ -18,6 +18,12 @@ from counterturn.cluster.runtime.ray_host import connected
 from counterturn.cluster.signals import stoppable
 from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder, is_run
+from counterturn.cluster.training.copies import (
+    complete_copies,
+    has_copies,
+    prepare_copies,
+    require_packages,
+)
 from counterturn.cluster.training.resuming import with_run_settings
 from counterturn.cluster.training.run import require_debuggable, run_training
 from counterturn.envs.core.errors import InputError, RunError, require
@@ -46,7 +52,8 @@ def sweep(
     The state is `trained`, `finished` (before this sweep), `held` (by another process) or `failed` (with an `error`). A
     failed run does not stop the later ones.
     """
-    recipes = {name: with_run_settings(recipe, RunFolder(out / name)) for name, recipe in recipes.items()}
+    asked = {name: _with_own_mirror(recipe, name) for name, recipe in recipes.items()}
+    recipes = {name: with_run_settings(recipe, RunFolder(out / name)) for name, recipe in asked.items()}
     _check(recipes, out, address, debug)
     try:
         (out / CLAIMS).mkdir(parents=True, exist_ok=True)
@@ -56,9 +63,8 @@ def sweep(
         run = RunFolder(out / name)
         try:
             with stoppable() as request:
-                outcome = {
-                    "state": _train_unless_claimed(run, recipe, f"Run {number} of {len(recipes)}", address, debug)
-                }
+                title = f"Run {number} of {len(recipes)}"
+                outcome = {"state": _train_unless_claimed(run, asked[name], recipe, title, address, debug)}
         except Exception as error:
             known = isinstance(error, InputError | RunError)
             outcome = {"state": "failed", "error": str(error) if known else f"{type(error).__name__}: {error}"}
@@ -66,6 +72,13 @@ def sweep(
             if request.asked.done():  # The run received a stop signal, and failed while saving.
                 raise request.exit() from None
         yield {"name": name, "folder": str(run.path)} | outcome
+
+
+def _with_own_mirror(recipe: Recipe, name: str) -> Recipe:
+    """Returns the recipe with its mirror, if it has one, under the run's name, as its folder is under the sweep's."""
+    if not (mirror := recipe.checkpoint.mirror):
+        return recipe
+    return replace(recipe, checkpoint=replace(recipe.checkpoint, mirror=f"{mirror.removesuffix('/')}/{name}"))
 
 
 def _check(recipes: Mapping[str, Recipe], out: Path, address: str | None, debug: bool) -> None:
@@ -76,6 +89,7 @@ def _check(recipes: Mapping[str, Recipe], out: Path, address: str | None, debug:
         run = RunFolder(out / name)
         with naming(name):
             require_debuggable(recipe, debug)
+            require_packages(recipe)
             if not (is_run(run.path) and ControlFiles(run.path).is_held()):
                 run.require_fit(recipe, "train")
         unseeded = replace(recipe, seed=0)
@@ -92,8 +106,13 @@ def _plan(run: RunFolder, recipe: Recipe, cluster: Capacity | None) -> Plan:
     return replace(make_plan(recipe, training=True, cluster=cluster), resumed=bool(run.checkpoints.last()))
 
 
-def _train_unless_claimed(run: RunFolder, recipe: Recipe, title: str, address: str | None, debug: bool) -> str:
-    """Trains one run, unless it is finished or another process has it, and returns its state."""
+def _train_unless_claimed(
+    run: RunFolder, asked: Recipe, recipe: Recipe, title: str, address: str | None, debug: bool
+) -> str:
+    """Trains one run, unless it is finished or another process has it, and returns its state.
+
+    `recipe` is `asked` with the settings that the run's folder gave it when the sweep began.
+    """
     # A run locks its folder only after planning. Without an earlier lock, two sweeps would both plan the same run.
     claim = filelock.FileLock(run.path.parent / CLAIMS / run.path.name, blocking=False)
     try:
@@ -103,8 +122,12 @@ def _train_unless_claimed(run: RunFolder, recipe: Recipe, title: str, address: s
     try:
         if ControlFiles(run.path).is_held():
             return "held"
+        if prepare_copies(asked, run, "train"):
+            recipe = with_run_settings(asked, run)
         if is_finished(run, recipe):
             run.require_fit(recipe, "train")
+            if has_copies(recipe):
+                complete_copies(recipe, run)
             return "finished"
         logger.info(f"{title}: {run.path.name}")
         if debug:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from counterturn.cluster.config.parse import parse_recipe, recipe_table
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.config.validation import flatten
+from counterturn.cluster.planning.hub_data import with_pinned_data
 from counterturn.cluster.signals import Stopped, stoppable
 from counterturn.cluster.store.earlier_defaults import with_values
 from counterturn.cluster.store.run_folder import RunFolder
@@ -25,6 +26,9 @@ def with_run_settings(recipe: Recipe, run: RunFolder, supervised: bool = False) 
 
     A new run gets today's defaults, a learning rate that fits its model, and the model's current commit.
     """
+    recipe = with_pinned_data(recipe, run, supervised)
+    if supervised and recipe.sft.scratch:
+        return recipe
     if not run.has_begun():
         if not supervised:
             require_comparison(recipe)
@@ -32,6 +36,8 @@ def with_run_settings(recipe: Recipe, run: RunFolder, supervised: bool = False) 
     stored = run.recipe()
     if split_revision(path := str(stored["model"]["path"]))[0] == recipe.model.path:
         recipe = replace(recipe, model=replace(recipe.model, path=path))
+    if (template := stored["model"].get("chat_template")) and split_revision(template)[0] == recipe.model.chat_template:
+        recipe = replace(recipe, model=replace(recipe.model, chat_template=str(template)))
     if stored["learner"]["lr"] != recipe.learner.lr:  # An earlier release gave a wide model the tiny model's rate.
         recipe = with_fitted_rate(recipe, supervised)
     if (usable := run.usable(table := recipe_table(recipe))) != table:
@@ -48,7 +54,8 @@ def with_run_settings(recipe: Recipe, run: RunFolder, supervised: bool = False) 
 
 def with_pinned_model(recipe: Recipe) -> Recipe:
     """Returns the recipe with its Hub model named by a commit, so that every actor loads the same files."""
-    return replace(recipe, model=replace(recipe.model, path=pinned(recipe.model.path)))
+    path, template = recipe.model.path, recipe.model.chat_template
+    return replace(recipe, model=replace(recipe.model, path=pinned(path), chat_template=template and pinned(template)))
 
 
 @contextmanager
@@ -61,7 +68,7 @@ def handling_stops(run: RunFolder) -> Iterator[None]:
         try:
             yield
         except Stopped:
-            logger.info(f"Stopped after step {run.checkpoints.last()}. The same command goes on from there.")
+            logger.info(f"Stopped after step {run.saved_step()}. The same command goes on from there.")
             raise request.exit() from None
         except OSError as error:
             code = getattr(error, "cause", error).errno  # Ray's wrapper of an actor's error has no errno.

@@ -7,14 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from counterturn.cluster.config.parse import parse_recipe, recipe_table
+from counterturn.cluster.config.parse import parse_recipe
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.console import displaying, log_to_file
 from counterturn.cluster.intervals import success_of
 from counterturn.cluster.monitoring.monitor import Monitor
 from counterturn.cluster.monitoring.plots import draw_curves
 from counterturn.cluster.monitoring.prometheus import Exporter
-from counterturn.cluster.monitoring.wandb_log import wandb_log
 from counterturn.cluster.planning.data_record import FILE
 from counterturn.cluster.planning.plan import Plan
 from counterturn.cluster.planning.task_splits import has_trained_other_tasks
@@ -23,6 +22,7 @@ from counterturn.cluster.signals import run_interruptibly
 from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.job_code import job_folder
 from counterturn.cluster.store.run_folder import RunFolder, is_run
+from counterturn.cluster.training.copies import copying
 from counterturn.cluster.training.resuming import handling_stops
 from counterturn.cluster.training.schedule import with_stored_schedule
 from counterturn.cluster.training.session import run_session
@@ -71,15 +71,13 @@ def run_training(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
         stack.enter_context(control.held())
         if shipped:
             plan = replace(plan, recipe=parse_recipe(run.recipe()))
-        outputs = []
-        if recipe.metrics.wandb:
-            outputs.append(stack.enter_context(wandb_log(recipe.metrics.wandb, run.path, recipe_table(recipe))))
+        require_mirror = stack.enter_context(copying(plan.recipe, run))
         done = run.checkpoints.last()
         logger.info(f"{f'Resuming after step {done}' if done else 'Training'} in {out}. Metrics: {exporter.address}")
 
         stack.callback(_draw, run)
         display = stack.enter_context(displaying(recipe.steps, done, live=not debug))
-        monitor = Monitor(plan, run, display, exporter, outputs)
+        monitor = Monitor(plan, run, display, exporter, [lambda _: require_mirror()])
         runtime = stack.enter_context(start_runtime(plan, debug, control.path))
         stack.callback(plan.data.release_written)  # An environment may write its cache only as it closes.
         restarts = run_interruptibly(run_session(plan, run, runtime, monitor))

@@ -26,11 +26,13 @@ from counterturn.cluster.signals import Stopped, saving_on_stop
 from counterturn.cluster.store.atomic import remove_folder
 from counterturn.cluster.store.checkpoints import checksums
 from counterturn.cluster.store.run_folder import MetricsRow, RunFolder
+from counterturn.cluster.training.copies import complete_copies, copying, has_copies, prepare_copies
 from counterturn.cluster.training.resuming import handling_stops, with_run_settings
 from counterturn.cluster.training.schedule import with_stored_schedule
 from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.errors import require
 from counterturn.envs.core.reads import recording_reads
+from counterturn.envs.data.hub import local_data
 from counterturn.envs.data.transcripts import read_transcripts
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.policy import Policy
@@ -83,8 +85,13 @@ class _SftLoop:
         self._step: int | None = run.checkpoints.last()
         """The step whose weights the model holds. None while an update is applied and recorded."""
 
-    def train(self, add_gradient: Callable[[int], float], export: Callable[[], None]) -> None:
-        """Trains to the last step, exports, and removes the checkpoints. `add_gradient` returns a step's loss."""
+    def train(
+        self, add_gradient: Callable[[int], float], export: Callable[[], None], check: Callable[[], None]
+    ) -> None:
+        """Trains to the last step, exports, and removes the checkpoints.
+
+        `add_gradient` returns a step's loss, and `check` raises if the run must not go on.
+        """
         recipe = self._recipe
         run = self._run
         if done := run.checkpoints.last():
@@ -98,6 +105,7 @@ class _SftLoop:
                     display.show(self._update(step, add_gradient(step)))
                     if request.asked.done():
                         raise Stopped
+                    check()
                     if recipe.checkpoint.every and step % recipe.checkpoint.every == 0:
                         self._save(recipe.checkpoint.keep)
                 export()
@@ -131,7 +139,12 @@ def run_sft(recipe: Recipe, out: Path) -> dict[str, Any]:
     """Trains or resumes the supervised run in `out`, and returns its summary."""
     began = time.perf_counter()
     run = RunFolder(out)
-    recipe = recipe if recipe.sft.scratch else with_run_settings(recipe, run, supervised=True)
+    prepare_copies(recipe, run, "sft")
+    recipe = with_run_settings(recipe, run, supervised=True)
+    if has_copies(recipe) and run.is_finished_sft() and run.saved_step() == recipe.steps:
+        run.require_same_run(recipe, "sft")
+        complete_copies(recipe, run)
+        return _summary(run, began)
     run.require_fit(recipe, "sft")
     recipe = with_stored_schedule(recipe, run)
     resumed = run.checkpoints.last() > 0
@@ -147,7 +160,7 @@ def run_sft(recipe: Recipe, out: Path) -> dict[str, Any]:
     # The log is closed last, so that it also gets the message of a stop.
     with ExitStack() as log, handling_stops(run), ExitStack() as stack:
         with recording_reads() as reads:
-            transcripts = read_transcripts(recipe.sft.data, scored=False) if recipe.sft.data else []
+            transcripts = read_transcripts(local_data(recipe.sft.data), scored=False) if recipe.sft.data else []
             if transcripts:
                 batch = _transcripts(recipe, [transcript.episode for transcript in transcripts])
             else:
@@ -191,12 +204,18 @@ def run_sft(recipe: Recipe, out: Path) -> dict[str, Any]:
         stack.enter_context(run.opened(recipe, "sft"))
         log.enter_context(log_to_file(run.log))  # Only now, since a run that is refused must write nothing.
         data.store(run.path, None, resumed)
-        _SftLoop(recipe, run, optimizer, config).train(add_gradient, export)
+        require_mirror = stack.enter_context(copying(recipe, run))
+        _SftLoop(recipe, run, optimizer, config).train(add_gradient, export, require_mirror)
         draw_curves(run.lines(), ("loss",), run.curve)
+    return _summary(run, began)
+
+
+def _summary(run: RunFolder, began: float) -> dict[str, Any]:
+    last = run.lines()[-1]
     return {
-        "steps": recipe.steps,
+        "steps": last["step"],
         "seconds": time.perf_counter() - began,
-        "loss": run.lines()[-1]["loss"],
+        "loss": last["loss"],
         "model": str(run.model),
         "curve": str(run.curve),
     }
