@@ -13,6 +13,7 @@ from counterturn.learner.model.lm_head import Finish, Scores, score_tokens
 from counterturn.learner.tree.context_parallel import PassSlice
 from counterturn.learner.tree.layout import Layout
 from counterturn.learner.tree.passes import Pass
+from counterturn.learner.tree.token_masks import TokenMasks
 from counterturn.learner.vision.image_tokens import ImageInput, ImageInputs, Ints, unpack_image_ids
 
 
@@ -59,13 +60,15 @@ def tree_scores(
     rows, targets, inverse = (
         torch.from_numpy(array).to(device) for array in (layout.rows, layout.targets, layout.inverse)
     )
+    masks = TokenMasks.unpacked(layout.masks, len(head.weight), device)
     if others is not None:  # Two sequences may ask about different tokens at the same node.
+        masks = masks.rows(inverse) if masks else None
         rows, targets, inverse = rows[inverse], targets[inverse], torch.arange(len(inverse), device=device)
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         states = last_hidden(model, layout.tokens[None], layout.rotary[None], layout.image_inputs, layout)
     hidden = layout.with_earlier(states[0]).index_select(0, rows)
     weight = head.weight.to(dtype)
-    scores = score_tokens(hidden.to(dtype), weight, targets, temperature, others, head.bias, Finish.of(model))
+    scores = score_tokens(hidden.to(dtype), weight, targets, temperature, others, head.bias, Finish.of(model), masks)
     scores = scores._replace(heads=heads(hidden)) if heads else scores
     return Scores(*(values.index_select(0, inverse) for values in scores))
 

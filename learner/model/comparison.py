@@ -184,7 +184,7 @@ class _Miniature:
     def expected(self) -> Tensor:
         """The log-probabilities [scored tokens] of all the sequences, from the plain forward pass."""
         calls = calls_for(self.plain, self._sequences)
-        return torch.cat([self._plain_logprobs(ids[:-1])[scored - 1, ids[scored]] for _, ids, scored in calls])
+        return torch.cat([self._plain_logprobs(ids[:-1])[scored - 1, ids[scored]] for _, ids, scored, _ in calls])
 
     def _gap(self, found: Tensor, expected: Tensor) -> float:
         return float((found - expected).abs().max() / self.expected.std())

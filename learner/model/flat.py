@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from counterturn.learner.model.families import rotary_switch
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.tree.prefix_tree import TokenSequence
+from counterturn.learner.tree.token_masks import FORBIDDEN, TokenMasks
 from counterturn.learner.vision.image_tokens import Ints
 
 ROWS_PER_SOFTMAX = 512
@@ -31,6 +32,8 @@ class Call(NamedTuple):
     ids: Ints
     """The tokens, up to the last that is scored."""
     scored: Ints
+    masks: Sequence[bytes] = ()
+    """The compressed bitmask of each scored token, if its sequence has masks."""
 
 
 IDLE = Call(None, np.zeros(3, np.int64), np.array([2]))
@@ -55,12 +58,13 @@ def calls_for(model: Any, sequences: Sequence[TokenSequence]) -> list[Call]:
     With LongRoPE, a token that was sampled while its sequence was short is scored in a pass that is short too.
     """
     switch = rotary_switch(model.config.get_text_config(decoder=True)) or np.inf
-    return [
-        Call(index, sequence.ids[: scored[-1] + 1], scored)
-        for index, sequence in enumerate(sequences)
-        for scored in (sequence.scored[sequence.scored <= switch], sequence.scored[sequence.scored > switch])
-        if len(scored)
-    ] or [IDLE]
+    calls = []
+    for index, sequence in enumerate(sequences):
+        early = int(np.count_nonzero(sequence.scored <= switch))
+        for part in (slice(early), slice(early, None)):
+            if len(scored := sequence.scored[part]):
+                calls.append(Call(index, sequence.ids[: scored[-1] + 1], scored, sequence.masks[part]))
+    return calls or [IDLE]
 
 
 def in_step(calls: list[Call], device: torch.device) -> list[Call]:
@@ -94,7 +98,7 @@ def flat_scores(
     for call, targets in zip(calls, asked.split_with_sizes([len(call.scored) for call in calls]), strict=True):
         with around(call), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             logits, hidden = _logits_and_hidden(model, call, device)
-        parts += _scores_by_rows(logits, targets, temperature)
+        parts += _scores_by_rows(logits, targets, temperature, call.masks)
         states.append(hidden)
     # Idle calls are cut off after the join, so that the backward pass goes through them too, with a gradient of zero.
     count = sum(len(call.scored) for call in calls if call.sequence is not None)
@@ -102,6 +106,13 @@ def flat_scores(
     classes = heads(torch.cat(states)[:count]) if heads else entropy.new_empty(count, 0)
     scores = logprobs[:, 0], entropy, untempered, logprobs[:, 1:], classes
     return Scores(*(values.clone() for values in scores))  # FSDP warns of outputs that are views.
+
+
+def masked_logits(logits: Tensor, masks: Sequence[bytes]) -> Tensor:
+    """Returns logits [rows, vocabulary] in float32, with the tokens ruled out that each row's bitmask forbids."""
+    vocabulary = logits.shape[1]
+    unpacked = TokenMasks.unpacked(masks, vocabulary, logits.device)
+    return logits.float().masked_fill(unpacked.forbidden(0, vocabulary), FORBIDDEN) if unpacked else logits.float()
 
 
 def _arguments(model: Any) -> Container[str]:
@@ -118,23 +129,26 @@ def _logits_and_hidden(model: Any, call: Call, device: torch.device) -> tuple[Te
     return (logits[0], seen[-1][0]) if kept else (logits[0, rows], seen[-1][0, rows])
 
 
-def _scores_by_rows(logits: Tensor, asked: Tensor, temperature: float) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def _scores_by_rows(
+    logits: Tensor, asked: Tensor, temperature: float, masks: Sequence[bytes]
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Yields the log-probabilities [rows, asked], the entropy [rows] and the untempered ones [rows], in parts."""
     training = torch.is_grad_enabled()
 
-    def logprobs(logits: Tensor, asked: Tensor, temperature: float) -> Tensor:
-        return (logits.float() / temperature).log_softmax(1).gather(1, asked)
+    def logprobs(logits: Tensor, masks: Sequence[bytes], asked: Tensor, temperature: float) -> Tensor:
+        return (masked_logits(logits, masks) / temperature).log_softmax(1).gather(1, asked)
 
-    def entropy(logits: Tensor) -> Tensor:
-        every = (logits.float() / temperature).log_softmax(1)
+    def entropy(logits: Tensor, masks: Sequence[bytes]) -> Tensor:
+        every = (masked_logits(logits, masks) / temperature).log_softmax(1)
         return -(every.exp() * every.clamp(min=-1e4)).sum(1)  # Some models rule tokens out with minus infinity.
 
     # Each has its own checkpoint. In a shared one, what is recomputed for an entropy that no loss uses is never freed.
     recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-    for rows, ids in zip(logits.split(ROWS_PER_SOFTMAX), asked.split(ROWS_PER_SOFTMAX), strict=True):
-        scores = recomputed(logprobs, rows, ids, temperature) if training else logprobs(rows, ids, temperature)
-        plain = scores.detach() if temperature == 1 else logprobs(rows.detach(), ids[:, :1], 1.0)
-        yield scores, recomputed(entropy, rows) if training else scores.new_zeros(len(rows)), plain[:, 0]
+    for part, (rows, ids) in enumerate(zip(logits.split(ROWS_PER_SOFTMAX), asked.split(ROWS_PER_SOFTMAX), strict=True)):
+        own = masks[part * ROWS_PER_SOFTMAX :][:ROWS_PER_SOFTMAX]
+        scores = (partial(recomputed, logprobs) if training else logprobs)(rows, own, ids, temperature)
+        plain = scores.detach() if temperature == 1 else logprobs(rows.detach(), own, ids[:, :1], 1.0)
+        yield scores, recomputed(entropy, rows, own) if training else scores.new_zeros(len(rows)), plain[:, 0]
 
 
 class Continuation:

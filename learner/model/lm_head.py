@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from counterturn.learner.model.families import family_of
+from counterturn.learner.tree.token_masks import FORBIDDEN, TokenMasks
 
 TILES = {"cpu": (1024, 2048), "cuda": (8192, 16384)}
 """The size of a tile on each device, in positions and in entries of the vocabulary."""
@@ -58,9 +59,13 @@ class Tile(NamedTuple):
     """[rows, targets]: the column of each target, or any column where `holds` is false."""
     holds: Tensor
     """[rows, targets]: whether each target is among this tile's columns."""
+    forbidden: Tensor | None
+    """[rows, columns]: the tokens that a grammar ruled out. `logits` is not masked yet."""
 
 
-def _tiles(hidden: Tensor, weight: Tensor, bias: Tensor | None, finish: Finish, targets: Tensor) -> Iterator[Tile]:
+def _tiles(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, finish: Finish, targets: Tensor, masks: TokenMasks | None
+) -> Iterator[Tile]:
     height, width = TILES[hidden.device.type]
     for top in range(0, len(hidden), height):
         for left in range(0, len(weight), width):
@@ -69,7 +74,8 @@ def _tiles(hidden: Tensor, weight: Tensor, bias: Tensor | None, finish: Finish, 
             finish.apply_(logits if bias is None else logits.add_(bias[columns]))
             place = targets[rows] - left
             target = place.clamp(0, logits.shape[1] - 1)
-            yield Tile(rows, columns, logits, target, target == place)
+            forbidden = masks.rows(rows).forbidden(left, left + logits.shape[1]) if masks else None
+            yield Tile(rows, columns, logits, target, target == place, forbidden)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -89,10 +95,13 @@ class _Head(torch.autograd.Function):
         targets: Tensor,
         temperature: float,
         training: bool,
+        masks: TokenMasks | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         picked, mean = (hidden.new_zeros(len(hidden), size, dtype=torch.float32) for size in (targets.shape[1], 1))
         lse, plain_lse = (torch.full_like(mean, -torch.inf) for _ in range(2))
-        for rows, _, logits, target, holds in _tiles(hidden, weight, bias, finish, targets):
+        for rows, _, logits, target, holds, forbidden in _tiles(hidden, weight, bias, finish, targets, masks):
+            if forbidden is not None:
+                logits.masked_fill_(forbidden, FORBIDDEN)
             picked[rows] += logits.gather(1, target) * holds
             if temperature != 1:
                 plain_lse[rows] = plain_lse[rows].logaddexp(logits.logsumexp(1, keepdim=True))
@@ -108,6 +117,7 @@ class _Head(torch.autograd.Function):
         untempered = (picked - (lse if temperature == 1 else plain_lse))[:, 0]
         ctx.save_for_backward(hidden, weight, bias, targets, lse, mean)
         ctx.finish = finish
+        ctx.masks = masks
         ctx.temperature = temperature
         ctx.mark_non_differentiable(untempered)
         ctx.set_materialize_grads(False)
@@ -121,14 +131,19 @@ class _Head(torch.autograd.Function):
         dhidden = torch.zeros_like(hidden, dtype=torch.float32)
         dweight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         dbias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for rows, columns, logits, target, holds in _tiles(hidden, weight, bias, ctx.finish, targets):
+        tiles = _tiles(hidden, weight, bias, ctx.finish, targets, ctx.masks)
+        for rows, columns, logits, target, holds, forbidden in tiles:
             cap_slope = (logits / cap).square_().neg_().add_(1) if cap else None
+            if forbidden is not None:
+                logits.masked_fill_(forbidden, FORBIDDEN)
             if ctx.temperature != 1:
                 logits.div_(ctx.temperature)
             slope = -dlogprobs[rows].sum(1, keepdim=True)
             if grads[1] is not None:
                 slope = slope - grads[1][rows, None] / ctx.temperature * (logits - mean[rows])
             dlogits = logits.sub_(lse[rows]).exp_().mul_(slope).scatter_add_(1, target, dlogprobs[rows] * holds)
+            if forbidden is not None:
+                dlogits.masked_fill_(forbidden, 0)
             if cap_slope is not None:
                 dlogits.mul_(cap_slope)
             if scale != 1:
@@ -141,7 +156,7 @@ class _Head(torch.autograd.Function):
                 _add_product(dweight[columns], dlogits.T, hidden[rows])
         dweight = None if dweight is None else dweight.to(weight.dtype)
         dbias = None if dbias is None else dbias.to(bias.dtype)
-        return dhidden.to(hidden.dtype), dweight, dbias, None, None, None, None
+        return dhidden.to(hidden.dtype), dweight, dbias, None, None, None, None, None
 
 
 def score_tokens(
@@ -152,12 +167,14 @@ def score_tokens(
     others: Tensor | None = None,
     bias: Tensor | None = None,
     finish: Finish | None = None,
+    masks: TokenMasks | None = None,
 ) -> Scores:
     """Scores `targets` [tokens] and `others` [tokens, M] from `hidden` [tokens, width].
 
-    `weight` [vocabulary, width] and `bias` [vocabulary] are the LM head's.
+    `weight` [vocabulary, width] and `bias` [vocabulary] are the LM head's. With `masks`, each distribution is
+    renormalised over the tokens that its row allows.
     """
     asked = targets[:, None] if others is None else torch.cat([targets[:, None], others], 1)
-    inputs = hidden, weight, bias, finish or Finish(), asked, temperature, torch.is_grad_enabled()
+    inputs = hidden, weight, bias, finish or Finish(), asked, temperature, torch.is_grad_enabled(), masks
     logprobs, entropy, untempered = _Head.apply(*inputs)  # type: ignore[no-untyped-call]
     return Scores(logprobs[:, 0], entropy, untempered, logprobs[:, 1:], entropy.new_empty(len(entropy), 0))

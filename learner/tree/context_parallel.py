@@ -97,6 +97,7 @@ class PassSlice(Layout):
         self.order = np.arange(len(pairs)) if each_token else whole.inverse
         self.rows = group.part(whole.rows[pairs])
         self.targets = group.part(whole.targets[pairs])
+        self.masks = [whole.masks[pair] for pair in group.part(pairs)] if whole.masks else []
         self.inverse = np.arange(len(self.rows))
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings) -> Tensor:

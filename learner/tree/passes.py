@@ -17,6 +17,7 @@ from counterturn.learner.tree.attention_varlen import VarlenAttention
 from counterturn.learner.tree.layout import AttentionSettings, Layout, Recurrence, UnsupportedAttention
 from counterturn.learner.tree.prefix_tree import ROOT, TokenSequence, Tree
 from counterturn.learner.tree.recurrent import Segments
+from counterturn.learner.tree.token_masks import FREE, numbered
 from counterturn.learner.vision.image_tokens import Ints, by_key, position_savings
 
 FILLER = TokenSequence.of([0], [0])
@@ -49,6 +50,15 @@ class Pass(Layout):
             for sequence, path in zip(sequences, paths, strict=True)
         ]
         unique, self.inverse = np.unique(np.concatenate(wanted), return_inverse=True)
+        self.masks: list[bytes] = []
+        """The compressed bitmask of each pair of `rows` and `targets`, if any sequence has masks."""
+        if any(sequence.masks for sequence in sequences):  # A pair is scored once under each of its masks.
+            distinct_masks, entries = numbered(
+                [mask for sequence in sequences for mask in sequence.masks or [FREE] * len(sequence.scored)]
+            )
+            triples, self.inverse = np.unique(self.inverse << 32 | np.array(entries), return_inverse=True)
+            unique = unique[triples >> 32]
+            self.masks = [distinct_masks[entry] for entry in triples & 0xFFFFFFFF]
         self.rows, self.targets = unique >> 32, unique & 0xFFFFFFFF
         """Each distinct pair of a hidden state's row and a target token. `inverse` maps scored tokens to pairs."""
         self.read = np.unique(self.rows)

@@ -30,6 +30,8 @@ class TokenSequence:
     scored: Ints
     image_inputs: ImageInputs = field(default_factory=dict)
     """The images whose image token ids may be among `ids`."""
+    masks: Sequence[bytes] = ()
+    """The compressed bitmask that each scored token was sampled under. It is empty if none of them had one."""
 
     @staticmethod
     def of(context: Sequence[int], continuation: Sequence[int]) -> "TokenSequence":

@@ -1,6 +1,7 @@
 """The slow, obvious learner: every sequence by itself, through transformers' own attention and logits."""
 
 import io
+import zlib
 
 import numpy as np
 import torch
@@ -23,10 +24,19 @@ def flat_inputs(model, text):
     return {"input_ids": ids.masked_fill(ids < 0, model.config.image_token_id), **pixels, **kinds}
 
 
+def allowed(text, vocabulary):
+    """[scored tokens, vocabulary]: whether each token could be sampled there."""
+    bitmasks = (zlib.decompress(mask) if mask else b"\xff" * vocabulary for mask in text.masks)
+    rows = [np.unpackbits(np.frombuffer(each, np.uint8), count=vocabulary, bitorder="little") for each in bitmasks]
+    return torch.from_numpy(np.array(rows, bool))
+
+
 def flat_distributions(model, text, temperature=1.0):
     scored = torch.from_numpy(text.scored).to(model.device)
     logits = model(**flat_inputs(model, text), logits_to_keep=scored - 1, use_cache=False).logits[0]
     logits = logits if len(logits) == len(scored) else logits[scored - 1]  # Some families keep them all.
+    if text.masks:
+        logits = logits.masked_fill(~allowed(text, logits.shape[1]), -1e5)
     return (logits.float() / temperature).log_softmax(-1)
 
 
