@@ -43,6 +43,8 @@ class EngineOptions:
     """Settings of the image processor."""
     routed_experts: bool = True
     """Whether requests may ask which experts each token was routed to. An engine that cannot tell ignores it."""
+    grammars: bool = False
+    """Whether requests may have a grammar, for which vLLM must load the model's tokenizer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +72,8 @@ class GenerationRequest:
     """The position in the prompt from which on the reply is to name each token's experts. None asks for none."""
     forced: Sequence[int] = ()
     """If they are given, nothing is sampled: the reply is these `max_tokens` ids, with their log-probabilities."""
+    grammar: str = field(default="", repr=False)
+    """If there is one, each token is sampled among those that it allows. `Grammars.of` builds and checks it."""
     mergeable: bool = False
     """Whether the embedded engine may batch it with the requests of other calls, as vLLM always does.
 
@@ -94,7 +98,7 @@ class GenerationOutput:
     ids: list[int]
     """They include the stop token, if one was sampled."""
     logprobs: list[float]
-    """Each is under the distribution that its id was really sampled from, after temperature, top-k and top-p."""
+    """Each is under the distribution that its id was really sampled from, after the grammar and the other settings."""
     first_version: int
     last_version: int
     """It differs from `first_version` where a weight sync came in the middle of the reply."""

@@ -11,7 +11,7 @@ from counterturn.envs.core.episode import Episode, Turn
 from counterturn.envs.core.errors import HelperError
 from counterturn.envs.core.images import Images, names_in
 from counterturn.envs.core.llm import Body
-from counterturn.envs.core.protocol import Message
+from counterturn.envs.core.protocol import Constraint, Message
 from counterturn.envs.core.window import Window
 from counterturn.envs.toolkit.completions import whole_call
 
@@ -59,6 +59,8 @@ class EndpointAgent:
         request = self.sampling | {"messages": for_server(shown.messages, episode.images)}
         if shown.tools:
             request["tools"] = [{"type": "function", "function": tool.get("function", tool)} for tool in shown.tools]
+        if shown.constraint:
+            request |= constraint_fields(shown.constraint, has_tools=bool(shown.tools))
         try:
             completion = await self.served.complete(ChatRequest(role=ROLE, request=request, episode="", seed=0))
         except ContextOverflow as error:
@@ -66,6 +68,23 @@ class EndpointAgent:
         except HelperError as error:
             raise Failed(str(error)) from None
         return Turn(message=completion.message, hidden=hidden, cut=completion.finish_reason == "length")
+
+
+def constraint_fields(constraint: Constraint, has_tools: bool) -> Body:
+    """Returns the fields of a chat completion request that ask for a constraint. The server is to enforce them."""
+    fields: Body = {}
+    if constraint.schema is not None:
+        fields["response_format"] = {
+            "type": "json_schema",
+            "json_schema": {"name": "reply", "schema": constraint.schema},
+        }
+    if constraint.tool:
+        fields["tool_choice"] = {"type": "function", "function": {"name": constraint.tool}}
+    elif constraint.must_call:
+        fields["tool_choice"] = "required"
+    if constraint.single_call and has_tools:
+        fields["parallel_tool_calls"] = False
+    return fields
 
 
 def for_server(messages: list[Message], images: Images) -> list[Message]:

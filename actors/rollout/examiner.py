@@ -64,7 +64,9 @@ class GroupExaminer:
         counts = []
         for turn, context in zip(record.turns, self.chat.with_image_ids(record).contexts(), strict=True):
             guidance, rest = turn.action[: turn.guidance_tokens], turn.action[turn.guidance_tokens :]
-            pieces = [(context, guidance)] * bool(guidance) + [(context + guidance + turn.bridge, rest)]
+            pieces = [(context, guidance, "")] * bool(guidance) + [
+                (context + guidance + turn.bridge, rest, turn.grammar)
+            ]
             requests += [self._request(episode, *piece) for piece in pieces]
             counts.append(len(pieces))
         async with self._lock:
@@ -74,12 +76,13 @@ class GroupExaminer:
     def report(self, name: str, values: Sequence[float], summary: Summary = "mean") -> None:
         self.reports.setdefault((name, summary), []).extend(map(float, values))
 
-    def _request(self, episode: int, prompt: list[int], forced: list[int]) -> GenerationRequest:
+    def _request(self, episode: int, prompt: list[int], forced: list[int], grammar: str) -> GenerationRequest:
         return GenerationRequest(
             episode=self.names[episode],
             images=images_in(prompt, self.group.episodes[episode].images),
             prompt=prompt,
             forced=forced,
+            grammar=grammar,
             max_tokens=len(forced),
             stops=(),
             seed=0,

@@ -10,15 +10,16 @@ from typing import Any
 from numpy.typing import NDArray
 
 from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
-from counterturn.actors.rollout.episode import Stop
+from counterturn.actors.rollout.episode import Failed, Stop
 from counterturn.credit.core.protocol import Guidance
 from counterturn.envs.core.episode import Episode, Turn
-from counterturn.envs.core.errors import RunError
+from counterturn.envs.core.errors import InputError, RunError
 from counterturn.envs.core.images import Images
-from counterturn.envs.core.protocol import Message
+from counterturn.envs.core.protocol import Constraint, Message
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.core.window import WHOLE, Window
 from counterturn.learner.chat.renderer import Chat, TooLong, set_context
+from counterturn.learner.chat.tool_calls import Tools
 from counterturn.learner.training.routes import first_recorded, pack_routes
 from counterturn.learner.tree.prefix_tree import shared_length
 from counterturn.learner.vision.image_tokens import images_in
@@ -123,6 +124,10 @@ class PolicyAgent:
         """Samples the turn's guidance, if a method asks for one, and then its action."""
         turn = Turn(message={})
         guidance = self.params.guidance
+        shown = episode.shown()
+        if shown.constraint:
+            after_tool = shown.messages[-1]["role"] == "tool" and not guidance
+            turn.grammar = await self._grammar(shown.constraint, shown.tools, after_tool)
         number = len(episode.turns)
         self._routes = []
         self._routes_from = None
@@ -137,16 +142,32 @@ class PolicyAgent:
                 return said
             turn.guidance, turn.guidance_tokens = self.chat.message(said)["content"], len(said)
             turn.bridge = self.chat.following(prompt, said, then)
-        if isinstance(action := await self._reply(turn, context, derive_seed(self.seed, number)), Stop):
+        if isinstance(
+            action := await self._reply(turn, context, derive_seed(self.seed, number), grammar=turn.grammar), Stop
+        ):
             return action
-        read = partial(self.chat.message, action, episode.shown().tools, number, context + turn.bridge)
+        read = partial(self.chat.message, action, shown.tools, number, context + turn.bridge)
         turn.message = await self.run_in_thread(read, short=short)
         turn.cut = action[-1] not in self.chat.stops
         turn.routes = pack_routes(self._routes) if self._routes else b""
         return turn
 
+    async def _grammar(self, constraint: Constraint, tools: Tools, after_tool: bool) -> str:
+        """Returns the grammar of the next action. If there can be none, the episode fails: the policy is blameless."""
+
+        def build() -> str | Failed:  # An error that `run_in_thread` meets would forfeit the episode.
+            try:
+                return self.chat.grammars.of(constraint, tools, after_tool)
+            except InputError as error:
+                return Failed(str(error))
+
+        grammar: str | Failed = await self.run_in_thread(build, short=False)
+        if isinstance(grammar, Failed):
+            raise grammar
+        return grammar
+
     async def _reply(
-        self, turn: Turn, context: list[int], seed: int, most: int | None = None, spare: int = 0
+        self, turn: Turn, context: list[int], seed: int, most: int | None = None, spare: int = 0, grammar: str = ""
     ) -> list[int] | Stop:
         """Samples a continuation of the turn, appends it and returns its ids. `spare` tokens of context stay free."""
         params = self.params
@@ -168,6 +189,7 @@ class PolicyAgent:
                 top_p=params.top_p,
                 top_logprobs=params.top_logprobs,
                 routes_from=self._routes_from,
+                grammar=grammar,
             )
         )
         self._record_routes(reply.routed_experts, end=len(prompt) + len(reply.ids) - 1)
@@ -195,4 +217,6 @@ class PolicyAgent:
     def _replace(self, episode: Episode, turn: Turn, message: Message) -> Turn:
         """Returns a copy of the turn with `message` as its action. Any guidance stays as it was."""
         action = turn.action[: turn.guidance_tokens] + self.chat.action(message, episode)
-        return replace(turn, message=message, action=action, logprobs=[], replies=[], scores={}, cut=False, routes=b"")
+        return replace(
+            turn, message=message, action=action, logprobs=[], replies=[], scores={}, cut=False, routes=b"", grammar=""
+        )

@@ -59,6 +59,7 @@ class ActorStarter:
             sleeps=placement.colocated and pool == "replicas",
             images=recipe.model.images,
             routed_experts=bool(self._ranks) and recipe.learner.replay_routing,
+            grammars=True,
             patience=self._pools[pool].longest_silence,
         )
         await replica.start(recipe.rollout.engine, engine, self._ranks > 0)

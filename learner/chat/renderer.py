@@ -16,6 +16,7 @@ from counterturn.envs.core.protocol import Message, Start
 from counterturn.envs.core.window import WHOLE, Window
 from counterturn.envs.toolkit.calls import CLOSE, OPEN
 from counterturn.learner.chat.byte_cache import byte_cached
+from counterturn.learner.chat.grammar import Grammars
 from counterturn.learner.chat.replies import Replies
 from counterturn.learner.chat.template import ACTION, ASSISTANT, CONTENT, QUESTION, ChatTemplate
 from counterturn.learner.chat.template_source import replace_template, require_tokens
@@ -67,6 +68,7 @@ class Chat:
         dividers = {self._controls.ids.get(name) for name in self._replies.dividers}
         self.stops = tuple(dict.fromkeys(token for token in ends if token is not None and token not in dividers))
         """The ids that end an action."""
+        self.grammars = Grammars(self._template, self._replies, self.stops)
         self._reply_tags = {THINK, THOUGHT, OPEN, CLOSE} | {
             added.content
             for added in tokenizer.added_tokens_decoder.values()

@@ -21,7 +21,7 @@ from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.aux_heads import head_kls
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.training.routes import share_routes
-from counterturn.learner.training.sequences import action_sequences, with_images
+from counterturn.learner.training.sequences import action_sequences, with_images, with_masks
 from counterturn.learner.tree.prefix_tree import count_nodes
 
 TOKENS_PER_STATE = 128
@@ -66,6 +66,7 @@ class GroupBatch:
         probes = [probe for asked in self._probes_by_method.values() for probe in asked]
         self.probes = with_images(chat.probes(replace(group, episodes=episodes), probes), episodes, chat)
         """The token sequences whose log-probabilities the credit methods ask for. They are never trained on."""
+        self.sequences, self.probes = with_masks(self.sequences, self.probes, probes, episodes, chat)
         self._head_labels: dict[str, Tensor] = {}
 
         self.credit: Credit | None = None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from counterturn.learner.model.flat import masked_logits
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.distributed import gather
@@ -48,5 +49,5 @@ def score_one_by_one(model: Any, sequences: Sequence[TokenSequence]) -> list[Ten
         ids = torch.from_numpy(sequence.ids).to(model.device)
         scored = torch.from_numpy(sequence.scored).to(model.device)
         logits = model(ids[None, :-1], use_cache=False).logits[0, scored - 1]
-        scores.append(logits.float().log_softmax(-1).gather(1, ids[scored, None])[:, 0].cpu())
+        scores.append(masked_logits(logits, sequence.masks).log_softmax(-1).gather(1, ids[scored, None])[:, 0].cpu())
     return scores

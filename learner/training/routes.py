@@ -91,12 +91,12 @@ def replaying_pass(sequences: Sequence[TokenSequence], probes: Sequence[TokenSeq
 
 def _without_routes(sequence: TokenSequence) -> TokenSequence:
     if isinstance(sequence, RoutedSequence):
-        return TokenSequence(sequence.ids, sequence.scored, sequence.image_inputs)
+        return TokenSequence(sequence.ids, sequence.scored, sequence.image_inputs, sequence.masks)
     return sequence
 
 
 def _routed(sequence: TokenSequence, table: Routes, rows: Ints) -> RoutedSequence:
-    return RoutedSequence(sequence.ids, sequence.scored, sequence.image_inputs, table=table, rows=rows)
+    return RoutedSequence(sequence.ids, sequence.scored, sequence.image_inputs, sequence.masks, table=table, rows=rows)
 
 
 def _records(episodes: Iterable[Episode]) -> Iterator[tuple[int, int, NDArray[Any]]]:

@@ -1,5 +1,7 @@
 """What each of two ranks that share their passes does in `test_context_parallel.py`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,13 +13,16 @@ from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.sharding import PolicyOptions
 from counterturn.learner.tree.passes import FILLER, TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence
+from counterturn.learner.tree.token_masks import compressed
 
+from support.grammars import with_grammars
 from support.learning import assert_equals_flat, make_learner, random_group, tree_step
 
 
-def compare(rank, path, reference=None, **options):
+def compare(rank, path, reference=None, constrained=False, **options):
     learner = make_learner(path, ranks=2, context_parallel=2, reference=reference, **options)
     groups = [random_group(learner.chat, seed, seed, episodes=3) for seed in range(2)]
+    groups = [with_grammars(group, learner.chat) for group in groups] if constrained else groups
     assert_equals_flat(path, learner, groups, *tree_step(learner, [] if rank else groups), reference)
 
 
@@ -25,7 +30,7 @@ def compare_all_scores(rank, path):
     """With other tokens, a head and forced experts, against the same policy in one process."""
     draw = np.random.default_rng(0)
     sequences = [TokenSequence.of([5, 6, 7] * 9, draw.integers(1, 99, length)) for length in (4, 11)]
-    sequences.append(sequences[0])
+    sequences.append(replace(sequences[0], masks=[compressed(b"\xff" * size) for size in range(13, 17)]))
     others = torch.from_numpy(draw.integers(0, 99, (19, 3)))
     heads = {"guess": Head(classes=(3,))}
     found, tokens_run = [], []
@@ -50,5 +55,6 @@ def each_rank(rank, paths, _):
     compare(rank, paths["gpt_oss"], token_budget=150, activation_checkpointing=True, temperature=0.8)
     compare(rank, paths["qwen3_moe"], lora_rank=2)
     compare(rank, paths["qwen3_5_text"])
+    compare(rank, paths["one_kv_head"], constrained=True)
     compare(rank, paths["vision"])
     compare_all_scores(rank, paths["qwen3_moe"])

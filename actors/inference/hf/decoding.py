@@ -9,6 +9,7 @@ from torch import Tensor
 
 from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
 from counterturn.actors.inference.hf.kv_cache import Prefix, Rows
+from counterturn.actors.inference.hf.masking import Masking
 from counterturn.learner.vision.image_tokens import ImageInputs
 
 
@@ -43,6 +44,7 @@ def decode(
     requests: Sequence[GenerationRequest],
     prefixes: Sequence[Prefix],
     image_inputs: ImageInputs,
+    masking: Masking,
     version: int,
 ) -> list[tuple[GenerationOutput, Prefix]]:
     """Returns each request's output and extended prefix. All requests use the first one's sampling settings."""
@@ -62,12 +64,14 @@ def decode(
     while members:
         logits = rows.feed(model, fresh)[[row for row, indices in enumerate(members) for _ in indices]]
         live = [index for indices in members for index in indices]
+        logits = masking.apply(logits, live)
         if requests[0].forced:
             tokens = [requests[index].forced[len(ids[index])] for index in live]
             logprobs = _distribution(logits, requests[0])
         else:
             tokens, logprobs = sample(logits, requests[0], [generators[index].random() for index in live])
         for index, token, logprob in zip(live, tokens, logprobs[range(len(live)), tokens].tolist(), strict=True):
+            masking.advance(index, token)
             ids[index].append(token)
             replies[index].logprobs.append(logprob)
         if requests[0].top_logprobs:

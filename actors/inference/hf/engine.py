@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -12,9 +13,11 @@ from counterturn.actors.inference.engine import EngineOptions, GenerationOutput,
 from counterturn.actors.inference.hf.decoding import decode
 from counterturn.actors.inference.hf.flat_decoding import decode_flat
 from counterturn.actors.inference.hf.kv_cache import Prefix, prefill
+from counterturn.actors.inference.hf.masking import Masking
 from counterturn.actors.inference.hf.request_queue import RequestQueue
 from counterturn.actors.weight_sync.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous, checksum
-from counterturn.learner.model.loading import load_image_processor, load_model, trained_weights
+from counterturn.learner.chat.matching import Matchers
+from counterturn.learner.model.loading import load_image_processor, load_model, load_tokenizer, trained_weights
 from counterturn.learner.tree.prefix_tree import shared_length
 from counterturn.learner.vision.image_tokens import ImageInput, ImageInputs
 
@@ -49,6 +52,7 @@ class EmbeddedEngine:
             self._bytes_per_token = one_token.stem.nbytes
             self._bytes_per_row = one_token.states.nbytes
         self._image_processor = load_image_processor(options.path, options.images)
+        self._matchers = cache(lambda: Matchers(load_tokenizer(options.path)))
         self._encoded: dict[int, ImageInput] = {}
         """The encoded images, newest last. They outlast a weight sync, since the image encoder is not trained."""
         self._size = model.num_parameters()
@@ -119,7 +123,10 @@ class EmbeddedEngine:
     def _generate(self, requests: list[GenerationRequest]) -> list[GenerationOutput]:
         if not self._model.forward_path.tree:
             self._use_threads_for(max(len(request.prompt) for request in requests))
-            return [decode_flat(self._model, request, self._version) for request in requests]
+            return [
+                decode_flat(self._model, request, Masking([request], self._matchers), self._version)
+                for request in requests
+            ]
         known = [self._recall(request) for request in requests]
         unknown = [request.prompt for request, prefix in zip(requests, known, strict=True) if prefix is None]
         image_inputs = self._pictures(requests)
@@ -129,7 +136,9 @@ class EmbeddedEngine:
             len(requests) + sum(image.count for image in image_inputs.values() if image.features is None)
         )
         prefixes = [prefix or next(computed) for prefix in known]
-        results = decode(self._model, requests, prefixes, image_inputs, self._version)
+        results = decode(
+            self._model, requests, prefixes, image_inputs, Masking(requests, self._matchers), self._version
+        )
         for request, hit, prefix in zip(requests, known, prefixes, strict=True):
             if request.mergeable and not hit:  # The group's other episodes may bring this prompt in a later batch.
                 self._remember(_group_key(request), prefix)

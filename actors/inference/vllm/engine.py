@@ -21,6 +21,7 @@ from counterturn.actors.inference.vllm.launch import start_llm
 from counterturn.actors.inference.vllm.names import PublishedNames
 from counterturn.actors.inference.vllm.watchdog import Watchdog
 from counterturn.actors.weight_sync.broadcast import BroadcastAborted, Channel, Manifest, Rendezvous
+from counterturn.envs.core.errors import RunError
 from counterturn.learner.model.files import adapter_base, split_revision
 from counterturn.learner.model.loading import load_image_processor
 from counterturn.learner.training.export import write_merged
@@ -44,6 +45,11 @@ CPU_ENVIRONMENT = {
     # Even an eager engine compiles part of its sampler, which is slow and needs a C++ compiler.
     "TORCH_COMPILE_DISABLE": "1",
 }
+
+NO_FORCED_GRAMMAR = (
+    "vLLM cannot score given tokens under a grammar, and a credit method asks for the frozen policy's "
+    "log-probabilities of a constrained reply. Set credit.cvt.pccc.paired=true, or rollout.engine=embedded."
+)
 
 
 class VllmEngine:
@@ -91,8 +97,10 @@ class VllmEngine:
         return await asyncio.gather(*map(self._reply, requests))
 
     async def _reply(self, request: GenerationRequest) -> GenerationOutput:
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
+        from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+        if request.forced and request.grammar:
+            raise RunError(NO_FORCED_GRAMMAR)
         sampling = SamplingParams(
             max_tokens=1 if request.forced else request.max_tokens,
             stop_token_ids=list(request.stops),
@@ -105,6 +113,7 @@ class VllmEngine:
             # The last forced token stays out of the prompt, which might otherwise leave no room for a reply.
             logprob_token_ids=list(request.forced[-1:]) or None,
             prompt_logprobs=0 if request.forced else None,
+            structured_outputs=StructuredOutputsParams(grammar=request.grammar) if request.grammar else None,
             flat_logprobs=True,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
@@ -115,7 +124,8 @@ class VllmEngine:
         if request.images and output.outputs[0].finish_reason == "error":  # The engine has dropped an image's pixels.
             output = await self._output(request, sampling, resend=True)
         [completion] = output.outputs
-        if completion.finish_reason not in ("stop", "length"):
+        # A reply that takes its grammar past one of llguidance's limits ends in an error, and counts as cut.
+        if completion.finish_reason not in ("stop", "length") and not (request.grammar and completion.token_ids):
             raise RuntimeError(f"vLLM ended a reply in episode {request.episode} with {completion.finish_reason!r}.")
         last_version = first_version if self._adapters else self._version
         reply = GenerationOutput(

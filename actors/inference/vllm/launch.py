@@ -50,7 +50,7 @@ def start_llm(options: EngineOptions, name: str, revision: str | None, sees_imag
 
 
 def _arguments(options: EngineOptions, name: str, revision: str | None, sees_images: bool) -> dict[str, Any]:
-    from vllm.config import WeightTransferConfig
+    from vllm.config import StructuredOutputsConfig, WeightTransferConfig
 
     on_cpu = options.device == "cpu"
     config = AutoConfig.from_pretrained(name, revision=revision)
@@ -64,7 +64,11 @@ def _arguments(options: EngineOptions, name: str, revision: str | None, sees_ima
         dtype=str(options.dtype).removeprefix("torch."),
         max_model_len=options.max_context,
         max_num_seqs=RECURRENT_REQUESTS if recurrent else None,
-        skip_tokenizer_init=not sees_images,  # It sizes its buffers for images with the whole processor.
+        # It sizes its buffers for images with the whole processor.
+        skip_tokenizer_init=not (sees_images or options.grammars),
+        # The learner computes a grammar's masks again, with this library and transformers' tokenizer.
+        structured_outputs_config=StructuredOutputsConfig(backend="guidance"),
+        tokenizer_mode="hf" if options.grammars else "auto",
         generation_config="vllm",
         logprobs_mode="processed_logprobs",
         enable_prefix_caching=True,

@@ -1,13 +1,21 @@
 """Real vLLM against plain transformers. An engine is slow to start, so the tests of one model share it."""
 
 import asyncio
+import json
 from dataclasses import replace
 
+import jsonschema
 import pytest
+import torch
 from transformers import LlamaConfig, Qwen3Config
 
 from counterturn.actors.weight_sync.broadcast import checksum
+from counterturn.envs import Constraint
+from counterturn.envs.core.errors import RunError
+from counterturn.learner.model.flat import masked_logits
+from counterturn.learner.tree.token_masks import compressed
 
+from support.real_templates import real_chat
 from support.real_vllm import END_TOKENS, PROMPT, REQUEST, SHAPE, TOLERANCE, manifest, running
 
 pytestmark = pytest.mark.vllm
@@ -20,7 +28,9 @@ CONFIGS = {
 
 @pytest.fixture(scope="module", params=CONFIGS)
 def started(request, tmp_path_factory):
-    with running(tmp_path_factory.mktemp(request.param), CONFIGS[request.param]) as replica:
+    folder = tmp_path_factory.mktemp(request.param)
+    real_chat("qwen3").tokenizer.save_pretrained(folder)  # It has fewer tokens than the model, as real ones do.
+    with running(folder, CONFIGS[request.param], grammars=True) as replica:
         yield replica
 
 
@@ -42,6 +52,27 @@ def test_each_sampling_setting_gives_the_learners_logprobs(replica):
     requests = [replace(REQUEST, **setting) for setting in settings]
     for request, reply in zip(requests, replica.generate(*requests), strict=True):
         assert replica.gap(request, reply) < TOLERANCE, request
+
+
+def test_a_grammar_gives_the_learners_masked_logprobs_beside_a_free_request(replica):
+    chat = real_chat("qwen3")
+    schema = {"type": "array", "items": {"type": "string", "maxLength": 3}, "minItems": 1, "maxItems": 2}
+    grammar = chat.grammars.of(Constraint(schema=schema), [])
+    constrained = replace(REQUEST, grammar=grammar, stops=chat.stops, max_tokens=40, temperature=0.7, top_logprobs=8)
+    requests = [replace(constrained, seed=seed) for seed in range(8)]
+    free, *replies = replica.generate(REQUEST, *requests)
+    assert replica.gap(REQUEST, free) < TOLERANCE
+    for reply in replies:
+        masks = list(map(compressed, chat.grammars.matchers.replay(grammar, reply.ids)))
+        expected = (masked_logits(replica.logits(constrained, reply), masks) / 0.7).log_softmax(1)
+        assert reply.logprobs == pytest.approx(expected[range(len(masks)), reply.ids].tolist(), abs=TOLERANCE)
+        assert torch.allclose(torch.tensor(reply.top_logprobs).exp(), expected.topk(8).values.exp(), atol=TOLERANCE)
+    answers = [chat.message(reply.ids)["content"] for reply in replies if reply.ids[-1] in chat.stops]
+    assert answers
+    for answer in answers:
+        jsonschema.validate(json.loads(answer.rpartition("</think>")[2]), schema)
+    with pytest.raises(RunError, match="cannot score given tokens under a grammar"):
+        replica.generate(replace(constrained, forced=replies[0].ids))
 
 
 def test_temperature_zero_takes_the_likeliest_token(replica):

@@ -2,7 +2,7 @@ import asyncio
 import base64
 import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from aiohttp import web
 from counterturn.actors.rollout.endpoint_agent import for_server
 from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.cluster.evaluation.held_out import reliability
-from counterturn.envs import Environment, Start, Step
+from counterturn.envs import Constraint, Environment, Start, Step
 
 from support.commands import GAMES, forked, here, survivors
 from support.simulators import simulator
@@ -44,6 +44,16 @@ class Lookout(Environment):
         if calls := action.get("tool_calls"):
             return Step([{"role": "tool", "tool_call_id": calls[0]["id"], "content": "There.", "images": [PICTURE]}])
         return Step(reward=float(action["content"] == "seen"), done=True, success=action["content"] == "seen")
+
+
+class Formal(Lookout):
+    """Its first action must be one call of its tool, and its second a call or a JSON string."""
+
+    def reset(self, task, seed):
+        return replace(super().reset(task, seed), constraint=Constraint(tool="look", single_call=True))
+
+    def step(self, action):
+        return replace(super().step(action), constraint=Constraint(schema={"type": "string"}))
 
 
 def evaluate(server, *more, env=f"{Path(__file__)}:Lookout"):
@@ -86,6 +96,16 @@ def test_tools_images_sampling_and_the_key_reach_the_server(monkeypatch):
     ]
     sampling = {"temperature": 0, "max_completion_tokens": 9, "reasoning_effort": "low"}
     assert request == {"model": "served", "tools": [TOOL]} | sampling
+
+
+def test_each_turns_constraint_reaches_the_server():
+    with simulator(look_first) as server:
+        evaluate(server, env=f"{Path(__file__)}:Formal").json()
+    first, second = (choose(server.requests, key=lambda sent: len(sent["messages"])) for choose in (min, max))
+    assert first["tool_choice"] == {"type": "function", "function": {"name": "look"}}
+    assert first["parallel_tool_calls"] is False
+    assert second["response_format"]["json_schema"]["schema"] == {"type": "string"}
+    assert first.keys() ^ second.keys() == {"tool_choice", "parallel_tool_calls", "response_format"}
 
 
 def test_a_servers_faults_are_failed_episodes_and_never_losses():

@@ -19,7 +19,7 @@ from support.commands import apart, survivors
 
 ABSENT = [
     *("ray", "vllm", "pydantic", "typer", "rich", "msgspec", "aiohttp", "cachetools", "docstring_parser", "matplotlib"),
-    *("prometheus_client", "scipy", "tomli_w", "counterturn.actors", "counterturn.cluster"),
+    *("prometheus_client", "scipy", "tomli_w", "llguidance", "counterturn.actors", "counterturn.cluster"),
 ]
 BARE_IMAGE = f"""
 import sys
