@@ -172,7 +172,7 @@ class Prompts(Environment):
         )
         by_reply = zip(*(function.score(replies, self.pass_mark) for function in self._functions), strict=True)
         steps = map(self._summed, by_reply, replies.logged)
-        return [step and vars(checked("step", step)) for step in steps]
+        return [vars(checked("step", step)) if step else None for step in steps]
 
     def _summed(self, scores: Sequence[Step | None], logged: dict[str, Any]) -> Step | None:
         """Returns the weighted sum of one reply's scores, with each function's value and notes."""

@@ -144,7 +144,7 @@ def test_a_card_cannot_name_a_file_of_this_machine(hub, tmp_path):
     (tmp_path / "private.jsonl").write_text(rows("private"))
     card = f"---\nconfigs:\n- config_name: default\n  data_files: {tmp_path}/private.jsonl\n---\n"
     hub.commit("some/prying", {"README.md": card, "rows.jsonl": rows("a")})
-    with pytest.raises(InputError, match="belong to some/prying|outside its repository"):
+    with pytest.raises(InputError, match=r"belong to some/prying|outside its repository"):
         local_data("hf:some/prying")
 
 
