@@ -39,7 +39,7 @@ def read_result(result: Any, source: str, replies: Sequence[Reply]) -> Outcome:
             turn_rewards = _by_turn(given, f'The "{TURN_REWARDS}" from {source}', replies)
             if not result.keys() & {"reward", "score"}:
                 result = {"reward": 0.0, "success": sum(turn_rewards) >= 1} | result
-    fields = vars(read_score(result, source)) | {"trained": not replies or replies[-1].trained}
+    fields: dict[str, Any] = vars(read_score(result, source)) | {"trained": not replies or replies[-1].trained}
     return Outcome(**fields, turn_rewards=turn_rewards, gold_answer=gold_answer)
 
 
