@@ -10,8 +10,10 @@ from counterturn.cluster.viewer.groups import find_group
 from counterturn.cluster.viewer.listing import Filter, page
 from counterturn.cluster.viewer.tokens import Tokens
 
+from support.asides import YES_OR_NO
 from support.commands import TERSE, groups, here, metrics, train, weights
 from support.models import plain_model
+from support.viewing import STORED
 
 ONE_STEP = ["steps=1", "rollout.groups=2", "eval.episodes=2"]
 
@@ -44,6 +46,15 @@ def test_credit_and_the_viewer_say_which_they_are(out):
     first, second, _ = find_group(run, Tokens(run), 1, 0)["episodes"][0]["turns"]
     assert (second["trained"], second["advantage"]) == (False, None)
     assert "next_action" in first  # It is the third turn's.
+
+
+def test_a_stored_run_has_its_marks_and_constraints_and_an_earlier_one_has_none():
+    def marks(name):
+        episodes = [episode for group in groups(STORED / name) for episode in group.episodes]
+        return [[(turn.trained, turn.constraint, bool(turn.grammar)) for turn in own.turns] for own in episodes]
+
+    assert marks("run-7") == [[(True, YES_OR_NO, True), (False, None, False), (True, None, False)]] * 8
+    assert marks("run-6") == [[(True, None, False)] * 2] * 8
 
 
 def test_prometheus_serves_the_environments_metrics_whatever_their_names(out):

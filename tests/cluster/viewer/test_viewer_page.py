@@ -204,6 +204,8 @@ def test_every_stored_run_opens(show, path):
     expect(page.locator("tbody tr")).to_have_count(sum(len(group.episodes) for group in stored))
     go(page, "group", step=1, group=stored[0].id)
     expect(page.locator(".turn")).to_have_count(sum(len(episode.turns) for episode in stored[0].episodes))
+    untrained = sum(not turn.trained for episode in stored[0].episodes for turn in episode.turns)
+    expect(page.locator(".turn .head", has_text="not trained")).to_have_count(untrained)
     page.eval_on_selector_all(".turn", "all => all.forEach(node => node.click())")
     expect(page.locator(".panel h2")).to_contain_text(f"Episode {len(stored[0].episodes)}")
 
