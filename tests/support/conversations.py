@@ -6,6 +6,9 @@ Each function takes an OpenAI and an Anthropic client, and returns the reasoning
 import functools
 import json
 
+import anthropic
+import openai
+
 PATHS = ["chat/completions", "responses", "messages"]
 SCHEMA = {"type": "object", "properties": {"word": {"type": "string"}}}
 FUNCTION = {"name": "look_up", "description": "Reverses a word.", "parameters": SCHEMA}
@@ -101,3 +104,9 @@ CONVERSATIONS = {
     "messages": messages,
     "thread": functools.partial(messages, threaded=True),
 }
+
+
+async def converse(task):
+    """An entry function, which holds the conversation that its task names."""
+    await CONVERSATIONS[task["name"]](openai.AsyncOpenAI(), anthropic.AsyncAnthropic(), stream=False)
+    return 1

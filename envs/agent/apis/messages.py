@@ -160,8 +160,8 @@ def _content(reply: Reply, thinks: bool) -> list[Body]:
 def _events(message: Body) -> Iterator[Body]:
     """Yields the events from which a client builds the message. Each block's content comes in one delta."""
     end = {key: message[key] for key in ("stop_reason", "stop_sequence")}
-    begun = message | dict.fromkeys(end) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
-    yield {"type": "message_start", "message": begun}
+    begun: Body = {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+    yield {"type": "message_start", "message": message | dict.fromkeys(end) | begun}
     for index, block in enumerate(message["content"]):
         if block["type"] == "tool_use":
             emptied: Body = {"input": {}}
