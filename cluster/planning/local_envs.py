@@ -68,7 +68,13 @@ class LocalEnvs:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs a coroutine to its end on the environments' event loop, and returns its result."""
-        return self._loop.run_until_complete(work)
+        task = self._loop.create_task(work)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Its error is raised here.
+        try:
+            return self._loop.run_until_complete(task)
+        finally:
+            if task.cancel():  # After an interrupt it would go on while the environments close.
+                self._loop.run_until_complete(asyncio.wait([task], timeout=CLOSING_SECONDS))
 
     def call(self, part: str, method: str, *arguments: Any) -> Any:
         """Calls one of an environment's methods that are never `async`, and returns its result.

@@ -4,6 +4,7 @@ import asyncio
 import re
 import secrets
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,8 +25,6 @@ PATIENT_SECONDS = 120.0
 """A client that waits this long is taken to have a library's default timeout, and not one that the agent chose."""
 PROCESSING = b"HTTP/1.1 102 Processing\r\n\r\n"
 """Restarts a client's timeout for reading. It is an interim response, so the real one may still have any status."""
-SKIPS_INTERIM = re.compile(r"(Async)?(Azure)?(OpenAI|Anthropic)/(Python|JS)|python-httpx|node$|undici")
-"""Matches the user agents that are known to skip it. Python's `http.client` would take it for the response."""
 PREFIX = re.compile(r"^(openai/(deployments/[^/]+/)?)?(v1/)*")
 """Matches what clients put before an API's path, whether or not their base URL ends in `/v1`."""
 
@@ -135,13 +134,23 @@ class Endpoint:
         return await _deliver(call, request)
 
 
+def _skips_interim(headers: Mapping[str, str]) -> bool:
+    """Returns whether a client is known to skip `PROCESSING`. Python's `http.client` would take it for the response.
+
+    Frameworks replace the SDKs' user agent, and leave the header that names their language.
+    """
+    is_sdk = headers.get("X-Stainless-Lang") in ("python", "js")
+    agent = headers.get("User-Agent", "")
+    return is_sdk or agent.startswith(("python-httpx", "undici")) or agent == "node"
+
+
 async def _deliver(call: Call, request: web.Request) -> web.StreamResponse:
     """Waits for a call's response and writes it. If the client leaves first, this is cancelled."""
     delivered = False
     try:
         while not (await asyncio.wait([call.response], timeout=PATIENT_SECONDS))[0]:
             call.patient = True
-            if request.transport and SKIPS_INTERIM.match(request.headers.get("User-Agent", "")):
+            if request.transport and _skips_interim(request.headers):
                 request.transport.write(PROCESSING)
         response = call.response.result()
         with suppress(ConnectionError):

@@ -47,6 +47,7 @@ class Agent(Environment):
 
     def __post_init__(self) -> None:
         require((self.function is None) != (self.command is None), "Set one of env.function and env.command.")
+        require(self.folder is None or self.command is not None, "env.folder is for env.command, and not a function.")
         require(0 <= self.holdout < 1, "env.holdout must be at least 0 and below 1.")
         self._words = [] if self.command is None else command_words(self.command, "env.command")
         self._name = self.function.name if self.function else f"`{shlex.join(self._words)}`"

@@ -100,6 +100,19 @@ def takes_a_client(task, client):
     return float(ask("Hello", client) == "Hello")
 
 
+def logged(function):
+    return lambda *arguments: function(*arguments)
+
+
+@logged
+async def decorated(task, client):
+    return float((await client.chat.completions.create(**body("Hello"))).choices[0].message.content == "Hello")
+
+
+def has_an_option(task, text="Hello"):
+    return float(ask(text) == "Hello")
+
+
 def asks_again(task):
     """Gives up on its first call once the policy is at work on it, and asks the same again."""
 
@@ -123,7 +136,8 @@ def retries_by_the_header(task):
 
 
 def times_out_soon(task):
-    return float(ask("Hello", openai.OpenAI(timeout=task["timeout"], max_retries=0)) == "Hello")
+    hasty = openai.OpenAI(timeout=task["timeout"], max_retries=0, default_headers={"User-Agent": "A framework"})
+    return float(ask("Hello", hasty) == "Hello")
 
 
 def look_up():

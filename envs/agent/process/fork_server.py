@@ -97,6 +97,7 @@ class _ForkServer:
         point_clients_at(base_url(port, setup.secret))
         report_writes(os.environ.get(VARIABLE))
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        sys.argv = [setup.file]  # A script that parses its arguments gets its defaults.
         reads = start_recording()
         if setup.file:
             function = getattr(import_file(Path(setup.file)), setup.function, None)

@@ -30,9 +30,20 @@ def call_function(file: str, name: str, task: dict[str, Any], tether: Tether) ->
 
 def takes_client(function: Any) -> bool:
     """Returns whether a function needs a second argument, or has one that is named `client`."""
+    function = _decorated(function)
     if not _accepts(function, 2):
         return False
     return not _accepts(function, 1) or list(inspect.signature(function).parameters)[1:2] == ["client"]
+
+
+def _decorated(function: Any) -> Any:
+    """Returns the function inside a decorator that passes all arguments on and has not used `functools.wraps`."""
+    while inspect.isfunction(function) and not function.__code__.co_argcount and not hasattr(function, "__wrapped__"):
+        inner = [own for own in inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(own)]
+        if len(inner) != 1 or inner[0] is function:
+            break
+        function = inner[0]
+    return function
 
 
 def _accepts(function: Any, count: int) -> bool:
@@ -43,7 +54,8 @@ def _accepts(function: Any, count: int) -> bool:
 
 def _is_async(function: Any) -> bool:
     """Returns whether a function is async, looking also behind decorators and into callable objects."""
-    return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__)))
+    inner = inspect.unwrap(_decorated(function))
+    return any(map(inspect.iscoroutinefunction, (function, inner, type(function).__call__)))
 
 
 def _client(asynchronous: bool) -> object:

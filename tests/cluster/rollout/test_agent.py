@@ -152,6 +152,7 @@ def test_the_manuals_node_script_trains_from_what_submit_would_send(recipe, tmp_
     assert len(metrics(out)) == 2
 
 
+@pytest.mark.slow
 def test_what_new_writes_trains(tmp_path):
     here("new", "agent", tmp_path, "--json").json()
     keys = ["steps=1", "rollout.groups=1", "eval.every=0"]
@@ -160,6 +161,7 @@ def test_what_new_writes_trains(tmp_path):
     assert line["failed_episodes"] == line["forfeited_episodes"] == 0 and line["env_guesses"] >= 1
 
 
+@pytest.mark.slow
 def test_check_names_the_line_at_which_an_agent_blocks(recipe):
     recipe.with_name("agent.py").write_text("import time\n\nasync def solve(task):\n    time.sleep(1000)\n")
     result = here("check", recipe, "rollout.step_deadline=2")

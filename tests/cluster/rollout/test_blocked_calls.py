@@ -20,6 +20,8 @@ from support.simulators import simulator
 FILE = Path(__file__).parents[2] / "support" / "blockers.py"
 BLOCKED = f"{FILE}, line 15, in look_up: `RELEASED.wait()`"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def blockers():
@@ -84,14 +86,12 @@ def test_a_step_that_blocks_the_loop_is_blamed_alone_and_new_episodes_get_anothe
         assert isinstance(answer, ActorDied) if on_ray else not answer.forfeits and BLOCKED in answer.failure
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Plain", "Async"])
 def test_check_names_a_reset_that_never_returns(kind):
     result = here("check", "demo", f"env.name={FILE}:{kind}", "env.at_reset=true", "rollout.step_deadline=1")
     assert result.code == 1 and "line 15, in look_up: `RELEASED.wait()`" in " ".join(result.err.split())
 
 
-@pytest.mark.slow
 def test_an_evaluation_of_a_url_outlasts_a_step_that_blocks_the_loop():
     replies = itertools.chain(["block"], itertools.repeat("win"))
     keys = [f"env.name={FILE}:Async", "model.name=served", "model.concurrency=1", "eval.episodes=3"]

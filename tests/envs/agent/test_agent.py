@@ -213,6 +213,7 @@ def test_the_holdout_goes_by_content_and_not_by_order_or_format(tmp_path):
         ({"function": Path("missing.py:solve")}, "no such file"),
         ({}, "one of env.function and env.command"),
         ({"function": Path(f"{agents.__file__}:parses"), "command": "true"}, "one of env.function and env.command"),
+        ({"function": Path(f"{agents.__file__}:parses"), "folder": "."}, "env.folder is for env.command"),
         ({"command": " "}, "is empty"),
         ({"command": "sh 'agent.sh"}, "cannot be split"),
         ({"command": "sh agent.sh | tail -1"}, "without a shell"),

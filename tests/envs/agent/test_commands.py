@@ -86,6 +86,7 @@ def test_what_a_command_leaves_running_ends_with_its_episode(tmp_path):
     asyncio.run(run())
 
 
+@pytest.mark.slow
 def test_a_command_that_hangs_is_ended_at_the_deadline_with_its_last_words(tmp_path):
     keys = script(tmp_path, f"trap '' TERM; echo Thinking >&2; {LEAVING}; sleep 1000")
 

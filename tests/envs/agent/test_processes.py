@@ -95,8 +95,9 @@ def test_a_call_during_the_import_is_refused_at_once(tmp_path):
     assert episode.end == "failed" and "belongs to no episode" in episode.cause and "mine.py" in episode.cause
 
 
-def test_a_plain_function_that_takes_a_client_gets_a_synchronous_one(tmp_path, paid):
-    assert played(tmp_path, [{"n": 1}], function=function("takes_a_client"))[0].reward == 1
+@pytest.mark.parametrize("name", ["takes_a_client", "decorated", "has_an_option"])
+def test_a_function_gets_a_client_of_its_own_kind_only_if_it_asks_for_one(tmp_path, paid, name):
+    assert played(tmp_path, [{"n": 1}], function=function(name))[0].reward == 1
 
 
 @pytest.mark.slow
@@ -144,6 +145,7 @@ def test_another_interpreter_needs_no_package_at_all(tmp_path):
     assert (episode.reward, episode.turns[0].info["prefix"]) == (1, str(tmp_path / "bare"))
 
 
+@pytest.mark.slow
 def test_an_agent_that_goes_wrong_is_named_and_ended_with_its_processes_and_stops_no_other(tmp_path, paid):
     expected = {
         "fine": ("finished", ""),
