@@ -27,6 +27,7 @@ LEXEME = re.compile(r'"[^",]*"|[,:] ?|\w+|.', re.DOTALL)
 STAND_INS = re.compile(f"({'|'.join((ACTION, REASONING, ARGUMENTS, KEY, VALUE, ID))})")
 LOCATION = re.compile(r"\Aat \d+\(\d+\): (?:failed to compile JSON schema: )?|\n(?: +\d+ \||<state>).*", re.DOTALL)
 """The parts of llguidance's errors that are about the grammar's text, which the user has never seen."""
+OBSCURE_FAULTS = {"NoExtension": "No JSON matches it.", "panic: assertion failed: grammar.symbols": "It is too large."}
 
 
 class Grammars:
@@ -115,7 +116,7 @@ class Grammars:
 
     def _fault(self, grammar: str) -> str:
         fault = " ".join(LOCATION.sub("", self.matchers.fault(grammar)).split())[:300]
-        return "No JSON matches it." if fault.startswith("NoExtension") else fault
+        return next((words for start, words in OBSCURE_FAULTS.items() if fault.startswith(start)), fault)
 
 
 def _tagged(rules: "_Rules", form: CallForm, parameters: dict[str, Any]) -> str:

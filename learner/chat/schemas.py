@@ -16,11 +16,12 @@ BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 # llguidance follows references and properties by recursion, and unrolls counted arrays. Far beyond these limits it
-# overflows its stack or fills the memory, either of which ends the process.
+# overflows its stack or fills the memory, either of which ends the process. Its time for `multipleOf` grows with that.
 MOST_DEPTH = 64
 MOST_OBJECTS = 2000
 MOST_PROPERTIES = 1000
 MOST_ITEMS = 10_000
+MOST_DIGITS = 5
 
 
 def json_rule(schema: dict[str, Any]) -> str:
@@ -80,4 +81,7 @@ def _count_objects(value: Any) -> int:
             require(len(item) <= MOST_PROPERTIES, f"Its {key} has more than {MOST_PROPERTIES} entries.")
         if key in ("minItems", "maxItems") and isinstance(item, int | float):
             require(item <= MOST_ITEMS, f"Its {key} is above {MOST_ITEMS}.")
+        if key == "multipleOf" and isinstance(item, int | float):
+            digits = len(str(item).partition("e")[0].replace(".", "").strip("-0"))
+            require(digits <= MOST_DIGITS, f"Its multipleOf has more than {MOST_DIGITS} significant digits.")
     return 1 + sum(map(_count_objects, value.values()))

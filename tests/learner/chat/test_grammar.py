@@ -206,6 +206,7 @@ REFUSED = {
     "levels deep": nested(70),
     "2000 parts": {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}},
     "1000 entries": {"required": list(map(str, range(1001)))},
+    "significant digits": {"multipleOf": 999983},
     "minItems": {"$ref": "#/elsewhere", "elsewhere": {"minItems": 2**31}},
 }
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import jsonschema
+import numpy as np
 import pytest
 import torch
 
@@ -21,7 +22,9 @@ from counterturn.learner.model.lm_head import Finish, score_tokens
 from counterturn.learner.model.loading import forward_path
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import score_one_by_one, score_sequences
-from counterturn.learner.tree.token_masks import FREE, TokenMasks
+from counterturn.learner.training.routes import replaying_pass, with_routes
+from counterturn.learner.tree.prefix_tree import TokenSequence
+from counterturn.learner.tree.token_masks import FREE, TokenMasks, compressed
 
 from support.flat import allowed
 from support.grammars import with_grammars
@@ -82,6 +85,11 @@ def test_each_action_token_and_its_probe_have_the_mask_of_their_turn(tiny):
     assert found(batch.probes) == expected(turn for episode in batch.group.episodes for turn in episode.turns[1:])
 
 
+def test_masks_reach_a_pass_that_replays_experts():
+    sequence = replace(TokenSequence.of([5, 6], [7]), masks=[compressed(b"\x80")])
+    assert replaying_pass([with_routes(sequence, np.zeros((2, 1, 1)))]).masks == sequence.masks
+
+
 @pytest.mark.parametrize("budget", [8192, 120])
 def test_the_gradient_equals_that_of_a_plain_masked_softmax(path, tmp_path, monkeypatch, budget):
     monkeypatch.setattr(flat, "ROWS_PER_SOFTMAX", 7)
@@ -98,7 +106,13 @@ async def play(path, chat, constraints, **settings):
     engine = EmbeddedEngine(EngineOptions(path=path, device="cpu", dtype=torch.float32, max_context=2048, threads=1))
 
     async def generate(request):
-        return (await engine.generate([replace(request, mergeable=True)]))[0]
+        [reply] = await engine.generate([replace(request, mergeable=True)])
+        if request.grammar and len(reply.ids) < 20:  # A frozen policy scores an action in this way.
+            [forced] = await engine.generate(
+                [replace(request, episode="", forced=reply.ids, max_tokens=len(reply.ids))]
+            )
+            assert forced.logprobs == pytest.approx(reply.logprobs, abs=1e-4)
+        return reply
 
     async def run_in_thread(function, *arguments, short):
         return function(*arguments)
