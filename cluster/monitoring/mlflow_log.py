@@ -9,6 +9,8 @@ from typing import Any
 
 from counterturn.cluster.config.validation import flatten
 from counterturn.cluster.monitoring.tracking import Outcome, Point
+from counterturn.envs.core.errors import InputError
+from counterturn.learner.doctor.redaction import redact
 
 ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -47,6 +49,11 @@ class MlflowLog:
         flat = flatten(recipe)
         self._parameters = {allowed_name(key, flat): str(value)[:LONGEST_VALUE] for key, value in flat.items()}
         self._client: Any = None
+        if self._uri.startswith(("file:", "sqlite:", "/", ".")):  # Waiting would not help a store that is on the disk.
+            try:
+                self._client = mlflow.MlflowClient(self._uri)
+            except Exception as error:
+                raise InputError(f"MLflow cannot use MLFLOW_TRACKING_URI: {redact(str(error))}") from None
         self._run = ""
 
     def reset(self, points: Sequence[Point], progressed: Callable[[], None]) -> None:

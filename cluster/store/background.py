@@ -32,6 +32,7 @@ class BackgroundCopy:
         self._is_awaited = False
         self._is_closed = False
         self._progress_time = 0.0
+        self._patience = 0.0
         self.problem = ""
         """Why the last call failed, or empty text if it succeeded."""
         threading.Thread(target=self._work, name="counterturn-copy", daemon=True).start()
@@ -53,13 +54,13 @@ class BackgroundCopy:
         not end the wait, since a scheduler's grace period is the last chance to copy.
         """
         began = time.monotonic()
-        self.progressed()
+        self._patience = patience
         with saving_on_stop() as stop, self._changed:
             self._is_awaited = True
             self._changed.notify_all()
             try:
                 while self._served < self._requested and not (self._is_closed or stop.forced.done()):
-                    if time.monotonic() >= min(self._progress_time + patience, began + deadline):
+                    if time.monotonic() >= min(max(self._progress_time, began) + patience, began + deadline):
                         break
                     self._changed.wait(0.2)
             finally:
@@ -74,9 +75,12 @@ class BackgroundCopy:
 
     def _work(self) -> None:
         while request := self._next_request():
+            began, progress_time = time.monotonic(), self._progress_time
             try:
                 self._copy()
             except Exception as error:
+                if time.monotonic() - began < self._patience:  # A full store takes data each time, and then refuses.
+                    self._progress_time = progress_time
                 self._failed(error)
             else:
                 self._succeeded(request)

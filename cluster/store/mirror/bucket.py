@@ -142,8 +142,8 @@ class Bucket:
     @contextmanager
     def _explained(self) -> Iterator[None]:
         """Turns boto3's errors into ours. Their causes are dropped, since they may quote a request's headers."""
+        from boto3.s3.transfer import S3TransferRetriesExceededError
         from botocore import exceptions
-        from s3transfer.exceptions import RetriesExceededError
 
         try:
             yield
@@ -160,7 +160,7 @@ class Bucket:
             exceptions.IncompleteReadError,
             exceptions.FlexibleChecksumError,
             exceptions.CredentialRetrievalError,
-            RetriesExceededError,
+            S3TransferRetriesExceededError,
         ) as error:
             raise StoreDown(f"Cannot reach {self.url} ({type(error).__name__}).") from None
         except exceptions.BotoCoreError as error:

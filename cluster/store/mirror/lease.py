@@ -42,6 +42,7 @@ class Lease:
         self._run = run
         self._token = secrets.token_hex(16)
         self._writing = threading.Lock()
+        self._is_closed = False
         self._job = 0
         """This job's number, once it has taken the mirror."""
 
@@ -69,7 +70,7 @@ class Lease:
                 manifest = found[0]
             else:
                 manifest = self._successor(found[0] if found else None)
-                self._bucket.replace(MANIFEST, msgspec.json.encode(manifest), found[1] if found else None)
+                self._write(manifest, found[1] if found else None)
             self._job = manifest.job
             write_file(self._run.path / TOKEN_FILE, self._token)
             return manifest
@@ -80,7 +81,16 @@ class Lease:
             if not (self._job and (own := self._read_own())):
                 raise StoreDown(f"{self._bucket.url} has no manifest of this job.")
             manifest = replace(own[0], renewals=own[0].renewals + 1, **changes)
-            self._bucket.replace(MANIFEST, msgspec.json.encode(manifest), own[1])
+            self._write(manifest, own[1])
+
+    def close(self) -> None:
+        """Refuses every later write, since a thread that was given up on may outlive the job and meet the next."""
+        self._is_closed = True
+
+    def _write(self, manifest: Manifest, version: str | None) -> None:
+        if self._is_closed:
+            raise StoreDown("The job has ended.")
+        self._bucket.replace(MANIFEST, msgspec.json.encode(manifest), version)
 
     def _successor(self, earlier: Manifest | None) -> Manifest:
         """Returns the manifest by which this job takes over from the earlier one, if the folder has all its work."""

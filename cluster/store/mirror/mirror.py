@@ -64,6 +64,7 @@ class Mirror(RunObserver):
     def close(self) -> None:
         """Abandons any upload, and lets the lease expire."""
         self._closed.set()
+        self._lease.close()
         self.copy.close()
 
     def _copy(self) -> None:

@@ -189,6 +189,7 @@ class Uploader:
         known = {stored.name: stored for stored in self._catalog.files.values()} | self._sent
 
         def send(name: str) -> Stored:
+            self._progressed()
             with (self._run.path / name).open("rb") as file:
                 status = os.fstat(file.fileno())
                 stored = replace(self._send(name, file), is_executable=bool(status.st_mode & stat.S_IXUSR))

@@ -258,6 +258,7 @@ def test_a_store_that_is_down_delays_the_copy_and_loses_nothing(s3, url, tmp_pat
     assert not restore(url, run, lambda _: None)
     with pytest.raises(RunError, match=r"is behind.*same command again"), job(url, run, patience=0):
         advance(run, 2)
+    log.clear()
     with job(url, run):
         advance(run, 2)
         while "falling behind" not in log.text:
@@ -265,6 +266,17 @@ def test_a_store_that_is_down_delays_the_copy_and_loses_nothing(s3, url, tmp_pat
         wire.send = up
     assert "has caught up" in log.text
     assert files(fetched(url, tmp_path / "b")) == files(run)
+
+
+def test_the_wait_for_a_copy_ends_if_every_try_sends_data_and_then_fails(url):
+    def copy():
+        failing.progressed()
+        raise OSError("It is full.")
+
+    failing = background.BackgroundCopy("The store", copy)
+    failing.request()
+    assert not failing.wait(0.2, deadline=float("inf"))
+    failing.close()
 
 
 def test_answers_that_are_lost_leave_a_whole_run_and_no_stray_object(s3, url, tmp_path, wire):
@@ -420,7 +432,7 @@ def test_a_checkpoint_that_the_disk_has_damaged_does_not_replace_a_whole_one(s3,
     (run.checkpoints.folder(2) / "shard-0.safetensors").write_bytes(bytes(100))
     with pytest.raises(RunError, match="does not match its checksum"), job(url, run, patience=0) as mirror:
         while not mirror.copy.problem:
-            mirror.copy.wait(0.05, LONG)
+            mirror.copy.wait(0.05, 0.05)
     assert fetched(url, tmp_path / "b").checkpoints.steps() == [1]
 
 
