@@ -15,7 +15,7 @@ def events_of(response: Body) -> Iterator[Body]:
 
 
 def _events(response: Body) -> Iterator[Event]:
-    begun = dict(response, status="in_progress", output=[], usage=None, incomplete_details=None)
+    begun: Body = dict(response, status="in_progress", output=[], usage=None, incomplete_details=None)
     yield "created", {"response": begun}
     yield "in_progress", {"response": begun}
     for index, item in enumerate(response["output"]):
