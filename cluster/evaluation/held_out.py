@@ -10,9 +10,11 @@ from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.evaluation.play import demonstrate
 from counterturn.cluster.intervals import mean_interval, share_interval
+from counterturn.cluster.planning.hub_data import with_local_files, with_pinned_data
 from counterturn.cluster.planning.local_envs import open_envs
 from counterturn.cluster.planning.plan import EVAL_EPISODES, Plan
 from counterturn.cluster.planning.task_sampler import evaluation_requests
+from counterturn.cluster.planning.task_splits import choose_tasks
 from counterturn.cluster.rollout.dispatcher import Dispatcher
 from counterturn.cluster.rollout.failure_policy import report_failures
 from counterturn.cluster.rollout.standalone import with_pools
@@ -88,8 +90,9 @@ def evaluate(plan: Plan, debug: bool = False) -> dict[str, Any]:
 
 def evaluate_demonstrator(recipe: Recipe) -> dict[str, Any]:
     """Evaluates the environment's scripted demonstrator, on the tasks and seeds that a policy is evaluated on."""
+    recipe = with_local_files(with_pinned_data(recipe))
     with open_envs(recipe) as envs:
-        components = envs.shares(recipe.eval.split, weighted=False)
+        _, components = choose_tasks(recipe, envs, training=False)
         total = RolloutStats()
         require(components, f"The environment has no task in eval.split={recipe.eval.split}.")
         for request in evaluation_requests(recipe, components, recipe.eval.episodes or EVAL_EPISODES):

@@ -17,10 +17,12 @@ from counterturn.cluster.evaluation.offline_credit import tokenize_transcripts
 from counterturn.cluster.evaluation.play import demonstrate
 from counterturn.cluster.monitoring.plots import draw_curves
 from counterturn.cluster.planning.data_record import DataRecord
+from counterturn.cluster.planning.hub_data import with_local_files
 from counterturn.cluster.planning.local_envs import LocalEnvs, open_envs
 from counterturn.cluster.planning.memory_fit import require_sft_memory
 from counterturn.cluster.planning.placement import choose_device
 from counterturn.cluster.planning.task_sampler import MixtureComponent, training_requests
+from counterturn.cluster.planning.task_splits import choose_tasks
 from counterturn.cluster.planning.vocabulary_check import KEY, note_words
 from counterturn.cluster.signals import Stopped, saving_on_stop
 from counterturn.cluster.store.atomic import remove_folder
@@ -51,7 +53,7 @@ CORPUS_STEPS = 50
 
 def _demonstrations(recipe: Recipe, envs: LocalEnvs) -> Callable[[int], list[Episode]]:
     """Returns a function that gives a step's batch, which the environment's demonstrator generates."""
-    tasks = envs.shares(recipe.split, weighted=True)
+    tasks, _ = choose_tasks(with_local_files(recipe), envs, training=True)
     require(tasks, f"The environment has no task in env.split={recipe.split}.")
 
     def batch(step: int) -> list[Episode]:

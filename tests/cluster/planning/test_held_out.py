@@ -54,6 +54,9 @@ class Quiz(Plain):
     def tasks(self, split):
         return self.rows.split(split)
 
+    def demonstrate(self, messages, seed):
+        return "Yes."
+
 
 class Cached(Quiz):
     def reset(self, task, seed):
@@ -256,3 +259,12 @@ def test_compare_refuses_runs_whose_held_out_tasks_differ(folder):
         compare({"a": first, "b": run("edited", "env.data=set")})
     notes = compare({"a": first, "b": run("apart", "env.data=set/train.jsonl", "eval.data=set/test.jsonl")})["notes"]
     assert f"The held-out data of {folder / 'apart'} is not that of {folder / 'first'}." in notes
+
+
+def test_the_demonstrator_is_evaluated_on_eval_data_and_teaches_none_of_it(folder):
+    save(folder / "both.jsonl", [*TEST, *TRAIN[:4]])
+    keys = ["demo", *SMALL, "env.name=quiz.py:Quiz", "env.data=both.jsonl", "eval.data=set/test.jsonl", "env.log=log"]
+    here("sft", *keys, "steps=1", "--out", "run", "--json").json()
+    assert set((folder / "log").read_text().splitlines()) <= set(TRAIN)
+    result = here("eval", *keys, "env.data=set/train.jsonl", "--demonstrator", "--json").json()
+    assert (result["tasks"], result["success"]) == (8, 1)
