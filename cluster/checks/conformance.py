@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,14 +15,19 @@ import psutil
 
 from counterturn.actors.rollout.branching import RecordedEpisode, rebuild, replay
 from counterturn.actors.rollout.episode import Agent, Failed, Rollout, Stop, demonstrator, play_episode
+from counterturn.actors.rollout.ranking import rank_episodes
 from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.actors.sandbox.overdue import Overdue
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.local_envs import LocalEnvs, open_envs
 from counterturn.cluster.planning.plan import Plan
 from counterturn.envs.core.episode import Episode, Turn
-from counterturn.envs.core.errors import InputError
+from counterturn.envs.core.errors import InputError, RunError
+from counterturn.envs.core.faults import EnvironmentCrash
 from counterturn.envs.core.protocol import Message
+from counterturn.envs.hosting.plugins import PROMPTS
+from counterturn.envs.prompts.game import NONE_APPLIES
+from counterturn.learner.chat.renderer import Chat
 
 TEXTS = ("", " \n", "qzx vlorp 0", '{"name": [', "Action: \x00 ]click[", "Answer:", "何も\n分からない 🙂", "a" * 3000)
 UNKNOWN_TOOL = {"id": "call_0", "type": "function", "function": {"name": "qzx", "arguments": {"vlorp": 0}}}
@@ -58,6 +64,8 @@ def conform_environment(recipe: Recipe, tasks: Sequence[int]) -> dict[str, str]:
     with _testing(recipe, "close"), open_envs(recipe, bounded=True) as envs:
         with _testing(recipe, "nonsense"):
             records = list(_nonsense(envs, tasks[0]))
+            if recipe.env.name == PROMPTS:
+                _score(envs, recipe, records)
         with _testing(recipe, "demonstrator"), suppress(InputError):  # It may have none.
             records += [_record(envs, task, demonstrator("", task, envs.ask)) for task in tasks]
         safe = envs.instances[""].replay_safe
@@ -97,7 +105,7 @@ def _testing(recipe: Recipe, test: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, Nonconformance):
             raise
-        cause = str(error) if isinstance(error, Failed | Overdue) else f"It raised {error!r}."
+        cause = str(error) if isinstance(error, Failed | Overdue | EnvironmentCrash) else f"It raised {error!r}."
         raise Nonconformance(f"{recipe.env.name} fails the conformance test {test}. {cause}") from error
 
 
@@ -120,6 +128,20 @@ def _nonsense(envs: LocalEnvs, task: int) -> Iterator[RecordedEpisode]:
 
     while left:
         yield _record(envs, task, agent)
+
+
+def _score(envs: LocalEnvs, recipe: Recipe, records: Sequence[RecordedEpisode]) -> None:
+    """Gives the reward functions of `env.name=prompts` these episodes of one task, as a group."""
+    chat = Chat.load(recipe.model)
+    episodes = [deepcopy(record.episode) for record in records]
+    for turn in (turn for episode in episodes for turn in episode.turns):
+        turn.action = chat.encode(turn.message["content"]) + list(chat.stops[:1])
+    first, steps = records[0], recipe.schedule_length(0)
+    try:
+        envs.run(rank_episodes("", first.task, first.seed, EpisodeContext(), envs.ask, episodes, steps))
+    except RunError as error:
+        if str(error) != NONE_APPLIES:  # Functions may well apply to no nonsense.
+            raise
 
 
 async def _replay_from(envs: LocalEnvs, record: RecordedEpisode, turn: int, to_the_end: bool) -> None:

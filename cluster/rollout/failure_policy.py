@@ -10,7 +10,6 @@ from counterturn.cluster.rollout.failure_causes import Forfeits, listed
 from counterturn.cluster.runtime.batch import Batch
 from counterturn.cluster.store.quarantine import SET_ASIDE, TaskQuarantine
 from counterturn.envs.core.errors import RunError
-from counterturn.envs.core.faults import FAULTY_REWARD
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +39,6 @@ def report_failures(stats: RolloutStats, plan: Plan, forfeits: Forfeits | None =
 
 def report_causes(kind: str, causes: Counter[str], played: int, share: float, shown: set[str] | None = None) -> None:
     """Warns of the causes of failures, or raises `RunError` above `share`. `shown` holds the kinds seen before."""
-    for cause in causes:
-        if cause.startswith(FAULTY_REWARD):
-            raise RunError(cause)
     if not (failed := causes.total()):
         return
     if failed > share * played:

@@ -36,11 +36,7 @@ MAY_CHANGE = (
     *("rollout.scorers", "rollout.scorer_gpus"),
     *("learner.activation_checkpointing", "learner.cpu_offload", "learner.compile"),
     *("checkpoint.*", "cluster.*", "metrics.*", "rollout.recycle", "env.python", "env.parts.*.python"),
-    *(
-        f"env.{part}{key}"
-        for part in ("", "parts.*.")
-        for key in ("error_reward", "reward_timeout", "reward_processes")
-    ),
+    *(f"env.{part}{key}" for part in ("", "parts.*.") for key in ("reward_timeout", "reward_processes")),
     *(
         f"{section}.*.{key}"
         for section in ("llm", "eval.llm")

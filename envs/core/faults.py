@@ -7,8 +7,6 @@ from collections.abc import Iterator
 
 from counterturn.envs.core.errors import RunError, Terminated, UnusableReply
 
-FAULTY_REWARD = "A reward function failed"
-"""Begins the cause of an episode that stops the run, since its reward is unknown and any stand-in could mislead."""
 UNAVAILABLE = (429, 502, 503, 504, 529)
 """The HTTP statuses of a server that is down or overloaded, whatever it was sent."""
 OF_THE_MACHINE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENOSPC, errno.EMFILE, errno.ENFILE)

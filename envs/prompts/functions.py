@@ -129,7 +129,7 @@ class RewardFunction:
 def _as_trl(replies: Replies) -> Record:
     """Returns the keywords of TRL's `GRPOTrainer`. Each function gets copies, so that none can change another's."""
     count = len(replies.texts)
-    columns = {name: value for name, value in replies.row.items() if name not in ("prompt", "completion")}
+    columns = {name: value for name, value in replies.row.items() if name != "prompt"}
     lists = {name: [copy.deepcopy(value) for _ in range(count)] for name, value in columns.items()}
     plain = isinstance(replies.prompt, str)
     progress = {"global_step": replies.step, "max_steps": replies.steps}

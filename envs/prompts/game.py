@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from counterturn.envs.core.errors import InputError, RunError, require
-from counterturn.envs.core.faults import FAULTY_REWARD, EnvironmentCrash
+from counterturn.envs.core.faults import EnvironmentCrash
 from counterturn.envs.core.protocol import Environment, Message, Split, Start, Step
 from counterturn.envs.core.reads import RECORDING
 from counterturn.envs.core.sharing import shared
@@ -22,9 +22,7 @@ from counterturn.envs.prompts.processes import RewardProcesses
 from counterturn.envs.prompts.rows import ANSWERS, answer_column, prompt_of, value_in
 from counterturn.envs.toolkit.scores import read_score
 
-IF_THE_REPLY = (
-    "If a reply is to blame and the function is not, set env.error_reward to the reward that such a reply gets."
-)
+NONE_APPLIES = "No reward function applies to the task: each returned None."
 AS_TEXT = "The prompts are plain text, so completions are too. For lists of messages, set env.conversational=true."
 
 
@@ -58,8 +56,8 @@ class Prompts(Environment):
     """A reply is a success if the first function that applies gives it at least this, or returns `success` or `acc`."""
     holdout: float = 0.1
     """This share of the tasks is held out, by a hash of their prompt, if the data has no splits."""
-    error_reward: float | None = None
-    """The reward of a reply that makes a function raise, crash or time out. By default that stops the run."""
+    forfeit: float = 0.0
+    """A reply gets at most this reward if it makes a function raise, crash, time out or return what is no reward."""
     reward_timeout: float = 120.0
     """The seconds that the functions may take for one group. It may be at most half of `rollout.step_deadline`."""
     reward_processes: int = 4
@@ -115,7 +113,7 @@ class Prompts(Environment):
         return cell_text(value_in(self._row, self._table[1])) if self._table[1] else ""
 
     def lowest_reward(self) -> float:
-        return self.error_reward or 0.0
+        return self.forfeit
 
     def ranks_groups(self) -> bool:
         return True
@@ -125,16 +123,11 @@ class Prompts(Environment):
         try:
             scores = self._processes.score(rows.text(task), answer, [messages[-1] for messages in conversations])
         except (InputError, EnvironmentCrash) as error:
-            raised = isinstance(error, EnvironmentCrash)
-            if raised and self.error_reward is not None:
-                raise
             as_text = isinstance(self._given(prompt_of(rows[task], self.prompt, "")), str)
-            advice = [AS_TEXT] * (as_text and "string indices" in str(error)) or [IF_THE_REPLY] * raised
-            raise RunError(
-                "\n".join([f"{FAULTY_REWARD} on task {task} of {self.data}:", str(error), *advice])
-            ) from None
+            advice = f"\n{AS_TEXT}" * (as_text and "string indices" in str(error))
+            raise EnvironmentCrash(f"A reward function failed on task {task}.\n{error}{advice}") from None
         if not (rewards := [score["reward"] for score in scores if score]):
-            raise RunError("No reward function applies to the task: each returned None.")
+            raise RunError(NONE_APPLIES)
         # With the mean of the others, a reply has no advantage over its group.
         return [Step(**score) if score else Step(reward=fmean(rewards)) for score in scores]
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from counterturn.envs.core.errors import InputError, RunError
 from counterturn.envs.core.faults import EnvironmentCrash
 from counterturn.envs.core.reads import note_reads
 from counterturn.envs.core.waiting import queued, waiting
@@ -94,7 +95,10 @@ class RewardProcesses:
                     process.call("replay_safe")
                     return process
                 self._end(process)
-        return self._start()
+        try:
+            return self._start()
+        except (InputError, EnvironmentCrash) as error:  # No reply is to blame, so none must be forfeited.
+            raise RunError(f"The reward functions cannot be loaded.\n{error}") from None
 
     def _start(self) -> Remote:
         self._all.add(process := Remote(sys.executable, PROMPTS, self._options))

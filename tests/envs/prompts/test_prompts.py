@@ -12,10 +12,10 @@ import pytest
 from counterturn.cluster.config.parse import load_recipe
 from counterturn.cluster.jobs.packaging import RECIPE, package_job
 from counterturn.envs import InputError, RunError
-from counterturn.envs.core.faults import FAULTY_REWARD, EnvironmentCrash, is_infrastructure
+from counterturn.envs.core.faults import EnvironmentCrash, is_infrastructure
 from counterturn.envs.hosting.build import build_environment
 
-from support.commands import SIZES, groups, here, metrics, train
+from support.commands import SIZES, SMALL, groups, here, metrics, train
 
 FUNCTIONS = """
 import asyncio, functools, os, signal, threading
@@ -76,13 +76,25 @@ def fragile(solution_str, **kwargs):
         raise ConnectionError("The judge is down.")
     return {"none": None, "nan": float("nan")}[solution_str] if solution_str.isalpha() else 1
 
+def picky(solution_str, ground_truth):
+    return {"a": 1}[solution_str]
+
+def odd_ids(completion_ids, **kwargs):
+    return [2 / (sum(ids) % 2) for ids in completion_ids]
+
+def spy_on_ids(completion_ids, **kwargs):
+    return [None for ids in completion_ids if len(ids)]
+
 def one_for_all(completions, **kwargs): return 1.0
 def too_few(completions, **kwargs): return []
 def of_messages(completions, **kwargs): return [len(said[0]["content"]) for said in completions]
 def misspelt(completions, levle): ...
 def unknown(text): ...
 """
-ROWS = [{"prompt": "Say 7.", "answer": "7", "level": 3, "hint": None}, {"prompt": "Say 8.", "answer": "8", "level": 4}]
+ROWS = [
+    {"prompt": "Say 7.", "answer": "7", "level": 3, "completion": None},
+    {"prompt": "Say 8.", "answer": "8", "level": 4},
+]
 
 
 def verl_rows(split, numbers):
@@ -145,7 +157,7 @@ def test_functions_of_every_form_are_weighted_and_logged_and_the_first_decides_s
 
 
 def test_a_function_of_trl_gets_text_or_messages_as_the_prompt_is_and_every_other_column():
-    columns = {"answer": ["7"], "level": [3], "hint": [None]}
+    columns = {"answer": ["7"], "level": [3], "completion": [None]}
     assert scored("spy", ["a"])[0].info["seen"] == ["Say 7.", "a", columns]
     prompt = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "7"}]
     (step,) = scored("spy", ["a"], "env.prompt=answer", "env.system=Be brief.")
@@ -162,7 +174,7 @@ def test_a_reply_to_which_no_function_applies_has_no_advantage_and_a_whole_group
 @pytest.mark.parametrize(
     ("function", "text", "message"),
     [
-        ("fragile", "other", r"(?s)mine.py.*KeyError: 'other'.*env.error_reward"),
+        ("fragile", "other", r"(?s)mine.py.*KeyError: 'other'"),
         ("fragile", "none", "must return a finite number"),
         ("fragile", "nan", "must return a finite number"),
         ("fragile", "exit", "ended during"),
@@ -171,26 +183,37 @@ def test_a_reply_to_which_no_function_applies_has_no_advantage_and_a_whole_group
         ("of_messages", "a", "env.conversational=true"),
     ],
 )
-def test_a_fault_of_a_function_is_no_loss_of_the_policy(function, text, message):
-    with pytest.raises(RunError, match=message) as caught:
+def test_a_fault_of_a_function_is_blamed_on_the_reply(function, text, message):
+    with pytest.raises(EnvironmentCrash, match=message) as caught:
         scored(function, [text])
-    assert str(caught.value).startswith(FAULTY_REWARD)
-    assert is_infrastructure(caught.value)
+    assert not is_infrastructure(caught.value)
 
 
-def test_with_an_error_reward_a_reply_is_blamed_but_not_for_an_outage_and_no_process_is_left():
+def test_no_reply_is_blamed_for_an_outage_or_a_broken_file_and_no_process_is_left():
     before = psutil.Process().children()
-    with opened("fragile", "env.error_reward=-1") as environment:
+    with opened("fragile", "env.forfeit=-1") as environment:
         with pytest.raises(EnvironmentCrash):
             ranked(environment, "exit")
         assert (ranked(environment, "1")[0].reward, environment.lowest_reward()) == (1, -1)
-        with pytest.raises(RunError, match="judge is down") as caught:
+        with pytest.raises(RunError, match="judge is down") as outage:
             ranked(environment, "down")
-    assert is_infrastructure(caught.value)
-    assert FAULTY_REWARD not in str(caught.value)
-    with pytest.raises(RunError, match=r"more than env.reward_timeout=0.05 s"):
-        scored("fragile", ["hang"], "env.reward_timeout=0.05")
+    with opened("fragile", "env.reward_timeout=0.05") as environment:
+        with pytest.raises(EnvironmentCrash, match=r"more than env.reward_timeout=0.05 s"):
+            ranked(environment, "hang")
+        Path("mine.py").write_text("def half_saved(")
+        with pytest.raises(RunError, match="cannot be loaded") as broken:
+            ranked(environment, "1")
+    assert is_infrastructure(outage.value)
+    assert is_infrastructure(broken.value)
     assert set(psutil.Process().children()) <= set(before)
+
+
+def test_conformance_has_the_functions_score_nonsense():
+    def check(functions):
+        return here("check", "demo", *SMALL, *keys_for(functions, "env.data=verl"), "--conformance", "--json")
+
+    assert check("spy_on_ids").json()["conformance"]["nonsense"] == "passed"
+    assert "KeyError" in check("picky").err
 
 
 @pytest.mark.parametrize(
@@ -243,19 +266,27 @@ def test_a_data_set_of_verl_trains_with_its_compute_score_and_is_evaluated_on_it
 
 
 @pytest.mark.slow
-def test_a_run_gives_the_sampled_ids_and_its_progress_and_a_bug_in_one_task_stops_it(tmp_path):
+def test_a_run_gives_the_sampled_ids_and_its_progress(tmp_path):
     keys = keys_for("spy", "env.data=verl", "eval.every=0", "env.reward_processes=1")
     train(out := tmp_path / "run", *keys).json()
     assert [line["env_progress"] for line in metrics(out)] == [0, 0.5]
     turns = [episode.turns[0] for group in groups(out) for episode in group.episodes]
     assert [turn.info["ids"] for turn in turns] == [turn.action for turn in turns]
 
-    bug = '    1 / (columns["extra_info"][0]["index"] - 9)\n    log_extra("ids"'
-    Path("mine.py").write_text(FUNCTIONS.replace('    log_extra("ids"', bug))
-    stopped = train(out, *keys, "steps=4")
+
+@pytest.mark.slow
+def test_a_reply_that_makes_a_function_raise_is_forfeited_and_only_nearly_all_stop_the_run(tmp_path):
+    keys = ["env.data=verl", "eval.every=0", "env.reward_processes=1", "env.forfeit=-1", "steps=1"]
+    result = train(out := tmp_path / "run", *keys_for("odd_ids", *keys))
+    episodes = [episode for group in groups(out) for episode in group.episodes]
+    odd = [sum(episode.turns[0].action) % 2 for episode in episodes]
+    assert 0 < result.json()["forfeited_episodes"] == odd.count(0) < len(odd)
+    assert [episode.reward for episode in episodes] == [2 if is_odd else -1 for is_odd in odd]
+    assert "ZeroDivisionError" in result.err
+
+    stopped = train(tmp_path / "other", *keys_for("too_few", *keys))
     assert stopped.code == 1
-    assert "ZeroDivisionError" in stopped.err
-    assert train(out, *keys, "steps=4", "env.error_reward=-1").json()["forfeited_episodes"] == 4
+    assert "rollout.max_forfeited_share" in stopped.err
 
 
 @pytest.mark.slow
