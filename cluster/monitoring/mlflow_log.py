@@ -55,6 +55,7 @@ class MlflowLog:
             except Exception as error:
                 raise InputError(f"MLflow cannot use MLFLOW_TRACKING_URI: {redact(str(error))}") from None
         self._run = ""
+        self._last_step: int | None = None
 
     def reset(self, points: Sequence[Point], progressed: Callable[[], None]) -> None:
         """Compares the server's curves with the points, and sends those that it lacks."""
@@ -62,6 +63,7 @@ class MlflowLog:
         found = client.get_experiment_by_name(self._experiment)
         experiment = found.experiment_id if found else client.create_experiment(self._experiment)
         runs = client.search_runs([experiment], order_by=["start_time DESC"], filter_string=self._filter())
+        self._last_step = None
         wanted = {(metric.key, metric.step): metric for metric in self._metrics(points)}
         logged = list(self._history(runs[0], {key for key, _ in wanted} | {"step"}, progressed)) if runs else []
         holding = {
@@ -106,10 +108,9 @@ class MlflowLog:
 
     def _metrics(self, points: Sequence[Point]) -> Iterator[Any]:
         """Yields MLflow's form of the points. The step is a metric too, which shows how far the server's run goes."""
-        last_step = None
-        for point in points:
-            values = ({"step": float(point.step)} if point.step != last_step else {}) | point.values
-            last_step = point.step
+        for point in points:  # An evaluation that is made up for is a second point of its step.
+            values = ({"step": float(point.step)} if point.step != self._last_step else {}) | point.values
+            self._last_step = point.step
             for name, value in values.items():
                 yield self._mlflow.entities.Metric(
                     allowed_name(name, values), value, int(point.time * 1000), point.step
