@@ -1,4 +1,4 @@
-"""Runs a user's blocking code on daemon threads, so that a call that never returns does not keep the process alive."""
+"""Runs blocking code on daemon threads, so that a call that never returns does not keep the process alive."""
 
 import asyncio
 import threading
@@ -97,6 +97,33 @@ class DaemonThreads(ThreadPoolExecutor):
     def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
         """Starts a call, and returns the future of its result."""
         return DaemonThread().submit(function, *arguments, **keywords)
+
+
+class DaemonPool(Executor):
+    """Runs calls on at most `max_workers` threads. Unlike `ThreadPoolExecutor`, it is not waited for at exit."""
+
+    def __init__(self, max_workers: int) -> None:
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._most = max_workers
+        self._threads: list[threading.Thread] = []
+        self._growing = threading.Lock()
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        """Queues a call, and returns the future of its result."""
+        future: Future[T] = Future()
+        self._jobs.put(partial(_settle, future, partial(function, *arguments, **keywords)))
+        with self._growing:
+            if len(self._threads) < self._most:
+                self._threads.append(thread := threading.Thread(target=_work, args=(self._jobs,), daemon=True))
+                thread.start()
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Lets the threads end once the calls are done."""
+        for _ in range(self._most):
+            self._jobs.put(None)
+        for thread in self._threads if wait else ():
+            thread.join()
 
 
 def _work(jobs: SimpleQueue[Callable[[], None] | None]) -> None:

@@ -8,6 +8,7 @@ from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from counterturn.actors.sandbox.threads import DaemonPool
 from counterturn.envs.core.errors import InputError, RunError
 from counterturn.learner.doctor.redaction import redact
 
@@ -128,16 +129,16 @@ class Bucket:
 
     def _transfers(self, size: int) -> Any:
         """Returns boto3's manager of multipart transfers, with parts that suit a file of this size."""
-        from boto3.s3.transfer import TransferConfig, create_transfer_manager
+        from boto3.s3.transfer import TransferConfig, TransferManager
 
         config = TransferConfig(
             multipart_threshold=PART_BYTES,
             multipart_chunksize=max(PART_BYTES, size // MOST_PARTS),
             max_concurrency=PARTS_AT_ONCE,
-            preferred_transfer_client="classic",
         )
         config.max_in_memory_upload_chunks = PARTS_AT_ONCE
-        return create_transfer_manager(self._client, config)
+        # A request to a store that has gone silent must not keep a job that has given up from exiting.
+        return TransferManager(self._client, config, executor_cls=DaemonPool)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

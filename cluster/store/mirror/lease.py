@@ -100,7 +100,8 @@ class Lease:
         try:
             require(
                 not is_behind(self._run, earlier, url),
-                f"{url} is ahead of {self._run.path}, at step {earlier.step}. The same command goes on from there.",
+                f"{url} is ahead of {self._run.path}, at step {earlier.step}. To go on from the mirror, move the "
+                "folder away.",
             )
         except InputError as error:
             raise Conflict(str(error)) from error

@@ -152,10 +152,24 @@ def history_digest(row: dict[str, object]) -> str:
     return hashlib.sha256(json.dumps(trained, sort_keys=True).encode()).hexdigest()
 
 
-def is_behind(run: RunFolder, manifest: Manifest, url: str) -> bool:
-    """Returns whether the mirror has more of the run than the folder has.
+def history_at(run: RunFolder, step: int) -> str:
+    """Returns the `history_digest` of one of a run's steps."""
+    return history_digest(next((row for row in run.lines() if row["step"] == step), {}))
 
-    It raises `InputError` if the mirror holds work that the folder neither contains nor is an earlier part of.
+
+def trained_apart(run: RunFolder, manifest: Manifest, url: str) -> str:
+    """Returns the message for a folder and a mirror that each have saved steps which the other lacks."""
+    return (
+        f"Two jobs have trained this run apart: {run.path} to step {run.saved_step()}, and {url} to step "
+        f"{manifest.step}. To go on from the mirror, move the folder away. To keep both, give another "
+        "checkpoint.mirror."
+    )
+
+
+def is_behind(run: RunFolder, manifest: Manifest, url: str) -> bool:
+    """Returns whether the mirror has a later step of the run than the folder has.
+
+    It raises `InputError` if the mirror holds another run, or if the folder has come as far by other steps.
     """
     if not manifest.step:
         return bool(manifest.index) and not is_run(run.path)
@@ -164,11 +178,5 @@ def is_behind(run: RunFolder, manifest: Manifest, url: str) -> bool:
     require(run.identity() == manifest.run, f"{url} holds another run than {run.path} does. {ELSEWHERE}")
     if run.saved_step() < manifest.step:
         return True
-    row = next((row for row in run.lines() if row["step"] == manifest.step), {})
-    require(
-        history_digest(row) == manifest.history,
-        f"Two jobs have trained this run apart: {run.path} to step {run.saved_step()}, and {url} to step "
-        f"{manifest.step}. To go on from the mirror, move the folder away. To keep both, give another "
-        "checkpoint.mirror.",
-    )
+    require(history_at(run, manifest.step) == manifest.history, trained_apart(run, manifest, url))
     return False

@@ -5,27 +5,30 @@ import logging
 import shutil
 import threading
 import tomllib
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import tomli_w
 
+from counterturn.actors.sandbox.threads import DaemonPool
 from counterturn.cluster.signals import stop_if_interrupted
 from counterturn.cluster.store.atomic import file_checksum, flush, remove_folder
 from counterturn.cluster.store.job_code import rebase_paths
 from counterturn.cluster.store.mirror.bucket import FILES_AT_ONCE, Bucket, Missing, StoreDown
-from counterturn.cluster.store.mirror.lease import Lease
+from counterturn.cluster.store.mirror.lease import Conflict, Lease
 from counterturn.cluster.store.mirror.manifest import (
     ELSEWHERE,
     EXPORTS,
     GROWING_FILES,
+    MANIFEST,
     Damaged,
     Manifest,
     Stored,
+    history_at,
     is_behind,
     read_catalog,
+    trained_apart,
 )
 from counterturn.cluster.store.run_folder import DOWNLOAD, LOG_FILE, RunFolder, is_run
 from counterturn.envs.core.errors import InputError, RunError, require
@@ -52,12 +55,24 @@ def restore(url: str, run: RunFolder, require_same_run: Callable[[RunFolder], No
             return False
     with run.locked():
         try:
-            _Download(bucket, found[0], run).run(require_same_run)
+            with _unless_overtaken(bucket, found[1]):
+                _Download(bucket, found[0], run).run(require_same_run)
         except StoreDown as error:
             raise RunError(f"{error} The same command goes on with the download.") from error
         except OSError as error:
             raise RunError(f"Cannot download {bucket.url} to {run.path}: {error.strerror}.") from error
     return True
+
+
+@contextmanager
+def _unless_overtaken(bucket: Bucket, version: str) -> Iterator[None]:
+    """Lets `Damaged` pass only if the manifest still has this version, since a job deletes the objects it replaces."""
+    try:
+        yield
+    except Damaged:
+        if (reading := bucket.read(MANIFEST)) and reading.version != version:
+            raise Conflict(f"Another job has written to {bucket.url} meanwhile. Stop it, and try again.") from None
+        raise
 
 
 class _Download:
@@ -86,18 +101,33 @@ class _Download:
         self._join(stored for stored in files if stored.name in GROWING_FILES and stored not in damaged)
         self._relocate(Path(self._manifest.folder), self._staged.path)
         try:
-            if not self._run.has_begun():  # Otherwise the two runs' ids have been compared.
-                require_same_run(self._staged)
-        except InputError as error:
+            if self._run.has_begun():  # The two runs' ids have been compared.
+                self._require_earlier_part()
+            else:
+                self._require_described(require_same_run)
+        except InputError:
             shutil.rmtree(self._staged.path)
-            message = str(error).replace(str(self._staged.path), url)
-            raise InputError(message.replace("another --out", "another checkpoint.mirror")) from error
+            raise
         self._relocate(self._staged.path, self._run.path)
 
         damaged += self._fetch(filter(_is_large, files))
         self._require_essentials(damaged)
         lost = set(map(_unit_of, damaged))
         self._settle({stored.name for stored in files if _unit_of(stored) not in lost}, damaged)
+
+    def _require_earlier_part(self) -> None:
+        """Refuses a folder whose last checkpoint the mirror's run did not go through, since it would be lost."""
+        if step := self._run.saved_step():
+            is_same = history_at(self._run, step) == history_at(self._staged, step)
+            require(is_same, trained_apart(self._run, self._manifest, self._bucket.url))
+
+    def _require_described(self, require_same_run: Callable[[RunFolder], None]) -> None:
+        """Refuses a mirror whose run is not the command's, in words that name the mirror and not a folder."""
+        try:
+            require_same_run(self._staged)
+        except InputError as error:
+            message = str(error).replace(str(self._staged.path), self._bucket.url)
+            raise InputError(message.replace("another --out", "another checkpoint.mirror")) from error
 
     def _settle(self, names: set[str], damaged: list[Stored]) -> None:
         """Installs the files that are whole, and raises `Damaged` unless they reach the mirror's step."""
@@ -138,19 +168,21 @@ class _Download:
 
     def _fetch(self, files: Iterable[Stored]) -> list[Stored]:
         """Downloads files side by side, and returns those that are missing or damaged."""
-        with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
-            try:
-                damaged = []
-                for stored, future in [(stored, threads.submit(self._fetch_one, stored)) for stored in files]:
-                    while not future.done():
-                        stop_if_interrupted()
-                        with suppress(TimeoutError):
-                            future.exception(timeout=0.2)
-                    damaged += [] if future.result() else [stored]
-                return damaged
-            except BaseException:
-                self._abandoned.set()
-                raise
+        threads = DaemonPool(FILES_AT_ONCE)
+        damaged = []
+        try:
+            for stored, future in [(stored, threads.submit(self._fetch_one, stored)) for stored in files]:
+                while not future.done():
+                    stop_if_interrupted()
+                    with suppress(TimeoutError):
+                        future.exception(timeout=0.2)
+                damaged += [] if future.result() else [stored]
+        except BaseException as error:
+            self._abandoned.set()
+            threads.shutdown(wait=isinstance(error, Exception))  # A signal does not wait for a silent store.
+            raise
+        threads.shutdown()
+        return damaged
 
     def _fetch_one(self, stored: Stored) -> bool:
         self._require_wanted()

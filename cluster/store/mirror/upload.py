@@ -6,13 +6,13 @@ import json
 import os
 import stat
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
 
 from msgspec.structs import replace
 
+from counterturn.actors.sandbox.threads import DaemonPool
 from counterturn.cluster.store.mirror.bucket import FILES_AT_ONCE, Bucket
 from counterturn.cluster.store.mirror.lease import Lease
 from counterturn.cluster.store.mirror.local_files import LocalFiles
@@ -199,7 +199,7 @@ class Uploader:
 
         names = list(names)
         current = {name: known[name] for name in names if name in known and self._is_current(known[name])}
-        with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+        with DaemonPool(FILES_AT_ONCE) as threads:
             return [*current.values(), *threads.map(send, (name for name in names if name not in current))]
 
     def _is_current(self, stored: Stored) -> bool:
