@@ -7,8 +7,11 @@ import logging
 import os
 import random
 import shutil
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
+from unittest.mock import ANY
 
 import pytest
 
@@ -21,6 +24,7 @@ from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs import InputError, RunError
 
 from support.stores import closed_port, manifest, objects, place, s3_server
+from support.viewing import STORED
 
 pytestmark = pytest.mark.slow
 
@@ -97,7 +101,7 @@ def new_run(path, command="train"):
 
 def advance(run, steps=1, keep=1, size=100, save=True, **metrics):
     """Writes what so many steps of two ranks would, and a checkpoint."""
-    first = len(run.lines()) + 1
+    first = max((row["step"] for row in run.lines()), default=0) + 1
     for step in range(first, first + steps):
         run.record({"step": step, "loss": random.random()} | metrics)
         run.episode_file(step, 0).write_bytes(os.urandom(20))
@@ -279,6 +283,29 @@ def test_the_wait_for_a_copy_ends_if_every_try_sends_data_and_then_fails(url):
     failing.close()
 
 
+FROZEN_JOB = """
+import sys, threading
+from pathlib import Path
+from botocore.httpsession import URLLib3Session
+from counterturn.cluster.store.mirror.mirror import mirroring
+from counterturn.cluster.store.run_folder import RunFolder
+
+send, frozen = URLLib3Session.send, threading.Event()
+URLLib3Session.send = lambda own, request: (
+    frozen.set() or threading.Event().wait() if "shard-0" in request.url else send(own, request)
+)
+with mirroring(sys.argv[1], RunFolder(Path(sys.argv[2])), 0, 0):
+    frozen.wait()
+"""
+
+
+def test_a_job_that_has_given_up_exits_while_its_upload_still_hangs(url, tmp_path):
+    advance(run := new_run(tmp_path / "a"))
+    done = subprocess.run([sys.executable, "-c", FROZEN_JOB, url, run.path], capture_output=True, timeout=LONG)
+    assert done.returncode == 1
+    assert b"is behind" in done.stderr
+
+
 def test_answers_that_are_lost_leave_a_whole_run_and_no_stray_object(s3, url, tmp_path, wire):
     lost = set()
 
@@ -323,15 +350,19 @@ def test_another_run_is_refused_even_if_the_store_was_down_when_it_began(s3, url
 
 def test_a_stale_folder_catches_up_and_one_that_went_its_own_way_is_refused(url, tmp_path):
     first = mirrored(url, tmp_path / "a")
-    advance(first)
+    advance(first, save=False)
+    advance(behind := fetched(url, tmp_path / "d"))
     advance(apart := fetched(url, tmp_path / "c"), 5)
     with job(url, second := fetched(url, tmp_path / "b")):
         advance(second, 2)
     with pytest.raises(InputError, match="is ahead of"), job(url, first):
         pass
     assert files(fetched(url, first.path)) == files(second)
-    with pytest.raises(InputError, match="trained this run apart"):
-        fetched(url, apart.path)
+    for own in (behind, apart):
+        before = files(own)
+        with pytest.raises(InputError, match="trained this run apart"):
+            fetched(url, own.path)
+        assert files(own) == before
 
 
 def test_a_second_job_is_refused_while_the_first_renews_its_lease(url, tmp_path, monkeypatch):
@@ -396,6 +427,18 @@ def test_an_interrupted_download_is_no_run_and_goes_on_where_it_was(url, tmp_pat
     wire.send = lambda request, send: asked.append(request.url) or send()
     assert files(fetched(url, tmp_path / "b")) == files(run)
     assert not any("shard-0" in address for address in asked)
+
+
+def test_a_download_that_another_job_overtakes_does_not_call_the_mirror_damaged(url, tmp_path):
+    first = mirrored(url, tmp_path / "a")
+
+    def overtake(_):
+        with job(url, first):
+            advance(first)
+
+    with pytest.raises(InputError, match="Another job has written"):
+        restore(url, RunFolder(tmp_path / "b"), overtake)
+    assert files(fetched(url, tmp_path / "b")) == files(first)
 
 
 def key_of(s3, url, part):
@@ -486,6 +529,18 @@ def test_a_mirror_that_is_deleted_under_a_run_or_changed_for_another_gets_all_of
     with job(f"{url}-other/", run):
         pass
     assert files(fetched(url, tmp_path / "b")) == files(fetched(f"{url}-other", tmp_path / "c")) == files(run)
+
+
+def test_a_mirror_that_a_release_stored_is_downloaded_whole_and_goes_on(s3, url, tmp_path):
+    """`mirror-1` holds the objects of `run-2`'s mirror, and is never rewritten."""
+    for key, data in files(RunFolder(STORED / "mirror-1")).items():
+        s3.put_object(**place(url, key), Body=data)
+    run = fetched(url, tmp_path / "a")
+    expected = {name: data for name, data in files(RunFolder(STORED / "run-2")).items() if "model/" not in name}
+    assert files(run) == expected | {"run.json": ANY}
+    with job(url, run):
+        advance(run)
+    assert files(fetched(url, tmp_path / "b")) == files(run)
 
 
 def test_an_sft_run_keeps_its_checkpoint_in_the_store_until_its_model_is_there(s3, url, tmp_path):

@@ -22,6 +22,7 @@ from counterturn.cluster.store.mirror import lease
 from counterturn.cluster.store.run_folder import RunFolder
 
 from support.commands import GAMES, SMALL, groups, here, metrics, started, train, until, untimed, weights
+from support.history import assert_each_group_was_trained_once
 from support.stores import (
     curves,
     manifest,
@@ -33,6 +34,7 @@ from support.stores import (
     tensorboard_curves,
     tensorboard_reader,
 )
+from support.viewing import STORED
 from support.warm import warm
 
 LONG = 600
@@ -130,6 +132,16 @@ def test_a_job_resumes_with_its_code_in_another_folder_after_a_mirror_was_added(
 
 
 @pytest.mark.slow
+def test_a_run_that_a_release_stored_takes_a_mirror_and_resumes_from_it(s3, tmp_path):
+    old, new = shutil.copytree(STORED, tmp_path / "stored") / "overtaken", tmp_path / "new"
+    command = ["train", shutil.copy(old / "recipe.toml", old / "first.toml"), "checkpoint.mirror=s3://runs/old"]
+    assert here(*command, "steps=2", "--out", old, "--debug").code == 0
+    assert "Resuming after step 2" in here(*command, "--out", new, "--debug").err
+    assert groups(new)[:4] == groups(STORED / "overtaken")
+    assert_each_group_was_trained_once(new, 4, 2)
+
+
+@pytest.mark.slow
 def test_a_finished_sft_run_is_copied_by_the_same_command_and_comes_back(s3, mlflow, tmp_path, monkeypatch):
     monkeypatch.setattr("counterturn.cluster.training.sft.draw_curves", lambda *_: None)
 
@@ -166,10 +178,12 @@ def test_mlflow_keeps_its_run_over_a_stop_and_drops_the_steps_that_a_rewind_drop
     mlflow.set_tag(first.info.run_id, "note", "mine")
     run.checkpoints.folder(1).mkdir(parents=True)
     with feeding(mlflow_log("rewound", steps=3), run, LONG) as feed:
+        assert feed.copy.wait(LONG, LONG)
         run.amend({"eval_success": 0.5})
         run.record({"step": 2, "loss": 0.2, "env_once": 1})
         run.record({"step": 3, "loss": 0.3})
         assert feed.copy.wait(LONG, LONG)
+        assert mlflow_curves(mlflow, "rewound", "step") == {"step": [(1, 1), (2, 2), (3, 3)]}
         (same,) = mlflow_runs(mlflow, "rewound")
         assert (same.info.run_id, same.data.params, same.data.tags["now.steps"]) == (
             first.info.run_id,
