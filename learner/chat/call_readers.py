@@ -116,6 +116,8 @@ class TaggedCalls:
     """Whether the markup says which values are JSON, in the group `json`. Otherwise the tool's schema gives types."""
     python_words: bool
     """Whether the template writes `None` and `True` for `null` and `true`."""
+    one_line: bool
+    """Whether the template writes a call with no line break in its markup."""
 
     def __call__(self, text: str, at: int, tools: Tools) -> tuple[list[Call], int]:
         functions = (tool.get("function", tool) for tool in tools)
@@ -136,6 +138,8 @@ class TaggedCalls:
                 return calls, at
 
     def _value(self, text: str, markup: re.Match[str], parameters: Any) -> Any:
+        if self.one_line and "\n" in markup[0]:  # The model put each tag on a line of its own, and so the value too.
+            text = text.removeprefix("\n").removesuffix("\n")
         if not self.marks_types:
             return read_argument(text, markup["key"], parameters, self.python_words)
         if markup["json"] is None:

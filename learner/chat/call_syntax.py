@@ -113,7 +113,9 @@ def _tagged_syntaxes(write: Writer) -> Iterator[Syntax]:
     another = rf"{_tight(opening)}\s*{NAME}(?:{_loose(first_key)}|{_loose(bare[1])})"
     after_value = f"{_after_value(next_key)}{key}|{_after_value(end)}|(?P<more>{more})|(?P<unclosed>{another})"
     marks_types, python_words = before_text != before_number, "null" not in write([NULL], 0)
-    yield _syntax(opening, TaggedCalls(re.compile(after_name), re.compile(after_value), marks_types, python_words))
+    one_line = "\n" not in first_key + before_text + next_key + before_number
+    patterns = re.compile(after_name), re.compile(after_value)
+    yield _syntax(opening, TaggedCalls(*patterns, marks_types, python_words, one_line))
 
 
 def _parse_response(tokenizer: Any, text: str, tools: Tools) -> tuple[str, list[Call]]:

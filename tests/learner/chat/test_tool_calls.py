@@ -195,6 +195,21 @@ def test_any_call_that_the_template_writes_is_read_back_equal(name, typed):
     assert json.dumps(read_back(real_chat(name), arguments, parameters)) == json.dumps(arguments)
 
 
+def test_line_breaks_that_only_lay_out_a_call_are_no_part_of_its_values():
+    chat = chat_with(
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call><function="
+        "{{ c.function.name }}>{% for k, v in c.function.arguments.items() %}<parameter={{ k }}>{{ v }}</parameter>"
+        "{% endfor %}</function></tool_call>{% endfor %}<|end|>{% endfor %}"
+    )
+    parameters = {"properties": {"a": {"type": ["string", "null"]}, "b": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "order", "parameters": parameters}}]
+    lines = "<tool_call> <function=order> <parameter=a> None </parameter> <parameter=b> Lima </parameter> </function>"
+    action = [*chat.encode(f"{lines} </tool_call>".replace(" ", "\n")), chat.stops[0]]
+    (call,) = chat.message(action, tools)["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"a": None, "b": "Lima"}
+    assert read_back(chat, {"b": "\nLima\n"}, parameters) == {"b": "\nLima\n"}
+
+
 def test_a_list_of_calls_after_a_tag_is_read_and_answered_with_the_ids_that_the_template_demands():
     chat = chat_with(
         "{% for m in messages %}{% for id in (m.tool_calls or []) | map(attribute='id') %}"
