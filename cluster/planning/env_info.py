@@ -9,6 +9,7 @@ from counterturn.cluster.planning.data_record import DataRecord, data_paths
 from counterturn.cluster.planning.local_envs import LocalEnvs, open_envs
 from counterturn.cluster.planning.task_sampler import MixtureComponent
 from counterturn.cluster.planning.task_splits import choose_tasks, require_own_splits
+from counterturn.envs.agent.game import Agent
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.protocol import Start, missing_role
 from counterturn.envs.core.reads import recording_reads
@@ -140,6 +141,8 @@ def _require_capabilities(recipe: Recipe, envs: LocalEnvs, part: str, begun: boo
 
 def _start(envs: LocalEnvs, component: MixtureComponent, evaluating: bool) -> Start | None:
     """Resets the environment to its first task, and returns the prompt, or None if it needs a real helper LLM."""
+    if isinstance(agent := envs.instances[component.part].environment, Agent):
+        agent.begin_trial()
     before = envs.stub_calls
     try:
         call = EnvCall("", "reset", (int(component.tasks[0]), 0), EpisodeContext(component.part, 0, evaluating))

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from counterturn.envs.agent.apis.api import Api
 from counterturn.envs.agent.apis.request import Request
-from counterturn.envs.agent.apis.routes import Apis
+from counterturn.envs.agent.apis.routes import COUNTING, Apis, token_count
 from counterturn.envs.agent.marks import is_to_be_trained
 from counterturn.envs.agent.process.episode import LIMIT
 from counterturn.envs.core.errors import InputError
@@ -123,6 +123,8 @@ class Endpoint:
         try:
             with suppress(ValueError, LookupError, RecursionError):
                 body = await request.json()
+            if path in COUNTING:
+                return token_count(api.read(body))
             attempt = request.headers.get("X-Stainless-Retry-Count", "")[:9]
             call = Call(api, api.read(body), is_to_be_trained(body, request.headers), self.replies, attempt)
         except (InputError, web.HTTPRequestEntityTooLarge) as error:

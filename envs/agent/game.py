@@ -68,6 +68,13 @@ class Agent(Environment):
     def tasks(self, split: Split) -> Sequence[int]:
         return self._tasks.split(split, self.holdout)
 
+    def begin_trial(self) -> None:
+        """Withholds other providers' keys, so that an agent which was written for one fails before it costs anything.
+
+        It must precede `load`. An agent that reaches the policy without them may still need them, as for a judge.
+        """
+        self._source = replace(self._source, trial=True)
+
     async def load(self) -> ForkServer:
         """Returns the fork server, once that has imported the agent's file."""
         async with self._starting():
@@ -93,6 +100,7 @@ class Agent(Environment):
             raise InputError(
                 f"{self._name} returned without calling the policy. "
                 "Its client must take its address from OPENAI_BASE_URL or ANTHROPIC_BASE_URL, and have no base_url."
+                + self._ended.result().get("note", "")
             )
         self._call: Call = call
         return Start(call.request.messages, call.request.tools, call.request.constraint, next_trained=call.trained)

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from counterturn.actors.rollout.episode import play_episode
 from counterturn.actors.rpc.callers import call_directly
@@ -23,6 +25,24 @@ def imported_once(file):
         yield server
     finally:
         asyncio.run(server.release())
+
+
+def logged(path):
+    """Returns the processes that still exist, of those whose ids are in a file."""
+    found = []
+    for pid in path.read_text().split():
+        with suppress(psutil.NoSuchProcess):
+            found.append(psutil.Process(int(pid)))
+    return found
+
+
+async def expire_at(words, sandbox, episode):
+    """Lets the deadline of an episode's step pass, once its agent stands where the words say."""
+    agent = sandbox._playing[episode][1].environment
+    async with asyncio.timeout(120):
+        while words not in await agent.whereabouts():
+            await asyncio.sleep(0.01)
+    sandbox._deadlines[episode].reschedule(asyncio.get_running_loop().time())
 
 
 async def echo(messages):

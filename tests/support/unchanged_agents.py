@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -135,9 +136,22 @@ def retries_by_the_header(task):
     return 1
 
 
-def times_out_soon(task):
-    hasty = openai.OpenAI(timeout=task["timeout"], max_retries=0, default_headers={"User-Agent": "A framework"})
-    return float(ask("Hello", hasty) == "Hello")
+def notes_its_reads(task):
+    def noting(self, *arguments):
+        with Path(task["heard"]).open("ab") as heard:
+            heard.write(data := receive(self, *arguments))
+        return data
+
+    receive = socket.socket.recv
+    socket.socket.recv = noting
+    return float(ask("Hello", client.with_options(default_headers={"User-Agent": "A framework"})) == "Hello")
+
+
+def counts_tokens(task):
+    ask("Hello")
+    counts = [client.responses.input_tokens.count(input="x" * size).input_tokens for size in (3, 303)]
+    counts.append(requests.post(f"{MESSAGES_URL}/count_tokens", json=body("x" * 303)).json()["input_tokens"])
+    return {"reward": 1, "counts": counts}
 
 
 def look_up():

@@ -19,6 +19,14 @@ WITHOUT_VERSION = ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE", "ANTHROPIC_API_UR
 KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "AZURE_OPENAI_API_KEY")
 REMOVED = ("OPENAI_ADMIN_KEY", "OPENAI_PROXY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_PROXY", "AZURE_OPENAI_AD_TOKEN")
 PINNED = frozenset((*WITH_VERSION, *WITHOUT_VERSION, *KEYS, *REMOVED))
+PROVIDERS = (
+    *("GEMINI", "GOOGLE", "GOOGLE_GENERATIVE_AI", "MISTRAL", "GROQ", "CO", "COHERE", "DEEPSEEK", "XAI", "OPENROUTER"),
+    *("TOGETHER", "TOGETHERAI", "TOGETHER_AI", "FIREWORKS", "FIREWORKS_AI", "CEREBRAS", "SAMBANOVA", "DEEPINFRA"),
+    *("PERPLEXITY", "PERPLEXITYAI", "PPLX", "DASHSCOPE", "MOONSHOT", "MOONSHOTAI", "ZAI", "ZHIPUAI", "MINIMAX"),
+    *("NVIDIA", "NVIDIA_NIM", "NEBIUS", "AZURE", "AZURE_AI", "ANTHROPIC_FOUNDRY", "AI_GATEWAY", "PYDANTIC_AI_GATEWAY"),
+)
+OTHER_KEYS = frozenset((*(f"{name}_API_KEY" for name in PROVIDERS), "AWS_BEARER_TOKEN_BEDROCK", "REPLICATE_API_TOKEN"))
+"""The keys of paid APIs whose clients cannot be led to the policy."""
 NO_PROXY = ("no_proxy", "NO_PROXY")
 NO_TELEMETRY = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
@@ -41,8 +49,13 @@ _Environ: Any = type(os.environ)
 class _PinnedEnviron(_Environ):  # type: ignore[misc]
     """Ignores changes to `PINNED`, so that `load_dotenv(override=True)` cannot bring a paid API back."""
 
+    withheld: frozenset[str] = frozenset()
+    """These variables get the stand-in, whatever they are set to."""
+
     def __setitem__(self, name: str, value: str) -> None:
-        if name not in PINNED:
+        if value and name in self.withheld:
+            super().__setitem__(name, STAND_IN)
+        elif name not in PINNED:
             super().__setitem__(name, _with_loopback(value) if name in NO_PROXY else value)
 
     def __delitem__(self, name: str) -> None:
@@ -71,6 +84,24 @@ def point_clients_at(url: str) -> None:
     for name, value in NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
     os.environ.__class__ = _PinnedEnviron
+
+
+def withhold_other_keys() -> None:
+    """Puts the stand-in in place of `OTHER_KEYS`, now and whenever one is set. It follows `point_clients_at`."""
+    _PinnedEnviron.withheld = OTHER_KEYS
+    os.environ.update({name: os.environ[name] for name in OTHER_KEYS & os.environ.keys()})
+
+
+def noting_withheld_keys(report: dict[str, Any]) -> dict[str, Any]:
+    """Returns a process's report with a `note` on the keys that were withheld, which also ends its `error`."""
+    if not (names := sorted(filter(os.environ.get, _PinnedEnviron.withheld))):
+        return report
+    note = (
+        f"\nIn this trial the agent had a stand-in for {', '.join(names)}. "
+        "Only clients of OpenAI's and Anthropic's APIs reach the policy. "
+        "To use another paid API before the first call of the policy, read its key from a variable of another name."
+    )
+    return report | {"note": note} | ({"error": report["error"] + note} if "error" in report else {})
 
 
 def _with_loopback(hosts: str) -> str:

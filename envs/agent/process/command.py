@@ -81,9 +81,10 @@ class Command:
             kind = RunError if code == OUTAGE else EnvironmentCrash
             how = f"exited with code {code}" if code > 0 else f"ended on signal {-code}"
             raise kind(f"The command `{self._name}` {how}.{self._last_errors()}")
-        last = self._output.text().rpartition("\n")[2]
-        with suppress(ValueError, RecursionError):
-            return json.loads(last)
+        output = "\n" + self._output.text()
+        last = output.rpartition("\n")[2]
+        with suppress(ValueError, RecursionError):  # jq, for one, spreads an object over several lines.
+            return json.loads(output[output.rfind("\n{") :] if last == "}" else last)
         raise InputError(
             f"The command `{self._name}` must print its reward on its last line, as a number or a JSON object, "
             f"and printed {repr(last[-200:]) if last else 'nothing'}.{self._last_errors()}"

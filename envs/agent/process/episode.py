@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from counterturn.envs.agent.process.addresses import base_url, point_clients_at, redirect
+from counterturn.envs.agent.process.addresses import base_url, noting_withheld_keys, point_clients_at, redirect
 from counterturn.envs.agent.process.command import Command
 from counterturn.envs.agent.process.descendants import adopt_orphans, end_descendants
 from counterturn.envs.agent.process.function import call_function
@@ -76,7 +76,7 @@ def play(connection: socket.socket, origin: Origin) -> None:
     origin.preloader.report()
     end_descendants()
     tether.before_stop()
-    tether.send(ended=report)
+    tether.send(ended=noting_withheld_keys(report))
 
 
 def listed(reads: Reads) -> list[list[str]]:

@@ -11,7 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from counterturn.envs.agent.process.addresses import base_url, point_clients_at, refuse_strays
+from counterturn.envs.agent.process.addresses import (
+    base_url,
+    noting_withheld_keys,
+    point_clients_at,
+    refuse_strays,
+    withhold_other_keys,
+)
 from counterturn.envs.agent.process.descendants import adopt_orphans, children_by_parent, end_orphans, kill_group
 from counterturn.envs.agent.process.episode import Origin, listed, play
 from counterturn.envs.agent.process.function import takes_client, tls
@@ -36,6 +42,7 @@ class Setup:
     """The agent's file, which is empty for a command."""
     function: str
     reimport: bool | None
+    trial: bool
     secret: str
     """The secret in the URL of the clients that are made at import."""
     requests: int
@@ -55,7 +62,7 @@ def serve(descriptor: int) -> NoReturn:
         _ForkServer(tether).run()
     except BaseException as error:
         if tether:
-            tether.send(loaded=error_report(error))
+            tether.send(loaded=noting_withheld_keys(error_report(error)))
     finally:
         end_process()
 
@@ -95,6 +102,8 @@ class _ForkServer:
         setup = self._setup
         port = self._strays.getsockname()[1]
         point_clients_at(base_url(port, setup.secret))
+        if setup.trial:
+            withhold_other_keys()
         report_writes(os.environ.get(VARIABLE))
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         sys.argv = [setup.file]  # A script that parses its arguments gets its defaults.

@@ -46,6 +46,8 @@ class Source:
     function: str = field(compare=False)
     """It only tells the server whether to preload a client."""
     reimport: bool | None
+    trial: bool = field(default=False, compare=False)
+    """Whether other providers' keys are withheld. Such a server is not shared."""
 
 
 class _Tethered(ABC):
@@ -88,10 +90,12 @@ class ForkServer(_Tethered):
     def acquire(cls, source: Source) -> "ForkServer":
         """Returns the fork server for a source, and starts it if none is running."""
         with cls._sharing:
-            if source not in cls._shared or not cls._shared[source].alive:
-                cls._shared[source] = cls(source)
-            cls._shared[source]._users += 1
-            return cls._shared[source]
+            if not ((server := cls._shared.get(source)) and server.alive):
+                server = cls(source)
+                if not source.trial:
+                    cls._shared[source] = server
+            server._users += 1
+            return server
 
     def __init__(self, source: Source) -> None:
         super().__init__()
@@ -108,6 +112,7 @@ class ForkServer(_Tethered):
                 file=source.file,
                 function=source.function,
                 reimport=source.reimport,
+                trial=source.trial,
                 secret=self.secret,
                 requests=requests.fileno(),
             )

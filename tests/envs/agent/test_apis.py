@@ -172,7 +172,7 @@ def test_errors_and_the_list_of_models_have_each_sdks_own_shape():
             client.responses.create(model="any", input="Hi"),
             claude.messages.create(**asked, max_tokens=9),
             client.embeddings.create(model="any", input="Hi"),
-            claude.messages.count_tokens(**asked),
+            claude.messages.batches.create(requests=[]),
         ]
         listed = [await own.models.with_raw_response.list() for own in (client, claude)]
         return await asyncio.gather(*calls, return_exceptions=True), [own.http_response.json() for own in listed]

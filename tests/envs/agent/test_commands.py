@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from support.agent_hosting import hosted, imported_once, played
+from support.agent_hosting import hosted, imported_once, logged, played
 from support.commands import survivors
 
 ASK = """import json, os, sys, urllib.request
@@ -30,10 +30,6 @@ def script(folder, lines):
     return {"command": "sh agent.sh", "folder": str(folder)}
 
 
-def logged(path):
-    return [psutil.Process(pid) for pid in map(int, path.read_text().split()) if psutil.pid_exists(pid)]
-
-
 def test_a_command_gets_its_task_as_text_that_no_shell_reads_and_prints_its_result_last(tmp_path):
     task = {"question": "$(touch run) `touch run`; 'é' \"\n" + "x" * 200_000}
     lines = (
@@ -48,6 +44,8 @@ def test_a_command_gets_its_task_as_text_that_no_shell_reads_and_prints_its_resu
     ("lines", "end", "words"),
     [
         ("echo 1", "finished", ""),
+        (r"""printf '{\n}\n{\n  "reward": 1,\n  "more": {\n  }\n}\n'""", "finished", ""),
+        ("echo 1; echo }", "forfeited", "printed '}'"),
         ("trap 'kill 0' EXIT; trap '' TERM; echo 1", "finished", ""),
         ("seq 100000 >&2; echo No such tool >&2; echo 1; exit 3", "forfeited", "code 3. Its standard error ends"),
         ("echo 1; echo Done.", "forfeited", "printed 'Done.'"),

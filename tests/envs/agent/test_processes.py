@@ -6,14 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from counterturn.envs.agent import endpoint
 from counterturn.envs.agent.process.addresses import STAND_IN
 
-from support.agent_hosting import hosted, imported_once, played
-from support.commands import survivors
+from support.agent_hosting import expire_at, hosted, imported_once, logged, played
+from support.commands import here, survivors
 from support.simulators import simulator
 
 FILE = Path(__file__).parents[2] / "support" / "unchanged_agents.py"
@@ -54,10 +53,6 @@ def function(name):
 def written(folder, source):
     (file := folder / "mine.py").write_text(POSTING + source)
     return Path(f"{file}:solve")
-
-
-def logged(path):
-    return [psutil.Process(pid) for pid in map(int, path.read_text().split()) if psutil.pid_exists(pid)]
 
 
 def test_a_client_made_at_import_reaches_its_own_episode_however_it_is_called(tmp_path, paid):
@@ -160,17 +155,14 @@ def test_an_agent_that_goes_wrong_is_named_and_ended_with_its_processes_and_stop
     async def run():
         async with hosted(tmp_path, tasks, function=function("goes_wrong")) as play:
 
-            async def shortening(messages):
-                """Only the steps that never return get a short deadline."""
+            async def expiring(messages):
                 if (say := messages[-1]["content"]) in ("block", "wait", "backtrack"):
-                    await others.wait()
-                    object.__setattr__(play.sandbox._options, "deadline", 2)
+                    episode = str(list(expected).index(say))
+                    timers.append(asyncio.create_task(expire_at(expected[say][1], play.sandbox, episode)))
                 return say
 
-            others = asyncio.Event()
-            episodes = [asyncio.create_task(play(number, shortening)) for number in range(len(tasks))]
-            await asyncio.wait([episodes[0], *episodes[4:]])
-            others.set()
+            timers = []
+            episodes = [play(number, expiring) for number in range(len(tasks))]
             return await asyncio.gather(*episodes), play.sandbox.work["hung"]
 
     episodes, hung = asyncio.run(run())
@@ -225,12 +217,54 @@ def test_a_reply_that_was_written_and_is_then_retried_is_not_trained(tmp_path, p
     assert [turn.trained for turn in episode.turns] == [False, True]
 
 
-@pytest.mark.slow
-def test_an_sdk_waits_for_the_policy_beyond_its_timeout(tmp_path, paid, monkeypatch):
+def test_an_sdk_that_waits_long_gets_an_interim_response_and_then_the_reply(tmp_path, paid, monkeypatch):
+    """An SDK's timeout is that of each read, so whatever it reads restarts it."""
+
     async def slow(messages):
-        await asyncio.sleep(4)
+        while b" 102 Processing" not in heard.read_bytes():
+            await asyncio.sleep(0.01)
         return "Hello"
 
+    (heard := tmp_path / "heard").touch()
     monkeypatch.setattr(endpoint, "PATIENT_SECONDS", 0.05)
-    (episode,) = played(tmp_path, [{"timeout": 3}], slow, function=function("times_out_soon"))
+    bounded = lambda messages: asyncio.wait_for(slow(messages), 120)  # noqa: E731
+    (episode,) = played(tmp_path, [{"heard": str(heard)}], bounded, function=function("notes_its_reads"))
     assert (episode.cause, episode.reward) == ("", 1)
+
+
+def test_counting_tokens_is_no_turn(tmp_path, paid):
+    (episode,) = played(tmp_path, [{"n": 1}], function=function("counts_tokens"))
+    (turn,) = episode.turns
+    assert episode.end == "finished"
+    short, long, of_messages = turn.info["counts"]
+    assert (long - short, of_messages) == (100, long)
+
+
+OTHER_PROVIDER = """
+os.environ["GROQ_API_KEY"] = "sk-from-a-file"
+KEYS = [os.environ["GEMINI_API_KEY"], os.environ["GROQ_API_KEY"]]
+
+def solve(task):
+    with open(task["log"], "w") as log:
+        print(*KEYS, file=log)
+    {}
+"""
+
+
+@pytest.mark.parametrize("ending", ["return 0", "raise OSError('401')"])
+def test_check_refuses_an_agent_of_another_provider_which_gets_no_key(tmp_path, monkeypatch, ending):
+    monkeypatch.setenv("GEMINI_API_KEY", "sk-real")
+    (data := tmp_path / "tasks.csv").write_text(f"log\n{tmp_path / 'log'}\n")
+    keys = [f"env.function={written(tmp_path, OTHER_PROVIDER.format(ending))}", f"env.data={data}", "env.holdout=0"]
+    (recipe := tmp_path / "agent.toml").write_text('env.name = "agent"\nmodel.path = "builtin:starter"\neval.every = 0')
+    result = here("check", recipe, *keys)
+    assert result.code
+    assert "a stand-in for GEMINI_API_KEY, GROQ_API_KEY." in " ".join(result.err.split())
+    assert (tmp_path / "log").read_text().split() == [STAND_IN] * 2
+
+
+def test_in_a_run_a_judge_of_another_provider_has_its_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMINI_API_KEY", "sk-real")
+    source = OTHER_PROVIDER.format("return len(ask('Hi'))")
+    played(tmp_path, [{"log": str(tmp_path / "log")}], function=written(tmp_path, source))
+    assert (tmp_path / "log").read_text().split() == ["sk-real", "sk-from-a-file"]
