@@ -77,7 +77,9 @@ def assert_their_code_was_trained(result, out):
 
 
 def test_a_users_environment_and_method_train_from_a_wheel(root):
-    assert_their_code_was_trained(counterturn(root, "train", *OWN, "--out", "run").json(), root / "mine" / "run")
+    """The user's `envs` comes first on the path."""
+    result = counterturn(root, "train", *OWN, "--out", "run", PYTHONPATH=str(root / "mine"))
+    assert_their_code_was_trained(result.json(), root / "mine" / "run")
     for module, code in (("vllm", 1), ("counterturn.envs.support", 0)):
         assert apart("-c", f"import {module}", command=[root / "venv" / "bin" / "python"]).code == code
 
@@ -91,8 +93,8 @@ def test_they_train_as_a_ray_job_too(root):
 
 
 def test_the_demo_runs_from_a_git_url(root):
-    """This one is last, since it replaces the wheel. The user's `envs` comes first on the path."""
+    """This one is last, since it replaces the wheel. The tests above have tried Ray."""
     pip(root, "uninstall", "--yes", "counterturn")
     pip(root, "install", "--no-compile", *PINNED, f"git+{(root / 'source').as_uri()}")
-    result = counterturn(root, "train", "demo", *SIZES, "--out", "demo", "--json", PYTHONPATH=str(root / "mine"))
+    result = counterturn(root, "train", "demo", *SIZES, "--out", "demo", "--debug", "--json")
     assert result.json()["steps"] == 2 and (root / "mine" / "demo" / "model" / "model.safetensors").exists()

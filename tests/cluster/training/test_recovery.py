@@ -116,6 +116,7 @@ def test_a_replica_that_a_lost_learner_left_asleep_is_woken_before_it_gets_weigh
     assert calls == ["receive", "sleep", "wake"] * 2 + ["receive"]
 
 
+@pytest.mark.slow
 def test_the_only_replica_worker_sandbox_and_rank_die_and_the_weights_end_the_same(tmp_path):
     planted = [("replica_turn", 1), ("worker_turn", 2, 5), ("sandbox_turn", 3, 1), ("rank_step", 5)]
     settings = [COUNTED, "steps=7", "checkpoint.every=4"]
