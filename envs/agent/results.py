@@ -38,7 +38,9 @@ def read_result(result: Any, source: str, replies: Sequence[Reply]) -> Outcome:
         if (given := result.pop(TURN_REWARDS, None)) is not None:
             turn_rewards = _by_turn(given, f'The "{TURN_REWARDS}" from {source}', replies)
             if not result.keys() & {"reward", "score"}:
-                result = {"reward": 0.0, "success": sum(turn_rewards) >= 1} | result
+                result["reward"] = 0.0
+                if result.get("success") is None and result.get("acc") is None:
+                    result["success"] = sum(turn_rewards) >= 1
     fields: dict[str, Any] = vars(read_score(result, source)) | {"trained": not replies or replies[-1].trained}
     return Outcome(**fields, turn_rewards=turn_rewards, gold_answer=gold_answer)
 

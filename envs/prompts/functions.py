@@ -122,7 +122,7 @@ class RewardFunction:
         if isinstance(result, Mapping) and {"score", "reward"} <= result.keys():  # verl trains on the score.
             result = {"own_reward" if key == "reward" else key: value for key, value in result.items()}
         step = read_score(result, self.name)
-        judged = isinstance(result, Mapping) and {"success", "acc"} & result.keys()
+        judged = isinstance(result, Mapping) and any(result.get(key) is not None for key in ("success", "acc"))
         return step if judged else replace(step, success=step.reward >= pass_mark)
 
 

@@ -54,7 +54,8 @@ def read_score(result: Any, source: str) -> Step:
             f'{source} must return a finite number, or a dict with one under "reward" or "score", '
             f"and returned {result!r:.80}."
         )
-    success = given.pop("success", _solved(given, reward))
+    if (success := given.pop("success", None)) is None:
+        success = _solved(given, reward)
     require(not isinstance(success, str), f'The "success" from {source} must be true or false, and is {success!r:.80}.')
     if isinstance(given.get("metrics"), Mapping):
         given = dict(given.pop("metrics")) | given

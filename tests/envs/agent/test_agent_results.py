@@ -30,6 +30,7 @@ def test_turn_rewards_follow_the_replies_that_the_agent_received(given, expected
 def test_turn_rewards_alone_are_a_result():
     step = read_result({"turn_rewards": [0.5, 0.5]}, "f", REPLIES)
     assert (step.reward, step.success) == (0, True)
+    assert not read_result({"turn_rewards": [0.5, 0.5], "acc": False}, "f", REPLIES).success
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def test_any_kind_of_number_is_a_reward_or_a_metric(one):
         ({"score": 0.8, "acc": True}, 0.8, True, {"acc": 1}),
         ({"score": 1.2, "acc": 0}, 1.2, False, {"acc": 0}),
         ({"score": 1, "acc": True, "success": False}, 1, False, {"acc": 1}),
+        ({"reward": 1, "success": None}, 1, True, {}),
         ({"reward": 0.5, "score": 7}, 0.5, False, {"score": 7}),
         ({"reward": 1, "metrics": {"calls": 3, "reward": 9}, 5: 2}, 1, True, {"calls": 3, "reward": 9, "5": 2}),
         ({"reward": 0, "rewritten": 1, "unknown": None}, 0, False, {"own_rewritten": 1}),
