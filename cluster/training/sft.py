@@ -53,7 +53,10 @@ CORPUS_STEPS = 50
 
 def _demonstrations(recipe: Recipe, envs: LocalEnvs) -> Callable[[int], list[Episode]]:
     """Returns a function that gives a step's batch, which the environment's demonstrator generates."""
-    tasks, _ = choose_tasks(with_local_files(recipe), envs, training=True)
+    if recipe.eval.data is None:  # The environment then needs no held-out split.
+        tasks = envs.shares(recipe.split, weighted=True)
+    else:
+        tasks, _ = choose_tasks(with_local_files(recipe), envs, training=True)
     require(tasks, f"The environment has no task in env.split={recipe.split}.")
 
     def batch(step: int) -> list[Episode]:
