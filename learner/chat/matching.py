@@ -4,7 +4,7 @@ llguidance is imported only when a grammar is first used, since a bare GPU image
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from counterturn.envs.core.errors import InputError, RunError
@@ -12,11 +12,9 @@ from counterturn.envs.core.errors import InputError, RunError
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-KEPT_GRAMMARS = 32
-
 
 class Matchers:
-    """Compiles grammars for one tokenizer, and keeps the latest.
+    """Compiles grammars for one tokenizer.
 
     It makes the same calls as vLLM's `guidance` back end, so the embedded engine, vLLM and the learner all get the
     same bitmasks. A matcher that cannot go on allows only the tokenizer's end token.
@@ -24,11 +22,16 @@ class Matchers:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._compiled = lru_cache(KEPT_GRAMMARS)(self._compile)
 
     def start(self, grammar: str) -> "LLMatcher":
-        """Returns a matcher at the start of a reply."""
-        return self._compiled(grammar).deep_copy()
+        """Returns a matcher at the start of a reply.
+
+        Each is compiled anew. Even the `deep_copy` of a matcher shares its lexer, whose states would add up over the
+        replies until llguidance's limit broke every copy.
+        """
+        from llguidance import LLMatcher
+
+        return LLMatcher(self._vocabulary, grammar, log_level=0)
 
     def fault(self, grammar: str) -> str:
         """Returns why no reply can be sampled under a grammar, or an empty string."""
@@ -52,11 +55,6 @@ class Matchers:
                 )
             yield bitmask
             matcher.consume_token(token)
-
-    def _compile(self, grammar: str) -> "LLMatcher":
-        from llguidance import LLMatcher
-
-        return LLMatcher(self._vocabulary, grammar, log_level=0)
 
     @cached_property
     def _vocabulary(self) -> "LLTokenizer":
