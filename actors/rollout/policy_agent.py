@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
-from counterturn.actors.rollout.episode import Failed, Stop
+from counterturn.actors.rollout.episode import Forfeited, Stop
 from counterturn.credit.core.protocol import Guidance
 from counterturn.envs.core.episode import Episode, Turn
 from counterturn.envs.core.errors import InputError, RunError
@@ -153,16 +153,16 @@ class PolicyAgent:
         return turn
 
     async def _grammar(self, constraint: Constraint, tools: Tools, after_tool: bool) -> str:
-        """Returns the grammar of the next action. If there can be none, the episode fails: the policy is blameless."""
+        """Returns the grammar of the next action. A refusal forfeits, since a constraint may come from a reply."""
 
-        def build() -> str | Failed:  # An error that `run_in_thread` meets would forfeit the episode.
+        def build() -> str | Forfeited:  # `run_in_thread` would blame an error that it meets on a message.
             try:
                 return self.chat.grammars.of(constraint, tools, after_tool)
             except InputError as error:
-                return Failed(str(error))
+                return Forfeited(str(error))
 
-        grammar: str | Failed = await self.run_in_thread(build, short=False)
-        if isinstance(grammar, Failed):
+        grammar: str | Forfeited = await self.run_in_thread(build, short=False)
+        if isinstance(grammar, Forfeited):
             raise grammar
         return grammar
 

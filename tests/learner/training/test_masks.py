@@ -12,7 +12,7 @@ import torch
 
 from counterturn.actors.inference.engine import EngineOptions
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
-from counterturn.actors.rollout.episode import Failed
+from counterturn.actors.rollout.episode import Forfeited
 from counterturn.actors.rollout.policy_agent import PolicyAgent, RolloutParams
 from counterturn.credit.core.protocol import Guidance
 from counterturn.envs import Constraint, Episode, Group
@@ -158,7 +158,7 @@ def test_sampled_replies_are_valid_and_the_learner_reproduces_their_probabilitie
     torch.testing.assert_close(scores, plain, atol=1e-4, rtol=0)
 
 
-def test_a_schema_that_is_refused_fails_its_episode_before_any_request(tmp_path):
+def test_a_schema_that_is_refused_forfeits_its_episode_before_any_request(tmp_path):
     path = write_model(tmp_path, template=CALLING)
-    with pytest.raises(Failed, match=r"cannot be enforced.*contains"):
+    with pytest.raises(Forfeited, match=r"cannot be enforced.*contains"):
         asyncio.run(play(path, load_chat(path), [Constraint(schema={"contains": {}})]))
