@@ -22,6 +22,8 @@ MOST_OBJECTS = 2000
 MOST_PROPERTIES = 1000
 MOST_ITEMS = 10_000
 MOST_DIGITS = 5
+MOST_OPTIONAL = 400
+"""Each optional property takes four of the 2,000 items that the parser may hold. Past that it ends every reply."""
 
 
 def json_rule(schema: dict[str, Any]) -> str:
@@ -84,4 +86,17 @@ def _count_objects(value: Any) -> int:
         if key == "multipleOf" and isinstance(item, int | float):
             digits = len(str(item).partition("e")[0].replace(".", "").strip("-0"))
             require(digits <= MOST_DIGITS, f"Its multipleOf has more than {MOST_DIGITS} significant digits.")
-    return 1 + sum(map(_count_objects, value.values()))
+    if isinstance(properties := value.get("properties"), dict):
+        required = value.get("required")
+        optional = properties.keys() - map(str, required if isinstance(required, list) else ())
+        require(len(optional) <= MOST_OPTIONAL, f"It has an object with more than {MOST_OPTIONAL} optional properties.")
+    choices = value.get("enum")
+    constants = [value.get("const"), *(choices if isinstance(choices, list) else ())]
+    return 1 + sum(map(_count_objects, value.values())) + sum(map(_count_entries, constants))
+
+
+def _count_entries(constant: Any) -> int:
+    """Counts the entries of a constant's arrays and objects, each of which llguidance makes a schema of."""
+    if not isinstance(constant, dict | list):
+        return 0
+    return len(constant) + sum(map(_count_entries, constant.values() if isinstance(constant, dict) else constant))

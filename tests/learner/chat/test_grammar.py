@@ -206,6 +206,8 @@ REFUSED = {
     "levels deep": nested(70),
     "2000 parts": {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}},
     "1000 entries": {"required": list(map(str, range(1001)))},
+    "400 optional": {"properties": {str(n): {} for n in range(505)}},
+    "more than 2000": {"enum": [1, {"a": list(range(2000))}]},
     "significant digits": {"multipleOf": 999983},
     "minItems": {"$ref": "#/elsewhere", "elsewhere": {"minItems": 2**31}},
 }
@@ -246,3 +248,16 @@ def test_a_reply_that_breaks_its_grammar_is_not_replayed():
     grammar = chat.grammars.of(Constraint(schema={"type": "integer"}), [])
     with pytest.raises(RunError, match="Token 2 of a reply breaks the grammar"):
         list(chat.grammars.matchers.replay(grammar, chat.encode("7x")))
+
+
+def test_a_reply_that_exceeds_the_limits_of_llguidance_is_replayed_and_harms_no_other():
+    chat = real_chat("qwen2_5")
+    matchers = chat.grammars.matchers
+    schema = {"type": "integer", "multipleOf": 99991, "minimum": 5, "maximum": 10**12}
+    grammar = chat.grammars.of(Constraint(schema=schema), [])
+    matcher, [digit], end = matchers.start(grammar), chat.encode("8"), chat.tokenizer.eos_token_id
+    first = matcher.compute_bitmask()
+    matcher.consume_token(digit)
+    second = matcher.compute_bitmask()
+    assert matcher.is_error()
+    assert list(matchers.replay(grammar, [digit, end])) == [first, second]
