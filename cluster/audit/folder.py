@@ -11,7 +11,7 @@ from counterturn.cluster.config.parse import recipe_table
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.config.validation import differences, flatten, matches
 from counterturn.cluster.store.atomic import locked, write_file
-from counterturn.cluster.store.run_folder import MAY_CHANGE
+from counterturn.cluster.store.opening import MAY_CHANGE
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import require
 from counterturn.envs.data.files import open_text, parse_json

@@ -17,6 +17,7 @@ from counterturn.cluster.runtime.gpu_sizes import require_gpu_memory
 from counterturn.cluster.runtime.ray_host import connected
 from counterturn.cluster.signals import stoppable
 from counterturn.cluster.store.control_files import ControlFiles
+from counterturn.cluster.store.opening import require_fit
 from counterturn.cluster.store.run_folder import RunFolder, is_run
 from counterturn.cluster.training.copies import (
     complete_copies,
@@ -91,7 +92,7 @@ def _check(recipes: Mapping[str, Recipe], out: Path, address: str | None, debug:
             require_debuggable(recipe, debug)
             require_packages(recipe)
             if not (is_run(run.path) and ControlFiles(run.path).is_held()):
-                run.require_fit(recipe, "train")
+                require_fit(run, recipe, "train")
         unseeded = replace(recipe, seed=0)
         if not is_finished(run, recipe) and unseeded not in waiting.values():
             waiting[name] = unseeded
@@ -125,7 +126,7 @@ def _train_unless_claimed(
         if prepare_copies(asked, run, "train"):
             recipe = with_run_settings(asked, run)
         if is_finished(run, recipe):
-            run.require_fit(recipe, "train")
+            require_fit(run, recipe, "train")
             if has_copies(recipe):
                 complete_copies(recipe, run)
             return "finished"

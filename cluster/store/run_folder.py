@@ -3,51 +3,24 @@
 import json
 import re
 import secrets
-import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from importlib.metadata import PackageNotFoundError, version
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
-
-import tomli_w
+from typing import Any
 
 from counterturn.cluster.config.loader import Table, read_recipe
-from counterturn.cluster.config.validation import differences, flatten
+from counterturn.cluster.config.validation import flatten
 from counterturn.cluster.store.atomic import PARTIAL, flush, locked, new_folder, sweep, write_file
 from counterturn.cluster.store.checkpoints import Checkpoints, best_step
-from counterturn.cluster.store.earlier_defaults import DEFAULTS, completed, earlier_values, with_values
-from counterturn.cluster.store.job_code import rebase_paths
+from counterturn.cluster.store.earlier_defaults import completed, earlier_values
 from counterturn.cluster.store.model_record import ModelRecord
 from counterturn.cluster.store.observer import RunObserver
-from counterturn.envs.core.errors import InputError, require
+from counterturn.envs.core.errors import require
 from counterturn.envs.data.files import open_text, parse_json
 
-if TYPE_CHECKING:  # A recipe loads torch, which those who only read a run do without.
-    from counterturn.cluster.config.schema import Recipe
-
 FORMAT = 1
-PACKAGES = ("counterturn", "torch", "transformers", "ray", "vllm")
-MAY_CHANGE = (
-    *("steps", "schedule_steps", "deadline", "learner.ranks", "learner.context_parallel", "learner.token_budget"),
-    *("rollout.replicas", "rollout.workers", "rollout.sandboxes", "rollout.max_queue_bytes"),
-    *("rollout.step_deadline", "rollout.max_failed_share", "rollout.max_forfeited_share"),
-    *("rollout.tensor_parallel", "rollout.share_gpu", "rollout.gpu_memory", "rollout.frozen_replicas"),
-    *("rollout.scorers", "rollout.scorer_gpus"),
-    *("learner.activation_checkpointing", "learner.cpu_offload", "learner.compile"),
-    *("checkpoint.*", "cluster.*", "metrics.*", "rollout.recycle", "env.python", "env.parts.*.python"),
-    *(f"env.{part}{key}" for part in ("", "parts.*.") for key in ("reward_timeout", "reward_processes")),
-    *(
-        f"{section}.*.{key}"
-        for section in ("llm", "eval.llm")
-        for key in ("url", "key", "replicas", "tensor_parallel", "concurrency", "deadline", "retries", "budget")
-    ),
-)
-"""The recipe keys that may change when a run is resumed."""
 DOWNLOAD = f"{PARTIAL}-download"
 """The folder, inside the run's, in which the files of its mirror wait until all have arrived."""
-FIRST_FILES = {".lock", ".recipe.toml", "recipe.toml", ".run.json", DOWNLOAD}
-"""The files that a trainer may leave if it is killed before it has written `run.json`."""
 LOG_FILE = "run.log"
 """The run's log. A folder that holds nothing else counts as empty."""
 
@@ -61,7 +34,7 @@ def is_run(path: Path) -> bool:
 
 
 class RunFolder:
-    """Reads and writes the files of one run, and refuses to resume it with other settings or another model."""
+    """Reads and writes the files of one run."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -76,13 +49,14 @@ class RunFolder:
 
     def command(self) -> str:
         """Returns the command that made the run: `train` or `sft`."""
-        return str(self._header()["command"])
+        return str(self.header()["command"])
 
     def identity(self) -> str:
         """Returns the random id that tells this run from any other, or empty text if it has not been given one."""
-        return str(self._header().get("id", "")) if is_run(self.path) else ""
+        return str(self.header().get("id", "")) if is_run(self.path) else ""
 
-    def _header(self) -> dict[str, Any]:
+    def header(self) -> dict[str, Any]:
+        """Returns `run.json`, and refuses one of a newer format."""
         with open_text(self.path / "run.json") as file:
             header = parse_json(file.read(), str(self.path / "run.json"))
         require(
@@ -96,14 +70,14 @@ class RunFolder:
 
     def recipe(self) -> dict[str, Any]:
         """Returns the table of the recipe that the run has used."""
-        version = self._header().get("defaults", 1)
+        version = self.header().get("defaults", 1)
         return completed(read_recipe(str(self.path / "recipe.toml")), version)
 
     def usable(self, table: Table) -> Table:
         """Returns a recipe's table for this run, less the template arguments that its earlier release had ignored."""
         from counterturn.cluster.store.template_keys import without_unread_arguments
 
-        if self._header().get("defaults", 1) > 1:
+        if self.header().get("defaults", 1) > 1:
             return table
         return without_unread_arguments(table, str(self.model) if self.model.exists() else None)
 
@@ -126,81 +100,11 @@ class RunFolder:
 
     def recorded_model(self) -> ModelRecord:
         """Returns the record of the starting model's files, which is empty unless the run has begun and keeps one."""
-        return ModelRecord(self._header().get("model_files") if self.has_begun() else None)
+        return ModelRecord(self.header().get("model_files") if self.has_begun() else None)
 
     def earlier_values(self, now: dict[str, Any]) -> dict[str, Any]:
         """Returns the keys that the run has at an earlier release's default, of those that concern the recipe `now`."""
-        return earlier_values(self._header().get("defaults", 1), flatten(self.recipe()), now)
-
-    def require_fit(self, recipe: "Recipe", command: Literal["train", "sft"], shipped: Path | None = None) -> None:
-        """Raises `InputError` unless the folder is new, empty, or holds an earlier part of this same run.
-
-        `shipped` is the folder of the files that were uploaded with a cluster job.
-        """
-        if not is_run(self.path):
-            names = {path.name for path in self.path.iterdir()} - {LOG_FILE} if self.path.is_dir() else {self.path.name}
-            others = names and not (".lock" in names and names <= FIRST_FILES)
-            require(
-                not (self.path.exists() and others),
-                f"{self.path} exists and is not a run's folder. Choose another --out.",
-            )
-            return
-        require(
-            self.command() != command or self.checkpoints.last() or not self.model.exists(),
-            f"{self.path} already holds a model, and no checkpoint to go on from. Choose another --out.",
-        )
-        self.require_same_run(recipe, command, shipped)
-
-    def require_same_run(self, recipe: "Recipe", command: Literal["train", "sft"], shipped: Path | None = None) -> None:
-        """Raises `InputError` unless the folder's run was made by this command and, if it has begun, this recipe."""
-        from counterturn.cluster.config.parse import parse_recipe, recipe_table
-
-        made_by = self.command()
-        done = self.saved_step()
-        require(made_by == command, f"{self.path} holds a run of `counterturn {made_by}`. Choose another --out.")
-        if not self.has_begun():
-            return
-        stored = with_values(self.usable(self.recipe()), self.earlier_values(flatten(recipe_table(recipe))))
-        if recipe.model.path.startswith(f"{stored['model']['path']}@"):  # An earlier release stored no commit.
-            stored["model"]["path"] = recipe.model.path
-        for name, part in recipe.environments.items():  # Reading a recipe may run its interpreter, which may have gone.
-            if part.plugin.python:
-                (stored["env"].get("parts", {}).get(name, {}) if name else stored["env"])["python"] = part.plugin.python
-        earlier = parse_recipe(stored)
-        before = flatten(recipe_table(earlier)) | {"the order of env.parts": list(earlier.parts)}
-        now = flatten(self._table(recipe, shipped)) | {"the order of env.parts": list(recipe.parts)}
-        changed = differences(before, now, MAY_CHANGE)
-        require(
-            not changed,
-            f"{self.path} holds a run with other settings: {changed}. Resume it with its own, or choose another --out.",
-        )
-        require(recipe.steps >= done, f"{self.path} has already trained {done} steps, more than steps={recipe.steps}.")
-
-    @contextmanager
-    def opened(self, recipe: "Recipe", command: Literal["train", "sft"], shipped: Path | None = None) -> Iterator[None]:
-        """Locks the folder, stores the recipe, and drops what was written after the last checkpoint."""
-        from counterturn.cluster.config.parse import recipe_table
-
-        self.require_fit(recipe, command, shipped)
-        with self.locked():
-            if done := self.checkpoints.last():
-                self.checkpoints.verify(done)
-            defaults = self._header().get("defaults", 1) if self.has_begun() else DEFAULTS
-            self.starting_model = self.recorded_model()
-            if not (command == "sft" and recipe.sft.scratch) and (
-                change := self.starting_model.change(recipe.model.path, recipe.model.chat_template)
-            ):
-                raise InputError(f"{change} Put it back, or choose another --out.")
-            table = self._table(recipe, shipped)
-            write_file(self.path / "recipe.toml", tomli_w.dumps(table))
-            header: dict[str, Any] = {"format": FORMAT, "command": command, "packages": _versions()}
-            header |= {"defaults": defaults, "model_files": self.starting_model.checksums}
-            self._write_header(header)
-            if shipped and table != recipe_table(recipe):
-                skipped = shutil.ignore_patterns("__pycache__")
-                shutil.copytree(shipped, self.path / "code", ignore=skipped, dirs_exist_ok=True)
-            self.rewind()
-            yield
+        return earlier_values(self.header().get("defaults", 1), flatten(self.recipe()), now)
 
     def locked(self) -> AbstractContextManager[None]:
         """Returns a context in which no other process may write to the folder."""
@@ -210,10 +114,11 @@ class RunFolder:
     def reopened(self) -> Iterator[None]:
         """Locks the folder of a finished run, and gives the run an id if an earlier release wrote it."""
         with self.locked():
-            self._write_header(self._header())
+            self.write_header(self.header())
             yield
 
-    def _write_header(self, header: dict[str, Any]) -> None:
+    def write_header(self, header: dict[str, Any]) -> None:
+        """Writes `run.json` with the run's id, which is made if the run has none."""
         identity = self.identity() or secrets.token_hex(16)
         write_file(self.path / "run.json", json.dumps(header | {"id": identity}, indent=2))
 
@@ -301,22 +206,5 @@ class RunFolder:
         """Returns a context with a folder to fill, which then atomically becomes `adapter/`."""
         return new_folder(self.path / "adapter")
 
-    def _table(self, recipe: "Recipe", shipped: Path | None) -> Table:
-        """Returns the recipe's table to store, with the paths of a job's uploaded files moved into `code/`."""
-        from counterturn.cluster.config.parse import recipe_table
-
-        table: Table = (
-            rebase_paths(recipe_table(recipe), shipped, self.path / "code") if shipped else recipe_table(recipe)
-        )
-        return table
-
     def _write_lines(self, lines: Iterable[MetricsRow]) -> None:
         write_file(self.metrics, "".join(json.dumps(line) + "\n" for line in lines))
-
-
-def _versions() -> dict[str, str]:
-    found = {}
-    for package in PACKAGES:
-        with suppress(PackageNotFoundError):
-            found[package] = version(package)
-    return found

@@ -4,7 +4,6 @@ import importlib.util
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Literal
 
 from counterturn.cluster.config.parse import recipe_table
 from counterturn.cluster.config.schema import Recipe
@@ -17,6 +16,7 @@ from counterturn.cluster.store.job_code import job_folder
 from counterturn.cluster.store.mirror.bucket import Bucket
 from counterturn.cluster.store.mirror.mirror import mirroring
 from counterturn.cluster.store.mirror.restore import restore
+from counterturn.cluster.store.opening import Command, require_fit, require_same_run
 from counterturn.cluster.store.run_folder import DOWNLOAD, RunFolder, is_run
 from counterturn.cluster.training.resuming import handling_stops, with_run_settings
 from counterturn.envs.core.errors import require
@@ -55,7 +55,7 @@ def _require_tracking_server(recipe: Recipe) -> None:
     )
 
 
-def prepare_copies(recipe: Recipe, run: RunFolder, command: Literal["train", "sft"]) -> bool:
+def prepare_copies(recipe: Recipe, run: RunFolder, command: Command) -> bool:
     """Checks what the copies need, and downloads the run if its mirror is ahead. Returns whether it downloaded."""
     require_packages(recipe)
     _require_tracking_server(recipe)
@@ -63,12 +63,12 @@ def prepare_copies(recipe: Recipe, run: RunFolder, command: Literal["train", "sf
         return False
     shipped = job_folder() if command == "train" else None
     if not (is_run(run.path) or (run.path / DOWNLOAD).exists()):
-        run.require_fit(recipe, command, shipped)  # Nothing is downloaded among other files.
+        require_fit(run, recipe, command, shipped)  # Nothing is downloaded among other files.
 
-    def require_same_run(mirrored: RunFolder) -> None:
-        mirrored.require_same_run(with_run_settings(recipe, mirrored, command == "sft"), command, shipped)
+    def require_described(mirrored: RunFolder) -> None:
+        require_same_run(mirrored, with_run_settings(recipe, mirrored, command == "sft"), command, shipped)
 
-    return restore(recipe.checkpoint.mirror, run, require_same_run)
+    return restore(recipe.checkpoint.mirror, run, require_described)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from counterturn.cluster.runtime.runtime import start_runtime
 from counterturn.cluster.signals import run_interruptibly
 from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.job_code import job_folder
+from counterturn.cluster.store.opening import opened, require_fit
 from counterturn.cluster.store.run_folder import RunFolder, is_run
 from counterturn.cluster.training.copies import copying
 from counterturn.cluster.training.resuming import handling_stops
@@ -64,7 +65,7 @@ def run_training(plan: Plan, out: Path, debug: bool = False) -> dict[str, Any]:
     exporter = Exporter(run.path.name)
     with handling_stops(run), ExitStack() as stack:
         stack.enter_context(exporter.serving(recipe.metrics))
-        stack.enter_context(run.opened(recipe, "train", shipped))
+        stack.enter_context(opened(run, recipe, "train", shipped))
         stack.enter_context(log_to_file(run.log))
         if not export_only:
             plan.data.store(run.path, shipped, resumed)
@@ -99,7 +100,7 @@ def _require_startable(plan: Plan, run: RunFolder, shipped: Path | None, debug: 
     )
     is_live = is_run(run.path) and ControlFiles(run.path).is_held()
     require(not is_live, f"Another process is training in {run.path}.")
-    run.require_fit(plan.recipe, "train", shipped)
+    require_fit(run, plan.recipe, "train", shipped)
 
 
 def _trained_other_tasks(plan: Plan, run: RunFolder) -> bool:

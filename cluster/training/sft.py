@@ -27,6 +27,7 @@ from counterturn.cluster.planning.vocabulary_check import KEY, note_words
 from counterturn.cluster.signals import Stopped, saving_on_stop
 from counterturn.cluster.store.atomic import remove_folder
 from counterturn.cluster.store.checkpoints import checksums
+from counterturn.cluster.store.opening import opened, require_fit, require_same_run
 from counterturn.cluster.store.run_folder import MetricsRow, RunFolder
 from counterturn.cluster.training.copies import complete_copies, copying, has_copies, prepare_copies
 from counterturn.cluster.training.resuming import handling_stops, with_run_settings
@@ -147,10 +148,10 @@ def run_sft(recipe: Recipe, out: Path) -> dict[str, Any]:
     prepare_copies(recipe, run, "sft")
     recipe = with_run_settings(recipe, run, supervised=True)
     if has_copies(recipe) and run.is_finished_sft() and run.saved_step() == recipe.steps:
-        run.require_same_run(recipe, "sft")
+        require_same_run(run, recipe, "sft")
         complete_copies(recipe, run)
         return _summary(run, began)
-    run.require_fit(recipe, "sft")
+    require_fit(run, recipe, "sft")
     recipe = with_stored_schedule(recipe, run)
     resumed = run.checkpoints.last() > 0
     device = choose_device(recipe, "sft")
@@ -206,7 +207,7 @@ def run_sft(recipe: Recipe, out: Path) -> dict[str, Any]:
             with run.new_model() as folder:
                 export_model(policy, chat, folder, getattr(torch, recipe.sft.save_dtype))
 
-        stack.enter_context(run.opened(recipe, "sft"))
+        stack.enter_context(opened(run, recipe, "sft"))
         log.enter_context(log_to_file(run.log))  # Only now, since a run that is refused must write nothing.
         data.store(run.path, None, resumed)
         require_mirror = stack.enter_context(copying(recipe, run))

@@ -26,6 +26,7 @@ from counterturn.cluster.monitoring.monitor import Monitor
 from counterturn.cluster.monitoring.prometheus import Exporter
 from counterturn.cluster.runtime.runtime import start_runtime
 from counterturn.cluster.store.control_files import ControlFiles
+from counterturn.cluster.store.opening import opened
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.training.session import run_session
 
@@ -72,7 +73,7 @@ def main():
             *("loss.entropy_bonus=0.01", "eval.every=100", "eval.episodes=16", "checkpoint.every=100"),
         )
         run = RunFolder(Path(folder, "run"))
-        with run.opened(plan.recipe, "train"), ControlFiles(run.path).held(), start_runtime(plan) as runtime:
+        with opened(run, plan.recipe, "train"), ControlFiles(run.path).held(), start_runtime(plan) as runtime:
             state = get_state_from_address(ray.get_runtime_context().gcs_address)
 
             def record(line):

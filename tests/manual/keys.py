@@ -13,7 +13,7 @@ from pathlib import Path
 from counterturn.actors.llm.roles import Role
 from counterturn.cluster.config.schema import Settings
 from counterturn.cluster.evaluation.endpoint import UrlOptions
-from counterturn.cluster.store.run_folder import MAY_CHANGE
+from counterturn.cluster.store.opening import MAY_CHANGE
 from counterturn.credit.combine import METHODS
 from counterturn.credit.core.protocol import Method
 from counterturn.envs.core.protocol import Environment

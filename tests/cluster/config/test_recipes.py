@@ -12,6 +12,7 @@ from counterturn.cluster.config.loader import BUILT_IN
 from counterturn.cluster.config.overrides import as_arguments
 from counterturn.cluster.config.parse import load_recipe, parse_recipe, recipe_table
 from counterturn.cluster.planning.capacity import Capacity
+from counterturn.cluster.store.opening import require_fit
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.credit import Constraints
 from counterturn.learner.model.scratch import TEMPLATE
@@ -161,7 +162,7 @@ def test_a_folder_with_only_a_log_is_no_run_and_sft_appends_to_the_log(tmp_path)
     run.log.write_text("An earlier attempt.\n")
     assert not run.has_begun()
     assert_refused(here("status", tmp_path), "not a run's folder")
-    run.require_fit(load_recipe("demo"), "train")
+    require_fit(run, load_recipe("demo"), "train")
 
     here("sft", "demo", "steps=1", "rollout.groups=1", "rollout.group_size=1", "--out", tmp_path, "--json").json()
     earlier, *lines = run.log.read_text().splitlines()

@@ -8,6 +8,7 @@ import tomli_w
 
 from counterturn.cluster.config.parse import load_recipe, recipe_table
 from counterturn.cluster.jobs.packaging import RECIPE, package_job
+from counterturn.cluster.store.opening import require_fit
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.training.resuming import with_run_settings
 from counterturn.envs.core.errors import InputError
@@ -61,7 +62,7 @@ def test_the_same_command_resumes_at_the_rate_that_the_run_began_with(tmp_path, 
     model = model_of_width(tmp_path, 576)
     run = begun(tmp_path / "run", load_recipe("demo", [model, f"learner.lr={rate}"]))
     resumed = with_run_settings(load_recipe("demo", [model]), run)
-    run.require_fit(resumed, "train")
+    require_fit(run, resumed, "train")
     assert resumed.learner.lr == rate
 
 

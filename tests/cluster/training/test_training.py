@@ -13,6 +13,7 @@ from counterturn.actors.sandbox.env_instance import EnvCall
 from counterturn.cluster.config.parse import MODELS, load_recipe
 from counterturn.cluster.monitoring.alarms import Alarms
 from counterturn.cluster.runtime.runtime import Runtime
+from counterturn.cluster.store.opening import opened
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs.core.errors import RunError
 from counterturn.envs.hosting.plugins import Plugin
@@ -91,7 +92,7 @@ def test_a_run_is_not_resumed_with_other_settings_or_by_two_at_once(run):
     before = contents(run)
     assert "seed was 0 and is now 1" in train(run, "seed=1").err
     assert "already trained 2 steps" in train(run, "steps=1").err
-    with RunFolder(run).opened(load_recipe("demo", SMALL), "train"):
+    with opened(RunFolder(run), load_recipe("demo", SMALL), "train"):
         result = train(run)
     assert result.code == 2 and "Another process" in result.err
     assert contents(run) == before
