@@ -26,6 +26,8 @@ EXPORTS = ("model/", "adapter/")
 FOLDERS = ("checkpoints/", "episodes/", "code/", *EXPORTS)
 JOB_KEY = re.compile(r"jobs/(\d{1,9})/")
 """Any other object is under the number of the job that wrote it, so no job can overwrite another's."""
+INCIDENTAL = re.compile(r"eval_|_seconds$|^self_check_gap$|^mismatch_kl$")
+"""Matches the metrics that depend on the clock, or on whether a stop cut the step's sync and evaluation short."""
 ELSEWHERE = "Give this run another checkpoint.mirror."
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -64,7 +66,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     step: Count = 0
     """The last step whose weights are in the mirror."""
     history: str = ""
-    """A digest of that step's metrics, which differs between two jobs that each trained the step."""
+    """A digest of that step's metrics, which differs between two jobs that trained the step to other results."""
     folder: str = ""
     """Where the run's folder was, since a job's recipe names the files in its `code/` by their full paths."""
     index: Stored | None = None
@@ -147,8 +149,8 @@ def _is_own_key(key: str) -> bool:
 
 
 def history_digest(row: dict[str, object]) -> str:
-    """Returns a digest of a step's metrics, without its evaluation, which a resume may add."""
-    trained = {key: value for key, value in row.items() if "eval_" not in key}
+    """Returns a digest of a step's metrics, which is the same for two jobs that trained the step alike."""
+    trained = {key: value for key, value in row.items() if not INCIDENTAL.search(key)}
     return hashlib.sha256(json.dumps(trained, sort_keys=True).encode()).hexdigest()
 
 

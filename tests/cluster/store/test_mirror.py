@@ -365,6 +365,14 @@ def test_a_stale_folder_catches_up_and_one_that_went_its_own_way_is_refused(url,
         assert files(own) == before
 
 
+def test_a_folder_whose_last_step_another_job_repeated_exactly_catches_up(url, tmp_path):
+    advance(first := mirrored(url, tmp_path / "a"), loss=0.5, step_seconds=1.0)
+    with job(url, second := fetched(url, tmp_path / "b")):
+        advance(second, loss=0.5, step_seconds=2.0)
+        advance(second)
+    assert files(fetched(url, first.path)) == files(second)
+
+
 def test_a_second_job_is_refused_while_the_first_renews_its_lease(url, tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", LONG)
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.3)
