@@ -286,7 +286,8 @@ def test_a_tracker_is_shown_the_whole_recipe_but_no_secret(monkeypatch):
 def test_a_missing_package_or_a_bad_address_is_refused_before_anything_starts(
     tmp_path, monkeypatch, key, absent, advice
 ):
-    monkeypatch.setitem(sys.modules, absent, None)
+    if absent:
+        monkeypatch.setitem(sys.modules, absent, None)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     for command in (["check"], ["train", "--out", tmp_path / "run"], ["sft", "--out", tmp_path / "run"]):
         result = here(*command, "demo", key)
