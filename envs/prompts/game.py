@@ -1,6 +1,7 @@
 """Poses each row of a table as a single-turn task, and scores the reply with the user's reward functions."""
 
 import math
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
@@ -24,6 +25,8 @@ from counterturn.envs.toolkit.scores import read_score
 
 NONE_APPLIES = "No reward function applies to the task: each returned None."
 AS_TEXT = "The prompts are plain text, so completions are too. For lists of messages, set env.conversational=true."
+FORMAT = re.compile(r"(?<![a-z])format|Format")
+"""Matches the name of a function that checks a reply's form, and not whether it is right."""
 
 
 @dataclass(kw_only=True)
@@ -53,7 +56,9 @@ class Prompts(Environment):
     `reward_model.ground_truth`, `ground_truth`, `answer` and `solution`.
     """
     pass_mark: float = 1.0
-    """A reply is a success if the first function that applies gives it at least this, or returns `success` or `acc`."""
+    """A reply is a success if the first function that applies gives it at least this, or returns `success` or `acc`.
+    Functions with the word `format` in their name are passed over, unless there are no others.
+    """
     holdout: float = 0.1
     """This share of the tasks is held out, by a hash of their prompt, if the data has no splits."""
     forfeit: float = 0.0
@@ -181,7 +186,9 @@ class Prompts(Environment):
             total.metrics.update({prefix + key: value for key, value in score.metrics.items()} | {name: score.reward})
             total.info.update({prefix + key: value for key, value in score.info.items()})
         reward = math.fsum(weight * score.reward for _, weight, score in applying)
-        return replace(total, reward=reward, success=applying[0][2].success)
+        deciding = [name for name in names if not FORMAT.search(name)] or names
+        success = next((score.success for name, _, score in applying if name in deciding), False)
+        return replace(total, reward=reward, success=success)
 
     def _messages(self, prompt: str | list[Message]) -> list[Message]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -44,6 +44,9 @@ def longest(completions, **kwargs):
 def digits_only(completions, **kwargs):
     return [float(said) if said.isdigit() else None for said in completions]
 
+def think_format(completions, **kwargs):
+    return [1.0] * len(completions)
+
 class Judge:
     async def __call__(self, completions, Level):
         return [await asyncio.sleep(0, level) for level in Level]
@@ -154,6 +157,11 @@ def test_functions_of_every_form_are_weighted_and_logged_and_the_first_decides_s
     assert right.metrics == common | {"batched_acc": 1, "short": 1, "doubled": 2, "longest": 0, "digits_only": 7}
     assert wrong.metrics == common | {"batched_acc": 0, "short": 0, "doubled": 0, "longest": 1}
     assert [(step.reward, step.success) for step in (right, wrong)] == [(7.5, True), (2, False)]
+
+
+def test_a_check_of_the_format_decides_success_only_if_it_is_alone():
+    assert [step.success for step in scored("think_format digits_only", ["7", "0", "none"])] == [True, False, False]
+    assert scored("think_format", ["0"])[0].success
 
 
 def test_a_function_of_trl_gets_text_or_messages_as_the_prompt_is_and_every_other_column():
