@@ -54,6 +54,7 @@ def play(connection: socket.socket, origin: Origin) -> None:
     """Runs the job that arrives on `connection`. Its last message follows the end of all that the agent started."""
     os.setsid()
     adopt_orphans()
+    origin.inheritance.disown_cleanups()
     tether = Tether(connection)
     job: Job = tether.job
     RECORDING.set(None)
@@ -70,6 +71,8 @@ def play(connection: socket.socket, origin: Origin) -> None:
     except BaseException as error:
         # A command shows no exception, so any failure after the refusal is taken to stem from it.
         report = error_report(error) | {"at_limit": bool(job.command) or any(map(_quotes_limit, chain_of(error)))}
+    if os.getpid() == process:
+        origin.inheritance.clean_up()
     origin.inheritance.flush()
     if os.getpid() != process:  # A fork that the agent made has returned here too.
         os._exit(0)

@@ -1,5 +1,6 @@
 """Makes what an agent's file did at import safe for the forks that inherit it, and finds what cannot be."""
 
+import atexit
 import fcntl
 import gc
 import io
@@ -7,6 +8,7 @@ import os
 import stat
 import sys
 import threading
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from counterturn.envs.hosting.user_code import ROOT
 
 HARMLESS_THREADS = ("tqdm",)
 """The packages whose threads a fork can do without."""
+CLEANING_SECONDS = 10
 
 
 class Inheritance:
@@ -57,6 +60,20 @@ class Inheritance:
         for library in ("numpy.random", "torch"):  # Python's `random` does this by itself.
             if seed := getattr(sys.modules.get(library), "seed", None):
                 seed()
+
+    def disown_cleanups(self) -> None:
+        """Leaves the import's exit handlers to the fork server, so that a new fork's `clean_up` runs only its own."""
+        atexit._clear()
+        finalize: Any = weakref.finalize  # It removes a `TemporaryDirectory`, for one.
+        for finalizer in list(finalize._registry):
+            finalizer.atexit = False
+        finalize._registered_with_atexit = False
+
+    def clean_up(self) -> None:
+        """Runs the exit handlers that a fork has registered, and waits for them no longer than `CLEANING_SECONDS`."""
+        with suppress(RuntimeError):  # The agent has used up its threads.
+            (handlers := threading.Thread(target=atexit._run_exitfuncs, daemon=True)).start()
+            handlers.join(CLEANING_SECONDS)
 
     def forget_users_modules(self) -> None:
         """Makes the next import run the user's files again. The old modules stay alive, so none is finalised."""

@@ -132,6 +132,34 @@ def test_a_file_is_imported_once_and_what_is_written_to_its_open_log_is_kept(tmp
     assert sorted((tmp_path / "log").read_text().split()) == ["a", "b", "import"]
 
 
+CLEANING = """
+import atexit, tempfile
+def keep(name):
+    kept.append(tempfile.TemporaryDirectory(prefix=name, dir=FOLDER))
+    atexit.register(lambda: print(name, file=open(FOLDER + "/log", "a"), flush=True))
+kept = []
+keep("import")
+
+def solve(task):
+    keep(ask("episode"))
+    return 1
+"""
+
+
+@pytest.mark.parametrize("reimport", [False, True])
+def test_an_episode_runs_its_own_exit_handlers_and_not_those_of_the_import(tmp_path, reimport):
+    (folder := tmp_path / "kept").mkdir()
+    file = written(tmp_path, f"FOLDER = {str(folder)!r}\n{CLEANING}")
+
+    async def run():
+        async with hosted(tmp_path, [{"n": 1}], function=file, reimport=reimport) as play:
+            assert (await play(0)).reward == 1
+            assert sorted(path.name[:3] for path in folder.iterdir()) == ["imp", "log"]
+            assert (folder / "log").read_text().split() == ["episode", *["import"] * reimport]
+
+    asyncio.run(run())
+
+
 def test_another_interpreter_needs_no_package_at_all(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     source = "import sys\ndef solve(task):\n    return {'reward': float(ask('Hi') == 'Hi'), 'prefix': sys.prefix}"
