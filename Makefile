@@ -129,6 +129,6 @@ $(BIN)/uv: deploy/constraints.txt | $(BIN)/python
 	$(PYTHON) -m venv --clear .venv/wheels
 	PATH="$(CURDIR)/.venv/wheels/bin:$$PATH" CMAKE_TOOLCHAIN_FILE="$(CURDIR)/deploy/planner.cmake" \
 		MAKEFLAGS='OPTS=-std=gnu99\ -fPIC' \
-		python -m pip wheel --quiet --no-deps -c deploy/constraints.txt --wheel-dir .venv/wheels \
+		python -m pip wheel --quiet --use-pep517 --no-deps -c deploy/constraints.txt --wheel-dir .venv/wheels \
 		fast-downward-textworld jericho
 	touch $@

@@ -10,7 +10,7 @@ from counterturn.envs.core.episode import Turn
 from counterturn.envs.core.speech import spoken
 from counterturn.envs.toolkit.commands import MARKED, command_of
 
-SENTENCE = re.compile(r"^[ \t*\"]*+[A-Z][a-z']*+[,:!.]?[ ](?:`[^`\n]*+`|[^\n;|&>])*+$", re.MULTILINE)
+SENTENCE = re.compile(r"^[ \t*\"]*+[A-Z][a-z']*+[,:!.]?[ ](?>(?:`[^`\n]*+`|[^\n;|&>])*)$", re.MULTILINE)
 """A line that opens with a capitalised word, and has a shell's operators only in code that it quotes."""
 FULL_STOP = re.compile(r"[^\W\d][.?!。]\s*\Z")
 COMMAND_START = r"(?:^|[;&|]|(?=>))[ \t$`*]*+"

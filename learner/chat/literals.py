@@ -15,7 +15,8 @@ SPACE = re.compile(r"\s*")
 WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 WORD = re.compile("|".join(WORDS))
 NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")
-STRING = re.compile(r"""(["'])((?:(?!\1)[^\\]|\\.)*+)\1""", re.DOTALL)
+STRING = re.compile(r"""(["'])((?:(?!\1)[^\\]|\\.)*)\1""", re.DOTALL)
+"""The group repeats with `*`, since Python before 3.11.5 matches a group with `*+` wrongly."""
 ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|.)", re.DOTALL)
 ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f", **{character: character for character in "\\\"'/"}}
 KEYWORD = re.compile(r"""[^=(),"'\n]+(?==)""")
