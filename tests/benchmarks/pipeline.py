@@ -15,6 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 sys.path[0] = str(Path(__file__).parents[1])
 
 from counterturn.actors.inference.engine import SELF_CHECK, GenerationOutput
@@ -163,8 +165,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
     toy = parser.parse_args().toy
+    threads = torch.get_num_threads()
     on_ray, in_process = (timed_steps(demo_plan("steps=17", *TOY * toy), own) for own in (False, True))
-    assert [line["grad_norm"] for line in on_ray] == [line["grad_norm"] for line in in_process]
+    # On one thread the two are equal bit for bit. On several, some processors round them differently.
+    tolerance = 0 if threads == 1 else 1e-4
+    norms = ([line["grad_norm"] for line in lines] for lines in (on_ray, in_process))
+    torch.testing.assert_close(*norms, rtol=tolerance, atol=0)
     print(f"{total(on_ray, 'seconds'):.1f} s on Ray, {total(in_process, 'seconds'):.1f} s in one process")
 
     busy, even = scripted_replica(slots=4, seconds=0.15), ["env.shortest=2", "env.longest=4", "rollout.max_lag=2"]
