@@ -29,7 +29,8 @@ from counterturn.learner.training.checkpoint import FROZEN, BackgroundSaver, loa
 from counterturn.learner.training.distributed import join_ranks
 from counterturn.learner.training.export import export_adapter, export_model
 from counterturn.learner.training.logprobs import score_sequences
-from counterturn.learner.training.step import Learner, LearnerOptions
+from counterturn.learner.training.options import LearnerOptions
+from counterturn.learner.training.step import Learner
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 

@@ -15,7 +15,7 @@ from counterturn.envs.hosting.plugins import Plugin
 from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.scratch import ScratchOptions
-from counterturn.learner.training.step import LearnerOptions
+from counterturn.learner.training.options import LearnerOptions
 
 
 def _at_least(options: object, section: str, **bounds: float) -> None:

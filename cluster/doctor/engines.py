@@ -24,7 +24,7 @@ from counterturn.learner.doctor.workload import (
 )
 from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.loading import ModelOptions
-from counterturn.learner.training.step import LearnerOptions
+from counterturn.learner.training.options import LearnerOptions
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 MODEL_SIZES = {"cpu": (256, 2), "cuda": (2048, 4)}

@@ -31,8 +31,9 @@ from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.sharding import PolicyOptions
 from counterturn.learner.training.distributed import join_ranks
 from counterturn.learner.training.logprobs import score_sequences
+from counterturn.learner.training.options import LearnerOptions
 from counterturn.learner.training.sequences import action_sequences
-from counterturn.learner.training.step import Learner, LearnerOptions
+from counterturn.learner.training.step import Learner
 from counterturn.learner.tree.passes import TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence
 

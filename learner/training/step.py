@@ -11,45 +11,21 @@ from torch import Tensor
 from counterturn.credit.combine import CreditPipeline, is_scored
 from counterturn.credit.core.protocol import Credit
 from counterturn.envs.core.episode import Group
-from counterturn.envs.core.errors import require
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.losses.aggregation import summed_loss, weigh_turn_kinds
 from counterturn.learner.losses.policy import LossOptions, Tokens, TopTokens, importance_mask, policy_loss, token_kl
 from counterturn.learner.model.aux_heads import head_kls
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.sharding import PolicyOptions
 from counterturn.learner.training.distributed import gather
 from counterturn.learner.training.group_batch import GroupBatch, attach_routes
 from counterturn.learner.training.logprobs import by_sequence, score_sequences
 from counterturn.learner.training.micro_batch import MicroBatch, Minibatch
 from counterturn.learner.training.minibatches import assign_minibatches
-from counterturn.learner.training.optimizer import NotFinite, Optimizer, OptimizerOptions
+from counterturn.learner.training.optimizer import NotFinite, Optimizer
+from counterturn.learner.training.options import LearnerOptions
 from counterturn.learner.training.routes import replaying_pass
 from counterturn.learner.tree.passes import FILLER, TrainPass
-
-
-@dataclass(frozen=True, kw_only=True)
-class LearnerOptions(PolicyOptions, OptimizerOptions):
-    """The recipe's `learner` section: how the model is held, how it is optimised and how a batch is divided."""
-
-    tiny_lr: float | None = field(default=None, compare=False)
-    """If `lr` is not set, a model of width 256 or less gets this rate, and a wider one [a lower one](recipes.md)."""
-    minibatches: int = 1
-    """A step makes this many optimiser updates. Above 1, it first computes old log-probabilities in an extra pass."""
-    token_budget: int = 8192
-    """A micro-batch holds this many tokens, counted after shared prefixes are merged.
-
-    It sets the memory, not the gradient. A longer episode runs alone.
-    """
-    replay_routing: bool = True
-    """If true, a mixture of experts trains on [the experts that vLLM chose](../operations/moe.md#routing-replay)."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check("learner")
-        for key in ("minibatches", "token_budget"):
-            require(getattr(self, key) >= 1, f"learner.{key} must be at least 1.")
 
 
 @dataclass

@@ -30,7 +30,7 @@ from counterturn.learner.training.checkpoint import BackgroundSaver, load_checkp
 from counterturn.learner.training.distributed import gather, join_ranks
 from counterturn.learner.training.export import export_model
 from counterturn.learner.training.optimizer import Optimizer
-from counterturn.learner.training.step import LearnerOptions
+from counterturn.learner.training.options import LearnerOptions
 
 from support.models import CORPUS, write_family
 from support.tracing import estimate_ratios

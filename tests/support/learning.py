@@ -14,7 +14,8 @@ from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.distributed import current_rank, gather
-from counterturn.learner.training.step import Learner, LearnerOptions
+from counterturn.learner.training.options import LearnerOptions
+from counterturn.learner.training.step import Learner
 
 from support.flat import flat_backward
 from support.models import plain_model

@@ -11,7 +11,8 @@ from counterturn.credit.combine import CreditPipeline, trained_group
 from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.losses.top_m import projected
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.training.step import Learner, LearnerOptions
+from counterturn.learner.training.options import LearnerOptions
+from counterturn.learner.training.step import Learner
 
 from support.learning import load_chat, random_group
 from support.models import plain_model

@@ -11,7 +11,8 @@ from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.losses.top_m import projected, pull, trust_region_loss
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
-from counterturn.learner.training.step import Learner, LearnerOptions
+from counterturn.learner.training.options import LearnerOptions
+from counterturn.learner.training.step import Learner
 
 from support.learning import load_chat, random_group
 from support.plain_top_m import Counting, compare_top_m_and_head, dense_target
