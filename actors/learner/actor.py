@@ -21,15 +21,16 @@ from counterturn.envs.data.store import write_episodes
 from counterturn.envs.hosting.plugins import Plugin
 from counterturn.envs.hosting.tracebacks import users_errors
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.losses.policy import LossOptions
-from counterturn.learner.model.loading import ModelOptions, trained_weights
+from counterturn.learner.model.loading import trained_weights
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.weights.lazy import gathered
+from counterturn.learner.options.learner import LearnerOptions
+from counterturn.learner.options.loss import LossOptions
+from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.training.checkpoint import FROZEN, BackgroundSaver, load_checkpoint, load_tensors
 from counterturn.learner.training.distributed import join_ranks
 from counterturn.learner.training.export import export_adapter, export_model
 from counterturn.learner.training.logprobs import score_sequences
-from counterturn.learner.training.options import LearnerOptions
 from counterturn.learner.training.step import Learner
 from counterturn.learner.tree.prefix_tree import TokenSequence
 

@@ -13,7 +13,7 @@ from counterturn.envs.core.errors import InputError
 from counterturn.envs.core.llm import Body
 from counterturn.envs.core.protocol import Message
 from counterturn.learner.chat.renderer import Chat, TooLong
-from counterturn.learner.model.loading import ModelOptions
+from counterturn.learner.options.model import ModelOptions
 
 MAX_TOKENS = 1024
 """The limit on a reply's tokens where neither the role nor the caller sets one."""

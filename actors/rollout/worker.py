@@ -18,7 +18,7 @@ from counterturn.credit.combine import CreditPipeline
 from counterturn.envs.hosting.plugins import Plugin
 from counterturn.envs.hosting.tracebacks import users_errors
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.loading import ModelOptions
+from counterturn.learner.options.model import ModelOptions
 
 T = TypeVar("T")
 

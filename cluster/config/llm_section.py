@@ -12,7 +12,8 @@ from counterturn.cluster.config.validation import validate
 from counterturn.envs.core.errors import require
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.families import context_length
-from counterturn.learner.model.loading import ModelOptions, load_config
+from counterturn.learner.model.loading import load_config
+from counterturn.learner.options.model import ModelOptions
 
 MOST_CONTEXT = 32_768
 """The cap on a helper LLM's default context. vLLM refuses to start if one full context does not fit its KV cache."""

@@ -12,10 +12,9 @@ from counterturn.envs.core.protocol import Split
 from counterturn.envs.core.window import Window
 from counterturn.envs.data.splits import EVAL_PART
 from counterturn.envs.hosting.plugins import Plugin
-from counterturn.learner.losses.policy import LossOptions
-from counterturn.learner.model.loading import ModelOptions
-from counterturn.learner.model.scratch import ScratchOptions
-from counterturn.learner.training.options import LearnerOptions
+from counterturn.learner.options.learner import LearnerOptions
+from counterturn.learner.options.loss import LossOptions
+from counterturn.learner.options.model import ModelOptions, ScratchOptions
 
 
 def _at_least(options: object, section: str, **bounds: float) -> None:

@@ -22,9 +22,9 @@ from counterturn.learner.doctor.workload import (
     reference_logprobs,
     reference_model,
 )
-from counterturn.learner.losses.policy import LossOptions
-from counterturn.learner.model.loading import ModelOptions
-from counterturn.learner.training.options import LearnerOptions
+from counterturn.learner.options.learner import LearnerOptions
+from counterturn.learner.options.loss import LossOptions
+from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 MODEL_SIZES = {"cpu": (256, 2), "cuda": (2048, 4)}

@@ -44,7 +44,7 @@ from counterturn.cluster.runtime.in_process import in_process_handle
 from counterturn.cluster.signals import run_interruptibly
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import RunError, require
-from counterturn.learner.model.loading import ModelOptions
+from counterturn.learner.options.model import ModelOptions
 
 logger = logging.getLogger(__name__)
 

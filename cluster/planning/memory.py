@@ -16,7 +16,7 @@ from counterturn.credit.core.protocol import Method
 from counterturn.learner.model.flat import ROWS_PER_SOFTMAX
 from counterturn.learner.model.lm_head import TILES
 from counterturn.learner.model.loading import forward_path
-from counterturn.learner.training.options import LearnerOptions
+from counterturn.learner.options.learner import LearnerOptions
 from counterturn.learner.tree.attention_varlen import COPIES_PER_NODE
 
 GIB = 2**30

@@ -81,7 +81,7 @@ def place(recipe: Recipe, capacity: Capacity, *, training: bool, with_learner: b
     vllm = rollout.engine == "vllm"
     gpu_share = 0 if device == "cpu" else 0.5 if colocated else 1
     # NCCL refuses two ranks on one device. An adapter goes to the replica's own process, which writes it for vLLM.
-    reloads = vllm and recipe.learner.lora is not None
+    reloads = vllm and recipe.learner.lora
     helpers = {name: group.common for name, group in role_groups(recipe.roles).items()}
     on_gpu = {name: (device if role.device == "auto" else role.device) == "cuda" for name, role in helpers.items()}
     learning = sorted({bool(scorer.lr) for scorer in recipe.credit_pipeline.scorers.values()}) if training else []

@@ -14,6 +14,7 @@ from counterturn.cluster.planning.plan import Plan
 from counterturn.cluster.runtime.clients import RemoteLLM, RemoteReplica, RemoteSandbox, RemoteScorer, RemoteWorker
 from counterturn.cluster.runtime.pool import Pool
 from counterturn.cluster.runtime.runtime import Runtime
+from counterturn.learner.model.lora import Lora
 
 MOST_THREADS = 8
 """Models that are small enough for a CPU get slower with more threads."""
@@ -52,7 +53,7 @@ class ActorStarter:
             max_context=self._plan.max_context,
             threads=threads_for(self._plan, self._runtime, processes, self._ranks),
             transport=placement.transport,
-            lora=recipe.learner.lora if self._ranks else None,
+            lora=Lora.of(recipe.learner) if self._ranks else None,
             max_lag=self._max_lag(),
             tensor_parallel=recipe.rollout.tensor_parallel,
             gpu_memory=placement.gpu_memory,

@@ -12,7 +12,7 @@ from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.store.run_folder import RunFolder, is_run
 from counterturn.envs.core.errors import require
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.sharding import PolicyOptions
+from counterturn.learner.options.learner import PolicyOptions
 from counterturn.learner.training.export import export_checkpoint
 
 

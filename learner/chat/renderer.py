@@ -22,13 +22,8 @@ from counterturn.learner.chat.template import ACTION, ASSISTANT, CONTENT, QUESTI
 from counterturn.learner.chat.template_source import replace_template, require_tokens
 from counterturn.learner.chat.tool_calls import Syntax, Tools
 from counterturn.learner.control_tokens import THINK, THOUGHT
-from counterturn.learner.model.loading import (
-    ModelOptions,
-    load_config,
-    load_image_processor,
-    load_stops,
-    load_tokenizer,
-)
+from counterturn.learner.model.loading import load_config, load_image_processor, load_stops, load_tokenizer
+from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.tree.prefix_tree import TokenSequence, shared_length
 from counterturn.learner.vision.processor import NOT_A_VLM, ImageProcessor
 

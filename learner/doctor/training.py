@@ -25,13 +25,12 @@ from counterturn.learner.doctor.workload import (
     relative_error,
     seconds_per_call,
 )
-from counterturn.learner.losses.policy import LossOptions
-from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.sharding import PolicyOptions
+from counterturn.learner.options.learner import LearnerOptions, PolicyOptions
+from counterturn.learner.options.loss import LossOptions
+from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.training.distributed import join_ranks
 from counterturn.learner.training.logprobs import score_sequences
-from counterturn.learner.training.options import LearnerOptions
 from counterturn.learner.training.sequences import action_sequences
 from counterturn.learner.training.step import Learner
 from counterturn.learner.tree.passes import TrainPass

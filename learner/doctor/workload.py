@@ -12,8 +12,8 @@ import transformers
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.scratch import fit_tokenizer
+from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 VOCABULARY = 512

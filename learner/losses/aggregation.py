@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from counterturn.envs.core.episode import Episode
-from counterturn.learner.losses.policy import LossOptions, Tokens
+from counterturn.learner.losses.policy import Tokens
+from counterturn.learner.options.loss import LossOptions
 
 
 def summed_loss(options: LossOptions, losses: Tensor, tokens: Tokens) -> Tensor:

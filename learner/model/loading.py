@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
@@ -33,39 +32,6 @@ DEQUANTISE = (
     "Give a bfloat16 copy as model.path. For MXFP4, as gpt-oss has, load it in transformers with "
     "quantization_config=Mxfp4Config(dequantize=True), and write it with save_pretrained."
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelOptions:
-    """The recipe's `model` section: which model to load, and how conversations are rendered for it."""
-
-    path: str = ""
-    """This is a Hugging Face model's or a peft adapter's folder, its name or `NAME@REVISION`, or `builtin:starter`."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The sampler and the learner compute in this type. `auto` is float32 on a CPU and bfloat16 on a GPU."""
-    history: Literal["append", "rerender"] = "append"
-    """`append` adds each turn to the tokens so far, if the chat template allows it. `rerender` renders all anew."""
-    chat_template: str | None = None
-    """A Jinja file, or another model's folder or Hub name, supplies the chat template in place of the model's own."""
-    template: dict[str, Any] = field(default_factory=dict)
-    """These arguments, such as `enable_thinking`, go to the chat template. One that it never reads is refused."""
-    images: dict[str, Any] = field(default_factory=dict)
-    """These settings, such as `size`, go to a vision-language model's image processor."""
-
-    def __post_init__(self) -> None:
-        require(
-            not (self.chat_template and "chat_template" in self.template),
-            "Set either model.chat_template or model.template.chat_template.",
-        )
-        require(
-            not any(mark in (self.chat_template or "") for mark in ("{%", "{{")),
-            "model.chat_template names a file or a model. A template's text goes in model.template.chat_template.",
-        )
-
-    def compute_dtype(self, device: str) -> torch.dtype:
-        """Returns the type to compute in on this device."""
-        bfloat16 = self.dtype == "bfloat16" or (self.dtype == "auto" and device == "cuda")
-        return torch.bfloat16 if bfloat16 else torch.float32
 
 
 def load_pretrained(loader: Callable[..., Any], path: str, **arguments: Any) -> Any:

@@ -23,6 +23,7 @@ from counterturn.learner.model.experts import experts_in, matrices, projections,
 from counterturn.learner.model.files import split_revision
 from counterturn.learner.model.routing import ROUTER_NAMES
 from counterturn.learner.model.tensor_files import write_tensors
+from counterturn.learner.options.learner import PolicyOptions
 
 NAME = "default"
 LAYER_NUMBER = re.compile(r"\.\d+\.")
@@ -47,6 +48,11 @@ class Lora:
 
     rank: int
     alpha: int
+
+    @staticmethod
+    def of(options: PolicyOptions) -> "Lora | None":
+        """Returns the adapter that the options ask for, or None if all weights are trained."""
+        return Lora(options.lora_rank, options.lora_alpha) if options.lora else None
 
     def attach(self, model: Any, seed: int = 0) -> None:
         """Freezes the model, and adds an adapter that changes nothing yet.

@@ -17,9 +17,10 @@ from counterturn.learner.model.delta_net import delta_nets
 from counterturn.learner.model.flat import Call, calls_for, flat_scores, in_step
 from counterturn.learner.model.last_layer import skip_unread_tokens
 from counterturn.learner.model.lm_head import Scores
-from counterturn.learner.model.lora import disable_adapter
+from counterturn.learner.model.lora import Lora, disable_adapter
 from counterturn.learner.model.routing import Routing
-from counterturn.learner.model.sharding import PolicyOptions, gathered_weights, model_to_train, place
+from counterturn.learner.model.sharding import gathered_weights, model_to_train, place
+from counterturn.learner.options.learner import PolicyOptions
 from counterturn.learner.tree.context_parallel import ContextGroup, PassSlice
 from counterturn.learner.tree.passes import Pass
 
@@ -44,7 +45,7 @@ class Policy(nn.Module):
         self.model = model
         self.device = torch.device(device)
         self.dtype = dtype
-        self.lora = options.lora
+        self.lora = Lora.of(options)
         self.flat: bool = not model.forward_path.tree
         """Whether each of a pass's sequences is computed by itself, with no prefix shared."""
         self.recurrent = not self.flat and bool(delta_nets(model))

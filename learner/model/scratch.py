@@ -1,7 +1,6 @@
 """Makes a small untrained Llama, with a byte-level BPE tokenizer that is fitted to some conversations."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,8 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from counterturn.envs.core.errors import require
 from counterturn.learner.model.tensor_files import write_tensors
+from counterturn.learner.options.model import ScratchOptions
 
 WORD = r" ?\w+| ?[^\s\w]+|\s"
 END = "<|end|>"
@@ -19,26 +18,6 @@ TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScratchOptions:
-    """The recipe's `sft.scratch` section: the size of a Llama that starts from random weights."""
-
-    layers: int = 4
-    """The new Llama has this many layers."""
-    width: int = 128
-    """This is its hidden size."""
-    heads: int = 4
-    """It has this many attention heads."""
-    vocabulary: int = 1024
-    """Its byte-level BPE tokenizer, which is fitted to the data, has at most this many tokens."""
-    context: int = 4096
-    """This is its context length, in tokens."""
-
-    def __post_init__(self) -> None:
-        require(min(self.layers, self.width, self.heads, self.context) >= 1, "sft.scratch sizes must be at least 1.")
-        require(self.width % (2 * self.heads) == 0, "sft.scratch.width must be a multiple of twice the heads.")
 
 
 def fit_tokenizer(texts: Iterable[str], vocabulary: int) -> PreTrainedTokenizerFast:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,52 +10,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from counterturn.envs.core.errors import require
 from counterturn.learner.model.backbone import decoder_layers, vision_modules
 from counterturn.learner.model.loading import empty_model, model_arguments, prepare_model
 from counterturn.learner.model.lora import Lora
 from counterturn.learner.model.weights.empty import complete_empty, replace_parameters, set_buffer
 from counterturn.learner.model.weights.lazy import LazyTensor
 from counterturn.learner.model.weights.pretrained import pretrained_weights
-
-
-@dataclass(frozen=True, kw_only=True)
-class PolicyOptions:
-    """The settings for how the learner holds and runs the model."""
-
-    ranks: int = 1
-    """This many processes train. Above 1, the model is sharded with FSDP2."""
-    context_parallel: int = 1
-    """This many ranks [share each pass](../operations/gpus.md#context-parallelism), for episodes too long for one."""
-    lora_rank: int = 0
-    """Above 0, only a LoRA adapter of this rank is trained. It is at most 512."""
-    lora_alpha: int = 32
-    """The adapter is scaled by alpha / rank."""
-    activation_checkpointing: bool = False
-    """If true, each layer is computed again in the backward pass, to save memory."""
-    cpu_offload: bool = False
-    """If true, the weights, the gradients and the optimiser's state are kept in the host's memory."""
-    compile: bool = False
-    """If true, the layers run through `torch.compile`, except for their attention."""
-
-    def __post_init__(self) -> None:
-        require(self.ranks >= 1, "learner.ranks must be at least 1.")
-        require(
-            self.context_parallel >= 1 and self.ranks % self.context_parallel == 0,
-            f"learner.context_parallel={self.context_parallel} must be a divisor of learner.ranks={self.ranks}.",
-        )
-        require(0 <= self.lora_rank <= 512, "learner.lora_rank must be between 0 and 512.")
-        require(self.lora_alpha >= 1, "learner.lora_alpha must be at least 1.")
-
-    @property
-    def lora(self) -> Lora | None:
-        """The adapter to train, or None if all weights are trained."""
-        return Lora(self.lora_rank, self.lora_alpha) if self.lora_rank else None
-
-    @property
-    def sharded(self) -> bool:
-        """Whether FSDP holds the weights, which needs a process group even of one."""
-        return self.ranks > 1 or self.cpu_offload
+from counterturn.learner.options.learner import PolicyOptions
 
 
 def model_to_train(path: str, dtype: torch.dtype, options: PolicyOptions, seed: int) -> Any:
@@ -67,7 +27,7 @@ def model_to_train(path: str, dtype: torch.dtype, options: PolicyOptions, seed: 
     model = _plain_model(path, dtype, options)
     weights = pretrained_weights(model, path)
     _prepare(model, path, options, seed)
-    model.starting_weights = _starting_weights(model, weights, options.lora, seed)
+    model.starting_weights = _starting_weights(model, weights, Lora.of(options), seed)
     return model
 
 
@@ -86,8 +46,8 @@ def _plain_model(path: str, dtype: torch.dtype, options: PolicyOptions) -> Any:
 
 def _prepare(model: Any, path: str, options: PolicyOptions, seed: int) -> None:
     prepare_model(model, path)
-    if options.lora:
-        options.lora.attach(model, seed)
+    if lora := Lora.of(options):
+        lora.attach(model, seed)
         for parameter in model.parameters():
             parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
 

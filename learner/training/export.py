@@ -21,12 +21,13 @@ from counterturn.learner.model.files import CONFIG, GENERATION_CONFIG, PROCESSOR
 from counterturn.learner.model.loading import empty_model, trained_weights
 from counterturn.learner.model.lora import Adapted, Lora, adapted_weights
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.sharding import PolicyOptions, model_to_train, stored_tensors
+from counterturn.learner.model.sharding import model_to_train, stored_tensors
 from counterturn.learner.model.weights.conversion import Weights, to_stored_layout
 from counterturn.learner.model.weights.empty import complete_empty
 from counterturn.learner.model.weights.lazy import LazyTensor, gathered
 from counterturn.learner.model.weights.pieces import file_pieces, write_pieces
 from counterturn.learner.model.weights.pretrained import pretrained_weights
+from counterturn.learner.options.learner import PolicyOptions
 from counterturn.learner.training.checkpoint import saved_tensors
 from counterturn.learner.training.distributed import current_rank, rank_count
 
@@ -49,7 +50,7 @@ def export_checkpoint(checkpoint: Path, path: str, options: PolicyOptions, chat:
     trained = trained_weights(model)
     saved = saved_tensors({f"weight/model.{name}": weight for name, weight in trained.items()}, checkpoint)
     weights = dict(model.starting_weights) | dict(zip(trained, saved.values(), strict=True))
-    _export(model, options.lora, weights, chat, folder, torch.float32)
+    _export(model, Lora.of(options), weights, chat, folder, torch.float32)
 
 
 def export_adapter(policy: Policy, chat: Chat, folder: Path) -> None:

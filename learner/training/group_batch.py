@@ -17,9 +17,9 @@ from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.losses.aggregation import SequenceRatios, loss_counts, sequence_lengths
-from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.aux_heads import head_kls
 from counterturn.learner.model.lm_head import Scores
+from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training.routes import share_routes
 from counterturn.learner.training.sequences import action_sequences, with_images, with_masks
 from counterturn.learner.tree.prefix_tree import count_nodes

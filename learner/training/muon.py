@@ -7,7 +7,8 @@ several times as long as the rest of a step.
 import torch
 from torch import Tensor, nn
 
-from counterturn.learner.training.optimizer import Optimizer, OptimizerOptions
+from counterturn.learner.options.learner import OptimizerOptions
+from counterturn.learner.training.optimizer import Optimizer
 
 MOMENTUM = 0.9
 NEWTON_SCHULZ = [(3.4445, -4.775, 2.0315)] * 5

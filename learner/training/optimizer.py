@@ -1,48 +1,20 @@
 """Updates the weights by AdamW, with a learning-rate schedule and gradient clipping."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from counterturn.envs.core.errors import RunError, require
+from counterturn.envs.core.errors import RunError
 from counterturn.learner.model.aux_heads import Heads
 from counterturn.learner.model.loading import trained_weights
+from counterturn.learner.options.learner import OptimizerOptions
 
 
 class NotFinite(RunError):
     """Raised when a gradient holds NaN or infinity. The gradient has been cleared, and no weight has changed."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerOptions:
-    """The optimiser's settings, which are part of more than one section of a recipe."""
-
-    lr: float = 1e-6
-    """This is AdamW's learning rate."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """This says how the learning rate falls toward 0 over `schedule_steps`."""
-    warmup: int = 0
-    """The learning rate rises linearly over this many steps at the start."""
-    weight_decay: float = 0.0
-    """This is AdamW's weight decay."""
-    max_grad_norm: float = 1.0
-    """The gradient is clipped to this norm."""
-
-    def check(self, section: str) -> None:
-        """Raises `InputError` for a value that is out of range, and names it as a key of `section`."""
-        for key in ("lr", "warmup", "weight_decay"):
-            require(getattr(self, key) >= 0, f"{section}.{key} must not be negative.")
-        require(self.max_grad_norm > 0, f"{section}.max_grad_norm must be above 0.")
-
-    def rate(self, step: int, steps: int) -> float:
-        """Returns the learning rate of step `step` of `steps`, counted from 1."""
-        done = (step - 1) / steps
-        decay = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.schedule]
-        return self.lr * decay * min(1.0, step / (self.warmup + 1))
 
 
 class Optimizer:

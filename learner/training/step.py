@@ -13,17 +13,18 @@ from counterturn.credit.core.protocol import Credit
 from counterturn.envs.core.episode import Group
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.losses.aggregation import summed_loss, weigh_turn_kinds
-from counterturn.learner.losses.policy import LossOptions, Tokens, TopTokens, importance_mask, policy_loss, token_kl
+from counterturn.learner.losses.policy import Tokens, TopTokens, importance_mask, policy_loss, token_kl
 from counterturn.learner.model.aux_heads import head_kls
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.policy import Policy
+from counterturn.learner.options.learner import LearnerOptions
+from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training.distributed import gather
 from counterturn.learner.training.group_batch import GroupBatch, attach_routes
 from counterturn.learner.training.logprobs import by_sequence, score_sequences
 from counterturn.learner.training.micro_batch import MicroBatch, Minibatch
 from counterturn.learner.training.minibatches import assign_minibatches
 from counterturn.learner.training.optimizer import NotFinite, Optimizer
-from counterturn.learner.training.options import LearnerOptions
 from counterturn.learner.training.routes import replaying_pass
 from counterturn.learner.tree.passes import FILLER, TrainPass
 

@@ -17,8 +17,9 @@ import torch
 sys.path[0] = str(Path(__file__).parents[1])
 
 from counterturn.credit.combine import CreditPipeline
-from counterturn.learner.losses.policy import LossOptions
-from counterturn.learner.training.optimizer import Optimizer, OptimizerOptions
+from counterturn.learner.options.learner import OptimizerOptions
+from counterturn.learner.options.loss import LossOptions
+from counterturn.learner.training.optimizer import Optimizer
 
 from support.flat import flat_backward
 from support.learning import make_learner

@@ -29,7 +29,7 @@ from counterturn.cluster.runtime.runtime import start_runtime
 from counterturn.cluster.store.quarantine import TaskQuarantine
 from counterturn.credit.combine import CreditPipeline
 from counterturn.envs import Group
-from counterturn.learner.losses.policy import LossOptions
+from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training.sequences import action_sequences
 
 from support.flat import flat_backward

@@ -22,15 +22,15 @@ sys.path[0] = str(Path(__file__).parents[1])
 from counterturn.actors.weight_sync.broadcast import Rendezvous
 from counterturn.cluster.runtime.local_ray import loopback_only
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.scratch import fit_tokenizer
 from counterturn.learner.model.weights.lazy import local_rows
+from counterturn.learner.options.learner import LearnerOptions
+from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.training.checkpoint import BackgroundSaver, load_checkpoint
 from counterturn.learner.training.distributed import gather, join_ranks
 from counterturn.learner.training.export import export_model
 from counterturn.learner.training.optimizer import Optimizer
-from counterturn.learner.training.options import LearnerOptions
 
 from support.models import CORPUS, write_family
 from support.tracing import estimate_ratios

@@ -34,9 +34,9 @@ from counterturn.cluster.training.self_check import SelfCheck, require_checksum
 from counterturn.envs import RunError
 from counterturn.learner.model.loading import load_tokenizer, trained_weights
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.sharding import PolicyOptions
+from counterturn.learner.options.learner import OptimizerOptions, PolicyOptions
 from counterturn.learner.training.logprobs import score_sequences
-from counterturn.learner.training.optimizer import Optimizer, OptimizerOptions
+from counterturn.learner.training.optimizer import Optimizer
 from counterturn.learner.tree.passes import TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence
 

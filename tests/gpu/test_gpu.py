@@ -13,7 +13,7 @@ import support.checkout  # noqa: F401
 
 # isort: split
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.sharding import PolicyOptions
+from counterturn.learner.options.learner import PolicyOptions
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.tree import attention_varlen, kernels, passes
 

@@ -8,9 +8,9 @@ import torch
 
 from counterturn.credit.core.protocol import Head
 from counterturn.envs.core.errors import RunError
-from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.sharding import PolicyOptions
+from counterturn.learner.options.learner import PolicyOptions
+from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.tree.passes import FILLER, TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence
 from counterturn.learner.tree.token_masks import compressed

@@ -8,7 +8,7 @@ import torch
 from counterturn.actors.inference.engine import EngineOptions, GenerationRequest
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.sharding import PolicyOptions
+from counterturn.learner.options.learner import PolicyOptions
 from counterturn.learner.tree.passes import TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence
 

@@ -5,8 +5,8 @@ import torch
 
 from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.methods.grpo import GRPO
-from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.routing import routing_metrics
+from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training.routes import first_recorded, pack_routes
 
 from support.flat import flat_backward, turn_logprobs

@@ -10,11 +10,11 @@ from counterturn.credit.methods.infopo import InfoPO
 from counterturn.envs import Episode, Group, Turn
 from counterturn.envs.core.images import named
 from counterturn.learner.chat.renderer import Chat, set_context
-from counterturn.learner.losses.policy import LossOptions
-from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.policy import Policy
+from counterturn.learner.options.learner import LearnerOptions
+from counterturn.learner.options.loss import LossOptions
+from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.training.distributed import current_rank, gather
-from counterturn.learner.training.options import LearnerOptions
 from counterturn.learner.training.step import Learner
 
 from support.flat import flat_backward

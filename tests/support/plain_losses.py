@@ -12,7 +12,7 @@ from counterturn.credit import Credit, Method, standardize
 from counterturn.credit.combine import CreditPipeline
 from counterturn.envs import Episode, Group, Turn
 from counterturn.learner.chat.renderer import set_context
-from counterturn.learner.losses.policy import LossOptions
+from counterturn.learner.options.loss import LossOptions
 
 from support.asides import deleted, marked
 from support.learning import make_learner

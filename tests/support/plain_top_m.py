@@ -8,10 +8,10 @@ from torch.distributed.tensor import DTensor
 
 from counterturn.credit import Credit, Head, Method, standardize
 from counterturn.credit.combine import CreditPipeline, trained_group
-from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.losses.top_m import projected
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.training.options import LearnerOptions
+from counterturn.learner.options.learner import LearnerOptions
+from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training.step import Learner
 
 from support.learning import load_chat, random_group

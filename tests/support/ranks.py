@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from counterturn.actors.weight_sync.broadcast import Rendezvous
 from counterturn.cluster.runtime.local_ray import loopback_only
-from counterturn.learner.losses.policy import LossOptions
+from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
 from counterturn.learner.training.export import export_model
 from counterturn.learner.training.logprobs import score_sequences

@@ -11,12 +11,12 @@ from counterturn.actors.learner.actor import LearnerActor
 from counterturn.envs import RunError
 from counterturn.learner.model.loading import load_plain_model
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.sharding import PolicyOptions
 from counterturn.learner.model.weights import lazy, pieces
+from counterturn.learner.options.learner import OptimizerOptions, PolicyOptions
 from counterturn.learner.training import export
 from counterturn.learner.training.checkpoint import FROZEN, BackgroundSaver, load_tensors, save_checkpoint
 from counterturn.learner.training.distributed import gather
-from counterturn.learner.training.optimizer import Optimizer, OptimizerOptions
+from counterturn.learner.training.optimizer import Optimizer
 
 from support.learning import load_chat, make_learner
 from support.models import plain_model

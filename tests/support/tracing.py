@@ -27,7 +27,7 @@ from counterturn.credit.methods.infopo import InfoPO
 from counterturn.learner.model import lm_head
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.sharding import empty_model_to_train
-from counterturn.learner.training.options import LearnerOptions
+from counterturn.learner.options.learner import LearnerOptions
 from counterturn.learner.training.step import Learner
 from counterturn.learner.tree.attention_varlen import COPIES_PER_NODE
 

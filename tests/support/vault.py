@@ -17,7 +17,7 @@ from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
 from counterturn.envs import Environment, Start, Step
 from counterturn.envs.core.episode import Group
 from counterturn.envs.hosting.plugins import Plugin
-from counterturn.learner.model.loading import ModelOptions
+from counterturn.learner.options.model import ModelOptions
 
 CURRENT, FROZEN = 0.6, 0.4
 """The chance that each policy reads the note."""

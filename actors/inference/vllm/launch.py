@@ -10,7 +10,7 @@ from counterturn.actors.inference.engine import EngineOptions
 from counterturn.actors.inference.vllm.adapters import lora_arguments
 from counterturn.actors.inference.vllm.images import image_arguments
 from counterturn.envs.core.errors import InputError
-from counterturn.learner.losses.policy import MAX_TOP
+from counterturn.learner.options.loss import MAX_TOP
 
 RECURRENT_REQUESTS = 128
 """How many requests run at once on a model with recurrent layers. On a GPU, vLLM refuses to start unless its cache

@@ -18,7 +18,7 @@ from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
 from counterturn.credit.combine import CreditPipeline
 from counterturn.envs.core.episode import Group
 from counterturn.envs.hosting.plugins import Plugin
-from counterturn.learner.model.loading import ModelOptions
+from counterturn.learner.options.model import ModelOptions
 
 from support import locks
 

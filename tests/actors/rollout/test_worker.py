@@ -12,7 +12,7 @@ from counterturn.actors.rpc.actor import PoolActor
 from counterturn.actors.rpc.registry import Endpoints
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
 from counterturn.envs.hosting.plugins import Plugin
-from counterturn.learner.model.loading import ModelOptions
+from counterturn.learner.options.model import ModelOptions
 
 from support.commands import GAMES
 

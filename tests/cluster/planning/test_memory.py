@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from counterturn.cluster.planning.memory import RankWork, rank_memory, replica_memory
 from counterturn.cluster.planning.model_sizes import ModelSizes
-from counterturn.learner.training.options import LearnerOptions
+from counterturn.learner.options.learner import LearnerOptions
 
 from support.fake_tensors import fake_memory
 from support.models import write_family

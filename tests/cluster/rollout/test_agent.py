@@ -13,8 +13,8 @@ from counterturn.cluster.config.parse import load_recipe
 from counterturn.cluster.jobs import packaging
 from counterturn.cluster.planning.env_info import inspect_envs
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.scratch import fit_tokenizer
+from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.training.group_batch import GroupBatch
 
 from support import agents

@@ -15,9 +15,9 @@ from counterturn.envs.benchmarks.research.game import DEMAND, RULES
 from counterturn.envs.core.images import name_of, named
 from counterturn.envs.hosting.results import checked
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.sharding import PolicyOptions
+from counterturn.learner.options.learner import PolicyOptions
+from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import score_sequences
 

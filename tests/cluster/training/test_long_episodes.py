@@ -13,7 +13,7 @@ from counterturn.actors.inference.hf import engine as embedded_engine
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs.data.store import read_episodes
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.loading import ModelOptions
+from counterturn.learner.options.model import ModelOptions
 
 from support.commands import GAMES, SMALL, forked, groups, here, metrics, train, untimed, weights
 from support.flat import turn_logprobs

@@ -2,7 +2,7 @@
 
 import pytest
 
-from counterturn.learner.training.optimizer import OptimizerOptions
+from counterturn.learner.options.learner import OptimizerOptions
 
 from support.commands import GAMES, here, metrics, train
 

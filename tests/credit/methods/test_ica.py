@@ -7,7 +7,8 @@ from counterturn.credit.methods.ica import ICA
 from counterturn.credit.methods.length_penalty import LengthPenalty
 from counterturn.envs import Episode, Group, Turn
 from counterturn.learner.losses.aggregation import SequenceRatios, summed_loss
-from counterturn.learner.losses.policy import LossOptions, Tokens, policy_loss
+from counterturn.learner.losses.policy import Tokens, policy_loss
+from counterturn.learner.options.loss import LossOptions
 
 
 def turn(**info):

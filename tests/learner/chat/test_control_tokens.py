@@ -15,8 +15,8 @@ from counterturn.envs import Episode, Group, Turn
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.chat.tool_calls import calling, for_template
 from counterturn.learner.control_tokens import ControlTokens
-from counterturn.learner.model.loading import ModelOptions
 from counterturn.learner.model.scratch import TEMPLATE
+from counterturn.learner.options.model import ModelOptions
 
 from support.learning import assistant, user
 from support.real_templates import FAMILIES, chat_with, played, real_chat, sampled

@@ -15,7 +15,7 @@ from counterturn.cluster.training.resuming import with_run_settings
 from counterturn.envs import Episode, InputError
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.chat.template import QUESTION, TOOLS
-from counterturn.learner.model.loading import ModelOptions
+from counterturn.learner.options.model import ModelOptions
 
 from support.commands import TERSE, groups, here, train
 from support.real_templates import real_template

@@ -13,7 +13,7 @@ from counterturn.envs.data.store import read_episodes
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.chat.template import TOOLS
 from counterturn.learner.chat.tool_calls import EXAMPLE, calling, for_template
-from counterturn.learner.model.loading import ModelOptions
+from counterturn.learner.options.model import ModelOptions
 
 from support.learning import assistant, user
 from support.models import write_model

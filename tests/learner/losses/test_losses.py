@@ -8,10 +8,11 @@ import torch
 from counterturn.cluster.config.parse import load_recipe, parse_recipe, recipe_table
 from counterturn.envs import InputError
 from counterturn.learner.losses.aggregation import SequenceRatios, summed_loss
-from counterturn.learner.losses.policy import LossOptions, Tokens, importance_mask, policy_loss, token_kl
+from counterturn.learner.losses.policy import Tokens, importance_mask, policy_loss, token_kl
 from counterturn.learner.model import lm_head
 from counterturn.learner.model.lm_head import score_tokens
-from counterturn.learner.training.optimizer import OptimizerOptions
+from counterturn.learner.options.learner import OptimizerOptions
+from counterturn.learner.options.loss import LossOptions
 
 
 @pytest.mark.parametrize(

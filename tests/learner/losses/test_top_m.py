@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from counterturn.credit.combine import CreditPipeline
 from counterturn.envs import InputError
 from counterturn.envs.core.errors import RunError
-from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.losses.top_m import projected, pull, trust_region_loss
 from counterturn.learner.model.policy import Policy
+from counterturn.learner.options.learner import LearnerOptions
+from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
-from counterturn.learner.training.options import LearnerOptions
 from counterturn.learner.training.step import Learner
 
 from support.learning import load_chat, random_group

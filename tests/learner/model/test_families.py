@@ -14,7 +14,7 @@ from counterturn.learner.model.families import Family
 from counterturn.learner.model.flat import split_flat
 from counterturn.learner.model.loading import forward_path, load_model, trained_weights
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.sharding import PolicyOptions
+from counterturn.learner.options.learner import PolicyOptions
 from counterturn.learner.tree.passes import TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence
 

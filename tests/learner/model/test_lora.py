@@ -5,11 +5,11 @@ import torch
 from peft import LoraConfig, PeftModel, inject_adapter_in_model
 from safetensors.torch import load_file
 
-from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.experts import experts_in
 from counterturn.learner.model.loading import trained_weights
 from counterturn.learner.model.lora import Lora, adapted_weights, disable_adapter
 from counterturn.learner.model.miniature import random_model
+from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training.export import export_adapter, export_model
 from counterturn.learner.tree.passes import TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence

@@ -5,7 +5,8 @@ from transformers import AutoConfig
 
 from counterturn.envs import InputError
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.loading import ModelOptions, load_model
+from counterturn.learner.model.loading import load_model
+from counterturn.learner.options.model import ModelOptions
 
 from support.models import write_model
 

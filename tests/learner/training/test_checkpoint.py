@@ -11,8 +11,9 @@ from torch.distributed.checkpoint import HuggingFaceStorageReader, load
 
 from counterturn.envs import InputError
 from counterturn.learner.model.weights import lazy, pieces
+from counterturn.learner.options.learner import OptimizerOptions
 from counterturn.learner.training.checkpoint import load_tensors, save_checkpoint
-from counterturn.learner.training.optimizer import Optimizer, OptimizerOptions
+from counterturn.learner.training.optimizer import Optimizer
 
 TWO_RANKS = Path(__file__).parents[2] / "stored" / "run-1" / "checkpoints" / "step-000002"
 

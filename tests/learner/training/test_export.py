@@ -10,9 +10,10 @@ from transformers import AutoTokenizer
 
 from counterturn.envs import InputError
 from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.loading import ModelOptions, load_plain_model
+from counterturn.learner.model.loading import load_plain_model
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.sharding import PolicyOptions
+from counterturn.learner.options.learner import PolicyOptions
+from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.training.export import export_adapter, export_model, write_merged
 
 from support.models import plain_model, write_model

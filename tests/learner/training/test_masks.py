@@ -16,10 +16,10 @@ from counterturn.actors.rollout.episode import Forfeited
 from counterturn.actors.rollout.policy_agent import PolicyAgent, RolloutParams
 from counterturn.credit.core.protocol import Guidance
 from counterturn.envs import Constraint, Episode, Group
-from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model import flat, lm_head
 from counterturn.learner.model.lm_head import Finish, score_tokens
 from counterturn.learner.model.loading import forward_path
+from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import score_one_by_one, score_sequences
 from counterturn.learner.training.routes import replaying_pass, with_routes

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from counterturn.learner.model.lm_head import score_tokens
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.sharding import PolicyOptions
+from counterturn.learner.options.learner import PolicyOptions
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.tree import kernels, passes
 from counterturn.learner.tree.passes import TrainPass

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from counterturn.learner.options.learner import OptimizerOptions
 from counterturn.learner.training.muon import Muon, orthogonalized
-from counterturn.learner.training.optimizer import OptimizerOptions
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])

@@ -12,8 +12,8 @@ from counterturn.actors.inference.engine import SELF_CHECK
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
 from counterturn.envs import Group
 from counterturn.envs.core.errors import RunError
-from counterturn.learner.losses.policy import LossOptions
 from counterturn.learner.model.routing import routing_metrics
+from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training.group_batch import GroupBatch, attach_routes
 from counterturn.learner.training.logprobs import score_sequences
 from counterturn.learner.training.routes import RoutedSequence, replaying_pass, with_routes

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from counterturn.credit.combine import CreditPipeline, is_scored
 from counterturn.envs import Episode, Group
-from counterturn.learner.losses.policy import LossOptions
+from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training import step
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
 from counterturn.learner.training.logprobs import score_sequences

@@ -8,7 +8,7 @@ import torch
 from counterturn.credit import Probe
 from counterturn.envs import Episode, Group, Turn
 from counterturn.learner.chat.renderer import set_context
-from counterturn.learner.losses.policy import LossOptions
+from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.sft import sft_backward
 

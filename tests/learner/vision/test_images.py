@@ -16,7 +16,7 @@ from counterturn.envs import Episode, Group, InputError, Turn
 from counterturn.envs.core.images import name_of, named
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.chat.tool_calls import EXAMPLE, calling
-from counterturn.learner.model.loading import ModelOptions
+from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.training.export import export_adapter, export_model
 from counterturn.learner.tree.prefix_tree import Tree
 from counterturn.learner.vision.image_tokens import images_in, keys_in

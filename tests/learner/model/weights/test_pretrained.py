@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 from counterturn.envs import InputError
 from counterturn.learner.model.loading import load_plain_model
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.model.sharding import PolicyOptions, empty_model_to_train
+from counterturn.learner.model.sharding import empty_model_to_train
 from counterturn.learner.model.weights import lazy, pretrained
+from counterturn.learner.options.learner import PolicyOptions
 from counterturn.learner.training import export
 
 from support.learning import load_chat
