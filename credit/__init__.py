@@ -3,7 +3,7 @@
 from counterturn.credit.constraints import Constraints
 from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.examiner import Examiner, Scorer
-from counterturn.credit.core.protocol import Credit, Guidance, Head, Method, Probe, Scored
+from counterturn.credit.core.protocol import Credit, Guidance, Head, Meaning, Method, Probe, Scored
 from counterturn.credit.core.standardize import standardize
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Examiner",
     "Guidance",
     "Head",
+    "Meaning",
     "Method",
     "Probe",
     "Scored",

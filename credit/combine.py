@@ -20,6 +20,7 @@ from counterturn.credit.core.examiner import Scorer, ScorerExample
 from counterturn.credit.core.origins import played_branches
 from counterturn.credit.core.protocol import Credit, Guidance, Head, Method, Probe, Requirement, Scored, forfeited
 from counterturn.credit.core.standardize import Floats
+from counterturn.credit.core.summing import CreditSum
 from counterturn.credit.core.trained import trained_episode
 from counterturn.credit.methods.grpo import GRPO
 from counterturn.envs.core.episode import Episode, Group, Turn
@@ -163,8 +164,6 @@ class CreditPipeline:
         `probes_by_method` is what `probes` returned. `answers` has the log-probabilities [tokens] of those probes
         in order. `actions` has the log-probabilities [tokens] of each turn's action, and may be empty if there is no
         probe. `head_kls` has an array [turns] for each method with a head.
-
-        A part or detail whose name is already taken gets its method's name as a prefix.
         """
         rewards = np.array([episode.reward for episode in group.episodes], dtype=np.float64)
         # Guidance goes last, since Self-Guide bounds its labels by the rewards that it is given.
@@ -173,9 +172,7 @@ class CreditPipeline:
         # A forfeit is short, and no reshaping may make it better than playing on and losing.
         rewards = np.where(forfeited(group), rewards.min(initial=np.inf), rewards)
         remaining = iter(answers)
-        advantage = np.zeros(sum(len(episode.turns) for episode in group.episodes))
-        parts: dict[str, Floats] = {}
-        details: dict[str, Sequence[Any]] = {}
+        total = CreditSum(group)
         for name, method in self.methods.items():
             answered = [(probe, next(remaining)) for probe in probes_by_method[name]]
             scored = Scored(
@@ -187,18 +184,9 @@ class CreditPipeline:
                 head_kl=(head_kls or {}).get(name),
             )
             credit = method.credit(scored)
-            if not isinstance(credit, Credit):
-                raise RunError(f"The method {name} must return a Credit from credit(), and returned {credit!r:.80}.")
-            shapes = [np.shape(values) for values in (credit.advantage, *credit.parts.values())]
-            if {*shapes, *((len(values),) for values in credit.details.values())} != {advantage.shape}:
-                raise RunError(f"The method {name} must give one value for each of the {len(advantage)} turns.")
-            if not np.isfinite(credit.advantage).all():
-                raise RunError(f"The method {name} gave an advantage that is not finite.")
-            advantage += credit.advantage
-            parts |= {f"{name}_{part}" if part in parts else part: values for part, values in credit.parts.items()}
-            details |= {f"{name}_{key}" if key in details else key: values for key, values in credit.details.items()}
+            total.add(name, credit)
             self.statistics[name].update(credit.statistics)
-        return Credit(advantage, parts, details=details)
+        return total.credit()
 
     def advance(self, step: int, ranks: Sequence[Mapping[str, Counter[str]]]) -> None:
         """Ends a step: calls each method's `advance` with the total of every rank's `statistics`."""
@@ -215,10 +203,10 @@ def _total(method: str, ranks: Sequence[Mapping[str, Counter[str]]]) -> Counter[
 
 
 def by_episode(group: Group, credit: Credit | None) -> list[list[dict[str, Any]]]:
-    """Splits a group's credit into a list for each episode, with each turn's `advantage`, `parts` and any `details`.
+    """Splits a group's credit into a list for each episode, with each turn's `advantage` and `parts`.
 
-    `group` is the recorded one. A failed episode gets an empty list, and a turn that is not trained gets an advantage
-    of 0 and `trained: False`. Without `credit`, every advantage is 0.
+    A turn also has any `terms` and `details`. `group` is the recorded one. A failed episode gets an empty list, and a
+    turn that is not trained gets an advantage of 0 and `trained: False`. Without `credit`, every advantage is 0.
     """
     indices = itertools.count()
 
@@ -228,6 +216,8 @@ def by_episode(group: Group, credit: Credit | None) -> list[list[dict[str, Any]]
         index = next(indices)
         parts = {name: float(part[index]) for name, part in credit.parts.items() if not np.isnan(part[index])}
         details = {name: values[index] for name, values in credit.details.items() if values[index] is not None}
-        return {"advantage": float(credit.advantage[index]), "parts": parts} | ({"details": details} if details else {})
+        terms = {name: float(term[index]) for name, term in credit.terms.items()}
+        found = {"advantage": float(credit.advantage[index]), "parts": parts}
+        return found | {key: value for key, value in (("details", details), ("terms", terms)) if value}
 
     return [list(map(of_turn, episode.turns)) if has_reward(episode) else [] for episode in group.episodes]

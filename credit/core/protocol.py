@@ -147,6 +147,18 @@ class Credit:
     """Named numbers that are summed over the step's groups on all ranks, and passed to `Method.advance`."""
     details: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """Named lists [turns] of JSON data, stored with the episodes. None marks a turn with no value."""
+    terms: Mapping[str, Floats] = field(default_factory=dict)
+    """Named arrays [turns] that sum to `advantage`, which the viewer shows as that sum. Without them it is one term."""
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """Explains one of a method's parts or terms to a reader of the viewer."""
+
+    text: str
+    """A sentence that says what it is."""
+    absent: str = ""
+    """A sentence that says why a turn may have no value."""
 
 
 class Method:
@@ -259,6 +271,10 @@ class Method:
     def credit(self, scored: Scored) -> Credit:
         """Returns the advantage [turns] of one group. The default is all zeros, for a method that only reshapes."""
         return Credit(np.zeros(len(scored.turns)))
+
+    def explain(self) -> Mapping[str, Meaning]:
+        """Returns what the method's parts and terms mean, by their names. The class's docstring explains the whole."""
+        return {}
 
     def advance(self, step: int, statistics: Mapping[str, float]) -> None:
         """Updates the method's state after a step, from the `Credit.statistics` summed over all ranks.

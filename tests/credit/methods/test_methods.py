@@ -135,3 +135,22 @@ def test_one_method_gives_the_base():
 def test_a_broken_method_is_named(values, message):
     with pytest.raises(RunError, match=f"own .*{message}"):
         credit({"own": Constant(values)}, make_group([1, 0]))
+
+
+def test_the_terms_of_a_turn_sum_to_its_advantage():
+    @dataclass
+    class Split(Method):
+        second: float = 2.0
+
+        def credit(self, scored):
+            return Credit(np.full(2, 3.0), terms={"first": np.ones(2), "second": np.full(2, self.second)})
+
+    (turn,), _ = credit({"split": Split(), "idle": Method()}, make_group([1, 0]))
+    assert {key: value for key, value in turn["terms"].items() if "grpo" not in key} == {
+        "split.first": 1,
+        "split.second": 2,
+        "idle": 0,
+    }
+    assert sum(turn["terms"].values()) == pytest.approx(turn["advantage"])
+    with pytest.raises(RunError, match="terms of the method split do not sum"):
+        credit({"split": Split(second=1.0)}, make_group([1, 0]))
