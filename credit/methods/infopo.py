@@ -1,13 +1,14 @@
 """Implements InfoPO (arXiv 2603.00656)."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from counterturn.credit.core.protocol import Credit, Method, Probe, Scored
+from counterturn.credit.core.protocol import Credit, Meaning, Method, Probe, Scored
 from counterturn.credit.core.standardize import Floats, standardize
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import require
@@ -43,12 +44,35 @@ class InfoPO(Method):
     """A turn without a gain, such as the last, is left out of the comparison, or takes part with a gain of 0."""
     baseline: Literal["group", "turn"] = "group"
     """A gain is compared with all of the group's, or with those of the turns of the same number."""
+    decay: float = 0.0
+    """β is multiplied by exp(−`decay` × the share of the run that is done)."""
+    gated: bool = True
+    """With false the gate is 1, however much the group's rewards spread."""
+    standardize: bool = True
+    """With false the gain itself takes the place of the standardised gain."""
+    alone: bool = False
+    """Makes the standardised gain the whole advantage, with no outcome, β or gate."""
 
     def __post_init__(self) -> None:
         require(self.gate_temperature > 0, "credit.infopo.gate_temperature must be above 0.")
         require(self.placeholder.strip(), "credit.infopo.placeholder must not be empty.")
         require(self.price is None or self.price > 0, "credit.infopo.price must be above 0.")
         require(self.price is None or self.baseline == "group", "credit.infopo.price leaves no baseline to choose.")
+        require(
+            self.standardize or (self.price is None and self.baseline == "group"),
+            "credit.infopo.standardize=false compares a gain with nothing, so it takes no price or baseline.",
+        )
+        require(self.decay >= 0, "credit.infopo.decay must not be negative.")
+        require(not (self.alone and self.decay), "credit.infopo.alone leaves no β for credit.infopo.decay to lower.")
+        self.on_step(1, 1)
+
+    @property
+    def gives_base(self) -> bool:  # type: ignore[override]
+        """Returns whether the gain replaces the outcome's advantage."""
+        return self.alone
+
+    def on_step(self, step: int, steps: int) -> None:
+        self._beta = self.beta * math.exp(-self.decay * (step - 1) / steps)
 
     def probes(self, group: Group) -> list[Probe]:
         return [
@@ -69,19 +93,32 @@ class InfoPO(Method):
             shown[turn] = {"with": _rounded(scored.actions[turn + 1]), "without": _rounded(without)}
 
         gate = (1 - math.tanh(scored.reward_std / self.gate_temperature / 2)) / 2  # sigmoid(−σ / T)
+        gate = gate if self.gated and not self.alone else 1.0
         info = np.zeros_like(gain)
         counted = ~np.isnan(gain) | (self.last_turn == "zero")
         lengths = np.array([len(turn.action) for turn in scored.turns])
         numbers = np.concatenate([range(len(episode.turns)) for episode in scored.group.episodes])
         if counted.any():
             compared = self._compared(np.nan_to_num(gain[counted]), lengths[counted], numbers[counted])
-            info[counted] = self.beta * gate * compared
+            info[counted] = compared if self.alone else self._beta * gate * compared
         parts = {"gain": gain, "gate": np.full_like(gain, gate), "info": info}
         return Credit(info, parts, details={"next_action": shown})
+
+    def explain(self) -> Mapping[str, Meaning]:
+        return {
+            "gain": Meaning(
+                "How much likelier this turn's observation made the next action, in nats for each of its tokens.",
+                "No action followed this turn, or it had no observation.",
+            ),
+            "gate": Meaning("The gain's weight in this group, which falls as the group's rewards spread."),
+            "info": Meaning("What the gain adds to the advantage, once it is compared with the others and weighted."),
+        }
 
     def _compared(self, gain: Floats, lengths: NDArray[np.int64], numbers: NDArray[np.int64]) -> Floats:
         """Returns the gains relative to their baseline or to `price`. Each array is [counted turns]."""
         earned = gain / (lengths if self.spread else 1)
+        if not self.standardize:
+            return earned
         if self.price:
             return np.clip(earned / self.price - 1, -1, 1)
         peers = [numbers == number for number in np.unique(numbers)] if self.baseline == "turn" else [numbers >= 0]
