@@ -6,7 +6,18 @@ import json
 from pathlib import Path
 
 PAGE = Path(__file__).with_name("page")
-SCRIPTS = ("elements", "source", "curves", "episodes", "counterfactual", "turn", "group", "main")
+SCRIPTS = (
+    "elements",
+    "address",
+    "source",
+    "chart",
+    "curves",
+    "episodes",
+    "counterfactual",
+    "turn",
+    "group",
+    "main",
+)
 """The page's scripts, which are joined in this order and share one scope."""
 
 
@@ -21,7 +32,7 @@ def document(embedded: object = None) -> tuple[str, str]:
 
     `embedded` is the data of an exported page, which is then not allowed to contact any server.
     """
-    style = (PAGE / "style.css").read_text(encoding="utf-8")
+    style = "\n".join(path.read_text(encoding="utf-8") for path in sorted(PAGE.glob("*.css"), key=_cascade))
     script = "\n".join((PAGE / f"{name}.js").read_text(encoding="utf-8") for name in SCRIPTS)
     sources = "img-src data:" if embedded else "img-src 'self' data:; connect-src 'self'"
     policy = (
@@ -30,6 +41,11 @@ def document(embedded: object = None) -> tuple[str, str]:
     )
     frame = (PAGE / "index.html").read_text(encoding="utf-8")
     return frame.format(policy=policy, style=style, script=script, held=as_json(embedded)), policy
+
+
+def _cascade(path: Path) -> tuple[bool, str]:
+    """Sorts the shared style sheet before those of single views, which may then override it."""
+    return path.name != "style.css", path.name
 
 
 def _digest(text: str) -> str:

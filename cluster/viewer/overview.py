@@ -1,16 +1,11 @@
 """Summarises a whole run for the page."""
 
-import math
-from collections import defaultdict
 from contextlib import suppress
-from statistics import fmean
 from typing import Any
 
 from counterturn.cluster.store.control_files import ControlFiles
-from counterturn.cluster.store.run_folder import MetricsRow, RunFolder
-
-MOST_POINTS = 400
-"""The most points of a curve, which is about one for each pixel of its width."""
+from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.cluster.viewer.curves import curves
 
 
 def overview(run: RunFolder) -> dict[str, Any]:
@@ -48,20 +43,3 @@ def stamp(run: RunFolder) -> str:
             found = (run.path / name).stat()
             marks += [found.st_mtime_ns, found.st_size]
     return "-".join(map(str, marks))
-
-
-def curves(lines: list[MetricsRow]) -> list[tuple[str, list[tuple[int, float]]]]:
-    """Returns each numeric metric's name with its (step, value) points, at most `MOST_POINTS` of them."""
-    points: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    for line in lines:
-        for name, value in line.items():
-            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
-                points[name].append((line["step"], value))
-    return [(name, _thinned(curve)) for name, curve in points.items()]
-
-
-def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    """Averages consecutive points down to at most `MOST_POINTS`, placing each mean at its last step."""
-    width = math.ceil(len(points) / MOST_POINTS)
-    stretches = (points[start : start + width] for start in range(0, len(points), width))
-    return [(stretch[-1][0], fmean(value for _, value in stretch)) for stretch in stretches]

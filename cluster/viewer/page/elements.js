@@ -27,11 +27,6 @@ function refill(element, ...children) {
   return fill(element, {}, children);
 }
 
-function link(view, query = {}) {
-  const given = Object.entries(query).filter(([, value]) => value !== "" && value != null);
-  return `#${view}${given.length ? "?" : ""}${new URLSearchParams(given)}`;
-}
-
 function number(value, digits = 3) {
   if (typeof value !== "number") return "–";
   const size = Math.abs(value);

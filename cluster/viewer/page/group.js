@@ -81,7 +81,7 @@ function drawGroup(main, group, query) {
     if (!episodes[episode].turns[turn]) turn = Math.max(0, episodes[episode].turns.findIndex(hasCounterfactual));
     [...map.children].forEach((button, index) => button.setAttribute("aria-pressed", index === episode));
     Object.assign(query, { episode, turn });
-    history.replaceState(null, "", link("group", query));
+    remember({ episode, turn });
     columns.querySelector("[aria-current]")?.removeAttribute("aria-current");
     const column = columns.children[episode],
       chosen = column.querySelectorAll(".turn")[turn];

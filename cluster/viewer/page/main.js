@@ -6,42 +6,52 @@ const VIEWS = new Map([
   ["episodes", episodesView],
   ["group", groupView],
 ]);
+const isTraining = (run) => run.command === "train";
+const outcomeTab = (name, outcome, amount) => ({ name, view: "episodes", query: { outcome }, when: isTraining, amount });
+/** The first tab that a run has is its default view. `also` lists further views that belong to a tab. */
+const TABS = [
+  { name: "Curves", view: "curves", when: (run) => ["train", "sft"].includes(run.command) },
+  { name: "Episodes", view: "episodes", also: ["group"], when: isTraining, amount: (run) => run.episodes },
+  outcomeTab("Lost", "no-success"),
+  outcomeTab("Forfeited", "forfeited", (run) => run.forfeited),
+  outcomeTab("Faults", "failed", (run) => run.failed),
+];
 const notice = document.getElementById("notice");
 let current, updateView;
 
+const tabsOf = (run) => TABS.filter((tab) => tab.when(run));
+
 function route() {
-  const [, name, search] = location.hash.match(/^#?([^?]*)\??(.*)$/);
-  return [VIEWS.has(name) ? name : "curves", Object.fromEntries(new URLSearchParams(search))];
+  const [name, query] = address();
+  return [VIEWS.has(name) ? name : tabsOf(current)[0].view, query];
 }
 
 function drawHeader() {
-  const [view, query] = route();
-  const outcome = view === "episodes" && ["Forfeited", "Failed"].find((name) => name.toLowerCase() === query.outcome);
-  const here = view === "curves" ? "Curves" : outcome || "Episodes";
-  const tab = (name, href, amount) =>
-    el(
+  const [view, query] = route(),
+    tabs = tabsOf(current);
+  const fits = (tab) =>
+    tab.view === view
+      ? Object.entries(tab.query ?? {}).every(([key, value]) => query[key] === value)
+      : tab.also?.includes(view);
+  const here = tabs.findLast(fits);
+  const tabLink = (tab) => {
+    const amount = held ? null : tab.amount?.(current); // A file holds only some of the episodes that were counted.
+    return el(
       "a",
-      { href, "aria-current": name === here && "page" },
-      name,
+      { href: link(tab.view, tab.query), "aria-current": tab === here && "page" },
+      tab.name,
       amount != null && el("span.amount", amount.toLocaleString("en")),
     );
+  };
   document.title = `${current.name} · Counterturn`;
   refill(
     document.getElementById("header"),
-    el("span.brand", "Counterturn"),
+    current.up ? el("a.up", { href: current.up }, "‹ All runs") : el("span.brand", "Counterturn"),
     el("b.run", current.name),
-    el(
-      "nav",
-      tab("Curves", "#curves"),
-      current.command === "train" && [
-        tab("Episodes", "#episodes", held ? null : current.episodes),
-        tab("Forfeited", link("episodes", { outcome: "forfeited" }), held ? null : current.forfeited),
-        tab("Failed", link("episodes", { outcome: "failed" }), held ? null : current.failed),
-      ],
-    ),
+    el("nav", tabs.map(tabLink)),
     el("span.spacer"),
-    el("span.about", `${current.method} on ${current.env}`),
-    el("span.progress", `step ${current.step} of ${current.steps}`),
+    current.env && el("span.about", current.method && `${current.method} on `, current.env),
+    current.steps > 0 && el("span.progress", `step ${current.step} of ${current.steps}`),
     current.live && el("span.badge.success", "live"),
   );
 }
@@ -49,6 +59,7 @@ function drawHeader() {
 function draw() {
   const [view, query] = route(),
     main = el("main", { id: "main" });
+  beginVisit();
   drawHeader();
   document.getElementById("main").replaceWith(main);
   updateView = VIEWS.get(view)(main, current, query);
@@ -57,10 +68,13 @@ function draw() {
 async function follow() {
   try {
     if (!current || (await ask("stamp")) !== current.stamp) {
+      const isFirst = !current;
       current = await source.overview();
-      drawHeader();
-      if (updateView) updateView(current);
-      else draw();
+      if (isFirst) draw();
+      else {
+        drawHeader();
+        updateView?.(current);
+      }
     }
     if (!held) refill(notice);
   } catch (error) {

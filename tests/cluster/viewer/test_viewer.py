@@ -18,9 +18,10 @@ from tokenizers import Tokenizer
 
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer import export, listing
+from counterturn.cluster.viewer.curves import MOST_POINTS, curves
 from counterturn.cluster.viewer.groups import find_group
 from counterturn.cluster.viewer.listing import Filter, page
-from counterturn.cluster.viewer.overview import MOST_POINTS, curves, overview
+from counterturn.cluster.viewer.overview import overview
 from counterturn.cluster.viewer.tokens import Tokens
 
 from support.commands import contents, here, started, until
@@ -112,10 +113,14 @@ def test_an_older_run_says_that_it_does_not_know_its_parts():
     assert not found["rows"] and "without their part" in found["faults"][0]
 
 
-def test_a_long_curve_is_thinned_to_its_means():
-    lines = [{"step": step, "loss": step, "note": "text", "gap": None} for step in range(1, 10 * MOST_POINTS + 1)]
-    ((name, points),) = curves(lines)
-    assert name == "loss" and points == [(step, step - 4.5) for step in range(10, 10 * MOST_POINTS + 1, 10)]
+def test_a_long_curve_keeps_its_extremes_and_only_values_that_were_recorded():
+    losses = {step: step % 7 for step in range(1, 10 * MOST_POINTS + 1)} | {501: -1, 502: 9}
+    lines = [{"step": step, "loss": loss, "eval_loss": 1, "note": "text", "gap": None} for step, loss in losses.items()]
+    (name, points), (_, held_out) = curves(lines)
+    assert name == "loss"
+    assert len(points) <= MOST_POINTS
+    assert {(1, 1), (501, -1), (502, 9), max(losses.items())} <= set(points) <= set(losses.items())
+    assert len(held_out) == len(lines)
 
 
 def test_tokens_are_decoded_by_the_tokenizer_that_is_at_hand(tmp_path, monkeypatch):

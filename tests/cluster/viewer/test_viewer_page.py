@@ -1,29 +1,24 @@
 """The viewer's page, served and exported, in Chromium."""
 
-import contextlib
 import math
 import re
-import shutil
-from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from tokenizers import Tokenizer
 
 from counterturn.cluster.config.loader import MODELS
 from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder
-from counterturn.envs.benchmarks.research.web.browser import FLAGS
 from counterturn.envs.data.store import read_episodes
 
-from support.commands import here, train
-from support.research import require_chromium
-from support.viewing import FILTERS, STORED, add_step, episode, group, mixed_run, new_run, turn, viewing
+from support.browsing import both, cells, figure, go
+from support.commands import train
+from support.viewing import FILTERS, STORED, add_step, episode, group, mixed_run, new_run, turn
 
 pytestmark = pytest.mark.slow
 
 MARKUP = "<script>ran=1</script><img src=x onerror='ran=1'><!--<script>{held}&lt;"
-expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -34,57 +29,9 @@ def demo(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def tab(demo):
-    """After `demo`, since nothing can train while Playwright's event loop holds this thread."""
-    require_chromium()
-    rules, *others = FLAGS
-    with sync_playwright() as playwright:
-        flags = [f"{rules}, EXCLUDE 127.0.0.1", *others]
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        yield browser.new_page(viewport={"width": 1366, "height": 768})
-        browser.close()
-
-
-@pytest.fixture
-def show(tab, tmp_path):
-    """Opens a run. No script of the page may fail, and it may break no rule of its policy."""
-    faults = []
-    listeners = {
-        "pageerror": lambda error: faults.append(error),
-        "console": lambda message: faults.extend(re.findall(".*(?:Security Policy|Trusted).*", message.text)),
-    }
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-    with contextlib.ExitStack() as stack:
-
-        def opened(run, view="", exported=False):
-            if exported:
-                here("view", run.path, "--export", file := tmp_path / "run.html", "--json").json()
-            tab.goto(f"{file.as_uri() if exported else stack.enter_context(viewing(run))}#{view}")
-            return tab
-
-        yield opened
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    assert not faults
-
-
-both = pytest.mark.parametrize("exported", [False, True], ids=["served", "exported"])
-
-
-def go(page, view, **query):
-    """Returns once the view before has gone."""
-    script = "hash => new Promise(done => { addEventListener('hashchange', () => done()); location.hash = hash })"
-    page.evaluate(script, f"{view}?{urlencode(query)}")
-
-
-def cells(page, selector):
-    page.wait_for_selector(selector)
-    return page.eval_on_selector_all(selector, "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))")
-
-
-def figure(text):
-    return float(text.replace("−", "-"))
+def browser(demo, browser):
+    """After `demo`, which trains in this process."""
+    return browser
 
 
 @both
@@ -145,7 +92,7 @@ def test_filters_find_the_same_episodes_and_lead_to_their_group(show, tmp_path, 
         rows = cells(page, ".episodes tr")[1:]
         assert [(int(row[0]), int(row[4]) - 1) for row in rows] == found, wanted
 
-    page.click("nav a:has-text('Failed')")
+    page.click("nav a:has-text('Faults')")
     expect(page.locator("td.cause")).to_have_text(["The sandbox died"] * 3)
     page.fill("[name=step]", "2")
     page.select_option("[name=part]", "quiz")
@@ -254,9 +201,9 @@ def test_an_sft_folder_shows_its_curve(show, tmp_path):
     for step, loss in enumerate([3.0, 2.0, 0.5], 1):
         run.record({"step": step, "loss": loss})
     page = show(run)
-    expect(page.locator("figcaption")).to_have_text("loss0.5")
-    heights = [float(point.split(",")[1]) for point in page.get_attribute("g.training polyline", "points").split()]
-    assert (heights[2] - heights[1]) / (heights[1] - heights[0]) == pytest.approx(1.5)
+    expect(page.locator(".readout")).to_have_text("training 0.5 at step 3")
+    heights = [float(point.split(",")[1]) for point in page.get_attribute(".series polyline", "points").split()]
+    assert (heights[2] - heights[1]) / (heights[1] - heights[0]) == pytest.approx(1.5, abs=0.01)
     expect(page.locator("nav a")).to_have_text(["Curves"])
 
 
@@ -275,7 +222,7 @@ def test_the_page_follows_a_live_run_through_a_resume(show, tmp_path):
     expect(page.locator(".empty")).to_contain_text("no step yet")
     with ControlFiles(tmp_path).held():
         add_step(run, 1, group(episode(turn("first try"))))
-        expect(page.locator("figcaption")).to_have_text("reward0.1")
+        expect(page.locator(".readout")).to_have_text("training 0.1 at step 1")
         expect(page.locator("header .badge")).to_have_text("live")
     page.click(".chart svg")
     page.click("td:has-text('first try')")
