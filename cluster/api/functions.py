@@ -48,10 +48,14 @@ def evaluate(
     *,
     checkpoint: str | int | None = None,
     demonstrator: bool = False,
+    out: PathArgument | None = None,
     address: str | None = None,
     debug: bool = False,
 ) -> dict[str, Any]:
-    """Evaluates a recipe's model on held-out tasks, or a checkpoint if `recipe` is a run's folder."""
+    """Evaluates a recipe's model on held-out tasks, or a checkpoint if `recipe` is a run's folder.
+
+    With `out`, it keeps the episodes in that new folder.
+    """
     from counterturn.cluster.api import launch
     from counterturn.cluster.config.parse import names_url
     from counterturn.cluster.store.export import evaluated_table
@@ -63,7 +67,8 @@ def evaluate(
     else:
         table = evaluated_table(os.fspath(recipe), as_arguments(overrides), choice)
     _require_importable(table, debug or demonstrator or names_url(table))
-    return _exclusively(lambda: launch.evaluate(table, choice, demonstrator, address, debug))
+    folder = None if out is None else Path(out)
+    return _exclusively(lambda: launch.evaluate(table, choice, demonstrator, address, debug, folder))
 
 
 def score(source: PathArgument | Iterable[Mapping[str, Any]], overrides: Keys = ()) -> list[dict[str, Any]]:

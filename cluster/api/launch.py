@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from counterturn.cluster.config.parse import names_url, parse_recipe
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.evaluation import held_out
 from counterturn.cluster.evaluation.endpoint import evaluate_url
+from counterturn.cluster.evaluation.keeping import Keep, kept_in
 from counterturn.cluster.planning.capacity import Capacity
 from counterturn.cluster.planning.plan import Plan, make_plan
 from counterturn.cluster.runtime.gpu_sizes import require_gpu_memory
@@ -36,9 +38,9 @@ def train(table: Table, out: Path, address: str | None, debug: bool) -> dict[str
 
 
 def evaluate(
-    table: Table, checkpoint: str | None, demonstrator: bool, address: str | None, debug: bool
+    table: Table, checkpoint: str | None, demonstrator: bool, address: str | None, debug: bool, out: Path | None = None
 ) -> dict[str, Any]:
-    """Evaluates on the held-out tasks and returns the summary.
+    """Evaluates on the held-out tasks and returns the summary. With `out`, it keeps the episodes in that folder.
 
     The policy is the endpoint at `model.url`, the environment's demonstrator, or the recipe's model. Only the last
     needs the actor pools. `table` already names the weights of `checkpoint`.
@@ -49,12 +51,16 @@ def evaluate(
             "model.url names the player, and is called from this process. "
             "It takes no --address, --checkpoint or --demonstrator.",
         )
-        return evaluate_url(table, debug)
+        return kept_in(out, table, partial(evaluate_url, table, debug))
     recipe = parse_recipe(table)
     if demonstrator:
-        return held_out.evaluate_demonstrator(recipe)
-    with cluster_in_use(address, debug) as cluster, as_model(recipe, shared=cluster is not None) as recipe:
-        return held_out.evaluate(_planned(with_pinned_model(recipe), False, cluster), debug)
+        return kept_in(out, table, partial(held_out.evaluate_demonstrator, recipe), demonstrator=True)
+
+    def evaluate_model(keep: Keep | None) -> dict[str, Any]:
+        with cluster_in_use(address, debug) as cluster, as_model(recipe, shared=cluster is not None) as loadable:
+            return held_out.evaluate(_planned(with_pinned_model(loadable), False, cluster), debug, keep)
+
+    return kept_in(out, table, evaluate_model)
 
 
 def _planned(recipe: Recipe, training: bool, cluster: Capacity | None, resumed: bool = False) -> Plan:

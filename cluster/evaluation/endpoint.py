@@ -5,7 +5,7 @@ The environments and any helper LLMs run in this process, without Ray.
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -32,6 +32,7 @@ from counterturn.cluster.config.parse import parse_recipe
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.config.validation import validate
 from counterturn.cluster.evaluation.held_out import summarize
+from counterturn.cluster.evaluation.keeping import Keep
 from counterturn.cluster.planning.env_info import inspect_envs
 from counterturn.cluster.planning.hub_data import with_local_files, with_pinned_data
 from counterturn.cluster.planning.local_envs import start_llm_server
@@ -42,7 +43,7 @@ from counterturn.cluster.rollout.failure_policy import report_causes
 from counterturn.cluster.rollout.llm_budget import excess, token_line
 from counterturn.cluster.runtime.in_process import in_process_handle
 from counterturn.cluster.signals import run_interruptibly
-from counterturn.envs.core.episode import Group
+from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import RunError, require
 from counterturn.learner.options.model import ModelOptions
 
@@ -71,7 +72,7 @@ class UrlOptions:
     """The most tokens that the model may read and write in all. It is checked before each episode."""
 
 
-def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
+def evaluate_url(table: Table, debug: bool = False, keep: Keep | None = None) -> dict[str, Any]:
     """Evaluates the server at `model.url` in a recipe's table, and returns the result of `counterturn eval`."""
     role = _role(table["model"])
     recipe = with_local_files(with_pinned_data(parse_recipe(table | {"model": {}}).for_evaluation()))
@@ -82,7 +83,7 @@ def evaluate_url(table: Table, debug: bool = False) -> dict[str, Any]:
         logger.warning(warning)
     role = replace(role, max_tokens=recipe.eval.max_tokens)  # Only a limit that the user set binds hidden reasoning.
     requests = evaluation_requests(recipe, env_info.eval_tasks, recipe.eval.episodes or EVAL_EPISODES)
-    total, work = run_interruptibly(_evaluate(recipe, role, requests, env_info.ranked, debug))
+    total, work = run_interruptibly(_evaluate(recipe, role, requests, env_info.ranked, debug, keep))
     if work["cut"]:
         logger.warning(
             f"{work['cut']} replies were cut at their length, and are scored as they were. See eval.max_tokens."
@@ -109,7 +110,7 @@ def _role(model: Table) -> Role:
 
 
 async def _evaluate(
-    recipe: Recipe, role: Role, requests: Sequence[GroupRequest], ranked: frozenset[str], debug: bool
+    recipe: Recipe, role: Role, requests: Sequence[GroupRequest], ranked: frozenset[str], debug: bool, keep: Keep | None
 ) -> tuple[RolloutStats, Counter[str]]:
     """Starts the clients, the helper LLMs and a sandbox, runs the episodes, and returns statistics and LLM counts."""
     asyncio.get_running_loop().set_default_executor(DaemonThreads())  # `asyncio.to_thread` may hang too.
@@ -129,7 +130,7 @@ async def _evaluate(
 
         evaluation = _Evaluation(recipe, {ROLE: role} | recipe.roles, sandbox, [served, *helpers.values()], ranked)
         agent = EndpointAgent(served, _sampling(recipe), recipe.rollout.window)
-        return await evaluation.run(requests, agent), evaluation.work()
+        return await evaluation.run(requests, agent, keep), evaluation.work()
 
 
 def _end_leftovers(sandbox: Sandbox, earlier: set[psutil.Process]) -> None:
@@ -165,11 +166,15 @@ class _Evaluation:
         """Returns the counts of all the LLM servers, such as their tokens by role."""
         return sum((model.work for model in self.models), Counter())
 
-    async def run(self, requests: Sequence[GroupRequest], agent: EndpointAgent) -> RolloutStats:
-        """Returns the statistics of all the episodes. It raises as soon as too many fail, or a budget is spent."""
+    async def run(self, requests: Sequence[GroupRequest], agent: EndpointAgent, keep: Keep | None) -> RolloutStats:
+        """Returns the statistics of all the episodes, and gives each group to `keep` once it is whole.
+
+        It raises as soon as too many episodes fail, or a budget is spent.
+        """
         episodes = [(request, index) for request in requests for index in range(request.size)]
         waiting = iter(enumerate(episodes))
         episode_stats: dict[int, RolloutStats] = {}
+        unfinished: defaultdict[int, dict[int, Episode]] = defaultdict(dict)
         causes = Counter[str]()
         max_failed_share = self.recipe.rollout.max_failed_share
 
@@ -177,7 +182,14 @@ class _Evaluation:
             for number, (request, index) in waiting:
                 if reached := excess(self.roles, self.work()):
                     raise RunError(f"{reached} The evaluation is not complete.")
-                episode_stats[number] = await self._episode(str(number), request, index, agent)
+                episode = await self._episode(str(number), request, index, agent)
+                group = Group(episodes=[episode], id=request.id, task=request.task, seed=request.seed)
+                episode_stats[number] = RolloutStats.of(group).of_part(request.part)
+                unfinished[request.id][index] = episode
+                if len(unfinished[request.id]) == request.size:
+                    whole = [played for _, played in sorted(unfinished.pop(request.id).items())]
+                    if keep:
+                        keep(replace(group, episodes=whole, part=request.part).pack())
                 causes.update(episode_stats[number].causes)
                 if causes.total() > max_failed_share * len(episodes):
                     report_causes("episodes", causes, len(episodes), max_failed_share)
@@ -195,7 +207,7 @@ class _Evaluation:
         Forfeits(self.recipe.rollout.max_forfeited_share, set()).review(total)
         return total
 
-    async def _episode(self, name: str, request: GroupRequest, index: int, agent: EndpointAgent) -> RolloutStats:
+    async def _episode(self, name: str, request: GroupRequest, index: int, agent: EndpointAgent) -> Episode:
         task = request.task - request.first
         context = request.context(index, True)
         turns = self.recipe.rollout.max_turns
@@ -203,7 +215,7 @@ class _Evaluation:
         await self.sandbox.abandon(f"/{name}")  # If the server failed, the environment's episode is still open.
         if request.part in self.ranked:
             await rank_episodes(f"/{name}", task, request.seed, context, self._ask, [episode])
-        return RolloutStats.of(Group(episodes=[episode], id=request.id, task=request.task)).of_part(request.part)
+        return episode
 
     async def _ask(self, call: EnvCall) -> EnvResult:
         (answer,) = await self.sandbox.run([call])

@@ -1,13 +1,17 @@
 """Evaluates a policy, or an environment's demonstrator, on held-out tasks."""
 
+import logging
 import math
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 from counterturn.actors.rollout.stats import RolloutStats
+from counterturn.actors.rpc.actor import ActorDied, ObjectLost, remote_result
 from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.evaluation.keeping import Keep
 from counterturn.cluster.evaluation.play import demonstrate
 from counterturn.cluster.intervals import mean_interval, share_interval
 from counterturn.cluster.planning.hub_data import with_local_files, with_pinned_data
@@ -18,9 +22,12 @@ from counterturn.cluster.planning.task_splits import choose_tasks
 from counterturn.cluster.rollout.dispatcher import Dispatcher
 from counterturn.cluster.rollout.failure_policy import report_failures
 from counterturn.cluster.rollout.standalone import with_pools
+from counterturn.cluster.runtime.batch import Batch
 from counterturn.cluster.signals import stop_if_interrupted
 from counterturn.cluster.store.run_folder import MetricsRow
 from counterturn.envs.core.errors import require
+
+logger = logging.getLogger(__name__)
 
 
 def reliability(stats: RolloutStats, attempts: int) -> dict[str, float]:
@@ -65,8 +72,8 @@ def summarize(stats: RolloutStats, attempts: int) -> dict[str, Any]:
     return counts | {"tasks": len(set(tasks))} | means | {"intervals": intervals}
 
 
-async def play_held_out(plan: Plan, dispatcher: Dispatcher) -> RolloutStats:
-    """Rolls out the held-out episodes and returns their statistics.
+async def play_held_out(plan: Plan, dispatcher: Dispatcher, keep: Keep | None = None) -> RolloutStats:
+    """Rolls out the held-out episodes, gives each group to `keep`, and returns their statistics.
 
     It runs a training batch's worth of episodes at a time (at least 32), because the pools were sized for that.
     """
@@ -75,20 +82,33 @@ async def play_held_out(plan: Plan, dispatcher: Dispatcher) -> RolloutStats:
     size = max(1, size // plan.recipe.eval.attempts)
     total = RolloutStats()
     for start in range(0, len(requests), size):
-        total += (
-            await dispatcher.play_batch(requests[start : start + size], plan.rollout_params(evaluating=True))
-        ).total
+        batch = await dispatcher.play_batch(requests[start : start + size], plan.rollout_params(evaluating=True))
+        total += batch.total
+        if keep:
+            await _fetch(batch, keep)
     report_failures(total, plan)
     return total
 
 
-def evaluate(plan: Plan, debug: bool = False) -> dict[str, Any]:
+async def _fetch(batch: Batch, keep: Keep) -> None:
+    """Gives a batch's groups to `keep`, taking one at a time out of the object store."""
+    lost = 0
+    for group in batch.groups:
+        try:
+            keep(group.payload if isinstance(group.payload, bytes) else await remote_result(group.payload))
+        except (ActorDied, ObjectLost):
+            lost += group.request.size
+    if lost:
+        logger.warning(f"{lost} held-out episodes were lost with their node. They are scored, but not kept.")
+
+
+def evaluate(plan: Plan, debug: bool = False, keep: Keep | None = None) -> dict[str, Any]:
     """Starts the pools, evaluates the plan's model, and returns the result of `counterturn eval`."""
-    stats, tokens = with_pools(plan, "The evaluation", partial(play_held_out, plan), debug)
+    stats, tokens = with_pools(plan, "The evaluation", partial(play_held_out, plan, keep=keep), debug)
     return summarize(stats, plan.recipe.eval.attempts) | tokens
 
 
-def evaluate_demonstrator(recipe: Recipe) -> dict[str, Any]:
+def evaluate_demonstrator(recipe: Recipe, keep: Keep | None = None) -> dict[str, Any]:
     """Evaluates the environment's scripted demonstrator, on the tasks and seeds that a policy is evaluated on."""
     recipe = with_local_files(with_pinned_data(recipe))
     with open_envs(recipe) as envs:
@@ -99,4 +119,6 @@ def evaluate_demonstrator(recipe: Recipe) -> dict[str, Any]:
             stop_if_interrupted()
             group = demonstrate(envs, request, recipe.rollout.max_turns, evaluating=True)
             total += RolloutStats.of(group).of_part(request.part)
+            if keep:
+                keep(replace(group, part=request.part).pack())
     return summarize(total, recipe.eval.attempts)

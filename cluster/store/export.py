@@ -20,7 +20,7 @@ def evaluated_table(name: str, overrides: Sequence[str], choice: str | None) -> 
     """Returns the table of the recipe to evaluate, with its overrides.
 
     `name` may be a run's folder. Its `model.path` is then the checkpoint that `choice` names, by default the last, or
-    the final model of an `sft` run.
+    the final model of an `sft` run. The folder of an evaluation gives the recipe that it was played with.
     """
     built_in = choice is None and name in (path.stem for path in BUILT_IN.glob("*.toml"))
     if built_in or not is_run(Path(name)):
@@ -28,6 +28,9 @@ def evaluated_table(name: str, overrides: Sequence[str], choice: str | None) -> 
         return with_overrides(read_recipe(name), overrides)
     run = RunFolder(Path(name))
     table = run.usable(run.recipe())
+    if run.command() == "eval":
+        require(choice is None, f"--checkpoint needs a run's folder, and {name} holds an evaluation.")
+        return with_overrides(table, overrides)
     table["model"]["path"] = str(_chosen(run, choice or "last") if run.command() == "train" else run.model)
     table["model"].pop("chat_template", None)  # An exported model holds it.
     return with_overrides(table, overrides)

@@ -101,7 +101,7 @@ def opened(run: RunFolder, recipe: Recipe, command: Command, shipped: Path | Non
             raise InputError(f"{change} Put it back, or choose another --out.")
         table = _table(run, recipe, shipped)
         write_file(run.path / "recipe.toml", tomli_w.dumps(table))
-        header: dict[str, Any] = {"format": FORMAT, "command": command, "packages": _versions()}
+        header: dict[str, Any] = {"format": FORMAT, "command": command, "packages": package_versions()}
         header |= {"defaults": defaults, "model_files": run.starting_model.checksums}
         run.write_header(header)
         if shipped and table != recipe_table(recipe):
@@ -117,7 +117,8 @@ def _table(run: RunFolder, recipe: Recipe, shipped: Path | None) -> Table:
     return table
 
 
-def _versions() -> dict[str, str]:
+def package_versions() -> dict[str, str]:
+    """Returns the versions of the main packages that are installed."""
     found = {}
     for package in PACKAGES:
         with suppress(PackageNotFoundError):

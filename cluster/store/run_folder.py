@@ -43,12 +43,13 @@ class RunFolder:
         self.log = self.path / LOG_FILE
         self.spent = self.path / "llm_tokens.json"
         self.metrics = self.path / "metrics.jsonl"
+        self.evaluations = self.path / "evaluations"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.starting_model = ModelRecord()
         self.observers: list[RunObserver] = []
 
     def command(self) -> str:
-        """Returns the command that made the run: `train` or `sft`."""
+        """Returns the command that made the run: `train`, `sft` or `eval`."""
         return str(self.header()["command"])
 
     def identity(self) -> str:
@@ -131,6 +132,12 @@ class RunFolder:
         for path in self.episode_files():
             if self.step_of(path) > done:
                 path.unlink()
+        evaluated = {line["step"] for line in kept if "eval_episodes" in line}
+        for path in self.evaluation_files():
+            if self.step_of(path) not in evaluated:
+                path.unlink()
+        for partial in self.evaluations.glob(".step-*"):
+            partial.unlink()
         for folder in (self.path, self.checkpoints.path):
             sweep(folder)
         return done
@@ -175,10 +182,19 @@ class RunFolder:
         paths = (self.path / "episodes").glob("*")
         return sorted(path for path in paths if re.fullmatch(r"step-\d+-rank-\d+\.parquet", path.name))
 
+    def evaluation_file(self, step: int) -> Path:
+        """Returns the path of the held-out episodes that were played after a step, whether or not it exists."""
+        return self.evaluations / f"step-{step:06d}.parquet"
+
+    def evaluation_files(self) -> list[Path]:
+        """Returns the files of the run's evaluations in order. A user's copy under a longer name is not among them."""
+        paths = (path for path in self.evaluations.glob("*") if re.fullmatch(r"step-\d{6,}\.parquet", path.name))
+        return sorted(paths, key=self.step_of)
+
     @staticmethod
     def step_of(path: Path) -> int:
-        """Returns the step that an episode file belongs to."""
-        return int(path.name.split("-")[1])
+        """Returns the step that a file of training or held-out episodes belongs to."""
+        return int(path.stem.split("-")[1])
 
     def best(self, *unsaved: int) -> int | None:
         """Returns the step of the best evaluated checkpoint, or None. The `unsaved` steps count as checkpoints too."""
@@ -192,6 +208,9 @@ class RunFolder:
         """
         last = self.checkpoints.last()
         flush([self.metrics, *(path for path in self.episode_files() if self.step_of(path) > last)])
+        flush(
+            path for path in self.evaluation_files() if self.step_of(path) >= last
+        )  # A resume may add that of `last`.
         with self.checkpoints.new(step) as new:
             yield new
         self.checkpoints.prune(keep, self.best())

@@ -4,7 +4,8 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,9 @@ TurnCredit = dict[str, Any]
 
 IMAGES = "images"
 """The folder beside the files that holds each image once, under its name."""
+
+ROW_GROUP = 32
+"""How many episodes `episode_writer` gathers before it writes them. Reading one episode costs about so many."""
 
 JSON_OF_TURN = ("message", "observation", "info", "replies", "scores", "history", "tools", "constraint")
 JSON_OF_EPISODE = ("prompt", "tools", "metrics", "origin", "branches")
@@ -45,20 +49,7 @@ def write_episodes(path: Path, step: int, groups: Sequence[tuple[Group, list[lis
 
     Each group comes with the credit of each episode's turns, which for a failed episode is an empty list.
     """
-    rows = [
-        _encode(episode, JSON_OF_EPISODE)
-        | {"step": step, "group": group.id, "episode": index, "task": group.task, "seed": group.seed}
-        | {
-            "part": group.part,
-            "images": list(episode.images),
-            "turns": [
-                _encode(turn, JSON_OF_TURN) | (_encode_credit(credit[number]) if credit else {})
-                for number, turn in enumerate(episode.turns)
-            ],
-        }
-        for group, credits in groups
-        for index, (episode, credit) in enumerate(zip(group.episodes, credits, strict=True))
-    ]
+    rows = [row for group, credits in groups for row in _rows(step, group, credits)]
     for group, _ in groups:
         for episode in group.episodes:
             _write_images(path.with_name(IMAGES), episode.images, writer=path.stem)
@@ -67,13 +58,38 @@ def write_episodes(path: Path, step: int, groups: Sequence[tuple[Group, list[lis
     partial.replace(path)
 
 
+@contextmanager
+def episode_writer(path: Path, step: int) -> Iterator[Callable[[Group], None]]:
+    """Yields a function that adds a group without credit to a Parquet file, and holds few episodes in memory.
+
+    The file appears when the block ends without an error.
+    """
+    partial = path.with_name(f".{path.name}")
+    rows: list[dict[str, Any]] = []
+
+    def add(group: Group) -> None:
+        for episode in group.episodes:
+            _write_images(path.with_name(IMAGES), episode.images, writer=path.stem)
+        rows.extend(_rows(step, group, [[] for _ in group.episodes]))
+        if len(rows) >= ROW_GROUP:
+            writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
+            rows.clear()
+
+    try:
+        with pq.ParquetWriter(partial, SCHEMA, compression="zstd") as writer:
+            yield add
+            if rows:
+                writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def read_episodes(
     path: Path, with_images: bool = True, only: Collection[int] | None = None
 ) -> Iterator[tuple[Group, list[list[TurnCredit]]]]:
     """Yields the groups and credit that `write_episodes` was given, or `only` the groups of these ids."""
-    table = _read_table(path)
-    if only is not None:
-        table = table.filter([identity in only for identity in table["group"].to_pylist()])
+    table = _read_table(path, only=only)
     for (identity, task, seed, part), rows in itertools.groupby(table.to_pylist(), _group_of):
         episodes = []
         credits = []
@@ -86,23 +102,49 @@ def read_episodes(
         yield Group(episodes=episodes, id=identity, task=task, seed=seed, part=part), credits
 
 
-def read_columns(path: Path, names: Sequence[str], of_turns: Sequence[str] = ()) -> list[dict[str, Any]]:
-    """Returns the rows undecoded, with only these columns and these fields of each turn. An older file lacks some."""
-    rows: list[dict[str, Any]] = _read_table(
-        path, [*names, *(f"turns.list.element.{name}" for name in of_turns)]
-    ).to_pylist()
+def read_columns(
+    path: Path, names: Sequence[str], of_turns: Sequence[str] = (), only: Collection[int] | None = None
+) -> list[dict[str, Any]]:
+    """Returns the rows undecoded, with only these columns and these fields of each turn. An older file lacks some.
+
+    With `only`, it returns the rows of the groups of these ids, and `names` must include `group`.
+    """
+    columns = [*names, *(f"turns.list.element.{name}" for name in of_turns)]
+    rows: list[dict[str, Any]] = _read_table(path, columns, only).to_pylist()
     return rows
 
 
-def _read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
+def _read_table(path: Path, columns: list[str] | None = None, only: Collection[int] | None = None) -> pa.Table:
+    """Reads some columns of a file. With `only`, it skips the row groups that hold none of these groups."""
     try:
         with pq.ParquetFile(path) as file:
             require(
                 {"group", "episode", "turns"} <= set(file.schema_arrow.names), f"{path} holds no episodes of a run."
             )
-            return file.read(columns)
+            if only is None:
+                return file.read(columns)
+            identities = (file.read_row_group(at, ["group"])["group"].to_pylist() for at in range(file.num_row_groups))
+            wanted = [at for at, held in enumerate(identities) if any(identity in only for identity in held)]
+            table = file.read_row_groups(wanted, columns)
+            return table.filter(pa.array([identity in only for identity in table["group"].to_pylist()], pa.bool_()))
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"Cannot read the episodes in {path}: {error}") from error
+
+
+def _rows(step: int, group: Group, credits: list[list[TurnCredit]]) -> list[dict[str, Any]]:
+    return [
+        _encode(episode, JSON_OF_EPISODE)
+        | {"step": step, "group": group.id, "episode": index, "task": group.task, "seed": group.seed}
+        | {
+            "part": group.part,
+            "images": list(episode.images),
+            "turns": [
+                _encode(turn, JSON_OF_TURN) | (_encode_credit(credit[number]) if credit else {})
+                for number, turn in enumerate(episode.turns)
+            ],
+        }
+        for index, (episode, credit) in enumerate(zip(group.episodes, credits, strict=True))
+    ]
 
 
 def _group_of(row: dict[str, Any]) -> tuple[int, int, int, str]:

@@ -28,6 +28,7 @@ def evaluate(
     ] = None,
     address: Head = None,
     demonstrator: Annotated[bool, typer.Option("--demonstrator", help="Evaluate the scripted player instead.")] = False,
+    out: Annotated[Path | None, typer.Option(help="A new folder to keep the episodes in, which view opens.")] = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -37,7 +38,7 @@ def evaluate(
         from counterturn.cluster.store.export import evaluated_table
 
         table = evaluated_table(recipe, overrides or (), checkpoint)
-        emit(launch.evaluate(table, checkpoint, demonstrator, address, debug))
+        emit(launch.evaluate(table, checkpoint, demonstrator, address, debug, out))
 
 
 @app.command()

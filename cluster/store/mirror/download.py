@@ -18,6 +18,7 @@ from counterturn.cluster.store.job_code import rebase_paths
 from counterturn.cluster.store.mirror.bucket import FILES_AT_ONCE, Bucket, Missing
 from counterturn.cluster.store.mirror.manifest import (
     ELSEWHERE,
+    EPISODES,
     EXPORTS,
     GROWING_FILES,
     Damaged,
@@ -105,7 +106,7 @@ class Download:
         self._install(names)
 
     def _require_essentials(self, damaged: list[Stored]) -> None:
-        spared = ("episodes/", "checkpoints/", LOG_FILE, "curve.png")
+        spared = (*EPISODES, "checkpoints/", LOG_FILE, "curve.png")
         if essential := [stored for stored in damaged if not stored.name.startswith(spared)]:
             raise Damaged(f"{self._describe(essential)} Put it back, or begin anew. {ELSEWHERE}")
 
@@ -208,7 +209,8 @@ class Download:
         for step in run.checkpoints.steps():
             if _state_of(run, step) not in names:
                 remove_folder(run.checkpoints.folder(step))
-        for path in [*run.episode_files(), *run.checkpoints.path.glob("step-??????/**/*.safetensors")]:
+        tensors = run.checkpoints.path.glob("step-??????/**/*.safetensors")
+        for path in [*run.episode_files(), *run.evaluation_files(), *tensors]:
             if path.relative_to(run.path).as_posix() not in names:
                 path.unlink()
         moved = [name for name in sorted(names - {"run.json"}) if (self._staged.path / name).exists()]
@@ -224,7 +226,7 @@ class Download:
 def _is_large(stored: Stored) -> bool:
     """Returns whether a file holds weights or episodes, which say nothing about what the run is."""
     is_weights = stored.name.endswith(".safetensors") and not stored.name.startswith("code/")
-    return is_weights or stored.name.startswith("episodes/")
+    return is_weights or stored.name.startswith(EPISODES)
 
 
 def _unit_of(stored: Stored) -> str:

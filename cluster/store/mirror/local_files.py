@@ -35,7 +35,9 @@ class LocalFiles:
         run = self._run
         names = [name for name in SINGLE_FILES if (run.path / name).is_file()]
         names += [self.name(path) for path in run.episode_files() if run.step_of(path) <= step]
-        names += self._under(run.path / "episodes" / "images") + self._under(run.path / "code")
+        names += [self.name(path) for path in run.evaluation_files() if step and run.step_of(path) <= step]
+        for folder in (run.path / "episodes" / "images", run.evaluations / "images", run.path / "code"):
+            names += self._under(folder)
         self._saved = {}
         for saved in checkpoints:
             folder = self.name(run.checkpoints.folder(saved))

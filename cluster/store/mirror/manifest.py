@@ -23,7 +23,9 @@ GROWING_FILES = (METRICS, LOG_FILE)
 """These are stored in pieces, so that only what is new is sent."""
 EXPORTS = ("model/", "adapter/")
 """These keep their own names in the store, so that other programs can load them from there."""
-FOLDERS = ("checkpoints/", "episodes/", "code/", *EXPORTS)
+EPISODES = ("episodes/", "evaluations/")
+"""The training and held-out episodes, with their images. A run can go on without them."""
+FOLDERS = ("checkpoints/", *EPISODES, "code/", *EXPORTS)
 JOB_KEY = re.compile(r"jobs/(\d{1,9})/")
 """Any other object is under the number of the job that wrote it, so no job can overwrite another's."""
 INCIDENTAL = re.compile(r"eval_|_seconds$|^self_check_gap$|^mismatch_kl$")

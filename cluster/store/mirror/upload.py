@@ -17,6 +17,7 @@ from counterturn.cluster.store.mirror.bucket import FILES_AT_ONCE, Bucket
 from counterturn.cluster.store.mirror.lease import Lease
 from counterturn.cluster.store.mirror.local_files import LocalFiles
 from counterturn.cluster.store.mirror.manifest import (
+    EPISODES,
     EXPORTS,
     GROWING_FILES,
     JOB_KEY,
@@ -139,10 +140,14 @@ class Uploader:
                 del self._offsets[LOG_FILE]
             pieces[LOG_FILE] = self._local.tail(self._run.log, self._offsets.get(LOG_FILE, 0))
 
+        listed = {stored.name for stored in files}
+
         def stays(stored: Stored) -> bool:
             if stored.name in GROWING_FILES:
                 return self._offsets.get(stored.name, 0) > 0
-            return stored.name.startswith("episodes/") or (exports is None and stored.name.startswith(EXPORTS))
+            if stored.name.startswith(EPISODES):  # The user may have removed it from the folder, to make room.
+                return stored.name not in listed
+            return exports is None and stored.name.startswith(EXPORTS)
 
         files += [*filter(stays, self._catalog.files.values()), *(exports or ())]
         files += [self._send(name, io.BytesIO(data), self._offsets.get(name, 0)) for name, data in pieces.items()]
@@ -203,7 +208,8 @@ class Uploader:
             return [*current.values(), *threads.map(send, (name for name in names if name not in current))]
 
     def _is_current(self, stored: Stored) -> bool:
-        if stored.name.startswith("episodes/"):  # Those up to a checkpoint never change.
+        # Episodes up to a checkpoint never change, except that a resume may play the checkpoint's evaluation again.
+        if stored.name.startswith(("episodes/", "evaluations/images/")):
             return True
         return self._local.digest(stored.name, self._progressed) == stored.sha256
 

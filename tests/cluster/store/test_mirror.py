@@ -146,6 +146,27 @@ def caught_up(mirror):
     assert mirror.copy.wait(LONG, LONG)
 
 
+def test_evaluations_are_mirrored_as_of_the_checkpoint_and_one_that_is_played_again_is_replaced(url, tmp_path):
+    run = new_run(tmp_path / "run")
+    (run.evaluations / "images").mkdir(parents=True)
+    (run.evaluations / "images" / "a.png").write_bytes(b"image")
+    for step in (1, 2, 9):
+        run.evaluation_file(step).write_bytes(b"first")
+    with job(url, run):
+        advance(run, 2, eval_episodes=4)
+    run.evaluation_file(1).unlink()
+    run.evaluation_file(2).write_bytes(b"again")
+    with job(url, run):
+        advance(run)
+
+    kept = {name: data for name, data in files(fetched(url, tmp_path / "copy")).items() if "evaluations" in name}
+    assert kept == {
+        "evaluations/images/a.png": b"image",
+        "evaluations/step-000001.parquet": b"first",
+        "evaluations/step-000002.parquet": b"again",
+    }
+
+
 def test_an_empty_disk_gets_the_run_as_of_its_checkpoint_with_the_best_and_no_other_files(
     s3, url, tmp_path, monkeypatch
 ):
