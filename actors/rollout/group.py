@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -15,10 +15,10 @@ from counterturn.actors.rollout.examiner import GroupExaminer
 from counterturn.actors.rollout.forfeits import lower_forfeits
 from counterturn.actors.rollout.policy_agent import PolicyAgent, RolloutParams
 from counterturn.actors.rollout.ranking import rank_episodes
+from counterturn.actors.rollout.request import GroupRequest
 from counterturn.actors.rollout.stats import Reports
 from counterturn.actors.rpc.callers import Caller
 from counterturn.actors.sandbox.client import Ask
-from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.credit.combine import CreditPipeline, is_scored, trained_group
 from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.origins import origin_of
@@ -30,27 +30,6 @@ from counterturn.learner.chat.renderer import Chat, TooLong
 from counterturn.learner.vision.processor import NOT_A_VLM
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, kw_only=True)
-class GroupRequest:
-    """Names a group to play: its task, its seeds and its number of episodes."""
-
-    id: int
-    task: int
-    seed: int
-    """The seed of the environment's `reset`, which all episodes of the group share."""
-    sampling_seed: int
-    size: int
-    part: str = ""
-    first: int = 0
-    """In a mixture, `part` is the task's environment, and `first` is the run's number of that environment's task 0."""
-    isolated: bool = False
-    """Whether each of its episodes gets a process of its own."""
-
-    def context(self, index: int, evaluating: bool = False) -> EpisodeContext:
-        """Returns what a sandbox needs to start the episode or branch with this index."""
-        return EpisodeContext(self.part, derive_seed("llm", self.sampling_seed, index), evaluating, self.isolated)
 
 
 class WorkerState(Protocol):

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from counterturn.actors.rollout.attempt import Attempt
-from counterturn.actors.rollout.group import GroupRequest, GroupRollout
+from counterturn.actors.rollout.group import GroupRollout
 from counterturn.actors.rollout.policy_agent import RolloutParams
+from counterturn.actors.rollout.request import GroupRequest
 from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.actors.rpc.actor import PoolActor
 from counterturn.actors.rpc.callers import Caller, DirectCaller, LockstepCaller

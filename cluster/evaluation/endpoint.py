@@ -18,8 +18,8 @@ from counterturn.actors.llm.openai import read_key
 from counterturn.actors.llm.roles import Role, RoleGroup, pool_of, role_groups
 from counterturn.actors.rollout.endpoint_agent import ROLE, EndpointAgent, EvaluatedLLM
 from counterturn.actors.rollout.episode import play_episode
-from counterturn.actors.rollout.group import GroupRequest
 from counterturn.actors.rollout.ranking import rank_episodes
+from counterturn.actors.rollout.request import GroupRequest
 from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.actors.rpc.actor import ActorDied
 from counterturn.actors.rpc.registry import Endpoints

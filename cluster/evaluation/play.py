@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from counterturn.actors.rollout.episode import Agent, Stop, demonstrator, play_episode
-from counterturn.actors.rollout.group import GroupRequest
 from counterturn.actors.rollout.ranking import rank_episodes
+from counterturn.actors.rollout.request import GroupRequest
 from counterturn.actors.sandbox.env_instance import EpisodeContext
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.local_envs import LocalEnvs, open_envs

@@ -17,7 +17,6 @@ from counterturn.actors.sandbox.overdue import Overdue, within
 from counterturn.actors.sandbox.threads import DaemonThread, LoopThread
 from counterturn.cluster.config.llm_section import engine_options
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.planning.placement import choose_device
 from counterturn.cluster.planning.task_sampler import MixtureComponent
 from counterturn.envs.core.errors import HelperError, require
 from counterturn.envs.core.protocol import Split
@@ -34,7 +33,11 @@ async def start_llm_server(recipe: Recipe, pool: str) -> LLMServer:
     """Starts the LLM server of one pool of roles in this process, and returns it."""
     group = role_groups(recipe.roles)[pool]
     server = LLMServer()
-    device = choose_device(recipe, pool) if group.common.device == "auto" else group.common.device
+    device: str = group.common.device
+    if device == "auto" and not group.common.url:
+        from counterturn.cluster.planning.placement import choose_device  # It imports torch.
+
+        device = choose_device(recipe, pool)
     await server.start(group, engine_options(group, device, os.cpu_count() or 1))
     return server
 

@@ -11,7 +11,7 @@ from math import lcm
 
 import numpy as np
 
-from counterturn.actors.rollout.group import GroupRequest
+from counterturn.actors.rollout.request import GroupRequest
 from counterturn.cluster.config.schema import Recipe
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.learner.training.minibatches import REPLACEMENTS

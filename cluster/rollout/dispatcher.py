@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from counterturn.actors.rollout.episode import LOST
-from counterturn.actors.rollout.group import GroupRequest
 from counterturn.actors.rollout.policy_agent import RolloutParams
+from counterturn.actors.rollout.request import GroupRequest
 from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.actors.rpc.actor import ActorDied, ObjectLost, remote_result
 from counterturn.cluster.planning.plan import Plan

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from counterturn.actors.rollout.episode import LOST
-from counterturn.actors.rollout.group import GroupRequest
+from counterturn.actors.rollout.request import GroupRequest
 from counterturn.actors.rollout.stats import RolloutStats
 
 

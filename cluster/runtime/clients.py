@@ -10,8 +10,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 from counterturn.actors.inference.actor import Replica
 from counterturn.actors.learner.actor import LearnerActor
 from counterturn.actors.llm.actor import LLMServer
-from counterturn.actors.rollout.group import GroupRequest
 from counterturn.actors.rollout.policy_agent import RolloutParams
+from counterturn.actors.rollout.request import GroupRequest
 from counterturn.actors.rollout.stats import RolloutStats
 from counterturn.actors.rollout.worker import Worker
 from counterturn.actors.rpc.actor import PoolActor

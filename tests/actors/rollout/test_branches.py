@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from counterturn.actors.inference.engine import GenerationOutput
-from counterturn.actors.rollout.group import GroupRequest
 from counterturn.actors.rollout.policy_agent import RolloutParams
+from counterturn.actors.rollout.request import GroupRequest
 from counterturn.actors.rollout.worker import Worker
 from counterturn.actors.rpc import registry
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions

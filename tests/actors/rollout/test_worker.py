@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from counterturn.actors.inference.engine import GenerationOutput
-from counterturn.actors.rollout.group import GroupRequest
 from counterturn.actors.rollout.policy_agent import RolloutParams
+from counterturn.actors.rollout.request import GroupRequest
 from counterturn.actors.rollout.worker import Worker
 from counterturn.actors.rpc.actor import PoolActor
 from counterturn.actors.rpc.registry import Endpoints
