@@ -1,19 +1,21 @@
-"""Parses the `llm` and `eval.llm` sections of a recipe, and checks the models that they name."""
+"""Parses the `llm` and `eval.llm` sections of a recipe, and checks the models that they name.
+
+Every recipe is parsed here, so torch is imported only where a role has a local model.
+"""
 
 import importlib.util
 import re
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from counterturn.actors.inference.engine import EngineOptions
-from counterturn.actors.llm.openai import read_key
 from counterturn.actors.llm.roles import Role, RoleGroup, role_groups
 from counterturn.cluster.config.loader import Located, Table
 from counterturn.cluster.config.validation import validate
 from counterturn.envs.core.errors import require
-from counterturn.learner.chat.renderer import Chat
-from counterturn.learner.model.families import context_length
-from counterturn.learner.model.loading import load_config
 from counterturn.learner.options.model import ModelOptions
+
+if TYPE_CHECKING:
+    from counterturn.actors.inference.engine import EngineOptions
 
 MOST_CONTEXT = 32_768
 """The cap on a helper LLM's default context. vLLM refuses to start if one full context does not fit its KV cache."""
@@ -54,35 +56,49 @@ def require_models(roles: dict[str, Role], on_cluster: bool) -> None:
 
     Nothing is sent to a URL. On a cluster the key is not checked, since only the node of the role's actor needs it.
     """
+    from counterturn.actors.llm.openai import read_key
+
     for name, group in role_groups(roles).items():
-        role = group.common
-        if role.url:
-            if not on_cluster:
-                read_key(name, role)
-            continue
-        Chat.load(ModelOptions(path=role.model, template=role.template))
-        config = load_config(role.model)
-        require(
-            config.num_attention_heads % role.tensor_parallel == 0,
-            f"{name}.tensor_parallel={role.tensor_parallel} does not divide {config.num_attention_heads} heads.",
-        )
-        positions = context_length(config)
-        require(
-            positions is None or context_of(group) <= positions,
-            f"{name}.max_context is more than the model's {positions} positions.",
-        )
+        if not group.common.url:
+            _require_local_model(name, group)
+        elif not on_cluster:
+            read_key(name, group.common)
+
+
+def _require_local_model(name: str, group: RoleGroup) -> None:
+    from counterturn.learner.chat.renderer import Chat
+    from counterturn.learner.model.families import context_length
+    from counterturn.learner.model.loading import load_config
+
+    role = group.common
+    Chat.load(ModelOptions(path=role.model, template=role.template))
+    config = load_config(role.model)
+    require(
+        config.num_attention_heads % role.tensor_parallel == 0,
+        f"{name}.tensor_parallel={role.tensor_parallel} does not divide {config.num_attention_heads} heads.",
+    )
+    positions = context_length(config)
+    require(
+        positions is None or context_of(group) <= positions,
+        f"{name}.max_context is more than the model's {positions} positions.",
+    )
 
 
 def context_of(group: RoleGroup) -> int:
     """Returns the context length of a local model, which is the longest that any of its roles asks for."""
+    from counterturn.learner.model.families import context_length
+    from counterturn.learner.model.loading import load_config
+
     default = min(MOST_CONTEXT, context_length(load_config(group.common.model)) or MOST_CONTEXT)
     return int(max(role.max_context or default for role in group.roles.values()))
 
 
-def engine_options(group: RoleGroup, device: str, threads: int) -> EngineOptions | None:
+def engine_options(group: RoleGroup, device: str, threads: int) -> "EngineOptions | None":
     """Returns the inference engine's options for a group of roles, or None if its model is behind a URL."""
     if (role := group.common).url:
         return None
+    from counterturn.actors.inference.engine import EngineOptions
+
     return EngineOptions(
         path=role.model,
         device=device,

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from counterturn.actors.rollout.episode import Agent, Stop, demonstrator, play_episode
 from counterturn.actors.rollout.ranking import rank_episodes
@@ -16,7 +18,9 @@ from counterturn.envs.core.protocol import Message
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.data.files import open_text, parse_json, require_whole_characters
 from counterturn.envs.hosting.plugins import PROMPTS
-from counterturn.learner.chat.renderer import Chat
+
+if TYPE_CHECKING:
+    from counterturn.learner.chat.renderer import Chat
 
 MOST_ACTION_BYTES = 64 * 2**20
 
@@ -63,12 +67,19 @@ def play(recipe: Recipe, task: int, act: Callable[[list[Message]], str | None]) 
     `act` gets the messages since its last action, and returns the next action, or None to stop.
     """
 
+    @cache
+    def chat() -> "Chat":
+        """Loads the tokenizer, which takes seconds, and so waits until an action needs it."""
+        from counterturn.learner.chat.renderer import Chat
+
+        return Chat.load(recipe.model)
+
     async def agent(episode: Episode) -> Turn | Stop:
         text = act(episode.turns[-1].observation if episode.turns else episode.prompt)
         if text is None:
             return Stop("The actions ran out.")
         message = {"role": "assistant", "content": text}
-        return Turn(message=message, action=chat.action(message, episode) if chat else [])
+        return Turn(message=message, action=chat().action(message, episode) if reads_ids and recipe.model.path else [])
 
     with open_envs(recipe) as envs:
         count = envs.task_count
@@ -76,7 +87,6 @@ def play(recipe: Recipe, task: int, act: Callable[[list[Message]], str | None]) 
         part, first = envs.locate(task)
         seed = derive_seed("play", recipe.seed, task)
         reads_ids = recipe.environments[part].plugin.name == PROMPTS  # TRL's reward functions get them.
-        chat = Chat.load(recipe.model) if reads_ids and recipe.model.path else None
         steps = recipe.schedule_length(0) if reads_ids else None
         episode = _episode(envs, task - first, seed, EpisodeContext(part, seed), agent, recipe.rollout.max_turns, steps)
     # Errors propagate here, so an episode with no turn is one that the user gave up at once.

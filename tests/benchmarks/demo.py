@@ -1,4 +1,7 @@
-"""What the demo learns with InfoPO and with GRPO, over three seeds, beside its demonstrator."""
+"""What the demo learns with InfoPO and with GRPO, over three seeds, beside its demonstrator.
+
+It also times `counterturn play demo`, from its start to its end after the first prompt.
+"""
 
 import argparse
 import json
@@ -14,6 +17,15 @@ from support.commands import SIZES, apart, here, metrics
 
 SEEDS = (0, 1, 2)
 METHODS = ("infopo", "grpo")
+
+
+def play_seconds(rounds):
+    times = []
+    for _ in range(rounds):
+        began = time.perf_counter()
+        assert apart("play", "demo", "--json", input="").json()["messages"]
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
 
 
 def main():
@@ -41,6 +53,7 @@ def main():
             )
         assert len(starts) == 1, "The methods did not start from the same policy on the same games."
     result = {f"{method}_least_rise": min(own) for method, own in rises.items()}
+    result["play_seconds"] = play_seconds(1 if toy else 5)
     infopo, grpo = (statistics.mean(rises[method]) for method in METHODS)
     ratio = {"infopo_rise_over_grpo_rise": round(infopo / grpo, 3) if grpo > 0 else None}
     print(json.dumps({name: round(value, 3) for name, value in result.items()} | ratio))

@@ -36,10 +36,12 @@ def train(
 ) -> None:
     """Train a policy. The same command resumes the run."""
     with results(as_json, render.run_summary) as emit:
-        from counterturn.cluster.api import launch
-        from counterturn.cluster.config import loader
+        from counterturn.cluster.config import loader, parse
 
         table = loader.with_overrides(loader.read_recipe(recipe), overrides or ())
+        parse.parse_recipe(table)  # A mistake is reported before the seconds that torch takes to import.
+        from counterturn.cluster.api import launch
+
         emit(launch.train(table, out, address, debug))
 
 
@@ -116,9 +118,10 @@ def check(
             flags = ["--live"] * live + ["--conformance"] * conformance
             result = ask(address, ["check", *flags], (recipe, overrides or ()))
         else:
+            parsed = read_recipe(recipe, overrides)
             from counterturn.cluster.checks.check import check_recipe
 
-            result = check_recipe(read_recipe(recipe, overrides), address, live=live, conformance=conformance)
+            result = check_recipe(parsed, address, live=live, conformance=conformance)
         for warning in result["warnings"]:
             logger.warning(warning)
         emit(result)
@@ -128,6 +131,7 @@ def check(
 def sft(recipe: RecipeName, out: Out, overrides: Overrides = None, as_json: Json = False) -> None:
     """Warm-start a policy on the environment's demonstrations, or on the transcripts in sft.data."""
     with results(as_json, render.run_summary) as emit:
+        parsed = read_recipe(recipe, overrides)
         from counterturn.cluster.training.sft import run_sft
 
-        emit(run_sft(read_recipe(recipe, overrides), out))
+        emit(run_sft(parsed, out))
