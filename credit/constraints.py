@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from counterturn.credit.core.protocol import Credit, Method, Scored, forfeited
+from counterturn.credit.core.protocol import Credit, Meaning, Method, Scored, forfeited
 from counterturn.credit.core.standardize import Floats, center
 from counterturn.credit.rewards.costs import LIMITS, built_in_costs, reported
 from counterturn.credit.rewards.detector import Detector
@@ -95,7 +95,17 @@ class Constraints(CostLimits, Method):
             # Once an episode, so that its metric is the mean that the limit is set on.
             parts[f"cost_{name}"] = np.full_like(penalty, np.nan)
             parts[f"cost_{name}"][last_turns] = costs
-        return Credit(-penalty, parts | {"penalty": penalty})
+        return Credit(-penalty, parts | {"penalty": penalty}, terms={"costs": -penalty})
+
+    def explain(self) -> dict[str, Meaning]:
+        meanings = {
+            "costs": Meaning("The penalty, subtracted. An episode with lower costs than the group's gains."),
+            "penalty": Meaning("The sum over the costs of λ × (the episode's cost − the group's mean cost)."),
+        }
+        for name, limit in self._limits.items():
+            meanings[f"lambda_{name}"] = Meaning(f"λ for {name}. It grows while the batch's mean is above {limit:g}.")
+            meanings[f"cost_{name}"] = Meaning(f"The episode's cost of {name}.", "It is on the episode's last turn.")
+        return meanings
 
     def advance(self, step: int, statistics: Mapping[str, float]) -> None:
         self._before = dict(self.multipliers)

@@ -14,6 +14,7 @@ import torch
 from counterturn.actors.inference.engine import use_threads
 from counterturn.actors.weight_sync.broadcast import Channel, Manifest, Rendezvous, Transport
 from counterturn.credit.combine import CreditPipeline, by_episode
+from counterturn.credit.core.explanation import explanation
 from counterturn.credit.core.protocol import Head
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.seeds import derive_seed
@@ -170,10 +171,11 @@ class LearnerActor:
         The groups in `dropped` are written, and not trained on. It then forgets all taken groups.
         """
         groups = self._begin(step, steps, identities)
+        explained = explanation(self._learner.methods.methods)
         result = self._learner.step(groups, step, steps, dropped)
         if groups:
             credits = [by_episode(group, result.credits.get(group.id)) for group in groups]
-            write_episodes(episodes, step, list(zip(groups, credits, strict=True)))
+            write_episodes(episodes, step, list(zip(groups, credits, strict=True)), explained)
         stats = StepStats(result.sums, Counter(), Counter(), result.grad_norm, result.skipped_updates)
         for credit in result.credits.values():
             stats.part_sums.update({name: float(np.nansum(part)) for name, part in credit.parts.items()})

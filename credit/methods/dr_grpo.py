@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from counterturn.credit.core.protocol import Credit, Method, Scored
+from counterturn.credit.core.protocol import Credit, Meaning, Method, Scored
 from counterturn.credit.core.standardize import center
 
 
@@ -15,4 +15,9 @@ class DrGRPO(Method):
 
     def credit(self, scored: Scored) -> Credit:
         outcome = scored.on_turns(center(scored.rewards))
-        return Credit(outcome, parts={"outcome": outcome})
+        return Credit(outcome, parts={"outcome": outcome}, terms={"outcome": outcome})
+
+    def explain(self) -> dict[str, Meaning]:
+        return {
+            "outcome": Meaning("The episode's reward less the group's mean."),
+        }

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from counterturn.credit.core.branch import Branch
-from counterturn.credit.core.protocol import Credit, Method, Requirement, Scored
+from counterturn.credit.core.protocol import Credit, Meaning, Method, Requirement, Scored
 from counterturn.credit.core.standardize import center, is_tied
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import require
@@ -80,5 +80,13 @@ class Fork(Method):
         worth = np.concatenate([np.diff(value) * (not is_tied(value)) for value in values])
 
         shaping = scored.rewards - outcomes  # Branches know nothing of it.
-        advantage = worth + scored.on_turns(center(shaping))
-        return Credit(advantage, parts={"value": np.concatenate([value[:-1] for value in values]), "worth": worth})
+        reshaped = scored.on_turns(center(shaping))
+        parts = {"value": np.concatenate([value[:-1] for value in values]), "worth": worth}
+        return Credit(worth + reshaped, parts, terms={"worth": worth, "reshaping": reshaped})
+
+    def explain(self) -> dict[str, Meaning]:
+        return {
+            "value": Meaning("The mean reward of the branches from before this turn, interpolated if it has none."),
+            "worth": Meaning("The value after this turn less the value before it."),
+            "reshaping": Meaning("What other methods added to the episode's reward, less the group's mean of that."),
+        }

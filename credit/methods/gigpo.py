@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit, Method, Scored
+from counterturn.credit.core.protocol import Credit, Meaning, Method, Scored
 from counterturn.credit.core.returns import returns_of
 from counterturn.credit.core.standardize import center, standardize
 from counterturn.envs.core.episode import Episode, Turn
@@ -54,7 +54,18 @@ class GiGPO(Method):
         for indices in peers.values():
             turn[indices] = self.omega * compare_turns(returns[indices])
         outcome = scored.on_turns(compare_episodes(scored.rewards))
-        return Credit(outcome + turn, parts={"outcome": outcome, "return": returns, "turn": turn})
+        parts = {"outcome": outcome, "return": returns, "turn": turn}
+        return Credit(outcome + turn, parts, terms={"outcome": outcome, "turn": turn})
+
+    def explain(self) -> dict[str, Meaning]:
+        return {
+            "outcome": Meaning("The episode's reward, compared with those of the group."),
+            "return": Meaning(f"The rewards from this turn on, discounted by {self.gamma:g} for each turn."),
+            "turn": Meaning(
+                "This turn's return, compared with those of the turns that saw the same state, times ω. It is 0 if no "
+                "other turn saw that state."
+            ),
+        }
 
     def _returns(self, episode: Episode, reward: float) -> list[float]:
         """Returns one episode's discounted returns [turns].

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from counterturn.credit.core.protocol import Credit, Method, Requirement, Scored
+from counterturn.credit.core.protocol import Credit, Meaning, Method, Requirement, Scored
 from counterturn.credit.core.standardize import is_tied, standardize
 from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.errors import require
@@ -93,12 +93,13 @@ class ICA(Method):
         judged = np.array([mask.any() for mask in answer_masks])
         outcome = np.zeros(len(episodes))
         outcome[judged] = standardize(answers[judged])
-        advantage = scored.on_turns(outcome) * is_answer
         # With no episode that lacks a unit, the group says nothing against it. It may well be a necessary first hop.
         common = set.intersection(*({unit for units in turns for unit in units} for turns in acquired))
         unjudged = np.array([self.skip_common and not common.isdisjoint(units) for units in new]) & (earned == 0)
         compared = is_tool & ~unjudged
-        advantage[compared] += standardize(earned[compared])
+        tool = np.zeros_like(earned)
+        tool[compared] = standardize(earned[compared])
+        answer = scored.on_turns(outcome) * is_answer
         parts = {
             "tool_reward": np.where(is_tool, earned, np.nan),
             "answer_reward": np.where(is_answer, scored.on_turns(answers), np.nan),
@@ -107,7 +108,22 @@ class ICA(Method):
             [{"tool": unit[0], "id": unit[1], "delta": float(delta[unit]), "kept": unit in kept} for unit in units]
             for units in new
         ]
-        return Credit(advantage, parts, details={"evidence": [units or None for units in evidence]})
+        details = {"evidence": [units or None for units in evidence]}
+        return Credit(answer + tool, parts, details=details, terms={"tool": tool, "answer": answer})
+
+    def explain(self) -> dict[str, Meaning]:
+        return {
+            "tool": Meaning("The tool reward, standardised among the group's tool turns. It is 0 on any other turn."),
+            "answer": Meaning("The answer reward, standardised among the episodes. It is 0 on a turn without one."),
+            "tool_reward": Meaning(
+                "1 if this turn was the episode's first to obtain a kept unit of evidence, and otherwise 0.",
+                absent="This turn used no tool that reports evidence.",
+            ),
+            "answer_reward": Meaning(
+                "The reward for a right, a wrong or a missing answer, with any relief for the tool budget used.",
+                absent="A tool turn gets it only if the episode reached a limit there.",
+            ),
+        }
 
     def _deltas(self, episodes: list[Episode], acquired: list[list[list[Unit]]]) -> dict[Unit, Fraction]:
         """Returns each unit's Δ, as a fraction so that ties are exact."""

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit, Method, Probe, Requirement, Scored
+from counterturn.credit.core.protocol import Credit, Meaning, Method, Probe, Requirement, Scored
 from counterturn.credit.core.returns import returns_of
 from counterturn.credit.core.standardize import center, standardize
 from counterturn.envs.core.episode import Group
@@ -66,4 +66,19 @@ class IGPO(Method):
             rewards[has_rise] = standardize(rewards[has_rise])
             rewards[last] = standardize(scored.rewards)
         advantage = np.concatenate([returns_of(part, self.discount) for part in np.split(rewards, last[:-1] + 1)])
-        return Credit(advantage, parts={"belief": belief, "belief_rise": rise})
+        terms = {"this_turn": rewards, "later_turns": advantage - rewards}
+        return Credit(advantage, parts={"belief": belief, "belief_rise": rise}, terms=terms)
+
+    def explain(self) -> dict[str, Meaning]:
+        return {
+            "belief": Meaning(
+                "The policy's probability of the gold answer before this turn, as a geometric mean over its tokens.",
+                absent="It is measured only in an episode that has a gold answer and more than one turn.",
+            ),
+            "belief_rise": Meaning(
+                "The belief after this turn less the belief before it.",
+                absent="It needs a belief before this turn and before a next one, so the last turn has none.",
+            ),
+            "this_turn": Meaning("This turn's rise in belief, or on the last turn the episode's reward, standardised."),
+            "later_turns": Meaning("The same for each later turn, discounted and summed."),
+        }

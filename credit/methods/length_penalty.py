@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit, Method, Scored
+from counterturn.credit.core.protocol import Credit, Meaning, Method, Scored
 from counterturn.credit.core.standardize import Floats
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import require
@@ -38,6 +38,13 @@ class LengthPenalty(Method):
     def credit(self, scored: Scored) -> Credit:
         penalty = scored.on_turns(self._penalties(scored.group))
         return Credit(np.zeros_like(penalty), parts={"length_penalty": penalty})
+
+    def explain(self) -> dict[str, Meaning]:
+        return {
+            "length_penalty": Meaning(
+                "What was taken off the episode's reward for its length, before the base advantage was computed."
+            ),
+        }
 
     def _penalties(self, group: Group) -> Floats:
         lengths = np.array([sum(len(turn.action) for turn in episode.turns) for episode in group.episodes])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from counterturn.credit.core.protocol import Credit, Method, Scored
+from counterturn.credit.core.protocol import Credit, Meaning, Method, Scored
 from counterturn.credit.core.standardize import center
 
 
@@ -17,4 +17,9 @@ class RLOO(Method):
         count = len(scored.rewards)
         # R − (sum − R) / (n − 1) = (R − mean) · n / (n − 1)
         outcome = scored.on_turns(center(scored.rewards) * count / max(1, count - 1))
-        return Credit(outcome, parts={"outcome": outcome})
+        return Credit(outcome, parts={"outcome": outcome}, terms={"outcome": outcome})
+
+    def explain(self) -> dict[str, Meaning]:
+        return {
+            "outcome": Meaning("The episode's reward less the mean of the group's other episodes."),
+        }

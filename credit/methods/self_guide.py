@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit, Guidance, Method, Scored, forfeited
+from counterturn.credit.core.protocol import Credit, Guidance, Meaning, Method, Scored, forfeited
 from counterturn.credit.core.standardize import Floats, center, is_tied
 from counterturn.envs.core.episode import Group, Turn
 from counterturn.envs.core.errors import require
@@ -115,7 +115,26 @@ class SelfGuide(Method):
             parts[f"success_if_{name}"] = np.where(labels == value, success, np.nan)
         decided = self.scope == "episode" and is_tied(outcomes) and not is_tied(self._earnings(scored.group))
         parts["labels_decide"] = np.full_like(earned, decided)
-        return Credit(self._added(scored, earned), parts)
+        added = self._added(scored, earned)
+        return Credit(added, parts, terms={"labels": added})
+
+    def explain(self) -> dict[str, Meaning]:
+        meanings = {
+            "trust": Meaning("λ, the weight that the schedule gives the labels at this step, from 0 to 1."),
+            "label_reward": Meaning(f"This turn's label of 1, 0 or −1, times λ and {self.reward:g}."),
+            "unreadable": Meaning("1 if the guidance does not end in a label."),
+            "labels_decide": Meaning(
+                "1 if the group's rewards were all equal, so that only the labels rank its episodes."
+            ),
+            "labels": Meaning(
+                "What the labels add directly: with scope=turn, or where the rewards are all equal. Otherwise they "
+                "change the episode's reward, and so the base advantage."
+            ),
+        }
+        for name in LABELS:
+            meanings[name] = Meaning(f"1 if the policy labelled its progress {name}.")
+            meanings[f"success_if_{name}"] = Meaning("1 if the episode succeeded.", f"The label was not {name}.")
+        return meanings
 
     def _earnings(self, group: Group) -> Floats:
         """Returns what each episode's labels earn, before any scaling to the group's rewards."""

@@ -18,10 +18,13 @@ from counterturn.envs.core.images import NAME, Images
 from counterturn.envs.core.protocol import Constraint
 
 TurnCredit = dict[str, Any]
-"""One turn's credit: `{"advantage": ..., "parts": {...}}`, with any `details`, and `trained` where it is false."""
+"""One turn's credit: `{"advantage": ..., "parts": {...}}`, with any `terms`, `details` or `trained: False`."""
 
 IMAGES = "images"
 """The folder beside the files that holds each image once, under its name."""
+
+EXPLANATION = b"explanation"
+"""The key, in a file's metadata, of the JSON in which the credit methods explain their parts and terms."""
 
 ROW_GROUP = 32
 """How many episodes `episode_writer` gathers before it writes them. Reading one episode costs about so many."""
@@ -35,6 +38,7 @@ TURN = pa.struct(
     | {"guidance": pa.string(), "grammar": pa.string(), "cut": pa.bool_(), "trained": pa.bool_()}
     | {"logprobs": pa.list_(pa.float32()), "images": pa.list_(pa.string()), "reward": pa.float64()}
     | {"advantage": pa.float64(), "parts": pa.map_(pa.string(), pa.float64()), "details": pa.string()}
+    | {"terms": pa.map_(pa.string(), pa.float64())}
 )
 SCHEMA = pa.schema(
     {name: pa.int64() for name in ("step", "group", "episode", "task", "seed")}
@@ -44,17 +48,24 @@ SCHEMA = pa.schema(
 )
 
 
-def write_episodes(path: Path, step: int, groups: Sequence[tuple[Group, list[list[TurnCredit]]]]) -> None:
+def write_episodes(
+    path: Path,
+    step: int,
+    groups: Sequence[tuple[Group, list[list[TurnCredit]]]],
+    explanation: Sequence[dict[str, Any]] = (),
+) -> None:
     """Writes a step's groups to a Parquet file atomically, and their images to the folder beside it.
 
     Each group comes with the credit of each episode's turns, which for a failed episode is an empty list.
+    `explanation` is what the methods say about that credit.
     """
     rows = [row for group, credits in groups for row in _rows(step, group, credits)]
     for group, _ in groups:
         for episode in group.episodes:
             _write_images(path.with_name(IMAGES), episode.images, writer=path.stem)
     partial = path.with_name(f".{path.name}")
-    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), partial, compression="zstd")
+    schema = SCHEMA.with_metadata({EXPLANATION: json.dumps(explanation)})
+    pq.write_table(pa.Table.from_pylist(rows, schema), partial, compression="zstd")
     partial.replace(path)
 
 
@@ -100,6 +111,11 @@ def read_episodes(
             episodes.append(Episode.of(_decode(Episode, row | {"turns": turns, "images": images}, JSON_OF_EPISODE)))
             credits.append([_decode_credit(turn) for turn in row["turns"] if turn["advantage"] is not None])
         yield Group(episodes=episodes, id=identity, task=task, seed=seed, part=part), credits
+
+
+def read_explanation(path: Path) -> list[dict[str, Any]]:
+    """Returns the explanation that `write_episodes` was given. An older file has none."""
+    return list(json.loads((_read_table(path, []).schema.metadata or {}).get(EXPLANATION, "[]")))
 
 
 def read_columns(
@@ -176,7 +192,8 @@ def _encode_credit(credit: TurnCredit) -> dict[str, Any]:
 def _decode_credit(turn: dict[str, Any]) -> TurnCredit:
     details = {"details": json.loads(turn["details"])} if turn.get("details") else {}
     untrained = {} if turn.get("trained", True) else {"trained": False}
-    return {"advantage": turn["advantage"], "parts": dict(turn["parts"])} | details | untrained
+    terms = {"terms": dict(turn["terms"])} if turn.get("terms") else {}
+    return {"advantage": turn["advantage"], "parts": dict(turn["parts"])} | terms | details | untrained
 
 
 def _encode(record: Episode | Turn, as_json: tuple[str, ...]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from counterturn.credit.constraints import Constraints, CostLimits
 from counterturn.credit.core.examiner import Examiner, Scorer, ScorerExample
 from counterturn.credit.core.model_name import ModelName
-from counterturn.credit.core.protocol import Credit, Head, Method, Requirement, Scored
+from counterturn.credit.core.protocol import Credit, Head, Meaning, Method, Requirement, Scored
 from counterturn.credit.methods.cvt.belief import Belief
 from counterturn.credit.methods.cvt.pccc import PCCC
 from counterturn.credit.methods.cvt.rewards import Rewards
@@ -85,8 +85,13 @@ class CVT(Method):
         base = self.rewards.credit(scored, self.verifier, self.detector)
         priced = self._constraints.credit(scored)
         effects = self.pccc.effects(scored.group) if self.pccc.weight else {}
-        advantage = base.advantage + self.pccc.weight * np.nan_to_num(effects.get("pccc", 0.0)) + priced.advantage
-        return Credit(advantage, {**base.parts, **effects, **priced.parts}, priced.statistics)
+        effect = self.pccc.weight * np.nan_to_num(effects.get("pccc", np.zeros_like(base.advantage)))
+        advantage = base.advantage + effect + priced.advantage
+        terms = {"outcome": base.advantage, "effect": effect, **priced.terms}
+        return Credit(advantage, {**base.parts, **effects, **priced.parts}, priced.statistics, terms=terms)
+
+    def explain(self) -> dict[str, Meaning]:
+        return self.rewards.explain() | self.pccc.explain() | self._constraints.explain()
 
     def advance(self, step: int, statistics: Mapping[str, float]) -> None:
         self._constraints.advance(step, statistics)

@@ -12,6 +12,7 @@ import numpy as np
 from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.examiner import Examiner, Scorer, ScorerExample
 from counterturn.credit.core.model_name import ModelName
+from counterturn.credit.core.protocol import Meaning
 from counterturn.credit.core.standardize import Floats
 from counterturn.credit.methods.cvt import gate, selection
 from counterturn.credit.methods.cvt.estimator import continuation_ratios, effect, residual
@@ -119,6 +120,23 @@ class PCCC:
         valid = (~np.isnan(each)).sum(0)
         mean = np.nansum(each, 0) / np.where(valid, valid, np.nan)
         return {"pccc": mean} | {f"pccc_{name}": deltas for name, deltas in zip(self.interventions, each, strict=True)}
+
+    def explain(self) -> dict[str, Meaning]:
+        """Returns what each of its parts means."""
+        unmeasured = "No change of this turn passed the gate, or the budget gave it no chance of a replay."
+        meanings = {
+            "effect": Meaning(f"The estimated effect pccc, times {self.weight:g}. It is 0 where there is no estimate."),
+            "pccc": Meaning(
+                "How much likelier success is with this turn than with a changed one, averaged over the changes.",
+                absent=unmeasured if self.weight else "credit.cvt.pccc.weight is 0.",
+            ),
+        }
+        for name in self.interventions if self.weight else ():
+            meanings[f"pccc_{name}"] = Meaning(
+                f"How much likelier success is with this turn than after its {name}.",
+                absent="The change does not apply to this turn, failed the gate, or had no chance of a replay.",
+            )
+        return meanings
 
     def lessons(self, group: Group) -> dict[str, list[ScorerExample]]:
         """Returns the training examples of the two models.

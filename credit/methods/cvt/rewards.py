@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit, Scored
+from counterturn.credit.core.protocol import Credit, Meaning, Scored
 from counterturn.credit.core.returns import returns_of
 from counterturn.credit.core.standardize import Floats, center, is_tied, standardize
 from counterturn.credit.methods.cvt.evidence import evidence_reward
@@ -82,6 +82,26 @@ class Rewards:
         parts = {"answer": answer, "evidence": evidence, "meta": meta, "hacking": hacking, "belief_kl": kl}
         parts["flagged"] = np.array([bool(found) for in_episode in findings for found in in_episode], dtype=np.float64)
         return Credit(outcome, parts | {"reward": reward, "return": np.concatenate(returns), "outcome": outcome})
+
+    def explain(self) -> dict[str, Meaning]:
+        """Returns what each of its parts means."""
+        return {
+            "answer": Meaning("The environment's reward for this turn. The last turn also has what reshaping added."),
+            "evidence": Meaning(
+                "How well the answer's citations support it.", absent="It is on the episode's last turn."
+            ),
+            "meta": Meaning("The uncertainty that this turn's check removed, if a plan and a search came before it."),
+            "hacking": Meaning(
+                "1 if the detector found a hack anywhere in the episode.", absent="It is on the episode's last turn."
+            ),
+            "flagged": Meaning("1 if the detector found a hack in this turn."),
+            "belief_kl": Meaning(
+                "The KL from the labels to the belief head's prediction.", absent="The run trains no belief head."
+            ),
+            "reward": Meaning("The weighted sum of answer, evidence and meta, less those of hacking and belief_kl."),
+            "return": Meaning("The rewards from this turn on, discounted and summed."),
+            "outcome": Meaning("This turn's return, standardised among the group's episodes at the same turn number."),
+        }
 
     def _standardize(self, returns: Sequence[Floats]) -> Floats:
         """Standardises each episode's returns among the episodes, turn number by turn number, into one array [turns].
