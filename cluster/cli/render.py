@@ -89,6 +89,8 @@ def status(result: Result) -> str:
     rows += [
         (key, result[key]) for key in ("queue_bytes", "checkpoint", "best_checkpoint", "metrics") if result.get(key)
     ]
+    if damage := result.get("damage"):
+        rows.append(("damage", _printable(damage)))
     rows += [(f"tokens of {name}", tokens) for name, tokens in result.get("llm_tokens", {}).items()]
     rows += [(f"task {task} set aside", _printable(reason)) for task, reason in result["set_aside"].items()]
     return f"{result['name']}: {state}, step {result['step']} of {result['steps']}.\n{_rows(rows)}"

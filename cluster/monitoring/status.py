@@ -7,7 +7,7 @@ from typing import Any
 
 from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder
-from counterturn.envs.core.errors import require, suggest
+from counterturn.envs.core.errors import InputError, require, suggest
 
 POOLS = ("replicas", "workers", "sandboxes")
 LARGEST_POOL = 4096
@@ -45,6 +45,10 @@ def status(path: Path) -> dict[str, Any]:
     recipe = run.recipe()
     lines = run.lines()
     last = run.checkpoints.last()
+    try:
+        state, damage = run.checkpoints.state(last) if last else {}, None
+    except InputError as error:
+        state, damage = {}, str(error)
     step = lines[-1]["step"] if lines else 0
     finished = step == recipe["steps"] and run.model.exists()
     return {
@@ -57,7 +61,8 @@ def status(path: Path) -> dict[str, Any]:
         "pools": {},
         "checkpoint": last or None,
         "best_checkpoint": run.best(),
-        "set_aside": run.checkpoints.state(last).get("poison", {}).get("set_aside", {}) if last else {},
+        "damage": damage,
+        "set_aside": state.get("poison", {}).get("set_aside", {}),
     }
 
 
