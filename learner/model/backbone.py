@@ -67,8 +67,8 @@ def tree_scores(
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         states = last_hidden(model, layout.tokens[None], layout.rotary[None], layout.image_inputs, layout)
     hidden = layout.with_earlier(states[0]).index_select(0, rows)
-    weight = head.weight.to(dtype)
-    scores = score_tokens(hidden.to(dtype), weight, targets, temperature, others, head.bias, Finish.of(model), masks)
+    finish = Finish.of(model)
+    scores = score_tokens(hidden.to(dtype), head.weight, targets, temperature, others, head.bias, finish, masks)
     scores = scores._replace(heads=heads(hidden)) if heads else scores
     return Scores(*(values.index_select(0, inverse) for values in scores))
 

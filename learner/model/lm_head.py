@@ -70,7 +70,7 @@ def _tiles(
     for top in range(0, len(hidden), height):
         for left in range(0, len(weight), width):
             rows, columns = slice(top, top + height), slice(left, left + width)
-            logits = (hidden[rows] @ weight[columns].T).float()
+            logits = (hidden[rows] @ weight[columns].to(hidden.dtype).T).float()
             finish.apply_(logits if bias is None else logits.add_(bias[columns]))
             place = targets[rows] - left
             target = place.clamp(0, logits.shape[1] - 1)
@@ -150,8 +150,8 @@ class _Head(torch.autograd.Function):
                 dlogits.mul_(scale)
             if dbias is not None:
                 dbias[columns] += dlogits.sum(0)
-            dlogits = dlogits.to(weight.dtype)
-            _add_product(dhidden[rows], dlogits, weight[columns])
+            dlogits = dlogits.to(hidden.dtype)
+            _add_product(dhidden[rows], dlogits, weight[columns].to(hidden.dtype))
             if dweight is not None:
                 _add_product(dweight[columns], dlogits.T, hidden[rows])
         dweight = None if dweight is None else dweight.to(weight.dtype)
@@ -171,7 +171,8 @@ def score_tokens(
 ) -> Scores:
     """Scores `targets` [tokens] and `others` [tokens, M] from `hidden` [tokens, width].
 
-    `weight` [vocabulary, width] and `bias` [vocabulary] are the LM head's. With `masks`, each distribution is
+    `weight` [vocabulary, width] and `bias` [vocabulary] are the LM head's, and each tile of the weight is cast to the
+    dtype of `hidden`. With `masks`, each distribution is
     renormalised over the tokens that its row allows.
     """
     asked = targets[:, None] if others is None else torch.cat([targets[:, None], others], 1)

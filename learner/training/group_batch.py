@@ -72,6 +72,7 @@ class GroupBatch:
         self.credit: Credit | None = None
         self.old_logprobs: PerToken = ()
         """Log-probabilities at the sampling temperature, under the weights that the step began with."""
+        self.reference_logprobs: PerToken = ()
         self.advantages: PerToken = ()
 
     def routed_episodes(self) -> list[Episode]:
@@ -110,7 +111,10 @@ class GroupBatch:
         return self.credit
 
     def credit_from_scores(self, actions: Sequence[Scores], probes: Sequence[Scores]) -> None:
-        """Sets `credit`, `advantages` and `old_logprobs` from a forward pass under the step's starting weights."""
+        """Sets `credit`, `advantages` and `old_logprobs` from a forward pass under the step's starting weights.
+
+        A group without probes needs no scores for its credit, unless a method has a head.
+        """
         kls = {}
         if self._methods.heads:
             logits = torch.cat([scores.heads for scores in actions])[self._first_tokens]
@@ -157,6 +161,11 @@ class GroupBatch:
     def uses_tool(self) -> PerToken:
         """1 on the tokens of tool turns, and 0 on those of answer turns."""
         return self._repeat_on_tokens([turn.uses_tool for turn in self.turns])
+
+    @cached_property
+    def action_ids(self) -> PerToken:
+        """The sampled tokens."""
+        return [torch.from_numpy(sequence.ids[sequence.scored]) for sequence in self.sequences]
 
     @cached_property
     def top_ids(self) -> PerToken:

@@ -1,34 +1,56 @@
 """Computes the log-probabilities of token sequences, without gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from counterturn.learner.model.flat import masked_logits
+from counterturn.learner.model.flat import masked_logits, split_flat
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.distributed import gather
-from counterturn.learner.training.routes import replaying_pass
-from counterturn.learner.tree.passes import FILLER
-from counterturn.learner.tree.prefix_tree import TokenSequence, split
+from counterturn.learner.training.routes import visiting_pass
+from counterturn.learner.tree.cache import PassCache
+from counterturn.learner.tree.passes import FILLER, Pass, TrainPass
+from counterturn.learner.tree.prefix_tree import TokenSequence
+from counterturn.learner.tree.walk import Visit, walk, whole
+
+NO_SCORES = Scores(*torch.empty(3, 0), *torch.empty(2, 0, 0))
+
+
+def visits_for(policy: Policy, sequences: Sequence[TokenSequence], budget: int, training: bool) -> list[Visit]:
+    """Returns the passes of at most `budget` tokens in which the policy computes the sequences."""
+    return list(map(whole, split_flat(sequences, budget))) if policy.flat else walk(sequences, budget, training)
 
 
 @torch.no_grad()
 def score_sequences(
-    policy: Policy, sequences: Sequence[TokenSequence], budget: int, temperature: float = 1.0
+    policy: Policy,
+    sequences: Sequence[TokenSequence],
+    budget: int,
+    temperature: float = 1.0,
+    run: Callable[[Pass, float], Scores] | None = None,
 ) -> list[Scores]:
-    """Returns each sequence's scores, computed in subtrees of at most `budget` tokens.
+    """Returns each sequence's scores, computed in passes of at most `budget` tokens, with no prefix repeated.
 
-    Every rank must call it, even with no sequences.
+    `run` makes the passes in place of the policy. Every rank must call it, even with no sequences.
     """
-    subtrees = split(sequences, budget)
-    found: dict[int, Scores] = {}
-    for subtree in subtrees + [[]] * (max(gather(len(subtrees))) - len(subtrees)):
-        tree_pass = replaying_pass([sequences[index] for index in subtree] or [FILLER])
-        found |= dict(zip(subtree, by_sequence(policy(tree_pass, temperature), tree_pass.lengths), strict=False))
-    return [found[index] for index in range(len(sequences))]
+    run = run or policy
+    sequences, asked = [sequence for sequence in sequences if len(sequence.scored)], sequences
+    visits = visits_for(policy, sequences, budget, training=False)
+    idle = max(gather(len(visits))) - len(visits)
+    found: list[list[Scores]] = [[] for _ in sequences]
+    path: list[PassCache] = []
+    for visit in visits:
+        tree_pass = visiting_pass(sequences, visit, path)
+        scores = by_sequence(run(tree_pass, temperature), tree_pass.lengths)
+        for (index, _), part in zip(visit.spans, scores, strict=False):
+            found[index].append(part)
+    for _ in range(idle):
+        run(TrainPass([FILLER]), temperature)
+    joined = (Scores(*map(torch.cat, zip(*parts, strict=True))) for parts in found)
+    return [next(joined) if len(sequence.scored) else NO_SCORES for sequence in asked]
 
 
 def by_sequence(scores: Scores, lengths: list[int]) -> list[Scores]:

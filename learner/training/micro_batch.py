@@ -3,92 +3,111 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from counterturn.learner.model.flat import split_flat
 from counterturn.learner.model.lm_head import Scores
+from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.distributed import gather
 from counterturn.learner.training.group_batch import GroupBatch, PerToken
-from counterturn.learner.tree.prefix_tree import TokenSequence, split
+from counterturn.learner.training.logprobs import visits_for
+from counterturn.learner.training.pass_order import Move, shared_order
+from counterturn.learner.tree.walk import Visit
+
+
+class Member(NamedTuple):
+    """The action tokens that one micro-batch has of one of a group's token sequences."""
+
+    batch: GroupBatch
+    sequence: int
+    span: slice = slice(None)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether these are all of the sequence's action tokens."""
+        scored = self.batch.sequences[self.sequence].scored
+        return len(scored[self.span]) == len(scored)
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The token sequences of one forward pass. A rank with less work than the others gets empty ones."""
+    """The work of one forward and one backward pass. A rank with less work than the others gets empty ones."""
 
-    members: Sequence[tuple[GroupBatch, int]] = ()
-    """Each sequence, as its group and its index there."""
-
-    @property
-    def sequences(self) -> list[TokenSequence]:
-        """The members' token sequences, in order."""
-        return [batch.sequences[index] for batch, index in self.members]
+    members: Sequence[Member] = ()
+    visit: tuple[GroupBatch, Visit] | None = None
+    """Its group and its place in that group's walk, if the group exceeds the budget. Otherwise it has whole groups."""
 
     @property
     def without_credit(self) -> list[GroupBatch]:
         """The groups that have no credit yet. All the sequences of such a group are in this micro-batch."""
-        return list(dict.fromkeys(batch for batch, _ in self.members if batch.credit is None))
+        return list(dict.fromkeys(member.batch for member in self.members if member.batch.credit is None))
 
     def collect(self, values: Callable[[GroupBatch], PerToken], device: torch.device) -> Tensor:
         """Concatenates one of the groups' per-token values over the members, to [action tokens, ...]."""
-        return torch.cat([values(batch)[index] for batch, index in self.members]).to(device)
+        return torch.cat([values(batch)[index][span] for batch, index, span in self.members]).to(device)
 
     def add_log_ratios(self, scores: Sequence[Scores]) -> None:
-        """Adds each member's log-ratios, from its scores under the current weights, to its group's `ratios`."""
-        for (batch, index), current in zip(self.members, scores, strict=True):
-            batch.ratios.add(index, current.logprobs - batch.old_logprobs[index])
+        """Adds each whole member's log-ratios, from its scores under the current weights, to its group's `ratios`."""
+        for member, current in zip(self.members, scores, strict=True):
+            if member.is_whole:
+                member.batch.ratios.add(member.sequence, current.logprobs - member.batch.old_logprobs[member.sequence])
 
     def sequence_ratios(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Returns, as [action tokens], the mean log-ratio and the length of each token's episode or turn."""
-        log_ratios, lengths = zip(*(batch.ratios.of(index) for batch, index in self.members), strict=True)
+        parts = ([values[span] for values in batch.ratios.of(index)] for batch, index, span in self.members)
+        log_ratios, lengths = zip(*parts, strict=True)
         return torch.cat(log_ratios).to(device), torch.cat(lengths).to(device)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Minibatch:
-    """This rank's part of one optimiser update.
-
-    Each forward and backward pass is a collective under FSDP, so all ranks have the same number of micro-batches, and
-    agree on every other field.
-    """
+    """This rank's part of one optimiser update. All ranks agree on `counts`, `probing` and `ranks`."""
 
     micro_batches: list[MicroBatch]
+    moves: list[Move]
+    """The order of the micro-batches' forward and backward passes, and of those that only join other ranks'."""
     counts: Counter[str]
     """The denominators of the losses: the sum of `GroupBatch.counts` over all ranks."""
     probing: bool
-    """Whether any rank has probes left to score. Then every rank runs a probe pass for each micro-batch."""
+    """Whether any rank has probes left to score. Then every rank runs a probe pass after each forward pass."""
     ranks: int
 
     @classmethod
-    def pack(cls, batches: Sequence[GroupBatch], budget: int) -> "Minibatch":
+    def pack(cls, policy: Policy, batches: Sequence[GroupBatch], budget: int) -> "Minibatch":
         """Packs this rank's groups into micro-batches of at most `budget` tree tokens. Every rank must call it."""
-        micro_batches = list(_micro_batches(batches, budget))
+        micro_batches = list(_micro_batches(policy, batches, budget))
+        still_open = [each.visit[1].still_open if each.visit else 0 for each in micro_batches]
         counts = sum((batch.counts for batch in batches), Counter[str]())
         probing = any(batch.probes and batch.credit is None for batch in batches)
-        all_lengths, all_counts, all_probing = zip(*gather((len(micro_batches), counts, probing)), strict=True)
+        all_open, all_counts, all_probing = zip(*gather((still_open, counts, probing)), strict=True)
+        rank = torch.distributed.get_rank() if len(all_open) > 1 else 0
+        if policy.context_group and policy.context_group.rank:  # Its passes are its leader's, and so is their order.
+            rank -= policy.context_group.rank
+            micro_batches = [MicroBatch()] * len(all_open[rank])
         return cls(
-            micro_batches=micro_batches + [MicroBatch()] * (max(all_lengths) - len(micro_batches)),
+            micro_batches=micro_batches,
+            moves=shared_order(all_open)[rank],
             counts=sum(all_counts, Counter[str]()),
             probing=any(all_probing),
-            ranks=len(all_lengths),
+            ranks=len(all_open),
         )
 
 
-def _micro_batches(batches: Sequence[GroupBatch], budget: int) -> Iterator[MicroBatch]:
-    """Keeps each group whole if it fits the budget, and otherwise splits its prefix tree into subtrees."""
-    members: list[tuple[GroupBatch, int]] = []
+def _micro_batches(policy: Policy, batches: Sequence[GroupBatch], budget: int) -> Iterator[MicroBatch]:
+    """Keeps each group whole if it fits the budget, and otherwise walks its prefix tree."""
+    members: list[Member] = []
     room = budget
     for batch in batches:
         if batch.size > budget:
-            subtrees = (split_flat if batch.flat else split)(batch.sequences, budget)
-            yield from (MicroBatch([(batch, index) for index in subtree]) for subtree in subtrees)
+            for visit in visits_for(policy, batch.sequences, budget, training=True):
+                yield MicroBatch([Member(batch, *span) for span in visit.spans], (batch, visit))
             continue
         if batch.size > room:
             yield MicroBatch(members)
             members, room = [], budget
-        members += [(batch, index) for index in range(len(batch.sequences))]
+        members += [Member(batch, index) for index in range(len(batch.sequences))]
         room -= batch.size
     if members:
         yield MicroBatch(members)

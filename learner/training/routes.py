@@ -6,8 +6,8 @@ input only of the next turn. So an episode records each token once, however many
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,11 @@ from numpy.typing import NDArray
 from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.model.routing import Routes
-from counterturn.learner.tree.passes import TrainPass
+from counterturn.learner.tree.cache import PassCache
+from counterturn.learner.tree.passes import Pass, TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence, Tree
+from counterturn.learner.tree.walk import Visit
+from counterturn.learner.tree.walk_pass import WalkPass, visited
 from counterturn.learner.vision.image_tokens import Ints
 
 NO_RECORD = -1
@@ -29,6 +32,9 @@ class RoutedSequence(TokenSequence):
     table: Routes
     rows: Ints
     """[tokens - 1]: the row of `table` for each token that is an input."""
+
+    def cut(self, inputs: int, scored: slice) -> Self:
+        return replace(super().cut(inputs, scored), rows=self.rows[:inputs])
 
 
 def first_recorded(kept: int) -> int:
@@ -79,17 +85,36 @@ def share_routes(
 
 def replaying_pass(sequences: Sequence[TokenSequence], probes: Sequence[TokenSequence] = ()) -> TrainPass:
     """Returns the pass over these sequences, with the routes that they carry."""
-    # Context parallelism sends the pass to other ranks, and a `table` holds the routes of a whole step.
-    train_pass = TrainPass(list(map(_without_routes, sequences)), list(map(_without_routes, probes)))
-    for sequence, path in reversed(list(zip(sequences, train_pass.paths, strict=True))):
-        if isinstance(sequence, RoutedSequence):
-            if train_pass.routes is None:
-                train_pass.routes = np.full((len(train_pass.nodes), *sequence.table.shape[1:]), NO_RECORD, np.int16)
-            train_pass.routes[np.searchsorted(train_pass.nodes, path)] = sequence.table[sequence.rows]
+    train_pass = TrainPass(list(map(without_routes, sequences)), list(map(without_routes, probes)))
+    _replay(train_pass, sequences)
     return train_pass
 
 
-def _without_routes(sequence: TokenSequence) -> TokenSequence:
+def visiting_pass(sequences: Sequence[TokenSequence], visit: Visit, path: list[PassCache]) -> Pass:
+    """Returns the pass for one visit of a walk over the sequences, with the routes that they carry.
+
+    `path` is the same list for all of a walk's passes, and is empty before the first and after the last.
+    """
+    sequences = visited(sequences, visit)
+    if visit.stands_alone:
+        return replaying_pass(sequences)
+    walk_pass = WalkPass(list(map(without_routes, sequences)), visit)
+    walk_pass.continue_from(path)
+    _replay(walk_pass, sequences)
+    return walk_pass
+
+
+def _replay(tree_pass: Pass, sequences: Sequence[TokenSequence]) -> None:
+    for sequence, path in reversed(list(zip(sequences, tree_pass.paths, strict=True))):
+        if isinstance(sequence, RoutedSequence):
+            if tree_pass.routes is None:
+                tree_pass.routes = np.full((len(tree_pass.nodes), *sequence.table.shape[1:]), NO_RECORD, np.int16)
+            own = np.isin(path, tree_pass.nodes, assume_unique=True)
+            tree_pass.routes[np.searchsorted(tree_pass.nodes, path[own])] = sequence.table[sequence.rows[own]]
+
+
+def without_routes(sequence: TokenSequence) -> TokenSequence:
+    """Returns the plain sequence. Context parallelism sends a pass to other ranks, and a `table` is a whole step's."""
     if isinstance(sequence, RoutedSequence):
         return TokenSequence(sequence.ids, sequence.scored, sequence.image_inputs, sequence.masks)
     return sequence

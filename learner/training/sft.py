@@ -9,9 +9,11 @@ from counterturn.envs.core.episode import Episode
 from counterturn.envs.data.transcripts import is_trained
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.policy import Policy
+from counterturn.learner.training.logprobs import visits_for
+from counterturn.learner.training.routes import visiting_pass
 from counterturn.learner.training.sequences import action_sequences, with_images
-from counterturn.learner.tree.passes import TrainPass
-from counterturn.learner.tree.prefix_tree import TokenSequence, split
+from counterturn.learner.tree.cache import PassCache
+from counterturn.learner.tree.prefix_tree import TokenSequence
 
 
 def sft_backward(policy: Policy, chat: Chat, episodes: Sequence[Episode], budget: int) -> float:
@@ -26,10 +28,13 @@ def sft_backward(policy: Policy, chat: Chat, episodes: Sequence[Episode], budget
     )
     tokens = sum(len(sequence.scored) for sequence in sequences)
     total = 0.0
-    for subtree in split(sequences, budget):
-        loss = -policy(TrainPass([sequences[index] for index in subtree])).logprobs.sum() / tokens
-        loss.backward()
-        total += loss.item()
+    path: list[PassCache] = []
+    losses = []
+    for visit in visits_for(policy, sequences, budget, training=True):
+        losses.append(-policy(visiting_pass(sequences, visit, path)).logprobs.sum() / tokens)
+        total += losses[-1].item()
+        while len(losses) > visit.still_open:
+            losses.pop().backward()
     return total
 
 

@@ -4,12 +4,13 @@ The blocks' results are merged by their log-sum-exp. Queries, keys and values ar
 kernels are those behind `scaled_dot_product_attention`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from counterturn.learner.tree.cache import KeysValues, zero_gradients
 from counterturn.learner.tree.prefix_tree import Block
 from counterturn.learner.tree.sinks import sink_gradient
 
@@ -58,30 +59,47 @@ def merged_attention(
 
 
 class BlockAttention(torch.autograd.Function):
-    """The `merged_attention` of a tree to itself, with gradients."""
+    """The `merged_attention` of a pass to itself and to `earlier` passes, with gradients.
+
+    The gradients of earlier keys and values are added to their cache. If later passes continue from this one, `kept`
+    is its own cache, which holds theirs.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, blocks: Blocks, scale: float
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        blocks: Blocks,
+        scale: float,
+        earlier: Sequence[tuple[KeysValues, Blocks]],
+        kept: KeysValues | None,
     ) -> Tensor:
         """Returns the attention's output, in the shape of `q`."""
-        out, lse = merged_attention(q, [(k, v, blocks)], scale, sinks)
+        sources = [(k, v, blocks), *((cache.k, cache.v, seen) for cache, seen in earlier)]
+        out, lse = merged_attention(q, sources, scale, sinks)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.blocks, ctx.scale = blocks, scale
+        ctx.blocks, ctx.scale, ctx.earlier, ctx.kept = blocks, scale, earlier, kept
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Sums the blocks' gradients. The kernel gives each from the output and the log-sum-exp of the whole."""
         # This op is private. No public backward pass accepts an output and a log-sum-exp that were merged elsewhere.
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         q, k, v, sinks, out, lse = ctx.saved_tensors
-        dq, dk, dv = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (q, k, v))
-        for block, bias in ctx.blocks.each(q):
-            rows, columns = (..., block.queries, slice(None)), (..., block.keys, slice(None))
-            inputs = (grad[rows], q[rows], k[columns], v[columns], out[rows], lse[..., block.queries])
-            shares = kernel(*inputs, 0.0, block.causal, attn_mask=bias, scale=ctx.scale)
-            for total, share in zip((dq[rows], dk[columns], dv[columns]), shares, strict=True):
-                total.add_(share)
+        dq = torch.zeros_like(q, dtype=torch.float32)
+        dk, dv = ctx.kept.gradients() if ctx.kept else zero_gradients(k, v)
+        sources = [(k, v, dk, dv, ctx.blocks)]
+        sources += [(cache.k, cache.v, *cache.gradients(), seen) for cache, seen in ctx.earlier]
+        for keys, values, dkeys, dvalues, blocks in sources:
+            for block, bias in blocks.each(q):
+                rows, columns = (..., block.queries, slice(None)), (..., block.keys, slice(None))
+                inputs = (grad[rows], q[rows], keys[columns], values[columns], out[rows], lse[..., block.queries])
+                shares = kernel(*inputs, 0.0, block.causal, attn_mask=bias, scale=ctx.scale)
+                for total, share in zip((dq[rows], dkeys[columns], dvalues[columns]), shares, strict=True):
+                    total.add_(share)
         dsinks = sink_gradient(sinks, grad[0], out[0], lse[0]) if ctx.needs_input_grad[3] else None
-        return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None
+        return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None, None, None

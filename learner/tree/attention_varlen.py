@@ -5,7 +5,7 @@ with a sliding window or a soft cap. All the copies together would be quadratic 
 a few chains at a time, and made again for the backward pass.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from counterturn.learner.tree import kernels
+from counterturn.learner.tree.cache import KeysValues
 from counterturn.learner.tree.kernels import Kernel, Ragged, Scoring
 from counterturn.learner.tree.layout import AttentionSettings
 from counterturn.learner.tree.prefix_tree import Tree
@@ -46,16 +47,25 @@ class VarlenAttention:
             start += sum(queries)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings, kernel: Kernel | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        settings: AttentionSettings,
+        kernel: Kernel | None = None,
+        earlier: Sequence[KeysValues] = (),
+        kept: KeysValues | None = None,
     ) -> Tensor:
         """Returns the attention's output, in the shape of `q`. All tensors are [1, heads, tokens, head size].
 
-        It uses the window that it was planned for, and the device's best kernel unless it is given one.
+        It uses the window that it was planned for, and the device's best kernel unless it is given one. The keys of
+        `earlier` passes are numbered before `k`, and their gradients are added to their caches. If later passes
+        continue from this one, `kept` is its own cache, which holds theirs.
         """
         kernel = kernel or kernels.kernel_for(q.device, q.dtype, q.shape[3], bool(settings.softcap))
-        q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (q, k, v))
+        q, k, v = map(_by_token, (q, k, v))
         scoring = Scoring(settings.scale, self._window, settings.softcap)
-        out: Tensor = _Attention.apply(q, k, v, settings.sinks, self._calls, kernel, scoring)  # type: ignore[no-untyped-call]
+        out: Tensor = _Attention.apply(q, k, v, settings.sinks, self._calls, kernel, scoring, earlier, kept)  # type: ignore[no-untyped-call]
         return out.transpose(0, 1)[None]
 
 
@@ -72,21 +82,25 @@ class _Attention(torch.autograd.Function):
         calls: list[_Call],
         kernel: Kernel,
         scoring: Scoring,
+        earlier: Sequence[KeysValues],
+        kept: KeysValues | None,
     ) -> Tensor:
+        keys, values = _after(earlier, k, v)
         results = [
-            kernel.forward(q[queries], k.index_select(0, copied), v.index_select(0, copied), ragged, scoring)
+            kernel.forward(q[queries], keys.index_select(0, copied), values.index_select(0, copied), ragged, scoring)
             for queries, copied, ragged in calls
         ]
         out, lse = _joined([out for out, _ in results], 0), _joined([lse for _, lse in results], 1)
         if sinks is not None:
             lse = add_sinks(sinks, out.transpose(0, 1), lse)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.calls, ctx.kernel, ctx.scoring = calls, kernel, scoring
+        ctx.calls, ctx.kernel, ctx.scoring, ctx.earlier, ctx.kept = calls, kernel, scoring, earlier, kept
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
+        k, v = _after(ctx.earlier, k, v)
         grad = grad.contiguous()
         # A prompt's keys get a share from every chain. Summed in bfloat16, the later shares would be rounded away.
         dk, dv = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (k, v))
@@ -100,10 +114,29 @@ class _Attention(torch.autograd.Function):
             return cast(Tensor, dq)
 
         dq = _joined([add_shares(*call) for call in ctx.calls], 0)
+        for cache in ctx.earlier:
+            count = cache.k.shape[2]
+            for total, share in zip(cache.gradients(), (dk, dv), strict=True):
+                _by_token(total).add_(share[:count])
+            dk, dv = dk[count:], dv[count:]
+        if ctx.kept:
+            for total, share in zip((dk, dv), ctx.kept.gradients(), strict=True):
+                total.add_(_by_token(share))
         dsinks = None
         if ctx.needs_input_grad[3]:
             dsinks = sink_gradient(sinks, grad.transpose(0, 1), out.transpose(0, 1), lse)
-        return dq, dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None, None
+        return dq, dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None, None, None, None
+
+
+def _by_token(tensor: Tensor) -> Tensor:
+    """Maps [1, heads, tokens, head size] to [tokens, heads, head size]."""
+    return tensor.squeeze(0).transpose(0, 1)
+
+
+def _after(earlier: Sequence[KeysValues], k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the keys and values of the earlier passes, followed by these."""
+    keys, values = [_by_token(cache.k) for cache in earlier], [_by_token(cache.v) for cache in earlier]
+    return _joined([*keys, k], 0), _joined([*values, v], 0)
 
 
 def _joined(parts: list[Tensor], dim: int) -> Tensor:

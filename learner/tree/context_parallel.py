@@ -16,8 +16,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from counterturn.envs.core.errors import RunError
+from counterturn.learner.tree.cache import PassCache
 from counterturn.learner.tree.layout import AttentionSettings, Layout, Recurrence
 from counterturn.learner.tree.passes import FILLER, Pass, ProbePass, TrainPass
+from counterturn.learner.tree.walk_pass import WalkPass
 
 
 class _AllToAll(torch.autograd.Function):
@@ -45,19 +47,22 @@ class ContextGroup:
         # A rank waits here while its leader assigns credit. The driver's deadline is what ends a step that hangs.
         self._group, _ = dist.new_subgroups(size, timeout=timedelta(days=1))
         self._probes: ProbePass | None = None
+        self._path: list[PassCache] = []
+        """This rank's caches of the open passes of its leader's walk."""
 
     def leaders_pass(self, layout: Pass, others: Tensor | None) -> tuple[Pass, Tensor | None]:
         """Returns the leader's arguments on every rank. A probe pass must directly follow its training pass."""
         if self.rank and any(sequence is not FILLER for sequence in layout.sequences):
             raise RunError("Only the first rank of a context-parallel group may be given sequences to score.")
         # A probe pass continues from each rank's own KV cache, so it travels ahead, inside its training pass.
-        message = [layout if isinstance(layout, TrainPass) else None, None if others is None else others.cpu()]
+        message = [None if isinstance(layout, ProbePass) else layout, None if others is None else others.cpu()]
         dist.broadcast_object_list(message, group=self._group, group_src=0)
         if not self.rank:
             return layout, others
-        train_pass: Any = message[0]
-        shared: Any = train_pass or self._probes
-        self._probes = train_pass.take_probes() if train_pass else None
+        shared: Any = message[0] or self._probes
+        self._probes = shared.take_probes() if isinstance(shared, TrainPass) else None
+        if isinstance(shared, WalkPass):
+            shared.continue_from(self._path)
         return shared, message[1] if isinstance(message[1], Tensor) else None
 
     def part(self, values: NDArray[Any], padding: int = 0) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""Lays out the two forward passes over one prefix tree: the training pass, and the probes that branch off it.
+"""Lays out the forward passes over a prefix tree: the training pass, and the probes that branch off it.
 
 They are plain classes because FSDP copies dataclass arguments, which would lose the training pass's KV cache.
 """
@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from counterturn.learner.tree.attention_cpu import BlockAttention, Blocks, merged_attention
+from counterturn.learner.tree.attention_cpu import BlockAttention, Blocks
 from counterturn.learner.tree.attention_varlen import VarlenAttention
+from counterturn.learner.tree.cache import KeysValues
 from counterturn.learner.tree.layout import AttentionSettings, Layout, Recurrence, UnsupportedAttention
 from counterturn.learner.tree.prefix_tree import ROOT, TokenSequence, Tree
 from counterturn.learner.tree.recurrent import Segments
@@ -30,7 +31,7 @@ class Pass(Layout):
     def __init__(
         self, tree: Tree, nodes: Ints, rows: Ints, sequences: Sequence[TokenSequence], paths: Sequence[Ints]
     ) -> None:
-        """`rows` numbers all the tree's nodes: first those of the training pass, and then those of the probe pass."""
+        """`rows` numbers all the tree's nodes: first those of the passes that this one continues, and then its own."""
         self._tree = tree
         self.nodes = nodes
         self._rows = rows
@@ -67,6 +68,8 @@ class Pass(Layout):
         """The nodes whose recurrent states are needed after the pass."""
         self.routes: NDArray[np.int16] | None = None
         """[nodes, layers, experts per token]: the experts to force on each token, or -1 where its router chooses."""
+        self._earlier_nodes: list[Ints] = []
+        """The nodes of each pass that this one continues."""
         self._varlen: dict[int | None, VarlenAttention] = {}
         self._segments: Segments | None = None
 
@@ -86,6 +89,10 @@ class Pass(Layout):
     def _blocks(self) -> Blocks:
         return Blocks(self._tree.blocks(self.nodes, self.nodes))
 
+    @cached_property
+    def _blocks_to_earlier(self) -> list[Blocks]:
+        return [Blocks(self._tree.blocks(self.nodes, nodes)) for nodes in self._earlier_nodes]
+
     def _varlen_for(self, device: torch.device, settings: AttentionSettings) -> VarlenAttention | None:
         """Returns the variable-length attention for these settings, or None if attention by blocks is to be used."""
         window = settings.window if settings.window and settings.window <= self.positions.max() else None
@@ -94,6 +101,22 @@ class Pass(Layout):
         if window not in self._varlen:
             self._varlen[window] = VarlenAttention(self._tree, self.nodes, self._rows, window, device)
         return self._varlen[window]
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        settings: AttentionSettings,
+        earlier: Sequence[KeysValues] = (),
+        kept: KeysValues | None = None,
+    ) -> Tensor:
+        """Attends to the pass's own keys and to those of the earlier passes. All are as `for_kernels` gives them."""
+        if varlen := self._varlen_for(q.device, settings):
+            return varlen.attend(q, k, v, settings, earlier=earlier, kept=kept)
+        sources = list(zip(earlier, self._blocks_to_earlier, strict=True))
+        out: Tensor = BlockAttention.apply(q, k, v, settings.sinks, self._blocks, settings.scale, sources, kept)  # type: ignore[no-untyped-call]
+        return out
 
     def _recur(
         self, inputs: Tensor, recurrence: Recurrence, earlier: Mapping[int, Tensor]
@@ -107,14 +130,15 @@ def uses_blocks(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def _for_kernels(*tensors: Tensor) -> list[Tensor]:
+def for_kernels(*tensors: Tensor) -> list[Tensor]:
     """Returns the tensors as every kernel needs them: padded with zeros to one head size, which has the stride 1."""
     size = max(tensor.shape[3] for tensor in tensors)
     padded = (tensor if tensor.shape[3] == size else pad(tensor, (0, size - tensor.shape[3])) for tensor in tensors)
     return [tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in padded]
 
 
-def _unpadded(out: Tensor, size: int) -> Tensor:
+def unpadded(out: Tensor, size: int) -> Tensor:
+    """Cuts the heads of an attention's output back to the values' own size."""
     return out if out.shape[3] == size else out[..., :size]
 
 
@@ -155,11 +179,8 @@ class TrainPass(Pass):
                 raise UnsupportedAttention(f"The prefix tree cannot cache layer {layer}, which attends more than once.")
             self.memory[layer] = (k.detach(), v.detach())
         size = v.shape[3]
-        q, k, v = _for_kernels(q, k, v)
-        if varlen := self._varlen_for(q.device, settings):
-            return _unpadded(varlen.attend(q, k, v, settings), size)
-        out = BlockAttention.apply(q, k, v, settings.sinks, self._blocks, settings.scale)  # type: ignore[no-untyped-call]
-        return _unpadded(out, size)
+        q, k, v = for_kernels(q, k, v)
+        return unpadded(self._attend(q, k, v, settings), size)
 
     def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
         out, states = self._recur(inputs, recurrence, {})
@@ -193,18 +214,12 @@ class ProbePass(Pass):
         super().__init__(tree, nodes, rows, sequences, paths)
         self._train_pass = train_pass
         self.read = self.read[self.read >= len(train_pass.nodes)] - len(train_pass.nodes)
-
-    @cached_property
-    def _blocks_to_train_pass(self) -> Blocks:
-        return Blocks(self._tree.blocks(self.nodes, self._train_pass.nodes))
+        self._earlier_nodes = [train_pass.nodes]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings) -> Tensor:
         size = v.shape[3]
-        q, k, v, keys, values = _for_kernels(q, k, v, *self._train_pass.memory.pop(layer))
-        if varlen := self._varlen_for(q.device, settings):
-            return _unpadded(varlen.attend(q, torch.cat([keys, k], 2), torch.cat([values, v], 2), settings), size)
-        sources = [(k, v, self._blocks), (keys, values, self._blocks_to_train_pass)]
-        return _unpadded(merged_attention(q, sources, settings.scale, settings.sinks)[0], size)
+        q, k, v, keys, values = for_kernels(q, k, v, *self._train_pass.memory.pop(layer))
+        return unpadded(self._attend(q, k, v, settings, [KeysValues(keys, values)]), size)
 
     def recur(self, layer: int, inputs: Tensor, recurrence: Recurrence) -> Tensor:
         return self._recur(inputs, recurrence, self._train_pass.states.pop(layer))[0]

@@ -5,8 +5,10 @@ range of queries, and attention needs no copy of any prefix: see `Block`.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from math import comb
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -39,6 +41,10 @@ class TokenSequence:
         ids = np.array([*context, *continuation], dtype=np.int64)
         return TokenSequence(ids, np.arange(len(context), len(ids)))
 
+    def cut(self, inputs: int, scored: slice) -> Self:
+        """Returns the sequence with only its first `inputs` tokens as inputs, and with only this part of `scored`."""
+        return replace(self, ids=self.ids[: inputs + 1], scored=self.scored[scored], masks=self.masks[scored])
+
 
 @dataclass(frozen=True)
 class Block:
@@ -68,24 +74,17 @@ def _depth_first(sequences: Sequence[Ints]) -> Iterator[tuple[int, int]]:
         previous = sequences[index]
 
 
+def tree_size(sequences: Sequence[TokenSequence]) -> tuple[int, int]:
+    """Returns the tokens of the sequences' prefix tree, and the pairs of a query and a key in its causal attention."""
+    inputs = [sequence.ids[:-1] for sequence in sequences]
+    added = [(shared, len(inputs[index])) for index, shared in _depth_first(inputs)]
+    pairs = sum(comb(stop + 1, 2) - comb(start + 1, 2) for start, stop in added)
+    return sum(stop - start for start, stop in added), pairs
+
+
 def count_nodes(sequences: Sequence[TokenSequence]) -> int:
     """Returns how many tokens a forward pass over the sequences' prefix tree computes."""
-    inputs = [sequence.ids[:-1] for sequence in sequences]
-    return sum(len(inputs[index]) - shared for index, shared in _depth_first(inputs))
-
-
-def split(sequences: Sequence[TokenSequence], budget: int) -> list[list[int]]:
-    """Divides the sequences' indices into subtrees of at most `budget` nodes. A longer sequence stands alone."""
-    inputs = [sequence.ids[:-1] for sequence in sequences]
-    subtrees: list[list[int]] = []
-    nodes = 0
-    for index, shared in _depth_first(inputs):
-        nodes += len(inputs[index]) - shared
-        if not subtrees or nodes > budget:
-            subtrees.append([])
-            nodes = len(inputs[index])
-        subtrees[-1].append(index)
-    return subtrees
+    return tree_size(sequences)[0]
 
 
 class Tree:
@@ -123,9 +122,13 @@ class Tree:
         reached[np.concatenate(self.paths[:count])] = True
         return reached
 
+    def sequence_at(self, node: int) -> int:
+        """Returns the index of a sequence that has the node."""
+        return int(self._owners[node])
+
     def path_to(self, node: int) -> Ints:
         """Returns the node's ancestors from the root on, and then the node itself."""
-        path: Ints = self.paths[self._owners[node]][: self.positions[node] + 1]
+        path: Ints = self.paths[self.sequence_at(node)][: self.positions[node] + 1]
         return path
 
     def blocks(self, queries: Ints, keys: Ints) -> list[Block]:

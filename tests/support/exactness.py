@@ -15,6 +15,7 @@ from counterturn.learner.tree.prefix_tree import TokenSequence
 from support.flat import flat_distributions, flat_logprobs
 from support.learning import assert_equals_flat, make_learner, random_group, tree_step
 from support.models import plain_model
+from support.walking import assert_walk_equals_flat
 
 STEM = np.random.default_rng(0).integers(8, 100, 70).tolist()
 TRAINED = [
@@ -46,6 +47,8 @@ def assert_learner_is_exact(path, plain, **options):
     expected = gradient(plain, logprobs, entropy)
     assert expected
     torch.testing.assert_close(gradient(policy.model, scores.logprobs, scores.entropy), expected, atol=5e-5, rtol=1e-4)
+    if not policy.flat:
+        assert_walk_equals_flat(policy, plain, tolerance=5e-5)
 
 
 def generate(path, *turns):

@@ -63,6 +63,15 @@ def test_one_or_four_micro_batches_give_the_same_gradient(tiny):
     torch.testing.assert_close(one, four, atol=1e-6, rtol=0)
 
 
+@pytest.mark.parametrize("probing", [False, True])
+def test_a_group_over_the_budget_is_computed_once_and_scored_first_only_for_probes(tiny, probing):
+    learner = make_learner(tiny, infopo() if probing else CreditPipeline({}), token_budget=40)
+    sums = learner.step([random_group(learner.chat, 5, episodes=4)], 1, 1).sums
+    assert sums["tree_tokens"] == sums["distinct_tokens"] - sums["probe_tokens"] > 5 * 40
+    assert (sums["probe_tokens"] > 0) == probing
+    assert sums["computed_tokens"] == sums["tree_tokens"] + probing * sums["distinct_tokens"]
+
+
 def test_a_tiny_update_in_bfloat16_moves_the_float32_weights(tiny):
     learner = make_learner(tiny, dtype=torch.bfloat16, lr=1e-6)
     weight = learner.policy.model.model.layers[0].mlp.up_proj.weight

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -6,12 +8,15 @@ from hypothesis import strategies as st
 
 from counterturn.learner.model.loading import load_model
 from counterturn.learner.model.policy import Policy
+from counterturn.learner.training.routes import visiting_pass
 from counterturn.learner.tree import attention_varlen, kernels, passes
 from counterturn.learner.tree.passes import TrainPass
-from counterturn.learner.tree.prefix_tree import TokenSequence, Tree, count_nodes, split
+from counterturn.learner.tree.prefix_tree import TokenSequence, Tree, count_nodes
+from counterturn.learner.tree.walk import walk
 
 from support.flat import flat_distributions, flat_logprobs
 from support.models import ARCHITECTURES, plain_model, write_model
+from support.walking import assert_walk_equals_flat
 
 
 @st.composite
@@ -40,11 +45,32 @@ def test_each_distinct_prefix_is_one_node(texts):
         assert tree.positions[path].tolist() == list(range(len(path)))
 
 
-@given(forests(), st.integers(1, 200))
-def test_subtrees_hold_every_text_once_within_the_budget(texts, budget):
-    subtrees = split(texts, budget)
-    assert sorted(index for subtree in subtrees for index in subtree) == list(range(len(texts)))
-    assert all(len(subtree) == 1 or count_nodes([texts[index] for index in subtree]) <= budget for subtree in subtrees)
+@given(forests(), st.integers(1, 200), st.booleans())
+def test_a_walk_computes_and_scores_each_token_once_and_holds_one_path(texts, budget, training):
+    computed, scored, path, held = [], [[] for _ in texts], [], []
+    longest = max(len(text.ids) - 1 for text in texts)
+    texts = [replace(text, scored=np.union1d(text.scored, [len(text.ids) - 1])) for text in texts]
+    for visit in walk(texts, budget, training):
+        assert visit.depth == len(path) == len(held)
+        tree_pass = visiting_pass(texts, visit, path)
+        computed += [tuple(tree_pass._tree.tokens[tree_pass._tree.path_to(node)]) for node in tree_pass.nodes]
+        for (index, _), text in zip(visit.spans, tree_pass.sequences, strict=False):
+            scored[index] += text.scored.tolist()
+        held.append(len(tree_pass.tokens))
+        assert held[-1] <= budget
+        assert sum(held) <= (max(budget, longest + max(1, budget // 4)) if training else longest + budget)
+        del held[visit.still_open :]
+    assert not path
+    assert sorted(computed) == sorted(prefixes(texts))
+    assert scored == [text.scored.tolist() for text in texts]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_walk_over_long_episodes_with_a_branch_at_every_turn_fills_its_passes(training):
+    episodes = np.random.default_rng(0).integers(0, 999, (4, 4000))
+    episodes[:, :200] = 0
+    texts = [TokenSequence.of(ids[:end], [1000] * 20) for ids in episodes for end in range(200, 4001, 40)]
+    assert len(walk(texts, 1000, training)) <= 2.5 * count_nodes(texts) / 1000
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
@@ -87,6 +113,12 @@ def test_tree_and_flat_agree_on_logprobs_probes_and_gradients(pair, texts, tempe
         scores, found = on_tree(policy, trained, probes, temperature, as_on, copies)
         torch.testing.assert_close({as_on: scores}, {as_on: expected}, atol=1e-5, rtol=0)
         torch.testing.assert_close({as_on: found}, {as_on: gradient}, atol=1e-5 * scale, rtol=0)
+
+
+@pytest.mark.parametrize("as_on", ["cpu", "gpu"])
+def test_a_walk_gives_the_flat_logprobs_and_gradient(pair, as_on, monkeypatch):
+    monkeypatch.setattr(passes, "uses_blocks", lambda _: as_on == "cpu")
+    assert_walk_equals_flat(*pair)
 
 
 def test_probes_that_add_no_node_to_the_tree_are_scored(pair):
