@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -32,11 +32,16 @@ def file_checksum(path: Path) -> str:
 
 
 def write_file(path: Path, text: str) -> None:
-    """Replaces a file's text atomically."""
+    """Replaces a file's text atomically. If that fails, it leaves nothing behind."""
     partial = path.with_name(f".{path.name}")
-    partial.write_text(text, encoding="utf-8")
-    flush([partial])
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        flush([partial])
+        partial.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        raise
 
 
 def _partial_beside(path: Path) -> Path:

@@ -14,6 +14,8 @@ SCRIPTS = (
     "curves",
     "episodes",
     "counterfactual",
+    "branches",
+    "credit",
     "turn",
     "group",
     "main",

@@ -1,10 +1,12 @@
 """Writes the page, with the curves and some of the groups, as one file."""
 
 import base64
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from counterturn.cluster.store.atomic import write_file
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer.document import as_json, document
 from counterturn.cluster.viewer.groups import Shown, groups_in
@@ -14,20 +16,23 @@ from counterturn.cluster.viewer.tokens import Tokens
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.data.store import IMAGES
 
+logger = logging.getLogger(__name__)
+
 MOST_BYTES = 100_000_000
 
 
 def export(run: RunFolder, wanted: Filter, most: int, file: Path) -> dict[str, Any]:
     """Writes the page with the newest `most` groups that have a matching episode, and returns the file's summary.
 
-    Each group is exported whole, with its images.
+    Each group is exported whole, with its images. A damaged file of episodes is left out, and named in the page.
     """
     require(not file.exists(), f"{file} exists. Remove it, or choose another --export.")
     about = overview(run)
     size = 0
     groups: list[Shown] = []
     images: dict[str, str] = {}
-    for group in _chosen(run, wanted, most):
+    skipped: dict[str, str] = {}
+    for group in _chosen(run, wanted, most, skipped):
         new = {name: _data_url(run, name) for name in _images_of(group) - set(images)}
         size += len(as_json(group)) + sum(map(len, new.values()))
         require(
@@ -38,23 +43,37 @@ def export(run: RunFolder, wanted: Filter, most: int, file: Path) -> dict[str, A
         groups.append(group)
         images |= new
     choice = " ".join(f"--{name} {value}" for name, value in vars(wanted).items() if value)
-    require(groups or not choice, f"No episode in {run.path} passes {choice}.")
+    require(groups or not choice, " ".join([f"No episode in {run.path} passes {choice}.", *[*skipped.values()][:1]]))
+    for name, fault in skipped.items():
+        logger.warning(f"The export leaves out {name}. {fault}")
     embedded = {"overview": about | {"live": False}, "groups": groups, "images": images, "most": most, "choice": choice}
-    html = document(embedded)[0].encode()
+    html = document(embedded | {"skipped": list(skipped)})[0]
     try:
-        file.write_bytes(html)
+        write_file(file, html)
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}.") from error
-    return {"file": str(file), "groups": len(groups), "most": most, "bytes": len(html)}
+    return {
+        "file": str(file),
+        "groups": len(groups),
+        "most": most,
+        "bytes": file.stat().st_size,
+        "skipped": list(skipped),
+    }
 
 
-def _chosen(run: RunFolder, wanted: Filter, most: int) -> Iterator[Shown]:
-    """Yields up to `most` groups that have a matching episode, newest step first."""
+def _chosen(run: RunFolder, wanted: Filter, most: int, skipped: dict[str, str]) -> Iterator[Shown]:
+    """Yields up to `most` groups that have a matching episode, newest step first. Notes damaged files in `skipped`."""
     tokens = Tokens(run)
     for path in files_of(run, wanted.steps()):
-        if identities := list(dict.fromkeys(int(row["group"]) for row in rows_of(path, wanted)))[:most]:
-            yield from groups_in(path, identities, tokens)
-        if not (most := most - len(identities)):
+        try:
+            identities = list(dict.fromkeys(int(row["group"]) for row in rows_of(path, wanted)))[:most]
+            groups = list(groups_in(path, identities, tokens)) if identities else []
+        except InputError as error:
+            if path.exists():  # A file that a resume has just removed is not damaged.
+                skipped[path.name] = str(error)
+            continue
+        yield from groups
+        if not (most := most - len(groups)):
             return
 
 

@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from counterturn.cluster.store.run_folder import RunFolder
-from counterturn.cluster.viewer.messages import words
+from counterturn.cluster.viewer.messages import headline, words
+from counterturn.cluster.viewer.steps import Steps
 from counterturn.envs.core.errors import InputError, require, suggest
 from counterturn.envs.data.store import read_columns
 
@@ -27,6 +29,13 @@ OUTCOMES: dict[str, Callable[[Row], bool]] = {
     "forfeited": lambda row: row["end"] == "forfeited",
     "failed": lambda row: row["end"] == "failed",
 }
+WITHIN = {
+    "": ("prompt", "guidance", "action", "observation", "cause"),
+    "turns": ("guidance", "action", "observation", "cause"),
+    "actions": ("action",),
+    "observations": ("observation",),
+}
+"""The kinds of text that a search reads, for each value of `Filter.within`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,29 +43,38 @@ class Filter:
     """The conditions that a listed episode must meet. An empty field matches every episode."""
 
     step: str = ""
-    """One step, or an inclusive range such as 3-7."""
+    """A step, an inclusive range such as 3-7, or several of them with commas between."""
     part: str = ""
+    task: str = ""
     outcome: str = ""
     text: str = ""
+    within: str = ""
+    """Where `text` is sought."""
 
     def __post_init__(self) -> None:
         self.steps()
+        require(re.fullmatch(r"\s*[0-9]{0,19}\s*", self.task), f"A task is a number, and {self.task!r} is not.")
+        require(self.within in WITHIN, f"A search cannot be within {self.within!r}. {suggest(self.within, WITHIN)}")
         require(
             not self.outcome or self.outcome in OUTCOMES,
             f"There is no outcome {self.outcome!r}. {suggest(self.outcome, OUTCOMES)}",
         )
 
-    def steps(self) -> range:
+    def steps(self) -> Steps:
         """Returns the steps that match, or raises `InputError` if `step` is malformed."""
-        if not self.step.strip():
-            return range(10**9)
-        found = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", self.step)
-        if not found:
-            raise InputError(f"A step is a number or a range such as 3-7, and {self.step!r} is neither.")
-        return range(int(found[1]), int(found[2] or found[1]) + 1)
+        return Steps.parse(self.step)
 
 
-def files_of(run: RunFolder, steps: range) -> list[Path]:
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns the errors that a damaged value in an episode file causes into an `InputError` that names the file."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"Cannot read the episodes in {path}: {error!r}") from error
+
+
+def files_of(run: RunFolder, steps: Container[int]) -> list[Path]:
     """Returns the episode files of the given steps, newest step first."""
     return sorted((path for path in run.episode_files() if run.step_of(path) in steps), key=_place)
 
@@ -80,22 +98,23 @@ def page(run: RunFolder, wanted: Filter, after: str = "") -> dict[str, Any]:
             following = f"{step}.{rank}.0"
             break
         try:
-            stored = _read(path, wanted)
+            with reading(path):
+                stored = _read(path, wanted)
+                for index in range(skipped if _place(path) == start else 0, len(stored)):
+                    if len(rows) == PAGE_ROWS:
+                        return {"rows": rows, "next": f"{step}.{rank}.{index}", "searched": searched, "faults": faults}
+                    searched += 1
+                    if row := _match(stored[index], wanted, step):
+                        rows.append(row)
         except InputError as error:
             faults += [str(error)] * path.exists()  # A file that a resume has just removed is not an error.
-            continue
-        for index in range(skipped if _place(path) == start else 0, len(stored)):
-            if len(rows) == PAGE_ROWS:
-                return {"rows": rows, "next": f"{step}.{rank}.{index}", "searched": searched, "faults": faults}
-            searched += 1
-            if row := _match(stored[index], wanted, step):
-                rows.append(row)
     return {"rows": rows, "next": following, "searched": searched, "faults": faults}
 
 
 def rows_of(path: Path, wanted: Filter) -> list[Row]:
     """Returns the rows of all the matching episodes in one file."""
-    return [row for stored in _read(path, wanted) if (row := _match(stored, wanted, RunFolder.step_of(path)))]
+    with reading(path):
+        return [row for stored in _read(path, wanted) if (row := _match(stored, wanted, RunFolder.step_of(path)))]
 
 
 def _place(path: Path) -> tuple[int, int]:
@@ -119,36 +138,41 @@ def _match(row: Row, wanted: Filter, step: int) -> Row | None:
     """Returns an episode's row for the list, or None if it does not match."""
     if wanted.part not in ("", row.get("part")) or (wanted.outcome and not OUTCOMES[wanted.outcome](row)):
         return None
+    if wanted.task.strip() and int(wanted.task) != row["task"]:
+        return None
     if wanted.text:
-        preview = _around(wanted.text, _texts(row))
-        if preview is None:
+        if (shown := _hit(row, wanted)) is None:
             return None
     else:
-        preview = words(json.loads(row["turns"][-1]["message"]))[:PREVIEW] if row["turns"] else ""
+        shown = {"preview": words(json.loads(row["turns"][-1]["message"]))[:PREVIEW] if row["turns"] else ""}
     return (
-        {name: row.get(name, "") for name in COLUMNS}
+        {name: row.get(name, "") for name in COLUMNS if name != "cause"}
         | {
             "step": step,
             "group": str(row["group"]),  # JavaScript would round a large number.
-            "cause": row["cause"][:PREVIEW],
+            "headline": headline(row["cause"])[:PREVIEW],
             "advantages": [turn["advantage"] if turn.get("trained", True) else None for turn in row["turns"]],
-            "preview": preview,
         }
+        | shown
     )
 
 
-def _texts(row: Row) -> list[str]:
-    texts = list(map(words, json.loads(row["prompt"])))
-    for turn in row["turns"]:
-        messages = [json.loads(turn["message"]), *json.loads(turn["observation"])]
-        texts += [turn.get("guidance", ""), *map(words, messages)]
-    return [*texts, row["cause"]]
+def _texts(row: Row) -> Iterator[tuple[str, int | None, str]]:
+    """Yields each text of an episode with its kind and its turn. The prompt, which many episodes share, comes last."""
+    for number, turn in enumerate(row["turns"]):
+        yield "guidance", number, turn.get("guidance", "")
+        yield "action", number, words(json.loads(turn["message"]))
+        yield from (("observation", number, words(message)) for message in json.loads(turn["observation"]))
+    yield "cause", None, row["cause"]
+    yield from (("prompt", None, words(message)) for message in json.loads(row["prompt"]))
 
 
-def _around(sought: str, texts: list[str]) -> str | None:
-    """Returns the text around the first match of `sought`, ignoring case, or None if there is none."""
-    for text in texts:
-        if (at := text.lower().find(sought.lower())) >= 0:
-            start = max(0, at - PREVIEW // 8)
-            return "…" * bool(start) + text[start : start + PREVIEW]
+def _hit(row: Row, wanted: Filter) -> Row | None:
+    """Returns where the sought text first occurs, ignoring case, with the text around it. None if it does not."""
+    sought = re.compile(re.escape(wanted.text), re.IGNORECASE)
+    for kind, turn, text in _texts(row):
+        if kind in WITHIN[wanted.within] and (found := sought.search(text)):
+            start = max(0, found.start() - PREVIEW // 8)
+            preview = "…" * bool(start) + text[start : max(start + PREVIEW, found.end())]
+            return {"preview": preview, "found_in": kind, "turn": turn}
     return None

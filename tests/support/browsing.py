@@ -20,3 +20,14 @@ def cells(page, selector):
 
 def figure(text):
     return float(text.replace("−", "-"))
+
+
+def figures(page, table):
+    """The figure of each name in one of the panel's tables of terms or parts."""
+    return {row[0]: figure(row[2]) for row in cells(page, f"{table} tr:not(.sentence)")}
+
+
+def scroll(page, selector, top):
+    """Returns once the page has heard of it."""
+    script = "(box, top) => new Promise(done => { box.onscroll = () => done(); box.scrollTop = top })"
+    page.eval_on_selector(selector, script, top)

@@ -80,6 +80,13 @@ FILTERS = [
     ({"step": "1", "text": "twice"}, [(1, 1)]),
     ({"step": "1", "text": "sandbox"}, [(1, 1)]),
     ({"text": "content"}, []),
+    ({"step": "3, 1", "outcome": "success"}, [(3, 0), (1, 0)]),
+    ({"step": "1,2-3,", "outcome": "truncated", "task": "0"}, [(3, 0), (2, 0), (1, 0)]),
+    ({"task": "1"}, []),
+    ({"step": "1", "text": "go.", "part": "maze"}, [(1, 0), (1, 1)]),
+    ({"text": "go.", "within": "turns"}, []),
+    ({"text": "wall", "within": "actions"}, []),
+    ({"step": "2", "text": "wall", "within": "observations"}, [(2, 0)]),
 ]
 """The step and episode of what each finds in `mixed_run`."""
 

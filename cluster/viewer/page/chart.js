@@ -1,6 +1,7 @@
 // A chart of one or more series, which is read by pointer, finger or keyboard. Every figure comes with its own step.
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [400, 180, 52, 18, 10, 24];
+const FLOOR = HEIGHT - BOTTOM;
 const COLOURS = "#1f62c4 #d9650b #1a8754 #8a46c9 #c92f5b #0e8fa3 #8a6a12 #58657a #c455b8 #6b9a16".split(" ");
 const seriesColour = (index) => COLOURS[index % COLOURS.length];
 const swatch = ({ colour, dashed }) => el(dashed ? "i.swatch.dashed" : "i.swatch", { style: { color: colour } });
@@ -57,9 +58,10 @@ const KEY_MOVES = { ArrowLeft: -1, ArrowRight: 1, PageDown: -20, PageUp: 20, Hom
 
 /**
  * Each series is `{label, points: [[step, value]], band: [[step, low, high]], colour, dashed}`, where the band may be
- * left out. `onpick(step, series)` answers a click, a second tap or Enter.
+ * left out. `onpick(step, series)` answers a click, a second tap or Enter. `phrase(step)` says where a value is, and
+ * `rest` is the step that is read while the reader points at none. By default that is each series' last.
  */
-function chart(name, given, { end, onpick, unit = "step" } = {}) {
+function chart(name, given, { end, onpick, rest, phrase = (step) => `at step ${step.toLocaleString("en")}` } = {}) {
   const series = given.filter((one) => one.points.length),
     title = el("span.name", { title: name }, name);
   if (!series.length) return el("figure.chart", el("figcaption", title), el("p.note", "It has no value yet."));
@@ -67,7 +69,7 @@ function chart(name, given, { end, onpick, unit = "step" } = {}) {
   const levels = levelsOf(series);
   const digits = [3, 4, 5, 6].find((n) => new Set(levels.map((level) => number(level, n))).size === levels.length);
   const x = (step) => LEFT + (step / end) * (WIDTH - LEFT - RIGHT);
-  const y = (value) => HEIGHT - BOTTOM - ((value - levels[0]) / (levels.at(-1) - levels[0])) * (HEIGHT - TOP - BOTTOM);
+  const y = (value) => FLOOR - ((value - levels[0]) / (levels.at(-1) - levels[0])) * (FLOOR - TOP);
 
   const many = series.length > 2,
     readout = el(many ? "div.readout.many" : "div.readout"),
@@ -77,21 +79,22 @@ function chart(name, given, { end, onpick, unit = "step" } = {}) {
   let cursor = null; // The series and the point that are being read.
   let tapped = null;
 
-  function read(now, points = series.map((one) => (now ? nearestTo(now.point[0], one.points) : one.points.at(-1)))) {
+  function read(now, points = series.map((one) => nearestTo(now?.point[0] ?? rest ?? end, one.points))) {
     cursor = now;
     if (now) cursors.set(name, { label: now.one.label, step: now.point[0] });
     const figures = series.map((one, index) => {
       const [step, value] = points[index],
         label = !many && one.label && `${one.label} `;
-      const at = ` at ${unit} ${step.toLocaleString("en")}`;
-      return el("span", { title: one.label }, swatch(one), label, el("b", number(value, digits)), at);
+      return el("span", { title: one.label }, swatch(one), label, el("b", number(value, digits)), ` ${phrase(step)}`);
     });
     refill(readout, figures);
     refill(named, series.length > 1 && now?.one.label);
-    const dot = (one, [step, value]) =>
-      svg("circle", { class: "read", cx: x(step), cy: y(value), r: one === now.one ? 5 : 3.5, color: one.colour });
-    const rule = now && { x1: x(now.point[0]), x2: x(now.point[0]), y1: TOP, y2: HEIGHT - BOTTOM };
-    refill(marks, now && [svg("line", { class: "marker", ...rule }), series.map((one, at) => dot(one, points[at]))]);
+    const dots = series.map((one, index) => {
+      const [step, value] = points[index];
+      return svg("circle", { class: "read", cx: x(step), cy: y(value), r: one === now?.one ? 5 : 4, color: one.colour });
+    });
+    const at = now?.point[0] ?? rest;
+    refill(marks, at != null && [svg("line", { class: "marker", x1: x(at), x2: x(at), y1: TOP, y2: FLOOR }), dots]);
     const spoken = figures[now ? series.indexOf(now.one) : 0].textContent;
     fill(drawing, { "aria-valuenow": now?.point[0] ?? end, "aria-valuetext": spoken }, []);
   }
@@ -110,7 +113,7 @@ function chart(name, given, { end, onpick, unit = "step" } = {}) {
 
   /** Goes on where the reader was in this chart, which a live run draws anew at every step. */
   function resume() {
-    const { label, step = end } = cursors.get(name) ?? {},
+    const { label, step = rest ?? end } = cursors.get(name) ?? {},
       one = series.find((other) => other.label === label) ?? series[0];
     read({ one, point: nearestTo(step, one.points) });
   }
@@ -136,7 +139,7 @@ function chart(name, given, { end, onpick, unit = "step" } = {}) {
       viewBox: `0 0 ${WIDTH} ${HEIGHT}`,
       tabindex: 0,
       role: "slider",
-      "aria-label": `${name} by ${unit}`,
+      "aria-label": `The curve of ${name}`,
       "aria-valuemax": end,
       onkeydown,
       onfocus: () => cursor || resume(),

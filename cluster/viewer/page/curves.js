@@ -7,7 +7,7 @@ const SECTIONS = [
   ["Environment", /^env_/],
   ["Credit", /^credit_/],
   ["Episodes and tokens", /episodes$|groups$|branches$|tokens$|^cut_actions$/],
-  ["Time", /_seconds$/],
+  ["Time", /_seconds?$|^mfu$|_idle_share$/],
   ["Optimiser and self-checks", /./],
 ];
 const FIRST = ["success", "reward", "turns", "loss", "entropy", "tied_groups"];

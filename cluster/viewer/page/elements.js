@@ -45,20 +45,27 @@ function signed(value) {
   return (value > 0 ? "+" : value < 0 ? "−" : "") + (size && size < 0.005 ? size.toExponential(0) : size.toFixed(2));
 }
 
-const count = (amount, noun) => `${amount.toLocaleString("en")} ${noun}${amount === 1 ? "" : "s"}`;
+const count = (amount, noun, nouns = `${noun}s`) => `${amount.toLocaleString("en")} ${amount === 1 ? noun : nouns}`;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const largest = (values) => values.reduce((most, value) => Math.max(most, Math.abs(value ?? 0)), 0);
+
+/** Figures below `NOISE` are rounding, and no colour reaches its full depth below `LEAST_SCALE`. */
+const NOISE = 1e-5,
+  LEAST_SCALE = 0.01;
+const shareOf = (value, scale) =>
+  Math.abs(value) < NOISE ? 0 : Math.min(1, Math.abs(value) / Math.max(scale, LEAST_SCALE));
 
 /** Blue above zero and orange below, which colour-blind readers tell apart too. `depth` is the share at `scale`. */
 function tint(value, scale, depth = 55) {
   if (value == null) return "transparent";
-  const share = scale ? Math.min(1, Math.abs(value) / scale) : 0;
+  const share = shareOf(value, scale);
   return `color-mix(in srgb, var(${value < 0 ? "--down" : "--up"}) ${(share * depth).toFixed(1)}%, var(--zero))`;
 }
 
 function legend(scale, depth) {
   const background = `linear-gradient(90deg, ${[-1, 0, 1].map((end) => tint(end, 1, depth))})`;
-  if (!scale) return el("span.legend", "0 throughout");
+  if (scale < NOISE) return el("span.legend", scale ? "0 throughout, but for rounding" : "0 throughout");
+  scale = Math.max(scale, LEAST_SCALE);
   return el("span.legend", signed(-scale), el("span.ramp", { style: { background } }), signed(scale));
 }
 
@@ -74,8 +81,13 @@ function strip(values, scale, depth) {
   return el("span.strip", cells, values.length > MOST_CELLS && el("span.note", `+${values.length - MOST_CELLS}`));
 }
 
+const ENDS = {
+  failed: "A fault of the infrastructure or of a service ended it. It is no lost game, and is not trained on.",
+  forfeited: "The environment raised an exception after a reply, so the episode got the lowest reward.",
+};
+
 function badge({ end, success }) {
-  if (end === "failed" || end === "forfeited") return el("span.badge.failed", end);
+  if (end === "failed" || end === "forfeited") return el("span.badge.failed", { title: ENDS[end] }, end);
   return [
     success ? el("span.badge.success", "success") : end !== "truncated" && el("span.badge", "no success"),
     end === "truncated" && el("span.badge.truncated", "truncated"),
@@ -104,4 +116,30 @@ const observation = (turn) => turn.observation.map((message) => el("div.observat
 function choice(name, options, chosen, onchange) {
   const items = options.map(([value, text]) => el("option", { value, selected: value === chosen }, text));
   return el("select", { name, onchange }, items);
+}
+
+/** Matches the words anywhere, whatever their case, and captures them. */
+const patternOf = (sought) => new RegExp(`(${sought.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "iu");
+
+function marked(text, sought) {
+  return sought ? text.split(patternOf(sought)).map((piece, index) => (index % 2 ? el("mark", piece) : piece)) : text;
+}
+
+/** Marks the words in every message under `root`. */
+function markAll(root, sought) {
+  if (sought) for (const text of root.querySelectorAll(".text")) refill(text, marked(text.textContent, sought));
+}
+
+/** Why an episode ended as it did, with the exception of a traceback first. */
+function causeOf({ cause, headline }) {
+  return [
+    el("div.text.cause", headline),
+    cause !== headline && el("details.traceback", el("summary.note", "The traceback"), el("div.text.call", cause)),
+  ];
+}
+
+/** A table that is made only when its summary is opened. */
+function folded(summary, draw) {
+  const ontoggle = ({ target }) => target.children.length === 1 && target.append(draw());
+  return el("details.folded", { ontoggle }, el("summary.note", summary));
 }

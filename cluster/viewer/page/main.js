@@ -88,9 +88,10 @@ if (held?.overview.command === "train") {
     notice,
     el(
       "p",
-      `This file holds the whole run's curves and the newest ${count(held.groups.length, "group")}`,
-      held.choice && [" chosen by ", el("code", held.choice)],
-      `. It was exported with a limit of ${count(held.most, "group")}.`,
+      `This file holds the whole run's curves and ${holdings()}`,
+      held.choice && [", chosen by ", el("code", held.choice)],
+      `. It was exported with a limit of ${count(held.most, "group")}, newest first.`,
+      held.skipped.length > 0 && ` It leaves out what could not be read: ${held.skipped.join(", ")}.`,
     ),
   );
 }

@@ -1,7 +1,6 @@
 """The viewer's page, served and exported, in Chromium."""
 
 import math
-import re
 
 import pytest
 from playwright.sync_api import expect
@@ -13,25 +12,11 @@ from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs.data.store import read_episodes
 
 from support.browsing import both, cells, figure, go
-from support.commands import train
 from support.viewing import FILTERS, STORED, add_step, episode, group, mixed_run, new_run, turn
 
 pytestmark = pytest.mark.slow
 
 MARKUP = "<script>ran=1</script><img src=x onerror='ran=1'><!--<script>{held}&lt;"
-
-
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    out = tmp_path_factory.mktemp("demo")
-    train(out, "steps=1", "eval.every=0", "rollout.groups=1", "rollout.group_size=8").json()
-    return RunFolder(out)
-
-
-@pytest.fixture(scope="module")
-def browser(demo, browser):
-    """After `demo`, which trains in this process."""
-    return browser
 
 
 @both
@@ -71,7 +56,7 @@ def test_markup_stays_text_wherever_a_run_can_put_it(show, tmp_path, exported):
     go(page, "episodes")
     holds("tbody tr", "part", "last", "cause")
     go(page, "episodes", text=MARKUP)
-    holds("mark", "prompt")
+    holds("mark", "guidance")
     go(page, "group", step=1, group=0)
     holds(".panel h2", "prompt", "role", "action", "tool", "arguments", "observation", "guidance", "key", "info")
     holds(".panel h2", "label", "branch", "fault", "kind", "unit", "detail", "share", "cause", "part")
@@ -88,8 +73,10 @@ def test_filters_find_the_same_episodes_and_lead_to_their_group(show, tmp_path, 
     page = show(mixed_run(tmp_path / "run"), "episodes", exported)
     for wanted, found in FILTERS:
         go(page, "episodes", **wanted)
-        expect(page.locator(".foot")).to_contain_text("no more" if found else "No episode")
-        rows = cells(page, ".episodes tr")[1:]
+        expect(page.locator(".foot")).to_contain_text(
+            "no more" if found else "no such episode" if exported else "No episode"
+        )
+        rows = cells(page, "tbody tr") if found else []
         assert [(int(row[0]), int(row[4]) - 1) for row in rows] == found, wanted
 
     page.click("nav a:has-text('Faults')")
@@ -103,42 +90,15 @@ def test_filters_find_the_same_episodes_and_lead_to_their_group(show, tmp_path, 
     page.click("text=Previous")
     expect(page.locator(".columns .guidance")).to_have_text("Think twice")
     if exported:
-        expect(page.locator("#notice")).to_contain_text("newest 6 groups. It was exported with a limit of 32 groups")
+        expect(page.locator("#notice")).to_contain_text(
+            "6 groups, of steps 1\u20133. It was exported with a limit of 32 groups"
+        )
 
 
 def test_a_search_goes_on_through_pages_that_find_nothing(show, tmp_path, monkeypatch):
     monkeypatch.setattr("counterturn.cluster.viewer.listing.PAGE_FILES", 1)
     page = show(mixed_run(tmp_path), "episodes?text=won+1")
     expect(page.locator(".foot")).to_have_text("1 episode of the 12 looked through. There are no more.")
-
-
-def test_a_demo_run_shows_each_turns_advantage_and_the_tokens_behind_its_gain(show, demo):
-    ((played, credits),) = read_episodes(demo.episode_file(1, 0))
-    page = show(demo, "group?step=1&group=0")
-    advantages = [turn["advantage"] for turns in credits for turn in turns]
-    expect(page.locator(".turn")).to_have_count(len(advantages))
-    assert list(map(figure, page.locator(".head b").all_text_contents())) == pytest.approx(advantages, abs=0.006)
-    colours = page.eval_on_selector_all(
-        ".turn .action", "all => all.map(node => getComputedStyle(node).backgroundColor)"
-    )
-    blueness = [float(blue) - float(red) for red, _, blue in (re.findall(r"[\d.]+", colour) for colour in colours)]
-    assert min(blueness) < 0 < max(blueness)
-    assert [blue for _, blue in sorted(zip(advantages, blueness, strict=True))] == sorted(blueness)
-
-    index = max(range(8), key=lambda episode: credits[episode][0]["parts"].get("gain", 0))
-    page.click(f".episode >> nth={index} >> .turn")
-    following, credit = played.episodes[index].turns[1], credits[index][0]
-    tokens = page.locator(".tokens .token").all_text_contents()
-    assert len(tokens) == len(following.action)
-    assert "".join(tokens[:-1]).replace("↵", "\n") == following.message["content"]
-    logprobs = credit["details"]["next_action"]
-    gain, token = max(zip(map(float.__sub__, logprobs["with"], logprobs["without"]), tokens, strict=True))
-    assert gain > 1 and [token, f"+{gain:.2f}"] in [[row[0], row[3]] for row in cells(page, ".next-action tr")]
-    parts = {row[0]: figure(row[2]) for row in cells(page, ".parts tr")}
-    assert parts == pytest.approx({name: credit["parts"][name] for name in parts}, abs=0.006) and "gain" in parts
-
-    page.select_option("[name=colour]", label="gain")
-    assert figure(page.text_content(".turn[aria-current] .head b")) == parts["gain"]
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("run-*")), ids=lambda path: path.name)
