@@ -52,7 +52,7 @@ def check_bfloat16(device: str) -> Figures:
             "Use an Ampere or newer GPU. On this one, set model.dtype=float32, which is slow.",
         )
     sequences = random_sequences(0)
-    policy = Policy.load(random_model(), device, torch.bfloat16, PolicyOptions())
+    policy = Policy.load(random_model(), device, torch.bfloat16, PolicyOptions(compile=False))
     if policy.flat:  # The checks would then say nothing about the prefix tree.
         reason = policy.model.forward_path.reason
         raise Failed(f"Qwen3 does not take the prefix tree here: {reason}", "Install with deploy/constraints.txt.")
@@ -77,7 +77,7 @@ def check_learner(device: str) -> Figures:
     group = _made_up_group(chat, reference_model(path))
     gains = {}
     for name, lora_rank in (("all_weights", 0), ("lora", 8)):
-        options = LearnerOptions(lr=1e-3, lora_rank=lora_rank, activation_checkpointing=True)
+        options = LearnerOptions(lr=1e-3, lora_rank=lora_rank, activation_checkpointing=True, compile=False)
         policy = Policy.load(path, device, compute_dtype(device), options)
         learner = Learner(policy, chat, CreditPipeline({"infopo": InfoPO()}), options, LossOptions())
         before = _preference(policy, group)
@@ -102,7 +102,7 @@ def check_fsdp(device: str, rank: int, ranks: int, store_file: str, seconds: flo
 
     dtype = compute_dtype(device)
     # One rank alone uses FSDP only to offload.
-    options = PolicyOptions(ranks=ranks, cpu_offload=ranks == 1, activation_checkpointing=True)
+    options = PolicyOptions(ranks=ranks, cpu_offload=ranks == 1, activation_checkpointing=True, compile=False)
     policy, reference = Policy.load(path, device, dtype, options), reference_model(path)
     policy(TrainPass(random_sequences(rank % 2))).logprobs.sum().backward()
     for seed in range(2):  # FSDP averages over the ranks.

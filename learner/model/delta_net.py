@@ -26,16 +26,19 @@ class DeltaNet:
         self._sizes = [torch.Size(shape).numel() for shape in (self._tail, self._matrix)]
         self.state_size = sum(self._sizes)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden_states: Tensor, layout: Layout, **_: Any) -> Tensor:
         """Takes the place of the module's forward pass. The input and the output are [batch, tokens, width]."""
         module = self._module
         inputs, gate = self._project(hidden_states)
-        with torch.autocast(inputs.device.type, enabled=False):
-            mixed = layout.recur(module.layer_idx, inputs, self)
+        mixed = self._recur(inputs, layout)
         normed = module.norm(mixed.reshape(-1, module.head_v_dim), gate.reshape(-1, module.head_v_dim))
         out: Tensor = module.out_proj(normed.view_as(gate))
         return out
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _recur(self, inputs: Tensor, layout: Layout) -> Tensor:
+        with torch.autocast(inputs.device.type, enabled=False):
+            return layout.recur(self._module.layer_idx, inputs, self)
 
     def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the queries, keys, values, write strengths and decays side by side, and the output's gate."""

@@ -41,7 +41,6 @@ def use_grouped_products(model: nn.Module) -> None:
         experts.forward = partial(run_experts, experts)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Returns the weighted sum [tokens, width] of the outputs of each token's experts.
 
@@ -52,8 +51,7 @@ def run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
     first, second = projections(experts)
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else experts.down_proj.dtype
     tokens, per_token = top_k_index.shape
-    chosen, order = top_k_index.flatten().sort(stable=True)
-    ends = torch.searchsorted(chosen, torch.arange(len(experts.down_proj), device=device), right=True, out_int32=True)
+    chosen, order, places, ends = _sorted(top_k_index, len(experts.down_proj))
 
     def bias(name: str) -> Tensor:
         return functional.embedding(chosen, getattr(experts, f"{name}_bias")).to(dtype)
@@ -69,10 +67,19 @@ def run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
         weights = top_k_weights.flatten().index_select(0, order)[:, None]
         out = _project(experts, second, (inner * weights).to(dtype), ends)
         out = out + (bias(second) * weights).to(dtype) if experts.has_bias else out
-        by_token = out.index_select(0, order.argsort()).view(tokens, per_token, out.shape[1])
+        by_token = out.index_select(0, places).view(tokens, per_token, out.shape[1])
         return by_token.sum(1).to(hidden_states.dtype)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _sorted(choices: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns the choices sorted by expert, the order that sorts them, its inverse, and where each expert's end."""
+    chosen, order = choices.flatten().sort(stable=True)
+    ends = torch.searchsorted(chosen, torch.arange(count, device=chosen.device), right=True, out_int32=True)
+    return chosen, order, order.argsort(), ends
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _project(experts: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
     out = grouped_product(rows, matrices(experts, name), ends)
     if scale := getattr(experts, "lora_scale", 0):

@@ -1,5 +1,6 @@
 """Runs the language model for the learner: from a pass over a prefix tree to the scores of its tokens."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -8,12 +9,16 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from counterturn.credit.core.protocol import Head
+from counterturn.envs.core.errors import RunError
 from counterturn.learner.model.aux_heads import Heads
 from counterturn.learner.model.backbone import decoder_layers, tree_scores
+from counterturn.learner.model.blocks.checkpointing import Checkpointing, Recomputed
+from counterturn.learner.model.blocks.fusion import Fusion, keep_plain
+from counterturn.learner.model.blocks.fusion_check import TOKENS, switch_on
 from counterturn.learner.model.delta_net import delta_nets
+from counterturn.learner.model.families import context_length
 from counterturn.learner.model.flat import Call, calls_for, flat_scores, in_step
 from counterturn.learner.model.last_layer import skip_unread_tokens
 from counterturn.learner.model.lm_head import Scores
@@ -52,15 +57,26 @@ class Policy(nn.Module):
         self._ranks = options.ranks
         self.context_group = ContextGroup(options.context_parallel) if options.context_parallel > 1 else None
         self.heads = Heads(heads or {}, model.get_output_embeddings().weight.shape[1])
-        *earlier, last = layers = decoder_layers(model)
-        self.routing = Routing(layers)
-        if model.forward_path.skips_unread:
-            skip_unread_tokens(last)
-        for layer in earlier if options.compile else ():
-            layer.forward = torch.compile(layer.forward, dynamic=True)
-        for layer in layers if options.activation_checkpointing else ():
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+        self.fusion = Fusion()
+        layers = decoder_layers(model)
+        self._wrap(layers, options.compiles(self.device.type, not self.flat))
+        schedule = [] if options.activation_checkpointing else [(sys.maxsize, Recomputed(0, 0))]
+        self.checkpointing = Checkpointing(layers, schedule)
         place(self, options)
+
+    def _wrap(self, layers: list[Any], compiles: bool) -> None:
+        """Wraps the layers from the inside out, so that nothing that reads a layout is within a compiled graph."""
+        last = layers[-1]
+        narrows = self.model.forward_path.skips_unread and isinstance(getattr(last, "mlp", None), nn.Module)
+        for layer in layers if compiles else ():
+            self.fusion.add_layer(layer)
+        if narrows and compiles:
+            self.fusion.add(last.mlp)
+        self.routing = Routing(layers)
+        if narrows:
+            skip_unread_tokens(last)
+        if narrows and compiles:
+            keep_plain(last.mlp)
 
     @classmethod
     def load(
@@ -72,9 +88,25 @@ class Policy(nn.Module):
         seed: int = 0,
         heads: Mapping[str, Head] | None = None,
     ) -> Self:
-        """Loads a model for training. Weights that an adapter freezes stay in `dtype`, with no float32 copy."""
-        model = model_to_train(path, dtype, options, seed)
-        return cls(model, device, dtype, options, heads)
+        """Loads a model for training. Weights that an adapter freezes stay in `dtype`, with no float32 copy.
+
+        Layers that are to be fused are compiled and checked here. If that fails on any rank, all run plain, or raise
+        `RunError` if the options insist.
+        """
+        policy = cls(model_to_train(path, dtype, options, seed), device, dtype, options, heads)
+        if options.compiles(policy.device.type, not policy.flat):
+            policy._fuse()
+        if options.compile and not policy.fusion.on:
+            raise RunError(f"The fused path cannot be used: {policy.fusion.obstacle}. Set learner.compile=false.")
+        return policy
+
+    def _fuse(self) -> None:
+        config = self.model.config.get_text_config(decoder=True)
+        tokens = min(TOKENS[self.device.type], (context_length(config) or sys.maxsize) - 1)
+        group, self.context_group = self.context_group, None  # Its layers would have collectives in them.
+        switch_on(self.fusion, lambda layout: self(layout).logprobs, tokens, self.dtype)
+        self.context_group = group
+        self.release()
 
     def forward(self, layout: Pass, temperature: float = 1.0, others: Tensor | None = None) -> Scores:
         """Returns the scores [scored tokens] of the pass's sequences, in order.
@@ -85,8 +117,10 @@ class Policy(nn.Module):
         if self.context_group:
             return self._in_parallel(self.context_group, layout, temperature, others, heads)
         if not self.flat:
+            self.checkpointing.begin(getattr(layout, "alive", len(layout.tokens)))
             return tree_scores(self.model, layout, self.dtype, temperature, others, heads)
         calls = calls_for(self.model, layout.sequences)
+        self.checkpointing.begin(sum(len(call.ids) - 1 for call in calls))
         calls = in_step(calls, self.device) if self._ranks > 1 else calls
         return flat_scores(self.model, calls, self.dtype, temperature, others, heads, partial(self._replaying, layout))
 
@@ -95,6 +129,7 @@ class Policy(nn.Module):
     ) -> Scores:
         """Computes the leader's pass on all the group's ranks. The others get one meaningless score, for `FILLER`."""
         whole, others = group.leaders_pass(layout, others)
+        self.checkpointing.begin(getattr(whole, "alive", len(whole.tokens)))
         part = PassSlice(whole, group, each_token=others is not None)
         if others is not None:
             others = torch.from_numpy(group.part(others.cpu().numpy())).to(self.device)

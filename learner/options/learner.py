@@ -23,8 +23,8 @@ class PolicyOptions:
     """If true, each layer is computed again in the backward pass, to save memory."""
     cpu_offload: bool = False
     """If true, the weights, the gradients and the optimiser's state are kept in the host's memory."""
-    compile: bool = False
-    """If true, the layers run through `torch.compile`, except for their attention."""
+    compile: bool | None = None
+    """If true, `torch.compile` [fuses the layers](../operations/gpus.md#fused-layers). If not set, it does on a GPU."""
 
     def __post_init__(self) -> None:
         require(self.ranks >= 1, "learner.ranks must be at least 1.")
@@ -34,6 +34,13 @@ class PolicyOptions:
         )
         require(0 <= self.lora_rank <= 512, "learner.lora_rank must be between 0 and 512.")
         require(self.lora_alpha >= 1, "learner.lora_alpha must be at least 1.")
+
+    def compiles(self, device: str, tree: bool) -> bool:
+        """Says whether the layers are to be fused. Unless asked, those of a model that cannot take the `tree` are not.
+
+        Such a model may loop over its tokens in Python, and would be compiled anew for every length.
+        """
+        return device == "cuda" and tree if self.compile is None else self.compile
 
     @property
     def lora(self) -> bool:

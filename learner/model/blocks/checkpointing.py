@@ -1,0 +1,46 @@
+"""Checkpoints as many of the decoder's layers as a pass's size requires. The results are the same for any number."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from counterturn.learner.tree.kept_attention import keeping_attention
+
+
+class Recomputed(NamedTuple):
+    """How much of the decoder is computed again in the backward pass. Both numbers count from its first layer."""
+
+    layers: int
+    """This many layers are checkpointed."""
+    attentions: int
+    """This many of them repeat their attention too. The others keep its output."""
+
+
+Schedule = Sequence[tuple[int, Recomputed]]
+"""Rising numbers of tokens, each with what is recomputed while the graphs of at most so many tokens are alive."""
+
+
+class Checkpointing:
+    """Wraps a decoder's layers. A pass that is larger than any in the `schedule` is recomputed whole."""
+
+    def __init__(self, layers: Sequence[nn.Module], schedule: Schedule) -> None:
+        self.schedule = schedule
+        self._everything = self._now = Recomputed(len(layers), len(layers))
+        for index, layer in enumerate(layers):
+            layer.forward = partial(self._run, index, layer.forward)
+
+    def begin(self, tokens: int) -> None:
+        """Sets what the next forward pass leaves to be recomputed, from the most tokens that are alive with it."""
+        self._now = next((recomputed for most, recomputed in self.schedule if tokens <= most), self._everything)
+
+    def _run(self, index: int, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if index >= self._now.layers or not torch.is_grad_enabled():
+            return forward(*arguments, **keywords)
+        contexts = noop_context_fn if index < self._now.attentions else keeping_attention
+        return checkpoint(
+            forward, *arguments, use_reentrant=False, preserve_rng_state=False, context_fn=contexts, **keywords
+        )
