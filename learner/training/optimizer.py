@@ -35,12 +35,14 @@ class Optimizer:
 
     def step(self, step: int, steps: int) -> float:
         """Applies and clears the gradient, and returns its norm before clipping. It may raise `NotFinite`."""
-        total = nn.utils.clip_grad_norm_(self.parameters.values(), self.options.max_grad_norm)
+        total = nn.utils.get_total_norm([each.grad for each in self.parameters.values() if each.grad is not None])
         norm = float(total.full_tensor() if isinstance(total, DTensor) else total)
         if not math.isfinite(norm):
             for parameter in self.parameters.values():
                 parameter.grad = None
             raise NotFinite(f"The gradient of step {step} is not finite, and was not applied. Lower the learning rate.")
+        if norm > self.options.max_grad_norm:
+            nn.utils.clip_grads_with_norm_(self.parameters.values(), self.options.max_grad_norm, total)
         self._update(self.options.rate(step, steps))
         return norm
 

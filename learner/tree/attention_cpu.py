@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from counterturn.learner.tree.cache import KeysValues, zero_gradients
+from counterturn.learner.tree.kept_attention import unless_kept
 from counterturn.learner.tree.prefix_tree import Block
 from counterturn.learner.tree.sinks import sink_gradient
 
@@ -79,7 +80,7 @@ class BlockAttention(torch.autograd.Function):
     ) -> Tensor:
         """Returns the attention's output, in the shape of `q`."""
         sources = [(k, v, blocks), *((cache.k, cache.v, seen) for cache, seen in earlier)]
-        out, lse = merged_attention(q, sources, scale, sinks)
+        out, lse = unless_kept(lambda: merged_attention(q, sources, scale, sinks))
         ctx.save_for_backward(q, k, v, sinks, out, lse)
         ctx.blocks, ctx.scale, ctx.earlier, ctx.kept = blocks, scale, earlier, kept
         return out

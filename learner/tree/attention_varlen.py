@@ -14,6 +14,7 @@ from torch import Tensor
 
 from counterturn.learner.tree import kernels
 from counterturn.learner.tree.cache import KeysValues
+from counterturn.learner.tree.kept_attention import unless_kept
 from counterturn.learner.tree.kernels import Kernel, Ragged, Scoring
 from counterturn.learner.tree.layout import AttentionSettings
 from counterturn.learner.tree.prefix_tree import Tree
@@ -85,14 +86,16 @@ class _Attention(torch.autograd.Function):
         earlier: Sequence[KeysValues],
         kept: KeysValues | None,
     ) -> Tensor:
-        keys, values = _after(earlier, k, v)
-        results = [
-            kernel.forward(q[queries], keys.index_select(0, copied), values.index_select(0, copied), ragged, scoring)
-            for queries, copied, ragged in calls
-        ]
-        out, lse = _joined([out for out, _ in results], 0), _joined([lse for _, lse in results], 1)
-        if sinks is not None:
-            lse = add_sinks(sinks, out.transpose(0, 1), lse)
+        def compute() -> tuple[Tensor, Tensor]:
+            keys, values = _after(earlier, k, v)
+            results = [
+                kernel.forward(q[queries], keys.index_select(0, rows), values.index_select(0, rows), ragged, scoring)
+                for queries, rows, ragged in calls
+            ]
+            out, lse = _joined([out for out, _ in results], 0), _joined([lse for _, lse in results], 1)
+            return out, lse if sinks is None else add_sinks(sinks, out.transpose(0, 1), lse)
+
+        out, lse = unless_kept(compute)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
         ctx.calls, ctx.kernel, ctx.scoring, ctx.earlier, ctx.kept = calls, kernel, scoring, earlier, kept
         return out

@@ -40,6 +40,8 @@ class Pass(Layout):
         """The node of each token of each sequence, but its last."""
         self.tokens = tree.tokens[nodes]
         self.positions = tree.positions[nodes]
+        self.alive = len(nodes)
+        """The most tokens whose activations are held at once, by this pass and by the others of its walk."""
         distinct = {id(sequence.image_inputs): sequence.image_inputs for sequence in sequences}.values()
         self.image_inputs = by_key(image for images in distinct for image in images.values())
         self.rotary = self.positions - self._saved_before(paths)[nodes] if self.image_inputs else self.positions

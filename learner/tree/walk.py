@@ -38,6 +38,8 @@ class Visit:
     """The length of that path."""
     stretch: Stretch | None = None
     """Its tokens, if later passes continue from it."""
+    alive: int = 0
+    """The most tokens that the open passes of its walk have together at any time."""
     still_open: int = 0
     """The depth of the next pass. All deeper passes are finished with this one, and ready for their backward pass."""
 
@@ -69,10 +71,12 @@ def walk(sequences: Sequence[TokenSequence], budget: int, training: bool) -> lis
             subtree = slice(root, tree.ends[root])  # Later passes take over what hangs on a stretch.
             owners[subtree], starts[subtree] = number, tree.positions[root]
 
+    sizes = np.bincount(owners).tolist()
     visits, stops = [], [0]
     for depth, _, stretch in passes:
         visits.append(Visit([], [], depth, stops[depth], stretch))
         stops[depth + 1 :] = [stretch.stop] if stretch else []
+    alive = max(visit.held + size for visit, size in zip(visits, sizes, strict=True))
     for index, (sequence, path) in enumerate(zip(sequences, tree.paths, strict=True)):
         nodes = path[sequence.scored - 1]
         edges = np.flatnonzero(np.diff(owners[nodes], prepend=-1, append=-1)).tolist()
@@ -81,7 +85,7 @@ def walk(sequences: Sequence[TokenSequence], budget: int, training: bool) -> lis
             visit.spans.append((index, slice(first, stop)))
             visit.starts.append(int(starts[nodes[first]]))
     visits = [visit for visit in visits if visit.spans or visit.stretch]
-    return [replace(visit, still_open=after.depth) for visit, after in pairwise([*visits, whole([])])]
+    return [replace(visit, alive=alive, still_open=after.depth) for visit, after in pairwise([*visits, whole([])])]
 
 
 class _Division:

@@ -59,6 +59,7 @@ def test_a_walk_computes_and_scores_each_token_once_and_holds_one_path(texts, bu
         held.append(len(tree_pass.tokens))
         assert held[-1] <= budget
         assert sum(held) <= (max(budget, longest + max(1, budget // 4)) if training else longest + budget)
+        assert sum(held) <= tree_pass.alive
         del held[visit.still_open :]
     assert not path
     assert sorted(computed) == sorted(prefixes(texts))
