@@ -1,6 +1,8 @@
 """The actor that hosts a policy engine."""
 
 import asyncio
+import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
@@ -11,6 +13,9 @@ from counterturn.actors.weight_sync.broadcast import Manifest, Rendezvous
 
 T = TypeVar("T")
 DEAD = "Its engine has died."
+BUSY = "busy_nanoseconds"
+IDLE = "idle_nanoseconds"
+"""The keys of a replica's work that count its time with a call to its engine under way, and its time with none."""
 
 
 def new_engine(kind: str, options: EngineOptions) -> Engine:
@@ -27,6 +32,9 @@ class Replica(PoolActor):
 
     _engine: Engine
     _has_weights = False
+    _calls = 0
+    """How many calls to the engine are under way."""
+    _counted_until: int | None = None
 
     async def start(self, kind: str, options: EngineOptions, trained: bool) -> None:
         """Builds the engine, or keeps a live one. If the policy is `trained`, it serves only after a weight sync."""
@@ -43,6 +51,12 @@ class Replica(PoolActor):
         super().check()
         if self._engine.dead:
             raise ActorDied(DEAD)
+
+    async def report(self, after: float) -> Counter[str]:
+        """Waits `after` seconds, and returns the counts of the replica's work, with its time up to now."""
+        await super().report(after)
+        self._count_time()
+        return self.work.copy()
 
     async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationOutput]:
         """Returns an output for each request, and counts them as work unless they are the self-check's."""
@@ -82,6 +96,8 @@ class Replica(PoolActor):
         """
         self.check()
         task = asyncio.ensure_future(call(engine := self._engine))
+        self._count_time()
+        self._calls += 1
         try:
             while not (task.done() or engine.dead):
                 await asyncio.wait([task], timeout=1)
@@ -90,3 +106,10 @@ class Replica(PoolActor):
             return task.result()
         finally:
             task.cancel()
+            self._count_time()
+            self._calls -= 1
+
+    def _count_time(self) -> None:
+        now = time.monotonic_ns()
+        self.work[BUSY if self._calls else IDLE] += now - (self._counted_until or now)
+        self._counted_until = now

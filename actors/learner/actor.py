@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,9 @@ from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.training.checkpoint import FROZEN, BackgroundSaver, load_checkpoint, load_tensors
 from counterturn.learner.training.distributed import join_ranks
 from counterturn.learner.training.export import export_adapter, export_model
+from counterturn.learner.training.flops import FlopCounts
 from counterturn.learner.training.logprobs import score_sequences
+from counterturn.learner.training.peak import peak_flops
 from counterturn.learner.training.step import Learner
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
@@ -62,6 +65,10 @@ class StepStats:
     """How many turns have each part."""
     grad_norm: float
     skipped_updates: int = 0
+    flops: float = 0
+    """The useful FLOPs of this rank's groups."""
+    peak_flops: float = 0
+    """The FLOPs that this rank's device can do in a second."""
 
 
 class LearnerActor:
@@ -86,6 +93,8 @@ class LearnerActor:
         self._rank = rank
         self._seed = options.seed
         self._policy = load(methods.heads)
+        self._flops = partial(FlopCounts.of(self._policy.model).of_step, reference=options.loss.kl > 0)
+        self._peak_flops = peak_flops(options.device, self._policy.dtype, options.threads)
         self._groups: dict[int, Group] = {}
         self._channels: dict[str, Channel] = {}
         self._frozen: dict[str, torch.Tensor] = {}
@@ -176,7 +185,15 @@ class LearnerActor:
         if groups:
             credits = [by_episode(group, result.credits.get(group.id)) for group in groups]
             write_episodes(episodes, step, list(zip(groups, credits, strict=True)), explained)
-        stats = StepStats(result.sums, Counter(), Counter(), result.grad_norm, result.skipped_updates)
+        stats = StepStats(
+            result.sums,
+            Counter(),
+            Counter(),
+            result.grad_norm,
+            result.skipped_updates,
+            self._flops(result.sums),
+            self._peak_flops,
+        )
         for credit in result.credits.values():
             stats.part_sums.update({name: float(np.nansum(part)) for name, part in credit.parts.items()})
             stats.part_counts.update({name: int((~np.isnan(part)).sum()) for name, part in credit.parts.items()})

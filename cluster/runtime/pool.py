@@ -127,8 +127,11 @@ class Pool(Generic[Client]):
 
     async def count(self) -> None:
         """Brings `work` up to date, without waiting for the actors' next reports."""
-        for actor in [actor for actor in self.actors if actor.started]:
+
+        async def ask(actor: Actor[Client]) -> None:
             self._note_work(actor, await remote_result(actor.client.report(0)))
+
+        await asyncio.gather(*(ask(actor) for actor in self.actors if actor.started))
 
     async def close(self) -> None:
         """Closes and kills every actor."""

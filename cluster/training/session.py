@@ -20,6 +20,7 @@ from counterturn.cluster.training.evaluator import Evaluator
 from counterturn.cluster.training.loop import train_loop
 from counterturn.cluster.training.scorer_training import LearnedScorers
 from counterturn.cluster.training.step_metrics import StepRecorder
+from counterturn.cluster.training.throughput import Throughput
 from counterturn.cluster.training.trainer import Trainer
 from counterturn.cluster.training.waiting import RolloutWaiter
 from counterturn.cluster.training.weight_sync import WeightSync
@@ -109,12 +110,14 @@ class TrainingSession:
             plan, queue, checkpointer.untrained_groups, dispatcher, trainer, waiter, failures, monitor
         )
         evaluator = Evaluator(plan, self._run, dispatcher, waiter, monitor)
-        recorder = StepRecorder(plan.recipe.steps, monitor, failures, self._budget, self.request_stop)
+        throughput = Throughput(self._pools.replicas)
+        recorder = StepRecorder(plan.recipe.steps, monitor, failures, self._budget, throughput, self.request_stop)
         with saving_on_stop() as request:
             when_done(request.asked, self.request_stop)
             try:
                 with suppress(Stopped), self._budget.watching(self.request_stop):
                     await evaluator.evaluate_start(checkpointer.step, first_sync.gap)
+                    await throughput.start()
                     async with queue:
                         steps = plan.recipe.steps
                         await train_loop(steps, batches, trainer, weight_sync, evaluator, checkpointer, recorder)

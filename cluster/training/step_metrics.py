@@ -17,6 +17,7 @@ from counterturn.cluster.rollout.llm_budget import LLMBudget
 from counterturn.cluster.runtime.batch import Batch
 from counterturn.cluster.store.run_folder import MetricsRow
 from counterturn.cluster.training.broadcaster import SyncCheck
+from counterturn.cluster.training.throughput import Throughput
 from counterturn.cluster.training.trainer import TrainedStep
 from counterturn.learner.model.routing import routing_metrics
 
@@ -39,12 +40,19 @@ class StepRecorder:
     """Writes each trained step's metrics, and stops the run if its gradients are not finite or a budget is used up."""
 
     def __init__(
-        self, steps: int, monitor: Monitor, failures: FailurePolicy, budget: LLMBudget, stop: Callable[[], None]
+        self,
+        steps: int,
+        monitor: Monitor,
+        failures: FailurePolicy,
+        budget: LLMBudget,
+        throughput: Throughput,
+        stop: Callable[[], None],
     ) -> None:
         self._steps = steps
         self._monitor = monitor
         self._failures = failures
         self._budget = budget
+        self._throughput = throughput
         self._stop = stop
 
     @asynccontextmanager
@@ -55,9 +63,11 @@ class StepRecorder:
             self._failures.review_updates(step, trained.ranks[0].skipped_updates)
             yield record
             await self._budget.count()
+            await self._throughput.count()
         finally:
             self._monitor.exporter.observe_turns(batch.total.seconds)
-            self._monitor.record(step_row(step, batch, trained, record.sync) | record.evaluation | self._budget.line())
+            row = step_row(step, batch, trained, record.sync) | self._throughput.end_step(batch, trained, record.sync)
+            self._monitor.record(row | record.evaluation | self._budget.line())
         if step < self._steps and self._budget.excess():
             self._stop()
 
@@ -129,6 +139,8 @@ def step_row(step: int, batch: Batch, trained: TrainedStep, sync: SyncCheck) -> 
         "untrained_turns": counts["untrained_turns"],
         "cut_actions": counts["cut_actions"],
         "sampled_tokens": counts["sampled_tokens"],
+        "distinct_tokens": sums["distinct_tokens"],
+        "computed_tokens": sums["computed_tokens"],
         "tree_tokens": sums["tree_tokens"],
         **(_branches(batch.total) if counts["asked_branches"] else {}),
         "rollout_seconds": batch.seconds,

@@ -4,6 +4,7 @@ No entry says whether a model takes the prefix tree: `comparison.py` finds that 
 speed, and never exactness.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -100,3 +101,27 @@ def rotary_switch(config: Any) -> int | None:
         if section.get("rope_type") == "longrope":
             return int(section["original_max_position_embeddings"])
     return None
+
+
+def first_setting(config: Any, *names: str) -> int:
+    """Returns the first of these settings that is set, or 0. Of a setting that varies by layer, it is the largest."""
+    value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
+    return int(max(value) if isinstance(value, list | tuple) else value)
+
+
+def experts_per_token(config: Any) -> int:
+    """Returns how many experts each token of a mixture of experts goes to."""
+    return first_setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 2
+
+
+def layer_configs(config: Any, layers: int) -> list[Any]:
+    """Returns a configuration for each of a language model's layers.
+
+    Where sizes vary by layer, as in Gemma 4, the whole configuration refuses to give them.
+    """
+    return list(config.per_layer_config) if config.is_heterogeneous else [config] * layers
+
+
+def attends(layer: Any) -> bool:
+    """Says whether a decoder layer has softmax attention."""
+    return any(re.search("Attention|MLA", type(module).__name__) for module in layer.modules())

@@ -26,6 +26,8 @@ SIZES = ["steps=2", "rollout.groups=3", "rollout.group_size=4", "rollout.max_tur
 TERSE = Path(__file__).with_name("terse")
 SMALL = [*SIZES, f"model.path={TERSE}", "sampling.max_tokens=8"]
 """For the tests that need a run, and not the starter policy."""
+TIMED = ("_seconds", "_per_second", "_idle_share", "mfu")
+"""How the names of the metrics end that depend on the clock."""
 GAMES = Path(__file__).with_name("games.py")
 
 
@@ -92,7 +94,7 @@ def groups(out):
 
 
 def untimed(out):
-    return [{key: value for key, value in line.items() if not key.endswith("_seconds")} for line in metrics(out)]
+    return [{key: value for key, value in line.items() if not key.endswith(TIMED)} for line in metrics(out)]
 
 
 def weights(out):
