@@ -4,7 +4,9 @@ The blocks' results are merged by their log-sum-exp. Queries, keys and values ar
 kernels are those behind `scaled_dot_product_attention`.
 """
 
+import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,13 +19,28 @@ from counterturn.learner.tree.sinks import sink_gradient
 
 MASKED = -1e30
 """Added to the score of a masked key. It is finite, so that a query that sees no key gets no NaN."""
+STRIPE = 160
+"""The kernel skips the future only in steps of 512 keys, so a short causal block is cut into stripes of this many."""
+LONGEST_STRIPED = 1024
+
+
+def _stripes(block: Block) -> Iterator[Block]:
+    """Yields the block in stripes of keys, each without the queries that come before it, where that saves time."""
+    queries, keys = block.queries, block.keys
+    if not block.causal or queries.stop - queries.start > LONGEST_STRIPED:
+        yield block
+        return
+    length = keys.stop - keys.start
+    count = math.ceil(length / STRIPE)
+    for start, stop in pairwise(length * index // count for index in range(count + 1)):
+        yield Block(slice(queries.start + start, queries.stop), slice(keys.start + start, keys.start + stop), True)
 
 
 class Blocks:
     """The attention blocks of a tree. Their masks are made once, and shared by all layers."""
 
     def __init__(self, blocks: list[Block]) -> None:
-        self._blocks = blocks
+        self._blocks = [stripe for block in blocks for stripe in _stripes(block)]
         self._biases: list[Tensor | None] = []
 
     def each(self, like: Tensor) -> Iterator[tuple[Block, Tensor | None]]:
