@@ -149,9 +149,8 @@ async def healthy_checks(pair, runs, updates, temperature, counts, gaps):
 
 
 async def stale_cache(pair, check, trial):
-    cache = pair.engine._prefixes
-    await pair.update()
-    pair.engine._prefixes = cache
+    with mock.patch.object(pair.engine._cache, "clear"):
+        await pair.update()
     await pair.check(check)
 
 

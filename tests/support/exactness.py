@@ -1,11 +1,13 @@
 """Holds the learner and the embedded engine to plain transformers, for a model of any family."""
 
 import asyncio
+from unittest import mock
 
 import numpy as np
 import torch
 
 from counterturn.actors.inference.engine import EngineOptions, GenerationRequest
+from counterturn.actors.inference.hf import weight_layout
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.options.learner import PolicyOptions
@@ -56,7 +58,8 @@ def generate(path, *turns):
     options = EngineOptions(path=path, device="cpu", dtype=torch.float32, max_context=512, threads=1)
 
     async def play():
-        engine = EmbeddedEngine(options)
+        with mock.patch.object(weight_layout, "LEAST_ELEMENTS", 0):  # As a model of a real size is held.
+            engine = EmbeddedEngine(options)
         replies = [reply for requests in turns for reply in await engine.generate(requests)]
         await engine.close()
         return replies

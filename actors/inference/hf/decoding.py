@@ -1,6 +1,6 @@
 """Samples a batch of replies from a transformers model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,8 +46,12 @@ def decode(
     image_inputs: ImageInputs,
     masking: Masking,
     version: int,
+    before_pass: Callable[[int], None],
 ) -> list[tuple[GenerationOutput, Prefix]]:
-    """Returns each request's output and extended prefix. All requests use the first one's sampling settings."""
+    """Returns each request's output and extended prefix. All requests use the first one's sampling settings.
+
+    `before_pass` is told the number of tokens that the model is about to be fed, with their padding.
+    """
     # Requests whose tokens are the same so far share a row, and so does what they leave in the cache.
     alike: dict[tuple[int, ...], list[int]] = {}
     for index, request in enumerate(requests):
@@ -62,8 +66,11 @@ def decode(
     ids = [reply.ids for reply in replies]
     after: dict[int, Prefix] = {}
     while members:
-        logits = rows.feed(model, fresh)[[row for row, indices in enumerate(members) for _ in indices]]
+        before_pass(len(fresh) * max(map(len, fresh)))
+        logits = rows.feed(model, fresh)
         live = [index for indices in members for index in indices]
+        if len(live) > len(members):
+            logits = logits[[row for row, indices in enumerate(members) for _ in indices]]
         logits = masking.apply(logits, live)
         if requests[0].forced:
             tokens = [requests[index].forced[len(ids[index])] for index in live]

@@ -14,11 +14,12 @@ from counterturn.actors.inference.hf.decoding import decode
 from counterturn.actors.inference.hf.flat_decoding import decode_flat
 from counterturn.actors.inference.hf.kv_cache import Prefix, prefill
 from counterturn.actors.inference.hf.masking import Masking
+from counterturn.actors.inference.hf.prefix_cache import PrefixCache, group_key
 from counterturn.actors.inference.hf.request_queue import RequestQueue
+from counterturn.actors.inference.hf.weight_layout import large_matrices, ready_to_overwrite, store_by_column
 from counterturn.actors.weight_sync.broadcast import CHECKSUMS, Channel, Manifest, Rendezvous, checksum
 from counterturn.learner.chat.matching import Matchers
 from counterturn.learner.model.loading import load_image_processor, load_model, load_tokenizer, trained_weights
-from counterturn.learner.tree.prefix_tree import shared_length
 from counterturn.learner.vision.image_tokens import ImageInput, ImageInputs
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ CACHE_BYTES = 2**29
 """The most bytes of KV cache that one batch may use, and the most that are kept between turns."""
 PRODUCTS_PER_THREAD = 2 * 10**9
 """A forward pass gets a thread for so many multiplications. With fewer, waking it takes longer than it saves."""
+READING_TOKENS = 16
+"""Reading the weights from memory takes about as long as multiplying so many tokens by them."""
 
 
 class EmbeddedEngine:
@@ -45,6 +48,9 @@ class EmbeddedEngine:
             options.lora.attach(model)
         self._trained = trained_weights(model)
         self._model = model.requires_grad_(False)
+        self._matrices = large_matrices(model) if model.forward_path.tree else []
+        self._by_column = False
+        """Whether all of `_matrices` are stored by column. A weight sync undoes that, and the next batch redoes it."""
         self._bytes_per_token = self._bytes_per_row = 0  # The flat path holds one sequence's cache at a time.
         if model.forward_path.tree:
             with torch.inference_mode():
@@ -60,9 +66,7 @@ class EmbeddedEngine:
         self._intact = True
         """It is False from the start of a weight sync until one succeeds."""
         self._updated = asyncio.Event()
-        self._prefixes: dict[str, Prefix] = {}
-        """The prefix cache, oldest first, under the names of episodes and the keys of groups."""
-        self._cached_bytes = 0
+        self._cache = PrefixCache()
         # One thread does all the work, so weights change between batches and never under one.
         self._thread = ThreadPoolExecutor(1, initializer=use_threads, initargs=(1,))
         self._queue = RequestQueue(self._batches, self._compute_when_intact)
@@ -83,8 +87,7 @@ class EmbeddedEngine:
 
     async def sleep(self) -> None:
         """Drops the prefix cache and frees torch's cached GPU memory. The weights stay where they are."""
-        await self._run(self._prefixes.clear)
-        self._cached_bytes = 0
+        await self._run(self._cache.clear)
         await self._run(torch.cuda.empty_cache)
 
     async def wake(self) -> None:
@@ -100,24 +103,43 @@ class EmbeddedEngine:
         """Computes a batch. After a weight sync that failed halfway, it first waits for one that succeeds."""
         while True:
             updated = self._updated
-            if replies := await self._run(lambda: self._generate(batch) if self._intact else []):
+            if replies := await self._run(self._compute, batch):
                 return replies
             await updated.wait()
 
+    def _compute(self, batch: list[GenerationRequest]) -> list[GenerationOutput]:
+        """Returns a batch's outputs, or none while the weights are not intact."""
+        if not self._intact:
+            return []
+        if not self._by_column:
+            store_by_column(self._matrices)
+            self._by_column = True
+        # The cache may have lost stems since the batch was cut, and then the batch no longer fits.
+        return [reply for part in self._batches(batch) for reply in self._generate(part)]
+
     def _batches(self, requests: Sequence[GenerationRequest]) -> Iterator[list[GenerationRequest]]:
         """Cuts the requests, in their order, into batches that share sampling settings and fit in `CACHE_BYTES`."""
-        batch: list[GenerationRequest] = []
-        longest = 0
-        for request in requests:
-            length = len(request.prompt) + request.max_tokens
-            full = (len(batch) + 1) * (max(longest, length) * self._bytes_per_token + self._bytes_per_row) > CACHE_BYTES
-            if batch and (full or request.sampling_settings != batch[0].sampling_settings):
-                yield batch
-                batch, longest = [], 0
-            batch.append(request)
-            longest = max(longest, length)
-        if batch:
-            yield batch
+        start = 0
+        while start < len(requests):
+            end = start + self._count_fitting(requests[start:])
+            yield list(requests[start:end])
+            start = end
+
+    def _count_fitting(self, requests: Sequence[GenerationRequest]) -> int:
+        """Returns how many of the first requests make a batch, which is at least one. A shared stem counts once."""
+        stems: dict[object, Prefix | None] = {}  # It holds the prefixes, so that no `id` is used twice.
+        longest_stem = longest_tail = 0
+        for count, request in enumerate(requests):
+            prefix = self._cache.find(request)
+            stems[id(prefix.stem) if prefix else tuple(request.prompt)] = prefix
+            stem = prefix.stem.shape[3] if prefix else len(request.prompt) - 1
+            longest_stem = max(longest_stem, stem)
+            longest_tail = max(longest_tail, len(request.prompt) - stem + request.max_tokens)
+            tokens = len(stems) * longest_stem + (count + 1) * longest_tail
+            full = tokens * self._bytes_per_token + (count + 1) * self._bytes_per_row > CACHE_BYTES
+            if count and (full or request.sampling_settings != requests[0].sampling_settings):
+                return count
+        return len(requests)
 
     @torch.inference_mode()
     def _generate(self, requests: list[GenerationRequest]) -> list[GenerationOutput]:
@@ -127,25 +149,25 @@ class EmbeddedEngine:
                 decode_flat(self._model, request, Masking([request], self._matchers), self._version)
                 for request in requests
             ]
-        known = [self._recall(request) for request in requests]
+        known = [self._cache.take(request) for request in requests]
         unknown = [request.prompt for request, prefix in zip(requests, known, strict=True) if prefix is None]
         image_inputs = self._pictures(requests)
         self._use_threads_for(sum(map(len, unknown)))
         computed = iter(prefill(self._model, unknown, image_inputs) if unknown else ())
-        self._use_threads_for(
-            len(requests) + sum(image.count for image in image_inputs.values() if image.features is None)
-        )
         prefixes = [prefix or next(computed) for prefix in known]
-        results = decode(
-            self._model, requests, prefixes, image_inputs, Masking(requests, self._matchers), self._version
-        )
+        masking = Masking(requests, self._matchers)
+
+        def before_pass(tokens: int) -> None:
+            unencoded = sum(image.count for image in image_inputs.values() if image.features is None)
+            self._use_threads_for(tokens + unencoded)
+
+        results = decode(self._model, requests, prefixes, image_inputs, masking, self._version, before_pass)
         for request, hit, prefix in zip(requests, known, prefixes, strict=True):
             if request.mergeable and not hit:  # The group's other episodes may bring this prompt in a later batch.
-                self._remember(_group_key(request), prefix)
+                self._cache.put(group_key(request), prefix)
         for request, (_, prefix) in zip(requests, results, strict=True):
-            self._remember(request.episode, prefix)
-        while self._cached_bytes > CACHE_BYTES:
-            self._forget(next(iter(self._prefixes)))
+            self._cache.put(request.episode, prefix)
+        self._cache.trim(CACHE_BYTES)
         cached = (len(prefix.ids) if prefix else 0 for prefix in known)
         return [replace(reply, cached_tokens=count) for (reply, _), count in zip(results, cached, strict=True)]
 
@@ -168,41 +190,21 @@ class EmbeddedEngine:
         return image_inputs
 
     def _use_threads_for(self, tokens: int) -> None:
-        use_threads(min(self._options.threads, 1 + tokens * self._size // PRODUCTS_PER_THREAD))
-
-    def _recall(self, request: GenerationRequest) -> Prefix | None:
-        """Returns the cached start of the prompt, from the episode's last turn, its parent's, or its group's prompt."""
-        if prefix := self._forget(request.episode) or self._prefixes.get(request.parent):
-            return prefix.cut(shared_length(prefix.ids, request.prompt[:-1]))
-        # Only a whole prompt is taken from the group, since every row of a batch is padded to the longest remainder.
-        prefix = self._prefixes.get(_group_key(request)) if request.mergeable else None
-        return prefix if prefix and prefix.ids == request.prompt[:-1] else None
-
-    def _remember(self, key: str, prefix: Prefix) -> None:
-        self._forget(key)
-        self._prefixes[key] = prefix
-        self._cached_bytes += prefix.nbytes
-
-    def _forget(self, key: str) -> Prefix | None:
-        prefix = self._prefixes.pop(key, None)
-        self._cached_bytes -= prefix.nbytes if prefix else 0
-        return prefix
+        products = (READING_TOKENS + tokens) * self._size
+        count = min(self._options.threads, 1 + products // PRODUCTS_PER_THREAD)
+        if count != torch.get_num_threads():
+            use_threads(count)
 
     def _receive(self, manifest: Manifest, version: int) -> int:
-        self._intact = False
+        self._intact = self._by_column = False
+        ready_to_overwrite(self._trained[name] for name, _ in manifest)
         sums = {}
         dtype = self._options.dtype  # Some families, such as ERNIE, hold a few weights in float32 whatever this is.
         for name, weight in self._channel.receive(manifest, self._trained):
             # Nothing is copied where it arrived in place, and it is summed while the processor's cache holds it.
             sums[name] = checksum([self._trained[name].copy_(weight).to(dtype)])
-        self._prefixes = {}
-        self._cached_bytes = 0
+        self._cache.clear()
         self._version = version
         self._intact = True
         missed = (weight.to(dtype) for name, weight in self._trained.items() if name not in sums)
         return (sum(sums.values()) + checksum(missed)) % CHECKSUMS
-
-
-def _group_key(request: GenerationRequest) -> str:
-    """Returns the cache's key for the prompt that was last prefilled for the request's group."""
-    return f"{request.group}/"

@@ -16,7 +16,9 @@ from counterturn.learner.tree.prefix_tree import ROOT, TokenSequence
 from counterturn.learner.vision.image_tokens import ImageInputs, position_savings
 
 MAX_CHUNK_TOKENS = 128
-"""The most tokens of one row in a forward pass, which bounds the memory for attention scores."""
+"""The most tokens of one row in a forward pass."""
+MAX_SCORES = 2**22
+"""A pass takes fewer tokens of each row if one head would otherwise have more attention scores than this."""
 NOWHERE = 2**40
 """The position of padding, which no query has reached."""
 
@@ -37,9 +39,9 @@ class Prefix:
     """The recurrent states after the last token, as [recurrent layers, state size]."""
 
     @property
-    def nbytes(self) -> int:
-        """Returns its size, counted as if it shared its stem with no other prefix."""
-        return self.stem.untyped_storage().nbytes() + self.tail.nbytes + self.states.nbytes
+    def own_bytes(self) -> int:
+        """Returns its size without the stem, which others may share."""
+        return self.tail.nbytes + self.states.nbytes
 
     def cut(self, length: int) -> "Prefix | None":
         """Returns its first `length` tokens, or None if that is none or would need a recurrent state wound back."""
@@ -121,10 +123,14 @@ class Rows:
         stems = {id(stem): stem for stem in self._stems}
         if not len(stems) <= len(self._numbers) < 2 * len(stems):
             self._numbers = {identity: number for number, identity in enumerate(stems)}
-            self._shared = _padded(list(stems.values()), len(stems), max(stem.shape[3] for stem in stems.values()))
-        hidden = self._forward(model, [row[:MAX_CHUNK_TOKENS] for row in tokens])
-        for start in range(MAX_CHUNK_TOKENS, max(map(len, tokens)), MAX_CHUNK_TOKENS):
-            later = self._forward(model, [row[start : start + MAX_CHUNK_TOKENS] for row in tokens])
+            longest = max(stem.shape[3] for stem in stems.values())
+            alone = len(stems) == 1
+            self._shared = self._stems[0][:, :, None] if alone else _padded(list(stems.values()), len(stems), longest)
+        keys = self._shared.shape[4] + self._tails.shape[4]
+        chunk = max(1, min(MAX_CHUNK_TOKENS, MAX_SCORES // (len(tokens) * keys)))
+        hidden = self._forward(model, [row[:chunk] for row in tokens])
+        for start in range(chunk, max(map(len, tokens)), chunk):
+            later = self._forward(model, [row[start : start + chunk] for row in tokens])
             hidden = torch.where(self._counts[:, None] > 0, later, hidden)
         self._finish = self._finish or Finish.of(model)  # Reading a configuration is too slow for each token.
         return self._finish.apply_(model.get_output_embeddings()(hidden).float())
@@ -190,16 +196,19 @@ class Rows:
         scores = torch.cat([self._times_stems(queries, stem_keys.float().mT), queries @ keys.float().mT], 3)
         if softcap:
             scores = (scores / softcap).tanh() * softcap
-        scores = scores.unflatten(2, (-1, q.shape[2])) + self._biases[window]
+        scores = scores.unflatten(2, (-1, q.shape[2])).add_(self._biases[window])
         weights = scores.softmax(-1)
         if sinks is not None:
             weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks.view(k.shape[1], -1, 1, 1)).sigmoid()
         far, near = weights.flatten(2, 3).to(q.dtype).split_with_sizes([stem_keys.shape[2], keys.shape[2]], 3)
-        return self._times_stems(far, stem_values).add_(near @ values).view(*q.shape[:3], -1)
+        return (near @ values).add_(self._times_stems(far, stem_values)).view(*q.shape[:3], -1)
 
     def _times_stems(self, rows: Tensor, stems: Tensor) -> Tensor:
         """Multiplies each row's matrices by those of its stem, in one product for all the rows of a stem."""
         count, heads, most = *stems.shape[:2], self._most_rows_of_stem
+        if count == 1:
+            products = torch.bmm(rows.transpose(0, 1).flatten(1, 2), stems[0])
+            return products.view(heads, len(rows), rows.shape[2], stems.shape[3]).transpose(0, 1)
         if heads not in self._places:
             places = (self._stem[:, None] * heads + np.arange(heads)) * most + self._index_in_stem[:, None]
             self._places[heads] = torch.from_numpy(places.ravel()).to(rows.device)

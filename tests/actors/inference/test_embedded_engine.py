@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from counterturn.actors.inference.engine import EngineOptions, GenerationRequest
 from counterturn.actors.inference.hf import engine as embedded_engine
-from counterturn.actors.inference.hf import kv_cache
+from counterturn.actors.inference.hf import kv_cache, weight_layout
 from counterturn.actors.inference.hf.decoding import sample
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
 from counterturn.actors.weight_sync import broadcast
@@ -20,6 +20,11 @@ from counterturn.learner.tree.prefix_tree import TokenSequence
 
 from support.flat import flat_logprobs
 from support.models import ARCHITECTURES, plain_model, write_model
+
+
+@pytest.fixture(autouse=True)
+def every_matrix_by_column(monkeypatch):
+    monkeypatch.setattr(weight_layout, "LEAST_ELEMENTS", 0)
 
 
 def make_engine(path):
@@ -79,7 +84,25 @@ def test_ragged_turns_from_the_cache_equal_plain_transformers(tmp_path, monkeypa
             assert not set(reply.ids[:-1]) & set(stops) and (reply.ids[-1] in stops or len(reply.ids) == 12)
             # Some histories grow, and some are rewritten in the middle.
             prompts[index] = (sent.prompt + reply.ids if index % 3 else sent.prompt[:10]) + [4] * (1 + 3 * index)
-        assert engine._cached_bytes <= cache
+        assert engine._cache.nbytes <= cache
+
+
+def test_a_group_keeps_its_turns_and_one_batch_in_a_cache_that_holds_its_long_prompt_twice(tiny, monkeypatch):
+    engine, model, prompts = make_engine(tiny), plain_model(tiny), [[5, 6, 7] * 100] * 8
+    monkeypatch.setattr(embedded_engine, "CACHE_BYTES", 600 * engine._bytes_per_token)
+    monkeypatch.setattr(kv_cache, "MAX_SCORES", 8000)
+    held = 0
+    for turn in range(3):
+        asked = [request(prompt, str(i), seed=10 * turn + i, max_tokens=4) for i, prompt in enumerate(prompts)]
+        assert list(engine._batches(asked)) == [asked]
+        replies = asyncio.run(engine.generate(asked))
+        assert [reply.cached_tokens for reply in replies] == [held] * 8
+        assert_plain(model, asked[-1], replies[-1])
+        held = len(prompts[0]) + 3
+        assert engine._cache.nbytes == (299 + 8 * (held - 299)) * engine._bytes_per_token
+        prompts = [prompt + reply.ids + [4] * 7 for prompt, reply in zip(prompts, replies, strict=True)]
+    asyncio.run(engine.sleep())  # The episodes now share no stem.
+    assert [len(batch) for batch in engine._batches(asked)] == [1] * 8
 
 
 def test_requests_that_share_rows_get_the_replies_that_they_would_get_alone(tiny):
@@ -131,19 +154,22 @@ def test_after_a_weight_sync_new_requests_see_new_weights_and_those_in_flight_fi
 def test_no_request_runs_on_weights_that_arrived_in_part(tiny):
     new, engine, asked = plain_model(tiny), make_engine(tiny), request([5, 6, 7] * 10)
     weights = [(name, weight.data.mul_(1.2)) for name, weight in new.named_parameters()]
+    manifest = [(name, tuple(weight.shape)) for name, weight in weights]
 
     def half(*_):
         yield from weights[:5]
         raise ConnectionError
 
     async def run():
+        await engine.generate([asked])
+        assert not any(weight.is_contiguous() for weight in engine._matrices)
         engine._channel = SimpleNamespace(receive=half)
         with pytest.raises(ConnectionError):
-            await engine.receive([], 1)
+            await engine.receive(manifest, 1)
         waiting = asyncio.create_task(engine.generate([asked]))
         assert (await asyncio.wait([waiting], timeout=0.5))[1] == {waiting}
         engine._channel = SimpleNamespace(receive=lambda *_: weights)
-        await engine.receive([], 1)
+        await engine.receive(manifest, 1)
         return await waiting
 
     (reply,) = asyncio.run(run())

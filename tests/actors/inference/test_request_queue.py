@@ -172,6 +172,6 @@ def test_a_groups_episodes_share_its_prompt_across_batches(tmp_path, architectur
     assert cached_tokens(request("group/0", [*PROMPT, *reply.ids, 9])) == len(PROMPT) + 3
     assert cached_tokens(request("group/1")) == len(PROMPT) - 1
     assert cached_tokens(request("group/2")) == len(PROMPT) - 1
-    assert engine._prefixes["group/2"].stem is engine._prefixes["group/0"].stem
+    assert engine._cache._prefixes["group/2"].stem is engine._cache._prefixes["group/0"].stem
     assert cached_tokens(replace(request("group/3"), mergeable=False)) == 0
     assert cached_tokens(request("group/4", [8, *PROMPT])) == 0

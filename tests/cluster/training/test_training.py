@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
+from counterturn.actors.inference.hf.prefix_cache import PrefixCache
 from counterturn.actors.sandbox.actor import Sandbox, SandboxOptions
 from counterturn.actors.sandbox.env_instance import EnvCall
 from counterturn.cluster.config.parse import MODELS, load_recipe
@@ -121,15 +122,7 @@ def test_weights_that_never_arrive_stop_the_run_and_name_the_replica(tmp_path, m
 
 
 def test_a_stale_prefix_cache_stops_the_run(tmp_path, monkeypatch):
-    receive = EmbeddedEngine._receive
-
-    def keep_the_cache(self, manifest, version):
-        cache = self._prefixes
-        held = receive(self, manifest, version)
-        self._prefixes = cache
-        return held
-
-    monkeypatch.setattr(EmbeddedEngine, "_receive", keep_the_cache)
+    monkeypatch.setattr(PrefixCache, "clear", lambda _: None)
     result = train(tmp_path)
     assert result.code == 1 and "Replica 0 and the learner disagree at version 1" in result.err
 

@@ -1,0 +1,67 @@
+"""Keeps the keys and values of episodes from one turn to the next."""
+
+from collections import Counter
+
+from counterturn.actors.inference.engine import GenerationRequest
+from counterturn.actors.inference.hf.kv_cache import Prefix
+from counterturn.learner.tree.prefix_tree import shared_length
+
+
+class PrefixCache:
+    """Holds prefixes, oldest first, under the names of episodes and the keys of groups.
+
+    `nbytes` is the memory that they take, in which a stem that several of them share counts once.
+    """
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._prefixes: dict[str, Prefix] = {}
+        self._holders: Counter[int] = Counter()
+        """How many prefixes hold each stem, by the address of its memory."""
+
+    def find(self, request: GenerationRequest) -> Prefix | None:
+        """Returns the cached start of the prompt, from the episode's last turn, its parent's, or its group's prompt."""
+        if prefix := self._prefixes.get(request.episode) or self._prefixes.get(request.parent):
+            return prefix.cut(shared_length(prefix.ids, request.prompt[:-1]))
+        # Only a whole prompt is taken from the group, since every row of a batch is padded to the longest remainder.
+        prefix = self._prefixes.get(group_key(request)) if request.mergeable else None
+        return prefix if prefix and prefix.ids == request.prompt[:-1] else None
+
+    def take(self, request: GenerationRequest) -> Prefix | None:
+        """Returns what `find` does, and drops the episode's last turn."""
+        prefix = self.find(request)
+        self._drop(request.episode)
+        return prefix
+
+    def put(self, key: str, prefix: Prefix) -> None:
+        """Stores a prefix as the newest, in place of any under the same key."""
+        self._drop(key)
+        self._prefixes[key] = prefix
+        stem = prefix.stem.untyped_storage()
+        self.nbytes += prefix.own_bytes + (0 if self._holders[stem.data_ptr()] else stem.nbytes())
+        self._holders[stem.data_ptr()] += 1
+
+    def trim(self, limit: int) -> None:
+        """Drops the oldest prefixes until at most `limit` bytes are held."""
+        while self.nbytes > limit:
+            self._drop(next(iter(self._prefixes)))
+
+    def clear(self) -> None:
+        """Drops every prefix."""
+        self._prefixes.clear()
+        self._holders.clear()
+        self.nbytes = 0
+
+    def _drop(self, key: str) -> None:
+        if prefix := self._prefixes.pop(key, None):
+            stem = prefix.stem.untyped_storage()
+            self.nbytes -= prefix.own_bytes
+            self._holders[stem.data_ptr()] -= 1
+            if not self._holders[stem.data_ptr()]:
+                del self._holders[stem.data_ptr()]
+                self.nbytes -= stem.nbytes()
+
+
+def group_key(request: GenerationRequest) -> str:
+    """Returns the key for the prompt that was last prefilled for the request's group."""
+    return f"{request.group}/"
