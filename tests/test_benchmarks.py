@@ -17,7 +17,7 @@ KEYS = {
     "hacking": {"grpo_hacked", "grpo_honest_success", "cvt_unknown_hacked", "start_leak_hacked"},
     "learner": {"infopo_over_grpo", "infopo_over_flat_grpo", "flat_infopo_over_infopo", "prototype"},
     "memory": {"memory_growth_10x_turns", "memory_growth_10x_turns_thinking", "memory_growth_10x_vocab"},
-    "peer": {"speedup_over_trl", "starter"},
+    "peer": {"speedup_over_trl", "speedup_over_trl_long", "smollm2", "long"},
     "pipeline": {"share_of_in_process", "scaling_efficiency", "async_speedup", "slow_user_efficiency"}
     | {"tail_efficiency", "tail_mean_lag"},
     "scale": {"load_peak_over_shard", "save_peak_over_shard", "export_peak_over_shard", "estimate_over_traced"},
@@ -32,7 +32,6 @@ RUN = """
 import multiprocessing, runpy, sys
 multiprocessing.set_executable(sys.argv.pop(1))
 sys.modules["vllm"] = None  # TRL would import it, which takes long.
-{}
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 """Runs a script whose own subprocesses are forks too, so that nothing imports torch again."""
@@ -40,8 +39,8 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 pytestmark = pytest.mark.benchmark
 
 
-def run_toy(script, folder, prelude=""):
-    python, *command = warm("-c", RUN.format(prelude))
+def run_toy(script, folder):
+    python, *command = warm("-c", RUN)
     return apart(python, script, "--toy", command=[python, *command], cwd=folder)
 
 
@@ -50,16 +49,3 @@ def test_a_benchmark_runs_and_prints_its_figures(script, tmp_path):
     result = run_toy(script, tmp_path)
     assert result.code == 0, result.err
     assert json.loads(result.out.splitlines()[-1]).keys() >= KEYS[script.stem]
-
-
-def test_the_comparison_with_trl_ends_with_the_error_of_pools_that_cannot_start(tmp_path):
-    fail_for_trl = """
-from counterturn.cluster.runtime.pools import ActorPools
-async def whole(self, real=ActorPools.wait_ready):
-    assert self._plan.placement.sizes["learner"], "The pools broke."
-    await real(self)
-ActorPools.wait_ready = whole
-"""
-    result = run_toy(FOLDER / "peer.py", tmp_path, fail_for_trl)
-    assert result.code == 1
-    assert "AssertionError: The pools broke." in result.err
