@@ -18,7 +18,7 @@ from counterturn.learner.vision.image_tokens import ImageInputs, Ints
 ROOT = -1
 """The parent of each sequence's first node."""
 
-PAIRS_PER_CALL = 2048
+PAIRS_PER_CALL = 8192
 """A kernel call costs about as much as this many query-key pairs, so small neighbouring blocks share a masked one."""
 LARGEST_MASK = 65536
 """The most query-key pairs in such a shared block."""
