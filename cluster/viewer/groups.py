@@ -55,7 +55,7 @@ def groups_in(path: Path, identities: Collection[int], tokens: Tokens) -> Iterat
 
 def _episode(episode: Episode, credits: list[TurnCredit], tokens: Tokens) -> Shown:
     """Returns an episode as the page shows it, with credit, notes and branches attached to their turns."""
-    turns = [view | {"branches": []} for view in _credited(episode.turns, credits, tokens)]
+    turns: list[Shown] = [view | {"branches": []} for view in _credited(episode.turns, credits, tokens)]
     trained = {
         fork["branch"]: fork for credit in credits for fork in _forks(credit.get("details", {}).get(TRAINED_BRANCHES))
     }

@@ -70,7 +70,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turns the errors that a damaged value in an episode file causes into an `InputError` that names the file."""
     try:
         yield
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot read the episodes in {path}: {error!r}") from error
 
 

@@ -18,6 +18,7 @@ function beside(episode, branch, scale) {
           { style: { background: tint(turn.advantage, scale) } },
           el("b.credit", signed(turn.advantage)),
           said(turn.action),
+          turn.terms.length > 1 && turn.terms.map(([name, value]) => el("div.term", `${name} ${signed(value)}`)),
         )
       : el("div.action", said(turn.action));
   const cell = (turn) => el("td", turn && [guidance(turn), action(turn), observation(turn)]);
@@ -46,6 +47,7 @@ function chosenBranch(all, named) {
 
 function branches(episode, at, chosen, choose, scale) {
   const all = episode.turns[at].branches,
+    { shared } = all[chosen],
     arms = new Map();
   for (const branch of all) {
     const key = `${branch.label} ${changeOf(branch)} ${branch.frozen}`;
@@ -70,6 +72,8 @@ function branches(episode, at, chosen, choose, scale) {
     "Branches",
     el("table.facts.arms", el("tr", el("th", "Change"), el("th", "Reward of each"), el("th.figure", "Mean")), rows),
     beside(episode, all[chosen], scale),
+    shared.some((value, number) => Math.abs(value - episode.turns[number].advantage) > NOISE) &&
+      el("p.note", `On the earlier turns, this fork was trained with ${shared.map((one) => signed(one)).join(", ")}.`),
   );
 }
 

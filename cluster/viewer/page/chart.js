@@ -1,6 +1,6 @@
 // A chart of one or more series, which is read by pointer, finger or keyboard. Every figure comes with its own step.
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [400, 180, 52, 18, 10, 24];
+const [WIDTH, HEIGHT, RIGHT, TOP, BOTTOM] = [400, 180, 18, 10, 24];
 const FLOOR = HEIGHT - BOTTOM;
 const COLOURS = "#1f62c4 #d9650b #1a8754 #8a46c9 #c92f5b #0e8fa3 #8a6a12 #58657a #c455b8 #6b9a16".split(" ");
 const seriesColour = (index) => COLOURS[index % COLOURS.length];
@@ -68,7 +68,8 @@ function chart(name, given, { end, onpick, rest, phrase = (step) => `at step ${s
   end = Math.max(1, end ?? 0, ...series.map(({ points }) => points.at(-1)[0]));
   const levels = levelsOf(series);
   const digits = [3, 4, 5, 6].find((n) => new Set(levels.map((level) => number(level, n))).size === levels.length);
-  const x = (step) => LEFT + (step / end) * (WIDTH - LEFT - RIGHT);
+  const left = Math.max(52, 10 + 7.5 * largest(levels.map((level) => number(level, digits).length)));
+  const x = (step) => left + (step / end) * (WIDTH - left - RIGHT);
   const y = (value) => FLOOR - ((value - levels[0]) / (levels.at(-1) - levels[0])) * (FLOOR - TOP);
 
   const many = series.length > 2,
@@ -103,8 +104,8 @@ function chart(name, given, { end, onpick, rest, phrase = (step) => `at step ${s
     const box = drawing.getBoundingClientRect(),
       pixel = WIDTH / box.width;
     const [across, down] = [(clientX - box.left) * pixel, (clientY - box.top) * pixel],
-      steps = end / (WIDTH - LEFT - RIGHT);
-    const under = series.map((one) => ({ one, point: pointedAt((across - LEFT) * steps, pixel * steps, one.points) }));
+      steps = end / (WIDTH - left - RIGHT);
+    const under = series.map((one) => ({ one, point: pointedAt((across - left) * steps, pixel * steps, one.points) }));
     read(
       cheapest(under, ({ point }) => Math.hypot(x(point[0]) - across, y(point[1]) - down)),
       under.map(({ point }) => point),
@@ -157,8 +158,8 @@ function chart(name, given, { end, onpick, rest, phrase = (step) => `at step ${s
       },
     },
     levels.map((level) => [
-      svg("line", { class: "grid", x1: LEFT, x2: WIDTH - RIGHT, y1: y(level), y2: y(level) }),
-      svg("text", { x: LEFT - 8, y: y(level) + 4, "text-anchor": "end" }, number(level, digits)),
+      svg("line", { class: "grid", x1: left, x2: WIDTH - RIGHT, y1: y(level), y2: y(level) }),
+      svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, number(level, digits)),
     ]),
     ticks(0, end, 1)
       .filter((step) => step <= end)

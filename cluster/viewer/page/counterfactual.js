@@ -48,9 +48,7 @@ function nextAction({ tokens, ids, with: factual, without }) {
   const told =
     moved.length > MOST_TOKEN_ROWS
       ? `The ${MOST_TOKEN_ROWS} that moved most, of the ${moved.length} tokens that`
-      : moved.length
-        ? `The ${count(moved.length, "token")} that`
-        : "No token";
+      : (["No token", "Only this token"][moved.length] ?? "Only these tokens");
   const listed = moved.slice(0, MOST_TOKEN_ROWS).sort((a, b) => a - b);
   return section(
     "The next action, with and without this observation",

@@ -1,26 +1,29 @@
 // A turn's advantage as the sum of its terms, and what the methods computed on the way, in the methods' own words.
 
-/** A term is found under `METHOD` or `METHOD.TERM`, and a part under its own name. */
+/** A method and one of its parts may have the same name, as `belief` does, so a term is asked for with this prefix. */
+const TERM = "term ";
+
+/** The advantage, a part or a term of a turn. */
 function valueOf(turn, name) {
   if (name == null) return turn.advantage;
-  return [...turn.parts, ...turn.terms].find(([other]) => other === name)?.[1];
+  return (turn.parts.find(([part]) => part === name) ?? turn.terms.find(([term]) => TERM + term === name))?.[1];
 }
 const scaleOf = (turns, name) => largest(turns.map((turn) => valueOf(turn, name)));
 const namesOf = (turns, kind) => [...new Set(turns.flatMap((turn) => turn[kind].map(([name]) => name)))];
 
 /** Whether a term is the part of its own name on every turn, as GRPO's `outcome` is. */
 const repeats = (turns, term, part) =>
-  term.endsWith(`.${part}`) && turns.every((turn) => (valueOf(turn, term) ?? 0) === (valueOf(turn, part) ?? 0));
+  term.endsWith(`.${part}`) && turns.every((turn) => (valueOf(turn, TERM + term) ?? 0) === (valueOf(turn, part) ?? 0));
 
 /** The names by which a group can be coloured. */
 function figuresOf(turns) {
   const parts = namesOf(turns, "parts"),
     terms = namesOf(turns, "terms");
   const isNew = (term) => terms.length > 1 && !parts.some((part) => repeats(turns, term, part));
-  return [...new Set([...terms.filter(isNew), ...parts])];
+  return [...new Set([...terms.filter(isNew).map((term) => TERM + term), ...parts])];
 }
 
-function figureRow(name, value, scale, sentence) {
+function figureRow(name, value, scale, sentence, decimals) {
   const width = `${50 * shareOf(value ?? 0, scale)}%`;
   return el(
     "tbody",
@@ -28,7 +31,7 @@ function figureRow(name, value, scale, sentence) {
       "tr",
       el("td.id", name),
       el("td", el("span.balance", el(value < 0 ? "i.down" : "i.up", { style: { width } }))),
-      el("td.figure", signed(value)),
+      el("td.figure", signed(value, decimals)),
     ),
     sentence && el("tr.sentence", el("td.note", { colspan: 3 }, sentence)),
   );
@@ -52,17 +55,23 @@ function sumOf(group, episode, turn, turns) {
   }
   const scale = largest(turns.flatMap((one) => [one.advantage, ...one.terms.map(([, value]) => value)]));
   const sentence = (name) => sentences.get(name) || sentences.get(name.split(".")[0]);
-  const rewards = group.episodes.filter((played) => played.end !== "failed").map((played) => played.reward);
+  const forks = turns.flatMap((one) => one.branches.filter((branch) => branch.trained));
+  const rewards = [...group.episodes, ...forks].flatMap((played) => (played.end === "failed" ? [] : played.reward));
+  // With too few decimals, the rounded terms may seem not to add up.
+  const addsUp = (digits) =>
+    Math.abs(sum(turn.terms.map(([, value]) => +value.toFixed(digits))) - turn.advantage.toFixed(digits)) < 1e-9;
+  const decimals = [2, 3, 4].find(addsUp) ?? 4;
+  const mean = sum(rewards) / rewards.length;
   const compared =
     new Set(rewards).size > 1
-      ? `This episode's reward is ${number(episode.reward)}, and the group's mean is ${number(sum(rewards) / rewards.length)}.`
+      ? `This episode's reward is ${number(episode.reward)}, and the group's mean is ${number(mean)}.`
       : `Every episode of the group has the reward ${number(episode.reward)}.`;
   return section(
     "The advantage, as a sum",
     el(
       "table.facts.parts.sum",
-      turn.terms.map(([name, value]) => figureRow(name, value, scale, sentence(name))),
-      fill(figureRow("= advantage", turn.advantage, scale), { class: "total" }, []),
+      turn.terms.map(([name, value]) => figureRow(name, value, scale, sentence(name), decimals)),
+      fill(figureRow("= advantage", turn.advantage, scale, null, decimals), { class: "total" }, []),
     ),
     el("p.note", compared),
   );
@@ -135,7 +144,7 @@ function byToken({ tokens, ids, figures }, turns) {
   return section(
     advantages ? "The advantage of each token" : "The action's tokens",
     el("p.tokens.own", all.map(token)),
-    advantages && el("p.note", legend(scale, 60), " The turn's advantage is their mean."),
+    advantages && [legend(scale, 60), el("p.note", "The turn's advantage is the mean of its tokens'.")],
     folded(`The figures of ${count(all.length, "token")}`, () =>
       el("table.facts.by-token", el("tr", el("th", "Token"), heads), all.map(row)),
     ),

@@ -39,10 +39,11 @@ function number(value, digits = 3) {
   return text.replace("-", "−");
 }
 
-function signed(value) {
+function signed(value, decimals = 2) {
   if (typeof value !== "number") return "–";
   const size = Math.abs(value);
-  return (value > 0 ? "+" : value < 0 ? "−" : "") + (size && size < 0.005 ? size.toExponential(0) : size.toFixed(2));
+  const text = size && size < 0.5 * 10 ** -decimals ? size.toExponential(0) : size.toFixed(decimals);
+  return (value > 0 ? "+" : value < 0 ? "−" : "") + text;
 }
 
 const count = (amount, noun, nouns = `${noun}s`) => `${amount.toLocaleString("en")} ${amount === 1 ? noun : nouns}`;

@@ -75,8 +75,6 @@ function filters(query, run) {
     field("Text", "text", "any", 16),
     fill(choice("within", WITHIN_NAMES, query.within, apply), { "aria-label": "Where to look for the text" }, []),
     el("button.primary", "Find"),
-    el("span.spacer"),
-    el("span.legend.wide", "Advantage", legend(STRIP_SCALE, 100)),
   );
   return form;
 }
@@ -107,11 +105,11 @@ function episodesView(main, run, query) {
       (name) => name && el("th", name),
     ),
     el("th.figure", "Reward"),
-    el("th", "Turns"),
+    el("th", "Advantage by turn ", legend(STRIP_SCALE, 100)),
     el("th", last),
   );
   const form = filters(query, run);
-  form.querySelector(".spacer").before(fresh);
+  form.append(fresh);
   const about = aboutOutcome(query.outcome),
     table = el("table.episodes", el("thead", head), body),
     sheet = el("div.sheet", about && el("p.note.about-list", about), faults, table, foot);
