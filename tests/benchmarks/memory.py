@@ -1,6 +1,7 @@
-"""Peak memory of an InfoPO step at ten times the turns and at ten times the vocabulary. Linux only.
+"""Peak memory of an InfoPO step at ten times the turns at ten times the vocabulary, and at ten times the episodes.
 
-Each case runs in a new process, unsplit. The weights, their gradients and Adam's state exist before the measurement.
+Linux only. Each case runs in a new process, and in one pass unless it names a budget.
+The weights, their gradients and Adam's state exist before the measurement.
 """
 
 import argparse
@@ -27,6 +28,9 @@ CASES = {
     "memory_growth_10x_turns": [(FEW_TURNS, 4096), (replace(FEW_TURNS, turns=50), 4096)],
     "memory_growth_10x_turns_thinking": [(THINKING, 4096), (replace(THINKING, turns=50), 4096)],
     "memory_growth_10x_vocab": [(Workload(), 15_194), (Workload(), 151_936)],
+    "memory_growth_10x_episodes_walked": [
+        (replace(FEW_TURNS, episodes=count, turns=32), 4096, 256) for count in (2, 20)
+    ],
 }
 
 
@@ -34,9 +38,9 @@ def status(key):
     return int(re.search(rf"{key}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def peak(workload, vocabulary):
+def peak(workload, vocabulary, budget=2**20):
     with tempfile.TemporaryDirectory() as folder:
-        learner = make_learner(write_random_model(folder, vocabulary), with_infopo(), token_budget=2**20)
+        learner = make_learner(write_random_model(folder, vocabulary), with_infopo(), token_budget=budget)
         learner.step([Workload(episodes=2, prompt=8, turns=2).build(min(vocabulary, 4096))[1]], 1, 1)
         for weight in learner.policy.parameters():
             weight.grad = torch.zeros_like(weight)
@@ -59,7 +63,7 @@ def main():
             if toy:
                 cases = [
                     (replace(workload, episodes=2, prompt=8, turns=workload.turns // 25 + 2), size // 32)
-                    for workload, size in cases
+                    for workload, size, *_ in cases
                 ]
             (small, few), (large, many) = pool.starmap(peak, cases, chunksize=1)
             print(f"{name}: {small / 2**20:.0f} MiB for {few} tokens, {large / 2**20:.0f} MiB for {many}", flush=True)
