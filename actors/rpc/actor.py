@@ -4,9 +4,11 @@ import asyncio
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Sequence
+from contextlib import closing
 from typing import Any, TypeVar
 
-from counterturn.actors.rpc.server import CANCEL, BatchedRpcServer, RpcCall
+from counterturn.actors.rpc.frames import Frames
+from counterturn.actors.rpc.server import CANCEL, BatchedRpcServer, RpcCall, SocketRpcServer
 from counterturn.envs.core.errors import InputError, RunError
 
 T = TypeVar("T")
@@ -58,12 +60,28 @@ class PoolActor:
         """Starts a `BatchedRpcClient`'s calls, and returns its results that are ready, each with its call's number."""
         self.check()
         server = self._servers[caller]
+        self._start_calls(server, calls)
+        return await server.results()
+
+    async def attach(self, path: str) -> None:
+        """Serves a `SocketRpcClient`'s calls until it closes its socket. It returns at once if that is not here."""
+        self.check()
+        try:
+            frames = Frames(*await asyncio.open_unix_connection(path))
+        except OSError:
+            return
+        with closing(frames):
+            server = SocketRpcServer(frames)
+            async for calls in frames.received():
+                self.check()
+                self._start_calls(server, calls)
+
+    def _start_calls(self, server: BatchedRpcServer, calls: Sequence[RpcCall]) -> None:
         for number, method, argument in calls:
             if method == CANCEL:
                 server.cancel(number)
             else:
                 server.start(number, self._result(method, argument))
-        return await server.results()
 
     async def _result(self, method: str, argument: Any) -> Any:
         """Runs one call, and returns an error in place of raising it. An unexpected one is sent as its traceback."""

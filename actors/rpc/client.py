@@ -56,14 +56,22 @@ class BatchedRpcClient:
             if not (calls or results) and asyncio.current_task() is self._latest:
                 raise ActorDied("It knows nothing of the calls that it was sent.")
         except Exception as error:
-            results, self._unsent = [(number, error) for number in self._awaited], []
+            self._fail_all(error)
+        else:
+            self._settle(results)
         finally:
             self._exchanges.discard(asyncio.current_task())
+        if self._awaited and not self._exchanges:
+            self._throttle.soon()
+
+    def _settle(self, results: list[tuple[int, Any]]) -> None:
         for number, value in results:
             if (result := self._awaited.pop(number, None)) and not result.done():
                 (result.set_exception if isinstance(value, Exception) else result.set_result)(value)
-        if self._awaited and not self._exchanges:
-            self._throttle.soon()
+
+    def _fail_all(self, error: Exception) -> None:
+        self._unsent = []
+        self._settle([(number, error) for number in self._awaited])
 
 
 class _Stub:

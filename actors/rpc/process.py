@@ -23,6 +23,14 @@ def collect_rarely() -> None:
     gc.set_threshold(young, middle, 200)
 
 
+def collect_in_bulk() -> None:
+    """Makes young garbage collections rare too, since each walks through the episodes under way and frees nothing.
+
+    Full ones come as often as after `collect_rarely`. It is not for a learner, where a cycle may hold activations.
+    """
+    gc.set_threshold(20_000, 10, 7)
+
+
 def prepare() -> None:
     """Sets up a Ray worker process: its garbage collector, its threads, and the network interface for gloo.
 

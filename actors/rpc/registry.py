@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from counterturn.actors.rpc.actor import ActorDied
 from counterturn.actors.rpc.client import Actor, BatchedRpcClient, stub
+from counterturn.actors.rpc.socket_client import SocketRpcClient
 from counterturn.envs.core.seeds import derive_seed
 
 T = TypeVar("T")
@@ -25,6 +26,8 @@ class Endpoints:
     revision: int = 0
     pools: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each pool's Ray handles, under names that change with each restart."""
+    sockets: bool = False
+    """Whether each actor is offered a socket. Actors that share the caller's process need none."""
 
 
 class ActorRegistry:
@@ -38,11 +41,9 @@ class ActorRegistry:
     def update(self, endpoints: Endpoints) -> None:
         """Takes a newer list and ignores an older one. An actor that is still listed keeps its client."""
         if endpoints.revision > self._revision:
+            connect = SocketRpcClient if endpoints.sockets else BatchedRpcClient
             self._pools = {
-                pool: {
-                    name: self._pools.get(pool, {}).get(name) or BatchedRpcClient(handle)
-                    for name, handle in handles.items()
-                }
+                pool: {name: self._pools.get(pool, {}).get(name) or connect(handle) for name, handle in handles.items()}
                 for pool, handles in endpoints.pools.items()
             }
             self._updated.set()

@@ -3,32 +3,55 @@
 import asyncio
 import math
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any
+
+from counterturn.actors.rpc.frames import Frames
 
 RpcCall = tuple[int, str, Any]
 """A call is its number, the name of a method, and that method's argument."""
 CANCEL = ""
 """In place of a method's name, it cancels the call with that number."""
-GATHER_SECONDS = 0.01
-"""The least time between two messages of one end, in which calls or results gather."""
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Says how calls or results gather into the messages of one end."""
+
+    seconds: float
+    """The least time between two messages, unless the second is full."""
+    items: float = math.inf
+    """The number that fills a message."""
+
+
+RAY_PACE = Pace(seconds=0.01)
+SOCKET_PACE = Pace(seconds=0.003, items=16)
+"""Small messages let the next actor begin on a burst of calls while this one is still at the rest."""
 
 
 class Throttle:
-    """Runs an action as soon as it is asked for, but at most once in `GATHER_SECONDS`."""
+    """Runs an action as soon as it is asked for, but no more often than its `pace` allows."""
 
     def __init__(self, action: Callable[[], None]) -> None:
+        self.pace = RAY_PACE
         self._action = action
         self._last = -math.inf
         self._planned = False
+        self._asked = 0
 
     def soon(self) -> None:
-        """Schedules the action, unless it is already scheduled."""
-        if not self._planned:
+        """Counts one more item for the action, which it schedules, or runs at once if that fills a message."""
+        self._asked += 1
+        if self._asked >= self.pace.items:
+            self._asked = 0
+            self._action()
+        elif not self._planned:
             self._planned = True
-            asyncio.get_running_loop().call_at(self._last + GATHER_SECONDS, self._act)
+            asyncio.get_running_loop().call_at(self._last + self.pace.seconds, self._act)
 
     def _act(self) -> None:
         self._planned = False
+        self._asked = 0
         self._last = asyncio.get_running_loop().time()
         self._action()
 
@@ -73,3 +96,16 @@ class BatchedRpcServer:
             if not self._waiter.done():
                 self._waiter.set_result(self._ready)
             self._waiter, self._ready = None, []
+
+
+class SocketRpcServer(BatchedRpcServer):
+    """Runs the calls of a `SocketRpcClient`, and sends their results without being asked for them."""
+
+    def __init__(self, frames: Frames) -> None:
+        super().__init__()
+        self._frames = frames
+        self._throttle.pace = SOCKET_PACE
+
+    def _hand_over(self, even_none: bool = False) -> None:
+        results, self._ready = self._ready, []
+        self._frames.send(results)

@@ -212,7 +212,8 @@ class ActorPools:
 
         def endpoints(*pools: str) -> Endpoints:
             serving = {name: self.by_name[name].serving() for name in pools}
-            return Endpoints(revision, {name: {actor.name: actor.handle for actor in serving[name]} for name in pools})
+            handles = {name: {actor.name: actor.handle for actor in serving[name]} for name in pools}
+            return Endpoints(revision, handles, sockets=self._runtime.deadline is not None)
 
         for_workers = endpoints(*self.policies, *self.scorers, "sandboxes")
         calls = [actor.client.use(for_workers) for actor in self.workers.actors if actor.started]

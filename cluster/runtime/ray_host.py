@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from counterturn.actors.rpc.actor import PoolActor
+from counterturn.actors.rpc.process import collect_in_bulk
 from counterturn.cluster.planning.capacity import Capacity, Need
 from counterturn.cluster.planning.placement import Placement
 from counterturn.cluster.runtime.actor_path import job_config
@@ -61,10 +63,12 @@ class RayHost:
     async def locate(self, handle: Any) -> tuple[str, int]:
         """Waits until the actor's process runs, and returns its node's address and its process id."""
 
-        def where(_: object) -> tuple[str, int]:
+        def where(actor: object) -> tuple[str, int]:
             from ray.util import get_node_ip_address
 
             gc.freeze()  # Each full collection would walk through all that torch and transformers have imported.
+            if isinstance(actor, PoolActor):
+                collect_in_bulk()
             return get_node_ip_address(), os.getpid()
 
         while True:
