@@ -83,9 +83,10 @@ class UrlModel:
                 status, text = reply.status, await reply.text("utf-8-sig", "replace")
         except aiohttp.ClientError as error:
             raise LLMError(self._without_key(f"{type(error).__name__}: {error}")) from None
-        with suppress(ValueError, LookupError, TypeError, RecursionError):
-            if status == 200 and 400 <= (code := int(json.loads(text)["error"]["code"])) < 600:
-                status = code
+        if status == 200 and '"error"' in text:
+            with suppress(ValueError, LookupError, TypeError, RecursionError):
+                if 400 <= (code := int(json.loads(text)["error"]["code"])) < 600:
+                    status = code
         return status, reply.headers, text
 
     async def close(self) -> None:

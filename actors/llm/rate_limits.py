@@ -3,7 +3,10 @@
 import asyncio
 import random
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TypeVar
+
+from counterturn.actors.rpc.actor import ActorDied
 
 T = TypeVar("T")
 
@@ -63,17 +66,37 @@ async def with_deadline_extended(
     deadline: asyncio.Timeout | None, call: Awaitable[T], rate_limited: Callable[[], Awaitable[bool]]
 ) -> T:
     """Returns the result of a call to a helper LLM, and moves `deadline` on for as long as the helper is held back."""
-    loop, task = asyncio.get_running_loop(), asyncio.ensure_future(call)
+    loop = asyncio.get_running_loop()
+    if not (deadline and (when := deadline.when() or 0) > (began := loop.time())):
+        return await call
+    polling: list[asyncio.Task[None]] = []
+
+    def poll() -> None:  # Most calls end before this, and so cost no task.
+        polling.append(asyncio.create_task(_extend(deadline, when, began, rate_limited)))
+
+    timer = loop.call_later(_poll_seconds(when - began), poll)
     try:
-        while deadline and (when := deadline.when() or 0) > (began := loop.time()):
-            await asyncio.wait([task], timeout=min(POLL_SECONDS, max(POLL_SECONDS / 100, (when - began) / 4)))
-            if task.done():
-                break
-            if await rate_limited():
-                try:  # Of several calls in one step, each moves the deadline over the same seconds.
-                    deadline.reschedule(max(deadline.when() or 0, when + loop.time() - began))
-                except RuntimeError:  # The step is over.
-                    break
-        return await task
+        return await call
     finally:
-        task.cancel()
+        timer.cancel()
+        for task in polling:
+            task.cancel()
+
+
+async def _extend(
+    deadline: asyncio.Timeout, when: float, began: float, rate_limited: Callable[[], Awaitable[bool]]
+) -> None:
+    """Adds to a deadline each interval that ends under a rate limit. At the time `began`, the deadline was `when`."""
+    now = asyncio.get_running_loop().time
+    # The call itself reports a death, and a deadline cannot be moved once its step is over.
+    with suppress(ActorDied, RuntimeError):
+        while True:
+            if await rate_limited():  # Of several calls in one step, each moves the deadline over the same seconds.
+                deadline.reschedule(max(deadline.when() or 0, when + now() - began))
+            if (when := deadline.when() or 0) <= (began := now()):
+                return
+            await asyncio.sleep(_poll_seconds(when - began))
+
+
+def _poll_seconds(left: float) -> float:
+    return min(POLL_SECONDS, max(POLL_SECONDS / 100, left / 4))

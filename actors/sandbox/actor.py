@@ -16,13 +16,14 @@ from counterturn.actors.llm.protocol import ChatRequest, Completion
 from counterturn.actors.llm.rate_limits import with_deadline_extended
 from counterturn.actors.rpc.actor import ActorDied, PoolActor
 from counterturn.actors.rpc.registry import ActorRegistry, Endpoints
-from counterturn.actors.sandbox.env_instance import OPENING, EnvCall, EnvInstance, EnvResult, EpisodeContext, blocks
+from counterturn.actors.sandbox.env_instance import OPENING, EnvCall, EnvInstance, EnvResult, EpisodeContext
+from counterturn.actors.sandbox.env_threads import EnvThreads
 from counterturn.actors.sandbox.llm_gateway import Gateway
 from counterturn.actors.sandbox.overdue import Overdue, within
 from counterturn.actors.sandbox.threads import DaemonThread, LoopThread
 from counterturn.envs.core.faults import EnvironmentKilled, is_infrastructure
-from counterturn.envs.hosting.build import with_local_data
-from counterturn.envs.hosting.plugins import AGENT, Plugin
+from counterturn.envs.hosting.build import class_of, with_local_data
+from counterturn.envs.hosting.plugins import Plugin
 from counterturn.envs.hosting.tracebacks import cause_of
 from counterturn.envs.hosting.writes import report_writes
 
@@ -59,11 +60,8 @@ class Sandbox(PoolActor):
         local = {part: await asyncio.to_thread(with_local_data, own) for part, own in options.environments.items()}
         self._options = options = replace(options, environments=local)
         self._registry = ActorRegistry()
-        self._blocks = {part: blocks(plugin) for part, plugin in options.environments.items()}
-        # A plain method that waits for a helper LLM must leave the event loop free, under a debugger too.
-        self._only_thread = DaemonThread() if options.pools and options.deadline is None else None
-        self._loops: list[LoopThread] = []
-        """New async episodes run on the last of these. Each of the others has been found blocked."""
+        self._classes = {part: class_of(plugin) for part, plugin in options.environments.items()}
+        self._threads = EnvThreads(has_deadline=options.deadline is not None, has_llms=bool(options.pools))
         self._idle: dict[str, list[EnvInstance]] = {part: [] for part in options.environments}
         self._playing: dict[str, tuple[EpisodeContext, EnvInstance]] = {}
         self._deadlines: WeakValueDictionary[str, asyncio.Timeout] = WeakValueDictionary()
@@ -98,8 +96,7 @@ class Sandbox(PoolActor):
         await self.abandon("")
         if self._closing:
             await asyncio.wait(self._closing)
-        while self._loops:
-            self._loops.pop().shutdown()
+        self._threads.shutdown()
         if self._gateway:
             await self._gateway.close()
         for process in processes:
@@ -174,16 +171,4 @@ class Sandbox(PoolActor):
             if not (isinstance(thread := idle[-1].thread, LoopThread) and thread.blocked):
                 return idle.pop()
             self._close(idle.pop())
-        return EnvInstance(plugin, self._thread_for(context.part), self._gateway)
-
-    def _thread_for(self, part: str) -> DaemonThread | None:
-        """Returns the thread for a new instance, or None if that is to run on the sandbox's own loop."""
-        if self._options.deadline is None:
-            return self._only_thread if self._blocks[part] else None
-        if self._blocks[part]:
-            return DaemonThread()
-        if self._options.environments[part].name == AGENT:  # The user's code is in other processes.
-            return None
-        if not self._loops or self._loops[-1].blocked:
-            self._loops.append(LoopThread())
-        return self._loops[-1]
+        return EnvInstance(plugin, self._threads.thread_for(self._classes[context.part]), self._gateway)

@@ -3,25 +3,27 @@
 import asyncio
 import inspect
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from counterturn.actors.sandbox.llm_gateway import Gateway, OpenChannel
-from counterturn.actors.sandbox.threads import DaemonThread, LoopThread
-from counterturn.envs.agent.game import Agent
+from counterturn.actors.sandbox.threads import DaemonThread, LoopThread, hand_over
 from counterturn.envs.core.errors import HelperError
 from counterturn.envs.core.faults import is_interrupt
 from counterturn.envs.core.images import Images
 from counterturn.envs.core.protocol import LLM_CHANNEL, Environment, Message
 from counterturn.envs.core.waiting import WaitClock, watched
-from counterturn.envs.hosting.build import build_environment
-from counterturn.envs.hosting.plugins import AGENT, ENVIRONMENTS, Plugin, find_class
-from counterturn.envs.hosting.remote import Remote
+from counterturn.envs.hosting.build import build_environment, class_of
+from counterturn.envs.hosting.out_of_process import OutOfProcess
+from counterturn.envs.hosting.plugins import AGENT, Plugin
 from counterturn.envs.hosting.results import checked, has_images, with_named_images
 from counterturn.envs.hosting.stacks import frames_of_task
 
 OPENING = ("reset", "rank")
 """The methods that take an idle instance, and open a channel to the helper LLMs."""
+Outcome = tuple[Any, BaseException | None]
+"""What a method returned, and what it raised."""
 
 
 @dataclass(frozen=True)
@@ -75,14 +77,6 @@ class Standing:
     """The role of a helper LLM."""
     frames: list[FrameType] = field(default_factory=list)
     """The coroutines of an async method, from the outermost on."""
-
-
-def blocks(plugin: Plugin) -> bool:
-    """Tells whether an environment's calls block: it runs in another Python, or has no `async` reset or step."""
-    if plugin.python:
-        return True
-    kind = find_class(plugin.name, ENVIRONMENTS, Environment)
-    return not any(map(inspect.iscoroutinefunction, (kind.reset, kind.step)))
 
 
 class EnvInstance:
@@ -157,8 +151,10 @@ class EnvInstance:
         return bool(self.environment and self.environment.replay_safe)
 
     async def load(self) -> None:
-        """Waits until an agent's file has been imported, which happens once for all instances. Others need nothing."""
-        if self.plugin.name == AGENT and not self.thread:
+        """Waits for an import that happens once for all instances, as that of an agent's file does."""
+        if self.thread:
+            return
+        if issubclass(type(self.environment) if self.environment else class_of(self.plugin), OutOfProcess):
             await self.call("load")
 
     def take_replies(self) -> list[Message]:
@@ -177,17 +173,21 @@ class EnvInstance:
             result = self.call_here(method, *arguments)
             return await result if inspect.isawaitable(result) else result
         # A future of asyncio never ends if it is given StopIteration, and drops the traceback of some other errors.
-        if isinstance(self.thread, LoopThread) and not outside_loop:
+        outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        loop = self.thread.loop if isinstance(self.thread, LoopThread) and not outside_loop else None
+        started: list[asyncio.Task[None]] = []
+        if loop:
             self.task = None
-            outcome = asyncio.run_coroutine_threadsafe(self._awaited_outcome(method, arguments), self.thread.loop)
+            loop.call_soon_threadsafe(lambda: started.append(loop.create_task(self._await(outcome, method, arguments))))
         else:
-            outcome = self.thread.submit(self._outcome, method, arguments)
+            self.thread.post(partial(self._run, outcome, method, arguments))
         try:
-            result, error = await asyncio.shield(asyncio.wrap_future(outcome))
+            result, error = await outcome
         except asyncio.CancelledError:
             role = next(iter(self._channel.calls.values()), None) if self._channel else None
             self.stood = Standing(role, frames_of_task(self.task) if self.task else [])
-            outcome.cancel()
+            if loop and not loop.is_closed():
+                loop.call_soon_threadsafe(lambda: started[0].cancel())
             raise
         if error is not None:
             raise error
@@ -200,14 +200,12 @@ class EnvInstance:
             self._channel = None
 
     def kill(self) -> bool:
-        """Kills the environment's process, and tells whether it had one. A call on a thread cannot be ended.
-
-        An agent's process is ended by `close`, which nothing can block.
-        """
+        """Kills the environment's processes, and tells whether it has its own. A call on a thread cannot be ended."""
         self.close_channel()
-        if isinstance(self.environment, Remote):
-            self.environment.kill()
-        return isinstance(self.environment, Remote | Agent)
+        if not isinstance(self.environment, OutOfProcess):
+            return False
+        self.environment.kill()
+        return True
 
     async def close(self) -> None:
         """Closes the channel, and the environment if it has been built."""
@@ -215,21 +213,29 @@ class EnvInstance:
         if self.environment:
             await self.call("close")
 
-    def _outcome(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, BaseException | None]:
+    def _run(self, outcome: asyncio.Future[Outcome], method: str, arguments: tuple[Any, ...]) -> None:
+        if outcome.cancelled():
+            return
         try:
             with watched(self.clock):
-                return self.call_here(method, *arguments), None
+                result = self.call_here(method, *arguments)
         except BaseException as error:
-            return None, error
+            hand_over(outcome, (None, error))
+        else:
+            hand_over(outcome, (result, None))
 
-    async def _awaited_outcome(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any, BaseException | None]:
+    async def _await(self, outcome: asyncio.Future[Outcome], method: str, arguments: tuple[Any, ...]) -> None:
+        if outcome.cancelled():
+            return
         self.task = asyncio.current_task()
         try:
             with watched(self.clock):
                 result = self.call_here(method, *arguments)
-                return await result if inspect.isawaitable(result) else result, None
+                result = await result if inspect.isawaitable(result) else result
         except BaseException as error:
-            return None, error
+            hand_over(outcome, (None, error))
+        else:
+            hand_over(outcome, (result, None))
 
     def call_here(self, method: str, *arguments: Any) -> Any:
         """Runs a method, or reads an attribute, on the calling thread. The first call builds the environment."""

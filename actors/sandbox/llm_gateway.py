@@ -5,12 +5,14 @@ import json
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
 
 from aiohttp import web
 
 from counterturn.actors.llm.protocol import ChatRequest, Completion
 from counterturn.actors.rpc.actor import ActorDied
-from counterturn.actors.sandbox.threads import SharedLoop
+from counterturn.actors.sandbox.threads import SharedLoop, hand_over
 from counterturn.envs.core.errors import HelperError, UnusableReply
 from counterturn.envs.core.llm import UNUSABLE, Body, LLMChannel
 from counterturn.envs.core.protocol import Message
@@ -49,38 +51,38 @@ class OpenChannel(LLMChannel):
     def complete(self, role: str, request: Body) -> Body:
         if (running := asyncio._get_running_loop()) is self._loop or isinstance(running, SharedLoop):
             raise TypeError("In an environment with an async method, call `await llm.ask_async(...)`, not `llm.ask`.")
-        return asyncio.run_coroutine_threadsafe(self.answer(role, request), self._loop).result()
+        ended: SimpleQueue[asyncio.Task[Body]] = SimpleQueue()
+        self._loop.call_soon_threadsafe(lambda: self._start(role, request).add_done_callback(ended.put))
+        if (call := ended.get()).cancelled():
+            raise HelperError(OVER)
+        return call.result()
 
     async def complete_async(self, role: str, request: Body) -> Body:
-        if asyncio.get_running_loop() is self._loop:
+        if (loop := asyncio.get_running_loop()) is self._loop:
             return await self.answer(role, request)
+        ended: asyncio.Future[asyncio.Task[Body]] = loop.create_future()
+        started: list[asyncio.Task[Body]] = []
+
+        def start() -> None:
+            started.append(call := self._start(role, request))
+            call.add_done_callback(partial(hand_over, ended))
+
+        self._loop.call_soon_threadsafe(start)
         try:
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.answer(role, request), self._loop))
+            return (await ended).result()
         except asyncio.CancelledError:  # The step may end before the cancellation has crossed to the other loop.
             self._abandoned(role)
+            if not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(lambda: started[0].cancel())
             raise
 
     async def answer(self, role: str, request: Body, wants_json: bool = False) -> Body:
         """Returns a role's chat completion. After one failure it raises at once, so nothing more is spent."""
-        if self.failure:
-            raise (UnusableReply if isinstance(self.failure, UnusableReply) else HelperError)(str(self.failure))
-        self._asked += 1
         try:
-            seed = derive_seed(self._seed, self._asked)
-            section = self._sections[role]
-            chat_request = ChatRequest(
-                role=section, request=_forwarded(request), episode=self._episode, seed=seed, wants_json=wants_json
-            )
-            self.calls[call := asyncio.create_task(self._response(role, chat_request, self._asked))] = role
-            call.add_done_callback(self.calls.pop)
-            return await call
+            return await self._start(role, request, wants_json)
         except asyncio.CancelledError:
             self._abandoned(role)
             raise
-        except ActorDied:
-            raise self.fail(HelperError(f"The actors of llm.{role} died under a call.")) from None
-        except Exception as error:
-            raise self.fail(error) from None
 
     def fail(self, error: Exception) -> Exception:
         """Records the error, unless there was an earlier one, and returns it."""
@@ -96,6 +98,33 @@ class OpenChannel(LLMChannel):
     def _abandoned(self, role: str) -> None:
         """Fails the episode of a caller that gave up, since it may go on as if it had been answered."""
         self.fail(HelperError(f"The environment did not wait for the reply of llm.{role}."))
+
+    def _start(self, role: str, request: Body, wants_json: bool = False) -> asyncio.Task[Body]:
+        """Starts a call as a task that `end` can cancel. It must run on the channel's own loop."""
+        self.calls[call := self._loop.create_task(self._call(role, request, wants_json))] = role
+        call.add_done_callback(self._ended)
+        return call
+
+    def _ended(self, call: asyncio.Task[Body]) -> None:
+        del self.calls[call]
+        if not call.cancelled():
+            call.exception()  # It is in `failure`, so asyncio need not log one that nobody waits for any more.
+
+    async def _call(self, role: str, request: Body, wants_json: bool) -> Body:
+        if self.failure:
+            raise (UnusableReply if isinstance(self.failure, UnusableReply) else HelperError)(str(self.failure))
+        self._asked += 1
+        try:
+            seed = derive_seed(self._seed, self._asked)
+            section = self._sections[role]
+            chat_request = ChatRequest(
+                role=section, request=_forwarded(request), episode=self._episode, seed=seed, wants_json=wants_json
+            )
+            return await self._response(role, chat_request, self._asked)
+        except ActorDied:
+            raise self.fail(HelperError(f"The actors of llm.{role} died under a call.")) from None
+        except Exception as error:
+            raise self.fail(error) from None
 
     async def _response(self, role: str, chat_request: ChatRequest, number: int) -> Body:
         began = time.perf_counter()

@@ -6,16 +6,14 @@ from contextlib import asynccontextmanager
 
 from counterturn.actors.sandbox.env_instance import EnvCall, EnvInstance
 from counterturn.actors.sandbox.threads import LoopThread
-from counterturn.envs.agent.game import Agent
 from counterturn.envs.core.errors import RunError
-from counterturn.envs.hosting.remote import Remote
+from counterturn.envs.hosting.out_of_process import OutOfProcess
 from counterturn.envs.hosting.stacks import frames_of_thread, users_places
 
 MOST_QUEUED_SHARE = 0.1
 """A call that spent more of its deadline in queues, and then passed it, fails and is no forfeit."""
 LEAST_LOADING_SECONDS = 60
 """The import of an agent's file has a deadline of its own, which is at least this long."""
-ANSWERING_SECONDS = 2
 BLOCKED_LOOP = "the event loop, which all async episodes share. Use asyncio.to_thread, or plain methods."
 
 
@@ -35,25 +33,30 @@ class Overdue(RunError):
 @asynccontextmanager
 async def within(seconds: float | None, instance: EnvInstance, call: EnvCall) -> AsyncIterator[asyncio.Timeout]:
     """Raises `Overdue` if the block, which runs a call on an instance, takes too long. It yields the timeout."""
-    late = f"The environment's {call.method} took more than rollout.step_deadline={seconds} s."
     if call.method != "leave" and isinstance(instance.thread, LoopThread) and instance.thread.blocked:
         raise await _examine(instance, f"The environment's {call.method} cannot run.", 0)
-    loading = seconds and max(seconds, LEAST_LOADING_SECONDS)
-    deadline = asyncio.timeout(loading if call.method == "reset" else None)
+    if call.method == "reset":
+        await _load(instance, seconds)
     try:
-        if call.method == "reset":
-            async with deadline:
-                await instance.load()
         async with asyncio.timeout(seconds) as deadline:
-            loading = None
             yield deadline
     except Exception:
         if not deadline.expired():
             raise
-        if loading:
-            late = (
-                f"Importing the agent's file took more than {loading:g} s. Raise rollout.step_deadline if it needs to."
-            )
+        late = f"The environment's {call.method} took more than rollout.step_deadline={seconds} s."
+        raise await _examine(instance, late, seconds or 0) from None
+
+
+async def _load(instance: EnvInstance, seconds: float | None) -> None:
+    """Waits for the import of an agent's file, which has a deadline of its own."""
+    limit = seconds and max(seconds, LEAST_LOADING_SECONDS)
+    try:
+        async with asyncio.timeout(limit) as deadline:
+            await instance.load()
+    except Exception:
+        if not deadline.expired():
+            raise
+        late = f"Importing the agent's file took more than {limit:g} s. Raise rollout.step_deadline if it needs to."
         raise await _examine(instance, late, seconds or 0) from None
 
 
@@ -63,12 +66,9 @@ async def _examine(instance: EnvInstance, late: str, seconds: float) -> Overdue:
         return Overdue(f"{late} It was waiting for llm.{role}.", hung=False)
     forfeits = instance.clock.seconds <= MOST_QUEUED_SHARE * seconds
     environment, thread = instance.environment, instance.thread
-    if isinstance(environment, Agent):
+    if isinstance(environment, OutOfProcess):
         place = await environment.whereabouts()
-        forfeits = not environment.missed_reply
-    elif isinstance(environment, Remote):
-        answered, _ = await asyncio.wait([asyncio.wrap_future(environment.whereabouts())], timeout=ANSWERING_SECONDS)
-        place = answered.pop().result() if answered else ""
+        forfeits = forfeits and not environment.missed_reply
     elif isinstance(thread, LoopThread) and await thread.probe():
         frames = frames_of_thread(thread.thread.ident)
         in_its_task = instance.task is not None and asyncio.current_task(thread.loop) is instance.task

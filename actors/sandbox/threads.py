@@ -11,29 +11,61 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Job = Callable[[], object]
 
 STALL_SECONDS = 1
 """A loop that takes longer than this to run a callback counts as blocked."""
 
 
-class DaemonThread(Executor):
-    """Runs calls in order on one thread, which ends once they are done and the executor has been dropped."""
+class DaemonPool(Executor):
+    """Runs calls on at most `max_workers` threads, which end once the calls are done and the pool has been dropped.
 
-    def __init__(self) -> None:
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self.thread = threading.Thread(target=_work, args=(self._jobs,), daemon=True)
-        self.thread.start()
-        weakref.finalize(self, self._jobs.put, None)
+    Unlike `ThreadPoolExecutor`, it is not waited for at exit.
+    """
+
+    def __init__(self, max_workers: int) -> None:
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._most = max_workers
+        self._threads: list[threading.Thread] = []
+        self._growing = threading.Lock()
+        weakref.finalize(self, _stop, self._jobs, max_workers)
+
+    def post(self, job: Job) -> None:
+        """Queues a job, which must not raise."""
+        self._jobs.put(job)
+        if len(self._threads) < self._most:
+            self._grow()
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
         """Queues a call, and returns the future of its result."""
         future: Future[T] = Future()
-        self._jobs.put(partial(_settle, future, partial(function, *arguments, **keywords)))
+        self.post(partial(_settle, future, partial(function, *arguments, **keywords)))
         return future
 
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Lets the threads end once the calls are done."""
+        _stop(self._jobs, self._most)
+        for thread in self._threads if wait else ():
+            thread.join()
+
+    def _grow(self) -> None:
+        with self._growing:
+            if len(self._threads) < self._most:
+                self._threads.append(thread := threading.Thread(target=_work, args=(self._jobs,), daemon=True))
+                thread.start()
+
+
+class DaemonThread(DaemonPool):
+    """Runs calls in order on one thread."""
+
+    def __init__(self) -> None:
+        super().__init__(1)
+        self._grow()
+        self.thread = self._threads[0]
+
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
-        """Lets the thread end once its calls are done, without waiting for that."""
-        self._jobs.put(None)
+        """Lets the thread end once its calls are done. By default it does not wait, since a call may never return."""
+        super().shutdown(wait)
 
 
 class SharedLoop(asyncio.SelectorEventLoop):
@@ -43,7 +75,7 @@ class SharedLoop(asyncio.SelectorEventLoop):
 class LoopThread(DaemonThread):
     """Runs the event loop of async environments, so that one which blocks it does not block whoever holds its deadline.
 
-    A submitted call runs on the loop's thread while the loop is paused, so it may run a loop of its own.
+    A job or a submitted call runs on the loop's thread while the loop is paused, so it may run a loop of its own.
     """
 
     def __init__(self) -> None:
@@ -52,14 +84,13 @@ class LoopThread(DaemonThread):
         self.loop.set_default_executor(DaemonThreads())
         self._ping: Future[None] | None = None
         """The latest callback that the loop did not run in time."""
-        super().submit(asyncio.set_event_loop, self.loop)
-        super().submit(self._spin)
+        super().post(partial(asyncio.set_event_loop, self.loop))
+        super().post(self._spin)
 
-    def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
-        future = super().submit(function, *arguments, **keywords)
-        super().submit(self._spin)
+    def post(self, job: Job) -> None:
+        super().post(job)
+        super().post(self._spin)
         self.loop.call_soon_threadsafe(self.loop.stop)
-        return future
 
     @property
     def blocked(self) -> bool:
@@ -77,11 +108,11 @@ class LoopThread(DaemonThread):
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
         self.loop.call_soon_threadsafe(self.loop.stop)
-        super().submit(self._close_loop)
-        super().shutdown()
+        super().post(self._close_loop)
+        super().shutdown(wait)
 
     def _close_loop(self) -> None:
-        with closing(self.loop):
+        with suppress(BaseException), closing(self.loop):
             if left := [task for task in asyncio.all_tasks(self.loop) if task.cancel()]:
                 self.loop.run_until_complete(asyncio.gather(*left, return_exceptions=True))
 
@@ -99,34 +130,23 @@ class DaemonThreads(ThreadPoolExecutor):
         return DaemonThread().submit(function, *arguments, **keywords)
 
 
-class DaemonPool(Executor):
-    """Runs calls on at most `max_workers` threads. Unlike `ThreadPoolExecutor`, it is not waited for at exit."""
-
-    def __init__(self, max_workers: int) -> None:
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._most = max_workers
-        self._threads: list[threading.Thread] = []
-        self._growing = threading.Lock()
-
-    def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
-        """Queues a call, and returns the future of its result."""
-        future: Future[T] = Future()
-        self._jobs.put(partial(_settle, future, partial(function, *arguments, **keywords)))
-        with self._growing:
-            if len(self._threads) < self._most:
-                self._threads.append(thread := threading.Thread(target=_work, args=(self._jobs,), daemon=True))
-                thread.start()
-        return future
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Lets the threads end once the calls are done."""
-        for _ in range(self._most):
-            self._jobs.put(None)
-        for thread in self._threads if wait else ():
-            thread.join()
+def hand_over(future: asyncio.Future[T], result: T) -> None:
+    """Gives a result to a future of another thread's loop, unless that has been cancelled or the loop is closed."""
+    with suppress(RuntimeError):
+        future.get_loop().call_soon_threadsafe(_set_unless_done, future, result)
 
 
-def _work(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+def _set_unless_done(future: asyncio.Future[T], result: T) -> None:
+    if not future.done():
+        future.set_result(result)
+
+
+def _stop(jobs: SimpleQueue[Job | None], threads: int) -> None:
+    for _ in range(threads):
+        jobs.put(None)
+
+
+def _work(jobs: SimpleQueue[Job | None]) -> None:
     while job := jobs.get():
         job()
         del job  # It refers to the executor's owner, which could then never be dropped.

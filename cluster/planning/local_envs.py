@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 from counterturn.actors.llm.actor import LLMServer
 from counterturn.actors.llm.protocol import ChatRequest, Completion
 from counterturn.actors.llm.roles import pool_of, role_groups
-from counterturn.actors.sandbox.env_instance import OPENING, EnvCall, EnvInstance, EnvResult, EpisodeContext, blocks
+from counterturn.actors.sandbox.env_instance import OPENING, EnvCall, EnvInstance, EnvResult, EpisodeContext
+from counterturn.actors.sandbox.env_threads import EnvThreads
 from counterturn.actors.sandbox.llm_gateway import Gateway
 from counterturn.actors.sandbox.overdue import Overdue, within
-from counterturn.actors.sandbox.threads import DaemonThread, LoopThread
+from counterturn.actors.sandbox.threads import LoopThread
 from counterturn.cluster.config.llm_section import engine_options
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.task_sampler import MixtureComponent
@@ -22,7 +23,7 @@ from counterturn.envs.core.errors import HelperError, require
 from counterturn.envs.core.protocol import Split
 from counterturn.envs.core.reads import RECORDING
 from counterturn.envs.data.splits import EVAL_PART
-from counterturn.envs.hosting.plugins import AGENT, Plugin
+from counterturn.envs.hosting.build import class_of
 
 T = TypeVar("T")
 
@@ -131,7 +132,8 @@ class LocalEnvs:
             self.run(gateway.open())
             self._stack.callback(lambda: self.run(gateway.close()))
         for part, environment in self._recipe.environments.items():
-            if thread := self._thread_for(environment.plugin):
+            threads = EnvThreads(has_deadline=bool(self._deadline), has_llms=bool(gateway))
+            if thread := threads.thread_for(class_of(environment.plugin)):
                 thread.submit(RECORDING.set, RECORDING.get()).result()
             self.instances[part] = EnvInstance(environment.plugin, thread, gateway)
             self._stack.callback(self._end, part)
@@ -143,14 +145,6 @@ class LocalEnvs:
     def close(self) -> None:
         """Closes the helper LLMs, the environments and the gateway."""
         self._stack.close()
-
-    def _thread_for(self, plugin: Plugin) -> DaemonThread | None:
-        """Returns a thread for an environment that could block our loop, which answers LLM calls and keeps time."""
-        if not plugin.name or (plugin.name == AGENT and not plugin.python):
-            return None
-        if blocks(plugin):
-            return DaemonThread() if self._deadline or self._recipe.roles else None
-        return LoopThread() if self._deadline else None
 
     @contextmanager
     def _calling(self, instance: EnvInstance) -> Iterator[None]:

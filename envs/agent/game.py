@@ -15,15 +15,16 @@ from counterturn.envs.agent.process.episode import Job
 from counterturn.envs.agent.process.launcher import AgentProcess, ForkServer, Source
 from counterturn.envs.agent.results import Reply, gold_answer_of, read_result, require_answers
 from counterturn.envs.core.errors import InputError, RunError, require
-from counterturn.envs.core.protocol import Environment, Message, Rewriting, Split, Start, Step
+from counterturn.envs.core.protocol import Message, Rewriting, Split, Start, Step
 from counterturn.envs.core.reads import RECORDING
 from counterturn.envs.data.task_file import read_tasks
+from counterturn.envs.hosting.out_of_process import OutOfProcess
 from counterturn.envs.hosting.remote import raise_reported
 from counterturn.envs.toolkit.command_line import command_words
 
 
 @dataclass(kw_only=True)
-class Agent(Environment):
+class Agent(OutOfProcess):
     """Runs the user's function or command once for each episode, in a process whose LLM clients reach the policy."""
 
     function: Path | None = None

@@ -5,18 +5,26 @@ from dataclasses import replace
 from counterturn.envs.core.errors import require
 from counterturn.envs.core.protocol import Environment
 from counterturn.envs.data.hub import DATA_KEYS, local_data
-from counterturn.envs.hosting.plugins import ENVIRONMENTS, Plugin
+from counterturn.envs.hosting.plugins import ENVIRONMENTS, Plugin, find_class
 from counterturn.envs.hosting.remote import Remote
+
+NO_NAME = f"The recipe has no env.name. Choose from: {', '.join(ENVIRONMENTS)}, or FILE.py:Class."
 
 
 def build_environment(plugin: Plugin) -> Environment:
     """Makes an instance of the environment, in this process or under the plug-in's own interpreter."""
-    require(plugin.name, f"The recipe has no env.name. Choose from: {', '.join(ENVIRONMENTS)}, or FILE.py:Class.")
+    require(plugin.name, NO_NAME)
     plugin = with_local_data(plugin)
     if plugin.python:
         return Remote(plugin.python, plugin.name, plugin.options)
     environment: Environment = plugin.build(ENVIRONMENTS, Environment)
     return environment
+
+
+def class_of(plugin: Plugin) -> type[Environment]:
+    """Returns the class of what `build_environment` makes."""
+    require(plugin.name, NO_NAME)
+    return Remote if plugin.python else find_class(plugin.name, ENVIRONMENTS, Environment)
 
 
 def with_local_data(plugin: Plugin) -> Plugin:

@@ -1,5 +1,6 @@
 """Runs an environment in a subprocess, under another interpreter."""
 
+import asyncio
 import json
 import os
 import signal
@@ -15,9 +16,10 @@ import psutil
 
 from counterturn.envs.core.errors import HelperError, InputError, RunError, UnusableReply
 from counterturn.envs.core.faults import EnvironmentCrash, EnvironmentKilled
-from counterturn.envs.core.protocol import LLM_CHANNEL, Environment, Message, Split, Start, Step
+from counterturn.envs.core.protocol import LLM_CHANNEL, Message, Split, Start, Step
 from counterturn.envs.core.reads import Reads
 from counterturn.envs.hosting.child import WHERE, from_json
+from counterturn.envs.hosting.out_of_process import OutOfProcess
 from counterturn.envs.hosting.results import start_of, step_of
 
 BOOT = """
@@ -34,6 +36,7 @@ spec.loader.exec_module(package.envs)
 importlib.import_module(sys.argv[2]).serve(int(sys.argv[3]))
 """
 """The subprocess's first code, which imports the `envs` package where Counterturn is not installed."""
+ANSWERING_SECONDS = 2
 ERRORS = {kind.__name__: kind for kind in (InputError, HelperError, UnusableReply, EnvironmentCrash)}
 
 
@@ -48,7 +51,7 @@ def raise_reported(report: dict[str, Any]) -> None:
         raise ERRORS.get(report["kind"], RunError)(report["error"])
 
 
-class Remote(Environment):
+class Remote(OutOfProcess):
     """Forwards each call to an environment in a subprocess that it owns, as a line of JSON over a socket.
 
     The environment is built at the first call. The methods block, and `kill` may be called from any thread.
@@ -133,12 +136,13 @@ class Remote(Environment):
         """Returns the paths that the subprocess has used, from its start until its first `step`."""
         return Reads(*map(set, self.call("reads")))
 
-    def whereabouts(self) -> Future[str]:
-        """Asks which line a call that is under way stands at. Any thread may ask, once."""
+    async def whereabouts(self) -> str:
+        """Asks which line a call that is under way stands at. Any thread's loop may ask, once."""
         with suppress(OSError, ValueError):
             self._pipe.write(WHERE)
             self._pipe.flush()
-        return self._place
+        answered, _ = await asyncio.wait([asyncio.wrap_future(self._place)], timeout=ANSWERING_SECONDS)
+        return answered.pop().result() if answered else ""
 
     def close(self) -> None:
         processes = self._descendants()
