@@ -15,17 +15,19 @@ from counterturn.credit.core.protocol import Guidance
 from counterturn.envs.core.episode import Episode, Turn
 from counterturn.envs.core.errors import InputError, RunError
 from counterturn.envs.core.images import Images
-from counterturn.envs.core.protocol import Constraint, Message
+from counterturn.envs.core.protocol import Constraint, Message, Start
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.core.window import WHOLE, Window
-from counterturn.learner.chat.renderer import Chat, TooLong, set_context
+from counterturn.learner.chat.renderer import Chat, TooLong, kept_length, set_context
 from counterturn.learner.chat.tool_calls import Tools
 from counterturn.learner.training.routes import first_recorded, pack_routes
-from counterturn.learner.tree.prefix_tree import shared_length
 from counterturn.learner.vision.image_tokens import images_in
 
 SHORT = 2000
-"""A turn is rendered on the event loop if its tokens so far and its observation's characters add up to less."""
+"""A turn is rendered on the event loop if its tokens so far and its observation's characters add up to less.
+
+An action is read there if it has fewer tokens.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +96,8 @@ class PolicyAgent:
         self._waited = 0.0
         params = self.params
         episode.rerendered = self.rerender or params.window != WHOLE or not self.chat.appends(episode.tools)
-        self.chat.require_calls(episode.shown().tools)
+        shown = episode.shown()
+        self.chat.require_calls(shown.tools)
         episode.cue = params.guidance.cue if params.guidance else ""
         if episode.turns and not self._tokens:
             self._tokens = (
@@ -109,10 +112,10 @@ class PolicyAgent:
         except TooLong as error:
             return Stop(f"{error} It fills rollout.max_context={params.max_context}.")
         self._images = images_in(context, episode.images)
-        turn = self._replace(episode, *self.replaced) if self.replaced else await self._sample(episode, context, short)
+        turn = self._replace(episode, *self.replaced) if self.replaced else await self._sample(episode, shown, context)
         if isinstance(turn, Turn):
             turn.hidden = hidden
-            await self.run_in_thread(set_context, turn, context, self._tokens, short=short)
+            await self.run_in_thread(set_context, turn, context, self._tokens, short=short or not episode.rerendered)
             self.chat.restore_placeholders(episode, turn)
             self._tokens = context + turn.written()
             self.replaced = None
@@ -120,11 +123,10 @@ class PolicyAgent:
             self.seconds.append(time.perf_counter() - began - self._waited)
         return turn
 
-    async def _sample(self, episode: Episode, context: list[int], short: bool) -> Turn | Stop:
+    async def _sample(self, episode: Episode, shown: Start, context: list[int]) -> Turn | Stop:
         """Samples the turn's guidance, if a method asks for one, and then its action."""
         turn = Turn(message={})
         guidance = self.params.guidance
-        shown = episode.shown()
         if shown.constraint:
             after_tool = shown.messages[-1]["role"] == "tool" and not guidance
             turn.grammar = await self._grammar(shown.constraint, shown.tools, after_tool)
@@ -132,7 +134,7 @@ class PolicyAgent:
         self._routes = []
         self._routes_from = None
         if self.params.routes and not self.parent:
-            self._routes_from = first_recorded(shared_length(context, self._tokens))
+            self._routes_from = first_recorded(kept_length(context, self._tokens))
         if guidance:
             seed = derive_seed(self.seed, number, "guidance")
             then = [{"role": "user", "content": guidance.then}]
@@ -147,7 +149,7 @@ class PolicyAgent:
         ):
             return action
         read = partial(self.chat.message, action, shown.tools, number, context + turn.bridge)
-        turn.message = await self.run_in_thread(read, short=short)
+        turn.message = await self.run_in_thread(read, short=len(action) < SHORT)
         turn.cut = action[-1] not in self.chat.stops
         turn.routes = pack_routes(self._routes) if self._routes else b""
         return turn

@@ -66,21 +66,23 @@ class Worker(PoolActor):
         replicas = list(await self._registry.serving("replicas"))
         sandboxes = await self._registry.serving("sandboxes")
         attempt = Attempt(name, self._registry, sandboxes.values(), lockstep=self._lockstep)
-        rollouts: dict[int, GroupRollout] = {}
+        packing: dict[int, asyncio.Future[tuple[RolloutStats, bytes]]] = {}
 
         async def play_group(index: int, caller: Caller) -> None:
             replica = self._choose_replica(requests[index], replicas)
             with users_errors():
-                rollouts[index] = GroupRollout(self, attempt, requests[index], params, replica)
-                await rollouts[index].play(caller)
+                rollout = GroupRollout(self, attempt, requests[index], params, replica)
+                await rollout.play(caller)
+            # It is packed while the others play, and not awaited here, where it would hold up a lockstep batch.
+            packing[index] = asyncio.get_running_loop().run_in_executor(self._thread, _pack, rollout)
 
         root: Caller = LockstepCaller() if self._lockstep else DirectCaller()
         # This is the groups' order in a lockstep batch, which must not depend on the order of the requests.
         by_id = sorted(range(len(requests)), key=lambda index: requests[index].id)
         await root.gather([partial(play_group, index) for index in by_id])
-        group_stats, *packed = await self.run_in_thread(self._pack, [rollouts[index] for index in sorted(rollouts)])
+        group_stats, packed = zip(*await asyncio.gather(*(packing[index] for index in sorted(packing))), strict=True)
         group_stats[0].seconds = attempt.seconds
-        return group_stats, *packed
+        return list(group_stats), *packed
 
     async def close(self) -> None:
         """Does nothing, since a worker holds nothing that outlives its process."""
@@ -99,10 +101,10 @@ class Worker(PoolActor):
         in_turn = [names[(request.id + step) % len(names)] for step in range(len(names))]
         return in_turn[0] if self._lockstep else min(in_turn, key=self.playing.__getitem__)
 
-    def _pack(self, played: Sequence[GroupRollout]) -> tuple[Any, ...]:
-        packed = [rollout.group.pack() for rollout in played]
-        group_stats = [RolloutStats.of(rollout.group) for rollout in played]
-        for stats, payload, rollout in zip(group_stats, packed, played, strict=True):
-            stats.counts.update(bytes=len(payload), asked_branches=rollout.requested_branches)
-            stats.reports = rollout.reports
-        return (group_stats, *packed)
+
+def _pack(rollout: GroupRollout) -> tuple[RolloutStats, bytes]:
+    payload = rollout.group.pack()
+    stats = RolloutStats.of(rollout.group)
+    stats.counts.update(bytes=len(payload), asked_branches=rollout.requested_branches)
+    stats.reports = rollout.reports
+    return stats, payload

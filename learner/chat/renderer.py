@@ -249,7 +249,7 @@ class Chat:
             return self._splice(self._render(turn.history + seen, turn.tools, episode), pieces)
         if not episode.rerendered:
             prompt = episode.shown(index, hidden=index)
-            if self._decode(tokens[-1:]) in self._replies.next_roles.values():
+            if (next_roles := self._replies.next_roles) and self._decode(tokens[-1:]) in next_roles.values():
                 # GLM ends a reply with the token of the role that it expects next. The true role's takes its place.
                 return tokens[:-1] + self._following(prompt, [-1], seen, pieces)
             return tokens + self._following(prompt, turn.action, seen, pieces)
@@ -358,7 +358,12 @@ def _with_cue(messages: list[Message], cue: str) -> list[Message]:
     return [*messages, {"role": "user", "content": cue}]
 
 
+def kept_length(context: list[int], previous: list[int]) -> int:
+    """Returns how many of the previous tokens begin a context. Mostly all do, which needs no arrays to find."""
+    return len(previous) if context[: len(previous)] == previous else shared_length(context, previous)
+
+
 def set_context(turn: Turn, context: list[int], previous: list[int]) -> None:
     """Stores a turn's context as its difference from the previous turn's context and action."""
-    turn.kept = shared_length(context, previous)
+    turn.kept = kept_length(context, previous)
     turn.suffix = context[turn.kept :]

@@ -160,7 +160,7 @@ class ChatTemplate:
         changes = tuple(self._changes(json.dumps([outline, bool(tools), prompt])).split())
         messages = with_roles(given, changes)
         messages = [self._prepared(message, is_last=message is messages[-1]) for message in messages]
-        tools = json.loads(self._tools(json.dumps(tools)))
+        tools = tools and json.loads(self._tools(json.dumps(tools)))
         try:
             text = self._apply(messages, tools, prompt)
         except InputError:
