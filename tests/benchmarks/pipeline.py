@@ -1,17 +1,19 @@
 """The training loop on Ray against the same in one process, and with scripted latencies how it scales and overlaps.
 
 In the scripted runs the loop, the workers and the sandboxes are the product's. Replicas and the learner only wait.
+Each such run is a process of its own, which like its actors is forked from a Python that has imported torch.
 """
 
 import argparse
 import asyncio
 import json
-import multiprocessing
+import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -25,8 +27,9 @@ from counterturn.actors.rpc.actor import PoolActor
 from counterturn.cluster.runtime import learner_group, pools
 
 from support.commands import GAMES
-from support.simulators import simulator
+from support.slow_user import slow_user
 from support.timing import demo_plan, timed_steps, total
+from support.warm import warm
 
 LEARNER_SECONDS = 0.3
 IN_FLIGHT, TURNS = 256, 16
@@ -95,55 +98,67 @@ class Rank:
     take = finish_save = export = join
 
 
-def scripted(replica, *overrides, toy=False, with_last_steps=False):
-    """Returns the metrics of a run whose replicas and learner only wait. A `toy` run is short, and starts no Ray."""
-    plan = demo_plan(f"env.name={GAMES}:Tail", "rollout.group_size=4", *overrides, *TOY * toy)
+def scripted_run(slots, seconds, overrides, in_process=False):
+    """Returns the metrics of a run whose replicas and learner only wait."""
+    plan = demo_plan(f"env.name={GAMES}:Tail", "rollout.group_size=4", *overrides)
     as_on_vllm = replace(plan.recipe.rollout, engine="vllm")  # Each episode goes at its own pace.
+    replica = scripted_replica(slots, seconds)
     with mock.patch.object(pools, "Replica", replica), mock.patch.object(learner_group, "LearnerActor", Rank):
-        lines = timed_steps(replace(plan, recipe=replace(plan.recipe, rollout=as_on_vllm)), in_process=toy)
+        lines = timed_steps(replace(plan, recipe=replace(plan.recipe, rollout=as_on_vllm)), in_process)
     assert max(line["lag"] for line in lines) <= plan.placement.max_lag
+    return lines
+
+
+def scripted(*overrides, slots, seconds, toy, with_last_steps=False):
+    """Does a `scripted_run` in a fork. A `toy` run is short, stays in this process, and starts no Ray."""
+    if toy:
+        return scripted_run(slots, seconds, [*overrides, *TOY], in_process=True)
+    command = warm(__file__, "--run", json.dumps([slots, seconds, overrides]))
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    lines = json.loads(next(line for line in printed.splitlines() if line.startswith("[{")))
     # The last steps drain batches that were begun before, with no new ones beside them.
-    lines = lines if toy or with_last_steps else lines[:-2]
+    lines = lines if with_last_steps else lines[:-2]
     print(*overrides, f"{total(lines, 'sampled_tokens')} turns in {total(lines, 'seconds'):.1f} s", flush=True)
     return lines
+
+
+def side_by_side(run, keys, toy):
+    """Does a run for each key at the same time. They mostly wait, and what they compute fits the cores."""
+    if toy:
+        return map(run, keys)
+    warm()  # The first call starts the Python to fork from.
+    with ThreadPoolExecutor(len(keys)) as threads:
+        return list(threads.map(run, keys))
 
 
 def speed(lines):
     return total(lines, "sampled_tokens") / total(lines, "seconds")
 
 
-def serve_slowly(pipe, seconds):
-    async def reply(_):
-        server.requests.clear()
-        await asyncio.sleep(seconds)
-        return f"Reply number {next(numbers)}."  # No cache of rendered text can help.
-
-    numbers = iter(range(10**9))
-    with simulator(reply) as server:
-        pipe.send(server.keys_for("user"))
-        pipe.recv()
-        pipe.send(server.most_busy)
+def against_one_process(toy):
+    threads = torch.get_num_threads()
+    on_ray, in_process = (timed_steps(demo_plan("steps=17", *TOY * toy), own) for own in (False, True))
+    # On one thread the two are equal bit for bit. On several, some processors round them differently.
+    tolerance = 0 if threads == 1 else 1e-4
+    norms = ([line["grad_norm"] for line in lines] for lines in (on_ray, in_process))
+    torch.testing.assert_close(*norms, rtol=tolerance, atol=0)
+    print(f"{total(on_ray, 'seconds'):.1f} s on Ray, {total(in_process, 'seconds'):.1f} s in one process")
+    return {"share_of_in_process": speed(on_ray) / speed(in_process)}
 
 
-@contextmanager
-def slow_user(seconds):
-    """An OpenAI-compatible server in a process of its own, on the same cores."""
-    ours, theirs = multiprocessing.Pipe()
-    multiprocessing.get_context("spawn").Process(target=serve_slowly, args=(theirs, seconds), daemon=True).start()
-    yield ours.recv()
-    ours.send(None)
-    assert ours.recv() <= IN_FLIGHT
+def scaling(toy):
+    keys = ["steps=12", "env.shortest=2", "env.longest=4", "rollout.max_lag=2"]
+    run = partial(scripted, *keys, slots=4, seconds=0.15, toy=toy)
+    one, eight = (run(f"rollout.replicas={n}", f"rollout.groups={4 * n}") for n in (1, 8))
+    return {"scaling_efficiency": speed(eight) / speed(one) / 8}
 
 
-def slow_user_efficiency(seconds, steps, toy):
-    """Turns in a second of playing, over those of episodes that wait for nothing but the user."""
-    talk = [f"env.name={GAMES.with_name('talks.py')}:Interview", f"env.turns={TURNS}", "rollout.max_lag=0"]
-    with slow_user(seconds) as keys:
-        lines = scripted(
-            scripted_replica(IN_FLIGHT, 0), f"steps={steps}", *talk, f"rollout.groups={IN_FLIGHT // 4}", *keys, toy=toy
-        )
-    assert total(lines, "sampled_tokens") == len(lines) * (2 * 4 * 2 if toy else IN_FLIGHT * TURNS)
-    return total(lines, "sampled_tokens") / total(lines, "rollout_seconds") / (IN_FLIGHT / seconds)
+def overlap(toy):
+    keys = ["steps=40", "env.shortest=2", "env.longest=40", "rollout.groups=8"]
+    run = partial(scripted, *keys, slots=256, seconds=0.1, toy=toy)
+    waiting, ahead = side_by_side(run, ["rollout.max_lag=0", "rollout.max_lag=2"], toy)
+    assert waiting[0]["run_tokens"] == ahead[0]["run_tokens"]  # The same groups, in another order.
+    return {"async_speedup": speed(ahead) / speed(waiting)}
 
 
 def long_tail(toy):
@@ -153,43 +168,44 @@ def long_tail(toy):
     room for that. The last steps count too, where the learner waits for the last slow episodes.
     """
     keys = [f"env.name={GAMES}:Stragglers", "rollout.groups=8", "rollout.max_lag=32", "steps=400"]
-    replica = scripted_replica(slots=256, seconds=0.1)
-    even, tail = (scripted(replica, *keys, f"env.seconds={wait}", toy=toy, with_last_steps=True) for wait in (0, 2.9))
+    run = partial(scripted, *keys, slots=256, seconds=0.1, toy=toy, with_last_steps=True)
+    even, tail = side_by_side(run, ["env.seconds=0", "env.seconds=2.9"], toy)
     return {
         "tail_efficiency": total(even, "seconds") / total(tail, "seconds"),
         "tail_mean_lag": total(tail, "mean_lag") / len(tail),
     }
 
 
+def user_efficiency(seconds, timed, toy):
+    """Turns in a second of playing, over those of episodes that wait for nothing but the user, in `timed` steps."""
+    talk = [f"env.name={GAMES.with_name('talks.py')}:Interview", f"env.turns={TURNS}", "rollout.max_lag=0"]
+    sizes = [f"steps={timed + 1}", f"rollout.groups={IN_FLIGHT // 4}"]
+    with slow_user(seconds, most_busy=IN_FLIGHT) as keys:
+        lines = scripted(*talk, *sizes, *keys, slots=IN_FLIGHT, seconds=0, toy=toy, with_last_steps=True)
+    assert total(lines, "sampled_tokens") == len(lines) * (2 * 4 * 2 if toy else IN_FLIGHT * TURNS)
+    return total(lines, "sampled_tokens") / total(lines, "rollout_seconds") / (IN_FLIGHT / seconds)
+
+
+WORKLOADS = {
+    "in_process": against_one_process,
+    "scaling": scaling,
+    "async": overlap,
+    "tail": long_tail,
+    "slow_user": lambda toy: {"slow_user_efficiency": user_efficiency(0.2, timed=5, toy=toy)},
+    "slower_user": lambda toy: {"slower_user_efficiency": user_efficiency(1.0, timed=2, toy=toy)},
+}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
-    toy = parser.parse_args().toy
-    threads = torch.get_num_threads()
-    on_ray, in_process = (timed_steps(demo_plan("steps=17", *TOY * toy), own) for own in (False, True))
-    # On one thread the two are equal bit for bit. On several, some processors round them differently.
-    tolerance = 0 if threads == 1 else 1e-4
-    norms = ([line["grad_norm"] for line in lines] for lines in (on_ray, in_process))
-    torch.testing.assert_close(*norms, rtol=tolerance, atol=0)
-    print(f"{total(on_ray, 'seconds'):.1f} s on Ray, {total(in_process, 'seconds'):.1f} s in one process")
-
-    busy, even = scripted_replica(slots=4, seconds=0.15), ["env.shortest=2", "env.longest=4", "rollout.max_lag=2"]
-    one, eight = (
-        scripted(busy, "steps=12", *even, f"rollout.replicas={n}", f"rollout.groups={4 * n}", toy=toy) for n in (1, 8)
-    )
-
-    roomy, tail = scripted_replica(slots=256, seconds=0.1), ["env.shortest=2", "env.longest=40", "rollout.groups=8"]
-    waiting, ahead = (scripted(roomy, "steps=40", *tail, f"rollout.max_lag={lag}", toy=toy) for lag in (0, 2))
-    assert waiting[0]["run_tokens"] == ahead[0]["run_tokens"]  # The same groups, in another order.
-
-    result = {
-        "share_of_in_process": speed(on_ray) / speed(in_process),
-        "scaling_efficiency": speed(eight) / speed(one) / 8,
-        "async_speedup": speed(ahead) / speed(waiting),
-        **long_tail(toy),
-        "slow_user_efficiency": slow_user_efficiency(0.2, steps=8, toy=toy),
-        "slower_user_efficiency": slow_user_efficiency(1.0, steps=5, toy=toy),
-    }
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="Runs these workloads alone.")
+    parser.add_argument("--run", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.run:
+        print(json.dumps(scripted_run(*options.run)))
+        return
+    result = {name: value for workload in options.only for name, value in WORKLOADS[workload](options.toy).items()}
     print(json.dumps({name: round(value, 3) for name, value in result.items()}))
 
 
