@@ -10,10 +10,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from counterturn.cluster.experiments.grouping import settings_in, short_names
 from counterturn.envs.core.errors import InputError
 
 COLOURS = 10
 STYLES = ("-", "--", ":", "-.")
+WIDTH, ROW_HEIGHT = 10, 3.8
+"""The size of a row of plots, in inches."""
+LEGEND_CHARACTERS = 110
+"""How many characters fit in a line of the legend."""
 
 
 def draw_groups(
@@ -47,19 +52,35 @@ def draw_groups(
 
 
 def draw_comparison(result: Mapping[str, Any], path: Path) -> None:
-    """Saves a figure with a row of plots for each stratum. A dotted line marks the budget that the table reports."""
-    strata = list(dict.fromkeys(name for group in result["groups"].values() for name in group["curves"]))
+    """Saves a figure with a row of plots for each stratum. A dotted line marks the budget that the table reports.
+
+    The legend has the groups' short names, and the figure grows by its height so that the plots keep theirs.
+    """
+    strata = short_names(dict.fromkeys(name for group in result["groups"].values() for name in group["curves"]))
     views = ("steps", "tokens") if result["budgets"]["tokens"] else ("steps",)
-    figure = Figure(figsize=(9, 3.2 * len(strata) + 0.25 * len(result["groups"])), layout="constrained")
+    names = short_names(result["groups"])
+    figure = Figure(figsize=(WIDTH, ROW_HEIGHT * len(strata)), layout="constrained")
     lines: dict[str, Line2D] = {}
     for row, stratum in zip(figure.subplots(len(strata), len(views), squeeze=False), strata, strict=True):
         for axes, by in zip(row, views, strict=True):
             draw_groups(axes, result, by, stratum)
-            lines |= {str(line.get_label()): line for line in axes.lines}
-            axes.set_title(fill(_literal(stratum), 55), fontsize="medium")
+            drawn = (label for label, group in result["groups"].items() if stratum in group["curves"])
+            lines |= zip(drawn, axes.lines, strict=True)
+            axes.set_title(fill(_literal(strata[stratum]), 55), fontsize="medium")
             if budget := result["budgets"][by]:
                 axes.axvline(budget[stratum], color="0.6", linestyle=":", linewidth=1)
-    figure.legend(lines.values(), [fill(label, 110) for label in lines], loc="outside lower center", frameon=False)
+    texts = [name + " (baseline)" * (label == result["baseline"] and len(names) > 1) for label, name in names.items()]
+    is_partial = any(len(settings_in(label)) > len(name.split(" ")) for label, name in names.items())
+    legend = figure.legend(
+        [lines[label] for label in names],
+        [fill(_literal(text), LEGEND_CHARACTERS) for text in texts],
+        loc="outside lower center",
+        ncols=max(1, LEGEND_CHARACTERS // (max(map(len, texts)) + 9)),
+        title="The groups differ in further keys, which the table lists." if is_partial else None,
+        title_fontsize="small",
+        frameon=False,
+    )
+    figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
     try:
         figure.savefig(path, dpi=110, format=path.suffix[1:] or "png")
     except (OSError, ValueError) as error:

@@ -1,16 +1,16 @@
 """Reads what a comparison needs from a run: its settings, and one metric against steps, episodes and tokens."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeGuard
 
 import numpy as np
+from numpy.typing import NDArray
 
 from counterturn.cluster.config.validation import flatten, matches
-from counterturn.cluster.experiments.stats import Values
 from counterturn.cluster.intervals import success_of
 from counterturn.cluster.store.run_folder import MetricsRow, RunFolder, is_run
 from counterturn.envs.core.errors import require
@@ -19,6 +19,8 @@ from counterturn.envs.data.files import read_json
 COSTS = {"episodes": ("episodes",), "tokens": ("sampled_tokens", "branch_tokens")}
 AXES = ("steps", *COSTS)
 DATA_KEYS = ("env.*", "eval.data", "eval.split")
+
+Values = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,16 @@ class RunHistory:
         return np.interp(points, self.spent[axis], self.values)
 
 
+def runs_in(path: Path) -> list[Path]:
+    """Returns the path if it is a run's folder, and otherwise the runs directly in it, such as a sweep's."""
+    return [path] if is_run(path) else sorted(filter(is_run, path.glob("*/")))
+
+
 def find_runs(paths: Iterable[Path]) -> list[Path]:
-    """Returns each run folder once. A path may be a run, or a folder of runs such as a sweep's."""
+    """Returns each run folder once, and refuses a path that neither is a run nor holds one."""
     found: dict[Path, Path] = {}
     for path in paths:
-        runs = [path] if is_run(path) else sorted(filter(is_run, path.glob("*/")))
+        runs = runs_in(path)
         require(runs, f"{path} is not a run's folder, and holds none directly.")
         found |= {run.resolve(): run for run in runs}
     return list(found.values())
@@ -111,12 +118,18 @@ def read_history(folder: Path, metric: str) -> RunHistory:
         resolution=1 / played if played and metric.endswith("success") else 0,
         finished=done >= planned,
         remarks=remarks,
-        held_out=_held_out(folder),
-        data_settings=repr(sorted((key, value) for key, value in settings.items() if matches(key, DATA_KEYS))),
+        held_out=held_out_digest(folder),
+        data_settings=data_settings(settings),
     )
 
 
-def _held_out(folder: Path) -> str:
+def data_settings(settings: Mapping[str, Any]) -> str:
+    """Returns the keys that choose a run's held-out tasks, with their values, as text."""
+    return repr(sorted((key, value) for key, value in settings.items() if matches(key, DATA_KEYS)))
+
+
+def held_out_digest(folder: Path) -> str:
+    """Returns the digest of a run's held-out tasks, or empty text if it recorded none."""
     record = read_json(path) if (path := folder / "data.json").exists() else {}
     return str(record.get("held_out", "")) if isinstance(record, dict) else ""
 

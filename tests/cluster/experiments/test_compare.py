@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from counterturn.cluster.experiments.compare import compare
-from counterturn.cluster.experiments.comparison_plot import draw_groups
-from counterturn.cluster.experiments.grouping import choose_baseline, group_runs
+from counterturn.cluster.experiments.comparison_plot import draw_comparison, draw_groups
+from counterturn.cluster.experiments.grouping import choose_baseline, group_runs, short_names
 from counterturn.cluster.experiments.stats import Sample, difference, holm, mean
 
 from support.commands import apart, here
@@ -110,6 +110,39 @@ def test_a_method_that_wins_by_steps_may_lose_by_tokens(tmp_path):
     assert "<svg" in (tmp_path / "curves.svg").read_text()
     words = here("compare", tmp_path, "--baseline", "cvt").out
     assert "-0.200 (" in words and "lower" in words and "not reached" in words and "is credit.method=cvt." in words
+
+
+@pytest.mark.parametrize(
+    ("labels", "names"),
+    [
+        (
+            [f"{GRPO} loss.kl=0", f"{INFOPO} credit.infopo.weight=1 loss.kl=1", f"{INFOPO} credit.infopo.weight=2"],
+            ["grpo", "infopo weight=1", "infopo weight=2"],
+        ),
+        (["a.lr=1 b.lr=1", "a.lr=1 b.lr=2", "a.lr=2 b.lr=1"], ["a.lr=1 b.lr=1", "a.lr=1 b.lr=2", "a.lr=2"]),
+        (["model.path=/runs/a/model", "model.path=/runs/b/model"], ["model.path=a", "model.path=b"]),
+        ([f"env.text={'x' * 20}{mark}{'x' * 20}" for mark in "ab"], None),
+        (["all runs"], None),
+        (["", "my own"], None),
+    ],
+)
+def test_a_short_name_has_only_what_tells_its_group_apart(labels, names):
+    assert list(short_names(labels).values()) == (names or labels)
+
+
+def test_the_legend_of_groups_that_differ_in_many_keys_is_one_line_below_tall_plots(tmp_path, monkeypatch):
+    for number, method in enumerate(("grpo", "infopo", "cvt", "rloo")):
+        keys = [f"learner.a_long_key_{key}={number}" for key in range(20)]
+        write_run(tmp_path / method, [0, number / 4], f"credit.method={method}", *keys)
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
+    draw_comparison(compare(group_runs(sorted(tmp_path.iterdir()))), tmp_path / "curves.png")
+    (figure,) = drawn
+    figure.draw_without_rendering()
+    texts = figure.legends[0].get_texts()
+    assert [text.get_text() for text in texts] == ["grpo (baseline)", "cvt", "infopo", "rloo"]
+    assert figure.legends[0].get_window_extent().height < 0.6 * figure.dpi
+    assert all(axes.get_window_extent().height > 3 * figure.dpi for axes in figure.axes)
 
 
 def test_a_falling_metric_is_reached_from_above(tmp_path):
