@@ -42,6 +42,7 @@ def status(path: Path) -> dict[str, Any]:
     if live := ControlFiles(path).read("status"):
         return live
     run = RunFolder(path)
+    require(run.command() != "eval", f"{path} holds a finished evaluation, and no run. `counterturn view` opens it.")
     recipe = run.recipe()
     lines = run.lines()
     last = run.checkpoints.last()

@@ -191,6 +191,11 @@ class RunFolder:
         paths = (path for path in self.evaluations.glob("*") if re.fullmatch(r"step-\d{6,}\.parquet", path.name))
         return sorted(paths, key=self.step_of)
 
+    def image(self, name: str) -> Path | None:
+        """Returns the file of an image that a training or a held-out episode shows, if the folder has it."""
+        paths = (folder / "images" / name for folder in (self.path / "episodes", self.evaluations))
+        return next(filter(Path.is_file, paths), None)
+
     @staticmethod
     def step_of(path: Path) -> int:
         """Returns the step that a file of training or held-out episodes belongs to."""

@@ -18,6 +18,10 @@ SCRIPTS = (
     "credit",
     "turn",
     "group",
+    "evaluations",
+    "held_out",
+    "task",
+    "runs",
     "main",
 )
 """The page's scripts, which are joined in this order and share one scope."""

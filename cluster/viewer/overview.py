@@ -6,15 +6,17 @@ from typing import Any
 from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer.curves import curves
+from counterturn.cluster.viewer.held_out import evaluations
 
 
 def overview(run: RunFolder) -> dict[str, Any]:
-    """Returns a run's name, settings, progress, episode counts and curves."""
+    """Returns a run's name, settings, progress, episode counts, evaluations and curves."""
     marked = stamp(run)  # Taken first, so that a step that arrives during the reading makes the page reload.
     recipe = run.recipe()
     lines = run.lines()
     env = recipe.get("env", {})
     command = run.command()
+    methods = {"train": recipe.get("credit", {}).get("method", "grpo"), "sft": "sft"}
     return {
         "stamp": marked,
         "name": run.path.resolve().name,
@@ -22,12 +24,13 @@ def overview(run: RunFolder) -> dict[str, Any]:
         "live": ControlFiles(run.path).is_held(),
         "env": env.get("name", ""),
         "parts": list(env.get("parts", ())),
-        "method": recipe.get("credit", {}).get("method", "grpo") if command == "train" else "sft",
+        "method": methods.get(command) or str(run.header().get("player", "")),
         "step": lines[-1]["step"] if lines else 0,
-        "steps": recipe.get("steps", 0),
+        "steps": 0 if command == "eval" else recipe.get("steps", 0),
         "episodes": sum(line.get("episodes", 0) for line in lines),
         "failed": sum(line.get("failed_episodes", 0) for line in lines),
         "forfeited": sum(line.get("forfeited_episodes", 0) for line in lines),
+        "evaluations": evaluations(run, lines),
         "curves": curves(lines),
     }
 

@@ -1,31 +1,37 @@
-"""Serves the page and its JSON API from a run's folder, which it never writes to."""
+"""Serves the page and its JSON API from the folders of runs, which it never writes to."""
 
 import asyncio
+import functools
 import ipaddress
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.cluster.viewer import held_out
 from counterturn.cluster.viewer.document import as_json, document
 from counterturn.cluster.viewer.groups import find_group
 from counterturn.cluster.viewer.listing import Filter, page
 from counterturn.cluster.viewer.overview import overview, stamp
 from counterturn.cluster.viewer.peers import is_another_user
+from counterturn.cluster.viewer.runs import Runs
 from counterturn.cluster.viewer.tokens import Tokens
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.images import NAME
-from counterturn.envs.data.store import IMAGES
 
 Query = Mapping[str, str]
+"""The parameters of a request, and the variable parts of its path."""
 
 
-def application(run: RunFolder, host: str) -> web.Application:
-    """Returns the web application for a run. It refuses unknown host names, and other users on loopback."""
+def application(shown: RunFolder | Runs, host: str) -> web.Application:
+    """Returns the web application for one run or several. It refuses unknown host names, and other users on loopback.
+
+    Each of several runs has its own page and API under `/runs/KEY/`.
+    """
     html, policy = document()
-    tokens = Tokens(run)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -44,27 +50,77 @@ def application(run: RunFolder, host: str) -> web.Application:
     async def index(_: web.Request) -> web.Response:
         return web.Response(text=html, content_type="text/html")
 
-    async def image(request: web.Request) -> web.FileResponse:
-        if not NAME.fullmatch(name := request.match_info["name"]):
-            raise web.HTTPNotFound
-        return web.FileResponse(run.path / "episodes" / IMAGES / name)
-
-    def episodes(query: Query) -> object:
-        wanted = Filter(**{name: query.get(name, "") for name in Filter.__dataclass_fields__})
-        return page(run, wanted, query.get("after", ""))
-
-    def group(query: Query) -> object:
-        return find_group(run, tokens, _number(query, "step"), _number(query, "group"))
-
     app = web.Application(middlewares=[guard])
     app.on_response_prepare.append(add_security_headers)
     app.router.add_get("/", index)
-    app.router.add_get("/images/{name}", image)
-    app.router.add_get("/api/stamp", _answering(lambda _: stamp(run)))
-    app.router.add_get("/api/overview", _answering(lambda _: overview(run)))
-    app.router.add_get("/api/episodes", _answering(episodes))
-    app.router.add_get("/api/group", _answering(group))
+    if isinstance(shown, RunFolder):
+        app.add_routes(_routes_of_a_run("", lambda _: shown, lambda: [shown]))
+        app.router.add_get("/api/overview", _answering(lambda _: overview(shown)))
+        return app
+
+    def overview_among_others(query: Query) -> object:
+        return overview(shown.folder(query["key"])) | {"key": query["key"], "up": "../../"}
+
+    prefix = "/runs/{key}"
+    app.router.add_get("/api/stamp", _answering(lambda _: shown.stamp()))
+    app.router.add_get("/api/overview", _answering(lambda _: shown.overview()))
+    app.router.add_get("/api/metric", _answering(lambda query: shown.metric(query.get("name", ""))))
+    app.router.add_get(f"{prefix}/", index)
+    app.router.add_get(f"{prefix}/api/overview", _answering(overview_among_others))
+    app.router.add_get(f"{prefix}/api/runs", _answering(lambda _: shown.overview()))
+    app.add_routes(
+        _routes_of_a_run(
+            prefix, lambda query: shown.folder(query.get("run") or query["key"]), lambda: shown.folders().values()
+        )
+    )
     return app
+
+
+def _routes_of_a_run(
+    prefix: str, run_of: Callable[[Query], RunFolder], all_runs: Callable[[], Iterable[RunFolder]]
+) -> list[web.RouteDef]:
+    """Returns the routes that read the run which `run_of` finds for a request.
+
+    An image is named by its content, so any of `all_runs` may supply it. A page may show another run's episode.
+    """
+    tokens_of = functools.lru_cache(maxsize=4)(lambda path: Tokens(RunFolder(path)))
+
+    def find_image(name: str) -> Path | None:
+        return next(filter(None, (run.image(name) for run in all_runs())), None)
+
+    async def image(request: web.Request) -> web.FileResponse:
+        name = request.match_info["name"]
+        if NAME.fullmatch(name) and (path := await asyncio.to_thread(find_image, name)):
+            return web.FileResponse(path)
+        raise web.HTTPNotFound
+
+    def episodes(run: RunFolder, query: Query) -> object:
+        wanted = Filter(**{name: query.get(name, "") for name in Filter.__dataclass_fields__})
+        return page(run, wanted, query.get("after", ""))
+
+    def group(run: RunFolder, query: Query) -> object:
+        return find_group(run, tokens_of(run.path), _number(query, "step"), _number(query, "group"))
+
+    def previews(run: RunFolder, query: Query) -> object:
+        groups = {_number({"group": text}, "group") for text in query.get("groups", "").split(",")}
+        return held_out.previews(run, _number(query, "step"), groups)
+
+    def attempts(run: RunFolder, query: Query) -> object:
+        return held_out.attempts(run, tokens_of(run.path), _number(query, "step"), _number(query, "group"))
+
+    def route(name: str, answer: Callable[[RunFolder, Query], object]) -> web.RouteDef:
+        return web.get(f"{prefix}/api/{name}", _answering(lambda query: answer(run_of(query), query)))
+
+    return [
+        web.get(f"{prefix}/images/{{name}}", image),
+        route("stamp", lambda run, _: stamp(run)),
+        route("episodes", episodes),
+        route("group", group),
+        route("outcomes", lambda run, query: held_out.outcomes(run, _number(query, "step"))),
+        route("previews", previews),
+        route("attempts", attempts),
+        route("history", lambda run, query: held_out.history(run, _number(query, "group"))),
+    ]
 
 
 def listen(host: str, port: int) -> tuple[socket.socket, str]:
@@ -83,8 +139,9 @@ def _answering(answer: Callable[[Query], object]) -> Callable[[web.Request], Awa
     """Wraps a function as a JSON handler that runs in a thread. An `InputError` becomes status 400."""
 
     async def handle(request: web.Request) -> web.Response:
+        query = {**request.query, **request.match_info}
         try:
-            return web.json_response(text=await asyncio.to_thread(lambda: as_json(answer(request.query))))
+            return web.json_response(text=await asyncio.to_thread(lambda: as_json(answer(query))))
         except InputError as error:
             return web.json_response({"error": str(error)}, status=400)
 

@@ -7,7 +7,7 @@ import typer
 
 from counterturn.cluster.cli import render
 from counterturn.cluster.cli.commands.arguments import Debug, Head, Json, Overrides, RecipeName, results
-from counterturn.envs.core.errors import RunError
+from counterturn.envs.core.errors import RunError, require
 
 app = typer.Typer()
 
@@ -56,8 +56,11 @@ def compare(
     with results(as_json, render.comparison) as emit:
         from counterturn.cluster.experiments import compare, grouping
         from counterturn.cluster.experiments.load_runs import find_runs
+        from counterturn.cluster.store.run_folder import RunFolder
 
-        groups = grouping.group_runs(find_runs(runs), strata or grouping.STRATA)
+        folders = [folder for folder in find_runs(runs) if RunFolder(folder).command() != "eval"]
+        require(folders, "These folders hold single evaluations, and no run. `counterturn view` shows them together.")
+        groups = grouping.group_runs(folders, strata or grouping.STRATA)
         result = compare.compare(groups, metric, baseline, lower_is_better=lower_is_better, finished_only=finished)
         if plot:
             from counterturn.cluster.experiments.comparison_plot import draw_comparison

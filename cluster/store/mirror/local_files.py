@@ -36,8 +36,8 @@ class LocalFiles:
         names = [name for name in SINGLE_FILES if (run.path / name).is_file()]
         names += [self.name(path) for path in run.episode_files() if run.step_of(path) <= step]
         names += [self.name(path) for path in run.evaluation_files() if step and run.step_of(path) <= step]
-        for folder in (run.path / "episodes" / "images", run.evaluations / "images", run.path / "code"):
-            names += self._under(folder)
+        for copied in (run.path / "episodes" / "images", run.evaluations / "images", run.path / "code"):
+            names += self._under(copied)
         self._saved = {}
         for saved in checkpoints:
             folder = self.name(run.checkpoints.folder(saved))

@@ -5,12 +5,17 @@ const VIEWS = new Map([
   ["curves", curvesView],
   ["episodes", episodesView],
   ["group", groupView],
+  ["held-out", heldOutView],
+  ["task", taskView],
+  ["runs", runsView],
 ]);
 const isTraining = (run) => run.command === "train";
 const outcomeTab = (name, outcome, amount) => ({ name, view: "episodes", query: { outcome }, when: isTraining, amount });
 /** The first tab that a run has is its default view. `also` lists further views that belong to a tab. */
 const TABS = [
   { name: "Curves", view: "curves", when: (run) => ["train", "sft"].includes(run.command) },
+  { name: "Runs", view: "runs", when: (run) => run.command === "runs", amount: (run) => run.runs.length },
+  { name: "Held out", view: "held-out", also: ["task"], when: (run) => ["train", "eval"].includes(run.command) },
   { name: "Episodes", view: "episodes", also: ["group"], when: isTraining, amount: (run) => run.episodes },
   outcomeTab("Lost", "no-success"),
   outcomeTab("Forfeited", "forfeited", (run) => run.forfeited),
@@ -23,7 +28,8 @@ const tabsOf = (run) => TABS.filter((tab) => tab.when(run));
 
 function route() {
   const [name, query] = address();
-  return [VIEWS.has(name) ? name : tabsOf(current)[0].view, query];
+  const tabs = tabsOf(current);
+  return [tabs.some((tab) => [tab.view, ...(tab.also ?? [])].includes(name)) ? name : tabs[0].view, query];
 }
 
 function drawHeader() {

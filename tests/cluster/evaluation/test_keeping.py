@@ -115,6 +115,8 @@ def test_out_takes_only_an_empty_folder_and_a_failed_evaluation_leaves_it_so(tmp
     assert demonstrate(out).json()["episodes"] == 4
     assert RunFolder(out).header()["player"] == "the demonstrator"
     assert not list(out.rglob(".*"))
+    assert "a finished evaluation" in here("status", out).err
+    assert "single evaluations" in here("compare", tmp_path).err
     before = contents(tmp_path)
     for taken in (out, tmp_path, out / "recipe.toml"):
         assert "not an empty folder" in demonstrate(taken).err

@@ -212,7 +212,7 @@ def test_mistakes_are_refused_and_nothing_is_overwritten(mixed, tmp_path, monkey
     monkeypatch.setattr(export, "MOST_BYTES", 2000)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for arguments, message in [
-            ([tmp_path], "is not a run's folder"),
+            ([tmp_path / "broken" / "episodes"], "is not a run's folder"),
             ([broken.path], "a whole number as its step"),
             ([mixed.path, "--port", taken.getsockname()[1]], "Cannot listen"),
             ([mixed.path, "--step", "2"], "choose what --export writes"),
@@ -225,9 +225,3 @@ def test_mistakes_are_refused_and_nothing_is_overwritten(mixed, tmp_path, monkey
             result = here("view", *arguments)
             assert result.code == 2 and message in " ".join(result.err.split()), result.err
     assert kept.read_text() == "mine" and not new.exists()
-
-
-def test_a_sweeps_folder_is_answered_with_one_of_its_runs(tmp_path):
-    new_run(tmp_path / "seed=1")
-    result = here("view", tmp_path)
-    assert result.code == 2 and f"such as {tmp_path / 'seed=1'}." in result.err
