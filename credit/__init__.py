@@ -3,7 +3,7 @@
 from counterturn.credit.constraints import Constraints
 from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.examiner import Examiner, Scorer
-from counterturn.credit.core.protocol import Credit, Guidance, Head, Meaning, Method, Probe, Scored
+from counterturn.credit.core.protocol import Credit, Guidance, Head, Meaning, Method, Probe, Scored, ValueHead
 from counterturn.credit.core.standardize import standardize
 
 __all__ = [
@@ -18,5 +18,6 @@ __all__ = [
     "Probe",
     "Scored",
     "Scorer",
+    "ValueHead",
     "standardize",
 ]

@@ -6,7 +6,6 @@
 The base method is the one that sets `gives_base`, or GRPO if none does. See `Method` for how to write a method.
 """
 
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -18,34 +17,53 @@ from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.checks import check_method, checked_branch
 from counterturn.credit.core.examiner import Scorer, ScorerExample
 from counterturn.credit.core.origins import played_branches
-from counterturn.credit.core.protocol import Credit, Guidance, Head, Method, Probe, Requirement, Scored, forfeited
+from counterturn.credit.core.protocol import (
+    Credit,
+    Guidance,
+    Head,
+    Method,
+    Probe,
+    Requirement,
+    Scored,
+    ValueHead,
+    forfeited,
+)
 from counterturn.credit.core.standardize import Floats
+from counterturn.credit.core.stored import credit_of_turns
 from counterturn.credit.core.summing import CreditSum
-from counterturn.credit.core.trained import trained_episode
+from counterturn.credit.core.trained import is_trained_branch, trained_episode, whole_branch
 from counterturn.credit.methods.grpo import GRPO
-from counterturn.envs.core.episode import Episode, Group, Turn
+from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import RunError, require
 from counterturn.envs.hosting.plugins import Plugin
 from counterturn.envs.hosting.tracebacks import users_errors
 
 METHODS = {
+    "belief": "counterturn.credit.methods.belief:Belief",
     "constraints": "counterturn.credit.constraints:Constraints",
     "cvt": "counterturn.credit.methods.cvt.method:CVT",
+    "distill": "counterturn.credit.methods.distill:Distill",
     "dr_grpo": "counterturn.credit.methods.dr_grpo:DrGRPO",
     "fork": "counterturn.credit.methods.fork:Fork",
+    "gae": "counterturn.credit.methods.gae:GAE",
     "gigpo": "counterturn.credit.methods.gigpo:GiGPO",
     "grpo": "counterturn.credit.methods.grpo:GRPO",
     "ica": "counterturn.credit.methods.ica:ICA",
     "igpo": "counterturn.credit.methods.igpo:IGPO",
     "infopo": "counterturn.credit.methods.infopo:InfoPO",
     "length_penalty": "counterturn.credit.methods.length_penalty:LengthPenalty",
+    "ragen": "counterturn.credit.methods.ragen:RAGEN",
     "rloo": "counterturn.credit.methods.rloo:RLOO",
     "self_guide": "counterturn.credit.methods.self_guide:SelfGuide",
+    "tree": "counterturn.credit.methods.tree:Tree",
 }
 """The built-in methods, by their names in `credit.method`."""
 
 ProbesByMethod = dict[str, list[Probe]]
 """Each method's probes of one group, by the method's name."""
+ScoredByMethod = dict[str, Scored]
+Sums = dict[str, Counter[str]]
+"""Each method's named numbers, summed over one rank's groups."""
 
 
 def has_reward(episode: Episode) -> bool:
@@ -63,14 +81,25 @@ def trained_group(group: Group) -> Group:
     return replace(group, episodes=[trained_episode(episode) for episode in group.episodes if is_scored(episode)])
 
 
+def with_trained_branches(group: Group) -> Group:
+    """Returns the group with each trained branch as a further whole episode, which is what the learner trains on."""
+    added = [
+        whole_branch(parent, branch, index)
+        for index, parent in enumerate(filter(is_scored, group.episodes))
+        for branch in filter(is_trained_branch, parent.branches)
+    ]
+    return replace(group, episodes=group.episodes + added)
+
+
 class CreditPipeline:
     """Owns one process's instances of a run's credit methods, calls their hooks and checks what they return.
 
     Exactly one of `methods` gives the base advantage, and at most one asks for guidance. Every group that it is given
     must have passed through `trained_group`.
 
-    In each step the learner calls `begin`, then `probes` and `measure`, then `on_batch`, then `credit` for each group,
-    then `advance`. A rollout worker calls `branches`, and the scorer actor calls `scorer_examples`.
+    In each step the learner calls `begin`, then `probes` and `measure`, then `on_batch`, then `left_out`, `scored` and
+    `credit_of` for each group, then `advance`. A rollout worker calls `branches`, and the scorer actor calls
+    `scorer_examples`.
     """
 
     def __init__(self, methods: Mapping[str, Method]) -> None:
@@ -87,6 +116,14 @@ class CreditPipeline:
         self.heads: dict[str, Head] = {
             name: head for name, method in methods.items() if (head := method.auxiliary_head())
         }
+        valuing = [name for name, head in self.heads.items() if isinstance(head, ValueHead)]
+        require(len(valuing) <= 1, f"credit.method: {' and '.join(valuing)} each have a value head. Choose one.")
+        self.valuing = next(iter(valuing), None)
+        """The name of the method that has a value head, if any."""
+        self._teachers = {name: teacher for name, method in methods.items() if (teacher := method.teacher_model())}
+        require(len(set(self._teachers.values())) <= 1, "credit.method: the methods must name the same teacher.")
+        self.teacher = next(iter(self._teachers.values()), None)
+        self._filters = any(type(method).keeps is not Method.keeps for method in methods.values())
         self.scorers: dict[str, Scorer] = {
             f"{name}.{scorer_name}": scorer
             for name, method in methods.items()
@@ -111,9 +148,9 @@ class CreditPipeline:
             self.statistics[name].clear()
             method.on_step(step, steps)
 
-    def measure(self, groups: Iterable[Group]) -> dict[str, Counter[str]]:
+    def measure(self, groups: Iterable[Group]) -> Sums:
         """Returns each method's `batch_statistics`, summed over this rank's groups."""
-        sums: dict[str, Counter[str]] = {name: Counter() for name in self.methods}
+        sums: Sums = {name: Counter() for name in self.methods}
         for group in groups:
             for name, method in self.methods.items():
                 sums[name].update(method.batch_statistics(group))
@@ -148,22 +185,29 @@ class CreditPipeline:
         return by_scorer
 
     def probes(self, group: Group) -> ProbesByMethod:
-        """Returns each method's probes of the group. The caller scores them and passes both to `credit`."""
+        """Returns each method's probes of the group. The caller scores them and passes both to `scored`."""
         return {name: method.probes(group) for name, method in self.methods.items()}
 
-    def credit(
+    def left_out(self, group: Group) -> Credit | None:
+        """Returns the empty credit of a group that some method does not keep, and None for a group to train on."""
+        if all(method.keeps(group) for method in self.methods.values()):
+            return None
+        return CreditSum(group, kept=False).credit()
+
+    def scored(
         self,
         group: Group,
         probes_by_method: ProbesByMethod,
         actions: Sequence[Floats],
         answers: Sequence[Floats],
-        head_kls: Mapping[str, Floats] | None = None,
-    ) -> Credit:
-        """Reshapes the rewards, calls each method's `credit`, and returns the summed advantage [turns].
+        heads: Mapping[str, Floats] | None = None,
+        teacher: Sequence[Floats] = (),
+    ) -> ScoredByMethod:
+        """Reshapes the rewards, and returns each method's share of what was computed about a group.
 
         `probes_by_method` is what `probes` returned. `answers` has the log-probabilities [tokens] of those probes
-        in order. `actions` has the log-probabilities [tokens] of each turn's action, and may be empty if there is no
-        probe. `head_kls` has an array [turns] for each method with a head.
+        in order. `actions` and `teacher` have those of each turn's action, and may be empty if no method needs them.
+        `heads` has an array [turns] for each method with a head: its KL from the labels, or a value head's values.
         """
         rewards = np.array([episode.reward for episode in group.episodes], dtype=np.float64)
         # Guidance goes last, since Self-Guide bounds its labels by the rewards that it is given.
@@ -172,21 +216,47 @@ class CreditPipeline:
         # A forfeit is short, and no reshaping may make it better than playing on and losing.
         rewards = np.where(forfeited(group), rewards.min(initial=np.inf), rewards)
         remaining = iter(answers)
-        total = CreditSum(group)
-        for name, method in self.methods.items():
-            answered = [(probe, next(remaining)) for probe in probes_by_method[name]]
-            scored = Scored(
+        heads = heads or {}
+        return {
+            name: Scored(
                 group=group,
                 rewards=rewards,
-                actions=actions if answered else (),
-                answers=answered,
+                actions=actions if probes_by_method[name] or name in self._teachers else (),
+                answers=[(probe, next(remaining)) for probe in probes_by_method[name]],
                 branches=played_branches(group, name),
-                head_kl=(head_kls or {}).get(name),
+                head_kl=None if name == self.valuing else heads.get(name),
+                values=heads.get(name) if name == self.valuing else None,
+                teacher=teacher if name in self._teachers else (),
             )
-            credit = method.credit(scored)
-            total.add(name, credit)
+            for name in self.methods
+        }
+
+    def measure_scored(self, groups: Iterable[ScoredByMethod]) -> Sums:
+        """Returns the `scored_statistics` of each method that requires `scored_batch`, summed over these groups."""
+        sums: Sums = {name: Counter() for name in self.methods}
+        for scored in groups:
+            for name in self.requiring("scored_batch"):
+                sums[name].update(self.methods[name].scored_statistics(scored[name]))
+        return sums
+
+    def credit_of(self, scored: ScoredByMethod, ranks: Sequence[Sums] = ()) -> Credit:
+        """Calls each method's `credit` for one group, and returns the sum.
+
+        `ranks` holds what `measure_scored` returned on every rank. Without it, the group is the whole batch.
+        """
+        ranks = ranks or [self.measure_scored([scored])]
+        total = CreditSum(next(iter(scored.values())).group, kept=True if self._filters else None)
+        for name, method in self.methods.items():
+            credit = method.credit(replace(scored[name], totals=_total(name, ranks)))
+            total.add(name, credit, has_value_head=name == self.valuing)
             self.statistics[name].update(credit.statistics)
         return total.credit()
+
+    def credit(
+        self, group: Group, probes: ProbesByMethod, actions: Sequence[Floats], answers: Sequence[Floats]
+    ) -> Credit:
+        """Returns the credit of a group that is a batch by itself, for methods with no head and no teacher."""
+        return self.credit_of(self.scored(group, probes, actions, answers))
 
     def advance(self, step: int, ranks: Sequence[Mapping[str, Counter[str]]]) -> None:
         """Ends a step: calls each method's `advance` with the total of every rank's `statistics`."""
@@ -207,17 +277,16 @@ def by_episode(group: Group, credit: Credit | None) -> list[list[dict[str, Any]]
 
     A turn also has any `terms` and `details`. `group` is the recorded one. A failed episode gets an empty list, and a
     turn that is not trained gets an advantage of 0 and `trained: False`. Without `credit`, every advantage is 0.
+
+    The credit of a trained branch is in the detail `trained_branches` of the turn that it plays again.
     """
-    indices = itertools.count()
-
-    def of_turn(turn: Turn) -> dict[str, Any]:
-        if not (turn.trained and credit):
-            return {"advantage": 0.0, "parts": {}} | ({} if turn.trained else {"trained": False})
-        index = next(indices)
-        parts = {name: float(part[index]) for name, part in credit.parts.items() if not np.isnan(part[index])}
-        details = {name: values[index] for name, values in credit.details.items() if values[index] is not None}
-        terms = {name: float(term[index]) for name, term in credit.terms.items()}
-        found = {"advantage": float(credit.advantage[index]), "parts": parts}
-        return found | {key: value for key, value in (("details", details), ("terms", terms)) if value}
-
-    return [list(map(of_turn, episode.turns)) if has_reward(episode) else [] for episode in group.episodes]
+    turns = credit_of_turns(credit)
+    found = [turns(episode.turns) if has_reward(episode) else [] for episode in group.episodes]
+    for episode, credits in zip(group.episodes, found, strict=True):
+        for number, branch in enumerate(episode.branches if credit and is_scored(episode) else ()):
+            if branch.origin and is_trained_branch(branch):
+                first = branch.origin["turn"]
+                shared = [each["advantage"] for each in turns(episode.turns[:first])]
+                stored = {"branch": number, "turns": turns(branch.turns), "shared": shared}
+                credits[first].setdefault("details", {}).setdefault("trained_branches", []).append(stored)
+    return found

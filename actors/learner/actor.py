@@ -36,6 +36,7 @@ from counterturn.learner.training.flops import FlopCounts
 from counterturn.learner.training.logprobs import score_sequences
 from counterturn.learner.training.peak import peak_flops
 from counterturn.learner.training.step import Learner
+from counterturn.learner.training.teacher import load_teacher
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 
@@ -102,6 +103,7 @@ class LearnerActor:
         reference = None
         if options.loss.kl:
             reference = self._policy.without_adapter if self._policy.lora else load().requires_grad_(False)
+        teacher = load_teacher(methods.teacher, self._policy, options.learner) if methods.teacher else None
         self._learner = Learner(
             self._policy,
             Chat.load(options.model),
@@ -110,6 +112,7 @@ class LearnerActor:
             options.loss,
             options.temperature,
             reference,
+            teacher,
         )
         self._saver = BackgroundSaver(self._learner.optimizer)
         self._completed_step: int | None = None

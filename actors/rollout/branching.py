@@ -100,5 +100,7 @@ async def play_branch(
             turn.observation = [with_content(*pair) for pair in pairs]
             turn.logprobs = []  # The branch did not sample it.
         await rollout.run(agent, max_turns)
-    turns = [replace(turn, top_ids=[], top_logprobs=[], routes=b"") for turn in rollout.episode.turns[branch.turn :]]
+    turns = rollout.episode.turns[branch.turn :]
+    if not branch.trained:
+        turns = [replace(turn, top_ids=[], top_logprobs=[], routes=b"") for turn in turns]
     return replace(rollout.episode, prompt=[], tools=[], turns=turns, images={})

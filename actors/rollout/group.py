@@ -19,7 +19,7 @@ from counterturn.actors.rollout.request import GroupRequest
 from counterturn.actors.rollout.stats import Reports
 from counterturn.actors.rpc.callers import Caller
 from counterturn.actors.sandbox.client import Ask
-from counterturn.credit.combine import CreditPipeline, is_scored, trained_group
+from counterturn.credit.combine import CreditPipeline, is_scored, trained_group, with_trained_branches
 from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.origins import origin_of
 from counterturn.credit.core.trained import recorded_branch, trained_branch
@@ -80,7 +80,7 @@ class GroupRollout:
             requested = await self._worker.run_in_thread(methods.branches, trained_group(self.group))
             await self._branches(caller, requested, params.branch_tokens)
         for name in methods.examining if self._scored and not params.evaluating else ():
-            scored = trained_group(self.group)
+            scored = trained_group(with_trained_branches(self.group))
             await methods.methods[name].examine(scored, self._examiner(caller, name, scored))
 
     async def _concurrently(self, caller: Caller, job: Callable[[int, Caller], Awaitable[T]]) -> list[T]:
@@ -157,6 +157,7 @@ class GroupRollout:
         branch = recorded_branch(record.episode, branch)
         agent = self._agent(caller, index, self._frozen_sampler if branch.frozen else self._sampler)
         agent.parent = self._name(parent_index)
+        agent.trained = branch.trained
         if branch.seed is not None:
             agent.seed = derive_seed(self._request.sampling_seed, method, branch.seed)
         if branch.action:
@@ -171,6 +172,7 @@ class GroupRollout:
             """Sends each list as a call of its own, since a whole list is one item for the caller."""
             return [await self._frozen_sampler(requests) for requests in lists]
 
+        roots = [each.origin["episode"] if each.origin else index for index, each in enumerate(scored.episodes)]
         return GroupExaminer(
             method=method,
             methods=self._worker.methods,
@@ -179,7 +181,7 @@ class GroupRollout:
             seed=derive_seed(self._request.sampling_seed, method),
             branch_tokens=self._params.branch_tokens,
             temperature=self._params.temperature,
-            names=[self._name(index) for index, _ in self._scored],
+            names=[self._name(self._scored[root][0]) for root in roots],
             ask=lambda pool, query: caller.call(self._attempt.scorers[pool], query),
             force=lambda requests: caller.call(force, requests),
             branch=lambda requested: self._branches(caller, requested),

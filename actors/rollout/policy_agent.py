@@ -55,7 +55,7 @@ class RolloutParams:
     top_logprobs: int = 0
     """How many of the sampler's likeliest tokens each action token records."""
     routes: bool = False
-    """Whether turns record the experts of their tokens, for the learner to replay. Those of branches never do."""
+    """Whether turns record the experts of their tokens, for the learner to replay. Only trained branches do."""
 
 
 @dataclass(kw_only=True)
@@ -76,6 +76,8 @@ class PolicyAgent:
     """The name of the episode that a branch forks from."""
     replaced: tuple[Turn, Message] | None = None
     """A branch's first turn as it was, and the action to play in its place."""
+    trained: bool = False
+    """Whether it plays a branch that is trained on."""
 
     def __post_init__(self) -> None:
         self._tokens: list[int] = []
@@ -133,7 +135,7 @@ class PolicyAgent:
         number = len(episode.turns)
         self._routes = []
         self._routes_from = None
-        if self.params.routes and not self.parent:
+        if self.params.routes and (self.trained or not self.parent):
             self._routes_from = first_recorded(kept_length(context, self._tokens))
         if guidance:
             seed = derive_seed(self.seed, number, "guidance")

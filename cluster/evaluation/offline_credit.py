@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,14 @@ from counterturn.cluster.config.parse import parse_recipe
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.placement import choose_device
 from counterturn.cluster.store.run_folder import RunFolder, is_run
-from counterturn.credit.combine import CreditPipeline, by_episode, trained_group
+from counterturn.credit.combine import (
+    CreditPipeline,
+    ScoredByMethod,
+    Sums,
+    by_episode,
+    trained_group,
+    with_trained_branches,
+)
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.window import Window
@@ -33,9 +41,10 @@ from counterturn.learner.model.loading import (
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import score_one_by_one, score_sequences
+from counterturn.learner.training.teacher import require_teacher
 from counterturn.learner.tree.prefix_tree import TokenSequence, count_nodes
 
-REWARD_ONLY_METHODS = {"dr_grpo", "grpo", "rloo"}
+REWARD_ONLY_METHODS = {"dr_grpo", "grpo", "ragen", "rloo"}
 """The methods that read only rewards, and so need no tokenizer. Any other method may read the tokens."""
 
 
@@ -78,6 +87,16 @@ class LogprobModel:
         return Policy(load_model(options.path, dtype), device, dtype)
 
 
+def needs_training(methods: CreditPipeline) -> str:
+    """Returns why these methods can give credit only inside a training run, or "" if they can outside one."""
+    if not methods.valuing:
+        return ""
+    return (
+        f"The method {methods.valuing} needs its value head, which exists only in a training run. "
+        "`counterturn credit RUN`, with no keys, prints what such a run stored."
+    )
+
+
 class OfflineCredit:
     """Runs a recipe's credit methods over recorded groups, as the learner would but without training.
 
@@ -87,28 +106,52 @@ class OfflineCredit:
     def __init__(self, recipe: Recipe, reader: LogprobModel | None = None) -> None:
         self._recipe = recipe
         self._methods = CreditPipeline.build(recipe.methods)
+        require(not (reason := needs_training(self._methods)), reason)
         self.reader = reader or LogprobModel(recipe)
+        self._teacher: LogprobModel | None = None
+        self._scored: dict[int, ScoredByMethod] = {}
+        """By id, the groups that a method needs to be scored before any gets its credit."""
+        self._sums: list[Sums] = []
         self.probe_tokens = 0
-        """The number of tokens that the methods' probes have added to the groups' prefix trees."""
+        """The number of tokens that the methods' probes have added to the groups' prefix trees, and a teacher read."""
+        if teacher := self._methods.teacher:
+            require_teacher(teacher, recipe.model.path)
+            self._teacher = LogprobModel(replace(recipe, model=replace(recipe.model, path=teacher)))
 
     def begin(self, batch: Iterable[Group], step: int = 1) -> None:
-        """Gives the methods the step and the statistics of its batch."""
+        """Gives the methods the step and the statistics of its batch, in which no two groups have the same id."""
         self._methods.begin(step, self._recipe.schedule_length(step))
-        scored = (kept for group in batch if (kept := trained_group(group)).episodes)
-        self._methods.on_batch([self._methods.measure(scored)])
+        groups = [(group, seen) for group in batch if (seen := trained_group(with_trained_branches(group))).episodes]
+        self._methods.on_batch([self._methods.measure(seen for _, seen in groups)])
+        if self._methods.requiring("scored_batch"):
+            kept = [(group, seen) for group, seen in groups if not self._methods.left_out(seen)]
+            self._scored = {group.id: self._score(group, seen) for group, seen in kept}
+            self._sums = [self._methods.measure_scored(self._scored.values())]
 
     def credit(self, group: Group) -> list[list[TurnCredit]]:
         """Returns the credit of each turn of each episode, for a group of the batch last given to `begin`."""
-        scored = trained_group(group)
-        if not scored.episodes:
+        seen = trained_group(with_trained_branches(group))
+        if not seen.episodes:
             return by_episode(group, None)
-        probes = self._methods.probes(scored)
-        if not any(probes.values()):
-            return by_episode(group, self._methods.credit(scored, probes, (), ()))
+        if empty := self._methods.left_out(seen):
+            return by_episode(group, empty)
+        scored = self._scored.get(group.id) or self._score(group, seen)
+        return by_episode(group, self._methods.credit_of(scored, self._sums))
+
+    def _score(self, group: Group, seen: Group) -> ScoredByMethod:
+        """Returns the methods' input for a recorded group, which they see as `seen`."""
+        probes = self._methods.probes(seen)
+        if not (any(probes.values()) or self._teacher):
+            return self._methods.scored(seen, probes, (), ())
         batch = GroupBatch(group, self.reader.chat, self._methods)
-        self.probe_tokens += count_nodes(batch.sequences + batch.probes) - count_nodes(batch.sequences)
+        trained = count_nodes(batch.sequences)
+        self.probe_tokens += count_nodes(batch.sequences + batch.probes) - trained
+        if self._teacher:
+            self.probe_tokens += trained
+            batch.teacher_logprobs = self._teacher.score(batch.sequences)
         scores = self.reader.score(batch.sequences + batch.probes)
-        return by_episode(group, batch.assign_credit(scores[: len(batch.sequences)], scores[len(batch.sequences) :]))
+        batch.take_logprobs(scores[: len(batch.sequences)], scores[len(batch.sequences) :])
+        return batch.scored
 
     def require_record(self, episodes: Sequence[Episode], source: Path | str) -> None:
         """Raises `InputError` if the episodes lack something that a method can only record during the rollout.

@@ -24,6 +24,7 @@ from counterturn.learner.chat.renderer import Chat, TooLong
 from counterturn.learner.model.comparison import ForwardPath
 from counterturn.learner.model.families import context_length, rotary_switch
 from counterturn.learner.model.loading import forward_path, load_config
+from counterturn.learner.training.teacher import NO_IMAGES, require_teacher
 from counterturn.learner.vision.processor import NOT_A_VLM
 
 EVAL_EPISODES = 512
@@ -232,6 +233,10 @@ def make_plan(
     max_context = _max_context(recipe, config)
     cue = guidance.cue if (guidance := recipe.credit_pipeline.guidance) else ""
     require(chat.image_processor or not env_info.shows_images, NOT_A_VLM)
+    methods = recipe.credit_pipeline
+    if training and (teacher := methods.teacher):
+        require(not env_info.shows_images, NO_IMAGES)
+        require_teacher(teacher, recipe.model.path, max_context, recipe.learner.context_parallel)
     prompt_tokens = max(_prompt_tokens(start, chat, max_context, cue) for start in env_info.starts)
 
     warnings = env_info.warnings
@@ -260,7 +265,7 @@ def make_plan(
         for name in group.roles
         if name.endswith(".user") and not group.common.url and context_of(group) < max_context
     ]
-    if training and rollout.group_size == 1:
+    if training and rollout.group_size == 1 and not (methods.valuing or methods.teacher or "tree" in methods.methods):
         warnings.append(
             "With rollout.group_size=1 an episode has nothing to be compared with, so outcomes teach nothing."
         )

@@ -16,7 +16,7 @@ a rate of 9e-6 at 135M parameters and 1e-6 at 8B.
 """
 FASTER = 10
 """The factor by which the usual rate is higher with LoRA, and again in supervised training."""
-OUTCOME_METHODS = {"grpo", "dr_grpo", "rloo", "length_penalty"}
+OUTCOME_METHODS = {"grpo", "dr_grpo", "rloo", "length_penalty", "ragen"}
 
 
 def with_fitted_rate(recipe: Recipe, supervised: bool = False) -> Recipe:

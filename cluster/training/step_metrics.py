@@ -105,6 +105,7 @@ def step_row(step: int, batch: Batch, trained: TrainedStep, sync: SyncCheck) -> 
     sums = _total(rank.sums for rank in trained.ranks)
     parts = _total(rank.part_sums for rank in trained.ranks)
     turns = _total(rank.part_counts for rank in trained.ranks)
+    observed = sums["observation_tokens"]
     versions = (group.stats.oldest_version for group in batch.groups)
     lags = [step - 1 - version for version in versions if version is not None] or [0]
 
@@ -121,6 +122,7 @@ def step_row(step: int, batch: Batch, trained: TrainedStep, sync: SyncCheck) -> 
         "stale_kl": mean(sums["stale_kl"], sums["tokens"] - sums["fresh_tokens"]),
         "self_check_gap": sync.gap,
         "loss": mean(sums["loss"], sums["tokens"]),
+        **({"observation_loss": mean(sums["observation_loss"], observed)} if observed else {}),
         "clipped_share": mean(sums["clipped"], sums["tokens"]),
         "masked_share": mean(sums["masked"], sums["tokens"]),
         "grad_norm": trained.ranks[0].grad_norm,

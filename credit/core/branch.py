@@ -30,3 +30,9 @@ class Branch:
     """
     label: str = ""
     """A name by which the method recognises the branch in `Scored.branches`."""
+    trained: bool = False
+    """Trains on the branch too. The current policy must sample it, with nothing changed.
+
+    Methods and losses then see it as a whole episode at the end of the group, which begins with the turns that it
+    shares. Its `origin["episode"]` is its parent's index, and `origin["turn"]` is the number of those turns.
+    """

@@ -41,6 +41,10 @@ def _problem_with(branch: Branch, group: Group, has_frozen: bool) -> str | None:
     """Returns the end of an error message that says what is wrong with the branch, or None."""
     if branch.episode not in range(len(group.episodes)):
         return f"but the group has {len(group.episodes)} episodes"
+    if group.episodes[int(branch.episode)].origin:
+        return "but that episode is itself a branch"
+    if branch.trained and (branch.frozen or branch.action is not None or branch.contents is not None):
+        return "but a trained branch must be sampled by the current policy, with nothing changed"
     turns = group.episodes[int(branch.episode)].turns
     action = branch.action
     if branch.turn not in range(len(turns) - (branch.contents is not None)):

@@ -20,7 +20,7 @@ from counterturn.envs.core.episode import Episode, Group, Turn
 from counterturn.envs.core.images import with_content
 from counterturn.envs.core.protocol import Message
 
-Requirement = Literal["fork", "frozen", "frozen_logprobs", "gold_answer", "evidence"]
+Requirement = Literal["fork", "frozen", "frozen_logprobs", "gold_answer", "evidence", "scored_batch"]
 """What a method can need from a run.
 
 - `fork`: an environment that can continue an episode from one of its turns, for branches.
@@ -28,6 +28,8 @@ Requirement = Literal["fork", "frozen", "frozen_logprobs", "gold_answer", "evide
 - `frozen_logprobs`: that those replicas can also score given actions.
 - `gold_answer`: an environment that knows the right answer.
 - `evidence`: an environment that reports which evidence each tool turn obtained.
+- `scored_batch`: that the whole batch is scored before any group gets its credit, for `Method.scored_statistics`.
+  That costs the learner a forward pass without gradient.
 """
 
 
@@ -55,6 +57,8 @@ class Probe:
     """Scores `text` as what the policy says, after closing any reasoning that the chat template opens."""
     same_length: bool = False
     """Cuts each content, or repeats its last token, to the length of the one that it replaces."""
+    hint: str = ""
+    """A text that follows the observation as the user's. It is left out where the model has no positions for it."""
 
     def edited(self, observation: list[Message]) -> list[Message]:
         """Returns the observation as this probe shows it."""
@@ -95,25 +99,44 @@ class Head:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ValueHead(Head):
+    """Describes an auxiliary head that gives one number before each action, which arrives in `Scored.values`.
+
+    It starts at 0, and is trained toward `Credit.value_targets` by squared error. No gradient reaches the policy.
+    """
+
+    classes: Sequence[int] = field(default=(1,), init=False)
+    weight: float = field(default=1.0, init=False)
+    lr: float = 0.2
+    """The head's own learning rate. At any width of the model, an update moves a value by at most about this much."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Scored:
     """Holds the input of `Method.credit`: a group without its failed episodes, and what was computed about it.
 
     An array [episodes] follows `group.episodes`. An array [turns] runs over the turns of the first episode, then those
     of the second, and so on. Log-probabilities are per token, at temperature 1, under the weights at the start of the
-    step.
+    step. Each trained branch is a further episode at the end of the group, as `Branch.trained` describes.
     """
 
     group: Group
     rewards: Floats
     """The rewards [episodes] after every method's `reshape`. `Episode.reward` keeps the unshaped value."""
     actions: Sequence[Floats] = ()
-    """For each turn, the log-probabilities [tokens] of its action. It is empty unless the method asked a probe."""
+    """For each turn, the log-probabilities [tokens] of its action. It is empty without a probe or a teacher."""
     answers: Sequence[tuple[Probe, Floats]] = ()
     """This method's probes in order, each with the log-probabilities [tokens] of the text that it scored."""
     branches: Sequence[tuple[Branch, Episode]] = ()
     """This method's branches, each with its rollout. Those that failed, or did not fit the budget, are missing."""
     head_kl: Floats | None = None
     """The KL [turns] from the labels to this method's head, averaged over the labelled slots. None with no head."""
+    values: Floats | None = None
+    """What this method's `ValueHead` gives before each action, [turns]. None with no such head."""
+    teacher: Sequence[Floats] = ()
+    """For each turn, the log-probabilities [tokens] of its action under `Method.teacher_model`, if there is one."""
+    totals: Mapping[str, float] = field(default_factory=dict)
+    """The sums of `Method.scored_statistics` over the batch. It is empty within that hook itself."""
 
     @cached_property
     def turns(self) -> list[Turn]:
@@ -149,6 +172,10 @@ class Credit:
     """Named lists [turns] of JSON data, stored with the episodes. None marks a turn with no value."""
     terms: Mapping[str, Floats] = field(default_factory=dict)
     """Named arrays [turns] that sum to `advantage`, which the viewer shows as that sum. Without them it is one term."""
+    token_advantage: Floats | None = None
+    """An advantage [tokens] for each token of each turn's action, in order, which is added to its turn's."""
+    value_targets: Floats | None = None
+    """What the method's `ValueHead` is trained toward, [turns]. NaN marks a turn with no target."""
 
 
 @dataclass(frozen=True)
@@ -184,11 +211,13 @@ class Method:
 
     Each process builds a separate instance from the keys. The hooks are called in this order:
 
-    1. At start-up, in any process: `requires`, `way_of_acting`, `auxiliary_head` and `scorer_models`.
+    1. At start-up, in any process: `requires`, `way_of_acting`, `auxiliary_head`, `teacher_model` and
+       `scorer_models`.
     2. In a rollout worker, once a group's episodes have ended: `branches`, then `examine`.
     3. On every learner rank, before the step's credit: `on_step`, then `probes` and `batch_statistics` for each of the
-       rank's groups, then `on_batch`. A method with a head is also asked for each group's `head_labels`.
-    4. On the rank that holds a group, between the forward and the backward pass: `reshape`, then `credit`.
+       rank's groups, then `on_batch`, then `keeps`. A method with a `Head` is also asked for `head_labels`.
+    4. On the rank that holds a group, between the forward and the backward pass: `reshape`, `scored_statistics`, then
+       `credit`.
     5. After the step's updates: `advance` on every learner rank, and `scorer_lessons` in the scorer actor.
     6. On the learner: `state` for a checkpoint, and `restore` on a resume.
 
@@ -227,8 +256,16 @@ class Method:
         It may be called again in the same step, so whatever it sets must depend only on the sums and the state.
         """
 
+    def keeps(self, group: Group) -> bool:
+        """Returns whether to train on a group. One that any method does not keep is not scored, and gets no credit."""
+        return True
+
+    def teacher_model(self) -> str | None:
+        """Returns the folder or name of a model that scores each action too, or None. It needs the same tokenizer."""
+        return None
+
     def auxiliary_head(self) -> Head | None:
-        """Returns the auxiliary head to train beside the policy, or None. A head needs `head_labels` too."""
+        """Returns the auxiliary head to train beside the policy, or None. All but a `ValueHead` need `head_labels`."""
         return None
 
     def head_labels(self, group: Group) -> NDArray[np.int64]:
@@ -267,6 +304,13 @@ class Method:
     def probes(self, group: Group) -> list[Probe]:
         """Returns the texts that the learner should score for this group. The results arrive in `Scored.answers`."""
         return []
+
+    def scored_statistics(self, scored: Scored) -> Mapping[str, float]:
+        """Returns numbers for one scored group, which are summed over the batch on all ranks into `Scored.totals`.
+
+        It is called only if the method requires `scored_batch`.
+        """
+        return {}
 
     def credit(self, scored: Scored) -> Credit:
         """Returns the advantage [turns] of one group. The default is all zeros, for a method that only reshapes."""

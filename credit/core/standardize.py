@@ -1,5 +1,7 @@
 """Centres and standardises values within a group, with exact zeros where they are tied."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -27,3 +29,18 @@ def standardize(values: ArrayLike, counts: ArrayLike | None = None) -> Floats:
     if is_tied(sample):
         return np.zeros_like(array)
     return np.asarray((array - sample.mean()) / (sample.std(ddof=1) + 1e-6))
+
+
+def moments(values: Floats) -> dict[str, float]:
+    """Returns the count, the sum and the sum of squares of values [n], which can be added up over groups."""
+    return {"count": len(values), "sum": float(values.sum()), "squares": float(np.square(values).sum())}
+
+
+def mean_and_std(totals: Mapping[str, float]) -> tuple[float, float]:
+    """Returns the mean and the sample standard deviation from summed `moments`. The latter is exactly 0 for a tie."""
+    count = totals.get("count", 0)
+    if not count:
+        return 0.0, 0.0
+    mean = totals["sum"] / count
+    deviation = totals["squares"] - count * mean**2
+    return mean, 0.0 if count < 2 or deviation <= 1e-13 * totals["squares"] else (deviation / (count - 1)) ** 0.5

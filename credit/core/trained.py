@@ -65,6 +65,27 @@ def trained_branch(episode: Episode, branch: Episode) -> Episode:
     return replace(branch, turns=whole.turns[kept:], origin=branch.origin | {"turn": kept})
 
 
+def is_trained_branch(branch: Episode) -> bool:
+    """Returns whether a played branch was asked for with `Branch.trained`, and has something to train on."""
+    asked = bool(branch.origin and branch.origin.get("trained"))
+    return asked and branch.end != "failed" and any(turn.trained for turn in branch.turns)
+
+
+def whole_branch(episode: Episode, branch: Episode, index: int) -> Episode:
+    """Returns a played branch as an episode from the start, given its parent and the parent's index."""
+    assert branch.origin
+    shared = episode.turns[: branch.origin["turn"]]
+    return replace(
+        branch,
+        prompt=episode.prompt,
+        tools=episode.tools,
+        turns=shared + branch.turns,
+        gold_answer=episode.gold_answer,
+        images=episode.images,
+        origin=branch.origin | {"episode": index, "turn": sum(turn.trained for turn in shared)},
+    )
+
+
 def _answered(episode: Episode, first: int, end: int) -> Turn:
     """Returns a copy of turn `first` whose answer is all that happened until turn `end`."""
     turn = replace(episode.turns[first], routes=b"")

@@ -7,9 +7,9 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from counterturn.credit.core.protocol import Credit, Meaning, Method, Scored
-from counterturn.credit.core.returns import returns_of
+from counterturn.credit.core.returns import returns_of, turn_rewards
 from counterturn.credit.core.standardize import center, standardize
-from counterturn.envs.core.episode import Episode, Turn
+from counterturn.envs.core.episode import Turn
 from counterturn.envs.core.errors import require
 from counterturn.envs.core.images import names_in
 
@@ -38,7 +38,8 @@ class GiGPO(Method):
 
     def credit(self, scored: Scored) -> Credit:
         episodes = scored.group.episodes
-        returns = np.array([value for values in map(self._returns, episodes, scored.rewards) for value in values])
+        rewards = map(turn_rewards, episodes, scored.rewards)
+        returns = np.concatenate([returns_of(row, self.gamma) for row in rewards])
         states = [
             state
             for episode in episodes
@@ -66,15 +67,6 @@ class GiGPO(Method):
                 "other turn saw that state."
             ),
         }
-
-    def _returns(self, episode: Episode, reward: float) -> list[float]:
-        """Returns one episode's discounted returns [turns].
-
-        The last turn also earns what `reward` has beyond the turns' rewards: a reshaping, or a transcript's reward.
-        """
-        rewards = [turn.reward for turn in episode.turns]
-        rewards[-1] += reward - np.cumsum(rewards)[-1]  # Added in the rollout's order, so that no rounding is left.
-        return returns_of(rewards, self.gamma)
 
 
 def _state_after(turn: Turn) -> str:

@@ -102,7 +102,7 @@ class InfoPO(Method):
             compared = self._compared(np.nan_to_num(gain[counted]), lengths[counted], numbers[counted])
             info[counted] = compared if self.alone else self._beta * gate * compared
         parts = {"gain": gain, "gate": np.full_like(gain, gate), "info": info}
-        return Credit(info, parts, details={"next_action": shown})
+        return Credit(info, parts, details={"next_action": shown}, terms={"info": info})
 
     def explain(self) -> Mapping[str, Meaning]:
         return {

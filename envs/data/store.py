@@ -202,8 +202,8 @@ def _encode(record: Episode | Turn, as_json: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _stored(record: Episode | Turn | Constraint) -> dict[str, Any]:
-    """Returns the fields of a record within a column of JSON, without the experts that the sampler chose."""
-    return {name: value for name, value in vars(record).items() if name != "routes"}
+    """Returns the fields of a record within a column of JSON, without the sampler's experts and top tokens."""
+    return {name: value for name, value in vars(record).items() if name not in ("routes", "top_ids", "top_logprobs")}
 
 
 def _decode(kind: type[Any], row: dict[str, Any], as_json: tuple[str, ...]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import functools
 import itertools
 from array import array
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -174,7 +175,8 @@ class Chat:
         """
         asked = {probe.episode for probe in probes}
         contexts = {index: list(group.episodes[index].contexts()) for index in asked}
-        for probe in probes:
+
+        def sequence(probe: Probe) -> TokenSequence:
             episode = group.episodes[probe.episode]
             if not -(probe.contents is None) <= probe.turn < len(episode.turns) - (probe.text is None):
                 raise RunError(
@@ -188,15 +190,23 @@ class Chat:
                 pieces = [self._fitted(new, old) for new, old in zip(observation, seen, strict=True)]
                 observation = [with_content(message, CONTENT) for message in observation]
             tokens = contexts[probe.episode][probe.turn] + turn.written()
-            observation = _with_cue(observation, episode.cue if probe.text is None else "")
+            observation = _with_cue(_with_cue(observation, probe.hint), episode.cue if probe.text is None else "")
             context = self._context(episode, probe.turn, after.hidden, tokens, observation, pieces)
             if probe.text is None:
-                yield TokenSequence(np.array(context + after.written()), np.array(after.positions(len(context))))
-            else:
-                lead, tags = (self._replies.lead, self._reply_tags) if probe.as_reply else ("", set())
-                yield TokenSequence.of(
-                    context + self.encode(lead), self.encode(self._controls.escape(probe.text, tags))
-                )
+                return TokenSequence(np.array(context + after.written()), np.array(after.positions(len(context))))
+            lead, tags = (self._replies.lead, self._reply_tags) if probe.as_reply else ("", set())
+            return TokenSequence.of(context + self.encode(lead), self.encode(self._controls.escape(probe.text, tags)))
+
+        def hinted(probe: Probe) -> TokenSequence | None:
+            """Returns the sequence of a probe with a hint, unless the model has too few positions for it."""
+            try:
+                found = sequence(probe)
+            except TooLong:
+                return None
+            return found if len(found.ids) <= (self._positions or len(found.ids)) else None
+
+        for probe in probes:
+            yield (hinted(probe) if probe.hint else None) or sequence(replace(probe, hint=""))
 
     def tokenize(self, episode: Episode, limit: int | None = None, window: Window = WHOLE) -> None:
         """Gives ids to the turns of an episode that no sampler wrote, such as a transcript."""

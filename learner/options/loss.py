@@ -35,6 +35,8 @@ class LossOptions:
     """The policy's entropy, times this, is subtracted from the loss."""
     kl: float = 0.0
     """This weighs the KL from the reference model, the starting one. Without LoRA, that takes a second copy of it."""
+    observation: float = 0.0
+    """This weighs the mean cross-entropy of the observations' tokens, which is added to the loss. The paper has 0.1."""
     tool_weight: float | None = None
     """With `loss.answer_weight`, tool turns and answer turns are averaged apart. This weighs the tool turns' mean."""
     answer_weight: float | None = None
@@ -59,6 +61,7 @@ class LossOptions:
         require(self.importance_cap >= 1, "loss.importance_cap must be at least 1.")
         require(self.importance != "mask" or self.importance_cap > 1, "loss.importance_cap must be above 1 to mask.")
         require(min(high, self.kl) >= 0, "loss.clip_high and loss.kl must not be negative.")
+        require(self.observation >= 0, "loss.observation must not be negative.")
         require(self.normalizer is None or self.normalizer > 0, "loss.normalizer must be above 0.")
         require(1 <= self.top <= MAX_TOP, f"loss.top must be between 1 and {MAX_TOP}.")
         require(self.radius > 0 and self.pull >= 0, "loss.radius must be above 0, and loss.pull must not be negative.")

@@ -10,19 +10,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from counterturn.credit.combine import CreditPipeline, is_scored, trained_group
+from counterturn.credit.combine import (
+    CreditPipeline,
+    ScoredByMethod,
+    Sums,
+    is_scored,
+    trained_group,
+    with_trained_branches,
+)
 from counterturn.credit.core.protocol import Credit
 from counterturn.credit.core.standardize import Floats
+from counterturn.credit.core.summing import on_tokens
 from counterturn.envs.core.episode import Episode, Group
-from counterturn.envs.core.errors import RunError
+from counterturn.envs.core.errors import RunError, require
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.losses.aggregation import SequenceRatios, loss_counts, sequence_lengths
-from counterturn.learner.model.aux_heads import head_kls
+from counterturn.learner.model.aux_heads import head_readings
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.options.loss import LossOptions
+from counterturn.learner.training.observations import observation_sequences
 from counterturn.learner.training.routes import share_routes
 from counterturn.learner.training.sequences import action_sequences, with_images, with_masks
-from counterturn.learner.tree.prefix_tree import count_nodes
+from counterturn.learner.training.teacher import NO_IMAGES
+from counterturn.learner.tree.prefix_tree import TokenSequence, count_nodes
 
 TOKENS_PER_STATE = 128
 """A recurrent model keeps a state for each probe, which takes about as much memory as this many tokens."""
@@ -36,6 +46,7 @@ class GroupBatch:
 
     Failed episodes are left out, and so are untrained turns, except as the context of trained ones. Each action token
     of the others is scored in exactly one sequence, and in the order of the turns.
+    A trained branch is one more episode.
 
     What only the loss needs is computed on first use, so a caller that wants only credit needs no `loss` options and
     no log-probabilities from a sampler. All tensors are on the CPU.
@@ -50,16 +61,17 @@ class GroupBatch:
         recurrent: bool = False,
         flat: bool = False,
     ) -> None:
-        self._recorded = group
+        self._recorded = with_trained_branches(group)
         self._chat = chat
         self._methods = methods
         self._loss = loss or LossOptions()
         self._recurrent = recurrent
         self.flat = flat
         """Whether the model computes each sequence by itself, with no prefix shared."""
-        self.group = trained_group(group)
+        self.group = trained_group(self._recorded)
         self.turns = [turn for episode in self.group.episodes for turn in episode.turns]
-        episodes = list(map(chat.with_image_ids, self.group.episodes))
+        require(not (methods.teacher and any(turn.images for turn in self.turns)), NO_IMAGES)
+        self._episodes = episodes = list(map(chat.with_image_ids, self.group.episodes))
         self.sequences = with_images(action_sequences(episodes), episodes, chat)
         """The token sequences to train on. An episode has one, unless its history was rewritten."""
         self._probes_by_method = methods.probes(self.group)
@@ -69,6 +81,9 @@ class GroupBatch:
         self.sequences, self.probes = with_masks(self.sequences, self.probes, probes, episodes, chat)
         self._head_labels: dict[str, Tensor] = {}
 
+        self.teacher_logprobs: PerToken = ()
+        """The teacher's log-probabilities at temperature 1, which the owner sets before the group is scored."""
+        self.scored: ScoredByMethod = {}
         self.credit: Credit | None = None
         self.old_logprobs: PerToken = ()
         """Log-probabilities at the sampling temperature, under the weights that the step began with."""
@@ -83,6 +98,9 @@ class GroupBatch:
     def read_head_labels(self) -> None:
         """Asks each method that has an auxiliary head for its labels, [turns, slots]. Only training needs them."""
         for name, head in self._methods.heads.items():
+            if name == self._methods.valuing:  # Its targets come with the credit.
+                self._head_labels[name] = torch.full((len(self.turns), 1), torch.nan)
+                continue
             labels = np.asarray(self._methods.methods[name].head_labels(self.group))
             classes = head.classes
             if labels.shape != (len(self.turns), len(classes)) or ((labels < -1) | (labels >= classes)).any():
@@ -90,56 +108,85 @@ class GroupBatch:
                     f"The method {name} must give each of the {len(self.turns)} turns one label for each slot, "
                     f"from -1 to below {list(classes)}."
                 )
-            self._head_labels[name] = torch.from_numpy(labels).long()
+            self._head_labels[name] = torch.from_numpy(np.where(labels < 0, np.nan, labels)).float()
 
-    def assign_credit(
-        self, actions: Sequence[Tensor], probes: Sequence[Tensor], head_kls: Mapping[str, Floats] | None = None
-    ) -> Credit:
-        """Runs the credit methods, and stores and returns the group's credit.
+    @property
+    def needs_logprobs(self) -> bool:
+        """Whether its credit depends on the policy's log-probabilities."""
+        return bool(self.probes or self._methods.teacher)
+
+    def take_logprobs(
+        self, actions: Sequence[Tensor], probes: Sequence[Tensor], heads: Mapping[str, Floats] | None = None
+    ) -> None:
+        """Sets `scored`, which is the input of the credit methods.
 
         `actions` and `probes` hold log-probabilities at temperature 1: one tensor [scored tokens] for each of
-        `self.sequences` and of `self.probes`. `head_kls` holds each auxiliary head's KL for each turn.
+        `self.sequences` and of `self.probes`. `heads` holds each auxiliary head's reading for each turn.
         """
-        by_turn = torch.cat(list(actions)).split(self._action_lengths) if actions else ()
-        self.credit = self._methods.credit(
+        answers = [probe.double().numpy() for probe in probes]
+        self.scored = self._methods.scored(
             self.group,
             self._probes_by_method,
-            [action.double().numpy() for action in by_turn],
-            [probe.double().numpy() for probe in probes],
-            head_kls,
+            self._by_turn(actions),
+            answers,
+            heads,
+            self._by_turn(self.teacher_logprobs),
         )
-        return self.credit
 
-    def credit_from_scores(self, actions: Sequence[Scores], probes: Sequence[Scores]) -> None:
-        """Sets `credit`, `advantages` and `old_logprobs` from a forward pass under the step's starting weights.
+    def take_scores(self, actions: Sequence[Scores], probes: Sequence[Scores]) -> None:
+        """Sets `scored` and `old_logprobs` from a forward pass under the step's starting weights.
 
-        A group without probes needs no scores for its credit, unless a method has a head.
+        A group needs no scores for its credit unless it `needs_logprobs`, or a method has a head.
         """
-        kls = {}
+        readings = {}
         if self._methods.heads:
             logits = torch.cat([scores.heads for scores in actions])[self._first_tokens]
-            kls = {name: kl.double().numpy() for name, kl in head_kls(self._methods.heads, logits, self._turn_labels)}
-        credit = self.assign_credit(
-            [scores.untempered for scores in actions], [scores.untempered for scores in probes], kls
+            readings = head_readings(self._methods.heads, logits, self._turn_labels)
+        self.take_logprobs(
+            [scores.untempered for scores in actions],
+            [scores.untempered for scores in probes],
+            {name: reading.double().numpy() for name, reading in readings.items()},
         )
         self.old_logprobs = [scores.logprobs for scores in actions]
-        self.advantages = self._repeat_on_tokens(credit.advantage.tolist())
+
+    def assign_credit(self, ranks: Sequence[Sums] = ()) -> Credit:
+        """Runs the credit methods on `scored`, sets `credit` and `advantages`, and returns the former.
+
+        `ranks` holds every rank's `measure_scored`, if a method requires `scored_batch`.
+        """
+        self.credit = credit = self._methods.credit_of(self.scored, ranks)
+        self.advantages = self._split(torch.from_numpy(on_tokens(credit, self._action_lengths)).float())
+        if self._methods.valuing:
+            self._head_labels[self._methods.valuing] = torch.tensor(credit.value_targets, dtype=torch.float32)[:, None]
+        return credit
+
+    @cached_property
+    def observed(self) -> list[TokenSequence]:
+        """The token sequences that score the observations, if the loss has a term for them."""
+        return observation_sequences(self._episodes, self.sequences, self._chat) if self._loss.observation else []
+
+    @cached_property
+    def trained(self) -> list[TokenSequence]:
+        """All token sequences that have a loss: `sequences`, and then `observed`."""
+        return self.sequences + self.observed
 
     @cached_property
     def size(self) -> int:
         """The group's share of a token budget: the tokens of the larger of its training pass and its probe pass."""
         if self.flat:  # Nothing is shared, and probes run one at a time without gradient.
-            return sum(len(sequence.ids) - 1 for sequence in self.sequences)
+            return sum(len(sequence.ids) - 1 for sequence in self.trained)
         trained = count_nodes(self.sequences)
         probed = count_nodes(self.sequences + self.probes) - trained
         return max(trained, probed) + self._recurrent * TOKENS_PER_STATE * len(self.probes)
 
     @cached_property
     def counts(self) -> Counter[str]:
-        """What the group adds to the denominators of its mini-batch's losses: `loss_counts`, and labelled turns."""
+        """What the group adds to its mini-batch's denominators: `loss_counts`, labelled turns and observed tokens."""
         counts = loss_counts(self._loss, self.group.episodes)
         for name, labels in self._head_labels.items():
-            counts[f"head/{name}"] = int((labels >= 0).any(1).sum())
+            labelled = int((~labels.isnan()).any(1).sum())
+            counts[f"head/{name}"] = len(labels) if name == self._methods.valuing else labelled
+        counts["observed"] = sum(len(sequence.scored) for sequence in self.observed)
         return counts
 
     @cached_property
@@ -169,8 +216,12 @@ class GroupBatch:
 
     @cached_property
     def top_ids(self) -> PerToken:
-        """[tokens, M]: the sampler's M likeliest tokens, which are recorded only for the `top_m` loss."""
-        return self._split(torch.tensor([ids for turn in self.turns for ids in turn.top_ids]))
+        """[tokens, M]: the sampler's M likeliest tokens, which are recorded only for the `top_m` loss.
+
+        It follows `trained`, with zeros for the observations.
+        """
+        top = torch.tensor([ids for turn in self.turns for ids in turn.top_ids])
+        return [*self._split(top), *(top.new_zeros(len(each.scored), top.shape[1]) for each in self.observed)]
 
     @cached_property
     def top_logprobs(self) -> PerToken:
@@ -181,9 +232,9 @@ class GroupBatch:
     def head_labels(self) -> PerToken:
         """[tokens, slots]: a turn's labels at its first token, which is scored from the state before the action.
 
-        All other tokens have -1.
+        All other tokens have NaN.
         """
-        labels = torch.full((sum(self._action_lengths), self._turn_labels.shape[1]), -1)
+        labels = torch.full((sum(self._action_lengths), self._turn_labels.shape[1]), torch.nan)
         return self._split(labels.index_copy_(0, self._first_tokens, self._turn_labels))
 
     @property
@@ -205,6 +256,10 @@ class GroupBatch:
     def _repeat_on_tokens(self, per_turn: Sequence[float]) -> PerToken:
         values = torch.tensor(per_turn, dtype=torch.float32)
         return self._split(values.repeat_interleave(torch.tensor(self._action_lengths)))
+
+    def _by_turn(self, per_token: PerToken) -> list[Floats]:
+        by_turn = torch.cat(list(per_token)).split(self._action_lengths) if per_token else ()
+        return [action.double().numpy() for action in by_turn]
 
     def _split(self, per_token: Tensor) -> PerToken:
         return per_token.split_with_sizes(self._scored_lengths)

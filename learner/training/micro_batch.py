@@ -18,16 +18,21 @@ from counterturn.learner.tree.walk import Visit
 
 
 class Member(NamedTuple):
-    """The action tokens that one micro-batch has of one of a group's token sequences."""
+    """The scored tokens that one micro-batch has of one of a group's `trained` sequences."""
 
     batch: GroupBatch
     sequence: int
     span: slice = slice(None)
 
     @property
+    def is_observed(self) -> bool:
+        """Whether they are the tokens of observations, and not of actions."""
+        return self.sequence >= len(self.batch.sequences)
+
+    @property
     def is_whole(self) -> bool:
-        """Whether these are all of the sequence's action tokens."""
-        scored = self.batch.sequences[self.sequence].scored
+        """Whether these are all of the sequence's scored tokens."""
+        scored = self.batch.trained[self.sequence].scored
         return len(scored[self.span]) == len(scored)
 
 
@@ -101,13 +106,13 @@ def _micro_batches(policy: Policy, batches: Sequence[GroupBatch], budget: int) -
     room = budget
     for batch in batches:
         if batch.size > budget:
-            for visit in visits_for(policy, batch.sequences, budget, training=True):
+            for visit in visits_for(policy, batch.trained, budget, training=True):
                 yield MicroBatch([Member(batch, *span) for span in visit.spans], (batch, visit))
             continue
         if batch.size > room:
             yield MicroBatch(members)
             members, room = [], budget
-        members += [Member(batch, index) for index in range(len(batch.sequences))]
+        members += [Member(batch, index) for index in range(len(batch.trained))]
         room -= batch.size
     if members:
         yield MicroBatch(members)

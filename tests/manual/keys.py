@@ -44,10 +44,11 @@ INTRODUCTIONS = {
     "sft": "See [warm starts](recipes.md#warm-starts). Setting any key of `sft.scratch` trains a new model.",
 }
 PAGES = {
-    **{name: f"methods/information-gain.md#{name}" for name in ("igpo", "infopo")},
-    **{name: f"methods/baselines.md#{name}" for name in ("gigpo", "grpo", "length_penalty")},
+    **{name: f"methods/information-gain.md#{name}" for name in ("belief", "igpo", "infopo")},
+    **{name: f"methods/baselines.md#{name}" for name in ("gae", "gigpo", "grpo", "length_penalty", "ragen")},
     **dict.fromkeys(("dr_grpo", "rloo"), "methods/baselines.md#dr_grpo-and-rloo"),
     **dict.fromkeys(("gymnasium", "openenv", "verifiers"), "guides/adapters.md"),
+    "tree": "methods/branches.md#tree",
     "fork": "methods/branches.md#fork",
     "self_guide": "methods/self-guide.md",
     "constraints": "methods/rewards.md#constraints",

@@ -56,32 +56,51 @@ def turn_logprobs(model, episode, temperature=1.0, chat=None):
     return [flat_logprobs(model, text, temperature) for text in texts]
 
 
-def flat_backward(model, groups, chat, methods, loss, temperature=1.0, reference=None):
-    """Leaves the gradient of one step in the model, and gives each group's credit by its id."""
+def flat_values(model, weight, batch):
+    """A value head's output before each turn, from the model's own hidden states."""
+    contexts = [torch.tensor([ids]) for episode in batch.group.episodes for ids in episode.contexts()]
+    with torch.no_grad():
+        states = torch.stack([model(ids, output_hidden_states=True).hidden_states[-1][0, -1] for ids in contexts])
+    states = (states - states.mean(1, keepdim=True)) / (states.var(1, keepdim=True, correction=0) + 1e-5).sqrt()
+    return (states @ weight[0, 1:] + weight[0, 0]) / states.shape[1]
+
+
+def flat_backward(model, groups, chat, methods, loss, temperature=1.0, reference=None, teacher=None, value_head=None):
+    """Leaves the gradient of one step in the model and any `value_head`, and gives each group's credit by its id."""
     batches = [GroupBatch(group, chat, methods) for group in groups if any(map(is_scored, group.episodes))]
+    methods.on_batch([methods.measure(batch.group for batch in batches)])
+    batches = [batch for batch in batches if not methods.left_out(batch.group)]
     count = sum(len(turn.action) for batch in batches for turn in batch.turns)
+    values = {batch: flat_values(model, value_head, batch) for batch in batches if methods.valuing}
+    with torch.no_grad():
+        for batch in batches:
+            if teacher:
+                batch.teacher_logprobs = [flat_logprobs(teacher, text) for text in batch.sequences]
+            heads = {methods.valuing: values[batch].double().numpy()} if values else {}
+            actions, probes = ([flat_logprobs(model, text) for text in own] for own in (batch.sequences, batch.probes))
+            batch.take_logprobs(actions, probes, heads)
+    sums = methods.measure_scored(batch.scored for batch in batches)
     for batch in batches:
+        credit = batch.assign_credit([sums])
         every = [flat_distributions(model, text, temperature) for text in batch.sequences]
         targets = torch.tensor([token for turn in batch.turns for token in turn.action])
         distributions = torch.cat(every)
         logprobs = distributions.gather(1, targets[:, None])[:, 0]
         with torch.no_grad():
-            facts = [logprobs] if temperature == 1 else [flat_logprobs(model, text) for text in batch.sequences]
-            credit = batch.assign_credit(
-                [values.detach() for values in facts], [flat_logprobs(model, p) for p in batch.probes]
-            )
             anchor = reference and torch.cat([flat_logprobs(reference, text, temperature) for text in batch.sequences])
         with torch.set_grad_enabled(bool(loss.entropy_bonus)):
             entropy = -(distributions.exp() * distributions).sum(-1)
+        advantage = np.array([a for a, turn in zip(credit.advantage, batch.turns, strict=True) for _ in turn.action])
         tokens = Tokens(
             logprobs=logprobs,
             entropy=entropy,
             old=logprobs.detach(),
             sampler=torch.tensor([value for turn in batch.turns for value in turn.logprobs]),
-            advantage=torch.tensor(
-                [a for a, turn in zip(credit.advantage, batch.turns, strict=True) for _ in turn.action]
-            ),
+            advantage=torch.tensor(advantage + (0 if credit.token_advantage is None else credit.token_advantage)),
             reference=anchor,
         )
         (policy_loss(loss, tokens)[0].sum() / count).backward()
+        if values:
+            errors = values[batch] - torch.tensor(credit.value_targets)
+            (errors.square().sum() / 2 / sum(map(len, values.values()))).backward()
     return {batch.group.id: batch.credit for batch in batches}

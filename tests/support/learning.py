@@ -16,6 +16,7 @@ from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.training.distributed import current_rank, gather
 from counterturn.learner.training.step import Learner
+from counterturn.learner.training.teacher import load_teacher
 
 from support.flat import flat_backward
 from support.models import plain_model
@@ -87,11 +88,13 @@ def make_learner(
     **options,
 ):
     settings = LearnerOptions(ranks=ranks, **options)
-    policy = Policy.load(path, device, dtype, settings)
+    methods = methods or infopo()
+    policy = Policy.load(path, device, dtype, settings, heads=methods.heads)
+    teacher = methods.teacher and load_teacher(methods.teacher, policy, settings)
     frozen = reference and Policy.load(reference, device, dtype, settings).requires_grad_(False)
     if settings.lora and reference:
         frozen = policy.without_adapter
-    return Learner(policy, load_chat(path), methods or infopo(), settings, loss or LossOptions(), temperature, frozen)
+    return Learner(policy, load_chat(path), methods, settings, loss or LossOptions(), temperature, frozen, teacher)
 
 
 def tree_step(learner, groups):

@@ -18,7 +18,7 @@ from support.experts import grpo, planted_routes
 from support.learning import load_chat, user
 
 
-def played(chat, spare_rows=0, parent="", **limits):
+def played(chat, spare_rows=0, parent="", trained=False, **limits):
     """Returns a group of one episode of four turns, and how many tokens' experts the engine reported."""
     reported = []
 
@@ -33,7 +33,7 @@ def played(chat, spare_rows=0, parent="", **limits):
         return function(*arguments)
 
     params = RolloutParams(max_tokens=4, max_turns=4, max_context=1000, **{"routes": True} | limits)
-    names = {"name": "", "parent": parent, "seed": 0, "seconds": []}
+    names = {"name": "", "parent": parent, "trained": trained, "seed": 0, "seconds": []}
     agent = PolicyAgent(
         chat=chat, params=params, rerender=False, generate=generate, run_in_thread=run_in_thread, **names
     )
@@ -57,9 +57,10 @@ def test_each_token_reaches_the_learner_with_its_experts(tiny, limits):
     assert sum(len(turn.routes) for turn in batch.turns) <= reported * 4 + 128 * 4  # A byte an expert, and headers.
 
 
-def test_branches_and_stored_episodes_have_no_routes_and_a_short_record_is_refused(tiny, tmp_path):
+def test_untrained_branches_and_stored_episodes_have_no_routes_and_a_short_record_is_refused(tiny, tmp_path):
     chat = load_chat(tiny)
     assert played(chat, parent="0/1")[1] == 0
+    assert played(chat, parent="0/1", trained=True)[1] == played(chat)[1]
     assert played(chat, routes=False)[1] == 0
     group = played(chat)[0]
     group.episodes[0].branches = played(chat)[0].episodes

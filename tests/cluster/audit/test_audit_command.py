@@ -51,7 +51,7 @@ def test_the_controls_and_a_method_that_knows_the_game(kept):
 
 def test_it_says_what_it_skipped_and_why(kept):
     skipped = kept[1]["skipped"]
-    assert set(skipped) == {"igpo", "ica", "fork", "cvt", "self_guide"}
+    assert set(skipped) == {"belief", "igpo", "ica", "fork", "cvt", "self_guide", "gae", "tree"}
     assert "gold_answer" in skipped["igpo"] and "evidence" in skipped["ica"] and "--methods cvt" in skipped["cvt"]
 
 

@@ -30,10 +30,14 @@ ELSEWHERE = ("webarena", "agent", "prompts", "gymnasium", "openenv", "verifiers"
 """These need sites or a user's code, and have tests of their own."""
 WITHOUT_SITES = [name for name in ENVIRONMENTS if name not in ELSEWHERE]
 OFFERS = {
-    "igpo": ("needs a gold_answer, and {} gives none", ("akinator", "interview", "longqa", "research")),
+    **dict.fromkeys(
+        ("belief", "igpo"), ("needs a gold_answer, and {} gives none", ("akinator", "interview", "longqa", "research"))
+    ),
     "ica": ("reports evidence, and {} does not", ("longqa", "research", "toolbench")),
 }
 """What a method says of an environment that lacks what it needs, and those that have it."""
+READ_ONLY_REWARDS = ("gae", "ragen")
+"""These ask no more of an environment than GRPO does, so one is enough."""
 LONG_HORIZONS = ("alfworld", "scienceworld", "webshop")
 
 
@@ -90,8 +94,15 @@ def test_it_passes_the_conformance_test(recipe):
 
 
 @pytest.mark.usefixtures("_engine")
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("name", [name for name in WITHOUT_SITES if name != "alfworld"])
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        (name, method)
+        for method in METHODS
+        for name in (["akinator"] if method in READ_ONLY_REWARDS else WITHOUT_SITES)
+        if name != "alfworld"
+    ],
+)
 @pytest.mark.slow
 def test_each_method_trains_a_step_on_its_own_data_or_is_refused_with_what_is_missing(name, method, recipe, tmp_path):
     keys = [*SHORT, "steps=1", f"credit.method={method}", "credit.fork.replays=1", "loss.entropy_bonus=0.1"]
@@ -103,6 +114,7 @@ def test_each_method_trains_a_step_on_its_own_data_or_is_refused_with_what_is_mi
     (line,) = metrics(out)
     assert line["grad_norm"] > 0 and line["mismatch_kl"] < 1e-8
     assert method != "fork" or (line["branches"], line["failed_branches"]) == (2 * line["turns"], 0)
+    assert method != "tree" or (line["branches"], line["failed_branches"], line["credit_leaves"] >= 1) == (4, 0, True)
 
 
 @pytest.mark.parametrize("name", LONG_HORIZONS)

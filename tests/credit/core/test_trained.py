@@ -48,8 +48,8 @@ def credit_of(name, group):
     answers = [-rng.random(1) for asked in probes.values() for _ in asked]
     methods.on_batch([methods.measure([seen])])
     heads = {name: np.zeros(len(turns)) for name in methods.heads}
-    credit = methods.credit(seen, probes, [-rng.random(len(turn.action)) for turn in turns], answers, heads)
-    return by_episode(group, credit)
+    scored = methods.scored(seen, probes, [-rng.random(len(turn.action)) for turn in turns], answers, heads)
+    return by_episode(group, methods.credit_of(scored))
 
 
 @pytest.mark.parametrize("name", METHODS)

@@ -56,9 +56,16 @@ def advantages(group, methods):
     credit_pipeline.begin(60, 100)
     credit_pipeline.on_batch([credit_pipeline.measure([group])])
     questions = credit_pipeline.probes(group)
-    answers = [np.array([-rng.random()]) for probes in questions.values() for _ in probes]
+    turns = [turn for episode in group.episodes for turn in episode.turns]
+    answers = [
+        np.full(1 if probe.text else len(group.episodes[probe.episode].turns[probe.turn + 1].action), -rng.random())
+        for probes in questions.values()
+        for probe in probes
+    ]
+    values = {name: np.array([rng.random() for _ in turns]) for name in credit_pipeline.heads if name == "gae"}
+    actions = [np.zeros(len(turn.action)) for turn in turns]
+    found = credit_pipeline.credit_of(credit_pipeline.scored(group, questions, actions, answers, values))
     lengths = [len(episode.turns) for episode in group.episodes]
-    found = credit_pipeline.credit(group, questions, [np.zeros(1)] * sum(lengths), answers)
     return np.split(found.advantage, np.cumsum(lengths)[:-1])
 
 

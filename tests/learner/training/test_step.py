@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from counterturn.credit.combine import CreditPipeline, is_scored
 from counterturn.envs import Episode, Group
 from counterturn.learner.options.loss import LossOptions
-from counterturn.learner.training import step
+from counterturn.learner.training import ahead
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
 from counterturn.learner.training.logprobs import score_sequences
 from counterturn.learner.training.minibatches import REPLACEMENTS
@@ -176,7 +176,7 @@ def test_only_a_sequence_that_may_span_micro_batches_is_scored_again(tiny, monke
         counts.append(len(texts))
         return score_sequences(policy, texts, *rest)
 
-    monkeypatch.setattr(step, "score_sequences", counted)
+    monkeypatch.setattr(ahead, "score_sequences", counted)
     groups = windowed_groups(tiny, name)
     learner_step(tiny, groups, name, token_budget=budget)
     later = [

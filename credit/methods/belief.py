@@ -1,0 +1,100 @@
+"""Rewards a turn for raising the policy's belief in the true answer (arXiv 2602.12342)."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from counterturn.credit.core.protocol import Credit, Meaning, Method, Probe, Requirement, Scored
+from counterturn.credit.core.standardize import Floats, center, mean_and_std, moments, standardize
+from counterturn.envs.core.episode import Group
+from counterturn.envs.core.errors import require
+
+WEIGHTS = {"added": 0.5, "paper": 0.1}
+ROUNDING = 1e-4
+"""Rises are differences of float32 log-probabilities. Standardising a smaller spread would make credit of noise."""
+NO_RISE = "No action followed this turn, or the episode has no gold answer."
+
+
+@dataclass(kw_only=True)
+class Belief(Method):
+    """Rewards a turn for how much likelier its observation made the policy to give the gold answer.
+
+        rise[t] = log π(gold answer | after turn t) − log π(gold answer | before turn t)
+        added:  A[t] = weight × (rise[t] − the group's mean rise at turn t) / the batch's std of rises
+        paper:  A[t] = standardize(R + weight × max(rise[t], 0), among the group's turns t)
+
+    The first form is added to the base advantage, and the second replaces it. The last turn has no rise.
+    """
+
+    form: Literal["added", "paper"] = "added"
+    """`added` adds the centred rise to the base advantage. `paper` puts the positive rise into the turn's reward."""
+    weight: float | None = None
+    """This weighs the rise. The default is 0.5, or under `paper` 0.1, which is in the reward's units."""
+    question: str = ""
+    """This text follows the observation in each probe, as the user's, to ask for the answer now. Empty adds none."""
+
+    def __post_init__(self) -> None:
+        self._weight = WEIGHTS[self.form] if self.weight is None else self.weight
+        require(self._weight >= 0, "credit.belief.weight must not be negative.")
+
+    @property
+    def gives_base(self) -> bool:  # type: ignore[override]
+        """Returns whether this advantage has the outcome in it."""
+        return self.form == "paper"
+
+    def requires(self) -> Collection[Requirement]:
+        return ["gold_answer"] if self.form == "paper" else ["gold_answer", "scored_batch"]
+
+    def probes(self, group: Group) -> list[Probe]:
+        # The last observation is not asked about, since it may well give the answer away.
+        return [
+            Probe(episode=e, turn=t, text=episode.gold_answer, as_reply=True, hint=self.question)
+            for e, episode in enumerate(group.episodes)
+            if episode.gold_answer and len(episode.turns) > 1
+            for t in range(-1, len(episode.turns) - 1)
+        ]
+
+    def scored_statistics(self, scored: Scored) -> Mapping[str, float]:
+        before, after = _log_beliefs(scored)
+        return moments((after - before)[~np.isnan(after)])
+
+    def credit(self, scored: Scored) -> Credit:
+        before, after = _log_beliefs(scored)
+        rise = after - before
+        numbers = np.concatenate([np.arange(len(episode.turns)) for episode in scored.group.episodes])
+        peers = [np.flatnonzero(numbers == number) for number in np.unique(numbers)]
+
+        advantage = np.zeros(len(rise))
+        if self.form == "paper":
+            outcomes = scored.on_turns(scored.rewards)
+            for turns in peers:
+                earned = np.fmax(rise[turns], 0)
+                advantage[turns] = standardize(outcomes[turns] + self._weight * earned * (np.ptp(earned) > ROUNDING))
+        elif (std := mean_and_std(scored.totals)[1]) > ROUNDING:
+            for turns in peers:
+                risen = turns[~np.isnan(rise[turns])]
+                advantage[risen] = self._weight * center(rise[risen]) / (std + 1e-6)
+        return Credit(advantage, {"belief": np.exp(before), "belief_after": np.exp(after), "log_belief_rise": rise})
+
+    def explain(self) -> Mapping[str, Meaning]:
+        return {
+            "belief": Meaning(
+                "The probability that the policy would give the gold answer as its reply, before this turn.",
+                "The episode has only one turn, or no gold answer.",
+            ),
+            "belief_after": Meaning("The same probability after this turn's observation.", NO_RISE),
+            "log_belief_rise": Meaning("How much this turn raised the logarithm of that probability.", NO_RISE),
+        }
+
+
+def _log_beliefs(scored: Scored) -> tuple[Floats, Floats]:
+    """Returns the gold answer's log-probability before and after each turn, as [turns], with NaN where none is."""
+    before, after = np.full((2, len(scored.turns)), np.nan)
+    for probe, logprobs in scored.answers:
+        following = scored.index(probe.episode, probe.turn + 1)
+        before[following] = logprobs.sum()
+        if probe.turn >= 0:
+            after[following - 1] = logprobs.sum()
+    return before, after
