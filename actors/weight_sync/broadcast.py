@@ -26,12 +26,13 @@ BUCKET_BYTES = 2**24
 ALONE_BYTES = 2**18
 """A weight of this size is a bucket by itself, since copying it into a shared one costs more than a broadcast."""
 IN_FLIGHT_BYTES = 2**25
-"""Once more than so many bytes are in flight over gloo, the next bucket waits for the oldest."""
+"""Over gloo, buckets are started and awaited in rounds of this size, since waking a thread for each one is slow."""
 TICK_SECONDS = 0.2
 """How often a member that waits looks whether the broadcast has been aborted."""
 ID_KEY = "nccl-id"
 CHECKSUMS = 2**32
 """The modulus of a checksum."""
+BITS = {2: torch.int16, 4: torch.int32}
 
 Manifest = list[tuple[str, tuple[int, ...]]]
 """The name and shape of each weight, in the order of sending."""
@@ -88,13 +89,14 @@ class Rendezvous:
 
 def checksum(weights: Iterable[Tensor]) -> int:
     """Returns the sum of the weights' bit patterns, which fusing, sharding, reordering and zero padding all keep."""
-    bits = {2: torch.int16, 4: torch.int32}
-    # In pieces, because the sum makes a copy of 16-bit values.
-    pieces = (piece for weight in weights for piece in weight.detach().flatten().split(2**24))
-    patterns = (piece.view(bits[piece.element_size()]) for piece in pieces)
-    # numpy stays on one thread, where torch's others would compete with the broadcast's.
-    sums = (part.sum(dtype=torch.int32) if part.is_cuda else part.numpy().sum(dtype=np.int32) for part in patterns)
-    return sum(map(int, sums)) % CHECKSUMS
+    total = 0
+    for weight in weights:
+        patterns = weight.detach().view(BITS[weight.element_size()])
+        if patterns.is_cuda:  # In pieces, because torch's sum makes a copy of 16-bit values.
+            total += sum(int(piece.sum(dtype=torch.int32)) for piece in patterns.flatten().split(2**24))
+        else:  # numpy stays on one thread, where torch's others would compete with the broadcast's.
+            total += int(np.add.reduce(patterns.numpy(), axis=None, dtype=np.int32))
+    return total % CHECKSUMS
 
 
 @dataclass
@@ -175,8 +177,8 @@ class Channel:
 
         try:
             for members, bucket in self._stream(manifest, empty):
-                sizes = [math.prod(shape) for _, shape in members]
-                for (name, shape), flat in zip(members, bucket.split(sizes), strict=True):
+                flats = bucket.split([math.prod(shape) for _, shape in members]) if len(members) > 1 else [bucket]
+                for (name, shape), flat in zip(members, flats, strict=True):
                     lent.pop(name, None)
                     yield name, flat.view(shape)
         finally:
@@ -221,25 +223,31 @@ class Channel:
             raise
 
     def _stream(self, manifest: Manifest, make: Callable[[Manifest], Tensor]) -> Iterator[tuple[Manifest, Tensor]]:
-        """Yields each bucket once it has arrived. Over gloo the next are already in flight, so the link never waits.
+        """Yields each bucket once it has arrived. Over gloo the next round is already in flight, to fill the link.
 
         Over NCCL none is. Any call to CUDA might otherwise wait behind a broadcast that never ends, and miss the abort.
         """
         flying: deque[tuple[Manifest, Tensor, Work]] = deque()
-        size = 0
+
+        def land(count: int) -> Iterator[tuple[Manifest, Tensor]]:
+            for index in reversed(range(count)):  # Once the last has arrived, the others take no wait.
+                flying[index][2].wait()
+            for _ in range(count):
+                yield flying.popleft()[:2]
+
+        size = earlier = 0
         with self._closed_on_error():
             try:
                 self._barrier(self._rendezvous.deadline).wait()  # A replica may first finish a long batch.
-                for members in (*self._buckets(manifest), None):
-                    if members:
-                        bucket = make(members)
-                        flying.append((members, bucket, self.broadcast(bucket)))
-                        size += bucket.nbytes
-                    while flying and (self._over_nccl or size > IN_FLIGHT_BYTES or not members):
-                        flying[0][2].wait()
-                        landed, bucket = flying.popleft()[:2]
-                        size -= bucket.nbytes
-                        yield landed, bucket
+                for members in self._buckets(manifest):
+                    bucket = make(members)
+                    flying.append((members, bucket, self.broadcast(bucket)))
+                    size += bucket.nbytes
+                    if self._over_nccl or size > IN_FLIGHT_BYTES:
+                        yield from land(1 if self._over_nccl else earlier)
+                        size, earlier = 0, len(flying)
+                yield from land(earlier)
+                yield from land(len(flying))
                 if self._over_nccl:  # A member that aborts may pass garbage on, but never comes here.
                     self._barrier(self._rendezvous.stall).wait()
             finally:
@@ -278,8 +286,9 @@ def _poll(condition: Callable[[], bool]) -> bool:
 
 def _gloo_ended(work: Any) -> bool:
     try:
-        with suppress(RuntimeError):  # It raises at the timeout too, which leaves the collective running.
-            work.wait(timedelta(seconds=TICK_SECONDS))
+        if not work.is_completed():
+            with suppress(RuntimeError):  # It raises at the timeout too, which leaves the collective running.
+                work.wait(timedelta(seconds=TICK_SECONDS))
         return bool(work.is_completed() and work.wait())
     finally:
         del work  # As in `Work.wait`.

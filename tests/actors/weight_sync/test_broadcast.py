@@ -17,6 +17,7 @@ from counterturn.envs.core.errors import InputError
 from support import fake_nccl
 
 SHAPES = {"a.weight": (64, 32), "norm.weight": (8,), "b.weight": (4, 16, 32), "b.bias": (8,), "c.weight": (64, 32)}
+SHAPES |= {f"{name}.weight": (64, 32) for name in "de"}
 MANIFEST = list(SHAPES.items())
 WEIGHTS = {name: torch.randn(shape, generator=torch.Generator().manual_seed(len(name))) for name, shape in MANIFEST}
 EITHER = pytest.mark.parametrize("transport", ["gloo", "nccl"])
@@ -50,7 +51,13 @@ def test_weights_arrive_and_a_bias_follows_its_large_weight(threads, tmp_path, t
     channels = form(threads, Rendezvous(str(tmp_path / "group"), 3, 300), transport)
     for _ in range(2):
         order = assert_weights_arrive(threads, *channels)
-    assert order == ["a.weight", "b.weight", "norm.weight", "b.bias", "c.weight"]
+    assert order == ["a.weight", "b.weight", "norm.weight", "b.bias", "c.weight", "d.weight", "e.weight"]
+
+
+@pytest.mark.parametrize("size", [10_000, 20_000, 2**20])
+def test_weights_arrive_in_rounds_of_several_buckets(threads, tmp_path, monkeypatch, size):
+    monkeypatch.setattr(broadcast, "IN_FLIGHT_BYTES", size)
+    assert_weights_arrive(threads, *form(threads, Rendezvous(str(tmp_path / "group"), 3, 300), "gloo"))
 
 
 @EITHER
