@@ -147,11 +147,13 @@ function runsView(main, first, query) {
       ),
     );
     const charts = curveSections([...keys.keys()], (name) => keys.get(name).map((one) => chartOf(one, shown)));
+    const scrolled = sheet.querySelector("aside")?.scrollTop ?? 0;
     refill(
       sheet,
       overview.faults.map((fault) => el("p.caution", `A run is left out. ${fault}`)),
       el("div.several", key, el("div", keys.size ? charts : el("p.empty", "No run has recorded a step yet."))),
     );
+    key.scrollTop = scrolled;
   }
 
   function update(now) {

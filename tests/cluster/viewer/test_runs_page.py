@@ -97,6 +97,11 @@ def test_seeds_are_a_band_and_groups_are_named_by_what_differs(show, tmp_path, e
     assert low > high
     assert mean == pytest.approx((low + high) / 2, abs=0.02)
 
+    page.set_viewport_size({"width": 1280, "height": 220})
+    page.get_by_label("infopo").press("Space")
+    page.keyboard.press("Space")
+    expect(page.get_by_label("infopo")).to_be_checked()
+    expect(page.get_by_label("infopo")).to_be_in_viewport()
     page.get_by_label("grpo").press("Space")
     page.select_option("[name=seeds]", "apart")
     page.reload()
