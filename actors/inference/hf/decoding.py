@@ -50,13 +50,14 @@ def decode(
 ) -> list[tuple[GenerationOutput, Prefix]]:
     """Returns each request's output and extended prefix. All requests use the first one's sampling settings.
 
-    `before_pass` is told the number of tokens that the model is about to be fed, with their padding.
+    `before_pass` is told the number of tokens that the model is about to be fed.
     """
     # Requests whose tokens are the same so far share a row, and so does what they leave in the cache.
     alike: dict[tuple[int, ...], list[int]] = {}
     for index, request in enumerate(requests):
         alike.setdefault(tuple(request.prompt), []).append(index)
-    members = list(alike.values())
+    # Rows with more new tokens come first, so that the others are not padded to their length.
+    members = sorted(alike.values(), key=lambda each: len(prefixes[each[0]].ids) - len(requests[each[0]].prompt))
     fresh = [requests[first].prompt[len(prefixes[first].ids) :] for first, *_ in members]
     growth = max(map(len, fresh)) + max(request.max_tokens for request in requests)
     rows = Rows([prefixes[first] for first, *_ in members], len(requests), growth, image_inputs)
@@ -66,7 +67,7 @@ def decode(
     ids = [reply.ids for reply in replies]
     after: dict[int, Prefix] = {}
     while members:
-        before_pass(len(fresh) * max(map(len, fresh)))
+        before_pass(sum(map(len, fresh)))
         logits = rows.feed(model, fresh)
         live = [index for indices in members for index in indices]
         if len(live) > len(members):

@@ -119,7 +119,10 @@ class Rows:
         self._finish: Finish | None = None
 
     def feed(self, model: Any, tokens: Sequence[list[int]]) -> Tensor:
-        """Appends tokens to each row, and returns the logits of the next token as [rows, vocabulary]."""
+        """Appends tokens to each row, and returns the logits of the next token as [rows, vocabulary].
+
+        Many tokens take several passes, each of which ends at the last row that has any left. So put long rows first.
+        """
         stems = {id(stem): stem for stem in self._stems}
         if not len(stems) <= len(self._numbers) < 2 * len(stems):
             self._numbers = {identity: number for number, identity in enumerate(stems)}
@@ -130,18 +133,22 @@ class Rows:
         chunk = max(1, min(MAX_CHUNK_TOKENS, MAX_SCORES // (len(tokens) * keys)))
         hidden = self._forward(model, [row[:chunk] for row in tokens])
         for start in range(chunk, max(map(len, tokens)), chunk):
-            later = self._forward(model, [row[start : start + chunk] for row in tokens])
-            hidden = torch.where(self._counts[:, None] > 0, later, hidden)
+            count = 1 + max(number for number, row in enumerate(tokens) if len(row) > start)
+            later = self._forward(model, [row[start : start + chunk] for row in tokens[:count]])
+            hidden[:count] = torch.where(self._counts[:, None] > 0, later, hidden[:count])
         self._finish = self._finish or Finish.of(model)  # Reading a configuration is too slow for each token.
         return self._finish.apply_(model.get_output_embeddings()(hidden).float())
 
     def _forward(self, model: Any, tokens: Sequence[list[int]]) -> Tensor:
-        """Returns each row's last hidden state. What padding writes is overwritten before any query reaches it."""
+        """Feeds the first rows, and returns the last hidden state of each.
+
+        What padding writes is overwritten before any query reaches it.
+        """
         device = self._tails.device
         width = max(map(len, tokens))
         rows_of_stem = [0] * len(self._numbers)
         facts = []  # For each row: its stem, its index among that stem's rows, and its stem's, tail's and new tokens.
-        for stem, held, fed in zip(self._stems, self._filled, tokens, strict=True):
+        for stem, held, fed in zip(self._stems, self._filled, tokens, strict=False):
             number = self._numbers[id(stem)]
             facts.append((number, rows_of_stem[number], stem.shape[3], held, len(fed)))
             rows_of_stem[number] += 1
@@ -151,18 +158,18 @@ class Rows:
         self._places: dict[int, Tensor] = {}
         """By the number of key heads: where each row's heads lie among [stems, key heads, rows of a stem]."""
         stem_length, filled, self._counts = torch.from_numpy(table[:, 2:].T).to(device)
-        self._rows = torch.arange(len(tokens), device=device)
+        self._rows = torch.arange(len(tokens), device=device)[:, None]
         self._slots = filled[:, None] + torch.arange(width, device=device)
         positions = stem_length[:, None] + self._slots
 
-        shared, tail = (
-            torch.arange(size, device=device) for size in (self._shared.shape[4], max(self._filled) + width)
-        )
+        shared = torch.arange(self._shared.shape[4], device=device)
+        tail = torch.arange(max(self._filled[: len(tokens)]) + width, device=device)
         keys = torch.cat([shared.where(shared < stem_length[:, None], NOWHERE), stem_length[:, None] + tail], 1)
         self._distances = (positions[:, :, None] - keys[:, None, :])[:, None, None]
         self._biases: dict[int | None, Tensor] = {}
         # The layers ask in their order.
-        self._attention_layers = zip(self._shared, self._tails[:, :, : len(tokens), :, : len(tail)], strict=True)
+        tails = self._tails[:, :, : len(tokens), :, : len(tail)]
+        self._attention_layers = zip(*self._shared.unbind(1), *tails.unbind(1), strict=True)
         self._recurrent_layers = iter(self._states[:, : len(tokens)])
 
         padded = np.array([row + [0] * (width - len(row)) for row in tokens], np.int64)
@@ -174,8 +181,8 @@ class Rows:
         if width > 1:  # Padding might otherwise lie beyond the end of a table of learned positions.
             rotary[np.arange(width) >= table[:, 4:]] = 0
         hidden = last_hidden(model, padded, rotary, self._pictures, self)
-        self._filled = [filled + len(row) for filled, row in zip(self._filled, tokens, strict=True)]
-        return hidden[self._rows, self._counts - 1]
+        self._filled[: len(tokens)] = (table[:, 3] + table[:, 4]).tolist()
+        return hidden[self._rows[:, 0], self._counts - 1]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings) -> Tensor:
         """Stores a layer's new keys and values, and returns its attention output [rows, heads, tokens, value size].
@@ -183,10 +190,9 @@ class Rows:
         `q` is [rows, heads, tokens, head size], and `k` and `v` are [rows, key heads, tokens, head or value size].
         """
         scale, window, softcap, sinks = settings
-        stems, tails = next(self._attention_layers)
-        stem_keys, stem_values, keys, values = map(_unpadded, stems.unbind() + tails.unbind(), (k, v, k, v))
-        keys[self._rows[:, None], :, self._slots] = k.transpose(1, 2)
-        values[self._rows[:, None], :, self._slots] = v.transpose(1, 2)
+        stem_keys, stem_values, keys, values = map(_unpadded, next(self._attention_layers), (k, v, k, v))
+        keys[self._rows, :, self._slots] = k.transpose(1, 2)
+        values[self._rows, :, self._slots] = v.transpose(1, 2)
         if window not in self._biases:
             visible = (self._distances >= 0) & (self._distances < (window or NOWHERE))
             self._biases[window] = torch.where(visible, 0.0, -torch.inf)
@@ -201,7 +207,7 @@ class Rows:
         if sinks is not None:
             weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks.view(k.shape[1], -1, 1, 1)).sigmoid()
         far, near = weights.flatten(2, 3).to(q.dtype).split_with_sizes([stem_keys.shape[2], keys.shape[2]], 3)
-        return (near @ values).add_(self._times_stems(far, stem_values)).view(*q.shape[:3], -1)
+        return torch.matmul(near, values).add_(self._times_stems(far, stem_values)).view(*q.shape[:3], -1)
 
     def _times_stems(self, rows: Tensor, stems: Tensor) -> Tensor:
         """Multiplies each row's matrices by those of its stem, in one product for all the rows of a stem."""

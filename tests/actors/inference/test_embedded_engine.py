@@ -105,6 +105,17 @@ def test_a_group_keeps_its_turns_and_one_batch_in_a_cache_that_holds_its_long_pr
     assert [len(batch) for batch in engine._batches(asked)] == [1] * 8
 
 
+def test_one_long_observation_does_not_pad_the_other_episodes_to_its_length(tiny, monkeypatch):
+    monkeypatch.setattr(kv_cache, "MAX_CHUNK_TOKENS", 8)
+    engine, model, fed = make_engine(tiny), plain_model(tiny), []
+    asyncio.run(engine.generate([request([5, 6, 7], str(i), max_tokens=1) for i in range(4)]))
+    engine._model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))
+    asked = [request([5, 6, 7] + [8 + i] * new, str(i), max_tokens=1) for i, new in enumerate([2, 16, 80, 5])]
+    for sent, reply in zip(asked, asyncio.run(engine.generate(asked)), strict=True):
+        assert_plain(model, sent, reply)
+    assert sum(fed) == 8 + 16 + 80 + 8
+
+
 def test_requests_that_share_rows_get_the_replies_that_they_would_get_alone(tiny):
     """At this temperature they agree for a while, and then part."""
     asked = [request([5, 6, 7], str(i), seed=i, temperature=0.1, max_tokens=6 + i) for i in range(12)]
