@@ -4,7 +4,7 @@ import copy
 import random
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from counterturn.envs.data.store import write_episodes
 from counterturn.envs.hosting.plugins import Plugin
 from counterturn.envs.hosting.tracebacks import users_errors
 from counterturn.learner.chat.renderer import Chat
+from counterturn.learner.model.blocks.checkpointing import MemoryUse
 from counterturn.learner.model.loading import trained_weights
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.weights.lazy import gathered
@@ -33,6 +34,7 @@ from counterturn.learner.training.checkpoint import FROZEN, BackgroundSaver, loa
 from counterturn.learner.training.distributed import join_ranks
 from counterturn.learner.training.export import export_adapter, export_model
 from counterturn.learner.training.flops import FlopCounts
+from counterturn.learner.training.free_memory import free_memory
 from counterturn.learner.training.logprobs import score_sequences
 from counterturn.learner.training.peak import peak_flops
 from counterturn.learner.training.step import Learner
@@ -70,6 +72,16 @@ class StepStats:
     """The useful FLOPs of this rank's groups."""
     peak_flops: float = 0
     """The FLOPs that this rank's device can do in a second."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a rank has found that decides how it can use its memory."""
+
+    free: int
+    """The bytes that `free_memory` counts."""
+    fused: bool
+    fusion_obstacle: str | None
 
 
 class LearnerActor:
@@ -120,6 +132,15 @@ class LearnerActor:
         """While a step is under way, the methods' states from before it."""
         self._learner.optimizer.adam.register_step_pre_hook(lambda *_: setattr(self, "_completed_step", None))
         return [(name, tuple(weight.shape)) for name, weight in trained_weights(self._policy.model).items()]
+
+    def room(self) -> Room:
+        """Returns what the driver needs to choose the arguments of `use_memory`."""
+        return Room(free_memory(self._policy.device.type), self._policy.fusion.on, self._policy.fusion.obstacle)
+
+    def use_memory(self, use: MemoryUse) -> None:
+        """Sets the token budget and the checkpointing. It must come before any pass, if the options have no budget."""
+        self._policy.use_memory(use)
+        self._learner.options = replace(self._learner.options, token_budget=use.token_budget)
 
     def join(self, rendezvous: Rendezvous, transport: Transport, pool: str = "replicas") -> None:
         """Opens the weight sync channel to a pool of replicas, in place of any earlier one. Call only rank 0."""

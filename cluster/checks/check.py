@@ -8,7 +8,7 @@ from counterturn.cluster.checks.conformance import conform
 from counterturn.cluster.checks.cost_estimate import estimate_cost
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.capacity import UNLIMITED, this_machine
-from counterturn.cluster.planning.memory_fit import PlanMemory
+from counterturn.cluster.planning.memory_fit import RESERVE, PlanMemory
 from counterturn.cluster.planning.plan import make_plan
 from counterturn.cluster.runtime.gpu_sizes import gpu_sizes
 from counterturn.cluster.runtime.ray_host import connected
@@ -34,8 +34,11 @@ def check_recipe(recipe: Recipe, address: str | None, *, live: bool, conformance
         )
         plan = replace(plan, on_cluster=cluster is not None)
         memory = PlanMemory(plan)
-        warnings = plan.warnings + memory.require_fit(gpu_sizes(plan) if can_run else [])
+        sizes = gpu_sizes(plan) if can_run else []
+        warnings = plan.warnings + memory.require_fit(sizes)
         result = plan.describe() | {"memory_gib": memory.describe(), "can_run": can_run}
+        if sizes:
+            result["token_budget"] = memory.use_of(min(sizes) - RESERVE).token_budget
         if conformance:
             result["conformance"] = conform(plan)
         if live:

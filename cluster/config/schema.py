@@ -12,7 +12,7 @@ from counterturn.envs.core.protocol import Split
 from counterturn.envs.core.window import Window
 from counterturn.envs.data.splits import EVAL_PART
 from counterturn.envs.hosting.plugins import Plugin
-from counterturn.learner.options.learner import LearnerOptions
+from counterturn.learner.options.learner import LearnerSection
 from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.options.model import ModelOptions, ScratchOptions
 
@@ -290,7 +290,7 @@ class Settings:
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     rollout: RolloutOptions = field(default_factory=RolloutOptions)
     loss: LossOptions = field(default_factory=LossOptions)
-    learner: LearnerOptions = field(default_factory=LearnerOptions)
+    learner: LearnerSection = field(default_factory=LearnerSection)
     eval: EvalOptions = field(default_factory=EvalOptions)
     checkpoint: CheckpointOptions = field(default_factory=CheckpointOptions)
     cluster: ClusterOptions = field(default_factory=ClusterOptions)

@@ -39,6 +39,7 @@ from counterturn.learner.model.loading import (
     whole_config,
 )
 from counterturn.learner.model.policy import Policy
+from counterturn.learner.options.learner import LearnerOptions
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import score_one_by_one, score_sequences
 from counterturn.learner.training.teacher import require_teacher
@@ -72,9 +73,8 @@ class LogprobModel:
     def score(self, texts: list[TokenSequence]) -> list[Tensor]:
         """Returns the log-probabilities of each sequence's scored tokens at temperature 1, as [scored tokens]."""
         if isinstance(self._model, Policy):
-            return [
-                score.untempered for score in score_sequences(self._model, texts, self._recipe.learner.token_budget)
-            ]
+            budget = self._recipe.learner.token_budget or LearnerOptions.token_budget
+            return [score.untempered for score in score_sequences(self._model, texts, budget)]
         return score_one_by_one(self._model, texts)
 
     @cached_property

@@ -5,17 +5,16 @@ tests hold that to the traced peak of the real step, for every GPU recipe at its
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 
-from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.model_sizes import LayerSizes, ModelSizes
-from counterturn.credit.core.protocol import Method
+from counterturn.cluster.planning.rank_work import RankWork
+from counterturn.learner.model.blocks.checkpointing import Recomputed
 from counterturn.learner.model.flat import ROWS_PER_SOFTMAX
 from counterturn.learner.model.lm_head import TILES
-from counterturn.learner.model.loading import forward_path
 from counterturn.learner.options.learner import LearnerOptions
 from counterturn.learner.tree.attention_varlen import COPIES_PER_NODE
 
@@ -26,43 +25,6 @@ MARGIN = 1.1
 """The factor on a micro-batch's memory for the small tensors that no term counts."""
 RECURRENT_COPIES = 20
 """About how many float32 tensors as wide as its output a chunked recurrence keeps for the backward pass."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class RankWork:
-    """Everything but the model that decides the memory of a learner rank."""
-
-    options: LearnerOptions
-    device: str
-    dtype: torch.dtype
-    longest: int
-    """The tokens of the longest episode, which runs alone if it exceeds the token budget."""
-    probes: bool = False
-    reference: bool = False
-    may_shard: bool = True
-    """Whether FSDP is to be had, as it is not in `sft`."""
-    attention: str = "tree"
-    """`tree`, or on the flat path the model's own implementation, such as `sdpa` or `eager`."""
-
-    @property
-    def tokens(self) -> int:
-        """The tokens of the largest pass."""
-        return max(self.options.token_budget, self.longest)
-
-    @classmethod
-    def of(cls, recipe: Recipe, device: str, max_context: int) -> Self:
-        """Returns the most work that an RL run of the recipe can give a rank."""
-        methods = recipe.credit_pipeline.methods.values()
-        path = forward_path(recipe.model.path)
-        return cls(
-            options=recipe.learner,
-            device=device,
-            dtype=recipe.model.compute_dtype(device),
-            longest=max_context,
-            probes=any(type(method).probes is not Method.probes for method in methods),
-            reference=bool(recipe.loss.kl),
-            attention="tree" if path.tree else path.attention,
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,11 +56,17 @@ def rank_memory(model: ModelSizes, work: RankWork) -> RankMemory:
     frozen = loaded * model.weights if options.lora or work.reference else 0
     shard = (4 * FLOAT * trained + frozen) / options.ranks
     encoders = loaded * model.encoder * (2 if work.reference and not options.lora else 1)
+    working = _MicroBatch(model, work).peak()
+    if teacher := work.teacher:
+        shard += size * teacher.weights / options.ranks
+        encoders += size * teacher.encoder
+        scoring = _MicroBatch(teacher, work)
+        working = scoring.gathered_embeddings() + max(working, scoring.without_gradient())
     offloads = options.cpu_offload and work.device == "cuda"
     return RankMemory(
         state=encoders + (0 if offloads else shard),
         gradients=0 if offloads else FLOAT * trained / options.ranks,
-        working=MARGIN * _MicroBatch(model, work).peak(),
+        working=MARGIN * working,
         trained=trained,
         offloaded=shard if offloads else 0,
     )
@@ -120,8 +88,17 @@ class _MicroBatch:
         self.tokens = work.tokens / self.sharing
         """The tokens that this rank holds. In attention it holds all of them, for as small a share of the heads."""
         self.flat = work.attention != "tree"
-        self.at_once = work.longest if self.flat else self.tokens
+        self.longest = min(work.longest, work.tokens)
+        self.of_pass = self.tokens if self.flat else min(work.budget, work.tokens) / self.sharing
+        """Those of them that are in one pass."""
+        self.at_once = self.longest if self.flat else self.of_pass
         """The tokens that a layer runs on in one call. The flat path calls it for each sequence."""
+        everything = len(model.layers) * (self.options.activation_checkpointing is not False)
+        recomputed = work.recomputed or Recomputed(everything, everything)
+        self.checkpointed, self.whole = model.layers[: recomputed.layers], model.layers[recomputed.layers :]
+        """The layers that are computed again, and those that keep all their activations."""
+        self.attended = self.checkpointed[recomputed.attentions :]
+        """The checkpointed layers that keep their attention's output."""
         self.autocasts = self.size < FLOAT and not (self.options.sharded or self.options.lora)
         """Whether float32 weights are cast as they are used, which leaves the hidden states in float32."""
         self.hidden = FLOAT if self.autocasts else self.size
@@ -132,8 +109,13 @@ class _MicroBatch:
 
     def peak(self) -> float:
         """Returns the most of the four moments."""
-        moments = (self._probe_pass(), self._head_backward(), self._layer_backward(), self._embedding_backward())
-        return self._gathered_embeddings() + max(moments)
+        backward = self._open_path() + max(self._head_backward(), self._layer_backward())
+        return self.gathered_embeddings() + max(self._probe_pass(), backward, self._embedding_backward())
+
+    def without_gradient(self) -> float:
+        """Returns the most that scoring adds: the KV cache of a walk's open path, and a running pass."""
+        cache = self.size * sum(2 * self._keys(layer) for layer in self.model.layers) * self.longest / self.sharing
+        return cache + self._scoring()
 
     # The four moments.
 
@@ -141,29 +123,27 @@ class _MicroBatch:
         """The probes, of as many tokens as the training pass, run while its activations and its KV cache are kept."""
         if not self.work.probes:
             return 0
-        cached = not self.flat and self.options.activation_checkpointing  # Otherwise it is among the activations.
-        cache = cached * self.size * sum(2 * self._keys(layer) for layer in self.model.layers)
-        layer = max(self._transient(layer) + self.size * layer.widest for layer in self.model.layers)
-        states = 4 * self.hidden * self.model.width
-        running = max(self.at_once * layer + self._gathered_layers(2), self._logits(), 3 * self._gathered_states())
-        earlier = self._kept() + self._gathered_states() + self._cast_weights()
-        return earlier + self.tokens * (cache + states) + running
+        cache = 0 if self.flat else self.size * sum(2 * self._keys(layer) for layer in self.checkpointed)
+        earlier = self._kept(self.of_pass) + self._gathered_states() + self._cast_weights(self.checkpointed)
+        return earlier + self.of_pass * cache + self._scoring()
 
     def _head_backward(self) -> float:
-        """The LM head works through its logits, and sums its gradients in float32."""
-        gradients = (FLOAT + self.size) * (self.tokens * self.model.width + (0 if self.options.lora else self.head))
+        """The LM head works through its logits, and on the tree sums its gradients in float32."""
+        each = self.size + (0 if self.flat else FLOAT)
+        gradients = each * (self.of_pass * self.model.width + (0 if self.options.lora else self.head))
         running = max(self._logits(), 3 * self._gathered_states())
-        return self._kept() + self._cast_weights() + running + gradients + self._gathered_layers(1)
+        kept = self._kept(self.tokens) + self._cast_weights(self.checkpointed)
+        return kept + running + gradients + self._gathered_layers(1)
 
     def _layer_backward(self) -> float:
         """A late layer runs backward, after it has been computed again if it was checkpointed."""
-        again = self.options.activation_checkpointing
+        again = not self.whole  # Otherwise a layer's activations have been freed before any is computed again.
         layer = max(
             self.at_once * (again * self._saved(layer) + self._transient(layer))
             + (self.size + FLOAT * self.options.sharded) * _trained(layer, self.options)
             for layer in self.model.layers
         )
-        return self._kept() + layer + self.head_gradient + self._gathered_layers(2)
+        return self._kept(self.tokens) + layer + self.head_gradient + self._gathered_layers(2)
 
     def _embedding_backward(self) -> float:
         """No activation is left, and the embeddings' gradient is made and then reduced in float32."""
@@ -176,31 +156,51 @@ class _MicroBatch:
 
     # What they are made of.
 
-    def _kept(self) -> float:
-        """Returns the activations that the whole forward pass keeps for the backward pass."""
+    def _scoring(self) -> float:
+        """Returns what a pass without gradient needs while it runs."""
+        layer = max(self._transient(layer) + self.size * layer.widest for layer in self.model.layers)
+        running = max(self.at_once * layer + self._gathered_layers(2), self._logits(), 3 * self._gathered_states())
+        return self.of_pass * 4 * self.hidden * self.model.width + running
+
+    def _kept(self, tokens: float) -> float:
+        """Returns the activations that the forward passes of so many tokens keep for the backward pass."""
         model = self.model
-        inputs = len(model.layers) * self.hidden * model.width
-        layers = inputs if self.options.activation_checkpointing else sum(map(self._saved, model.layers))
+        inputs = len(self.checkpointed) * self.hidden * model.width
+        attended = sum(self.size * layer.queries + FLOAT * model.heads for layer in self.attended if not self.flat)
+        layers = inputs + attended + sum(map(self._saved, self.whole))
         last = (FLOAT + 2 * self.hidden) * model.width + self.flat * self.size * model.vocabulary
-        casts = 0 if self.options.activation_checkpointing else self.autocasts * self.size * model.weights
-        return self.tokens * (layers + last) + casts
+        return tokens * (layers + last) + self._cast_weights(self.whole)
+
+    def _open_path(self) -> float:
+        """Returns what a walk holds besides activations: the path's keys and values, and their float32 gradients.
+
+        Each open pass also has its own casts of the weights, and about two more are open than the path fills.
+        """
+        if self.flat:
+            return 0
+        keys = FLOAT * sum(map(self._keys, self.model.layers)) + self.size * sum(map(self._keys, self.checkpointed))
+        casts = (self.longest // self.work.budget + 1) * self._cast_weights(self.whole)
+        return 2 * keys * self.longest / self.sharing + casts
 
     def _logits(self) -> float:
         """Returns the bytes that the LM head works in: a tile, or on the flat path one sequence's logits."""
         vocabulary = self.model.vocabulary
         if self.flat:
-            return vocabulary * (self.size * self.work.longest + 6 * FLOAT * ROWS_PER_SOFTMAX)
+            return vocabulary * (self.size * self.longest + 6 * FLOAT * ROWS_PER_SOFTMAX)
         rows, columns = TILES[self.work.device]
-        return (3 * FLOAT + self.size) * min(rows, self.tokens) * min(columns, vocabulary)
+        return (3 * FLOAT + self.size) * min(rows, self.of_pass) * min(columns, vocabulary)
 
     def _saved(self, layer: LayerSizes) -> float:
         """Returns the bytes that a layer keeps of each token."""
         # A norm keeps its input in float32, and its output before the scale if that is trained.
         norms = layer.norms * (FLOAT + (0 if self.options.lora else self.hidden))
+        activated = layer.widest
+        if self.work.fused and not (layer.routed or layer.recurrent):  # The compiler computes those again.
+            norms, activated = layer.norms * self.hidden, 0
         # Attention and the MLP keep their inputs, autocast a copy for each matrix, and experts one for each expert.
         inputs = self.model.width * ((5 if self.autocasts else 2) + layer.routed)
         # Every inner width is kept, and the widest once more for the activation function.
-        products = self.size * (inputs + layer.inner + layer.widest)
+        products = self.size * (inputs + layer.inner + activated)
         # Under context parallelism, every rank runs the whole of a recurrence.
         recurrence = FLOAT * RECURRENT_COPIES * layer.recurrent * self.sharing
         return norms + products + recurrence + (FLOAT + self.size) * self._scores(layer)
@@ -222,20 +222,20 @@ class _MicroBatch:
     def _scores(self, layer: LayerSizes) -> float:
         """Returns the number of each token's attention weights, which only `eager` attention ever holds."""
         eager = self.work.attention == "eager" and layer.queries
-        return self.model.heads * self.work.longest if eager else 0
+        return self.model.heads * self.longest if eager else 0
 
-    def _cast_weights(self) -> float:
-        """Returns the bytes of the weights that autocast caches until a pass ends, unless they are kept anyway."""
-        return self.autocasts * self.options.activation_checkpointing * self.size * self.model.weights
+    def _cast_weights(self, layers: Sequence[LayerSizes]) -> float:
+        """Returns the bytes of autocast's copies of these layers' weights, which last at least until a pass ends."""
+        return self.autocasts * self.size * sum(layer.weights for layer in layers)
 
-    def _gathered_embeddings(self) -> float:
+    def gathered_embeddings(self) -> float:
         """Returns the bytes of the embeddings and the LM head, which FSDP keeps whole through a step."""
         models = 2 if self.work.reference and not self.options.lora else 1
         return self.options.sharded * models * self.size * self.model.embeddings
 
     def _gathered_states(self) -> float:
         """Returns the bytes of the final hidden states of a whole pass, which context-parallel ranks exchange."""
-        return (self.sharing > 1) * self.hidden * self.work.tokens * self.model.width
+        return (self.sharing > 1) * self.hidden * self.sharing * self.of_pass * self.model.width
 
     def _gathered_layers(self, count: int) -> float:
         """Returns the bytes of whole layers. FSDP fetches the next while one runs."""

@@ -9,10 +9,13 @@ from counterturn.actors.inference.engine import EngineOptions
 from counterturn.actors.llm.roles import role_groups
 from counterturn.cluster.config.llm_section import context_of
 from counterturn.cluster.config.schema import Recipe
-from counterturn.cluster.planning.memory import GIB, RankWork, rank_memory, replica_memory
+from counterturn.cluster.planning.memory import GIB, rank_memory, replica_memory
+from counterturn.cluster.planning.memory_choice import choose_memory_use
 from counterturn.cluster.planning.model_sizes import ModelSizes
 from counterturn.cluster.planning.plan import Plan
+from counterturn.cluster.planning.rank_work import SMALLEST_BUDGET, RankWork
 from counterturn.envs.core.errors import InputError
+from counterturn.learner.model.blocks.checkpointing import MemoryUse
 from counterturn.learner.model.families import is_decoder
 from counterturn.learner.model.loading import is_quantised, whole_config
 
@@ -20,8 +23,6 @@ RESERVE = 1.5 * GIB
 """What a process takes of a GPU besides its tensors: CUDA's context, NCCL's buffers and the kernels' workspaces."""
 SPARE = 0.05
 """A plan that leaves less than this share of a GPU free gets a warning, since the allocator fragments."""
-SHORTEST = 1024
-"""No remedy proposes a token budget or a context below this."""
 MOST_RANKS = 256
 
 
@@ -74,7 +75,7 @@ class PlanMemory:
         """
         if not sizes:
             return []
-        longest = self._plan.recipe.rollout.max_context or min(self._work.options.token_budget, self._work.longest)
+        longest = self._plan.recipe.rollout.max_context or min(self._work.budget, self._work.longest)
         for demand in self._demands(replace(self._work, longest=longest)):
             if demand.least > max(sizes):
                 raise InputError(_shortfall(demand, self._model, max(sizes)))
@@ -85,14 +86,29 @@ class PlanMemory:
             if demand.least > min(sizes) * (1 - SPARE * bool(demand.work))
         ]
 
+    def use_of(self, free: float, fused: bool | None = None) -> MemoryUse:
+        """Returns the settings for ranks that find `free` bytes, as `free_memory` counts them.
+
+        `fused` says whether their layers did turn out fused.
+        """
+        work = self._work if fused is None else replace(self._work, fused=fused)
+        return choose_memory_use(self._model, work, self.room(free))
+
+    def room(self, free: float) -> float:
+        """Returns the bytes that one rank's peak may reach, if it finds `free` bytes."""
+        return _room(self._work, free) - (self._beside() if self._work.device == "cuda" else 0)
+
+    def _beside(self) -> float:
+        """Returns what a colocated replica takes through a step: vLLM sleeps, and the embedded engine stays."""
+        vllm = self._plan.recipe.rollout.engine == "vllm"
+        return self._plan.placement.colocated * (RESERVE + (0 if vllm else self._replica[0]))
+
     def _demands(self, work: RankWork) -> Iterator[Demand]:
         placement, rollout = self._plan.placement, self._plan.recipe.rollout
         weights, context = self._replica
         vllm = rollout.engine == "vllm"
-        # A colocated vLLM sleeps in the host's memory through a step, and the embedded engine stays.
-        beside = placement.colocated * (RESERVE + (0 if vllm else weights))
         if placement.sizes["learner"]:
-            yield from _rank_demands(self._model, work, beside)
+            yield from _rank_demands(self._model, work, self._beside())
 
         # vLLM refuses to start unless one whole context fits, and the embedded engine takes what it uses.
         context *= vllm or bool(rollout.max_context)
@@ -106,6 +122,11 @@ class PlanMemory:
                 "Lower rollout.gpu_memory, or set learner.lora_rank or learner.cpu_offload.",
             )
         yield from _helper_demands(self._plan)
+
+
+def _room(work: RankWork, free: float) -> float:
+    """Returns the bytes that a rank's tensors may take. On CPUs, all the ranks may be on one host."""
+    return free - SPARE * (free + RESERVE) if work.device == "cuda" else free / work.options.ranks
 
 
 def _engine_demand(subject: str, section: str, weights: float, context: float, share: float) -> Demand:
@@ -136,7 +157,7 @@ def _helper_demands(plan: Plan) -> Iterator[Demand]:
 def _rank_demands(model: ModelSizes, work: RankWork, beside: float) -> Iterator[Demand]:
     rank = rank_memory(model, work)
     yield Demand(
-        f"A rank's weights and optimiser need {rank.state / GIB:.1f} GiB, and a pass of {work.tokens:,} tokens may "
+        f"A rank's weights and optimiser need {rank.state / GIB:.1f} GiB, and {work.tokens:,} tokens at once may "
         f"need {rank.working / GIB:.1f} more",
         rank.peak + RESERVE + beside,
         work=work,
@@ -159,16 +180,16 @@ def _remedy(model: ModelSizes, work: RankWork, room: float) -> str:
         return rank_memory(model, changed).peak <= room
 
     first = ""
-    if not work.options.activation_checkpointing:
-        work = _with(work, activation_checkpointing=True)
+    if work.options.activation_checkpointing is False:
+        work = work.with_options(activation_checkpointing=True)
         first = "learner.activation_checkpointing=true"
         if fits(work):
             return f"It fits with {first}."
     found = [next((keys for keys, changed in ladder if fits(changed)), None) for ladder in _ladders(model, work)]
     if not any(found):
         return (
-            "No one setting makes it fit. Combine learner.activation_checkpointing, a lower learner.token_budget and "
-            "rollout.max_context, and learner.lora_rank, learner.cpu_offload or more learner.ranks."
+            "No one setting makes it fit. Combine a lower learner.token_budget and rollout.max_context with "
+            "learner.lora_rank, learner.cpu_offload or more learner.ranks."
         )
     return f"It fits with {first and f'{first} and '}any of these: {'; '.join(filter(None, found))}."
 
@@ -178,37 +199,45 @@ def _ladders(model: ModelSizes, work: RankWork) -> list[list[tuple[str, RankWork
     options = work.options
 
     def shorter(tokens: int) -> tuple[str, RankWork]:
-        keys = [f"learner.token_budget={tokens}"] * (tokens < options.token_budget)
+        keys = [f"learner.token_budget={tokens}"] * (tokens < work.budget)
         keys += [f"rollout.max_context={tokens}"] * (tokens < work.longest)
-        changed = _with(work, token_budget=min(tokens, options.token_budget))
+        changed = work.with_options(token_budget=min(tokens, options.token_budget))
         return " with ".join(keys), replace(changed, longest=min(tokens, work.longest))
 
-    lengths = [2**power for power in reversed(range(work.tokens.bit_length())) if SHORTEST <= 2**power < work.tokens]
+    most = max(work.budget, work.longest)
+    lengths = [2**power for power in reversed(range(most.bit_length())) if SMALLEST_BUDGET <= 2**power < most]
     ranks = [options.ranks << power for power in range(1, 9) if options.ranks << power <= MOST_RANKS]
     splits = range(options.context_parallel + 1, options.ranks + 1) if work.attention == "tree" else ()
+    may_offload = work.may_shard and not options.cpu_offload
     return [
         list(map(shorter, lengths)),
         [
-            (f"learner.context_parallel={count}", _with(work, context_parallel=count))
+            (f"learner.context_parallel={count}", work.with_options(context_parallel=count))
             for count in splits
             if options.ranks % count == model.heads % count == 0
         ],
-        [(f"learner.ranks={count}", _with(work, ranks=count)) for count in ranks if work.may_shard],
-        [("learner.lora_rank=32", _with(work, lora_rank=32))] * (not options.lora),
-        [("learner.cpu_offload=true", _with(work, cpu_offload=True))] * (work.may_shard and not options.cpu_offload),
+        [(f"learner.ranks={count}", work.with_options(ranks=count)) for count in ranks if work.may_shard],
+        [("learner.lora_rank=32", work.with_options(lora_rank=32))] * (not options.lora),
+        [("learner.cpu_offload=true", work.with_options(cpu_offload=True))] * may_offload,
     ]
 
 
-def _with(work: RankWork, **options: int) -> RankWork:
-    return replace(work, options=replace(work.options, **options))  # type: ignore[arg-type]
+def _sft_work(recipe: Recipe, device: str, longest: int) -> RankWork:
+    alone = replace(recipe, learner=replace(recipe.learner, ranks=1, context_parallel=1, cpu_offload=False))
+    return replace(RankWork.of(alone, device, longest), probes=False, reference=False, teacher=None, may_shard=False)
+
+
+def sft_memory_use(recipe: Recipe, device: str, longest: int, free: float, fused: bool) -> MemoryUse:
+    """Returns the settings for `sft` on a device with `free` bytes, for episodes of at most `longest` tokens."""
+    work = replace(_sft_work(recipe, device, longest), fused=fused)
+    return choose_memory_use(ModelSizes.of(recipe.model.path), work, _room(work, free))
 
 
 def require_sft_memory(recipe: Recipe, device: str) -> None:
     """Raises `InputError` if `sft`, which trains on one GPU, will not fit a full micro-batch there."""
     if device != "cuda" or recipe.sft.scratch:
         return
-    alone = replace(recipe, learner=replace(recipe.learner, ranks=1, context_parallel=1, cpu_offload=False))
-    work = replace(RankWork.of(alone, device, SHORTEST), probes=False, reference=False, may_shard=False)
+    work = _sft_work(recipe, device, SMALLEST_BUDGET)
     model, size = ModelSizes.of(recipe.model.path), torch.cuda.get_device_properties(0).total_memory
     for demand in _rank_demands(model, work, 0):
         if demand.least > size:

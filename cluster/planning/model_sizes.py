@@ -1,12 +1,12 @@
 """Reads what decides a model's memory from its shapes on the meta device, so that it knows no family by name."""
 
-import re
 from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import nn
 
 from counterturn.learner.model.backbone import decoder_layers, vision_modules
+from counterturn.learner.model.families import attends, experts_per_token, first_setting, layer_configs
 from counterturn.learner.model.loading import empty_model
 
 
@@ -63,8 +63,7 @@ class ModelSizes:
         encoder = sum(map(_count, vision_modules(model)))
         vocabulary, width = model.get_output_embeddings().weight.shape
         layers = decoder_layers(model)
-        # Where sizes vary by layer, as in Gemma 4, the whole configuration refuses to give them.
-        configs = list(config.per_layer_config) if config.is_heterogeneous else [config] * len(layers)
+        configs = layer_configs(config, len(layers))
         heads, kv_heads = _heads(configs[0])
         return cls(
             weights=_count(model) - encoder,
@@ -72,7 +71,7 @@ class ModelSizes:
             width=width,
             vocabulary=vocabulary,
             heads=heads,
-            kv_heads=1 if _first(configs[0], "kv_lora_rank") else kv_heads,
+            kv_heads=1 if first_setting(configs[0], "kv_lora_rank") else kv_heads,
             layers=tuple(_layer_sizes(*pair, width) for pair in zip(layers, configs, strict=True)),
         )
 
@@ -81,24 +80,18 @@ def _count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def _first(config: Any, *names: str) -> int:
-    """Returns the first of these settings that is set, or 0. Of a setting that varies by layer, it is the largest."""
-    value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
-    return int(max(value) if isinstance(value, list | tuple) else value)
-
-
 def _heads(config: Any) -> tuple[int, int]:
     """Returns the number of query heads and of key heads."""
-    heads = _first(config, "num_attention_heads") or 1
-    return heads, _first(config, "num_key_value_heads") or (1 if _first(config, "multi_query") else heads)
+    heads = first_setting(config, "num_attention_heads") or 1
+    return heads, first_setting(config, "num_key_value_heads") or (1 if first_setting(config, "multi_query") else heads)
 
 
 def _layer_sizes(layer: nn.Module, config: Any, width: int) -> LayerSizes:
-    attends = any(re.search("Attention|MLA", type(module).__name__) for module in layer.modules())
+    has_attention = attends(layer)
     heads, kv_heads = _heads(config)
-    head_size = _first(config, "qk_head_dim", "head_dim") or width // heads
-    queries, keys = attends * heads * head_size, attends * kv_heads * head_size
-    latent = _first(config, "kv_lora_rank")  # Multi-head latent attention caches this in place of keys and values.
+    head_size = first_setting(config, "qk_head_dim", "head_dim") or width // heads
+    queries, keys = has_attention * heads * head_size, has_attention * kv_heads * head_size
+    latent = first_setting(config, "kv_lora_rank")  # Latent attention caches this in place of keys and values.
 
     convolutions = [module for module in layer.modules() if isinstance(module, nn.Conv1d)]
     kernels = {module.weight for module in convolutions}
@@ -108,7 +101,7 @@ def _layer_sizes(layer: nn.Module, config: Any, width: int) -> LayerSizes:
         if weight.ndim > 1 and weight not in kernels and "bias" not in name
     ]
     experts = any(matrix.ndim == 3 for matrix in matrices)  # They are stacked, as [experts, rows, columns].
-    routed = experts * (_first(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 2)
+    routed = experts * experts_per_token(config)
     widths = [
         (routed if matrix.ndim == 3 else 1) * (matrix.shape[-1] if matrix.shape[-2] == width else matrix.shape[-2])
         for matrix in matrices
@@ -124,6 +117,6 @@ def _layer_sizes(layer: nn.Module, config: Any, width: int) -> LayerSizes:
         norms=sum(norms) + (queries + keys) * (head_size in norms),
         queries=queries,
         keys=keys,
-        cached=attends * (latent + _first(config, "qk_rope_head_dim")) if latent else 2 * keys,
+        cached=has_attention * (latent + first_setting(config, "qk_rope_head_dim")) if latent else 2 * keys,
         recurrent=max(outputs, default=width) if convolutions else 0,
     )

@@ -108,6 +108,8 @@ class RemoteRank(RemoteActor):
     """Calls one rank of the learner. `LearnerGroup` calls them all together."""
 
     start = remote(LearnerActor.start)
+    room = remote(LearnerActor.room)
+    use_memory = remote(LearnerActor.use_memory)
     join = remote(LearnerActor.join)
     send = remote(LearnerActor.send)
     take = remote(LearnerActor.take)

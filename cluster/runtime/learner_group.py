@@ -1,6 +1,7 @@
 """Calls all the ranks of the learner together."""
 
 import asyncio
+import logging
 import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from counterturn.actors.learner.actor import LearnerActor, LearnerActorOptions, StepStats
 from counterturn.actors.rpc.actor import ActorDied, ObjectLost, remote_result
 from counterturn.actors.weight_sync.broadcast import Manifest, Rendezvous
+from counterturn.cluster.planning.memory_fit import PlanMemory
 from counterturn.cluster.planning.plan import Plan
 from counterturn.cluster.runtime.batch import Batch, PlayedGroup
 from counterturn.cluster.runtime.clients import RemoteRank
@@ -17,6 +19,8 @@ from counterturn.cluster.runtime.pool import Actor
 from counterturn.cluster.runtime.runtime import DeadlineExceeded, Runtime, Stuck
 from counterturn.cluster.runtime.startup import threads_for
 from counterturn.learner.tree.prefix_tree import TokenSequence
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -54,6 +58,9 @@ class LearnerGroup:
         self.actors: list[Actor[RemoteRank]] = []
         self.work: Counter[str] = Counter()
         """The tokens, turns and episodes that have been trained on, and the `restarts`."""
+        self.settings: dict[str, int] = {}
+        """What was chosen for the ranks when they started."""
+        self._free = 0
 
     async def start(self) -> Manifest:
         """Starts new ranks with the recipe's model, and returns the names and shapes of the trained weights."""
@@ -78,9 +85,22 @@ class LearnerGroup:
         peers = self.rendezvous(self.size, recipe.deadline)
         starts = (actor.client.start(options, actor.number, peers) for actor in self.actors)
         manifests = await self._wait("Starting the learner", starts)
+        await self._fit_memory()
         for actor in self.actors:
             actor.state = "serving"
         return manifests[0]
+
+    async def _fit_memory(self) -> None:
+        """Gives all ranks the settings that fit the fullest device among them."""
+        rooms = await self._wait("Measuring the learner's memory", (actor.client.room() for actor in self.actors))
+        # At a restart, a colocated replica may be awake and the old ranks not yet gone.
+        self._free = self._free or min(room.free for room in rooms)
+        if obstacle := rooms[0].fusion_obstacle:
+            logger.warning(f"The learner's layers run unfused, which is slower, because {obstacle}.")
+        use = PlanMemory(self._plan).use_of(self._free, rooms[0].fused)
+        await self._wait("Starting the learner", (actor.client.use_memory(use) for actor in self.actors))
+        logger.info(use.describe())
+        self.settings = {"token_budget": use.token_budget, "fused": rooms[0].fused}
 
     def stop(self) -> None:
         """Kills every rank, since the survivors of a death may wait in a collective for ever."""

@@ -19,8 +19,9 @@ from counterturn.cluster.monitoring.plots import draw_curves
 from counterturn.cluster.planning.data_record import DataRecord
 from counterturn.cluster.planning.hub_data import with_local_files
 from counterturn.cluster.planning.local_envs import LocalEnvs, open_envs
-from counterturn.cluster.planning.memory_fit import require_sft_memory
+from counterturn.cluster.planning.memory_fit import require_sft_memory, sft_memory_use
 from counterturn.cluster.planning.placement import choose_device
+from counterturn.cluster.planning.plan import CONTEXT_WITHOUT_LIMIT
 from counterturn.cluster.planning.task_sampler import MixtureComponent, training_requests
 from counterturn.cluster.planning.task_splits import choose_tasks
 from counterturn.cluster.planning.vocabulary_check import KEY, note_words
@@ -38,10 +39,12 @@ from counterturn.envs.core.reads import recording_reads
 from counterturn.envs.data.hub import local_data
 from counterturn.envs.data.transcripts import read_transcripts
 from counterturn.learner.chat.renderer import Chat
+from counterturn.learner.model.families import context_length
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.model.scratch import write_untrained
 from counterturn.learner.training.checkpoint import load_checkpoint, save_checkpoint
 from counterturn.learner.training.export import export_adapter, export_model
+from counterturn.learner.training.free_memory import free_memory
 from counterturn.learner.training.muon import Muon
 from counterturn.learner.training.optimizer import NotFinite, Optimizer
 from counterturn.learner.training.sft import sft_backward
@@ -190,6 +193,11 @@ def run_sft(recipe: Recipe, out: Path) -> dict[str, Any]:
             setattr(config, KEY, "")
         tokenize_transcripts(transcripts, chat, config, recipe.rollout.window)
         optimizer = (Muon if recipe.sft.scratch else Optimizer)(policy, recipe.learner)
+        if policy.fusion.obstacle:
+            logger.warning(f"The layers run unfused, which is slower, because {policy.fusion.obstacle}.")
+        longest = context_length(config.get_text_config(decoder=True)) or CONTEXT_WITHOUT_LIMIT
+        use = sft_memory_use(replace(recipe, model=options), device, longest, free_memory(device), policy.fusion.on)
+        policy.use_memory(use)
 
         def add_gradient(step: int) -> float:
             episodes = batch(step)
@@ -198,7 +206,7 @@ def run_sft(recipe: Recipe, out: Path) -> dict[str, Any]:
                 for episode in episodes:
                     chat.tokenize(episode, window=recipe.rollout.window)
             note_words(config, (message for episode in episodes for message in episode.prompt))
-            return sft_backward(policy, chat, episodes, recipe.learner.token_budget)
+            return sft_backward(policy, chat, episodes, use.token_budget)
 
         def export() -> None:
             if policy.lora:

@@ -60,6 +60,7 @@ class Trainer:
         if not self._plan.placement.colocated:
             self._pools.open()
         manifest = await self._learner.start()
+        self._run.write_header(self._run.header() | {"learner": self._learner.settings})
         await self._pools.wait_ready()
         await self._require_same_model()
         if checkpoint:

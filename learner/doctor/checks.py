@@ -36,6 +36,12 @@ EXPERTS = Check(
     "experts", 60, f"Dense models do not need this. For a mixture of experts, install a newer torch, or {REPORT_IT}"
 )
 LEARNER = Check("learner", 60, f"Mend any failure above first. If there is none, {REPORT_IT}")
+FUSION = Check(
+    "fusion",
+    300,
+    "Triton needs a C compiler and Python's headers, as in Debian's build-essential and python3-dev. Until this "
+    "passes, runs train unfused, which is slower. learner.compile=false skips their attempt.",
+)
 FSDP = Check(
     "fsdp",
     120,
@@ -43,13 +49,14 @@ FSDP = Check(
     "ports. In a container, enlarge /dev/shm. NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1 each rule out one kind of link, "
     "and NCCL_DEBUG=INFO adds NCCL's choices to the log.",
 )
-CHECKS = (SOFTWARE, GPU, BFLOAT16, ATTENTION, EXPERTS, LEARNER, FSDP)
+CHECKS = (SOFTWARE, GPU, BFLOAT16, ATTENTION, EXPERTS, LEARNER, FUSION, FSDP)
 
 ON_EACH_DEVICE = {
     BFLOAT16: f"{__package__}.training:check_bfloat16",
     ATTENTION: f"{__package__}.kernels:check_attention",
     EXPERTS: f"{__package__}.kernels:check_experts",
     LEARNER: f"{__package__}.training:check_learner",
+    FUSION: f"{__package__}.training:check_fusion",
 }
 SAME_EVERYWHERE = ("counterturn", "torch", "transformers", "peft", "vllm")
 """The packages whose releases must agree among the nodes that have them."""

@@ -1,5 +1,6 @@
 """Checks the learner as a whole: its gradient in bfloat16, its steps, and FSDP2 over all the devices."""
 
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -14,7 +15,7 @@ from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.methods.infopo import InfoPO
 from counterturn.envs.core.episode import Episode, Group, Turn
 from counterturn.learner.chat.renderer import Chat, set_context
-from counterturn.learner.doctor.report import Failed, Figures, require_within
+from counterturn.learner.doctor.report import Failed, Figures, Skipped, require_within
 from counterturn.learner.doctor.workload import (
     MODEL_TOLERANCES,
     compute_dtype,
@@ -90,6 +91,19 @@ def check_learner(device: str) -> Figures:
             raise Failed(f"{STEPS} steps on {trained} favoured the rewarded actions by {gains[name]:.2g} nats a token.")
     text = f"{STEPS} steps favour rewarded actions by " + "{all_weights:.2f} nats a token, and by {lora:.2f} with LoRA"
     return Figures(text, gains)
+
+
+def check_fusion(device: str) -> Figures:
+    """Compiles a model's layers as a run does at its start, which holds them to the plain ones."""
+    options = PolicyOptions(lora_rank=8)
+    if not options.compiles(device, tree=True):
+        raise Skipped("By default the layers are fused only on a GPU.")
+    began = time.perf_counter()
+    if obstacle := Policy.load(random_model(), device, compute_dtype(device), options).fusion.obstacle:
+        raise Failed(f"The layers cannot be fused, because {obstacle}.")
+    return Figures(
+        "compiled in {seconds:.0f} s, and equal to the plain layers", {"seconds": time.perf_counter() - began}
+    )
 
 
 def check_fsdp(device: str, rank: int, ranks: int, store_file: str, seconds: float) -> Figures:

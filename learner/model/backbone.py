@@ -50,6 +50,7 @@ def tree_scores(
     temperature: float = 1.0,
     others: Tensor | None = None,
     heads: nn.Module | None = None,
+    fused: bool = False,
 ) -> Scores:
     """Returns the scores [scored tokens] of a pass's sequences, in order, computed in `dtype`.
 
@@ -68,7 +69,7 @@ def tree_scores(
         states = last_hidden(model, layout.tokens[None], layout.rotary[None], layout.image_inputs, layout)
     hidden = layout.with_earlier(states[0]).index_select(0, rows)
     finish = Finish.of(model)
-    scores = score_tokens(hidden.to(dtype), head.weight, targets, temperature, others, head.bias, finish, masks)
+    scores = score_tokens(hidden.to(dtype), head.weight, targets, temperature, others, head.bias, finish, masks, fused)
     scores = scores._replace(heads=heads(hidden)) if heads else scores
     return Scores(*(values.index_select(0, inverse) for values in scores))
 

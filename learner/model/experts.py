@@ -67,7 +67,7 @@ def run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
         weights = top_k_weights.flatten().index_select(0, order)[:, None]
         out = _project(experts, second, (inner * weights).to(dtype), ends)
         out = out + (bias(second) * weights).to(dtype) if experts.has_bias else out
-        by_token = out.index_select(0, places).view(tokens, per_token, out.shape[1])
+        by_token: Tensor = out.index_select(0, places).view(tokens, per_token, out.shape[1])
         return by_token.sum(1).to(hidden_states.dtype)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from counterturn.learner.model.blocks.fused_head import FusedHead
 from counterturn.learner.model.families import family_of
 from counterturn.learner.tree.token_masks import FORBIDDEN, TokenMasks
 
@@ -168,14 +169,19 @@ def score_tokens(
     bias: Tensor | None = None,
     finish: Finish | None = None,
     masks: TokenMasks | None = None,
+    fused: bool = False,
 ) -> Scores:
     """Scores `targets` [tokens] and `others` [tokens, M] from `hidden` [tokens, width].
 
     `weight` [vocabulary, width] and `bias` [vocabulary] are the LM head's, and each tile of the weight is cast to the
-    dtype of `hidden`. With `masks`, each distribution is
-    renormalised over the tokens that its row allows.
+    dtype of `hidden`. With `masks`, each distribution is renormalised over the tokens that its row allows. With
+    `fused`, a head that is one plain product and is asked only for its targets runs in compiled kernels.
     """
     asked = targets[:, None] if others is None else torch.cat([targets[:, None], others], 1)
     inputs = hidden, weight, bias, finish or Finish(), asked, temperature, torch.is_grad_enabled(), masks
-    logprobs, entropy, untempered = _Head.apply(*inputs)  # type: ignore[no-untyped-call]
+    if fused and others is None and bias is None and not masks and finish in (None, Finish(1, None)):
+        settings = temperature, torch.is_grad_enabled(), TILES[hidden.device.type]
+        logprobs, entropy, untempered = FusedHead.apply(hidden, weight, asked, *settings)  # type: ignore[no-untyped-call]
+    else:
+        logprobs, entropy, untempered = _Head.apply(*inputs)  # type: ignore[no-untyped-call]
     return Scores(logprobs[:, 0], entropy, untempered, logprobs[:, 1:], entropy.new_empty(len(entropy), 0))

@@ -14,7 +14,7 @@ from counterturn.credit.core.protocol import Head
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.model.aux_heads import Heads
 from counterturn.learner.model.backbone import decoder_layers, tree_scores
-from counterturn.learner.model.blocks.checkpointing import Checkpointing, Recomputed
+from counterturn.learner.model.blocks.checkpointing import Checkpointing, MemoryUse, fixed_schedule
 from counterturn.learner.model.blocks.fusion import Fusion, keep_plain
 from counterturn.learner.model.blocks.fusion_check import TOKENS, switch_on
 from counterturn.learner.model.delta_net import delta_nets
@@ -60,8 +60,9 @@ class Policy(nn.Module):
         self.fusion = Fusion()
         layers = decoder_layers(model)
         self._wrap(layers, options.compiles(self.device.type, not self.flat))
-        schedule = [] if options.activation_checkpointing else [(sys.maxsize, Recomputed(0, 0))]
-        self.checkpointing = Checkpointing(layers, schedule)
+        self.checkpointing = Checkpointing(layers, fixed_schedule(bool(options.activation_checkpointing)))
+        self.packing_limit = sys.maxsize
+        """Several groups share a micro-batch only up to this many tokens, whatever the budget."""
         place(self, options)
 
     def _wrap(self, layers: list[Any], compiles: bool) -> None:
@@ -104,9 +105,13 @@ class Policy(nn.Module):
         config = self.model.config.get_text_config(decoder=True)
         tokens = min(TOKENS[self.device.type], (context_length(config) or sys.maxsize) - 1)
         group, self.context_group = self.context_group, None  # Its layers would have collectives in them.
-        switch_on(self.fusion, lambda layout: self(layout).logprobs, tokens, self.dtype)
+        switch_on(self.fusion, lambda layout: self(layout).logprobs, tokens, self.device, self.dtype)
         self.context_group = group
         self.release()
+
+    def use_memory(self, use: MemoryUse) -> None:
+        """Makes later passes follow settings that were fitted to the device's memory."""
+        self.checkpointing.schedule, self.packing_limit = use.schedule, use.packing_limit
 
     def forward(self, layout: Pass, temperature: float = 1.0, others: Tensor | None = None) -> Scores:
         """Returns the scores [scored tokens] of the pass's sequences, in order.
@@ -117,8 +122,8 @@ class Policy(nn.Module):
         if self.context_group:
             return self._in_parallel(self.context_group, layout, temperature, others, heads)
         if not self.flat:
-            self.checkpointing.begin(getattr(layout, "alive", len(layout.tokens)))
-            return tree_scores(self.model, layout, self.dtype, temperature, others, heads)
+            self.checkpointing.begin(layout.alive)
+            return tree_scores(self.model, layout, self.dtype, temperature, others, heads, self.fusion.on)
         calls = calls_for(self.model, layout.sequences)
         self.checkpointing.begin(sum(len(call.ids) - 1 for call in calls))
         calls = in_step(calls, self.device) if self._ranks > 1 else calls
@@ -129,11 +134,11 @@ class Policy(nn.Module):
     ) -> Scores:
         """Computes the leader's pass on all the group's ranks. The others get one meaningless score, for `FILLER`."""
         whole, others = group.leaders_pass(layout, others)
-        self.checkpointing.begin(getattr(whole, "alive", len(whole.tokens)))
+        self.checkpointing.begin(whole.alive)
         part = PassSlice(whole, group, each_token=others is not None)
         if others is not None:
             others = torch.from_numpy(group.part(others.cpu().numpy())).to(self.device)
-        scores = tree_scores(self.model, part, self.dtype, temperature, others, heads)
+        scores = tree_scores(self.model, part, self.dtype, temperature, others, heads, self.fusion.on)
 
         # As one tensor, so that every rank's backward pass makes the same collectives, whichever scores its loss uses.
         columns = [values[:, None] if values.dim() == 1 else values for values in scores]

@@ -19,8 +19,11 @@ class PolicyOptions:
     """Above 0, only a LoRA adapter of this rank is trained. It is at most 512."""
     lora_alpha: int = 32
     """The adapter is scaled by alpha / rank."""
-    activation_checkpointing: bool = False
-    """If true, each layer is computed again in the backward pass, to save memory."""
+    activation_checkpointing: bool | None = None
+    """If true, each layer is computed again in the backward pass, to save memory, and if false none is.
+
+    If not set, [only as many are as a pass needs](../operations/gpus.md#what-is-chosen-for-you).
+    """
     cpu_offload: bool = False
     """If true, the weights, the gradients and the optimiser's state are kept in the host's memory."""
     compile: bool | None = None
@@ -83,22 +86,31 @@ class OptimizerOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerOptions(PolicyOptions, OptimizerOptions):
-    """The recipe's `learner` section: how the model is held, how it is optimised and how a batch is divided."""
+    """The settings of a learner: how the model is held, how it is optimised and how a batch is divided."""
 
     tiny_lr: float | None = field(default=None, compare=False)
     """If `lr` is not set, a model of width 256 or less gets this rate, and a wider one [a lower one](recipes.md)."""
     minibatches: int = 1
     """A step makes this many optimiser updates. Above 1, it first computes old log-probabilities in an extra pass."""
     token_budget: int = 8192
-    """A micro-batch holds this many tokens, counted after shared prefixes are merged.
-
-    It sets the memory, not the gradient. A longer episode runs alone.
-    """
+    """A pass holds at most this many tokens, counted after shared prefixes are merged."""
     replay_routing: bool = True
     """If true, a mixture of experts trains on [the experts that vLLM chose](../operations/moe.md#routing-replay)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check("learner")
-        for key in ("minibatches", "token_budget"):
-            require(getattr(self, key) >= 1, f"learner.{key} must be at least 1.")
+        require(self.minibatches >= 1, "learner.minibatches must be at least 1.")
+        require(self.token_budget >= 0, "learner.token_budget must not be negative.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerSection(LearnerOptions):
+    """The recipe's `learner` section, whose token budget may be left until the learner knows its memory."""
+
+    token_budget: int = 0
+    """A pass holds at most this many tokens, counted after shared prefixes are merged.
+
+    It sets the memory, not the gradient. With 0 it is [chosen from the free
+    memory](../operations/gpus.md#what-is-chosen-for-you).
+    """

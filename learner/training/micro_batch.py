@@ -103,15 +103,15 @@ class Minibatch:
 def _micro_batches(policy: Policy, batches: Sequence[GroupBatch], budget: int) -> Iterator[MicroBatch]:
     """Keeps each group whole if it fits the budget, and otherwise walks its prefix tree."""
     members: list[Member] = []
-    room = budget
+    room = limit = min(budget, policy.packing_limit)
     for batch in batches:
         if batch.size > budget:
             for visit in visits_for(policy, batch.trained, budget, training=True):
                 yield MicroBatch([Member(batch, *span) for span in visit.spans], (batch, visit))
             continue
-        if batch.size > room:
+        if members and batch.size > room:
             yield MicroBatch(members)
-            members, room = [], budget
+            members, room = [], limit
         members += [Member(batch, index) for index in range(len(batch.trained))]
         room -= batch.size
     if members:

@@ -1,7 +1,7 @@
 """One GPU: an InfoPO step on a Qwen3-0.6B-shaped model with random weights, on a tree of 16K tokens, against flat.
 
-It needs only torch and transformers. The last line is for `learner.compile=true`, with the eager figures beside it.
-`--toy` is a tiny model on a CPU with the compiler switched off, which shows only that the script runs.
+It needs only torch and transformers. The last line is for the default, fused layers, with the plain ones as `eager`.
+`--toy` is a tiny model on a CPU, where nothing is fused, which shows only that the script runs.
 """
 
 import argparse
@@ -19,12 +19,13 @@ sys.path[0] = str(Path(__file__).parents[1])
 import support.checkout  # noqa: F401
 
 # isort: split
+from counterturn.learner.training.flops import FlopCounts
 from counterturn.learner.training.group_batch import GroupBatch
 
 from support.learning import make_learner
 from support.models import plain_model
 from support.parity import flat_results, relative_errors, tree_results
-from support.workloads import Workload, step_flops, with_infopo, write_random_model
+from support.workloads import Workload, with_infopo, write_random_model
 
 QWEN3 = {"architecture": "qwen3", "tied": True, "hidden_size": 1024, "intermediate_size": 3072}
 QWEN3 |= {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
@@ -48,8 +49,6 @@ def main():
     arguments = parser.parse_args()
     if not (arguments.toy or torch.cuda.is_available()):
         sys.exit("There is no GPU here, so nothing was measured.")
-    if arguments.toy:
-        torch.compiler.set_stance("force_eager")
     device, vocabulary, sizes = ("cpu", 256, SMALL) if arguments.toy else ("cuda", 151_936, QWEN3)
     workload = Workload(prompt=16, turns=2) if arguments.toy else Workload(prompt=2048, action=120, observation=120)
     chat, group = workload.build(vocabulary)
@@ -58,19 +57,22 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = write_random_model(folder, vocabulary, **sizes)
         flat = plain_model(path).to(device)
-        exact, flops = flat_results(flat, batch.sequences, batch.probes), step_flops(flat, chat, group)
+        exact = flat_results(flat, batch.sequences, batch.probes)
         theirs = relative_errors(flat_results(flat, batch.sequences, batch.probes, torch.bfloat16), exact)
         flat_seconds = seconds(lambda: flat_results(flat, batch.sequences, batch.probes, torch.bfloat16), device, 1)
 
-        for name in ("eager", "compiled"):
-            options = {"token_budget": 2**15, "lr": 0, "compile": name == "compiled"}
+        for name in ("eager", "fused"):
+            options = {"token_budget": 2**15, "lr": 0, "compile": None if name == "fused" else False}
             learner = make_learner(path, with_infopo(), device=device, dtype=torch.bfloat16, **options)
+            if obstacle := learner.policy.fusion.obstacle:
+                sys.exit(f"The layers cannot be fused, because {obstacle}.")
             ours = relative_errors(tree_results(learner.policy, batch.sequences, batch.probes), exact)
             error = max(
                 error_of_tree / error_of_flat for error_of_tree, error_of_flat in zip(ours, theirs, strict=True)
             )
             assert error < 2, f"Errors of log-probabilities and gradient: {ours} on the tree, {theirs} flat."
-            tokens = learner.step([group], 1, 1).sums["tree_tokens"]
+            sums = learner.step([group], 1, 1).sums
+            tokens, flops = sums["tree_tokens"], FlopCounts.of(learner.policy.model).of_step(sums)
             step = seconds(lambda: learner.step([group], 1, 1), device, 5)  # noqa: B023
             print(f"{name}: {tokens} tree tokens in {step:.3f} s; flat, with no optimiser, {flat_seconds:.3f} s")
             result[name] = {

@@ -18,6 +18,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from support.roofline import Work, work_of
+
 ADDRESSES = 2**36
 """The size of the mapping, and so the most bytes of one tensor. A mapping that is only read reserves no memory."""
 LARGEST_REAL = 2**22
@@ -70,6 +72,14 @@ class FakeMemory(TorchDispatchMode):
             self._start = torch.frombuffer(self._zeros, dtype=torch.uint8).data_ptr()
         self._count = 0
         self._shapes = {}
+        self.work = Work()
+        """What the operators have done, if `counts_work`."""
+        self.counts_work = False
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        """Without this, `torch.compile` would compile nothing under this mode."""
+        return True
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         keywords = keywords or {}
@@ -88,6 +98,8 @@ class FakeMemory(TorchDispatchMode):
             return operator(*arguments, **keywords)
         outputs = self._outputs(shapes, tensors)
         Allocation(self, _workspace(operator, arguments))
+        if self.counts_work:
+            self.work += work_of(operator, arguments, keywords, outputs)
         return outputs
 
     def _is_fake(self, tensor):

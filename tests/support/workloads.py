@@ -1,4 +1,4 @@
-"""Groups of exact sizes for the learner's benchmarks, and the arithmetic that a step on one needs."""
+"""Groups of exact sizes for the learner's benchmarks."""
 
 import random
 from dataclasses import dataclass
@@ -10,8 +10,6 @@ from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.methods.infopo import InfoPO
 from counterturn.envs import Episode, Group, Turn
 from counterturn.learner.chat.renderer import Chat, set_context
-from counterturn.learner.training.group_batch import GroupBatch
-from counterturn.learner.tree.passes import TrainPass
 
 from support.learning import user
 from support.models import write_model
@@ -71,19 +69,3 @@ class Workload:
                 episode.turns.append(turn)
                 tokens = context + action
         return chat, group
-
-
-def step_flops(model, chat, group):
-    """Of the products that an InfoPO step needs, for each distinct token once. No recomputation counts."""
-    config, layers = model.config, model.model.layers
-    weights, last_mlp = (sum(weight.numel() for weight in part.parameters()) for part in (layers, layers[-1].mlp))
-
-    def forward(tree_pass):
-        linear = (weights - last_mlp) * len(tree_pass.tokens) + last_mlp * len(tree_pass.read)
-        pairs = int(tree_pass.positions.sum()) + len(tree_pass.tokens)
-        attention = 2 * len(layers) * config.num_attention_heads * config.head_dim * pairs
-        return 2 * (linear + attention + model.lm_head.weight.numel() * len(tree_pass.rows))
-
-    batch = GroupBatch(group, chat, with_infopo())
-    train_pass = TrainPass(batch.sequences, batch.probes)
-    return 3 * forward(train_pass) + forward(train_pass.take_probes())

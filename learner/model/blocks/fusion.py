@@ -43,6 +43,9 @@ class Fusion:
 
     def add(self, module: nn.Module) -> None:
         """Gives a module a compiled form. Its first argument must be the hidden states [batch, tokens, width]."""
+        # Where two graphs fit a call, torch would take the one that it used last. A checkpointed layer might then be
+        # computed again by another graph than at first, which saves other tensors.
+        torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
         compiled = torch.compile(module.forward, dynamic=True, options=dict(INDUCTOR))
         module.forward = partial(self._run, module.forward, compiled)
 

@@ -4,7 +4,7 @@ Each layer is compared by itself, within a plain pass in which FSDP has gathered
 collective, and a rank whose compiler fails stays in step with the others.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,12 +13,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from counterturn.learner.model.blocks.fusion import Forward, Fusion
+from counterturn.learner.model.lm_head import TILES, score_tokens
 from counterturn.learner.tree.passes import TrainPass
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 TOKENS = {"cpu": 251, "cuda": 4093}
 """The size of the tree. The compiler tunes its kernels for the first size that it sees, and would take one that equals
 a width of the model for that width, so these are primes."""
+HEAD_WIDTH = 32
 ROUNDINGS = 4
 """A fused result may differ from the plain one by this many times what one rounding of the layer's input changes."""
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.02}
@@ -27,7 +29,9 @@ SCORE_TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.5}
 """For the mean gap of the whole model's log-probabilities, in nats. Random tokens magnify every rounding."""
 
 
-def switch_on(fusion: Fusion, score: Callable[[TrainPass], Tensor], tokens: int, dtype: torch.dtype) -> None:
+def switch_on(
+    fusion: Fusion, score: Callable[[TrainPass], Tensor], tokens: int, device: torch.device, dtype: torch.dtype
+) -> None:
     """Turns the fusion on if it agrees with the plain path on every rank, and otherwise gives it an `obstacle`.
 
     `score` returns a pass's log-probabilities. Every rank must call this.
@@ -38,6 +42,7 @@ def switch_on(fusion: Fusion, score: Callable[[TrainPass], Tensor], tokens: int,
     with torch.no_grad():
         plain = score(TrainPass(sequences))
         fusion.observer = None
+        comparison.compare(*_random_head(fusion, tokens, device, dtype))
         obstacle = _on_any_rank(comparison.obstacle)
         if not obstacle:
             fusion.on = True
@@ -55,6 +60,22 @@ def _sequences(tokens: int) -> list[TokenSequence]:
         TokenSequence.of(ids[:third], [0, *ids[third : 2 * third]]),
         TokenSequence.of(ids[:third], [1, *ids[2 * third :]]),
     ]
+
+
+def _random_head(
+    fusion: Fusion, tokens: int, device: torch.device, dtype: torch.dtype
+) -> tuple[nn.Module, Forward, Tensor]:
+    """Returns a narrow LM head of a tile and a half, in the form of a layer that adds its scores to its input."""
+    vocabulary = TILES[device.type][1] * 3 // 2
+    head = nn.Linear(HEAD_WIDTH, vocabulary, bias=False, device="meta").to_empty(device=device)
+    head.weight.copy_(_random_like(head.weight, 4) / 4)
+    targets = torch.arange(tokens, device=device) * 37 % vocabulary
+
+    def forward(states: Tensor) -> Tensor:
+        scores = score_tokens(states[0], head.weight, targets, 0.7, fused=fusion.on)
+        return states + (scores.logprobs + scores.entropy + scores.untempered)[:, None]
+
+    return head, forward, _random_like(torch.empty(1, tokens, HEAD_WIDTH, dtype=dtype, device=device), 5)
 
 
 def _on_any_rank(obstacle: str | None) -> str | None:
@@ -93,11 +114,13 @@ class _LayerComparison:
             size = _norm(expected)
             gap = _norm(fused[name] - expected)
             if not gap <= ROUNDINGS * _norm(nearby[name] - expected) + TOLERANCES[self._dtype] * size:
-                self.obstacle = f"in a layer, {name} is {gap:.2g} from the plain one, whose norm is {size:.2g}"
+                self.obstacle = (
+                    f"in {type(layer).__name__}, {name} is {gap:.2g} from the plain one, whose norm is {size:.2g}"
+                )
                 return
 
 
-def _results(forward: Forward, hidden: Tensor, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def _results(forward: Forward, hidden: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Returns what a layer adds to its input, with and without gradient, and the gradients of a random loss."""
 
     def run(states: Tensor) -> Tensor:
@@ -107,7 +130,7 @@ def _results(forward: Forward, hidden: Tensor, weights: dict[str, Tensor]) -> di
 
     results = {"the output without gradient": run(hidden) - hidden}
     with torch.enable_grad():
-        inputs = {"the input": hidden.detach().requires_grad_()} | weights
+        inputs = {"the input": hidden.detach().requires_grad_(), **weights}
         out = run(inputs["the input"])
     with torch.autocast(hidden.device.type, enabled=False):  # As in a step's backward pass.
         gradients = torch.autograd.grad(out, list(inputs.values()), _random_like(out, 2), materialize_grads=True)

@@ -86,7 +86,7 @@ def test_every_check_passes_here_or_is_skipped_for_want_of_a_gpu_or_vllm(doctor,
     result = doctor(NO_VLLM, "--json")
     report, lines = result.json(), by_name(result)
     assert list(lines) == [check.name for check in CHECKS]
-    assert [name for name, line in lines.items() if line["status"] != "passed"] == ["gpu", "vllm", "sleep"]
+    assert [name for name, line in lines.items() if line["status"] != "passed"] == ["gpu", "fusion", "vllm", "sleep"]
     assert report["passed"]
     assert lines["fsdp"]["text"].startswith("2 ranks on gloo")
     assert lines["broadcast"]["figures"][""]["gb_per_s"] > 0

@@ -5,8 +5,9 @@ import torch
 from torch.profiler import profile
 from transformers import AutoConfig
 
-from counterturn.cluster.planning.memory import RankWork, rank_memory, replica_memory
+from counterturn.cluster.planning.memory import rank_memory, replica_memory
 from counterturn.cluster.planning.model_sizes import ModelSizes
+from counterturn.cluster.planning.rank_work import RankWork
 from counterturn.learner.options.learner import LearnerOptions
 
 from support.fake_tensors import fake_memory
@@ -27,14 +28,15 @@ DENSE = WIDE | {"intermediate_size": 8192, "num_key_value_heads": 4, "head_dim":
 LATENT = WIDE | {"num_key_value_heads": 16, "n_routed_experts": 64, "num_experts_per_tok": 6, "q_lora_rank": None}
 LATENT |= {"moe_intermediate_size": 1408, "intermediate_size": 10_944, "first_k_dense_replace": 1}
 UNCHECKPOINTED = "learner.activation_checkpointing=false"
+FIXED = ("learner.activation_checkpointing=true", "learner.token_budget=32768")
 OTHERS = {
     "no checkpointing": ("qwen3", DENSE, UNCHECKPOINTED),
     "one rank": ("llama", DENSE, "learner.ranks=1 loss.kl=0.1"),
     "one rank, no checkpointing": ("qwen3", DENSE, f"learner.ranks=1 {UNCHECKPOINTED}"),
     "LoRA, no checkpointing": ("llama", DENSE, f"learner.lora_rank=16 loss.kl=0.1 {UNCHECKPOINTED}"),
-    "a long episode": ("gemma3_text", DENSE, "learner.token_budget=4096 rollout.max_context=32768"),
-    "context parallel": ("qwen3", DENSE, "learner.ranks=8 learner.context_parallel=8 rollout.max_context=131072"),
-    "a small budget": ("qwen3", DENSE, "learner.token_budget=2048 rollout.max_context=2048"),
+    "a long episode": ("gemma3_text", DENSE, "learner.token_budget=8192 rollout.max_context=32768"),
+    "context parallel": ("qwen3", DENSE, "learner.ranks=8 learner.context_parallel=8 learner.token_budget=131072"),
+    "a small budget": ("qwen3", DENSE, "learner.token_budget=2048 rollout.max_context=1024"),
     "sinks and experts": ("gpt_oss", {"num_hidden_layers": 4, "num_local_experts": 32}, ""),
     "latent attention": ("deepseek_v3", LATENT, UNCHECKPOINTED),
     "gpt2": ("gpt2", WIDE | {"max_position_embeddings": 8192}, UNCHECKPOINTED),
@@ -48,7 +50,7 @@ def test_the_estimate_holds_for_other_families_and_settings(tmp_path, case):
     """With four layers, the terms that do not grow with depth count for more than in any real model."""
     architecture, settings, keys = OTHERS[case]
     AutoConfig.for_model(architecture, **settings).save_pretrained(tmp_path)
-    estimated, traced = estimated_and_traced("infopo-akinator-8gpu", [f"model.path={tmp_path}", *keys.split()])
+    estimated, traced = estimated_and_traced("infopo-akinator-8gpu", [f"model.path={tmp_path}", *FIXED, *keys.split()])
     assert 1.0 <= estimated / traced <= 1.3
 
 

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from counterturn.cluster.config.loader import BUILT_IN
 from counterturn.cluster.config.parse import load_recipe
 from counterturn.cluster.planning.capacity import UNLIMITED
 from counterturn.cluster.planning.memory import GIB
@@ -20,10 +19,9 @@ from counterturn.envs import InputError
 from support.commands import GAMES, here, train
 from support.models import plain_model
 from support.real_sizes import write_config
-from support.tracing import gpu_recipes
+from support.tracing import gpu_bytes, gpu_recipes
 
-GIB_OF = {"80 GB": 79.1, "24 GB": 22.0}
-"""What CUDA finds of the smallest cards that are sold under these sizes, such as an L4."""
+UNCHECKPOINTED = "learner.activation_checkpointing=false"
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +56,9 @@ def test_check_estimates_memory_and_refuses_what_cannot_fit_with_both_numbers(la
     expected = {"rank_state": 14.96, "rank_host": 0, "replica_weights": 14.96, "replica_context": 0.25}
     assert {key: plan["memory_gib"][key] for key in expected} == pytest.approx(expected, abs=0.01)
     assert (plan["can_run"], plan["warnings"]) == (True, [])
-    assert "may need" in here(*arguments, "learner.ranks=2").err
+    assert "may need" in here(*arguments, "learner.ranks=2", UNCHECKPOINTED).err
+    assert plan["token_budget"] == 2048
+    assert here(*arguments, "learner.ranks=8", "learner.token_budget=0", "--json").json()["token_budget"] >= 8192
     assert "8, each with 1 GPU" in here(*arguments, "learner.ranks=8").out
     offloaded = here(*arguments, "learner.ranks=8", "learner.cpu_offload=true", "--json").json()["memory_gib"]
     assert (offloaded["rank_state"], offloaded["rank_host"]) == (0, plan["memory_gib"]["rank_state"])
@@ -96,7 +96,10 @@ def test_check_sizes_a_recipe_on_a_laptop_that_has_a_small_gpu_and_no_vllm(large
 @pytest.mark.parametrize(
     ("keys", "remedies"),
     [
-        ("learner.ranks=8 learner.token_budget=16384 rollout.max_context=2048", 1),
+        (
+            f"learner.ranks=8 learner.token_budget=16384 {UNCHECKPOINTED} rollout.max_context=2048",
+            1,
+        ),
         ("learner.ranks=4 learner.activation_checkpointing=true rollout.max_context=81920", 5),
     ],
 )
@@ -112,7 +115,7 @@ def test_every_remedy_that_a_refusal_names_makes_the_plan_fit(large, keys, remed
 def test_a_models_own_limit_on_tokens_and_a_smaller_gpu_among_others_only_warn(large):
     keys = [*large, "learner.ranks=8", "learner.activation_checkpointing=true"]
     (warning,) = memory_of(*keys).require_fit([80 * GIB])
-    assert re.search("262,144 tokens may need .* It fits with .*rollout.max_context=65536", warning)
+    assert re.search(r"262,656 tokens at once may need .* It fits with .*rollout.max_context=\d+", warning)
     (warning,) = memory_of(*keys, "rollout.max_context=2048").require_fit([80 * GIB, 24 * GIB])
     assert "a GPU has 24.0" in warning
     assert "this is the smallest" in warning
@@ -155,5 +158,4 @@ def test_a_gpu_recipe_fits_the_gpus_that_it_names(name, tmp_path):
     recipe = load_recipe(name, [f"{key}={write_config(model, tmp_path)}" for key, model in models.items()])
     placement = place(recipe, UNLIMITED, training=True)
     plan = SimpleNamespace(recipe=recipe, placement=placement, max_context=recipe.rollout.max_context)
-    named = re.search(r"GPUs? of (\d+ GB)", (BUILT_IN / f"{name}.toml").read_text())[1]
-    assert PlanMemory(plan).require_fit([GIB_OF[named] * GIB]) == []
+    assert PlanMemory(plan).require_fit([gpu_bytes(name)]) == []

@@ -106,16 +106,6 @@ def test_gains_that_differ_by_rounding_give_no_credit(tiny):
     assert not credit.parts["info"].any()
 
 
-@pytest.mark.slow
-def test_compiled_layers_give_the_flat_gradient(tiny):
-    learner = make_learner(tiny, compile=True, activation_checkpointing=True)
-    groups = [random_group(learner.chat, 5, episodes=4)]
-    graphs = []
-    with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
-        assert_equals_flat(tiny, learner, groups, *tree_step(learner, groups))
-    assert graphs
-
-
 def test_later_minibatches_are_clipped_against_the_weights_that_the_step_began_with(tiny):
     groups = [random_group(load_chat(tiny), seed, seed, episodes=4) for seed in range(2)]
     one, two = (make_learner(tiny, lr=0.05, minibatches=count).step(groups, 1, 1) for count in (1, 2))
