@@ -1,7 +1,10 @@
-"""Peak memory of loading, exporting, saving and resuming on four ranks, and the estimate against traces. Linux only.
+"""Peak memory of loading, exporting, saving and resuming on four ranks, the estimate, and rooflines. Linux only.
 
 Each figure is the worst rank's peak resident memory, less that of the process before it loaded a model, over the state
 that the rank keeps. That is its shard of the weights in `load` and `export`, with Adam's state in `save` and `resume`.
+
+A roofline is the MFU that an H100 would reach if every kernel of one rank's step ran at the rates in
+`support/roofline.py`, with no gap between them and with communication hidden. It is an upper bound, not a measurement.
 """
 
 import argparse
@@ -33,7 +36,8 @@ from counterturn.learner.training.export import export_model
 from counterturn.learner.training.optimizer import Optimizer
 
 from support.models import CORPUS, write_family
-from support.tracing import estimate_ratios
+from support.tracing import estimate_ratios, roofline
+from support.workloads import Workload
 
 WIDTH = {"vocab_size": 49152, "hidden_size": 960, "num_attention_heads": 15, "num_key_value_heads": 5, "head_dim": 64}
 MODELS = {
@@ -41,6 +45,23 @@ MODELS = {
     "qwen3_moe": WIDTH | {"num_hidden_layers": 4, "num_experts": 32, "moe_intermediate_size": 640},
 }
 """The first has the sizes of SmolLM2-360M. The second has few and large stacks of experts, which is the hard case."""
+
+ROOFLINES = {"8b": "infopo-akinator-8gpu", "4b_lora": "infopo-akinator-80gb", "8b_on_8_ranks": "infopo-akinator-16gpu"}
+"""The recipe of each roofline: Qwen3-8B on four ranks, Qwen3-4B with an adapter beside vLLM, and Qwen3-8B on eight."""
+GROUP = Workload(episodes=8, prompt=2048, turns=20, action=98, observation=98)
+"""It has 32,616 distinct tokens, besides those of InfoPO's probes."""
+ALL_CHECKPOINTED = ("learner.activation_checkpointing=true", "learner.token_budget=32768")
+
+
+def rooflines(toy):
+    """With `toy` it traces only the first recipe."""
+    found = {}
+    for key, recipe in list(ROOFLINES.items())[: 1 if toy else None]:
+        for suffix, keys in (("", ()), ("_unfused", ALL_CHECKPOINTED)):
+            figures = roofline(recipe, keys, GROUP, fused=not suffix)
+            found[key + suffix] = {name: round(value, 3) for name, value in figures.items()}
+            print(f"{key}{suffix}: {found[key + suffix]}", flush=True)
+    return found
 
 
 def status(key):
@@ -118,7 +139,10 @@ def main():
         print(f"{name}: {by_model[name]}", flush=True)
     keys = (key for key in by_model[name] if key.endswith("_over_shard"))
     worst = {key: max(figures[key] for figures in by_model.values()) for key in keys}
-    print(json.dumps(worst | estimate_ratios(arguments.toy) | {"models": by_model}))
+    traced = rooflines(arguments.toy)
+    fused = {key: traced[key]["estimate_over_traced"] for key in ROOFLINES if key in traced}
+    mfus = {f"roofline_mfu_{key}": figures["mfu"] for key, figures in traced.items()}
+    print(json.dumps(worst | estimate_ratios(arguments.toy, fused) | mfus | {"models": by_model, "rooflines": traced}))
 
 
 if __name__ == "__main__":
