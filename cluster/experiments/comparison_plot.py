@@ -32,6 +32,7 @@ def draw_groups(
 
     `result` is what `compare` returns. The baseline is grey unless `colours` names a colour for it.
     """
+    opacity = min(0.15, 0.6 / len(result["groups"]))  # Many bands would hide the lines.
     extent: list[float] = []
     for index, (label, group) in enumerate(result["groups"].items(), -1):
         if stratum not in group["curves"]:
@@ -41,7 +42,7 @@ def draw_groups(
         style = STYLES[max(index, 0) // COLOURS % len(STYLES)] if len(curve["x"]) > 1 else "o"
         axes.plot(curve["x"], curve["mean"], style, color=colour, label=_literal(label))
         if curve["low"]:
-            axes.fill_between(curve["x"], curve["low"], curve["high"], color=colour, alpha=0.15, linewidth=0)
+            axes.fill_between(curve["x"], curve["low"], curve["high"], color=colour, alpha=opacity, linewidth=0)
         extent += [value for end in curve["range"] for value in end]
     if extent and (margin := (max(extent) - min(extent)) / 5):  # The band of two seeds would flatten the curves.
         axes.set_ylim(min(extent) - margin, max(extent) + margin)

@@ -1,6 +1,7 @@
 // Several runs on shared axes. Runs that differ only in their seed are one line, with a band.
 
-const SHOWN_AT_FIRST = 20;
+const SHOWN_AT_FIRST = 20,
+  LONGEST_SETTINGS = 60;
 const metricOfRuns = async (name) => new Map(held ? new Map(held.metrics).get(name) : await ask("metric", { name }));
 
 /** The mean, lowest and highest value at each step, of the curves that have come so far. Gaps are interpolated. */
@@ -25,6 +26,7 @@ function pooled(curves) {
 }
 
 function groupEntry(group, onchange) {
+  const settings = el("div.note.settings", group.settings);
   const runLink = (run) =>
     el(
       held ? "span" : "a",
@@ -42,7 +44,8 @@ function groupEntry(group, onchange) {
       el("b", group.name),
     ),
     el("div.members", group.runs.map(runLink)),
-    group.settings !== group.name && el("div.note.settings", { title: group.settings }, group.settings),
+    group.settings !== group.name &&
+      (group.settings.length > LONGEST_SETTINGS ? el("details", el("summary.note", "Settings"), settings) : settings),
   );
 }
 
@@ -94,7 +97,7 @@ function runsView(main, first, query) {
         label: group.name,
         ...pooled(group.runs.map((run) => curves.get(run.key)).filter(Boolean)),
       }));
-      return chart(title, series, { end, onpick });
+      return series.some(({ points }) => points.length) && chart(title, series, { end, onpick });
     };
     const { stamp } = overview,
       last = known.get(key);
