@@ -39,7 +39,8 @@ class ReferenceForks(Method):
         return ["fork"]
 
     async def examine(self, group: Group, examiner: Examiner) -> None:
-        prompts = [episode.prompt for episode in group.episodes]
+        episodes = [episode for episode in group.episodes if not episode.origin]  # Trained branches come last.
+        prompts = [episode.prompt for episode in episodes]
 
         def branches(label: str, e: int, t: int) -> list[Branch]:
             # The episodes with one start pool their forks from it.
@@ -47,7 +48,7 @@ class ReferenceForks(Method):
             # The forks before and after a turn share their random numbers, which steadies their difference.
             return [Branch(episode=e, turn=t, label=label, seed=derive_seed(label, e, n)) for n in range(count)]
 
-        places = [(e, t) for e, episode in enumerate(group.episodes) for t in range(len(episode.turns))]
+        places = [(e, t) for e, episode in enumerate(episodes) for t in range(len(episode.turns))]
         await examiner.play([branch for place in places for label in SETS for branch in branches(label, *place)])
 
 

@@ -146,3 +146,10 @@ def test_the_demo_in_words():
     result = here("audit", "demo", "rollout.group_size=4", "--groups", 2, "--forks", 1, "--debug")
     assert result.code == 0, result.err
     assert all(word in result.out for word in ("bits", "igpo", "ceiling", "in probes", "Skipped ica"))
+
+
+def test_trained_branches_a_teacher_and_a_filter_are_audited(lock, tiny):
+    methods = ["--methods", "tree,distill,grpo+ragen", f"credit.distill.teacher={tiny}"]
+    rows = audit(*lock, *methods, "--groups", 4, "--forks", 2).json()["methods"]
+    assert rows["tree"]["tokens"]["branches"] > 0
+    assert rows["distill"]["tokens"]["probes"] > 0 == rows["grpo+ragen"]["tokens"]["probes"]
