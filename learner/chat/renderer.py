@@ -1,7 +1,6 @@
 """Turns messages into token ids through the model's own chat template. Sampled ids are never encoded again."""
 
 import functools
-import itertools
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,14 +14,13 @@ from counterturn.envs.core.errors import InputError, RunError, require
 from counterturn.envs.core.images import names_in, with_content
 from counterturn.envs.core.protocol import Message, Start
 from counterturn.envs.core.window import WHOLE, Window
-from counterturn.envs.toolkit.calls import CLOSE, OPEN
 from counterturn.learner.chat.byte_cache import byte_cached
+from counterturn.learner.chat.escaping import ReplyEscaper
 from counterturn.learner.chat.grammar import Grammars
 from counterturn.learner.chat.replies import Replies
 from counterturn.learner.chat.template import ACTION, ASSISTANT, CONTENT, QUESTION, ChatTemplate
 from counterturn.learner.chat.template_source import replace_template, require_tokens
 from counterturn.learner.chat.tool_calls import Syntax, Tools
-from counterturn.learner.control_tokens import THINK, THOUGHT
 from counterturn.learner.model.loading import load_config, load_image_processor, load_stops, load_tokenizer
 from counterturn.learner.options.model import ModelOptions
 from counterturn.learner.tree.prefix_tree import TokenSequence, shared_length
@@ -65,14 +63,8 @@ class Chat:
         self.stops = tuple(dict.fromkeys(token for token in ends if token is not None and token not in dividers))
         """The ids that end an action."""
         self.grammars = Grammars(self._template, self._replies, self.stops)
-        self._reply_tags = {THINK, THOUGHT, OPEN, CLOSE} | {
-            added.content
-            for added in tokenizer.added_tokens_decoder.values()
-            if not (
-                added.special or added.content in self._template.source or added.content.startswith(("<|", "<\uff5c"))
-            )
-        }
-        """The control tokens that belong inside a reply, such as an `<answer>` that a user added to the tokenizer."""
+        placeholder = image_processor.placeholder if image_processor else ""
+        self._escaper = ReplyEscaper(self._template, self._replies, self.stops, placeholder)
 
     @classmethod
     def load(cls, model: ModelOptions) -> "Chat":
@@ -124,11 +116,11 @@ class Chat:
         `context` is what the action was sampled after. Only its end is read, which may have opened the reasoning.
         """
         action = action[:-1] if action[-1] in self.stops else action
-        text = self._decode(action)
-        for name in self._replies.delimiters:
-            text = self._escape_spelled(name, text, action)
+        text = self._escaper.text_of(action)
         opening = self._replies.opening_after_tool
-        opened = self._replies.opened or (opening and self._decode(list(context[-len(opening) :])).endswith(opening))
+        opened = self._replies.opened or (
+            opening and self._template.decode(list(context[-len(opening) :])).endswith(opening)
+        )
         return self._replies.read(text, tools, turn, bool(opened))
 
     @property
@@ -194,7 +186,7 @@ class Chat:
             context = self._context(episode, probe.turn, after.hidden, tokens, observation, pieces)
             if probe.text is None:
                 return TokenSequence(np.array(context + after.written()), np.array(after.positions(len(context))))
-            lead, tags = (self._replies.lead, self._reply_tags) if probe.as_reply else ("", set())
+            lead, tags = (self._replies.lead, self._escaper.reply_tags) if probe.as_reply else ("", set())
             return TokenSequence.of(context + self.encode(lead), self.encode(self._controls.escape(probe.text, tags)))
 
         def hinted(probe: Probe) -> TokenSequence | None:
@@ -233,7 +225,8 @@ class Chat:
         return self.encode(self._render(episode.shown(index, hidden).messages, episode.tools, episode))
 
     def _action_text(self, message: Message, history: list[Message]) -> str:
-        return self._replies.write(self._escaped(message, None), bool(history) and history[-1]["role"] == "tool")
+        after_tool = bool(history) and history[-1]["role"] == "tool"
+        return self._replies.write(self._escaper.escaped(message, None), after_tool)
 
     def _following(
         self, prompt: Start, sampled: list[int], messages: list[Message], pieces: Sequence[list[int]]
@@ -259,7 +252,7 @@ class Chat:
             return self._splice(self._render(turn.history + seen, turn.tools, episode), pieces)
         if not episode.rerendered:
             prompt = episode.shown(index, hidden=index)
-            if (next_roles := self._replies.next_roles) and self._decode(tokens[-1:]) in next_roles.values():
+            if (next_roles := self._replies.next_roles) and self._template.decode(tokens[-1:]) in next_roles.values():
                 # GLM ends a reply with the token of the role that it expects next. The true role's takes its place.
                 return tokens[:-1] + self._following(prompt, [-1], seen, pieces)
             return tokens + self._following(prompt, turn.action, seen, pieces)
@@ -290,39 +283,10 @@ class Chat:
         )
         turns = {turn.message["content"]: turn for turn in episode.turns} if episode else {}
         escaped = [
-            self._escaped(message, turns.get(message["content"])) if message["role"] == "assistant" else message
+            self._escaper.escaped(message, turns.get(message["content"])) if message["role"] == "assistant" else message
             for message in messages
         ]
         return self._template.render(escaped, tools)
-
-    def _escaped(self, message: Message, turn: Turn | None) -> Message:
-        """Escapes an assistant's content, except for the tags of a reply and the tokens that its turn sampled."""
-        content = message["content"]
-        keep = {THINK, THOUGHT} - self._controls.ids.keys()
-        action = turn.action[turn.guidance_tokens :] if turn else []
-        action = action[:-1] if action and action[-1] in self.stops else action
-        for name in self._controls.spelled_in(content) - keep - {*self._replies.dividers}:
-            sampled = action.count(self._controls.ids[name])
-            # Counting settles the usual case, of the reasoning's own tags, without decoding every earlier turn.
-            added = self._replies.converts_reasoning or name in self._replies.opened
-            counted = name in (THINK, THOUGHT) and content.count(name) <= sampled + added
-            if counted or ((sampled or name in self._reply_tags) and self._decode(action).count(name) <= sampled):
-                keep.add(name)
-        if not (turn and turn.logprobs) and _mentions_reasoning_tags(content):
-            keep -= {THINK, THOUGHT}
-        # The placeholder is always escaped, since only a real image may stand behind it.
-        keep.discard(self.image_processor.placeholder if self.image_processor else "")
-        return message | {"content": self._controls.escape(content, keep)}
-
-    def _escape_spelled(self, name: str, text: str, action: list[int]) -> str:
-        """Escapes a control token in an action's text wherever the policy spelled it out in ordinary tokens."""
-        token = self._controls.ids[name]
-        if text.count(name) <= action.count(token):
-            return text
-        marks = []
-        for is_token, run in itertools.groupby(action, token.__eq__):
-            marks += [name if is_token else self._controls.escape(name)] * self._decode(list(run)).count(name)
-        return "".join(itertools.chain(*itertools.zip_longest(text.split(name), marks, fillvalue="")))
 
     def _within_reach(self, observation: list[Message]) -> list[Message]:
         """Empties an observation that is `TooLong`. It ended its episode, and the policy never saw it."""
@@ -342,21 +306,11 @@ class Chat:
                 raise TooLong(f"A text of {len(text)} characters is far more than the context's {limit} tokens.")
             size *= 2
 
-    def _decode(self, ids: list[int]) -> str:
-        text: str = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return text
-
     def _tokenize(self, text: str) -> "array[int]":
         self._require_room(text)
         text, names = self.image_processor.spelled(text) if self.image_processor else (text, [])
         ids = self._controls.encode(text)
         return array("q", self.image_processor.with_image_ids(ids, names) if self.image_processor else ids)
-
-
-def _mentions_reasoning_tags(content: str) -> bool:
-    """Says whether `<think>` first comes after other text. A template would take all that text for reasoning."""
-    before, tag, _ = content.partition(THINK)
-    return bool(tag and before.strip()) and THOUGHT not in before
 
 
 def _with_cue(messages: list[Message], cue: str) -> list[Message]:

@@ -76,6 +76,11 @@ class ChatTemplate:
         """Returns the text of a conversation, followed by the generation prompt if `prompt` is true."""
         return self._rendered(json.dumps([messages, tools, prompt]))
 
+    def decode(self, ids: list[int]) -> str:
+        """Returns the text of ids, with their control tokens and with its spaces as they are."""
+        text: str = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return text
+
     @cached_property
     def reasoning_field(self) -> str | None:
         """The field of a message that the template writes as reasoning, if there is one."""
