@@ -124,8 +124,8 @@ def scripted(*overrides, slots, seconds, toy, with_last_steps=False):
 
 def side_by_side(run, keys, toy):
     """Does a run for each key at the same time. They mostly wait, and what they compute fits the cores."""
-    if toy:
-        return map(run, keys)
+    if toy or not keys:
+        return list(map(run, keys))
     warm()  # The first call starts the Python to fork from.
     with ThreadPoolExecutor(len(keys)) as threads:
         return list(threads.map(run, keys))
@@ -194,6 +194,8 @@ WORKLOADS = {
     "slow_user": lambda toy: {"slow_user_efficiency": user_efficiency(0.2, timed=5, toy=toy)},
     "slower_user": lambda toy: {"slower_user_efficiency": user_efficiency(1.0, timed=2, toy=toy)},
 }
+LONG_WAITS = ("async", "tail")
+"""These take minutes and little processor time, so they run side by side. Every other has the machine to itself."""
 
 
 def main():
@@ -205,8 +207,13 @@ def main():
     if options.run:
         print(json.dumps(scripted_run(*options.run)))
         return
-    result = {name: value for workload in options.only for name, value in WORKLOADS[workload](options.toy).items()}
-    print(json.dumps({name: round(value, 3) for name, value in result.items()}))
+
+    def measure(workload):
+        return WORKLOADS[workload](options.toy)
+
+    results = [measure(workload) for workload in options.only if workload not in LONG_WAITS]
+    results += side_by_side(measure, [workload for workload in options.only if workload in LONG_WAITS], options.toy)
+    print(json.dumps({name: round(value, 3) for result in results for name, value in result.items()}))
 
 
 if __name__ == "__main__":
