@@ -1,4 +1,4 @@
-"""The viewer's page in Chromium, on the folder of a real trainer that is waiting in its second step."""
+"""The viewer's page in Chromium, on what real trainers write. One of them is waiting in its second step."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs.data.store import read_episodes
 
 from support.browsing import both, cells, figure, figures, go, scroll
-from support.commands import SMALL, started, until
+from support.commands import SMALL, forked, started, until
 from support.warm import warm
 
 pytestmark = pytest.mark.slow
@@ -167,3 +167,32 @@ def test_a_live_runs_next_step_leaves_the_reader_in_place(show, trainer):
     expect(chart.locator(".readout")).to_contain_text("at step 1")
     assert page.eval_on_selector(".sheet", "sheet => sheet.scrollTop") == 400
     expect(page.locator("header .badge")).to_have_count(0)
+
+
+def test_forks_beliefs_and_tokens_show_the_credit_that_they_were_trained_with(show, tmp_path):
+    keys = ["steps=1", "rollout.groups=1", "rollout.group_size=8", "eval.every=0", "credit.method=tree,belief,distill"]
+    forked("train", "demo", *SMALL, *keys, "credit.distill.hint=answer", "--debug", "--out", tmp_path, "--json").json()
+    ((group, credits),) = read_episodes((run := RunFolder(tmp_path)).episode_file(1, 0))
+    index = max(range(8), key=lambda episode: len(credits[episode]))
+    played, turns = group.episodes[index], credits[index]
+    page = show(run, f"group?step=1&group=0&episode={index}&turn=0")
+
+    beliefs = list(map(figure, page.text_content(".course")[:-1].split()[-3::2]))
+    assert beliefs == pytest.approx([turns[0]["parts"][name] for name in ("belief", "belief_after")], rel=0.05, abs=0)
+    page.click("summary:has-text('The figures of')")
+    rows = cells(page, ".by-token tr")
+    column = [figure(row[rows[0].index("token advantages")]) for row in rows[1:]]
+    assert column == pytest.approx(turns[0]["details"]["token_advantages"], abs=0.006)
+    assert "".join(row[0] for row in rows[1:-1]) == played.turns[0].message["content"]
+    page.select_option("[name=colour]", label="term belief")
+    assert figure(page.text_content("[aria-current] .head b")) == pytest.approx(turns[0]["terms"]["belief"], abs=0.006)
+
+    forks = [fork for turn in turns[::-1] for fork in turn.get("details", {}).get("trained_branches", ())]
+    assert len(forks) == 2
+    nodes = [turn["advantage"] for turn in [*turns, *forks[0]["turns"], *forks[1]["turns"]]]
+    assert list(map(figure, page.locator(".node").all_text_contents())) == pytest.approx(nodes, abs=0.006)
+    page.locator(".node").last.click()
+    branch = played.branches[forks[1]["branch"]]
+    expect(page.locator(".panel h2")).to_contain_text(f"turn {branch.origin['turn'] + 1}")
+    said = page.locator(".beside td:last-child .action .text")
+    expect(said).to_have_text([turn.message["content"] for turn in branch.turns])
