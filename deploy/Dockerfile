@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t counterturn .
-# A devel image, since vLLM compiles some kernels when it starts.
+# A devel image, since vLLM and the learner compile some kernels when they start.
 ARG BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04
 FROM ${BASE}
 
@@ -32,6 +32,7 @@ RUN useradd --create-home --uid 10001 --user-group trainer \
     && install -d -o trainer -g trainer /runs /cache
 USER 10001
 WORKDIR /home/trainer
-ENV HF_HOME=/cache VLLM_CACHE_ROOT=/cache/vllm RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1
+ENV HF_HOME=/cache VLLM_CACHE_ROOT=/cache/vllm TORCHINDUCTOR_CACHE_DIR=/cache/inductor
+ENV RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1
 
 CMD ["counterturn", "--help"]

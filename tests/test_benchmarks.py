@@ -20,7 +20,8 @@ KEYS = {
     "peer": {"speedup_over_trl", "speedup_over_trl_long", "smollm2", "long"},
     "pipeline": {"share_of_in_process", "scaling_efficiency", "async_speedup", "slow_user_efficiency"}
     | {"tail_efficiency", "tail_mean_lag"},
-    "scale": {"load_peak_over_shard", "save_peak_over_shard", "export_peak_over_shard", "estimate_over_traced"},
+    "scale": {"load_peak_over_shard", "save_peak_over_shard", "export_peak_over_shard", "estimate_over_traced"}
+    | {"roofline_mfu_8b", "roofline_mfu_8b_unfused"},
     "self_check": {"checks", "false_stops", "caught"},
     "snapshots": {"tokens", "tokens_of_long_pages", "cache_speedup"},
     "soak": {"driver_growth", "raylet_growth", "gcs_growth", "object_store_growth"},

@@ -140,6 +140,7 @@ class _MicroBatch:
         again = not self.whole  # Otherwise a layer's activations have been freed before any is computed again.
         layer = max(
             self.at_once * (again * self._saved(layer) + self._transient(layer))
+            - self.at_once * self.size * self._scores(layer)  # The attention weights' narrow copy is freed first.
             + (self.size + FLOAT * self.options.sharded) * _trained(layer, self.options)
             for layer in self.model.layers
         )

@@ -16,10 +16,10 @@ from counterturn.learner.model.aux_heads import Heads
 from counterturn.learner.model.backbone import decoder_layers, tree_scores
 from counterturn.learner.model.blocks.checkpointing import Checkpointing, MemoryUse, fixed_schedule
 from counterturn.learner.model.blocks.fusion import Fusion, keep_plain
-from counterturn.learner.model.blocks.fusion_check import TOKENS, switch_on
 from counterturn.learner.model.delta_net import delta_nets
 from counterturn.learner.model.families import context_length
 from counterturn.learner.model.flat import Call, calls_for, flat_scores, in_step
+from counterturn.learner.model.fusion_check import TOKENS, switch_on
 from counterturn.learner.model.last_layer import skip_unread_tokens
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.lora import Lora, disable_adapter

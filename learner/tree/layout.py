@@ -121,7 +121,9 @@ def _attention(
     device = q.device.type
     with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
         out = keywords["layout"].attend(module.layer_idx, q.to(v.dtype), k.to(v.dtype), v, settings)
-    return out.transpose(1, 2).contiguous(), None  # Some models take a view of it.
+    out = out.transpose(1, 2).contiguous()  # Some models take a view of it.
+    # This shares the memory and hides the view. The compiler would make a graph for each shape of a view's base.
+    return torch.ops.aten._unsafe_view(out, out.shape), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from counterturn.learner.model.blocks.checkpointing import MemoryUse, Recomputed
 from counterturn.learner.options.learner import PolicyOptions
 
 from support.learning import assert_equals_flat, make_learner, random_group, tree_step
@@ -38,7 +39,7 @@ def compiling(fault=lambda out: out):
 
 
 def fused_or_plain_on_both(rank, paths, _):
-    """Trains under FSDP2 with the default of a GPU: first as it is, and then with a compiler that fails on rank 1."""
+    """Trains under FSDP2 with the default of a GPU: also in one context group, and with rank 1 unable to compile."""
     (path,) = paths
     broken = False
 
@@ -49,11 +50,13 @@ def fused_or_plain_on_both(rank, paths, _):
 
     with compiling(fault) as graphs, pytest.MonkeyPatch.context() as patch:
         patch.setattr(PolicyOptions, "compiles", lambda *_: True)
-        for broken in (False, True):
-            learner = make_learner(path, ranks=2, token_budget=200, activation_checkpointing=True)
+        for broken, sharing in ((False, 1), (False, 2), (True, 1)):
+            learner = make_learner(path, ranks=2, context_parallel=sharing, token_budget=200)
+            learner.policy.use_memory(MemoryUse(200, 200, [(1000, Recomputed(2, 1))]))
             assert learner.policy.fusion.on != broken
             assert ("There is no compiler" in str(learner.policy.fusion.obstacle)) == broken
             compiled = len(graphs)
             groups = [random_group(learner.chat, seed, seed, episodes=count) for seed, count in enumerate([6, 1])]
-            assert_equals_flat(path, learner, groups, *tree_step(learner, [groups[rank]]))
+            own = [groups[rank]] if sharing == 1 else [] if rank else groups
+            assert_equals_flat(path, learner, groups, *tree_step(learner, own))
             assert len(graphs) == compiled

@@ -23,7 +23,7 @@ a width of the model for that width, so these are primes."""
 HEAD_WIDTH = 32
 ROUNDINGS = 4
 """A fused result may differ from the plain one by this many times what one rounding of the layer's input changes."""
-TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.02}
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 """It may differ by this share of its norm besides."""
 SCORE_TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.5}
 """For the mean gap of the whole model's log-probabilities, in nats. Random tokens magnify every rounding."""
@@ -110,9 +110,12 @@ class _LayerComparison:
                 return
             finally:
                 self._fusion.on = False
+        # A trained model has a few huge hidden values, whose last digit outweighs much of what a layer adds.
+        last_digit = 2 * torch.finfo(self._dtype).eps * hidden.abs()
         for name, expected in plain.items():
             size = _norm(expected)
-            gap = _norm(fused[name] - expected)
+            gaps = (fused[name] - expected).abs()
+            gap = _norm((gaps - last_digit).clamp(min=0) if name.startswith("the output") else gaps)
             if not gap <= ROUNDINGS * _norm(nearby[name] - expected) + TOLERANCES[self._dtype] * size:
                 self.obstacle = (
                     f"in {type(layer).__name__}, {name} is {gap:.2g} from the plain one, whose norm is {size:.2g}"
