@@ -22,7 +22,7 @@ import torch
 sys.path[0] = str(Path(__file__).parents[1])
 
 from counterturn.actors.inference.engine import SELF_CHECK, GenerationOutput
-from counterturn.actors.learner.actor import StepStats
+from counterturn.actors.learner.actor import Room, StepStats
 from counterturn.actors.rpc.actor import PoolActor
 from counterturn.cluster.runtime import learner_group, pools
 
@@ -90,12 +90,15 @@ class Rank:
     def start(self, *_):
         return []
 
+    def room(self):
+        return Room(2**33, False, None)
+
     def save(self, *_):
         return {}, []
 
     def join(self, *_): ...
 
-    take = finish_save = export = join
+    take = finish_save = export = use_memory = join
 
 
 def scripted_run(slots, seconds, overrides, in_process=False):
