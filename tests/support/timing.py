@@ -11,7 +11,7 @@ from counterturn.cluster.monitoring.monitor import Monitor
 from counterturn.cluster.monitoring.prometheus import Exporter
 from counterturn.cluster.planning.plan import make_plan
 from counterturn.cluster.runtime.runtime import start_runtime
-from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.cluster.store.run_folder import FORMAT, RunFolder
 from counterturn.cluster.training.session import run_session
 
 
@@ -31,6 +31,7 @@ def timed_steps(plan, in_process=False):
             lines.append(line | {"ended": time.perf_counter()})
 
         run = RunFolder(Path(out))
+        run.write_header({"format": FORMAT, "command": "train"})
         asyncio.run(run_session(plan, run, runtime, Monitor(plan, run, mock.Mock(), Exporter("timed"), [record])))
     lines = [line | {"run_tokens": total(lines, "sampled_tokens")} for line in lines]
     return [line | {"seconds": line["ended"] - before["ended"]} for before, line in zip(lines, lines[1:])]  # noqa: B905, RUF007
