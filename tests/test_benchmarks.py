@@ -10,7 +10,7 @@ from support.warm import warm
 
 FOLDER = Path(__file__).with_name("benchmarks")
 KEYS = {
-    "demo": {"infopo_least_rise", "grpo_least_rise", "infopo_rise_over_grpo_rise"},
+    "demo": {"infopo_least_rise", "grpo_least_rise", "infopo_rise_over_grpo_rise", "play_seconds"},
     "entailment": {"cross-encoder/nli-deberta-v3-xsmall"},
     "false_alarms": {"2 groups", "unpaired", "power at 2 deviations", "percentile bootstrap, 2 groups"},
     "gpu": {"error_over_flat_bfloat16", "flat_over_tree", "mfu", "eager"},

@@ -22,10 +22,10 @@ from torch.distributed.distributed_c10d import BarrierOptions, BroadcastOptions,
 from counterturn.actors.weight_sync import nccl
 from counterturn.envs.core.errors import require
 
-BUCKET_BYTES = 2**24
-ALONE_BYTES = 2**18
+BUCKET_BYTES = 2**22
+ALONE_BYTES = 2**19
 """A weight of this size is a bucket by itself, since copying it into a shared one costs more than a broadcast."""
-IN_FLIGHT_BYTES = 2**25
+IN_FLIGHT_BYTES = 2**26
 """Over gloo, buckets are started and awaited in rounds of this size, since waking a thread for each one is slow."""
 TICK_SECONDS = 0.2
 """How often a member that waits looks whether the broadcast has been aborted."""
