@@ -1,13 +1,16 @@
 """The base class of the actors in pools, and the errors by which their callers learn of a death."""
 
 import asyncio
+import os
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any, TypeVar
 
 from counterturn.actors.rpc.frames import Frames
+from counterturn.actors.rpc.process import collect_by_the_clock
 from counterturn.actors.rpc.server import CANCEL, BatchedRpcServer, RpcCall, SocketRpcServer
 from counterturn.envs.core.errors import InputError, RunError
 
@@ -53,6 +56,8 @@ class PoolActor:
         The driver keeps one such call pending, so that it learns of a death at once.
         """
         await asyncio.sleep(after)
+        if after:
+            collect_by_the_clock()
         self.check()
         return self.work.copy()
 
@@ -67,6 +72,9 @@ class PoolActor:
         """Serves a `SocketRpcClient`'s calls until it closes its socket. It returns at once if that is not here."""
         self.check()
         try:
+            # On another node any user could make this path, and what the socket sends is unpickled.
+            if Path(path).parent.lstat().st_uid != os.geteuid():
+                return
             frames = Frames(*await asyncio.open_unix_connection(path))
         except OSError:
             return

@@ -45,7 +45,7 @@ class Frames:
 def _pickled(items: list[Any]) -> bytes:
     try:
         return pickle.dumps(items, pickle.HIGHEST_PROTOCOL)
-    except (pickle.PicklingError, AttributeError):  # A user's subclass of `Step` may have no name to be imported by.
+    except Exception:  # Ray takes more than pickle does, such as a user's subclass of `Step` that cannot be imported.
         from ray import cloudpickle
 
         return bytes(cloudpickle.dumps(items))

@@ -12,6 +12,8 @@ THREADS = {
     # GNU's runtime can still spin for the instant between two operations, which spares most wake-ups.
     "GOMP_SPINCOUNT": "5000",
 }
+IN_BULK = (20_000, 10, 120)
+"""The garbage collector's thresholds in the actors of pools."""
 
 
 def collect_rarely() -> None:
@@ -26,9 +28,18 @@ def collect_rarely() -> None:
 def collect_in_bulk() -> None:
     """Makes young garbage collections rare too, since each walks through the episodes under way and frees nothing.
 
-    Full ones come as often as after `collect_rarely`. It is not for a learner, where a cycle may hold activations.
+    It is not for a learner, where a cycle may hold activations.
     """
-    gc.set_threshold(20_000, 10, 7)
+    gc.set_threshold(*IN_BULK)
+
+
+def collect_by_the_clock() -> None:
+    """Collects the young objects, and now and then all, after `collect_in_bulk`. It is called about once a second.
+
+    Thousands of a user's cycles could otherwise pile up, each with a screenshot or a tensor.
+    """
+    if gc.get_threshold() == IN_BULK:
+        gc.collect(2 if gc.get_count()[2] >= IN_BULK[2] else 1)
 
 
 def prepare() -> None:

@@ -31,7 +31,7 @@ class SocketRpcClient(BatchedRpcClient):
         elif self._frames:
             calls, self._unsent = self._unsent, []
             self._frames.send(calls)
-        elif not self._session:
+        elif self._unsent and not self._session:
             self._session = asyncio.create_task(self._use_socket())
 
     async def _use_socket(self) -> None:

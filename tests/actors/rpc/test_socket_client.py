@@ -1,9 +1,10 @@
 import asyncio
+import os
 import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import pytest
 
@@ -93,6 +94,12 @@ def test_an_actor_that_cannot_open_the_socket_is_asked_once_and_then_called_thro
     assert handle.exchanges
 
 
+def test_an_actor_does_not_open_a_socket_in_another_users_folder(monkeypatch):
+    other = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: other)
+    assert run(talk).exchanges
+
+
 def test_a_temporary_folder_too_deep_for_a_socket_leaves_the_calls_to_ray(tmp_path, monkeypatch):
     (deep := tmp_path / ("deep" * 30)).mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(deep))
@@ -137,12 +144,13 @@ def test_what_cannot_be_pickled_raises_and_does_not_hang(method, argument):
     run(scenario)
 
 
-def test_a_class_that_cannot_be_imported_travels_as_it_does_through_ray():
+def test_what_plain_pickle_refuses_travels_as_it_does_through_ray():
     @dataclass
     class Local:
         value: int
 
     async def scenario(client, _):
         assert (await client.call("echo", Local(3))).value == 3
+        assert await client.call("echo", MappingProxyType({"value": 3})) == {"value": 3}
 
     run(scenario)
