@@ -72,9 +72,10 @@ class EmbeddedEngine:
         self._queue = RequestQueue(self._batches, self._compute_when_intact)
 
     async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationOutput]:
-        if all(request.mergeable for request in requests):
-            return await self._queue.generate(requests)
-        return [reply for batch in self._batches(requests) for reply in await self._compute_when_intact(batch)]
+        with self._cache.expecting(requests):
+            if all(request.mergeable for request in requests):
+                return await self._queue.generate(requests)
+            return [reply for batch in self._batches(requests) for reply in await self._compute_when_intact(batch)]
 
     async def join(self, rendezvous: Rendezvous, rank: int) -> None:
         self._channel = await asyncio.to_thread(Channel, rendezvous, rank, self._options.transport, self._options.dtype)

@@ -1,6 +1,8 @@
 """Keeps the keys and values of episodes from one turn to the next."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from counterturn.actors.inference.engine import GenerationRequest
 from counterturn.actors.inference.hf.kv_cache import Prefix
@@ -18,6 +20,18 @@ class PrefixCache:
         self._prefixes: dict[str, Prefix] = {}
         self._holders: Counter[int] = Counter()
         """How many prefixes hold each stem, by the address of its memory."""
+        self._waiting: dict[int, GenerationRequest] = {}
+        """The requests that have arrived and have not yet taken their prefixes, by their `id`."""
+
+    @contextmanager
+    def expecting(self, requests: Sequence[GenerationRequest]) -> Iterator[None]:
+        """Lets `trim` spare the prefixes of these requests until they are taken. Any thread may call it."""
+        self._waiting.update({id(request): request for request in requests})
+        try:
+            yield
+        finally:
+            for request in requests:
+                self._waiting.pop(id(request), None)
 
     def find(self, request: GenerationRequest) -> Prefix | None:
         """Returns the cached start of the prompt, from the episode's last turn, its parent's, or its group's prompt."""
@@ -31,6 +45,7 @@ class PrefixCache:
         """Returns what `find` does, and drops the episode's last turn."""
         prefix = self.find(request)
         self._drop(request.episode)
+        self._waiting.pop(id(request), None)
         return prefix
 
     def put(self, key: str, prefix: Prefix) -> None:
@@ -42,9 +57,17 @@ class PrefixCache:
         self._holders[stem.data_ptr()] += 1
 
     def trim(self, limit: int) -> None:
-        """Drops the oldest prefixes until at most `limit` bytes are held."""
-        while self.nbytes > limit:
-            self._drop(next(iter(self._prefixes)))
+        """Drops prefixes until at most `limit` bytes are held: the oldest first, and last those that requests wait for.
+
+        Episodes take turns, so the oldest of those that go on is the next to be needed. By age alone, each would be
+        dropped just before its turn.
+        """
+        if self.nbytes <= limit:
+            return
+        wanted = {key for each in self._waiting.copy().values() for key in (each.episode, each.parent, group_key(each))}
+        for key in sorted(self._prefixes, key=wanted.__contains__):
+            if self.nbytes > limit:
+                self._drop(key)
 
     def clear(self) -> None:
         """Drops every prefix."""

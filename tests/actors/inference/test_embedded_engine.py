@@ -105,6 +105,22 @@ def test_a_group_keeps_its_turns_and_one_batch_in_a_cache_that_holds_its_long_pr
     assert [len(batch) for batch in engine._batches(asked)] == [1] * 8
 
 
+@pytest.mark.parametrize("mergeable", [False, True])
+def test_episodes_that_overfill_the_cache_lose_only_the_part_that_does_not_fit(tiny, monkeypatch, mergeable):
+    engine, model = make_engine(tiny), plain_model(tiny)
+    monkeypatch.setattr(embedded_engine, "CACHE_BYTES", 450 * engine._bytes_per_token)
+    for game in "ab":  # The episodes of the first have ended, and must make room.
+        prompts = [[5 + i] * 100 for i in range(6)]
+        for turn in range(3):
+            asked = [request(each, f"{game}{i}", max_tokens=1, mergeable=mergeable) for i, each in enumerate(prompts)]
+            replies = asyncio.run(engine.generate(asked))
+            assert sum(reply.cached_tokens > 0 for reply in replies) == (4 if turn else 0)
+            assert engine._cache.nbytes <= embedded_engine.CACHE_BYTES
+            prompts = [prompt + reply.ids for prompt, reply in zip(prompts, replies, strict=True)]
+        assert_plain(model, asked[-1], replies[-1])
+    assert not engine._cache._waiting
+
+
 def test_one_long_observation_does_not_pad_the_other_episodes_to_its_length(tiny, monkeypatch):
     monkeypatch.setattr(kv_cache, "MAX_CHUNK_TOKENS", 8)
     engine, model, fed = make_engine(tiny), plain_model(tiny), []
