@@ -8,11 +8,13 @@ side's first step warms up and is not counted.
 Two things are not as a user of TRL would have them. Its loop goes on only after a tool call, which these models rarely
 write and their templates cannot show. So every reply is parsed as a call, whose result is shown as a user's message.
 And it has no vLLM, whose CPU back end fails on TRL's first weight update. vLLM would keep the KV cache between turns,
-so `with_our_rollouts` gives the ratio if TRL's rollouts were as fast as ours.
+so `with_our_rollouts` gives the ratio if TRL's rollouts were as fast as ours. That matters most in `long`: its replies
+have at most 4 tokens, so TRL's rollouts are mostly the prefill of each turn, and longer replies would lower the ratio.
 
 The sides must agree in their turns, in their tokens a turn, and in how an episode is rendered. One of TRL's batches
-also goes through our GRPO, on the tree and on the flat path, and each gradient must have the norm of TRL's.
-`grpo_tree` and `grpo_flat` are the ratios with that update in place of all that follows our rollouts.
+also goes through our GRPO, on the tree and flat, and each gradient must have the norm of TRL's. The flat side is the
+tests' reference, which like our flat path takes one episode at a time and computes logits only where they are scored.
+`grpo_tree` and `grpo_flat` are the ratios with that one update in place of all that follows our rollouts.
 """
 
 import argparse
