@@ -72,20 +72,28 @@ def flat_backward(model, groups, chat, methods, loss, temperature=1.0, reference
     batches = [batch for batch in batches if not methods.left_out(batch.group)]
     count = sum(len(turn.action) for batch in batches for turn in batch.turns)
     values = {batch: flat_values(model, value_head, batch) for batch in batches if methods.valuing}
-    with torch.no_grad():
-        for batch in batches:
-            if teacher:
-                batch.teacher_logprobs = [flat_logprobs(teacher, text) for text in batch.sequences]
-            heads = {methods.valuing: values[batch].double().numpy()} if values else {}
-            actions, probes = ([flat_logprobs(model, text) for text in own] for own in (batch.sequences, batch.probes))
-            batch.take_logprobs(actions, probes, heads)
-    sums = methods.measure_scored(batch.scored for batch in batches)
+
+    @torch.no_grad()
+    def score(batch, actions):
+        if teacher:
+            batch.teacher_logprobs = [flat_logprobs(teacher, text) for text in batch.sequences]
+        heads = {methods.valuing: values[batch].double().numpy()} if values else {}
+        actions = actions or [flat_logprobs(model, text) for text in batch.sequences]
+        batch.take_logprobs(actions, [flat_logprobs(model, text) for text in batch.probes], heads)
+
+    # The benchmarks time this as their baseline, so it makes a pass ahead only where the credit needs one.
+    ahead = temperature != 1 or methods.requiring("scored_batch")
+    for batch in batches if ahead else ():
+        score(batch, None)
+    ranks = [methods.measure_scored(batch.scored for batch in batches)] if ahead else []
     for batch in batches:
-        credit = batch.assign_credit([sums])
         every = [flat_distributions(model, text, temperature) for text in batch.sequences]
         targets = torch.tensor([token for turn in batch.turns for token in turn.action])
         distributions = torch.cat(every)
         logprobs = distributions.gather(1, targets[:, None])[:, 0]
+        if not ahead:
+            score(batch, [logprobs.detach()])
+        credit = batch.assign_credit(ranks)
         with torch.no_grad():
             anchor = reference and torch.cat([flat_logprobs(reference, text, temperature) for text in batch.sequences])
         with torch.set_grad_enabled(bool(loss.entropy_bonus)):
