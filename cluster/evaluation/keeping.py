@@ -1,10 +1,11 @@
 """Keeps an evaluation's episodes: in the folder of the run that it is part of, or in a folder of its own."""
 
 import json
+import logging
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from counterturn.cluster.store.run_folder import FORMAT, RunFolder
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import require
 from counterturn.envs.data.store import episode_writer
+
+logger = logging.getLogger(__name__)
 
 Keep = Callable[[bytes], None]
 """Takes one packed group of held-out episodes."""
@@ -35,6 +38,35 @@ def keeping(run: RunFolder, step: int) -> Iterator[Keep]:
     run.evaluations.mkdir(exist_ok=True)
     with episode_writer(run.evaluation_file(step), step) as add:
         yield lambda payload: add(Group.unpack(payload))
+
+
+@contextmanager
+def keeping_if_possible(run: RunFolder, step: int) -> Iterator[Keep]:
+    """As `keeping`, but a file that cannot be written is dropped with a warning, so that the run goes on."""
+    keep: Keep | None = None
+
+    @contextmanager
+    def writing() -> Iterator[None]:
+        nonlocal keep
+        try:
+            yield
+        except OSError as error:
+            keep = None
+            with suppress(OSError):  # This removes the partial file at once, since the disk may be full.
+                stack.__exit__(type(error), error, error.__traceback__)
+            logger.warning(f"The held-out episodes of step {step} are scored, but not kept: {error}")
+
+    def try_to_keep(payload: bytes) -> None:
+        with writing():
+            if keep:
+                keep(payload)
+
+    with ExitStack() as stack:
+        with writing():
+            keep = stack.enter_context(keeping(run, step))
+        yield try_to_keep
+        with writing():
+            stack.close()
 
 
 def kept_in(

@@ -213,9 +213,8 @@ class RunFolder:
         """
         last = self.checkpoints.last()
         flush([self.metrics, *(path for path in self.episode_files() if self.step_of(path) > last)])
-        flush(
-            path for path in self.evaluation_files() if self.step_of(path) >= last
-        )  # A resume may add that of `last`.
+        # A resume may have played the evaluation of `last` again.
+        flush(path for path in self.evaluation_files() if self.step_of(path) >= last)
         with self.checkpoints.new(step) as new:
             yield new
         self.checkpoints.prune(keep, self.best())

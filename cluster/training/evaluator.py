@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from counterturn.cluster.evaluation.held_out import evaluation_line, play_held_out
-from counterturn.cluster.evaluation.keeping import keeping
+from counterturn.cluster.evaluation.keeping import keeping_if_possible
 from counterturn.cluster.monitoring.monitor import Monitor
 from counterturn.cluster.planning.plan import Plan
 from counterturn.cluster.rollout.dispatcher import Dispatcher
@@ -29,7 +29,8 @@ class Evaluator:
         """Keeps the episodes and returns the `eval_*` metrics, unless no evaluation is due or a stop cuts it short."""
         recipe = self._plan.recipe
         if self._plan.eval_episodes and is_due(step, recipe.eval.every, recipe.steps):
-            with suppress(Stopped), self._monitor.timed("evaluating", "evaluation"), keeping(self._run, step) as keep:
+            keeping = keeping_if_possible(self._run, step)
+            with suppress(Stopped), self._monitor.timed("evaluating", "evaluation"), keeping as keep:
                 stats = await self._waiter.wait(play_held_out(self._plan, self._dispatcher, keep))
                 return evaluation_line(stats, recipe.eval.attempts)
         return {}

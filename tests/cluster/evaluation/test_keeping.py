@@ -12,7 +12,7 @@ import pytest
 from counterturn.actors.rollout.group import GroupRequest
 from counterturn.actors.rpc.actor import ObjectLost
 from counterturn.cluster.evaluation import held_out
-from counterturn.cluster.evaluation.keeping import LOCK, keeping
+from counterturn.cluster.evaluation.keeping import LOCK, keeping, keeping_if_possible
 from counterturn.cluster.rollout.dispatcher import unplayed
 from counterturn.cluster.runtime.batch import Batch, PlayedGroup
 from counterturn.cluster.store.atomic import locked
@@ -145,6 +145,30 @@ def test_an_evaluation_that_is_cut_short_leaves_no_file(tmp_path):
     with pytest.raises(KeyboardInterrupt), keeping(run, 3) as keep:
         keep(Group(episodes=[episode()] * ROW_GROUP).pack())
         raise KeyboardInterrupt
+    assert not list(run.evaluations.iterdir())
+
+
+@pytest.mark.parametrize("trouble", ["full at once", "full later", "removed"])
+def test_a_run_goes_on_without_an_evaluation_that_cannot_be_written(tmp_path, monkeypatch, trouble):
+    run = new_run(tmp_path)
+    run.evaluations.mkdir()
+    warnings = []
+    monkeypatch.setattr("counterturn.cluster.evaluation.keeping.logger.warning", warnings.append)
+    if trouble == "full at once":
+        (run.evaluations / ".step-000003.parquet").symlink_to("/dev/full")
+    elif trouble == "full later":
+        (run.evaluations / "images").mkdir()
+        (run.evaluations / "images" / ".step-000003").symlink_to("/dev/full")
+    with keeping_if_possible(run, 3) as keep:
+        for images in ({}, {"a.png": b"a"}, {}):
+            keep(Group(episodes=[episode(images=images)] * ROW_GROUP).pack())
+        assert bool(list(run.evaluations.glob(".*"))) == (trouble == "removed")
+        shutil.rmtree(run.evaluations)
+    assert len(warnings) == 1
+    assert "step 3 are scored, but not kept" in warnings[0]
+
+    with pytest.raises(TimeoutError), keeping_if_possible(run, 4):  # The evaluation's own errors still end it.
+        raise TimeoutError
     assert not list(run.evaluations.iterdir())
 
 
