@@ -13,6 +13,7 @@ from counterturn.cluster.viewer.groups import Shown, groups_in
 from counterturn.cluster.viewer.held_out import exported_groups, exported_outcomes
 from counterturn.cluster.viewer.listing import Filter, files_of, rows_of
 from counterturn.cluster.viewer.overview import overview
+from counterturn.cluster.viewer.paths import without_folders
 from counterturn.cluster.viewer.runs import Runs
 from counterturn.cluster.viewer.tokens import Tokens
 from counterturn.envs.core.errors import InputError, require
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 MOST_BYTES = 100_000_000
 POINTS_OF_RUNS = 400
 """About how many points each curve has in an export of several runs."""
+ERRORS = {"cause", "headline", "fault", "faults"}
+"""The keys of the page's data that hold tracebacks and errors' messages."""
 
 
 def export(run: RunFolder, wanted: Filter, most: int, file: Path) -> dict[str, Any]:
@@ -36,9 +39,7 @@ def export(run: RunFolder, wanted: Filter, most: int, file: Path) -> dict[str, A
     size = len(as_json(outcomes))
     groups: list[Shown] = []
     images: dict[str, str] = {}
-    skipped = {
-        f"evaluations/{run.evaluation_file(one['step']).name}": one["fault"] for one in outcomes if "fault" in one
-    }
+    skipped: dict[str, str] = {}
     for group in _chosen(run, wanted, most, skipped):
         new = {name: _data_url(run, name) for name in _images_of(group) - set(images)}
         size += len(as_json(group)) + sum(map(len, new.values()))
@@ -50,7 +51,7 @@ def export(run: RunFolder, wanted: Filter, most: int, file: Path) -> dict[str, A
         groups.append(group)
         images |= new
     held_out: list[Shown] = []
-    for group in exported_groups(run, outcomes, wanted, most):
+    for group in exported_groups(run, outcomes, wanted, most, skipped):
         new = {name: _data_url(run, name) for name in _images_of(group) - set(images)}
         if (size := size + len(as_json(group)) + sum(map(len, new.values()))) > MOST_BYTES:
             break
@@ -86,10 +87,19 @@ def export_runs(runs: Runs, file: Path) -> dict[str, Any]:
 
 def _write(file: Path, embedded: Shown) -> dict[str, Any]:
     try:
-        write_file(file, document(embedded)[0])
+        write_file(file, document(_anonymous(embedded))[0])
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}.") from error
     return {"file": str(file), "bytes": file.stat().st_size}
+
+
+def _anonymous(data: Any, is_error: bool = False) -> Any:
+    """Returns the page's data without the folders in its errors. What a model or an environment said stays whole."""
+    if isinstance(data, dict):
+        return {key: _anonymous(value, key in ERRORS) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_anonymous(item, is_error) for item in data]
+    return without_folders(data) if is_error and isinstance(data, str) else data
 
 
 def _chosen(run: RunFolder, wanted: Filter, most: int, skipped: dict[str, str]) -> Iterator[Shown]:

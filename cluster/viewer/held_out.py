@@ -94,29 +94,46 @@ def exported_outcomes(run: RunFolder, about: list[Shown]) -> list[Shown]:
         try:
             found.append({"step": step, "groups": outcomes(run, step)})
         except InputError as error:
-            found.append({"step": step, "fault": str(error).replace(f"{run.path}{os.sep}", "")})
+            found.append({"step": step, "fault": str(error)})
     return found
 
 
-def exported_groups(run: RunFolder, evaluated: list[Shown], wanted: Filter, most: int) -> Iterator[Shown]:
+def exported_groups(
+    run: RunFolder, evaluated: list[Shown], wanted: Filter, most: int, skipped: dict[str, str]
+) -> Iterator[Shown]:
     """Yields the episodes of up to `most` groups that match, each from the last evaluation and from the first.
 
     `evaluated` is what `exported_outcomes` returns. Tasks that were lost or won between the two come first.
+    A damaged file is noted in `skipped`.
     """
+    files = {one["step"]: run.evaluation_file(one["step"]) for one in evaluated}
+
+    def skip(step: int, fault: object) -> None:
+        skipped[files[step].relative_to(run.path).as_posix()] = str(fault)
+
+    for one in evaluated:
+        if "fault" in one:
+            skip(one["step"], one["fault"])
     readable = [one for one in evaluated if "groups" in one and one["step"] in wanted.steps()]
     if not readable:
         return
-    ends = {one["step"]: run.evaluation_file(one["step"]) for one in (readable[-1], readable[0])}
     tokens = Tokens(run)
-    with suppress(InputError):  # The page says of any group that the file does not hold it.
-        identities = _telling_first(readable[0]["groups"], readable[-1]["groups"])
-        matching = {step: set(identities) for step in ends}
-        if wanted != Filter():
-            matching = {step: {int(row["group"]) for row in rows_of(path, wanted)} for step, path in ends.items()}
-        chosen = [identity for identity in identities if any(identity in found for found in matching.values())]
-        for identity in chosen[:most]:
-            for step, path in ends.items():
-                yield from groups_in(path, [identity], tokens) if identity in matching[step] else ()
+    identities = _telling_first(readable[0]["groups"], readable[-1]["groups"])
+    matching = {one["step"]: set(identities) for one in (readable[-1], readable[0])}
+    for step in list(matching) if wanted != Filter() else ():
+        try:
+            matching[step] = {int(row["group"]) for row in rows_of(files[step], wanted)}
+        except InputError as error:
+            skip(step, error)
+            del matching[step]
+    chosen = [identity for identity in identities if any(identity in found for found in matching.values())]
+    for identity in chosen[:most]:
+        for step in [step for step, found in matching.items() if identity in found]:
+            try:
+                yield from groups_in(files[step], [identity], tokens)
+            except InputError as error:
+                skip(step, error)
+                del matching[step]
 
 
 def _telling_first(before: list[Shown], after: list[Shown]) -> list[int]:

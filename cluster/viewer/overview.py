@@ -7,6 +7,7 @@ from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer.curves import curves
 from counterturn.cluster.viewer.held_out import evaluations
+from counterturn.cluster.viewer.paths import short_setting
 
 
 def overview(run: RunFolder) -> dict[str, Any]:
@@ -22,9 +23,9 @@ def overview(run: RunFolder) -> dict[str, Any]:
         "name": run.path.resolve().name,
         "command": command,
         "live": ControlFiles(run.path).is_held(),
-        "env": env.get("name", ""),
+        "env": short_setting(str(env.get("name", ""))),
         "parts": list(env.get("parts", ())),
-        "method": methods.get(command) or str(run.header().get("player", "")),
+        "method": short_setting(str(methods.get(command) or run.header().get("player", ""))),
         "step": lines[-1]["step"] if lines else 0,
         "steps": 0 if command == "eval" else recipe.get("steps", 0),
         "episodes": sum(line.get("episodes", 0) for line in lines),

@@ -3,16 +3,15 @@
 import functools
 import hashlib
 import math
-import os
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from counterturn.cluster.experiments.grouping import Groups, group_runs, short_names
+from counterturn.cluster.experiments.grouping import Groups, group_runs, settings_in, short_names
 from counterturn.cluster.experiments.load_runs import data_settings, held_out_digest, read_lines, read_settings, runs_in
 from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder
@@ -20,6 +19,7 @@ from counterturn.cluster.viewer.curves import MOST_POINTS
 from counterturn.cluster.viewer.groups import Shown
 from counterturn.cluster.viewer.held_out import evaluations
 from counterturn.cluster.viewer.overview import stamp
+from counterturn.cluster.viewer.paths import short_setting, short_settings, tails
 from counterturn.envs.core.errors import InputError, require
 
 
@@ -63,34 +63,22 @@ class Runs:
         marked = self.stamp()
         folders = self.folders()
         readings, faults = self._read(folders)
-        paths = [run.path.resolve() for run in folders.values()]
-        root = Path(os.path.commonpath([path.parent for path in paths or [Path.cwd()]]))
-        runs = [
-            reading.about | {"key": key, "name": str(folders[key].path.resolve().relative_to(root))}
-            for key, reading in readings.items()
-        ]
-        trained = [folders[run["key"]].path for run in runs if run["command"] == "train"]
+        paths = {key: run.path.resolve() for key, run in folders.items()}
+        names = tails(map(str, paths.values()))
+        runs = {key: own.about | {"key": key, "name": names[str(paths[key])]} for key, own in readings.items()}
+        trained = [folders[key].path for key, run in runs.items() if run["command"] == "train"]
         groups = _grouped(tuple((path, (path / "recipe.toml").stat().st_mtime_ns) for path in trained))
-        names = short_names(groups)
-        lines = [
-            {"name": names[label], "settings": label, "stratum": stratum, "runs": list(map(_key, members))}
-            for label, strata in groups.items()
-            for stratum, members in strata.items()
-        ]
-        lines += [
-            {"name": run["name"], "settings": run["player"] or run["command"], "stratum": None, "runs": [run["key"]]}
-            for run in runs
-            if run["command"] != "train"
-        ]
-        strata = dict.fromkeys(stratum for strata in groups.values() for stratum in strata)
+        lines = _lines(groups, runs)
+        strata = short_names(line["stratum"] for line in lines)
+        parents = {path.parent for path in paths.values()}
         return {
             "stamp": marked,
-            "name": root.name or "runs",
+            "name": parents.pop().name if len(parents) == 1 else "runs",
             "command": "runs",
-            "live": any(run["live"] for run in runs),
-            "runs": runs,
+            "live": any(run["live"] for run in runs.values()),
+            "runs": list(runs.values()),
             "groups": lines,
-            "strata": list(short_names(strata).items()),
+            "strata": list(strata.items()),
             "metrics": list(dict.fromkeys(name for reading in readings.values() for name in reading.curves)),
             "faults": faults,
         }
@@ -121,6 +109,40 @@ class Runs:
         return readings, faults
 
 
+def _lines(groups: Groups, runs: dict[str, Shown]) -> list[Shown]:
+    """Returns the lines that a chart may have: each group's runs in each stratum, and each other folder by itself.
+
+    An evaluation is in the strata that have its settings, or else its environment, or else in one of its own.
+    """
+    labels = _short_labels(groups)
+    strata = _short_labels(stratum for own in groups.values() for stratum in own)
+    names = short_names(labels.values())
+    environments = ", ".join(dict.fromkeys(run["env"] for run in runs.values() if run["command"] == "train"))
+    lines: list[Shown] = [
+        {"name": names[labels[label]], "settings": labels[label], "stratum": strata[stratum] or environments}
+        | {"runs": list(map(_key, members))}
+        for label, own in groups.items()
+        for stratum, members in own.items()
+    ]
+    placed = [(line["stratum"], runs[key]) for line in lines for key in line["runs"]]
+    for run in runs.values():
+        if run["command"] != "train":
+            alike = ([at for at, other in placed if other[kind] == run[kind]] for kind in ("data_settings", "env"))
+            line = {"name": run["name"], "settings": run["player"] or run["command"], "runs": [run["key"]]}
+            lines += [line | {"stratum": at} for at in dict.fromkeys(next(filter(None, alike), [run["env"]]))]
+    return lines
+
+
+def _short_labels(labels: Iterable[str]) -> dict[str, str]:
+    """Returns the labels of groups or strata with their paths cut short, and still distinct."""
+    settings = {label: settings_in(label) for label in labels}
+    short = short_settings(value for own in settings.values() for value in own.values())
+    return {
+        label: " ".join(f"{key}={short[value]}" for key, value in own.items()) or label
+        for label, own in settings.items()
+    }
+
+
 def _reading(run: RunFolder) -> _Reading:
     marked = stamp(run)  # Taken first, so that a step that arrives during the reading is read next time.
     settings = read_settings(run.path)
@@ -132,12 +154,12 @@ def _reading(run: RunFolder) -> _Reading:
                 points[name].append((line["step"], value))
     about = {
         "command": run.command(),
-        "player": str(run.header().get("player", "")),
+        "player": short_setting(str(run.header().get("player", ""))),
         "seed": str(settings["seed"]),
         "step": lines[-1]["step"] if lines else 0,
         "steps": settings.get("steps", 0),
         "live": ControlFiles(run.path).is_held(),
-        "env": str(settings.get("env.name", "")),
+        "env": short_setting(str(settings.get("env.name", ""))),
         "data_settings": _digest(data_settings(settings)),
         "data": held_out_digest(run.path),
         "evaluations": evaluations(run, lines),

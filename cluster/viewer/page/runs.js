@@ -65,7 +65,7 @@ function runsView(main, first, query) {
       names = [...new Set(overview.groups.map((group) => group.name))],
       toggled = query.toggled?.split(".") ?? [];
     return overview.groups
-      .filter((group) => group.stratum === null || group.stratum === stratum)
+      .filter((group) => group.stratum === stratum)
       .map((group, index) => ({
         ...group,
         id: group.runs[0],

@@ -16,6 +16,7 @@ from counterturn.cluster.viewer.tokens import Tokens
 from counterturn.envs.core.errors import InputError
 
 from support.commands import here
+from support.evaluated import evaluated_run
 from support.viewing import STORED, mixed_run
 
 
@@ -43,6 +44,14 @@ def test_a_damaged_file_or_value_costs_only_its_own_episodes(tmp_path):
     assert len(page(run, Filter(text="go."))["faults"]) == 2
     result = here("view", run.path, "--export", tmp_path / "run.html", "--json").json()
     assert (result["groups"], result["skipped"]) == (4, [run.episode_file(3, 1).name, path.name])
+
+
+def test_a_damaged_value_in_one_evaluation_is_named_and_the_other_is_exported(tmp_path):
+    run = evaluated_run(tmp_path / "run")
+    table = pq.read_table(path := run.evaluation_file(4))
+    pq.write_table(pa.Table.from_pylist([row | {"prompt": "{"} for row in table.to_pylist()], table.schema), path)
+    result = here("view", run.path, "--export", tmp_path / "run.html", "--json").json()
+    assert (result["held_out"], result["skipped"]) == (5, ["evaluations/step-000004.parquet"])
 
 
 def test_an_export_that_fills_the_disk_leaves_no_file(tmp_path, monkeypatch):

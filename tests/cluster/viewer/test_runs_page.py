@@ -79,6 +79,15 @@ def test_view_takes_runs_and_folders_of_them_and_exports_their_curves(tmp_path):
     assert str(tmp_path) not in file.read_text()
 
 
+def test_an_evaluation_is_drawn_only_among_runs_of_its_environment(tmp_path):
+    for name, command, environment in [("a", "train", "maze"), ("b", "eval", "maze"), ("c", "eval", "quiz")]:
+        recipe = new_run(tmp_path / name, command).path / "recipe.toml"
+        recipe.write_text(recipe.read_text().replace("akinator", environment))
+    about = Runs([tmp_path]).overview()
+    assert [group["stratum"] for group in about["groups"]] == ["maze", "maze", "quiz"]
+    assert about["strata"] == [("maze", "maze"), ("quiz", "quiz")]
+
+
 @pytest.mark.slow
 @both
 def test_seeds_are_a_band_and_groups_are_named_by_what_differs(show, tmp_path, exported):
