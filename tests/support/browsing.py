@@ -8,9 +8,9 @@ both = pytest.mark.parametrize("exported", [False, True], ids=["served", "export
 
 
 def go(page, view, **query):
-    """Returns once the view before has gone."""
-    script = "hash => new Promise(done => { addEventListener('hashchange', () => done()); location.hash = hash })"
-    page.evaluate(script, f"{view}?{urlencode(query)}")
+    """Draws a view anew, even if the page has meanwhile given itself this very address."""
+    script = "hash => { history.pushState(null, '', hash); dispatchEvent(new HashChangeEvent('hashchange')) }"
+    page.evaluate(script, f"#{view}?{urlencode(query)}")
 
 
 def cells(page, selector):
@@ -28,6 +28,6 @@ def figures(page, table):
 
 
 def scroll(page, selector, top):
-    """Returns once the page has heard of it."""
-    script = "(box, top) => new Promise(done => { box.onscroll = () => done(); box.scrollTop = top })"
+    """Returns at the next frame, by which the page has heard of it."""
+    script = "(box, top) => new Promise(done => { box.scrollTop = top; requestAnimationFrame(() => done()) })"
     page.eval_on_selector(selector, script, top)

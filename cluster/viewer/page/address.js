@@ -28,6 +28,8 @@ const visits = new Map(),
 let visit = { places: {} };
 
 function beginVisit() {
+  // A scroll is heard only at the next frame, which may be after the reader has left.
+  for (const target of SCROLLERS.map((one) => document.querySelector(one))) if (placed.has(target)) notePlace({ target });
   if (!history.state) history.replaceState(Math.random(), "");
   visit = visits.get(history.state) ?? { places: {}, focus: visit.focus };
   visits.delete(history.state);

@@ -23,7 +23,7 @@ function figuresOf(turns) {
   return [...new Set([...terms.filter(isNew).map((term) => TERM + term), ...parts])];
 }
 
-function figureRow(name, value, scale, sentence, decimals) {
+function figureRow(name, value, scale, sentence, text) {
   const width = `${50 * shareOf(value ?? 0, scale)}%`;
   return el(
     "tbody",
@@ -31,7 +31,7 @@ function figureRow(name, value, scale, sentence, decimals) {
       "tr",
       el("td.id", name),
       el("td", el("span.balance", el(value < 0 ? "i.down" : "i.up", { style: { width } }))),
-      el("td.figure", signed(value, decimals)),
+      el("td.figure", text),
     ),
     sentence && el("tr.sentence", el("td.note", { colspan: 3 }, sentence)),
   );
@@ -48,8 +48,9 @@ function sumOf(group, episode, turn, turns) {
   if (turn.advantage == null) return section("The advantage", el("p.note", whyNoCredit(episode, turn)));
   const sentences = new Map(group.meanings.terms);
   if (!turn.terms.length) {
+    const who = valueOf(turn, "kept") === 0 ? "A method's filter" : "Dynamic sampling";
     const why = sentences.size
-      ? "This group was left out of the step's update, so its advantage is 0."
+      ? `${who} left this group out of the step's update, so its advantage is 0.`
       : "An earlier release stored this episode, without the terms of the sum or the methods' sentences.";
     return section("The advantage", el("p.note", why));
   }
@@ -61,6 +62,7 @@ function sumOf(group, episode, turn, turns) {
   const addsUp = (digits) =>
     Math.abs(sum(turn.terms.map(([, value]) => +value.toFixed(digits))) - turn.advantage.toFixed(digits)) < 1e-9;
   const decimals = [2, 3, 4].find(addsUp) ?? 4;
+  const total = figureRow("= advantage", turn.advantage, scale, null, signed(turn.advantage, decimals));
   const mean = sum(rewards) / rewards.length;
   const compared =
     new Set(rewards).size > 1
@@ -70,8 +72,8 @@ function sumOf(group, episode, turn, turns) {
     "The advantage, as a sum",
     el(
       "table.facts.parts.sum",
-      turn.terms.map(([name, value]) => figureRow(name, value, scale, sentence(name), decimals)),
-      fill(figureRow("= advantage", turn.advantage, scale, null, decimals), { class: "total" }, []),
+      turn.terms.map(([name, value]) => figureRow(name, value, scale, sentence(name), signed(value, decimals))),
+      fill(total, { class: "total" }, []),
     ),
     el("p.note", compared),
   );
@@ -89,11 +91,11 @@ function partsOf(group, turn, turns) {
   );
   if (!parts.length && !absent.length) return null;
 
-  const table = (rows) =>
-    el(
-      "table.facts.parts",
-      rows.map(([name, value]) => figureRow(name, value, scaleOf(turns, name), meanings.get(name)?.text)),
-    );
+  const row = ([name, value]) => {
+    const isCount = turns.map((one) => valueOf(one, name) ?? 0).every((own) => Number.isInteger(own) && own >= 0);
+    return figureRow(name, value, scaleOf(turns, name), meanings.get(name)?.text, (isCount ? number : signed)(value));
+  };
+  const table = (rows) => el("table.facts.parts", rows.map(row));
   const reasons = new Map();
   for (const name of absent) {
     const reason = meanings.get(name)?.absent || "The method gave this turn no value.";

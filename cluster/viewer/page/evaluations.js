@@ -10,6 +10,7 @@ const CHANGES = new Map([
 
 // A side is one evaluation, `{step, name, run}`. It has a `run` only if it is of another run than the page's own.
 const placeOf = ({ step, run = "" }) => ({ step, run });
+const atSide = ({ name }) => `${name.startsWith("step ") ? "at" : "in"} ${name}`;
 const servedEvaluations = {
   outcomes: (side) => ask("outcomes", placeOf(side)),
   previews: (side, groups) => ask("previews", { ...placeOf(side), groups }),

@@ -9,7 +9,7 @@ function tally(pairs, query, { before, after }) {
     el(
       "span",
       el("b", number(solved(episodes) / episodes.length)),
-      ` at ${side.name} (${solved(episodes)} of ${episodes.length})`,
+      ` ${atSide(side)} (${solved(episodes)} of ${episodes.length})`,
     );
   const chip = (change, text, amount) =>
     el(
@@ -62,7 +62,7 @@ function taskTable(pairs, previews, query, { before, after }, hasParts) {
     const href = link("task", { ...query, group: pair.group });
     return el(
       "tr",
-      { onclick: () => (location.hash = href) },
+      { onclick: ({ target }) => target.closest("a") || (location.hash = href) },
       el(
         "td",
         el("a", { href, "aria-label": `Task ${pair.task}${pair.repeat}` }, String(pair.task)),
@@ -139,11 +139,7 @@ function heldOutView(main, first, query) {
               "part",
               run.parts.map((name) => [name, name]),
             ),
-          filter(
-            "Outcome",
-            "outcome",
-            [...OUTCOMES.keys()].map((name) => [name, name.replace("-", " ")]),
-          ),
+          filter("Outcome", "outcome", OUTCOME_NAMES.slice(1)),
         ),
       el("div.sheet", content),
     ];

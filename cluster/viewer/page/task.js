@@ -63,7 +63,7 @@ function turnRows(episodes, names) {
     const cell = (turn, side) =>
       turnCell(
         turn,
-        [`Turn ${at + 1}`, el("span.narrow", ` at ${names[side]}`)],
+        [`Turn ${at + 1}`, el("span.narrow", ` ${names[side]}`)],
         turn.action.text && texts[side],
         turn.action.calls.length && calls[side] ? [calls[side]] : undefined,
       );
@@ -109,7 +109,7 @@ function attemptsBeside(sides, groups, change, query) {
         attempt.success ? "button.attempt.success" : "button.attempt",
         {
           "aria-pressed": String(index === chosen[side]),
-          "aria-label": `Attempt ${index + 1} at ${sides[side].name}, ${attempt.success ? "" : "no "}success`,
+          "aria-label": `Attempt ${index + 1} ${atSide(sides[side])}, ${attempt.success ? "" : "no "}success`,
           onclick() {
             remember({ [keys[side]]: (query[keys[side]] = chosen[side] = index) });
             paint();
@@ -143,7 +143,7 @@ function attemptsBeside(sides, groups, change, query) {
       ),
       turnRows(
         episodes,
-        sides.map((side) => side.name),
+        sides.map(atSide),
       ),
       episodes.some(({ cause }) => cause) &&
         el(

@@ -13,7 +13,9 @@ from support.commands import here
 from support.research import require_chromium
 from support.viewing import viewing
 
-expect.set_options(timeout=60_000)
+PATIENCE = 180_000
+"""In milliseconds. A trainer may have to take a step and end within it, on a loaded machine."""
+expect.set_options(timeout=PATIENCE)
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +25,7 @@ def browser():
     rules, *others = FLAGS
     with sync_playwright() as playwright:
         flags = [f"{rules}, EXCLUDE 127.0.0.1", *others]
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags, timeout=PATIENCE)
         yield browser
         browser.close()
 
@@ -37,6 +39,7 @@ def tab(browser):
 def show(tab, tmp_path):
     """Opens a run. No script of the page may fail, and it may break no rule of its policy."""
     tab.set_viewport_size({"width": 1280, "height": 768})
+    tab.set_default_timeout(PATIENCE)
     faults = []
     listeners = {
         "pageerror": lambda error: faults.append(error),

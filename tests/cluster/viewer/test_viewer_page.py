@@ -61,7 +61,7 @@ def test_markup_stays_text_wherever_a_run_can_put_it(show, tmp_path, exported):
     holds(".panel h2", "prompt", "role", "action", "tool", "arguments", "observation", "guidance", "key", "info")
     holds(".panel h2", "label", "branch", "fault", "kind", "unit", "detail", "share", "cause", "part")
     assert page.locator(".tokens").text_content() == MARKUP
-    assert ["__proto__", "", "+2.00"] in cells(page, ".parts tr")
+    assert ["__proto__", "", "2"] in cells(page, ".parts tr")
     page.click(".map button >> nth=1")
     expect(page.locator(".panel .cause")).to_have_text(marked("cause"))
     go(page, "group", step=1, group=MARKUP)

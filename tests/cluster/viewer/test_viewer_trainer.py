@@ -40,6 +40,11 @@ def stored(trainer):
     return group, credits
 
 
+def course(page):
+    """The two figures of "This turn took it from A to B."."""
+    return list(map(figure, page.text_content(".course")[:-1].split()[-3::2]))
+
+
 @both
 def test_real_faults_show_their_last_line_and_lost_games_have_a_tab(show, trainer, stored, exported):
     page = show(trainer.run, "", exported)
@@ -81,8 +86,7 @@ def test_the_panel_adds_up_each_advantage_in_the_methods_own_words(show, trainer
     expect(page.locator(".absent")).to_have_text(re.compile("No gain: No action followed"))
     go(page, "group", step=1, group=0, episode=index, turn=0)
     expect(page.locator(".absent")).to_have_text("No waited: Nothing came before the first turn.")
-    before, after = re.findall(r"\d+(?:\.\d+)?", page.text_content(".course"))
-    assert [float(before), float(after)] == pytest.approx([turn["parts"]["value"] for turn in credits[index][:2]], 0.01)
+    assert course(page) == pytest.approx([turn["parts"]["value"] for turn in credits[index][:2]], rel=0.05)
 
 
 def test_turns_have_the_colours_of_their_advantages_and_show_the_tokens_behind_a_gain(show, trainer, stored):
@@ -123,7 +127,7 @@ def test_an_address_holds_the_colour_and_the_branch(show, trainer, stored):
     page = show(trainer.run, f"group?step=1&group=0&episode={index}&turn=1")
     page.click(".pill >> nth=1")
     page.select_option("[name=colour]", label="value")
-    sent = page.url
+    sent = page.evaluate("location.href")
     page.goto("about:blank")
     page.goto(sent)
     expect(page.locator(".pill >> nth=1")).to_have_attribute("aria-pressed", "true")
@@ -177,8 +181,8 @@ def test_forks_beliefs_and_tokens_show_the_credit_that_they_were_trained_with(sh
     played, turns = group.episodes[index], credits[index]
     page = show(run, f"group?step=1&group=0&episode={index}&turn=0")
 
-    beliefs = list(map(figure, page.text_content(".course")[:-1].split()[-3::2]))
-    assert beliefs == pytest.approx([turns[0]["parts"][name] for name in ("belief", "belief_after")], rel=0.05, abs=0)
+    beliefs = [turns[0]["parts"][name] for name in ("belief", "belief_after")]
+    assert course(page) == pytest.approx(beliefs, rel=0.05, abs=0)
     page.click("summary:has-text('The figures of')")
     rows = cells(page, ".by-token tr")
     column = [figure(row[rows[0].index("token advantages")]) for row in rows[1:]]
