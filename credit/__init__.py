@@ -3,7 +3,8 @@
 from counterturn.credit.constraints import Constraints
 from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.examiner import Examiner, Scorer
-from counterturn.credit.core.protocol import Credit, Guidance, Head, Meaning, Method, Probe, Scored, ValueHead
+from counterturn.credit.core.protocol import Method
+from counterturn.credit.core.records import Credit, Guidance, Head, Meaning, Probe, Scored, ValueHead
 from counterturn.credit.core.standardize import standardize
 
 __all__ = [

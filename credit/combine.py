@@ -9,7 +9,6 @@ The base method is the one that sets `gives_base`, or GRPO if none does. See `Me
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -17,23 +16,12 @@ from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.checks import check_method, checked_branch
 from counterturn.credit.core.examiner import Scorer, ScorerExample
 from counterturn.credit.core.origins import played_branches
-from counterturn.credit.core.protocol import (
-    Credit,
-    Guidance,
-    Head,
-    Method,
-    Probe,
-    Requirement,
-    Scored,
-    ValueHead,
-    forfeited,
-)
+from counterturn.credit.core.protocol import Method, Requirement
+from counterturn.credit.core.records import Credit, Guidance, Head, Probe, Scored, ValueHead, forfeited
 from counterturn.credit.core.standardize import Floats
-from counterturn.credit.core.stored import credit_of_turns
 from counterturn.credit.core.summing import CreditSum
-from counterturn.credit.core.trained import is_trained_branch, trained_episode, whole_branch
 from counterturn.credit.methods.grpo import GRPO
-from counterturn.envs.core.episode import Episode, Group
+from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import RunError, require
 from counterturn.envs.hosting.plugins import Plugin
 from counterturn.envs.hosting.tracebacks import users_errors
@@ -64,31 +52,6 @@ ProbesByMethod = dict[str, list[Probe]]
 ScoredByMethod = dict[str, Scored]
 Sums = dict[str, Counter[str]]
 """Each method's named numbers, summed over one rank's groups."""
-
-
-def has_reward(episode: Episode) -> bool:
-    """Returns whether an episode's reward counts: it has not failed, and has at least one turn."""
-    return episode.end != "failed" and bool(episode.turns)
-
-
-def is_scored(episode: Episode) -> bool:
-    """Returns whether an episode gets credit: it has not failed, and has at least one turn that is trained."""
-    return has_reward(episode) and any(turn.trained for turn in episode.turns)
-
-
-def trained_group(group: Group) -> Group:
-    """Returns the group as methods and losses see it, with only the episodes and the turns that get credit."""
-    return replace(group, episodes=[trained_episode(episode) for episode in group.episodes if is_scored(episode)])
-
-
-def with_trained_branches(group: Group) -> Group:
-    """Returns the group with each trained branch as a further whole episode, which is what the learner trains on."""
-    added = [
-        whole_branch(parent, branch, index)
-        for index, parent in enumerate(filter(is_scored, group.episodes))
-        for branch in filter(is_trained_branch, parent.branches)
-    ]
-    return replace(group, episodes=group.episodes + added)
 
 
 class CreditPipeline:
@@ -270,23 +233,3 @@ def _total(method: str, ranks: Sequence[Mapping[str, Counter[str]]]) -> Counter[
     for rank in ranks:
         total.update(rank[method])
     return total
-
-
-def by_episode(group: Group, credit: Credit | None) -> list[list[dict[str, Any]]]:
-    """Splits a group's credit into a list for each episode, with each turn's `advantage` and `parts`.
-
-    A turn also has any `terms` and `details`. `group` is the recorded one. A failed episode gets an empty list, and a
-    turn that is not trained gets an advantage of 0 and `trained: False`. Without `credit`, every advantage is 0.
-
-    The credit of a trained branch is in the detail `trained_branches` of the turn that it plays again.
-    """
-    turns = credit_of_turns(credit)
-    found = [turns(episode.turns) if has_reward(episode) else [] for episode in group.episodes]
-    for episode, credits in zip(group.episodes, found, strict=True):
-        for number, branch in enumerate(episode.branches if credit and is_scored(episode) else ()):
-            if branch.origin and is_trained_branch(branch):
-                first = branch.origin["turn"]
-                shared = [each["advantage"] for each in turns(episode.turns[:first])]
-                stored = {"branch": number, "turns": turns(branch.turns), "shared": shared}
-                credits[first].setdefault("details", {}).setdefault("trained_branches", []).append(stored)
-    return found

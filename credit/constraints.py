@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from counterturn.credit.core.protocol import Credit, Meaning, Method, Scored, forfeited
+from counterturn.credit.core.protocol import Method
+from counterturn.credit.core.records import Credit, Meaning, Scored, forfeited
 from counterturn.credit.core.standardize import Floats, center
 from counterturn.credit.rewards.costs import LIMITS, built_in_costs, reported
 from counterturn.credit.rewards.detector import Detector

@@ -14,9 +14,10 @@ import torch
 
 from counterturn.actors.inference.engine import use_threads
 from counterturn.actors.weight_sync.broadcast import Channel, Manifest, Rendezvous, Transport
-from counterturn.credit.combine import CreditPipeline, by_episode
+from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.core.explanation import explanation
-from counterturn.credit.core.protocol import Head
+from counterturn.credit.core.records import Head
+from counterturn.credit.core.stored import by_episode
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.data.store import write_episodes

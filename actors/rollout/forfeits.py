@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from counterturn.credit.combine import is_scored
+from counterturn.credit.core.trained import is_scored
 from counterturn.envs.core.episode import Episode
 
 

@@ -19,10 +19,16 @@ from counterturn.actors.rollout.request import GroupRequest
 from counterturn.actors.rollout.stats import Reports
 from counterturn.actors.rpc.callers import Caller
 from counterturn.actors.sandbox.client import Ask
-from counterturn.credit.combine import CreditPipeline, is_scored, trained_group, with_trained_branches
+from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.origins import origin_of
-from counterturn.credit.core.trained import recorded_branch, trained_branch
+from counterturn.credit.core.trained import (
+    is_scored,
+    recorded_branch,
+    trained_branch,
+    trained_group,
+    with_trained_branches,
+)
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.hosting.tracebacks import cause_of

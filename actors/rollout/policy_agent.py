@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from counterturn.actors.inference.engine import GenerationOutput, GenerationRequest
 from counterturn.actors.rollout.episode import Forfeited, Stop
-from counterturn.credit.core.protocol import Guidance
+from counterturn.credit.core.records import Guidance
 from counterturn.envs.core.episode import Episode, Turn
 from counterturn.envs.core.errors import InputError, RunError
 from counterturn.envs.core.images import Images

@@ -6,7 +6,7 @@ from counterturn.actors.rollout.episode import LOST, Failed, Forfeited, Rollout,
 from counterturn.actors.rpc.actor import ActorDied
 from counterturn.actors.sandbox.client import Ask
 from counterturn.actors.sandbox.env_instance import EpisodeContext
-from counterturn.credit.combine import has_reward
+from counterturn.credit.core.trained import has_reward
 from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.protocol import Message, Step
 

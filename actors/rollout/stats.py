@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from counterturn.actors.rollout.forfeits import lowest_reward
-from counterturn.credit.combine import has_reward, is_scored
 from counterturn.credit.core.examiner import Summary
 from counterturn.credit.core.standardize import is_tied
+from counterturn.credit.core.trained import has_reward, is_scored
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.data.splits import EVAL_PART
 

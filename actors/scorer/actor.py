@@ -12,8 +12,9 @@ from typing import TypeVar
 from counterturn.actors.inference.engine import use_threads
 from counterturn.actors.rpc.actor import PoolActor
 from counterturn.actors.scorer.cross_encoder import CrossEncoder, LearnedCrossEncoder
-from counterturn.credit.combine import CreditPipeline, trained_group
+from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.core.examiner import Pair, ScorerExample
+from counterturn.credit.core.trained import trained_group
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.hosting.plugins import Plugin

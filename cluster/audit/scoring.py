@@ -13,8 +13,8 @@ from counterturn.cluster.evaluation.offline_credit import LogprobModel, OfflineC
 from counterturn.credit.audit.agreement import agreement, ceilings
 from counterturn.credit.audit.flags import incentives
 from counterturn.credit.audit.worth import CONTROL, REFERENCE_FORKS, Turns
-from counterturn.credit.combine import trained_group
 from counterturn.credit.core.standardize import Floats
+from counterturn.credit.core.trained import trained_group
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import InputError, RunError, require
 from counterturn.envs.core.seeds import derive_seed

@@ -15,14 +15,9 @@ from counterturn.cluster.config.parse import parse_recipe
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.placement import choose_device
 from counterturn.cluster.store.run_folder import RunFolder, is_run
-from counterturn.credit.combine import (
-    CreditPipeline,
-    ScoredByMethod,
-    Sums,
-    by_episode,
-    trained_group,
-    with_trained_branches,
-)
+from counterturn.credit.combine import CreditPipeline, ScoredByMethod, Sums
+from counterturn.credit.core.stored import by_episode
+from counterturn.credit.core.trained import trained_group, with_trained_branches
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import InputError, require
 from counterturn.envs.core.window import Window

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.examiner import Examiner
 from counterturn.credit.core.origins import played_branches
-from counterturn.credit.core.protocol import Credit, Method, Requirement, Scored
+from counterturn.credit.core.protocol import Method, Requirement
+from counterturn.credit.core.records import Credit, Scored
 from counterturn.credit.core.standardize import Floats, center, is_tied, standardize
 from counterturn.credit.methods.fork import Fork
 from counterturn.envs.core.episode import Episode, Group, Turn

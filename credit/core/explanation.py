@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from counterturn.credit.core.protocol import Meaning, Method
+from counterturn.credit.core.protocol import Method
+from counterturn.credit.core.records import Meaning
 from counterturn.envs.core.errors import RunError
 
 

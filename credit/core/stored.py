@@ -6,11 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit
-from counterturn.envs.core.episode import Turn
+from counterturn.credit.core.records import Credit
+from counterturn.credit.core.trained import has_reward, is_scored, is_trained_branch
+from counterturn.envs.core.episode import Group, Turn
 
 
-def credit_of_turns(credit: Credit | None) -> Callable[[Sequence[Turn]], list[dict[str, Any]]]:
+def by_episode(group: Group, credit: Credit | None) -> list[list[dict[str, Any]]]:
+    """Splits a group's credit into a list for each episode, with each turn's `advantage` and `parts`.
+
+    A turn also has any `terms` and `details`. `group` is the recorded one. A failed episode gets an empty list, and a
+    turn that is not trained gets an advantage of 0 and `trained: False`. Without `credit`, every advantage is 0.
+
+    The credit of a trained branch is in the detail `trained_branches` of the turn that it plays again.
+    """
+    turns = _credit_of_turns(credit)
+    found = [turns(episode.turns) if has_reward(episode) else [] for episode in group.episodes]
+    for episode, credits in zip(group.episodes, found, strict=True):
+        for number, branch in enumerate(episode.branches if credit and is_scored(episode) else ()):
+            if branch.origin and is_trained_branch(branch):
+                first = branch.origin["turn"]
+                shared = [each["advantage"] for each in turns(episode.turns[:first])]
+                stored = {"branch": number, "turns": turns(branch.turns), "shared": shared}
+                credits[first].setdefault("details", {}).setdefault("trained_branches", []).append(stored)
+    return found
+
+
+def _credit_of_turns(credit: Credit | None) -> Callable[[Sequence[Turn]], list[dict[str, Any]]]:
     """Returns a function that gives turns their stored credit. Each trained turn takes the next place in `credit`."""
     indices = itertools.count()
 

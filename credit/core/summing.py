@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit
+from counterturn.credit.core.records import Credit
 from counterturn.credit.core.standardize import Floats
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import RunError

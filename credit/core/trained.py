@@ -1,7 +1,8 @@
-"""Takes the turns that are not trained out of an episode, so that no credit method and no loss meets one.
+"""Turns a recorded group into the one that credit methods and losses see.
 
-Such a turn becomes part of the environment's answer to the trained turn before it. What is left is an ordinary episode,
-whose turns have the contexts that the sampler saw.
+Failed episodes are left out, and each trained branch is added as an episode. A turn that is not trained becomes part
+of the environment's answer to the trained turn before it. What is left is an ordinary episode, whose turns have the
+contexts that the sampler saw.
 """
 
 from collections import Counter
@@ -13,8 +14,33 @@ from operator import eq
 from typing import Any
 
 from counterturn.credit.core.branch import Branch
-from counterturn.envs.core.episode import Episode, Turn
+from counterturn.envs.core.episode import Episode, Group, Turn
 from counterturn.envs.core.images import names_in
+
+
+def has_reward(episode: Episode) -> bool:
+    """Returns whether an episode's reward counts: it has not failed, and has at least one turn."""
+    return episode.end != "failed" and bool(episode.turns)
+
+
+def is_scored(episode: Episode) -> bool:
+    """Returns whether an episode gets credit: it has not failed, and has at least one turn that is trained."""
+    return has_reward(episode) and any(turn.trained for turn in episode.turns)
+
+
+def trained_group(group: Group) -> Group:
+    """Returns the group as methods and losses see it, with only the episodes and the turns that get credit."""
+    return replace(group, episodes=[trained_episode(episode) for episode in group.episodes if is_scored(episode)])
+
+
+def with_trained_branches(group: Group) -> Group:
+    """Returns the group with each trained branch as a further whole episode, which is what the learner trains on."""
+    added = [
+        whole_branch(parent, branch, index)
+        for index, parent in enumerate(filter(is_scored, group.episodes))
+        for branch in filter(is_trained_branch, parent.branches)
+    ]
+    return replace(group, episodes=group.episodes + added)
 
 
 def trained_numbers(episode: Episode) -> list[int]:

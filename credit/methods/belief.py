@@ -6,7 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit, Meaning, Method, Probe, Requirement, Scored
+from counterturn.credit.core.protocol import Method, Requirement
+from counterturn.credit.core.records import Credit, Meaning, Probe, Scored
 from counterturn.credit.core.standardize import Floats, center, mean_and_std, moments, standardize
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import require

@@ -8,7 +8,8 @@ from typing import Literal
 import numpy as np
 
 from counterturn.credit.core.model_name import ModelName
-from counterturn.credit.core.protocol import Credit, Meaning, Method, Probe, Requirement, Scored
+from counterturn.credit.core.protocol import Method, Requirement
+from counterturn.credit.core.records import Credit, Meaning, Probe, Scored
 from counterturn.credit.core.standardize import Floats, is_tied
 from counterturn.envs.core.episode import Episode, Group, Turn
 from counterturn.envs.core.errors import require

@@ -6,7 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit, Meaning, Method, Requirement, Scored, ValueHead
+from counterturn.credit.core.protocol import Method, Requirement
+from counterturn.credit.core.records import Credit, Meaning, Scored, ValueHead
 from counterturn.credit.core.returns import returns_of, turn_rewards
 from counterturn.credit.core.standardize import Floats, mean_and_std, moments
 from counterturn.envs.core.episode import Group

@@ -6,7 +6,8 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit, Meaning, Method, Scored
+from counterturn.credit.core.protocol import Method
+from counterturn.credit.core.records import Credit, Meaning, Scored
 from counterturn.credit.core.returns import returns_of, turn_rewards
 from counterturn.credit.core.standardize import center, standardize
 from counterturn.envs.core.episode import Turn

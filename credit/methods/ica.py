@@ -10,7 +10,8 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from counterturn.credit.core.protocol import Credit, Meaning, Method, Requirement, Scored
+from counterturn.credit.core.protocol import Method, Requirement
+from counterturn.credit.core.records import Credit, Meaning, Scored
 from counterturn.credit.core.standardize import is_tied, standardize
 from counterturn.envs.core.episode import Episode
 from counterturn.envs.core.errors import require

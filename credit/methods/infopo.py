@@ -8,7 +8,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from counterturn.credit.core.protocol import Credit, Meaning, Method, Probe, Scored
+from counterturn.credit.core.protocol import Method
+from counterturn.credit.core.records import Credit, Meaning, Probe, Scored
 from counterturn.credit.core.standardize import Floats, standardize
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import require

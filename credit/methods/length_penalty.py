@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit, Meaning, Method, Scored
+from counterturn.credit.core.protocol import Method
+from counterturn.credit.core.records import Credit, Meaning, Scored
 from counterturn.credit.core.standardize import Floats
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import require

@@ -7,7 +7,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit, Meaning, Method, Scored
+from counterturn.credit.core.protocol import Method
+from counterturn.credit.core.records import Credit, Meaning, Scored
 from counterturn.credit.core.standardize import is_tied
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import require

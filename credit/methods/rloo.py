@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from counterturn.credit.core.protocol import Credit, Meaning, Method, Scored
+from counterturn.credit.core.protocol import Method
+from counterturn.credit.core.records import Credit, Meaning, Scored
 from counterturn.credit.core.standardize import center
 
 

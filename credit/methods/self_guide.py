@@ -7,7 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit, Guidance, Meaning, Method, Scored, forfeited
+from counterturn.credit.core.protocol import Method
+from counterturn.credit.core.records import Credit, Guidance, Meaning, Scored, forfeited
 from counterturn.credit.core.standardize import Floats, center, is_tied
 from counterturn.envs.core.episode import Group, Turn
 from counterturn.envs.core.errors import require

@@ -9,7 +9,8 @@ from typing import ClassVar
 import numpy as np
 
 from counterturn.credit.core.branch import Branch
-from counterturn.credit.core.protocol import Credit, Meaning, Method, Requirement, Scored
+from counterturn.credit.core.protocol import Method, Requirement
+from counterturn.credit.core.records import Credit, Meaning, Scored
 from counterturn.credit.core.standardize import Floats, standardize
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import require

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Probe
+from counterturn.credit.core.records import Probe
 from counterturn.envs.core.episode import Episode, Group, Turn
 from counterturn.envs.core.errors import InputError, RunError, require
 from counterturn.envs.core.images import names_in, with_content

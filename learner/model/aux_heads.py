@@ -6,7 +6,7 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from counterturn.credit.core.protocol import Head, ValueHead
+from counterturn.credit.core.records import Head, ValueHead
 
 
 class Heads(nn.Module):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from counterturn.credit.core.protocol import Head
+from counterturn.credit.core.records import Head
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.model.aux_heads import Heads
 from counterturn.learner.model.backbone import decoder_layers, tree_scores

@@ -10,25 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from counterturn.credit.combine import (
-    CreditPipeline,
-    ScoredByMethod,
-    Sums,
-    is_scored,
-    trained_group,
-    with_trained_branches,
-)
-from counterturn.credit.core.protocol import Credit
+from counterturn.credit.combine import CreditPipeline, ScoredByMethod, Sums
+from counterturn.credit.core.records import Credit
 from counterturn.credit.core.standardize import Floats
 from counterturn.credit.core.summing import on_tokens
+from counterturn.credit.core.trained import is_scored, trained_group, with_trained_branches
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import RunError, require
+from counterturn.learner.chat.observations import observation_sequences
 from counterturn.learner.chat.renderer import Chat
+from counterturn.learner.losses.action_tokens import ActionTokens, PerToken
 from counterturn.learner.losses.aggregation import SequenceRatios, loss_counts, sequence_lengths
 from counterturn.learner.model.aux_heads import head_readings
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.options.loss import LossOptions
-from counterturn.learner.training.observations import observation_sequences
 from counterturn.learner.training.routes import share_routes
 from counterturn.learner.training.sequences import action_sequences, with_images, with_masks
 from counterturn.learner.training.teacher import NO_IMAGES
@@ -37,16 +32,12 @@ from counterturn.learner.tree.prefix_tree import TokenSequence, count_nodes
 TOKENS_PER_STATE = 128
 """A recurrent model keeps a state for each probe, which takes about as much memory as this many tokens."""
 
-PerToken = Sequence[Tensor]
-"""One tensor for each of a group's token sequences, with one row for each of that sequence's action tokens."""
-
 
 class GroupBatch:
     """One group as the learner sees it: token sequences to train on, probes to score, and then its credit.
 
     Failed episodes are left out, and so are untrained turns, except as the context of trained ones. Each action token
-    of the others is scored in exactly one sequence, and in the order of the turns.
-    A trained branch is one more episode.
+    of the others is scored in exactly one sequence, and in the order of the turns. A trained branch is an episode too.
 
     What only the loss needs is computed on first use, so a caller that wants only credit needs no `loss` options and
     no log-probabilities from a sampler. All tensors are on the CPU.
@@ -79,6 +70,7 @@ class GroupBatch:
         self.probes = with_images(chat.probes(replace(group, episodes=episodes), probes), episodes, chat)
         """The token sequences whose log-probabilities the credit methods ask for. They are never trained on."""
         self.sequences, self.probes = with_masks(self.sequences, self.probes, probes, episodes, chat)
+        self.tokens = ActionTokens(self.turns, [len(sequence.scored) for sequence in self.sequences])
         self._head_labels: dict[str, Tensor] = {}
 
         self.teacher_logprobs: PerToken = ()
@@ -127,10 +119,10 @@ class GroupBatch:
         self.scored = self._methods.scored(
             self.group,
             self._probes_by_method,
-            self._by_turn(actions),
+            self.tokens.to_turns(actions),
             answers,
             heads,
-            self._by_turn(self.teacher_logprobs),
+            self.tokens.to_turns(self.teacher_logprobs),
         )
 
     def take_scores(self, actions: Sequence[Scores], probes: Sequence[Scores]) -> None:
@@ -140,7 +132,7 @@ class GroupBatch:
         """
         readings = {}
         if self._methods.heads:
-            logits = torch.cat([scores.heads for scores in actions])[self._first_tokens]
+            logits = torch.cat([scores.heads for scores in actions])[self.tokens.starts]
             readings = head_readings(self._methods.heads, logits, self._turn_labels)
         self.take_logprobs(
             [scores.untempered for scores in actions],
@@ -155,7 +147,7 @@ class GroupBatch:
         `ranks` holds every rank's `measure_scored`, if a method requires `scored_batch`.
         """
         self.credit = credit = self._methods.credit_of(self.scored, ranks)
-        self.advantages = self._split(torch.from_numpy(on_tokens(credit, self._action_lengths)).float())
+        self.advantages = self.tokens.to_sequences(torch.from_numpy(on_tokens(credit, self.tokens.by_turn)).float())
         if self._methods.valuing:
             self._head_labels[self._methods.valuing] = torch.tensor(credit.value_targets, dtype=torch.float32)[:, None]
         return credit
@@ -192,77 +184,23 @@ class GroupBatch:
     @cached_property
     def ratios(self) -> SequenceRatios:
         """The running sums behind GSPO's ratio for each episode or turn."""
-        return SequenceRatios(sequence_lengths(self._loss, self.group.episodes), self._scored_lengths)
-
-    @cached_property
-    def sampler_logprobs(self) -> PerToken:
-        """The log-probabilities that the inference engine reported when it sampled."""
-        return self._split(torch.tensor([value for turn in self.turns for value in turn.logprobs]))
-
-    @cached_property
-    def versions(self) -> PerToken:
-        """The version of the policy that began to sample each token's turn."""
-        return self._repeat_on_tokens([turn.first_version for turn in self.turns])
-
-    @cached_property
-    def uses_tool(self) -> PerToken:
-        """1 on the tokens of tool turns, and 0 on those of answer turns."""
-        return self._repeat_on_tokens([turn.uses_tool for turn in self.turns])
-
-    @cached_property
-    def action_ids(self) -> PerToken:
-        """The sampled tokens."""
-        return [torch.from_numpy(sequence.ids[sequence.scored]) for sequence in self.sequences]
+        return SequenceRatios(sequence_lengths(self._loss, self.group.episodes), self.tokens.by_sequence)
 
     @cached_property
     def top_ids(self) -> PerToken:
-        """[tokens, M]: the sampler's M likeliest tokens, which are recorded only for the `top_m` loss.
-
-        It follows `trained`, with zeros for the observations.
-        """
-        top = torch.tensor([ids for turn in self.turns for ids in turn.top_ids])
-        return [*self._split(top), *(top.new_zeros(len(each.scored), top.shape[1]) for each in self.observed)]
-
-    @cached_property
-    def top_logprobs(self) -> PerToken:
-        """[tokens, M]: the sampler's log-probabilities of `top_ids`."""
-        return self._split(torch.tensor([values for turn in self.turns for values in turn.top_logprobs]))
+        """[tokens, M]: the sampler's M likeliest tokens for each of `trained`, with zeros for the observations."""
+        top = self.tokens.top_ids
+        return [*top, *(top[0].new_zeros(len(each.scored), top[0].shape[1]) for each in self.observed)]
 
     @cached_property
     def head_labels(self) -> PerToken:
-        """[tokens, slots]: a turn's labels at its first token, which is scored from the state before the action.
-
-        All other tokens have NaN.
-        """
-        labels = torch.full((sum(self._action_lengths), self._turn_labels.shape[1]), torch.nan)
-        return self._split(labels.index_copy_(0, self._first_tokens, self._turn_labels))
+        """[tokens, slots]: a turn's labels at its first token, and NaN at all others."""
+        labels = torch.full((sum(self.tokens.by_turn), self._turn_labels.shape[1]), torch.nan)
+        return self.tokens.to_sequences(labels.index_copy_(0, self.tokens.starts, self._turn_labels))
 
     @property
     def _turn_labels(self) -> Tensor:
         return torch.cat(list(self._head_labels.values()), 1)
-
-    @property
-    def _first_tokens(self) -> Tensor:
-        return torch.tensor(np.cumsum([0, *self._action_lengths[:-1]]))
-
-    @property
-    def _action_lengths(self) -> list[int]:
-        return [len(turn.action) for turn in self.turns]
-
-    @property
-    def _scored_lengths(self) -> list[int]:
-        return [len(sequence.scored) for sequence in self.sequences]
-
-    def _repeat_on_tokens(self, per_turn: Sequence[float]) -> PerToken:
-        values = torch.tensor(per_turn, dtype=torch.float32)
-        return self._split(values.repeat_interleave(torch.tensor(self._action_lengths)))
-
-    def _by_turn(self, per_token: PerToken) -> list[Floats]:
-        by_turn = torch.cat(list(per_token)).split(self._action_lengths) if per_token else ()
-        return [action.double().numpy() for action in by_turn]
-
-    def _split(self, per_token: Tensor) -> PerToken:
-        return per_token.split_with_sizes(self._scored_lengths)
 
 
 def attach_routes(batches: Sequence[GroupBatch]) -> None:

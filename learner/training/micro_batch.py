@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from counterturn.learner.losses.action_tokens import PerToken
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.training.distributed import gather
-from counterturn.learner.training.group_batch import GroupBatch, PerToken
+from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import visits_for
 from counterturn.learner.training.pass_order import Move, shared_order
 from counterturn.learner.tree.walk import Visit

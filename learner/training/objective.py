@@ -8,7 +8,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from counterturn.credit.core.protocol import Head
+from counterturn.credit.core.records import Head
 from counterturn.learner.losses.aggregation import summed_loss, weigh_turn_kinds
 from counterturn.learner.losses.policy import Tokens, TopTokens, importance_mask, policy_loss, token_kl
 from counterturn.learner.model.aux_heads import head_losses
@@ -60,7 +60,7 @@ class Objective:
             per_token, clipped = policy_loss(self.loss, tokens)
             metrics |= self._metrics(micro_batch, tokens, per_token, clipped, version)
 
-            uses_tool = micro_batch.collect(lambda batch: batch.uses_tool, self.device)
+            uses_tool = micro_batch.collect(lambda batch: batch.tokens.uses_tool, self.device)
             summed = summed_loss(self.loss, weigh_turn_kinds(self.loss, per_token, uses_tool, minibatch.counts), tokens)
             total = total + summed / minibatch.counts["all"]
             if self.heads:
@@ -70,7 +70,7 @@ class Objective:
     def _metrics(
         self, micro_batch: MicroBatch, tokens: Tokens, losses: Tensor, clipped: Tensor, version: int
     ) -> dict[str, float]:
-        fresh = micro_batch.collect(lambda batch: batch.versions, self.device) == version
+        fresh = micro_batch.collect(lambda batch: batch.tokens.versions, self.device) == version
         kl = token_kl(tokens.old, tokens.sampler)
         per_token = {
             "loss": losses,
@@ -90,7 +90,7 @@ class Objective:
             logprobs=logprobs,
             entropy=scores.entropy,
             old=micro_batch.collect(lambda batch: batch.old_logprobs, device) if updated else logprobs.detach(),
-            sampler=micro_batch.collect(lambda batch: batch.sampler_logprobs, device),
+            sampler=micro_batch.collect(lambda batch: batch.tokens.logprobs, device),
             advantage=micro_batch.collect(lambda batch: batch.advantages, device),
             reference=micro_batch.collect(lambda batch: batch.reference_logprobs, device) if has_reference else None,
         )
@@ -98,10 +98,10 @@ class Objective:
             log_ratio, length = micro_batch.sequence_ratios(device)
             tokens = replace(tokens, sequence_log_ratio=log_ratio, sequence_length=length)
         if self.loss.top_tokens:
-            sampled = micro_batch.collect(lambda batch: batch.action_ids, device)
+            sampled = micro_batch.collect(lambda batch: batch.tokens.ids, device)
             top = TopTokens(
                 logprobs=scores.others,
-                sampler=micro_batch.collect(lambda batch: batch.top_logprobs, device),
+                sampler=micro_batch.collect(lambda batch: batch.tokens.top_logprobs, device),
                 sampled=sampled[:, None] == micro_batch.collect(lambda batch: batch.top_ids, device),
             )
             tokens = replace(tokens, top=top)

@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Probe
+from counterturn.credit.core.records import Probe
 from counterturn.envs.core.episode import Episode, Turn
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.tree.prefix_tree import TokenSequence

@@ -8,8 +8,9 @@ from itertools import chain, islice
 import torch
 from torch import Tensor
 
-from counterturn.credit.combine import CreditPipeline, is_scored
-from counterturn.credit.core.protocol import Credit
+from counterturn.credit.combine import CreditPipeline
+from counterturn.credit.core.records import Credit
+from counterturn.credit.core.trained import is_scored
 from counterturn.envs.core.episode import Group
 from counterturn.learner.chat.renderer import Chat
 from counterturn.learner.model.lm_head import Scores

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from counterturn.credit.core.protocol import Head
+from counterturn.credit.core.records import Head
 from counterturn.envs.core.errors import RunError
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.options.learner import PolicyOptions

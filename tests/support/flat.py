@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from counterturn.credit.combine import is_scored
+from counterturn.credit.core.trained import is_scored
 from counterturn.learner.losses.policy import Tokens, policy_loss
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.tree.prefix_tree import TokenSequence

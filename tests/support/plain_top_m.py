@@ -7,7 +7,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from counterturn.credit import Credit, Head, Method, standardize
-from counterturn.credit.combine import CreditPipeline, trained_group
+from counterturn.credit.combine import CreditPipeline
+from counterturn.credit.core.trained import trained_group
 from counterturn.learner.losses.top_m import projected
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.options.learner import LearnerOptions

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Scored
+from counterturn.credit.core.records import Scored
 from counterturn.credit.methods.ica import ICA
 from counterturn.envs.core.episode import Episode, Group, Turn
 

@@ -28,7 +28,8 @@ from counterturn.cluster.planning.model_sizes import ModelSizes
 from counterturn.cluster.planning.placement import place
 from counterturn.cluster.planning.rank_work import RankWork
 from counterturn.credit.combine import CreditPipeline
-from counterturn.credit.core.protocol import Head, Method
+from counterturn.credit.core.protocol import Method
+from counterturn.credit.core.records import Head
 from counterturn.credit.methods.infopo import InfoPO
 from counterturn.learner.model import lm_head
 from counterturn.learner.model.policy import Policy

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from counterturn.credit.core.protocol import Head
+from counterturn.credit.core.records import Head
 from counterturn.credit.rewards.verifier import kind_of
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import require

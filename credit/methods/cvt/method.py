@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from counterturn.credit.constraints import Constraints, CostLimits
 from counterturn.credit.core.examiner import Examiner, Scorer, ScorerExample
 from counterturn.credit.core.model_name import ModelName
-from counterturn.credit.core.protocol import Credit, Head, Meaning, Method, Requirement, Scored
+from counterturn.credit.core.protocol import Method, Requirement
+from counterturn.credit.core.records import Credit, Head, Meaning, Scored
 from counterturn.credit.methods.cvt.belief import Belief
 from counterturn.credit.methods.cvt.pccc import PCCC
 from counterturn.credit.methods.cvt.rewards import Rewards

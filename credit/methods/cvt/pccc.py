@@ -12,7 +12,7 @@ import numpy as np
 from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.examiner import Examiner, Scorer, ScorerExample
 from counterturn.credit.core.model_name import ModelName
-from counterturn.credit.core.protocol import Meaning
+from counterturn.credit.core.records import Meaning
 from counterturn.credit.core.standardize import Floats
 from counterturn.credit.methods.cvt import gate, selection
 from counterturn.credit.methods.cvt.estimator import continuation_ratios, effect, residual

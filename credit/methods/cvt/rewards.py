@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Credit, Meaning, Scored
+from counterturn.credit.core.records import Credit, Meaning, Scored
 from counterturn.credit.core.returns import returns_of
 from counterturn.credit.core.standardize import Floats, center, is_tied, standardize
 from counterturn.credit.methods.cvt.evidence import evidence_reward

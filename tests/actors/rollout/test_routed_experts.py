@@ -6,7 +6,7 @@ import pytest
 
 from counterturn.actors.inference.engine import GenerationOutput
 from counterturn.actors.rollout.policy_agent import PolicyAgent, RolloutParams
-from counterturn.credit.core.protocol import Guidance
+from counterturn.credit.core.records import Guidance
 from counterturn.envs import Episode, Group
 from counterturn.envs.core.errors import RunError
 from counterturn.envs.core.window import Window

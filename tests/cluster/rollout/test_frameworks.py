@@ -99,11 +99,11 @@ def test_both_steps_have_a_gradient_and_no_mismatch_or_lost_episode(run):
 
 @pytest.mark.parametrize("part", PARTS)
 def test_each_step_trains_answered_tool_calls_on_the_sampled_ids(run, part):
-    assert [set(torch.cat(batch.versions).tolist()) for batch in run.batches[part]] == [{0}, {1}]
+    assert [set(torch.cat(batch.tokens.versions).tolist()) for batch in run.batches[part]] == [{0}, {1}]
     for batch in run.batches[part]:
         assert any(map(is_answered, batch.turns))
         assert batch.credit.advantage.any()
-        log_ratio = torch.cat(batch.old_logprobs).double() - torch.cat(batch.sampler_logprobs)
+        log_ratio = torch.cat(batch.old_logprobs).double() - torch.cat(batch.tokens.logprobs)
         assert (log_ratio.exp() - log_ratio - 1).mean() < 1e-6
         for episode in batch.group.episodes:
             texts = zip(episode.contexts(), episode.turns, strict=True)

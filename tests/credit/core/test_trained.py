@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from counterturn.credit.combine import METHODS, CreditPipeline, by_episode, trained_group
-from counterturn.credit.core.trained import trained_episode
+from counterturn.credit.combine import METHODS, CreditPipeline
+from counterturn.credit.core.stored import by_episode
+from counterturn.credit.core.trained import trained_episode, trained_group
 from counterturn.envs import Episode, Group, Turn
 from counterturn.envs.hosting.plugins import Plugin
 

@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from counterturn.credit.combine import CreditPipeline, trained_group
+from counterturn.credit.combine import CreditPipeline
+from counterturn.credit.core.trained import trained_group
 from counterturn.credit.methods.dr_grpo import DrGRPO
 from counterturn.credit.methods.gigpo import GiGPO
 from counterturn.credit.methods.length_penalty import LengthPenalty

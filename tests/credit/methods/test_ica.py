@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from counterturn.credit.combine import CreditPipeline, by_episode
+from counterturn.credit.combine import CreditPipeline
+from counterturn.credit.core.stored import by_episode
 from counterturn.credit.methods.ica import ICA
 from counterturn.credit.methods.length_penalty import LengthPenalty
 from counterturn.envs import Episode, Group, Turn

@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterturn.credit import Credit, Method, standardize
-from counterturn.credit.combine import CreditPipeline, by_episode, trained_group
+from counterturn.credit.combine import CreditPipeline
+from counterturn.credit.core.stored import by_episode
+from counterturn.credit.core.trained import trained_group
 from counterturn.credit.methods.infopo import InfoPO
 from counterturn.envs import Episode, Group, InputError, Turn
 from counterturn.envs.core.errors import RunError

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from counterturn.credit import Branch, Credit, Method, ValueHead
-from counterturn.credit.combine import CreditPipeline, by_episode, trained_group, with_trained_branches
+from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.core.origins import origin_of
+from counterturn.credit.core.stored import by_episode
+from counterturn.credit.core.trained import trained_group, with_trained_branches
 from counterturn.credit.methods.belief import Belief
 from counterturn.credit.methods.distill import Distill
 from counterturn.credit.methods.gae import GAE

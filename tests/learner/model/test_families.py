@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from counterturn.credit.core.protocol import Head
+from counterturn.credit.core.records import Head
 from counterturn.learner.model import comparison, families
 from counterturn.learner.model.comparison import choose_path
 from counterturn.learner.model.families import Family

@@ -14,7 +14,7 @@ from counterturn.actors.inference.engine import EngineOptions
 from counterturn.actors.inference.hf.engine import EmbeddedEngine
 from counterturn.actors.rollout.episode import Forfeited
 from counterturn.actors.rollout.policy_agent import PolicyAgent, RolloutParams
-from counterturn.credit.core.protocol import Guidance
+from counterturn.credit.core.records import Guidance
 from counterturn.envs import Constraint, Episode, Group
 from counterturn.learner.model import flat, lm_head
 from counterturn.learner.model.lm_head import Finish, score_tokens

@@ -4,7 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from counterturn.credit.combine import CreditPipeline, is_scored
+from counterturn.credit.combine import CreditPipeline
+from counterturn.credit.core.trained import is_scored
 from counterturn.envs import Episode, Group
 from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training import ahead

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from counterturn.credit.core.protocol import Probe
+from counterturn.credit.core.records import Probe
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.images import names_in
 from counterturn.learner.chat.renderer import Chat
