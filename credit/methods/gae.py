@@ -35,8 +35,8 @@ class GAE(Method):
     """The first so many steps, and at most half of the run, fit only the head. Their advantages are 0."""
     lr: float = 0.2
     """The head trains at this learning rate. An update moves a value by at most about so many standard deviations."""
-    bootstrap: bool = True
-    """A truncated episode that has not succeeded keeps its last value after its end. With false, that value is 0."""
+    bootstrap: bool = False
+    """A truncated episode that has not succeeded keeps its last value after its end. By default that value is 0."""
 
     def __post_init__(self) -> None:
         require(0 <= self.gamma <= 1 and 0 <= self.lam <= 1, "credit.gae.gamma and lam must be between 0 and 1.")

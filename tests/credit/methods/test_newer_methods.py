@@ -118,11 +118,11 @@ def test_gae_example():
     assert [*won.advantage, *lost.advantage] == pytest.approx([-0.0666, 1.0316, -0.9651], abs=1e-4)
 
 
-@pytest.mark.parametrize(("bootstrap", "error"), [(True, -0.25), (False, -0.5)])
-def test_a_truncated_episode_bootstraps(bootstrap, error):
-    group = Group(episodes=[episode(0, 1, end="truncated"), episode(1, 1, end="truncated")])
-    (found,) = batch_credit({"gae": GAE(gamma=0.5, bootstrap=bootstrap)}, [group], values=[[0, 0]])
-    assert found.parts["td_error"] == pytest.approx([error, 0.5])
+@pytest.mark.parametrize(("keys", "stalled"), [({}, -1 / 3), ({"bootstrap": True}, -1 / 6)])
+def test_running_out_of_turns_is_as_bad_as_losing_unless_it_bootstraps(keys, stalled):
+    group = Group(episodes=[episode(0, 1, end="truncated"), episode(0, 1), episode(1, 1, end="truncated")])
+    (found,) = batch_credit({"gae": GAE(gamma=0.5, **keys)}, [group], values=[[0, 0, 0]])
+    assert found.parts["td_error"] == pytest.approx([stalled, -1 / 3, 2 / 3])
 
 
 @pytest.mark.parametrize(("step", "steps", "warming"), [(10, 100, True), (11, 100, False), (3, 4, False)])
