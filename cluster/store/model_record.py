@@ -1,4 +1,7 @@
-"""Ties a run to the content of its starting model, where that is a folder. A Hub model is tied by its commit."""
+"""Ties a run to the content of its starting model or its teacher, where that is a folder.
+
+A Hub model is tied by its commit.
+"""
 
 import re
 from concurrent.futures import ThreadPoolExecutor

@@ -99,10 +99,14 @@ def opened(run: RunFolder, recipe: Recipe, command: Command, shipped: Path | Non
             change := run.starting_model.change(recipe.model.path, recipe.model.chat_template)
         ):
             raise InputError(f"{change} Put it back, or choose another --out.")
+        run.teacher = run.recorded_model("teacher_files")
+        if command == "train" and (teacher := recipe.credit_pipeline.teacher):
+            require(not (change := run.teacher.change(teacher)), f"{change} Put it back, or choose another --out.")
         table = _table(run, recipe, shipped)
         write_file(run.path / "recipe.toml", tomli_w.dumps(table))
         header: dict[str, Any] = {"format": FORMAT, "command": command, "packages": package_versions()}
         header |= {"defaults": defaults, "model_files": run.starting_model.checksums}
+        header |= {"teacher_files": run.teacher.checksums} if run.teacher.checksums else {}
         run.write_header(header)
         if shipped and table != recipe_table(recipe):
             skipped = shutil.ignore_patterns("__pycache__")

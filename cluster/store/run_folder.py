@@ -46,6 +46,7 @@ class RunFolder:
         self.evaluations = self.path / "evaluations"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.starting_model = ModelRecord()
+        self.teacher = ModelRecord()
         self.observers: list[RunObserver] = []
 
     def command(self) -> str:
@@ -99,9 +100,9 @@ class RunFolder:
             return max((int(line["step"]) for line in self._each_line()), default=0)
         return self.checkpoints.last()
 
-    def recorded_model(self) -> ModelRecord:
-        """Returns the record of the starting model's files, which is empty unless the run has begun and keeps one."""
-        return ModelRecord(self.header().get("model_files") if self.has_begun() else None)
+    def recorded_model(self, key: str = "model_files") -> ModelRecord:
+        """Returns the record of a model's files in `run.json`. It is empty unless the run has begun and keeps one."""
+        return ModelRecord(self.header().get(key) if self.has_begun() else None)
 
     def earlier_values(self, now: dict[str, Any]) -> dict[str, Any]:
         """Returns the keys that the run has at an earlier release's default, of those that concern the recipe `now`."""

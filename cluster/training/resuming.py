@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from counterturn.cluster.config.loader import Table
 from counterturn.cluster.config.parse import parse_recipe, recipe_table
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.config.validation import flatten
@@ -32,8 +33,11 @@ def with_run_settings(recipe: Recipe, run: RunFolder, supervised: bool = False) 
     if not run.has_begun():
         if not supervised:
             require_comparison(recipe)
+            recipe = _with_pinned_teacher(recipe, {})
         return with_fitted_rate(with_pinned_model(recipe), supervised)
     stored = run.recipe()
+    if not supervised:
+        recipe = _with_pinned_teacher(recipe, stored.get("credit", {}))
     if split_revision(path := str(stored["model"]["path"]))[0] == recipe.model.path:
         recipe = replace(recipe, model=replace(recipe.model, path=path))
     if (template := stored["model"].get("chat_template")) and split_revision(template)[0] == recipe.model.chat_template:
@@ -56,6 +60,27 @@ def with_pinned_model(recipe: Recipe) -> Recipe:
     """Returns the recipe with its Hub model named by a commit, so that every actor loads the same files."""
     path, template = recipe.model.path, recipe.model.chat_template
     return replace(recipe, model=replace(recipe.model, path=pinned(path), chat_template=template and pinned(template)))
+
+
+def _with_pinned_teacher(recipe: Recipe, stored: Table) -> Recipe:
+    """Returns the recipe with a commit in the key that names a teacher on the Hub.
+
+    It is the commit in `stored`, which is the `credit` section that the run began with, or else the current one.
+    """
+    if not (teacher := recipe.credit_pipeline.teacher):
+        return recipe
+
+    def value_of(section: str, key: str, value: object) -> object:
+        if value != teacher:
+            return value
+        earlier = str(stored.get(section, {}).get(key))
+        return earlier if split_revision(earlier)[0] == teacher else pinned(teacher)
+
+    methods = {
+        section: replace(plugin, options={key: value_of(section, key, value) for key, value in plugin.options.items()})
+        for section, plugin in recipe.methods.items()
+    }
+    return replace(recipe, methods=methods)
 
 
 @contextmanager

@@ -128,6 +128,9 @@ class Trainer:
         actors = {(pool.noun, actor.name) for pool in pools for actor in pool.started()}
         if actors - self._checked_actors:
             model = self._plan.recipe.model
-            if change := await asyncio.to_thread(self._run.starting_model.change, model.path, model.chat_template):
+            change = await asyncio.to_thread(self._run.starting_model.change, model.path, model.chat_template)
+            if not change and (teacher := self._plan.recipe.credit_pipeline.teacher):
+                change = await asyncio.to_thread(self._run.teacher.change, teacher)
+            if change:
                 raise RunError(f"{change} Restore the model's files, and run the same command to resume.")
             self._checked_actors = actors

@@ -1,5 +1,7 @@
 """Runs of the demo with a value head, a teacher, trained branches and a filter, and what they store."""
 
+import shutil
+
 import pytest
 from safetensors.torch import load_file
 
@@ -63,6 +65,10 @@ def test_a_run_and_credit_agree_on_a_teacher_and_another_tokenizer_is_refused(ti
     stored, again = (first_step(here("credit", out, *more, "--json").lines()) for more in ([], ["seed=1"]))
     for kept, found in zip(stored, again, strict=True):
         assert found["details"]["token_advantages"] == pytest.approx(kept["details"]["token_advantages"], abs=1e-3)
+
+    shutil.copy(TERSE / "model.safetensors", other / "model")
+    changed = train(out, *keys, f"credit.distill.teacher={other / 'model'}", "steps=2")
+    assert (changed.code, f"{other / 'model' / 'model.safetensors'} differs" in changed.err) == (2, True)
 
     refused = train(tmp_path / "refused", *keys, f"credit.distill.teacher={tiny}")
     assert refused.code == 2 and "another tokenizer" in refused.err

@@ -14,6 +14,7 @@ from counterturn.cluster.config.parse import load_recipe, recipe_table
 from counterturn.cluster.config.validation import flatten
 from counterturn.cluster.store.earlier_defaults import CHANGES
 from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.cluster.training.resuming import with_run_settings
 from counterturn.cluster.training.trainer import Trainer
 from counterturn.cluster.training.weight_sync import WeightSync
 
@@ -109,6 +110,14 @@ def test_a_new_revision_on_the_hub_has_no_effect_on_a_run_or_its_resume(tmp_path
     adapter = json.loads((out / "adapter" / "adapter_config.json").read_text())
     assert (adapter["base_model_name_or_path"], adapter["revision"]) == (hub.name, hub.old)
     assert f"is now '{hub.name}@{hub.new}'" in train(out, *LORA, f"model.path={hub.name}@main").err
+
+
+def test_a_teacher_on_the_hub_keeps_its_commit(tmp_path, hub):
+    keys = [*BRIEF, "credit.method=distill", f"credit.distill.teacher={hub.name}"]
+    train(out := tmp_path / "run", *keys, "steps=1").json()
+    hub.main.write_text(hub.new)
+    resumed = with_run_settings(load_recipe("demo", keys), RunFolder(out))
+    assert resumed.credit_pipeline.teacher == f"{hub.name}@{hub.old}"
 
 
 def test_an_adapter_is_evaluated_and_trained_as_the_merged_model_is(tmp_path, unchanged):
