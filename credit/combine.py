@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from counterturn.credit.core.branch import Branch
-from counterturn.credit.core.checks import check_method, checked_branch
+from counterturn.credit.core.checks import check_hooks, check_method, checked_branch
 from counterturn.credit.core.examiner import Scorer, ScorerExample
 from counterturn.credit.core.origins import played_branches
 from counterturn.credit.core.protocol import Method, Requirement
@@ -66,6 +66,8 @@ class CreditPipeline:
     """
 
     def __init__(self, methods: Mapping[str, Method]) -> None:
+        for name, method in methods.items():
+            check_hooks(name, method)
         bases = [name for name, method in methods.items() if method.gives_base]
         require(len(bases) <= 1, f"credit.method: {' and '.join(bases)} each give the base advantage. Choose one.")
         self.methods = dict(methods) if bases else {"grpo": GRPO(), **methods}

@@ -57,17 +57,19 @@ def choose(name: str, overrides: Sequence[str], chosen: Sequence[str]) -> dict[s
     """Returns the entries to audit for a recipe, by their labels.
 
     `chosen` holds lists such as "grpo,gigpo+infopo". If it is empty, the entries are every built-in method and the
-    recipe's.
+    recipe's. A user's class takes the place of a built-in method of the same name.
     """
     table = with_overrides(read_recipe(name), overrides)
     credit = table.get("credit", {})
     require(isinstance(credit, dict), "credit is a section. Name the method with credit.method=NAME.")
     in_recipe = str(credit.get("method", "grpo"))
     asked = [each.strip().replace("+", ",") for names in chosen for each in names.split(",")] or [in_recipe]
-    user_sections = {key for names in (in_recipe, *asked) for key in method_sections(names) if key not in METHODS}
+    named = (pair for names in (in_recipe, *asked) for pair in method_sections(names).items())
+    user_sections = {section for section, method in named if method not in METHODS}
+    built_in = [method for method in METHODS if method not in user_sections]
 
     entries: dict[str, Entry] = {}
-    for names in dict.fromkeys(asked if chosen else [*METHODS, in_recipe]):
+    for names in dict.fromkeys(asked if chosen else [*built_in, in_recipe]):
         sections = method_sections(names)
         keys: Table = {key: value for key, value in credit.items() if key in sections or key not in user_sections}
         keys["method"] = with_overrides({}, [f"credit.method={names}"])["credit"]["method"]  # Resolves paths.

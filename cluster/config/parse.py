@@ -106,13 +106,22 @@ def _methods(credit: Table) -> dict[str, Plugin]:
             any(getattr(kind, hook) is not base for hook, base in vars(Method).items() if not hook.startswith("_")),
             f"{kind.__name__} defines none of a method's steps, such as credit(self, scored), so it would do nothing.",
         )
-        plugins[section] = Plugin(name, validate(kind, tables.pop(section, {}), f"credit.{section}."))
+        keys = tables.pop(section, {})
+        if section in METHODS and isinstance(keys, dict):
+            # A user's class may take the section of a built-in method, for which a built-in recipe sets keys.
+            others = _key_names(find_class(section, METHODS, Method)) - _key_names(kind)
+            keys = {key: value for key, value in keys.items() if key not in others}
+        plugins[section] = Plugin(name, validate(kind, keys, f"credit.{section}."))
     known = ["credit.method", *(f"credit.{section}.{key}" for section in plugins for key in plugins[section].options)]
     for key in flatten(tables, "credit."):
         raise InputError(f"Unknown key {key}. {suggest(key, known)}")
     methods = {section: plugins[section] for section in chosen}
     CreditPipeline.build(methods)
     return methods
+
+
+def _key_names(kind: type) -> set[str]:
+    return {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
 
 
 def recipe_table(recipe: Recipe) -> Table:

@@ -1,5 +1,6 @@
 """Checks a method's declarations and the branches that it asks for."""
 
+import inspect
 from dataclasses import replace
 from typing import get_args
 
@@ -7,6 +8,12 @@ from counterturn.credit.core.branch import Branch
 from counterturn.credit.core.protocol import Method, Requirement
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.errors import RunError, require
+
+
+def check_hooks(name: str, method: Method) -> None:
+    """Raises `InputError` if a method has a key, or another value, under the name of a hook."""
+    for hook, _ in inspect.getmembers(Method, inspect.isfunction):
+        require(callable(getattr(method, hook)), f"{hook} is a hook, so the method {name} must rename its own {hook}.")
 
 
 def check_method(name: str, method: Method) -> None:

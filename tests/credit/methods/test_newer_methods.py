@@ -201,6 +201,15 @@ def test_credit_that_cannot_be_trained_on_stops_the_run(fields, head, message):
         batch_credit({"own": Giving(Credit(np.zeros(1), **fields), head)}, [Group(episodes=[episode(0, 1, tokens=2)])])
 
 
+def test_a_key_with_the_name_of_a_hook_is_refused():
+    @dataclass
+    class Own(Method):
+        teacher_model: str = "big"
+
+    with pytest.raises(InputError, match="own must rename its own teacher_model"):
+        CreditPipeline({"own": Own()})
+
+
 def test_a_changed_branch_cannot_be_trained():
     branch = Branch(episode=0, turn=0, action={"content": "b"}, trained=True)
     with pytest.raises(RunError, match="must be sampled by the current policy"):
