@@ -14,7 +14,7 @@ from counterturn.actors.rpc.actor import PoolActor
 from counterturn.actors.scorer.cross_encoder import CrossEncoder, LearnedCrossEncoder
 from counterturn.credit.combine import CreditPipeline
 from counterturn.credit.core.examiner import Pair, ScorerExample
-from counterturn.credit.core.trained import trained_group
+from counterturn.credit.core.trained import trained_group, with_trained_branches
 from counterturn.envs.core.episode import Group
 from counterturn.envs.core.seeds import derive_seed
 from counterturn.envs.hosting.plugins import Plugin
@@ -109,7 +109,7 @@ class ScorerHost(PoolActor):
     @users_errors()
     def _learn(self, step: int, payloads: Sequence[bytes]) -> None:
         examples: dict[str, list[ScorerExample]] = defaultdict(list)
-        for group in map(trained_group, map(Group.unpack, payloads)):
+        for group in (trained_group(with_trained_branches(Group.unpack(payload))) for payload in payloads):
             for name, of_group in self._methods.scorer_examples(group).items() if group.episodes else ():
                 examples[name] += of_group
         for name, model in self._learned().items():
