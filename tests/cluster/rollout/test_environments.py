@@ -36,8 +36,12 @@ OFFERS = {
     "ica": ("reports evidence, and {} does not", ("longqa", "research", "toolbench")),
 }
 """What a method says of an environment that lacks what it needs, and those that have it."""
-READ_ONLY_REWARDS = ("gae", "ragen")
-"""These ask no more of an environment than GRPO does, so one is enough."""
+FEWER = {
+    **dict.fromkeys(("distill", "gae", "ragen"), ("akinator",)),
+    "belief": ("akinator", "toolbench"),
+    "tree": ("akinator", "research", "colbench"),
+}
+"""These ask no more of an environment than `grpo`, `igpo` or `fork` does, so they are tried on only a few."""
 LONG_HORIZONS = ("alfworld", "scienceworld", "webshop")
 
 
@@ -99,7 +103,7 @@ def test_it_passes_the_conformance_test(recipe):
     [
         (name, method)
         for method in METHODS
-        for name in (["akinator"] if method in READ_ONLY_REWARDS else WITHOUT_SITES)
+        for name in FEWER.get(method, WITHOUT_SITES)
         if name != "alfworld"
     ],
 )

@@ -96,6 +96,9 @@ def test_the_observation_loss_adds_the_mean_cross_entropy_of_the_observations(ti
     logprobs = observation_logprobs(model, learner.chat, groups)
     (-0.1 * logprobs.mean()).backward()
     assert outcome.sums["observation_tokens"] == len(logprobs)
+    plain = make_learner(tiny, token_budget=budget).step(groups, 1, 1).sums
+    for name in ("distinct_tokens", "computed_tokens"):
+        assert outcome.sums[name] == plain[name]
     assert outcome.sums["observation_loss"] == pytest.approx(-logprobs.sum().item())
     torch.testing.assert_close(
         gradient, {name: each.grad for name, each in model.named_parameters()}, atol=1e-5, rtol=0
