@@ -16,7 +16,8 @@ a rate of 9e-6 at 135M parameters and 1e-6 at 8B.
 """
 FASTER = 10
 """The factor by which the usual rate is higher with LoRA, and again in supervised training."""
-OUTCOME_METHODS = {"grpo", "dr_grpo", "rloo", "length_penalty", "ragen"}
+GROUP_METHODS = {"grpo", "dr_grpo", "rloo", "length_penalty", "ragen", "belief"}
+"""These give credit only by comparing the episodes of a group."""
 
 
 def with_fitted_rate(recipe: Recipe, supervised: bool = False) -> Recipe:
@@ -37,7 +38,7 @@ def require_comparison(recipe: Recipe) -> None:
     """Refuses groups of one episode where the method would then give every turn an advantage of 0."""
     names = [plugin.name for plugin in recipe.methods.values()]
     require(
-        recipe.rollout.group_size > 1 or not OUTCOME_METHODS.issuperset(names),
+        recipe.rollout.group_size > 1 or not GROUP_METHODS.issuperset(names),
         f"{','.join(names)} compares the episodes of a task with each other, so with rollout.group_size=1 every "
         "advantage is 0 and nothing is learned. Set it to 2 or more.",
     )

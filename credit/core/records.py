@@ -35,6 +35,8 @@ class Probe:
     """Replaces the text and images of each message of that turn's observation. None leaves them as they were."""
     text: str | None = None
     """The text to score. None scores the tokens of the action that really came next."""
+    prefix: str = ""
+    """What comes just before `text`, and is not scored."""
     as_reply: bool = False
     """Scores `text` as what the policy says, after closing any reasoning that the chat template opens."""
     same_length: bool = False

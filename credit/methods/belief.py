@@ -1,5 +1,6 @@
 """Rewards a turn for raising the policy's belief in the true answer (arXiv 2602.12342)."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -9,12 +10,18 @@ import numpy as np
 from counterturn.credit.core.protocol import Method, Requirement
 from counterturn.credit.core.records import Credit, Meaning, Probe, Scored
 from counterturn.credit.core.standardize import Floats, center, mean_and_std, moments, standardize
-from counterturn.envs.core.episode import Group
+from counterturn.envs.core.episode import Group, Turn
 from counterturn.envs.core.errors import require
+from counterturn.envs.core.speech import spoken
 
 WEIGHTS = {"added": 0.5, "paper": 0.1}
 ROUNDING = 1e-4
 """Rises are differences of float32 log-probabilities. Standardising a smaller spread would make credit of noise."""
+NEVER_BEGUN = (
+    "This policy never begins a reply as the gold answer begins, so belief would credit noise. Set "
+    "credit.belief.question to a text that asks for the answer alone, or credit.belief.notes to the number of lines "
+    "that the policy writes before an answer. credit.belief.min_probability=0 trains anyway."
+)
 NO_RISE = "No action followed this turn, or the episode has no gold answer."
 
 
@@ -35,10 +42,16 @@ class Belief(Method):
     """This weighs the rise. The default is 0.5, or under `paper` 0.1, which is in the reward's units."""
     question: str = ""
     """This text follows the observation in each probe, as the user's, to ask for the answer now. Empty adds none."""
+    notes: int = 0
+    """Without a `question`, the answer is scored after so many lines of the policy's next reply, but not its last."""
+    min_probability: float = 1e-4
+    """A run is refused unless, in some probe of its first step, the answer's first token is at least this likely."""
 
     def __post_init__(self) -> None:
         self._weight = WEIGHTS[self.form] if self.weight is None else self.weight
         require(self._weight >= 0, "credit.belief.weight must not be negative.")
+        require(self.notes >= 0, "credit.belief.notes must not be negative.")
+        require(0 <= self.min_probability < 1, "credit.belief.min_probability must be at least 0, and below 1.")
 
     @property
     def gives_base(self) -> bool:  # type: ignore[override]
@@ -51,7 +64,14 @@ class Belief(Method):
     def probes(self, group: Group) -> list[Probe]:
         # The last observation is not asked about, since it may well give the answer away.
         return [
-            Probe(episode=e, turn=t, text=episode.gold_answer, as_reply=True, hint=self.question)
+            Probe(
+                episode=e,
+                turn=t,
+                hint=self.question,
+                prefix=self._notes(episode.turns[t + 1]),
+                text=episode.gold_answer,
+                as_reply=True,
+            )
             for e, episode in enumerate(group.episodes)
             if episode.gold_answer and len(episode.turns) > 1
             for t in range(-1, len(episode.turns) - 1)
@@ -77,7 +97,13 @@ class Belief(Method):
             for turns in peers:
                 risen = turns[~np.isnan(rise[turns])]
                 advantage[risen] = self._weight * center(rise[risen]) / (std + 1e-6)
-        return Credit(advantage, {"belief": np.exp(before), "belief_after": np.exp(after), "log_belief_rise": rise})
+        parts = {"belief": np.exp(before), "belief_after": np.exp(after), "log_belief_rise": rise}
+        begun = sum(math.exp(logprobs[0]) >= self.min_probability for _, logprobs in scored.answers)
+        return Credit(advantage, parts, statistics={"probes": len(scored.answers), "begun": begun})
+
+    def advance(self, step: int, statistics: Mapping[str, float]) -> None:
+        # The rises of an answer that the policy would never begin are noise, which standardising would make credit.
+        require(step > 1 or statistics.get("begun") or not statistics.get("probes"), NEVER_BEGUN)
 
     def explain(self) -> Mapping[str, Meaning]:
         return {
@@ -88,6 +114,10 @@ class Belief(Method):
             "belief_after": Meaning("The same probability after this turn's observation.", NO_RISE),
             "log_belief_rise": Meaning("How much this turn raised the logarithm of that probability.", NO_RISE),
         }
+
+    def _notes(self, turn: Turn) -> str:
+        lines = spoken(turn.message.get("content")).strip().splitlines(keepends=True)
+        return "" if self.question else "".join(lines[:-1][: self.notes])
 
 
 def _log_beliefs(scored: Scored) -> tuple[Floats, Floats]:

@@ -187,7 +187,9 @@ class Chat:
             if probe.text is None:
                 return TokenSequence(np.array(context + after.written()), np.array(after.positions(len(context))))
             lead, tags = (self._replies.lead, self._escaper.reply_tags) if probe.as_reply else ("", set())
-            return TokenSequence.of(context + self.encode(lead), self.encode(self._controls.escape(probe.text, tags)))
+            ids = self.encode(self._controls.escape(probe.prefix + probe.text, tags))
+            given = shared_length(ids[:-1], self.encode(self._controls.escape(probe.prefix, tags)))
+            return TokenSequence.of(context + self.encode(lead) + ids[:given], ids[given:])
 
         def hinted(probe: Probe) -> TokenSequence | None:
             """Returns the sequence of a probe with a hint, unless the model has too few positions for it."""

@@ -100,12 +100,7 @@ def test_it_passes_the_conformance_test(recipe):
 @pytest.mark.usefixtures("_engine")
 @pytest.mark.parametrize(
     ("name", "method"),
-    [
-        (name, method)
-        for method in METHODS
-        for name in FEWER.get(method, WITHOUT_SITES)
-        if name != "alfworld"
-    ],
+    [(name, method) for method in METHODS for name in FEWER.get(method, WITHOUT_SITES) if name != "alfworld"],
 )
 @pytest.mark.slow
 def test_each_method_trains_a_step_on_its_own_data_or_is_refused_with_what_is_missing(name, method, recipe, tmp_path):

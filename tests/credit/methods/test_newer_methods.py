@@ -1,5 +1,6 @@
 """Examples of belief, ragen, distill, gae and tree, whose values were worked out by hand."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,6 +72,28 @@ def test_beliefs_that_differ_by_rounding_give_no_credit(form):
     group = Group(episodes=[episode(0, 2), episode(0, 2)])
     (found,) = batch_credit({"belief": Belief(form=form)}, [group], [[[-5], [-4], [-5], [-4.00001]]])
     assert not found.advantage.any()
+
+
+def test_belief_is_read_after_the_notes_of_the_next_reply_and_never_after_its_last_line():
+    group = Group(episodes=[episode(1, 3)])
+    replies = ["<think>a\nb</think>\nLeft: P1 P2\nNote: red\nIs it red?", "Left: P1\nAnswer: P1", "Answer: P1"]
+    for turn, reply in zip(group.episodes[0].turns, replies, strict=True):
+        turn.message["content"] = reply
+    assert [probe.prefix for probe in Belief(notes=1).probes(group)] == ["Left: P1 P2\n", "Left: P1\n", ""]
+    assert not any(
+        probe.prefix for keys in ({}, {"notes": 1, "question": "?"}) for probe in Belief(**keys).probes(group)
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "step", "best", "refused"),
+    [({}, 1, -12, True), ({}, 1, -5, False), ({}, 2, -12, False), ({"min_probability": 0}, 1, -12, False)],
+)
+def test_belief_refuses_a_policy_that_never_begins_the_answer(keys, step, best, refused):
+    pipeline, group = CreditPipeline({"belief": Belief(**keys)}), Group(episodes=[episode(1, 2)])
+    pipeline.credit(group, pipeline.probes(group), (), [np.array([-20, -1.0]), np.array([best, -30.0])])
+    with pytest.raises(InputError, match=r"credit\.belief\.notes") if refused else nullcontext():
+        pipeline.advance(step, [pipeline.statistics])
 
 
 @pytest.mark.parametrize(("keep", "kept"), [(0.5, [1, 2]), (0.74, [1, 2]), (0.01, [1]), (1, [0, 1, 2, 3])])

@@ -65,6 +65,14 @@ def test_a_hint_follows_the_observation_unless_the_model_has_no_positions_for_it
     assert [sequence.ids.tolist() for sequence in long] == [plain.ids.tolist()] * 2
 
 
+def test_a_probes_prefix_is_read_and_not_scored(tiny):
+    chat = load_chat(tiny)
+    texts = [{"text": "No.\nAnswer: P1"}, {"prefix": "No.\n", "text": "Answer: P1"}]
+    whole, after = chat.probes(random_group(chat, 1, episodes=1), [Probe(episode=0, turn=-1, **text) for text in texts])
+    assert after.ids.tolist() == whole.ids.tolist()
+    assert chat.tokenizer.decode(after.ids[after.scored]) == "Answer: P1"
+
+
 def test_a_teacher_that_cannot_score_the_policys_tokens_is_refused(tiny, teacher, tmp_path):
     other = write_model(tmp_path, tokenizer=fit_tokenizer([text[::-1] for text in CORPUS], 300))
     with pytest.raises(InputError, match="another tokenizer"):
