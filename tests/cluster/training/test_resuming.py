@@ -112,6 +112,7 @@ def test_a_new_revision_on_the_hub_has_no_effect_on_a_run_or_its_resume(tmp_path
     assert f"is now '{hub.name}@{hub.new}'" in train(out, *LORA, f"model.path={hub.name}@main").err
 
 
+@pytest.mark.slow
 def test_a_teacher_on_the_hub_keeps_its_commit(tmp_path, hub):
     keys = [*BRIEF, "credit.method=distill", f"credit.distill.teacher={hub.name}"]
     train(out := tmp_path / "run", *keys, "steps=1").json()
