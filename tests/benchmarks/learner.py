@@ -21,6 +21,7 @@ import torch
 sys.path[0] = str(Path(__file__).parents[1])
 
 from counterturn.credit.combine import CreditPipeline
+from counterturn.learner.model.blocks.fusion import MOST_VARIANTS
 from counterturn.learner.options.learner import OptimizerOptions
 from counterturn.learner.options.loss import LossOptions
 from counterturn.learner.training.flops import FlopCounts
@@ -48,7 +49,7 @@ class Case:
 
 CASES = {
     "prototype": Case(Workload(), 3, fused=True),
-    "prototype_plain": Case(Workload(), 3),
+    "prototype_plain": Case(Workload(), 2),
     "thinking": Case(Workload(episodes=4, turns=4, thinking=256), 1),
     "50_turns": Case(Workload(episodes=4, turns=50, action=8, observation=8), 1),
     "smollm2": Case(Workload(episodes=4, prompt=256, turns=4), 2, SMOLLM2, fused=True),
@@ -150,6 +151,7 @@ def main():
     arguments = parser.parse_args()
     cases = {"prototype": Case(TOY, 1)} if arguments.toy else CASES
     torch.set_num_threads(1)
+    torch._dynamo.config.recompile_limit = MOST_VARIANTS  # The flat side would run plain beyond torch's own limit.
     with tempfile.TemporaryDirectory() as folder:
         prototype, results = write_random_model(folder), {}
         for name in arguments.workloads or ["over_budget", *cases]:

@@ -73,6 +73,14 @@ def test_a_group_over_the_budget_is_computed_once_and_scored_first_only_for_prob
     assert sums["computed_tokens"] == sums["tree_tokens"] + probing * sums["distinct_tokens"]
 
 
+def test_the_benchmarks_flat_baseline_computes_each_sequence_once(tiny):
+    model, chat, calls = plain_model(tiny), load_chat(tiny), []
+    model.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    group = random_group(chat, 5, episodes=4)
+    flat_backward(model, [group], chat, CreditPipeline({}), LossOptions())
+    assert calls == [True] * len(list(action_sequences(filter(is_scored, group.episodes))))
+
+
 def test_a_tiny_update_in_bfloat16_moves_the_float32_weights(tiny):
     learner = make_learner(tiny, dtype=torch.bfloat16, lr=1e-6)
     weight = learner.policy.model.model.layers[0].mlp.up_proj.weight
