@@ -24,7 +24,7 @@ from counterturn.cluster.rollout.queue import GroupQueue
 from counterturn.cluster.store.quarantine import SET_ASIDE, TaskQuarantine
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs.hosting.plugins import Plugin
-from counterturn.learner.training import step as learner_step
+from counterturn.learner.training import objective
 
 from support import fake_nccl, faults
 from support.commands import (
@@ -289,13 +289,13 @@ def test_a_task_that_always_fails_is_set_aside_but_not_in_an_outage(tmp_path):
 @pytest.mark.parametrize(("bad", "code"), [({2}, 0), ({2, 3, 4}, 1)])
 def test_a_loss_that_is_not_finite_is_skipped_until_it_keeps_coming(tmp_path, monkeypatch, bad, code):
     train(tmp_path / "first", "steps=1").json()
-    loss, steps = learner_step.policy_loss, iter(range(1, 9))
+    loss, steps = objective.policy_loss, iter(range(1, 9))
 
     def spoilt(self, tokens):
         values, clipped = loss(self, tokens)
         return values * (float("nan") if next(steps) in bad else 1), clipped
 
-    monkeypatch.setattr(learner_step, "policy_loss", spoilt)
+    monkeypatch.setattr(objective, "policy_loss", spoilt)
     result = train(tmp_path / "run", f"steps={max(bad)}")
     assert result.code == code and f"step {max(bad)} is not finite" in result.err
     assert [(line["skipped_updates"], line["loss"] is None) for line in metrics(tmp_path / "run")[1:3]] == [
