@@ -10,6 +10,7 @@ from typing import Any
 from counterturn.cluster.config.loader import method_sections
 from counterturn.cluster.config.validation import matches
 from counterturn.cluster.experiments.load_runs import read_settings
+from counterturn.cluster.experiments.paths import short_settings
 from counterturn.envs.core.errors import require, suggest
 
 Settings = Mapping[str, Any]
@@ -122,8 +123,9 @@ def settings_in(label: str) -> dict[str, str]:
 
 
 def _brief(values: Sequence[str]) -> dict[str, str]:
-    """Returns one key's values without the folders that all of them begin or end with, and cut in the middle."""
-    paths = [value.split("/") for value in values]
+    """Returns one key's values without the folders that do not tell them apart, and cut in the middle."""
+    short = short_settings(values)
+    paths = [short[value].split("/") for value in values]
     start = min(_shared_start(paths), min(map(len, paths)) - 1)
     end = min(_shared_start([path[::-1] for path in paths]), min(map(len, paths)) - start - 1)
     half = LONGEST_VALUE // 2

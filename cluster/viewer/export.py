@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from counterturn.cluster.experiments.paths import without_folders
 from counterturn.cluster.store.atomic import write_file
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer.document import as_json, document
@@ -13,7 +14,6 @@ from counterturn.cluster.viewer.groups import Shown, groups_in
 from counterturn.cluster.viewer.held_out import exported_groups, exported_outcomes
 from counterturn.cluster.viewer.listing import Filter, files_of, rows_of
 from counterturn.cluster.viewer.overview import overview
-from counterturn.cluster.viewer.paths import without_folders
 from counterturn.cluster.viewer.runs import Runs
 from counterturn.cluster.viewer.tokens import Tokens
 from counterturn.envs.core.errors import InputError, require

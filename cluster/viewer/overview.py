@@ -3,11 +3,11 @@
 from contextlib import suppress
 from typing import Any
 
+from counterturn.cluster.experiments.paths import short_setting
 from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer.curves import curves
 from counterturn.cluster.viewer.held_out import evaluations
-from counterturn.cluster.viewer.paths import short_setting
 
 
 def overview(run: RunFolder) -> dict[str, Any]:

@@ -13,13 +13,13 @@ import numpy as np
 
 from counterturn.cluster.experiments.grouping import Groups, group_runs, settings_in, short_names
 from counterturn.cluster.experiments.load_runs import data_settings, held_out_digest, read_lines, read_settings, runs_in
+from counterturn.cluster.experiments.paths import short_setting, short_settings, tails
 from counterturn.cluster.store.control_files import ControlFiles
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.viewer.curves import MOST_POINTS
 from counterturn.cluster.viewer.groups import Shown
 from counterturn.cluster.viewer.held_out import evaluations
 from counterturn.cluster.viewer.overview import stamp
-from counterturn.cluster.viewer.paths import short_setting, short_settings, tails
 from counterturn.envs.core.errors import InputError, require
 
 

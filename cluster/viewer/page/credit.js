@@ -121,9 +121,11 @@ function course(name, episode, at) {
   const [before, after] = [known.get(at), known.get(at + 1)],
     phrase = (turns) => (turns ? `after turn ${turns}` : "at the start");
   const series = [{ label: name, colour: "var(--accent)", points: [...known] }];
+  const digits = [3, 4, 5].find((n) => number(before, n) !== number(after, n)),
+    move = `This turn took it from ${number(before, digits)} to ${number(after, digits)}.`;
   return section(
     `The ${name} along the episode`,
-    before != null && after != null && el("p.course", `This turn took it from ${number(before)} to ${number(after)}.`),
+    before != null && after != null && el("p.course", move),
     chart(name, series, { end: episode.turns.length, rest: after == null ? at : at + 1, phrase }),
   );
 }

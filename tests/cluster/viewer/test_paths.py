@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from counterturn.cluster.viewer.paths import short_settings, without_folders
+from counterturn.cluster.experiments.grouping import short_names
+from counterturn.cluster.experiments.paths import short_settings, without_folders
 
 from support.commands import here
 from support.evaluated import add_evaluation
@@ -27,6 +28,11 @@ FileNotFoundError: [Errno 2] No such file or directory: '{HOME}/data/a.csv'"""
 )
 def test_a_setting_keeps_as_much_of_a_path_as_tells_it_from_the_others(short):
     assert short_settings(short) == short
+
+
+def test_a_legend_names_a_users_method_by_its_file():
+    names = short_names([f"credit.method=gae,{HOME}/mine.py:Mine", "credit.method=grpo"])
+    assert list(names.values()) == ["gae,mine.py:Mine", "grpo"]
 
 
 def test_a_message_keeps_the_names_of_its_files_and_all_else():

@@ -1,4 +1,4 @@
-"""Shortens absolute paths, whose folders would tell the reader of an export who ran it and where."""
+"""Shortens absolute paths, whose folders would tell the reader of an export or a plot who ran it and where."""
 
 import re
 from collections import Counter
