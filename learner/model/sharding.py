@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -97,6 +98,10 @@ def _shard(policy: Any, options: PolicyOptions) -> None:
     layers = [layer for layer in decoder_layers(policy.model) if all(users[each] == 1 for each in layer.parameters())]
     for module in (*layers, policy):
         fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, ignored_params=whole)
+    if not policy.flat:
+        # FSDP prefetches in the order of the forward passes, which it forgets at the first backward pass of a walk.
+        for earlier, later in pairwise([*layers, policy]):
+            later.set_modules_to_backward_prefetch([earlier])
     # A sequence's length may decide which weights it reaches, as in DeepSeek-V4, and all ranks must reduce the same.
     if policy.flat and hasattr(policy, "set_reduce_scatter_unused_params"):  # torch 2.11 lacks it.
         policy.set_reduce_scatter_unused_params(True)

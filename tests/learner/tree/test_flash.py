@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from counterturn.learner.tree import kernels
 from counterturn.learner.tree.kernels import FLASH_ATTN, MASKS, TORCH_FLASH, Ragged, Scoring
+from counterturn.learner.tree.passes import FILLER, TrainPass
 
 from support.flash import KernelMisuse, as_on_gpu
 from support.flat import flat_backward
@@ -50,14 +51,17 @@ class Collectives(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.gathered, self.reduced = set(), set()
+        self.order = []
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         result = function(*arguments, **keywords or {})
         if function is torch.ops.c10d._allgather_base_.default:
             self.gathered.add(arguments[1].dtype)
+            self.order.append("gather")
             arguments[0].view(8, -1).copy_(arguments[1].flatten().clone())
         elif function is torch.ops.c10d._reduce_scatter_base_.default:
             self.reduced.add(arguments[1].dtype)
+            self.order.append("reduce")
             arguments[0].copy_(arguments[1].view(8, -1)[0])
         return result
 
@@ -91,6 +95,16 @@ def test_one_of_eight_ranks_computes_in_bfloat16_and_trains_its_shards_in_float3
         assert len(weight.to_local()) == -(-len(weight) // 8), name
         assert weight.dtype == (torch.float32 if weight.requires_grad else torch.bfloat16), name
         assert weight.to_local().equal(before[name]) != weight.requires_grad, name
+
+
+def test_every_backward_pass_of_a_walk_gathers_the_next_layer_while_one_runs(path, first_of_eight_ranks):
+    policy = make_learner(path, ranks=8).policy
+    with Collectives() as collectives:
+        first, second = (policy(TrainPass([FILLER])).logprobs.sum() for _ in range(2))
+        second.backward()
+        collectives.order.clear()
+        first.backward()
+    assert collectives.order == ["gather"] * 3 + ["reduce"] * 3  # The embeddings and two layers.
 
 
 def heads(tokens, count, size=8, dtype=torch.bfloat16):
