@@ -22,7 +22,11 @@ from counterturn.learner.tree.sinks import add_sinks, sink_gradient
 from counterturn.learner.vision.image_tokens import Ints
 
 COPIES_PER_NODE = 4
-"""One kernel call copies at most this many keys for each node of the tree."""
+"""A kernel call of several chains copies at most this many keys for each node.
+
+The forward pass counts the tree's nodes, since a few short chains would not fill a GPU. The backward pass counts only
+the queries, since it also holds a gradient of every copy for each query head.
+"""
 
 
 class _Call(NamedTuple):
@@ -39,13 +43,19 @@ class VarlenAttention:
     def __init__(self, tree: Tree, nodes: Ints, rows: Ints, window: int | None, device: torch.device) -> None:
         """Plans the calls for the queries `nodes`. `rows` gives each node's index among the keys."""
         self._window = window
-        self._calls: list[_Call] = []
-        start = 0
-        for call in _calls(tree, nodes, window):
-            queries, keys = [length for length, _ in call], [len(path) for _, path in call]
-            copied = torch.from_numpy(rows[np.concatenate([path for _, path in call])]).to(device)
-            self._calls.append(_Call(slice(start, start + sum(queries)), copied, Ragged.of(queries, keys, device)))
-            start += sum(queries)
+
+        def planned(counted: int) -> list[_Call]:
+            calls, start = [], 0
+            for call in _calls(tree, nodes, window, COPIES_PER_NODE * counted):
+                queries, keys = [length for length, _ in call], [len(path) for _, path in call]
+                copied = torch.from_numpy(rows[np.concatenate([path for _, path in call])]).to(device)
+                calls.append(_Call(slice(start, start + sum(queries)), copied, Ragged.of(queries, keys, device)))
+                start += sum(queries)
+            return calls
+
+        forward = planned(len(tree.tokens))
+        differ = torch.is_grad_enabled() and len(nodes) < len(tree.tokens)
+        self._calls = forward, planned(len(nodes)) if differ else forward
 
     def attend(
         self,
@@ -80,24 +90,26 @@ class _Attention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sinks: Tensor | None,
-        calls: list[_Call],
+        calls: tuple[list[_Call], list[_Call]],
         kernel: Kernel,
         scoring: Scoring,
         earlier: Sequence[KeysValues],
         kept: KeysValues | None,
     ) -> Tensor:
+        forward_calls, ctx.calls = calls
+
         def compute() -> tuple[Tensor, Tensor]:
             keys, values = _after(earlier, k, v)
             results = [
                 kernel.forward(q[queries], keys.index_select(0, rows), values.index_select(0, rows), ragged, scoring)
-                for queries, rows, ragged in calls
+                for queries, rows, ragged in forward_calls
             ]
             out, lse = _joined([out for out, _ in results], 0), _joined([lse for _, lse in results], 1)
             return out, lse if sinks is None else add_sinks(sinks, out.transpose(0, 1), lse)
 
         out, lse = unless_kept(compute)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.calls, ctx.kernel, ctx.scoring, ctx.earlier, ctx.kept = calls, kernel, scoring, earlier, kept
+        ctx.kernel, ctx.scoring, ctx.earlier, ctx.kept = kernel, scoring, earlier, kept
         return out
 
     @staticmethod
@@ -146,14 +158,14 @@ def _joined(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
-def _calls(tree: Tree, nodes: Ints, window: int | None) -> Iterator[list[tuple[int, Ints]]]:
+def _calls(tree: Tree, nodes: Ints, window: int | None, most_copies: int) -> Iterator[list[tuple[int, Ints]]]:
     """Yields the chains of each kernel call, as their lengths and the nodes that they see, themselves last."""
     call: list[tuple[int, Ints]] = []
     copies = 0
     for chain in np.split(nodes, np.flatnonzero(tree.parents[nodes[1:]] != nodes[:-1]) + 1):
         path = tree.path_to(chain[-1])
         path = path[-(len(chain) + window - 1) :] if window else path
-        if call and copies + len(path) > COPIES_PER_NODE * len(tree.tokens):
+        if call and copies + len(path) > most_copies:
             yield call
             call, copies = [], 0
         call.append((len(chain), path))

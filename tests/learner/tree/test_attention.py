@@ -8,6 +8,7 @@ import torch
 
 from counterturn.learner.tree import attention_varlen, kernels, masked, passes
 from counterturn.learner.tree.attention_varlen import VarlenAttention
+from counterturn.learner.tree.cache import KeysValues
 from counterturn.learner.tree.layout import AttentionSettings
 from counterturn.learner.tree.prefix_tree import Tree
 
@@ -38,6 +39,21 @@ def test_bfloat16_is_off_by_its_rounding_only(monkeypatch, path, copies, case):
     assert all(error < 0.01 for error in errors.values()), errors
     without_flash = path == "cpu" or (path == "torch" and "softcap" in CASES[case])
     assert set(calls) == (set() if without_flash else {f"{path} forward", f"{path} backward"})
+
+
+def test_a_small_pass_at_the_end_of_a_long_path_runs_backward_on_one_copy_of_it_at_a_time():
+    tree = Tree([np.array([0] * 100 + [branch] * 2) for branch in (1, 2, 3)])
+    rows, keys = np.arange(len(tree.tokens)), {"forward": [], "backward": []}
+    kernel = kernels.Kernel(
+        "noting",
+        lambda *inputs: keys["forward"].append(len(inputs[1])) or kernels.MASKS.forward(*inputs),
+        lambda *inputs: keys["backward"].append(len(inputs[2])) or kernels.MASKS.backward(*inputs),
+    )
+    q, k, v = torch.ones(3, 1, 1, 6, 8, requires_grad=True)
+    path = KeysValues(*torch.ones(2, 1, 1, 100, 8))
+    attention = VarlenAttention(tree, rows[100:], rows, None, q.device)
+    attention.attend(q, k, v, AttentionSettings(0.1), kernel, [path]).sum().backward()
+    assert keys == {"forward": [306], "backward": [102] * 3}
 
 
 def test_the_gradients_of_a_shared_prefix_are_summed_in_float32(monkeypatch):
