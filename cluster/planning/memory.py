@@ -175,7 +175,8 @@ class _MicroBatch:
     def _open_path(self) -> float:
         """Returns what a walk holds besides activations: the path's keys and values, and their float32 gradients.
 
-        Each open pass also has its own casts of the weights, and about two more are open than the path fills.
+        Each open pass also has its own casts of the weights. Those that are `Visit.too_deep` are checkpointed and have
+        none, which leaves at most two more than the path fills.
         """
         if self.flat:
             return 0

@@ -55,6 +55,8 @@ class Policy(nn.Module):
         """Whether each of a pass's sequences is computed by itself, with no prefix shared."""
         self.recurrent = not self.flat and bool(delta_nets(model))
         self._ranks = options.ranks
+        self._casts_weights = dtype != torch.float32 and not (options.sharded or options.lora)
+        """Whether each pass keeps its own copy in `dtype` of the weights of every layer that is not checkpointed."""
         self.context_group = ContextGroup(options.context_parallel) if options.context_parallel > 1 else None
         self.heads = Heads(heads or {}, model.get_output_embeddings().weight.shape[1])
         self.fusion = Fusion()
@@ -108,6 +110,7 @@ class Policy(nn.Module):
         switch_on(self.fusion, lambda layout: self(layout).logprobs, tokens, self.device, self.dtype)
         self.context_group = group
         self.release()
+        torch.cuda.empty_cache()  # A colocated vLLM starts next, and refuses to unless its whole share is free.
 
     def use_memory(self, use: MemoryUse) -> None:
         """Makes later passes follow settings that were fitted to the device's memory."""
@@ -122,7 +125,7 @@ class Policy(nn.Module):
         if self.context_group:
             return self._in_parallel(self.context_group, layout, temperature, others, heads)
         if not self.flat:
-            self.checkpointing.begin(layout.alive)
+            self.checkpointing.begin(layout.alive, every_layer=layout.too_deep and self._casts_weights)
             return tree_scores(self.model, layout, self.dtype, temperature, others, heads, self.fusion.on)
         calls = calls_for(self.model, layout.sequences)
         self.checkpointing.begin(sum(len(call.ids) - 1 for call in calls))

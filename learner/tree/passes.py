@@ -42,6 +42,8 @@ class Pass(Layout):
         self.positions = tree.positions[nodes]
         self.alive = len(nodes)
         """The most tokens whose activations are held at once, by this pass and by the others of its walk."""
+        self.too_deep = False
+        """As in `Visit`."""
         distinct = {id(sequence.image_inputs): sequence.image_inputs for sequence in sequences}.values()
         self.image_inputs = by_key(image for images in distinct for image in images.values())
         self.rotary = self.positions - self._saved_before(paths)[nodes] if self.image_inputs else self.positions
@@ -164,6 +166,7 @@ class TrainPass(Pass):
         super().__init__(tree, nodes, rows, sequences, paths)
         self.probes = ProbePass(self, tree, others, rows, probes, probe_paths) if probes else None
         if self.probes:
+            self.alive = max(len(nodes), len(others))  # The memory estimate allows for as many tokens of probes.
             self.read = np.union1d(self.read, self.probes.rows[self.probes.rows < len(nodes)])
             self.remembered = np.intersect1d(tree.parents[others], nodes)
         if keep:

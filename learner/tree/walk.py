@@ -40,6 +40,8 @@ class Visit:
     """Its tokens, if later passes continue from it."""
     alive: int = 0
     """The most tokens that the open passes of its walk have together at any time."""
+    too_deep: bool = False
+    """Whether it stays open after more passes than its path would fill, as it may if each turn has a long branch."""
     still_open: int = 0
     """The depth of the next pass. All deeper passes are finished with this one, and ready for their backward pass."""
 
@@ -74,7 +76,8 @@ def walk(sequences: Sequence[TokenSequence], budget: int, training: bool) -> lis
     sizes = np.bincount(owners).tolist()
     visits, stops = [], [0]
     for depth, _, stretch in passes:
-        visits.append(Visit([], [], depth, stops[depth], stretch))
+        too_deep = stretch is not None and depth > stretch.stop // budget
+        visits.append(Visit([], [], depth, stops[depth], stretch, too_deep=too_deep))
         stops[depth + 1 :] = [stretch.stop] if stretch else []
     alive = max(visit.held + size for visit, size in zip(visits, sizes, strict=True))
     for index, (sequence, path) in enumerate(zip(sequences, tree.paths, strict=True)):

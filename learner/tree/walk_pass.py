@@ -40,7 +40,7 @@ class WalkPass(Pass):
         super().__init__(tree, nodes, rows, sequences, tree.paths)
         self.rows, self.read = self.rows - visit.held, self.read - visit.held  # It scores only its own nodes.
         self.read = self.read if len(self.read) else np.zeros(1, np.int64)  # Not every MLP runs on no tokens.
-        self.alive = visit.alive
+        self.alive, self.too_deep = visit.alive, visit.too_deep
         self._stretch, self._still_open = visit.stretch, visit.still_open
         if visit.stretch:
             self.remembered = tree.paths[-1][visit.stretch.forks]

@@ -12,12 +12,13 @@ import torch.distributed as dist
 import support.checkout  # noqa: F401
 
 # isort: split
+from counterturn.learner.model.blocks.checkpointing import MemoryUse, Recomputed
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.options.learner import PolicyOptions
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.tree import attention_varlen, kernels, passes
 
-from support.learning import infopo, load_chat, make_learner, random_group
+from support.learning import infopo, load_chat, make_learner, random_group, tree_step
 from support.models import ARCHITECTURES, plain_model, write_model
 from support.parity import flat_results, relative_errors, tree_results
 from support.plain_attention import CASES, ONE_TOKEN_PROBES, PROBES, attention_errors
@@ -82,6 +83,19 @@ def test_the_tree_is_as_close_to_float32_as_flat_bfloat16_is(tmp_path, monkeypat
         ours,
         theirs,
     )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_checkpointed_walk_has_the_gradient_of_one_plain_pass(tmp_path, device):
+    """On a GPU the walk is fused, and its layers are computed again in autograd's own thread."""
+    path, gradients = write_model(tmp_path, initializer_range=0.05), []
+    for budget, fused in ((8192, False), (60, None)):
+        learner = make_learner(path, device=device, dtype=torch.bfloat16, token_budget=budget, compile=fused)
+        assert learner.policy.fusion.obstacle is None
+        learner.policy.use_memory(MemoryUse(budget, budget, [(8192, Recomputed(2, 1))]))
+        _, gradient = tree_step(learner, [random_group(learner.chat, 5, episodes=3)])
+        gradients.append(torch.cat([each.flatten() for each in gradient.values()]))
+    assert (gradients[1] - gradients[0]).norm() < 0.05 * gradients[0].norm()
 
 
 @pytest.mark.parametrize("device", DEVICES)

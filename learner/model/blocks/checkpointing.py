@@ -55,9 +55,10 @@ class Checkpointing:
         for index, layer in enumerate(layers):
             layer.forward = partial(self._run, index, layer.forward)
 
-    def begin(self, tokens: int) -> None:
+    def begin(self, tokens: int, every_layer: bool = False) -> None:
         """Sets what the next forward pass leaves to be recomputed, from the most tokens that are alive with it."""
-        self._now = self.for_tokens(tokens)
+        needed = self.for_tokens(tokens)
+        self._now = needed._replace(layers=self._everything.layers) if every_layer else needed
 
     def for_tokens(self, tokens: int) -> Recomputed:
         """Returns what is recomputed while the graphs of so many tokens are alive."""
