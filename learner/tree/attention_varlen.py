@@ -24,8 +24,8 @@ from counterturn.learner.vision.image_tokens import Ints
 COPIES_PER_NODE = 4
 """A kernel call of several chains copies at most this many keys for each node.
 
-The forward pass counts the tree's nodes, since a few short chains would not fill a GPU. The backward pass counts only
-the queries, since it also holds a gradient of every copy for each query head.
+The forward pass counts the tree's nodes, since a few short chains would not fill a GPU. The backward pass also holds
+a gradient of every copy for each query head, so it counts only the queries, or half of the tree if that is more.
 """
 
 
@@ -55,7 +55,7 @@ class VarlenAttention:
 
         forward = planned(len(tree.tokens))
         differ = torch.is_grad_enabled() and len(nodes) < len(tree.tokens)
-        self._calls = forward, planned(len(nodes)) if differ else forward
+        self._calls = forward, planned(max(len(nodes), len(tree.tokens) // 2)) if differ else forward
 
     def attend(
         self,

@@ -41,7 +41,7 @@ def test_bfloat16_is_off_by_its_rounding_only(monkeypatch, path, copies, case):
     assert set(calls) == (set() if without_flash else {f"{path} forward", f"{path} backward"})
 
 
-def test_a_small_pass_at_the_end_of_a_long_path_runs_backward_on_one_copy_of_it_at_a_time():
+def test_a_small_pass_at_the_end_of_a_long_path_runs_backward_on_two_copies_of_it_at_a_time():
     tree = Tree([np.array([0] * 100 + [branch] * 2) for branch in (1, 2, 3)])
     rows, keys = np.arange(len(tree.tokens)), {"forward": [], "backward": []}
     kernel = kernels.Kernel(
@@ -53,7 +53,7 @@ def test_a_small_pass_at_the_end_of_a_long_path_runs_backward_on_one_copy_of_it_
     path = KeysValues(*torch.ones(2, 1, 1, 100, 8))
     attention = VarlenAttention(tree, rows[100:], rows, None, q.device)
     attention.attend(q, k, v, AttentionSettings(0.1), kernel, [path]).sum().backward()
-    assert keys == {"forward": [306], "backward": [102] * 3}
+    assert keys == {"forward": [306], "backward": [204, 102]}
 
 
 def test_the_gradients_of_a_shared_prefix_are_summed_in_float32(monkeypatch):
