@@ -34,7 +34,7 @@ OTHERS = {
     "one rank": ("llama", DENSE, "learner.ranks=1 loss.kl=0.1"),
     "one rank, no checkpointing": ("qwen3", DENSE, f"learner.ranks=1 {UNCHECKPOINTED}"),
     "LoRA, no checkpointing": ("llama", DENSE, f"learner.lora_rank=16 loss.kl=0.1 {UNCHECKPOINTED}"),
-    "a long episode": ("gemma3_text", DENSE, "learner.token_budget=8192 rollout.max_context=32768"),
+    "a long episode": ("gemma3_text", DENSE, "learner.token_budget=4096 rollout.max_context=32768"),
     "context parallel": ("qwen3", DENSE, "learner.ranks=8 learner.context_parallel=8 learner.token_budget=131072"),
     "a small budget": ("qwen3", DENSE, "learner.token_budget=2048 rollout.max_context=1024"),
     "sinks and experts": ("gpt_oss", {"num_hidden_layers": 4, "num_local_experts": 32}, ""),
