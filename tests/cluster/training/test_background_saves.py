@@ -10,8 +10,7 @@ from counterturn.cluster.store.checkpoints import Checkpoints
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.cluster.training.trainer import Trainer
 from counterturn.envs import RunError
-from counterturn.learner.training import checkpoint
-from counterturn.learner.training import step as learner_step
+from counterturn.learner.training import checkpoint, objective
 
 from support.commands import metrics, train
 from support.history import COUNTED
@@ -74,14 +73,14 @@ def test_an_error_that_leaves_the_ranks_stuck_does_not_lose_the_write(tmp_path, 
         failed.set()
         return False
 
-    def fail_in_step_2(*arguments, real=learner_step.policy_loss):
+    def fail_in_step_2(*arguments, real=objective.policy_loss):
         if metrics(tmp_path):
             raise RunError("Planted.")
         return real(*arguments)
 
     hold_writes(monkeypatch, failed)
     monkeypatch.setattr(Trainer, "can_checkpoint", stuck)
-    monkeypatch.setattr(learner_step, "policy_loss", fail_in_step_2)
+    monkeypatch.setattr(objective, "policy_loss", fail_in_step_2)
     assert train(tmp_path, *KEYS).err.splitlines()[-1] == "Error: Planted."
     assert_first_checkpoint(tmp_path, one_step)
 
@@ -106,7 +105,7 @@ def test_a_checkpoint_is_committed_without_a_call_to_the_learner(tmp_path, monke
     """So a kill during a long step does not lose it."""
     committed = threading.Event()
 
-    def wait_in_step_2(*arguments, real=learner_step.policy_loss):
+    def wait_in_step_2(*arguments, real=objective.policy_loss):
         assert not metrics(tmp_path) or committed.wait(120)
         return real(*arguments)
 
@@ -115,5 +114,5 @@ def test_a_checkpoint_is_committed_without_a_call_to_the_learner(tmp_path, monke
         committed.set()
 
     monkeypatch.setattr(Checkpoints, "prune", prune)
-    monkeypatch.setattr(learner_step, "policy_loss", wait_in_step_2)
+    monkeypatch.setattr(objective, "policy_loss", wait_in_step_2)
     train(tmp_path, *KEYS).json()

@@ -20,7 +20,7 @@ from counterturn.cluster.training.evaluator import Evaluator
 from counterturn.cluster.training.session import TrainingSession
 from counterturn.cluster.training.weight_sync import WeightSync
 from counterturn.envs import RunError
-from counterturn.learner.training import step as learner_step
+from counterturn.learner.training import objective
 
 from support.commands import SMALL, TERSE, forked, groups, here, metrics, started, survivors, train, until, weights
 from support.history import COUNTED, assert_each_group_was_trained_once
@@ -73,7 +73,7 @@ def assert_resumes(out, unbroken, saved):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_a_signal_between_two_updates_finishes_the_step_and_saves_it(tmp_path, unbroken, number):
     with pytest.MonkeyPatch.context() as patch:
-        on_call(patch, learner_step, "policy_loss", 4, lambda: os.kill(os.getpid(), number))
+        on_call(patch, objective, "policy_loss", 4, lambda: os.kill(os.getpid(), number))
         assert train(tmp_path, *KEYS).code == 128 + number
     assert_resumes(tmp_path, unbroken, 2)
 
@@ -86,7 +86,7 @@ def test_an_interrupt_from_python_saves_before_it_is_raised(tmp_path, unbroken):
         heard.wait(60)
 
     with pytest.MonkeyPatch.context() as patch:
-        on_call(patch, learner_step, "policy_loss", 4, interrupt)
+        on_call(patch, objective, "policy_loss", 4, interrupt)
         on_call(patch, TrainingSession, "request_stop", 1, heard.set)
         patch.setattr("counterturn.cluster.training.run.draw_curves", lambda *_: None)
         with pytest.raises(KeyboardInterrupt):
@@ -100,7 +100,7 @@ def test_an_interrupt_from_python_saves_before_it_is_raised(tmp_path, unbroken):
         (FailurePolicy, "review", 3),
         (WeightSync, "update", 2),
         (Evaluator, "evaluate_if_due", 3),
-        (learner_step, "policy_loss", 5),
+        (objective, "policy_loss", 5),
     ],
     ids=["in the next batch", "in the self-check", "in an evaluation", "in the next step before its first update"],
 )
@@ -114,7 +114,7 @@ def test_an_error_saves_the_last_whole_step(tmp_path, unbroken, owner, name, num
 
 def test_a_step_that_fails_between_two_updates_is_not_saved(tmp_path, unbroken):
     with pytest.MonkeyPatch.context() as patch:
-        on_call(patch, learner_step, "policy_loss", 4, fail)
+        on_call(patch, objective, "policy_loss", 4, fail)
         assert "in the middle of a step" in train(tmp_path, *KEYS).err
     assert RunFolder(tmp_path).checkpoints.steps() == []
 
@@ -137,7 +137,7 @@ def test_a_pool_that_fails_during_a_step_lets_the_step_finish_and_be_saved(tmp_p
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Pool, "open", opened)
-        on_call(patch, learner_step, "policy_loss", 3, during_the_step)
+        on_call(patch, objective, "policy_loss", 3, during_the_step)
         assert "Error: Planted." in train(tmp_path, *KEYS).err
     assert_resumes(tmp_path, unbroken, 2)
 
@@ -225,10 +225,10 @@ def test_a_second_ctrl_c_ends_a_step_that_would_never_finish(tmp_path):
     program = f"""
 import signal, time
 from counterturn.cluster import signals
-from counterturn.learner.training import step as learner_step
+from counterturn.learner.training import objective
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signals.CLEANUP_SECONDS = 1
-learner_step.policy_loss = lambda *_: (print("hanging", flush=True), time.sleep(10**6))
+objective.policy_loss = lambda *_: (print("hanging", flush=True), time.sleep(10**6))
 {CLI[-1]}"""
     arguments = ["train", "demo", *SMALL, "eval.every=0", "--out", tmp_path / "run", "--debug"]
     with started(tmp_path / "log", *arguments, command=warm("-c", program)) as run:
@@ -258,7 +258,7 @@ FAILING_LOSS = """
 from dataclasses import dataclass
 
 from counterturn.envs import RunError
-from counterturn.learner.training import step as learner_step
+from counterturn.learner.training import objective
 from support.games import TurnCounter
 
 
@@ -270,7 +270,7 @@ def fail(*_):
 class Failing(TurnCounter):
     def credit(self, scored):
         if self.seen:
-            learner_step.policy_loss = fail
+            objective.policy_loss = fail
         return super().credit(scored)
 """
 
