@@ -55,7 +55,7 @@ def previews(run: RunFolder, step: int, identities: Collection[int]) -> list[Sho
     with reading(run.evaluation_file(step)):
         prompts = ["\n".join(map(words, json.loads(row["prompt"]))) for row in rows]
         actions = [words(json.loads(row["turns"][-1]["message"])) if row["turns"] else "" for row in rows]
-    by_part = defaultdict(list)
+    by_part: dict[str, list[str]] = defaultdict(list)
     for row, prompt in zip(rows, prompts, strict=True):
         by_part[row["part"]] += [prompt] * bool(prompt)
     shared = {part: os.path.commonprefix(texts) for part, texts in by_part.items()}  # noqa: RUF071 (They are no paths.)
