@@ -107,6 +107,8 @@ def opened(run: RunFolder, recipe: Recipe, command: Command, shipped: Path | Non
         header: dict[str, Any] = {"format": FORMAT, "command": command, "packages": package_versions()}
         header |= {"defaults": defaults, "model_files": run.starting_model.checksums}
         header |= {"teacher_files": run.teacher.checksums} if run.teacher.checksums else {}
+        if run.has_begun() and (learner := run.header().get("learner")):
+            header["learner"] = learner
         run.write_header(header)
         if shipped and table != recipe_table(recipe):
             skipped = shutil.ignore_patterns("__pycache__")

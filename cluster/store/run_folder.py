@@ -122,7 +122,7 @@ class RunFolder:
     def write_header(self, header: dict[str, Any]) -> None:
         """Writes `run.json` with the run's id, which is made if the run has none."""
         identity = self.identity() or secrets.token_hex(16)
-        write_file(self.path / "run.json", json.dumps(header | {"id": identity}, indent=2))
+        write_file(self.path / "run.json", json.dumps(header | {"id": identity}, indent=2, sort_keys=True))
 
     def rewind(self) -> int:
         """Drops the metrics and episodes written after the last checkpoint, and returns that checkpoint's step."""
