@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 from counterturn.cluster.store.run_folder import RunFolder
+from counterturn.credit.core.trained import trained_group, with_trained_branches
 
 from support.commands import GAMES, groups, metrics
 
@@ -19,7 +20,8 @@ def assert_each_group_was_trained_once(out, steps, per_step):
     assert sorted(group.id for group in stored) == list(range(steps * per_step))
     assert {episode.end for group in stored for episode in group.episodes} <= {"finished", "truncated"}
 
-    turns = [sum(turn.trained for episode in group.episodes for turn in episode.turns) for group in stored]
+    trained = [trained_group(with_trained_branches(group)) for group in stored]
+    turns = [sum(len(episode.turns) for episode in group.episodes) for group in trained]
     seen = list(accumulate(turns, initial=0))[::per_step]
     checkpoints = RunFolder(out).checkpoints
     assert [line["credit_seen"] for line in lines] == pytest.approx(seen[:-1])
