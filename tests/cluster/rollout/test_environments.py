@@ -31,7 +31,8 @@ ELSEWHERE = ("webarena", "agent", "prompts", "gymnasium", "openenv", "verifiers"
 WITHOUT_SITES = [name for name in ENVIRONMENTS if name not in ELSEWHERE]
 OFFERS = {
     **dict.fromkeys(
-        ("belief", "igpo"), ("needs a gold_answer, and {} gives none", ("akinator", "interview", "longqa", "research"))
+        ("belief", "igpo"),
+        ("needs a gold_answer, and {} gives none", ("akinator", "interview", "longqa", "research", "twenty-questions")),
     ),
     "ica": ("reports evidence, and {} does not", ("longqa", "research", "toolbench")),
 }
