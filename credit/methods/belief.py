@@ -44,6 +44,8 @@ class Belief(Method):
     """This text follows the observation in each probe, as the user's, to ask for the answer now. Empty adds none."""
     notes: int = 0
     """Without a `question`, the answer is scored after so many lines of the policy's next reply, but not its last."""
+    given: str = ""
+    """Where the gold answer begins with this text, such as `Answer:`, only the rest of it is scored."""
     min_probability: float = 1e-4
     """A run is refused unless, in some probe of its first step, the answer's first token is at least this likely."""
 
@@ -68,12 +70,12 @@ class Belief(Method):
                 episode=e,
                 turn=t,
                 hint=self.question,
-                prefix=self._notes(episode.turns[t + 1]),
-                text=episode.gold_answer,
+                prefix=self._notes(episode.turns[t + 1]) + episode.gold_answer.removesuffix(rest),
+                text=rest,
                 as_reply=True,
             )
             for e, episode in enumerate(group.episodes)
-            if episode.gold_answer and len(episode.turns) > 1
+            if len(episode.turns) > 1 and (rest := episode.gold_answer.removeprefix(self.given) or episode.gold_answer)
             for t in range(-1, len(episode.turns) - 1)
         ]
 

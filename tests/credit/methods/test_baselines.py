@@ -49,7 +49,7 @@ def test_examples(method, win, loss):
     assert credit(outcomes(1, 0, 0, 0), method).advantage == pytest.approx([win, loss, loss, loss], abs=1e-4)
 
 
-@pytest.mark.parametrize("method", [DrGRPO(), RLOO(), GiGPO()])
+@pytest.mark.parametrize("method", [DrGRPO(), RLOO(), GiGPO(), GiGPO(form="td")])
 @pytest.mark.parametrize("rewards", [[0.35] * 7, [0.35, float(np.float32(0.35))], [0.7]])
 def test_a_tie_and_a_group_of_one_give_exactly_zero(method, rewards):
     assert credit(outcomes(*rewards), method).advantage.tolist() == [0] * len(rewards)
@@ -79,6 +79,25 @@ def test_gigpo_compares_the_turns_that_saw_the_same_state_at_any_depth():
     assert found.parts["return"] == pytest.approx([0.95, 1, 0, 0, 0])
     assert found.parts["turn"] == pytest.approx([0.475, 0.5, -0.475, 0, -0.5])
     assert found.advantage == pytest.approx([1.1821, 1.2071, -1.1821, -0.7071, -1.2071], abs=1e-4)
+
+
+def test_gigpo_td_blames_the_turn_that_left_the_winning_states_and_none_after_it():
+    def play(*states, reward):
+        return episode(*(turn(state=state) for state in states), turn(reward))
+
+    episodes = [play("asked", "right", reward=1), play("asked", "wrong", reward=0), play("asked", "right", reward=0)]
+    found = credit(episodes, GiGPO(form="td", gamma=1))
+    assert found.parts["state_value"] == pytest.approx([1 / 3, 1 / 3, 0.5, 1 / 3, 1 / 3, 0, 1 / 3, 1 / 3, 0.5])
+    expected = np.array([0, 1 / 6, 0.5, 0, -1 / 3, 0, 0, 1 / 6, -0.5]) * 3**0.5
+    assert found.advantage == pytest.approx(expected, abs=1e-5)
+
+
+def test_gigpo_td_discounts_and_has_no_other_way_to_standardize():
+    episodes = [episode(turn(seen="hall"), turn(1)), episode(turn(seen="cellar"), turn(seen="hall"), turn(0))]
+    found = credit(episodes, GiGPO(form="td", gamma=0.5, omega=2))
+    assert found.advantage == pytest.approx(np.array([0, 0.5, -0.25, 0.25, -0.5]) * 2 * 2**0.5, abs=1e-5)
+    with pytest.raises(InputError, match="form=paper"):
+        GiGPO(form="td", standardize="neither")
 
 
 PLAYS = st.lists(st.tuples(st.integers(-3, 3), st.sampled_from("abc")), min_size=1, max_size=5)

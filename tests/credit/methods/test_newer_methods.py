@@ -86,6 +86,19 @@ def test_belief_is_read_after_the_notes_of_the_next_reply_and_never_after_its_la
 
 
 @pytest.mark.parametrize(
+    ("gold", "given", "scored"),
+    [("Answer: P1", "Answer:", " P1"), ("P1", "", "P1"), ("Answer:", "", "Answer:")],
+)
+def test_belief_does_not_score_the_given_start_of_an_answer(gold, given, scored):
+    group = Group(episodes=[episode(1, 2)])
+    group.episodes[0].gold_answer = gold
+    for turn in group.episodes[0].turns:
+        turn.message["content"] = "Left: P1\nIs it red?"
+    probes = Belief(given="Answer:", notes=1).probes(group)
+    assert [(probe.prefix, probe.text) for probe in probes] == [(f"Left: P1\n{given}", scored)] * 2
+
+
+@pytest.mark.parametrize(
     ("keys", "step", "best", "refused"),
     [({}, 1, -12, True), ({}, 1, -5, False), ({}, 2, -12, False), ({"min_probability": 0}, 1, -12, False)],
 )
