@@ -140,15 +140,17 @@ def comparison(result: Result) -> str:
     """Formats the result of `compare`: a table for each view, and then the notes."""
     groups = result["groups"]
     parts = []
-    for axis, budget in result["budgets"].items():
-        if budget:
+    metric = result["metric"]
+    views = [("steps", "by_steps", f"{metric} at"), ("tokens", "by_tokens", f"{metric} at")]
+    for axis, view, title in [*views, ("steps", "by_area", f"The area under {metric}, as its mean over")]:
+        if budget := result["budgets"][axis]:
             at = ", ".join(f"{spent:,.0f} {axis}" + f" in {name}" * bool(name) for name, spent in budget.items())
-            rows = [_compared(label, group, group[f"by_{axis}"]) for label, group in groups.items()]
+            rows = [_compared(label, group, group[view]) for label, group in groups.items()]
             head = ("group", "runs", "mean (95%)", "less the baseline (95%)", "p (Holm)", "")
-            parts.append(f"{result['metric']} at {at}\n{columns([head, *rows])}")
+            parts.append(f"{title} {at}\n{columns([head, *rows])}")
     if reached := [(label, *_reached(group["to_reach"])) for label, group in groups.items() if group["to_reach"]]:
-        table = columns([("group", "episodes", "share of the baseline's (95%)"), *reached])
-        parts.append(f"To reach the baseline's final {result['metric']}\n{table}")
+        table = columns([("group", "episodes", "share of the baseline's (95%)", "share of its tokens"), *reached])
+        parts.append(f"To reach the baseline's final {metric}\n{table}")
     return _printable("\n\n".join([*parts, "\n".join([f"The baseline is {result['baseline']}.", *result["notes"]])]))
 
 
@@ -172,12 +174,16 @@ def _compared(label: str, group: Result, view: Result) -> tuple[str, ...]:
     return (*row, f"{view['p_holm']:.2g}", verdict)
 
 
-def _reached(reach: Result) -> tuple[str, str]:
+def _reached(reach: Result) -> tuple[str, str, str]:
     share, *ends = (
         "not reached" if value is None else f"{value:.2f}"
         for value in (reach["share"], *(reach["share_interval"] or ()))
     )
-    return "" if reach["episodes"] is None else f"{reach['episodes']:,}", share + f" ({' to '.join(ends)})" * bool(ends)
+    return (
+        "" if reach["episodes"] is None else f"{reach['episodes']:,}",
+        share + f" ({' to '.join(ends)})" * bool(ends),
+        "" if reach["tokens_share"] is None else f"{reach['tokens_share']:.2f}",
+    )
 
 
 def evaluation(result: Result) -> str:

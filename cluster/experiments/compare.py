@@ -1,11 +1,13 @@
-"""Compares groups of runs with a baseline: at equal steps, at equal tokens, and by the episodes they need."""
+"""Compares groups of runs with a baseline: at equal steps and tokens, by area, and by the budget they need."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import integrate
 
 from counterturn.cluster.experiments import stats
 from counterturn.cluster.experiments.grouping import choose_baseline
@@ -16,6 +18,8 @@ from counterturn.envs.core.errors import InputError, require, suggest
 Result = dict[str, Any]
 Cells = dict[str, list[RunHistory]]
 """One group's runs by stratum, in seed order."""
+Measure = Callable[[Sequence[RunHistory], float], Sample]
+"""Gives one number for each run of a stratum, given the stratum's budget."""
 
 NAMED_STEPS = 5
 """A note lists at most this many missing steps."""
@@ -61,10 +65,15 @@ def compare(
         label: {"runs": {name: [str(run.folder) for run in runs] for name, runs in group.items()}}
         for label, group in cells.items()
     }
-    for axis, budget in budgets.items():
-        views = _at_budget(cells, baseline, axis, budget) if budget else {}
+    views: dict[str, tuple[dict[str, float] | None, Measure]] = {
+        "by_steps": (budgets["steps"], lambda runs, steps: _sample(runs, "steps", steps)),
+        "by_tokens": (budgets["tokens"], lambda runs, tokens: _sample(runs, "tokens", tokens)),
+        "by_area": (budgets["steps"], _area),
+    }
+    for view, (budget, measure) in views.items():
+        tested = _tested(cells, baseline, measure, budget) if budget else {}
         for label, row in rows.items():
-            row[f"by_{axis}"] = views.get(label)
+            row[view] = tested.get(label)
     for label, group in cells.items():
         sign = -1 if lower_is_better else 1
         rows[label]["to_reach"] = budgets["steps"] and _reach(group, cells[baseline], budgets["steps"], sign)
@@ -164,17 +173,25 @@ def _sample(runs: Sequence[RunHistory], axis: str, points: Values | float, sign:
     return Sample(values, tuple(run.seed for run in runs), max(run.resolution for run in runs))
 
 
+def _area(runs: Sequence[RunHistory], steps: float) -> Sample:
+    """Returns the area under each run's curve from step 0 to `steps`, divided by `steps`, as [seeds, 1]."""
+    knots = np.unique(np.concatenate([[0, steps], *(run.spent["steps"] for run in runs)]).clip(max=steps))
+    sample = _sample(runs, "steps", knots)
+    return replace(sample, values=integrate.trapezoid(sample.values, knots)[:, None] / steps)
+
+
 def _numbers(estimate: Estimate) -> tuple[float, list[float] | None]:
     """Returns a scalar estimate's value and interval. The interval is None if it cannot be computed."""
     interval = [estimate.low.item(), estimate.high.item()]
     return estimate.value.item(), None if math.isnan(interval[0]) else interval
 
 
-def _at_budget(cells: Mapping[str, Cells], baseline: str, axis: str, budget: Mapping[str, float]) -> dict[str, Result]:
-    """Returns each group's mean at the budget, its difference from the baseline, and Holm-corrected p-values."""
+def _tested(
+    cells: Mapping[str, Cells], baseline: str, measure: Measure, budget: Mapping[str, float]
+) -> dict[str, Result]:
+    """Returns each group's mean of a measure, its difference from the baseline, and Holm-corrected p-values."""
     samples = {
-        label: {name: _sample(runs, axis, budget[name]) for name, runs in group.items()}
-        for label, group in cells.items()
+        label: {name: measure(runs, budget[name]) for name, runs in group.items()} for label, group in cells.items()
     }
     rows: dict[str, Result] = {}
     for label, group in samples.items():
@@ -225,7 +242,18 @@ def _reach(group: Cells, baseline: Cells, steps: Mapping[str, float], sign: int)
         "share": share,
         "share_interval": None if group is baseline or np.isnan(gap.low).all() else ends,
         "baseline_episodes": round(whole),
+        "tokens_share": None if share is None else _tokens_share(group, baseline, played, share),
     }
+
+
+def _tokens_share(group: Cells, baseline: Cells, played: Mapping[str, float], share: float) -> float | None:
+    """Returns the tokens that the group sampled in a `share` of the episodes, as a share of all the baseline's."""
+
+    def tokens(runs: Sequence[RunHistory], episodes: float) -> float:
+        return float(np.mean([np.interp(episodes, run.spent["episodes"], run.spent["tokens"]) for run in runs]))
+
+    pairs = [(tokens(group[name], share * whole), tokens(baseline[name], whole)) for name, whole in played.items()]
+    return float(np.mean([own / base for own, base in pairs])) if all(base for _, base in pairs) else None
 
 
 def _curve(runs: Sequence[RunHistory], axis: str) -> Result:

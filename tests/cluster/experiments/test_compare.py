@@ -145,6 +145,16 @@ def test_the_legend_of_groups_that_differ_in_many_keys_is_one_line_below_tall_pl
     assert all(axes.get_window_extent().height > 3 * figure.dpi for axes in figure.axes)
 
 
+def test_the_area_tells_apart_curves_that_end_alike_however_often_they_are_evaluated(tmp_path):
+    slow = write_group(tmp_path, [0.2, None, 0.5, None, 0.8], GRPO)
+    fast = write_group(tmp_path, [0.2, 0.8, 0.8, 0.8, 0.8, 0.1], INFOPO, tokens=300)
+    base, row = compare({"slow": slow, "fast": fast})["groups"].values()
+    assert [base["by_area"]["mean"], row["by_area"]["difference"]] == pytest.approx([0.5, 0.225])
+    assert row["by_area"]["significant"] and not row["by_steps"]["significant"]
+    assert [row["to_reach"][key] for key in ("share", "tokens_share")] == pytest.approx([0.25, 0.75])
+    assert "+0.225 (" in here("compare", tmp_path).out
+
+
 def test_a_falling_metric_is_reached_from_above(tmp_path):
     groups = {"a": write_group(tmp_path, [0.9, 0.7, 0.5], GRPO), "b": write_group(tmp_path, [0.9, 0.1, 0.1], INFOPO)}
     assert compare(groups, lower_is_better=True)["groups"]["b"]["to_reach"]["episodes"] == 10
