@@ -20,6 +20,7 @@ def audit(
     out: Path | None = None,
     groups: int | None = None,
     forks: int | None = None,
+    gradient: bool = True,
     address: str | None = None,
     debug: bool = False,
 ) -> dict[str, Any]:
@@ -49,5 +50,5 @@ def audit(
         folder = AuditFolder(out or Path(scratch), recipe, groups, forks)
         play_missing(chosen, folder, address, debug)
         # Methods are scored as if halfway through training, since a schedule may give no credit at the first step.
-        result = score(chosen, folder, step=-(-recipe.steps // 2))
+        result = score(chosen, folder, step=-(-recipe.steps // 2), gradient=gradient)
     return result | {"skipped": result["skipped"] | skipped}

@@ -1,23 +1,30 @@
 """Scores methods against the forks in an audit's folder. It needs no Ray."""
 
+import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from counterturn.cluster.audit.entries import CONTROLS, Entry
 from counterturn.cluster.audit.folder import AuditFolder
+from counterturn.cluster.audit.gradients import EpisodeGradients
 from counterturn.cluster.evaluation.offline_credit import LogprobModel, OfflineCredit
 from counterturn.credit.audit.agreement import agreement, ceilings
 from counterturn.credit.audit.flags import incentives
 from counterturn.credit.audit.worth import CONTROL, REFERENCE_FORKS, Turns
+from counterturn.credit.core.records import Credit
 from counterturn.credit.core.standardize import Floats
+from counterturn.credit.core.stored import by_episode
 from counterturn.credit.core.trained import trained_group
 from counterturn.envs.core.episode import Episode, Group
 from counterturn.envs.core.errors import InputError, RunError, require
 from counterturn.envs.core.seeds import derive_seed
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -80,31 +87,28 @@ def _sampled(branch: Episode) -> int:
     return sum(len(turn.logprobs) for turn in branch.turns)
 
 
-def _method_row(scorer: OfflineCredit, episode_set: EpisodeSet, step: int) -> dict[str, Any]:
-    scorer.begin(episode_set.groups, step)
-    advantage = [
-        turn["advantage"] for group in episode_set.groups for episode in scorer.credit(group) for turn in episode
-    ]
+def _method_row(episode_set: EpisodeSet, credits: Sequence[Credit], probe_tokens: int) -> dict[str, Any]:
+    stored = map(by_episode, episode_set.groups, credits)
     return episode_set.row(
-        np.array(advantage),
-        probes=scorer.probe_tokens,
+        np.array([turn["advantage"] for group in stored for episode in group for turn in episode]),
+        probes=probe_tokens,
         branches=sum(_sampled(branch) for episode in episode_set.episodes for branch in episode.branches),
         guidance=sum(turn.guidance_tokens for episode in episode_set.episodes for turn in episode.turns),
     )
 
 
-def score(entries: Mapping[str, Entry], folder: AuditFolder, step: int) -> dict[str, Any]:
+def score(entries: Mapping[str, Entry], folder: AuditFolder, step: int, gradient: bool) -> dict[str, Any]:
     """Scores each entry and the two controls, with any schedule set to training step `step`.
 
-    The counts and the controls come from the first entry's episode set.
+    The counts, the controls and the ceilings come from the first entry's episode set.
     """
     episode_sets = {
         name: EpisodeSet.read(folder, name) for name in dict.fromkeys(entry.play for entry in entries.values())
     }
-    first = next(iter(episode_sets.values()))
+    shared, first = next(iter(episode_sets.items()))
     recipe = next(iter(entries.values())).recipe
     reader = LogprobModel(recipe)
-    rows, skipped = {}, {}
+    rows, credits, skipped = {}, {}, {}
     for name, entry in entries.items():
         scorer = OfflineCredit(entry.recipe, reader)
         episode_set = episode_sets[entry.play]
@@ -114,8 +118,27 @@ def score(entries: Mapping[str, Entry], folder: AuditFolder, step: int) -> dict[
             require(not entry.asked, str(error))
             skipped[name] = str(error)
         else:
-            rows[name] = _method_row(scorer, episode_set, step)
+            scorer.begin(episode_set.groups, step)
+            credits[name] = list(map(scorer.summed_credit, episode_set.groups))
+            rows[name] = _method_row(episode_set, credits[name], scorer.probe_tokens)
     noise = np.random.default_rng(derive_seed("audit", recipe.seed)).standard_normal(len(first.turns.index))
     controls = first.row(noise), first.row(first.turns.control, noiseless=False, branches=first.tokens[CONTROL])
     rows |= dict(zip(CONTROLS, controls, strict=True))
-    return {"methods": rows, "skipped": skipped} | first.describe() | {"forks": folder.forks}
+
+    measured: dict[str, dict[str, Any]] = {}
+    ceiling = None
+    if sample := reader.gradient_sample() if gradient else None:
+        gradients = {
+            name: EpisodeGradients(each.groups, each.turns, reader, sample, recipe.rollout.groups)
+            for name, each in episode_sets.items()
+        }
+        try:
+            ceiling = gradients[shared].ceiling()
+            measured |= zip(CONTROLS, map(gradients[shared].of_turns, (noise, first.turns.control)), strict=True)
+            measured |= {name: gradients[entries[name].play].of_credit(credit) for name, credit in credits.items()}
+        except torch.OutOfMemoryError:
+            logger.warning(
+                "The gradients do not fit in the GPU's memory, and are left out. Lower learner.token_budget."
+            )
+    rows = {name: row | {"gradient": measured.get(name)} for name, row in rows.items()}
+    return {"methods": rows, "skipped": skipped, **first.describe(), "gradient_ceiling": ceiling, "forks": folder.forks}

@@ -6,6 +6,8 @@ from typing import Any
 from counterturn.cluster.cli.render import Result, columns
 
 COLUMNS = {"correlation": "correlation", "beyond_outcome": "beyond outcome", "tied": "tied groups", "bits": "bits"}
+GRADIENT_COLUMNS = {"grpo_cosine": "cosine with GRPO's", "agreement": "with the true one", "over_grpo": "times GRPO's"}
+ONLY_GRPO = 0.99
 
 
 def _number(value: float | None, form: str = "+z.2f") -> str:
@@ -37,13 +39,33 @@ def _costs_and_flags(methods: dict[str, Any]) -> str:
     return columns(rows)
 
 
+def _gradients(result: Result) -> str:
+    """Formats the table of gradients, and says which methods are only GRPO here and how much credit could gain."""
+    if not (ceiling := result["gradient_ceiling"]):
+        return ""
+    measured = {name: row["gradient"] for name, row in result["methods"].items() if row["gradient"]}
+    rows = [["", *GRADIENT_COLUMNS.values()]]
+    for name, row in [*measured.items(), ("  true worth", ceiling)]:
+        rows.append([name, *(_with_interval(row[key], row["intervals"][key]) for key in GRADIENT_COLUMNS)])
+    lines = ["The policy gradient, with 95% intervals:", "", columns(rows), ""]
+    if alike := [name for name, row in measured.items() if name != "grpo" and (row["grpo_cosine"] or 0) >= ONLY_GRPO]:
+        lines.append(f"On this task these give GRPO's own gradient, and should learn as it does: {', '.join(alike)}.")
+    if (ceiling["intervals"]["agreement"] or [0])[0] > 0 and ceiling["over_grpo"]:
+        lines.append(f"With true worth as its credit, a step would gain about {ceiling['over_grpo']:.1f} times GRPO's.")
+    else:
+        lines.append(
+            "These groups are too few to find the true gradient, so the agreements say little. Raise --groups."
+        )
+    return "\n".join(lines)
+
+
 def audit(result: Result) -> str:
-    """Formats an audit's counts, its correlations, each method's costs and flags, and the skipped methods."""
+    """Formats an audit's counts, correlations and gradients, each method's costs and flags, and the skipped ones."""
     head = (
         f"{result['groups']} groups ({result['tied_groups']} tied), {result['turns']} turns, "
         f"{result['tokens']['episodes']:,} sampled tokens. "
         f"Rank correlation with the worth by {result['forks']} forks a turn, with 95% intervals:"
     )
     skipped = "\n".join(f"Skipped {name}. {reason}" for name, reason in result["skipped"].items())
-    parts = (head, _correlations(result["methods"]), _costs_and_flags(result["methods"]), skipped)
+    parts = (head, _correlations(result["methods"]), _gradients(result), _costs_and_flags(result["methods"]), skipped)
     return "\n\n".join(filter(None, parts))

@@ -16,6 +16,7 @@ from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.planning.placement import choose_device
 from counterturn.cluster.store.run_folder import RunFolder, is_run
 from counterturn.credit.combine import CreditPipeline, ScoredByMethod, Sums
+from counterturn.credit.core.records import Credit
 from counterturn.credit.core.stored import by_episode
 from counterturn.credit.core.trained import trained_group, with_trained_branches
 from counterturn.envs.core.episode import Episode, Group
@@ -34,7 +35,8 @@ from counterturn.learner.model.loading import (
     whole_config,
 )
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.options.learner import LearnerOptions
+from counterturn.learner.options.learner import LearnerOptions, PolicyOptions
+from counterturn.learner.training.gradient_sample import GradientSample
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import score_one_by_one, score_sequences
 from counterturn.learner.training.teacher import require_teacher
@@ -68,9 +70,18 @@ class LogprobModel:
     def score(self, texts: list[TokenSequence]) -> list[Tensor]:
         """Returns the log-probabilities of each sequence's scored tokens at temperature 1, as [scored tokens]."""
         if isinstance(self._model, Policy):
-            budget = self._recipe.learner.token_budget or LearnerOptions.token_budget
-            return [score.untempered for score in score_sequences(self._model, texts, budget)]
+            return [score.untempered for score in score_sequences(self._model, texts, self._budget)]
         return score_one_by_one(self._model, texts)
+
+    def gradient_sample(self) -> GradientSample | None:
+        """Returns a way to take the model's policy gradients, or None for a quantised model, which has none."""
+        if not isinstance(self._model, Policy):
+            return None
+        return GradientSample(self._model, self._budget, self._recipe.sampling.temperature)
+
+    @property
+    def _budget(self) -> int:
+        return self._recipe.learner.token_budget or LearnerOptions.token_budget
 
     @cached_property
     def _model(self) -> Any:
@@ -79,7 +90,9 @@ class LogprobModel:
         dtype = torch.bfloat16 if options.dtype == "bfloat16" else torch.float32
         if is_quantised(whole_config(options.path)):
             return load_plain_model(options.path, dtype).to(device)
-        return Policy(load_model(options.path, dtype), device, dtype)
+        recomputes = self._recipe.learner.activation_checkpointing
+        memory = PolicyOptions(activation_checkpointing=device == "cuda" if recomputes is None else recomputes)
+        return Policy(load_model(options.path, dtype), device, dtype, memory)
 
 
 def needs_training(methods: CreditPipeline) -> str:
@@ -125,13 +138,15 @@ class OfflineCredit:
 
     def credit(self, group: Group) -> list[list[TurnCredit]]:
         """Returns the credit of each turn of each episode, for a group of the batch last given to `begin`."""
+        has_turns = trained_group(with_trained_branches(group)).episodes
+        return by_episode(group, self.summed_credit(group) if has_turns else None)
+
+    def summed_credit(self, group: Group) -> Credit:
+        """Returns what the learner would train on, for such a group that has an episode to score."""
         seen = trained_group(with_trained_branches(group))
-        if not seen.episodes:
-            return by_episode(group, None)
         if empty := self._methods.left_out(seen):
-            return by_episode(group, empty)
-        scored = self._scored.get(group.id) or self._score(group, seen)
-        return by_episode(group, self._methods.credit_of(scored, self._sums))
+            return empty
+        return self._methods.credit_of(self._scored.get(group.id) or self._score(group, seen), self._sums)
 
     def _score(self, group: Group, seen: Group) -> ScoredByMethod:
         """Returns the methods' input for a recorded group, which they see as `seen`."""

@@ -26,6 +26,12 @@ def group_sums(terms: Sequence[Floats], groups: NDArray[np.int64]) -> Floats:
     return np.vstack([sums.sum(0), weights @ sums])
 
 
+def t_quantile(level: float, count: int) -> float:
+    """Returns about how many standard errors Student's interval reaches to each side, for `count` observations."""
+    z = NormalDist().inv_cdf((1 + level) / 2)
+    return z + (z**3 + z) / (4 * (count - 1))
+
+
 def interval(draws: Floats, groups: int, level: float) -> list[float] | None:
     """Returns the percentile interval of `draws`, widened as Student's t would for so few groups.
 
@@ -33,8 +39,7 @@ def interval(draws: Floats, groups: int, level: float) -> list[float] | None:
     """
     if groups < FEWEST_GROUPS:
         return None
-    z = NormalDist().inv_cdf((1 + level) / 2)
-    t = z + (z**3 + z) / (4 * (groups - 1))
+    t = t_quantile(level, groups)
     tail = NormalDist().cdf(-t * math.sqrt(groups / (groups - 1)))
     return [float(end) for end in np.quantile(draws, [tail, 1 - tail])]
 

@@ -80,7 +80,7 @@ class GiGPO(Method):
         }
 
     def _differences(
-        self, scored: Scored, rewards: Sequence[Floats], returns: Floats, peers: Iterable[list[int]]
+        self, scored: Scored, rewards: Sequence[list[float]], returns: Floats, peers: Iterable[list[int]]
     ) -> Credit:
         """Returns the temporal differences of the states' mean returns, which are 0 if the rewards are tied."""
         before = np.zeros(len(returns))

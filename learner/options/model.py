@@ -14,7 +14,7 @@ class ModelOptions:
     """The recipe's `model` section: which model to load, and how conversations are rendered for it."""
 
     path: str = ""
-    """This is a Hugging Face model's or a peft adapter's folder, its name or `NAME@REVISION`, or `builtin:starter`."""
+    """This is a Hugging Face model's or a peft adapter's folder, its name or `NAME@REVISION`, or `builtin:NAME`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The sampler and the learner compute in this type. `auto` is float32 on a CPU and bfloat16 on a GPU."""
     history: Literal["append", "rerender"] = "append"

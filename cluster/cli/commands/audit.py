@@ -25,6 +25,7 @@ def audit(
         int | None, typer.Option(help="From each turn, in each of three sets: 6, or as --out has.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Keeps the episodes and forks, to score them again.")] = None,
+    gradient: Annotated[bool, typer.Option(help="Compares gradients too, which takes a backward pass each.")] = True,
     address: Head = None,
     as_json: Json = False,
     debug: Debug = False,
@@ -37,4 +38,8 @@ def audit(
         from counterturn.cluster.audit.entries import choose
 
         entries = choose(recipe, overrides or (), methods or ())
-        emit(auditing.audit(entries, out=out, groups=groups, forks=forks, address=address, debug=debug))
+        emit(
+            auditing.audit(
+                entries, out=out, groups=groups, forks=forks, gradient=gradient, address=address, debug=debug
+            )
+        )

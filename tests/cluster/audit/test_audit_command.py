@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
+import torch
 
 from counterturn.cluster.audit import playing
 from counterturn.cluster.store.atomic import locked
 from counterturn.envs.data.store import read_episodes
+from counterturn.learner.training.gradient_sample import GradientSample
 
 from support.commands import GAMES, contents, here
 from support.models import write_model
@@ -47,6 +50,24 @@ def test_the_controls_and_a_method_that_knows_the_game(kept):
         mine["ceilings"]["correlation"] == kept[1]["ceiling"] == pytest.approx(forks["ceilings"]["correlation"] ** 0.5)
     )
     assert mine["intervals"]["beyond_outcome"][0] > 0.3 and methods["grpo"]["beyond_outcome"] == 0
+
+
+def test_the_gradient_tells_methods_like_grpo_from_noise_and_has_a_ceiling(kept):
+    rows = {name: row["gradient"] for name, row in kept[1]["methods"].items()}
+    assert [rows["grpo"]["grpo_cosine"], rows["grpo"]["over_grpo"]] == pytest.approx([1, 1])
+    assert rows["rloo"]["grpo_cosine"] == pytest.approx(rows["dr_grpo"]["grpo_cosine"], abs=1e-4)
+    assert rows["rloo"]["grpo_cosine"] > 0.9 > 0.4 > abs(rows["random"]["grpo_cosine"])
+    assert rows["grpo"]["agreement"] > rows["random"]["agreement"]
+    ceiling, forks = kept[1]["gradient_ceiling"], rows["independent_forks"]
+    assert 0 < ceiling["agreement"] <= 1 and ceiling["grpo_cosine"] > forks["grpo_cosine"] > 0.3
+
+
+def test_the_gradient_can_be_left_out(lock, kept, no_play, monkeypatch):
+    arguments = [*lock, "--methods", "grpo", "--out", kept[0]]
+    monkeypatch.setattr(GradientSample, "of", mock.Mock(side_effect=torch.OutOfMemoryError))
+    unfit, unasked = audit(*arguments), audit(*arguments, "--no-gradient")
+    assert "learner.token_budget" in unfit.err and not unasked.err and unfit.json() == unasked.json()
+    assert unasked.json()["methods"]["grpo"] == kept[1]["methods"]["grpo"] | {"gradient": None}
 
 
 def test_it_says_what_it_skipped_and_why(kept):
@@ -145,11 +166,11 @@ def test_methods_that_take_part_in_playing_get_episodes_of_their_own(lock, tmp_p
 def test_the_demo_in_words():
     result = here("audit", "demo", "rollout.group_size=4", "--groups", 2, "--forks", 1, "--debug")
     assert result.code == 0, result.err
-    assert all(word in result.out for word in ("bits", "igpo", "ceiling", "in probes", "Skipped ica"))
+    assert all(word in result.out for word in ("bits", "igpo", "ceiling", "in probes", "Skipped ica", "true worth"))
 
 
 def test_trained_branches_a_teacher_and_a_filter_are_audited(lock, tiny):
     methods = ["--methods", "tree,distill,grpo+ragen", f"credit.distill.teacher={tiny}"]
     rows = audit(*lock, *methods, "--groups", 4, "--forks", 2).json()["methods"]
-    assert rows["tree"]["tokens"]["branches"] > 0
+    assert rows["tree"]["tokens"]["branches"] > 0 and 0 < rows["tree"]["gradient"]["grpo_cosine"] < 0.99
     assert rows["distill"]["tokens"]["probes"] > 0 == rows["grpo+ragen"]["tokens"]["probes"]
