@@ -30,7 +30,7 @@ keys: .venv/installed-dev
 surface: .venv/installed-dev
 	$(BIN)/python tests/test_surface.py
 
-# Goes on where it stopped. TABLE=adult.csv adds the run with a pretrained model.
+# Goes on where it stopped. TABLE=adult.csv adds the runs with a pretrained model.
 study: .venv/installed-dev
 	$(BIN)/python tests/study/run.py runs/study $(if $(TABLE),--table '$(TABLE)')
 

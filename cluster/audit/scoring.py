@@ -127,18 +127,16 @@ def score(entries: Mapping[str, Entry], folder: AuditFolder, step: int, gradient
 
     measured: dict[str, dict[str, Any]] = {}
     ceiling = None
-    if sample := reader.gradient_sample() if gradient else None:
-        gradients = {
-            name: EpisodeGradients(each.groups, each.turns, reader, sample, recipe.rollout.groups)
-            for name, each in episode_sets.items()
-        }
-        try:
+    try:
+        if sample := reader.gradient_sample() if gradient else None:
+            gradients = {
+                name: EpisodeGradients(each.groups, each.turns, reader, sample, recipe.rollout.groups)
+                for name, each in episode_sets.items()
+            }
             ceiling = gradients[shared].ceiling()
             measured |= zip(CONTROLS, map(gradients[shared].of_turns, (noise, first.turns.control)), strict=True)
             measured |= {name: gradients[entries[name].play].of_credit(credit) for name, credit in credits.items()}
-        except torch.OutOfMemoryError:
-            logger.warning(
-                "The gradients do not fit in the GPU's memory, and are left out. Lower learner.token_budget."
-            )
+    except (InputError, torch.OutOfMemoryError) as error:  # The other measures need no model here, and are kept.
+        logger.warning(f"The gradients are left out, as with --no-gradient. {error}")
     rows = {name: row | {"gradient": measured.get(name)} for name, row in rows.items()}
     return {"methods": rows, "skipped": skipped, **first.describe(), "gradient_ceiling": ceiling, "forks": folder.forks}

@@ -50,12 +50,12 @@ def _gradients(result: Result) -> str:
     lines = ["The policy gradient, with 95% intervals:", "", columns(rows), ""]
     if alike := [name for name, row in measured.items() if name != "grpo" and (row["grpo_cosine"] or 0) >= ONLY_GRPO]:
         lines.append(f"On this task these give GRPO's own gradient, and should learn as it does: {', '.join(alike)}.")
-    if (ceiling["intervals"]["agreement"] or [0])[0] > 0 and ceiling["over_grpo"]:
+    if (ceiling["intervals"]["agreement"] or [0])[0] <= 0:
+        lines.append("These groups are too few to find the true gradient, so the agreements mean little.")
+    elif ceiling["over_grpo"]:
         lines.append(f"With true worth as its credit, a step would gain about {ceiling['over_grpo']:.1f} times GRPO's.")
     else:
-        lines.append(
-            "These groups are too few to find the true gradient, so the agreements say little. Raise --groups."
-        )
+        lines.append("GRPO's gradient shows no agreement with the true one here.")
     return "\n".join(lines)
 
 

@@ -251,7 +251,7 @@ def make_plan(
         chat.require_calls(start.tools)
     if (
         placement.sizes["learner"]
-        and not (recipe.sft.scratch or recipe.learner.lora)
+        and not (recipe.sft.scratch or recipe.learner.lora or recipe.learner.tiny_lr)
         and config.hidden_size * recipe.learner.lr > HIGHEST_RATE_BY_WIDTH
     ):
         warnings.append(

@@ -19,8 +19,9 @@ ROUNDING = 1e-4
 """Rises are differences of float32 log-probabilities. Standardising a smaller spread would make credit of noise."""
 NEVER_BEGUN = (
     "This policy never begins a reply as the gold answer begins, so belief would credit noise. Set "
-    "credit.belief.question to a text that asks for the answer alone, or credit.belief.notes to the number of lines "
-    "that the policy writes before an answer. credit.belief.min_probability=0 trains anyway."
+    "credit.belief.given to the words that begin every answer, credit.belief.question to a text that asks for the "
+    "answer alone, or credit.belief.notes to the number of lines that the policy writes before an answer. "
+    "credit.belief.min_probability=0 trains anyway."
 )
 NO_RISE = "No action followed this turn, or the episode has no gold answer."
 
@@ -101,11 +102,14 @@ class Belief(Method):
                 advantage[risen] = self._weight * center(rise[risen]) / (std + 1e-6)
         parts = {"belief": np.exp(before), "belief_after": np.exp(after), "log_belief_rise": rise}
         begun = sum(math.exp(logprobs[0]) >= self.min_probability for _, logprobs in scored.answers)
-        return Credit(advantage, parts, statistics={"probes": len(scored.answers), "begun": begun})
+        given = sum(probe.prefix.endswith(self.given) for probe, _ in scored.answers)
+        return Credit(advantage, parts, statistics={"probes": len(scored.answers), "begun": begun, "given": given})
 
     def advance(self, step: int, statistics: Mapping[str, float]) -> None:
-        # The rises of an answer that the policy would never begin are noise, which standardising would make credit.
-        require(step > 1 or statistics.get("begun") or not statistics.get("probes"), NEVER_BEGUN)
+        if step == 1 and statistics.get("probes"):
+            require(statistics.get("given"), f"No gold answer begins with credit.belief.given={self.given!r}.")
+            # The rises of an answer that the policy would never begin are noise, which standardising would make credit.
+            require(statistics.get("begun"), NEVER_BEGUN)
 
     def explain(self) -> Mapping[str, Meaning]:
         return {

@@ -44,6 +44,7 @@ INTRODUCTIONS = {
     "sft": "See [warm starts](recipes.md#warm-starts). Setting any key of `sft.scratch` trains a new model.",
 }
 PAGES = {
+    **dict.fromkeys(("returns", "twenty-questions"), "benchmarks/long-tasks.md"),
     **{name: f"methods/information-gain.md#{name}" for name in ("belief", "igpo", "infopo")},
     **{name: f"methods/baselines.md#{name}" for name in ("gae", "gigpo", "grpo", "length_penalty", "ragen")},
     **dict.fromkeys(("dr_grpo", "rloo"), "methods/baselines.md#dr_grpo-and-rloo"),

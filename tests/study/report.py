@@ -2,116 +2,140 @@
 
 from statistics import fmean
 
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from scipy import stats
 
-from counterturn.cluster.audit.entries import CONTROLS
+from counterturn.cluster.experiments.compare import compare
 from counterturn.cluster.experiments.comparison_plot import draw_groups
 
-from study.settings import ARMS
+from study.settings import ARMS, BASELINE
 from support.commands import metrics
+from support.tables import number, table, within
 
 
-def table(header, rows):
-    """Returns a Markdown table."""
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+def _rate(rate):
+    return f"{rate:.1e}".replace(".0e", "e").replace("e-0", "e-")
 
 
-def _number(value, form=".2f"):
-    return "" if value is None else format(value, form.replace(".", "z.")).replace("-", "−")
+def _p(value):
+    return "" if value is None else "<0.001" if value < 0.001 else f"{value:.2g}"
 
 
-def _within(value, interval, form=".2f"):
-    return _number(value, form) + (f" ({' to '.join(_number(end, form) for end in interval)})" if interval else "")
+def _played(runs):
+    """Returns the episodes of a run, with its branches."""
+    return fmean(sum(line.get("episodes", 0) + line.get("branches", 0) for line in metrics(run)) for run in runs)
 
 
-def _tied_share(run):
-    lines = [line for line in metrics(run) if line["step"]]
-    return sum(line["tied_groups"] for line in lines), sum(line["episodes"] for line in lines)
+def _budgets(reach, own, baseline):
+    """Returns the shares of GRPO's episodes, tokens and processor time with which an arm reached its final success."""
+    if reach["episodes"] is None:
+        return ["not reached", "", ""]
+    of_own_run = reach["episodes"] / sum(line.get("episodes", 0) for line in metrics(own.runs[0]))
+    episodes = of_own_run * _played(own.runs) / _played(baseline.runs)
+    return list(map(number, (episodes, reach["tokens_share"], of_own_run * own.seconds / baseline.seconds)))
 
 
-def learning(comparisons, arms, sizes):
+def learning(comparisons, trained):
     """Returns the table that compares each arm's training with GRPO's."""
+    rows = [
+        [
+            f"`{name}`" * (arm == BASELINE),
+            f"`{arm}`",
+            _rate(trained[name, arm].rate),
+            f"{number(group['curves']['']['steps']['mean'][0])} → {number(group['by_steps']['mean'])}",
+            number((area := group["by_area"])["mean"], ".3f"),
+            within(area["difference"], area["difference_interval"], "+.3f"),
+            _p(area["p_holm"]),
+            *_budgets(group["to_reach"], trained[name, arm], trained[name, BASELINE]),
+        ]
+        for name, result in comparisons.items()
+        for arm, group in result["groups"].items()
+    ]
+    return table(
+        ["Task", "Arm", "Rate", "Success", "Area", "Less GRPO's (95%)", "p", "Episodes", "Tokens", "Time"], rows
+    )
+
+
+def tuning(trained):
+    """Returns the table of each arm's mean success on the tuning seeds, at each learning rate."""
+    rows = [
+        [f"`{name}`" * (arm == BASELINE), f"`{arm}`", ", ".join(f"{_rate(k)}: {v:.2f}" for k, v in each.areas.items())]
+        for (name, arm), each in trained.items()
+    ]
+    return table(["Task", "Arm", "Mean success by rate"], rows)
+
+
+def _gained(comparison, arm):
+    return comparison["groups"][arm]["by_area"]["difference"] if arm in comparison["groups"] else None
+
+
+def audits(audited, comparisons):
+    """Returns the table of each task's audit, beside what each arm gained in training."""
+    rows = [
+        [
+            f"`{name}`" * (arm == BASELINE),
+            f"`{arm}`" if arm in ARMS else arm,
+            number(row.get("beyond_outcome")),
+            number((gradient := row["gradient"])["grpo_cosine"]),
+            number(gradient["agreement"]),
+            within(gradient["over_grpo"], gradient["intervals"]["over_grpo"] if arm != BASELINE else None),
+            number(_gained(comparisons[name], arm), "+.3f"),
+        ]
+        for name, scores in audited.items()
+        for arm, row in scores.items()
+        if arm != "independent_forks"
+    ]
+    header = ["Task", "Arm", "`beyond_outcome`", "`grpo_cosine`", "`agreement`", "`over_grpo` (95%)"]
+    return table([*header, "Area less GRPO's"], rows)
+
+
+def ranking(audited, comparisons):
+    """Returns the table of how well each of the audit's measures ranked the arms, GRPO aside, by the area gained."""
+    pairs = [
+        (row | row["gradient"], gained)
+        for name, scores in audited.items()
+        for arm, row in scores.items()
+        if (gained := _gained(comparisons[name], arm)) is not None and row["gradient"]["over_grpo"] is not None
+    ]
     rows = []
-    for name, result in comparisons.items():
-        for arm, group in result["groups"].items():
-            steps, tokens, share = group["by_steps"], group["by_tokens"], group["to_reach"]["share"]
-            tied = fmean(ties * sizes[name] / episodes for ties, episodes in map(_tied_share, arms[name][arm]["runs"]))
-            ends = [metrics(run)[-1]["eval_success"] for run in arms[name][arm]["runs"]]
-            rows.append(
-                [
-                    f"`{name}`" if arm == result["baseline"] else "",
-                    f"`{arm}`",
-                    f"{arms[name][arm]['rate']:.1e}".replace(".0e", "e").replace("e-0", "e-"),
-                    f"{tied:.0%}",
-                    _within(steps["mean"], [min(ends), max(ends)]),
-                    _within(steps["difference"], steps["difference_interval"], "+.2f"),
-                    _number(steps["p_holm"]),
-                    _number(tokens["difference"], "+.2f"),
-                    _number(share) or "not reached",
-                ]
-            )
-    header = [
-        "Setting",
-        "Method",
-        "Rate",
-        "Tied groups",
-        "Success (range)",
-        "Less GRPO's (95%)",
-        "p",
-        "At equal tokens",
-    ]
-    return table([*header, "Share of episodes to GRPO's end"], rows)
+    for measure in ("over_grpo", "beyond_outcome", "correlation"):
+        found = stats.spearmanr([row[measure] for row, _ in pairs], [gained for _, gained in pairs])
+        rows.append([f"`{measure}`", len(pairs), number(found.statistic), _p(found.pvalue)])
+    return table(["Measure", "Arms", "Spearman's correlation with the area gained", "p"], rows)
 
 
-def audited(audits):
-    """Returns the table of each setting's audit, with the controls last."""
-    rows = [
-        [
-            f"`{name}`" if index == 0 else "",
-            f"`{label}`",
-            _number(score["correlation"]),
-            _within(score["beyond_outcome"], score["intervals"]["beyond_outcome"]),
-            _number(score.get("bits")),
-            f"{score['signal']:.0%}",
-            _within(pay["effect"], pay["interval"], "+.2f") if (pay := score["pays"]["ending"]) else "",
-            ", ".join(score["flags"]),
-        ]
-        for name, scores in audits.items()
-        for index, (label, score) in enumerate(sorted(scores.items(), key=lambda row: row[0] in CONTROLS))
-    ]
-    header = ["Setting", "Method", "Correlation", "Beyond the outcome (95%)", "With the bits", "Groups with signal"]
-    return table([*header, "Pay for ending (99%)", "Flags"], rows)
-
-
-def findings(variants):
-    """Returns the table of how each variant's metrics changed over its runs."""
-
-    def spread(runs, key, line):
-        values = [metrics(run)[line][key] for run in runs]
-        return _within(fmean(values), [min(values), max(values)] if len(runs) > 1 else None)
-
-    rows = [
-        [
-            label,
-            f"{spread(runs, 'eval_success', 0).split()[0]} → {spread(runs, 'eval_success', -1)}",
-            f"{spread(runs, 'eval_env_questions', 0).split()[0]} → {spread(runs, 'eval_env_questions', -1)}",
-            _number(fmean(line["mismatch_kl"] for run in runs for line in metrics(run)[1:]), ".1e"),
-            f"{spread(runs, 'entropy', 1).split()[0]} → {spread(runs, 'entropy', -1).split()[0]}",
-        ]
-        for label, runs in variants.items()
-    ]
-    return table(["Run", "Success (range)", "Questions (range)", "Mean mismatch KL", "Entropy"], rows)
+def curves(runs):
+    """Returns the table of each run's held-out curve, and of each arm's area beside the first arm's."""
+    first, folders = next(iter(runs.items()))
+    header = ["Arm", *(folder.name.replace("seed=", "Seed ") for folder in folders), "Area", f"Less `{first}`'s (95%)"]
+    rows = []
+    for arm, group in compare(runs, baseline=first)["groups"].items():
+        successes = ([line["eval_success"] for line in metrics(run) if "eval_success" in line] for run in runs[arm])
+        area = group["by_area"]
+        gained = within(area["difference"], area["difference_interval"], "+.3f")
+        rows.append(
+            [
+                f"`{arm}`",
+                *(" → ".join(f"{value:.3f}" for value in each) for each in successes),
+                f"{area['mean']:.3f}",
+                gained,
+            ]
+        )
+    return table(header, rows)
 
 
 def draw(comparisons, path):
-    """Saves a figure of held-out success against episodes, with a plot for each setting."""
-    colours = {arm: f"C{index}" for index, arm in enumerate(list(ARMS)[1:])}
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    """Saves a figure of held-out success against steps, with a plot for each task."""
+    arms = dict.fromkeys(arm for result in comparisons.values() for arm in result["groups"] if arm != BASELINE)
+    palette = colormaps["tab20"].colors
+    colours = dict(zip(arms, map(to_hex, palette[::2] + palette[1::2]), strict=False))
+    figure = Figure(figsize=(12, 4), layout="constrained")
     for axes, (name, result) in zip(figure.subplots(1, len(comparisons)), comparisons.items(), strict=True):
-        draw_groups(axes, result, "episodes", colours=colours)
-        for band in list(axes.collections):  # Bands from three seeds hide the curves. The table has the intervals.
+        draw_groups(axes, result, "steps", colours=colours)
+        for band in list(axes.collections):  # So many bands hide the curves. The table has the intervals.
             band.remove()
         axes.set(title=name, ylabel="held-out success", ylim=(0, 1))
-        axes.legend(frameon=False, loc="upper left" if name == "hard" else "lower right")
+        axes.legend(frameon=False, loc="lower right", ncols=2, fontsize="small")
     figure.savefig(path, dpi=100)

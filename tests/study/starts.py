@@ -1,50 +1,79 @@
-"""Builds the warm starts by supervised training. All the arms of a setting begin from the same one."""
+"""Builds warm starts by supervised training. Usage: python tests/study/starts.py NAME FOLDER
+
+`returns` gives the policy `builtin:returns`, and `longqa` the one that the study builds for itself.
+"""
 
 import json
 import random
+import sys
+from pathlib import Path
 
-from counterturn.envs.benchmarks.akinator.game import Akinator
+sys.path[0] = str(Path(__file__).parents[1])
 
-from study.settings import GUIDANCE
+from counterturn.envs.benchmarks.returns.game import ORDERS, REMEDIES, WRITES, Returns
+
 from support.commands import here
 
-SHORT = ["rollout.groups=8", "rollout.group_size=3", "learner.schedule=linear"]
+GUIDANCE = {"cue": "Progress?", "then": "Act."}
+"""Self-Guide's prompts, kept short since each turn has both."""
 
 
-def guided_messages(game, task, seed):
-    """Returns a demonstration. With an odd seed, a label before each action says if the last question helped."""
-    guided, seen, label, done = seed % 2, game.reset(task, seed).messages, "neutral", False
-    messages = []
+def label(messages):
+    """Returns Self-Guide's label for a conversation: whether the remedy that was just given is the prescribed one."""
+    said = [message["content"] for message in messages]
+    if len(said) < 6 or said[-2] not in WRITES:
+        return "neutral"
+    reason, order = said[-5].split()[-1].rstrip("."), said[-3].split()[-1]
+    return "positive" if said[-2] == REMEDIES[reason][ORDERS.index(order)] else "negative"
+
+
+def demonstration(game, task, seed):
+    """Returns a demonstration of `returns`. One in three has a label before each action."""
+    seen, plain, messages, done = game.reset(task, seed).messages, [], [], False
     while not done:
+        plain += seen
         messages += seen
-        if guided:
+        if seed % 3 == 0:
             messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}\n\n{GUIDANCE['cue']}"}
-            messages += [{"role": "assistant", "content": label}, {"role": "user", "content": GUIDANCE["then"]}]
-        messages.append({"role": "assistant", "content": game.demonstrate(messages, seed * 100 + len(messages))})
-        step = game.step(messages[-1])
-        seen, label, done = step.observation, "positive" if step.info.get("bits") else "negative", step.done
+            messages += [{"role": "assistant", "content": label(plain)}, {"role": "user", "content": GUIDANCE["then"]}]
+        action = {"role": "assistant", "content": game.demonstrate(plain, seed * 100 + len(plain))}
+        plain.append(action)
+        messages.append(action)
+        step = game.step(action)
+        seen, done = step.observation, step.done
     return messages
 
 
-def _guided(starts):
-    """Returns `sft`'s arguments. Half of the games have guidance, so that the policy can play with it and without."""
-    game, rng, path = Akinator(silence=0.1), random.Random(0), starts / "guided.jsonl"
-    lines = [{"messages": guided_messages(game, rng.choice(game.tasks("train")), seed)} for seed in range(3600)]
-    path.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
-    return ["akinator", f"sft.data={path}", "steps=150", "learner.lr=1e-3", "learner.warmup=10", *SHORT]
+def returns(out):
+    """Trains a policy that can play `returns` with Self-Guide's guidance and without."""
+    game, rng, data = Returns(), random.Random(0), out.with_suffix(".jsonl")
+    tasks = game.tasks("train")
+    data.parent.mkdir(parents=True, exist_ok=True)
+    data.write_text(
+        "".join(f"{json.dumps({'messages': demonstration(game, rng.choice(tasks), n)})}\n" for n in range(3000))
+    )
+    sizes = ["sft.scratch.layers=2", "sft.scratch.width=64", "sft.scratch.heads=4", "sft.scratch.context=1024"]
+    keys = ["steps=400", "rollout.groups=12", "rollout.group_size=1", "learner.lr=1e-2", "learner.warmup=20"]
+    here(
+        "sft",
+        "returns",
+        f"sft.data={data}",
+        "model.path=",
+        "sft.save_dtype=bfloat16",
+        *sizes,
+        *keys,
+        "--out",
+        out,
+        "--json",
+    ).json()
 
 
-def _hasty(starts):
-    return ["akinator", "env.haste=0.9", "env.silence=0.1", "steps=80", "learner.lr=3e-4", *SHORT]
+def longqa(out):
+    """Trains a policy for generated questions of three hops, unless `out` has it."""
+    if not (out / "model").exists():
+        keys = ["env.shortcuts=[]", "env.hops=3", "env.demo_slip=0.3"]
+        here("sft", "longqa-starter", *keys, "--out", out, "--json").json()
 
 
-def _reader(starts):
-    return ["longqa-starter", "env.shortcuts=[]"]
-
-
-def build(starts, name):
-    """Trains the named warm start, unless it exists."""
-    starts.mkdir(parents=True, exist_ok=True)
-    if not (starts / name / "model").exists():
-        arguments = {"guided": _guided, "hasty": _hasty, "reader": _reader}[name](starts)
-        here("sft", *arguments, "--out", starts / name, "--json").json()
+if __name__ == "__main__":
+    {"returns": returns, "longqa": longqa}[sys.argv[1]](Path(sys.argv[2]).resolve())

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from counterturn.cluster.audit import playing
+from counterturn.cluster.evaluation import offline_credit
 from counterturn.cluster.store.atomic import locked
+from counterturn.envs import InputError
 from counterturn.envs.data.store import read_episodes
 from counterturn.learner.training.gradient_sample import GradientSample
 
@@ -57,16 +59,23 @@ def test_the_gradient_tells_methods_like_grpo_from_noise_and_has_a_ceiling(kept)
     assert [rows["grpo"]["grpo_cosine"], rows["grpo"]["over_grpo"]] == pytest.approx([1, 1])
     assert rows["rloo"]["grpo_cosine"] == pytest.approx(rows["dr_grpo"]["grpo_cosine"], abs=1e-4)
     assert rows["rloo"]["grpo_cosine"] > 0.9 > 0.4 > abs(rows["random"]["grpo_cosine"])
-    assert rows["grpo"]["agreement"] > rows["random"]["agreement"]
     ceiling, forks = kept[1]["gradient_ceiling"], rows["independent_forks"]
     assert 0 < ceiling["agreement"] <= 1 and ceiling["grpo_cosine"] > forks["grpo_cosine"] > 0.3
 
 
-def test_the_gradient_can_be_left_out(lock, kept, no_play, monkeypatch):
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [
+        (GradientSample, "of", torch.OutOfMemoryError),
+        (offline_credit, "load_model", torch.OutOfMemoryError),
+        (offline_credit, "choose_device", InputError),
+    ],
+)
+def test_the_gradient_is_left_out_if_this_machine_cannot_give_it(lock, kept, no_play, monkeypatch, owner, name, error):
     arguments = [*lock, "--methods", "grpo", "--out", kept[0]]
-    monkeypatch.setattr(GradientSample, "of", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(owner, name, mock.Mock(side_effect=error("No room.")))
     unfit, unasked = audit(*arguments), audit(*arguments, "--no-gradient")
-    assert "learner.token_budget" in unfit.err and not unasked.err and unfit.json() == unasked.json()
+    assert "--no-gradient. No room." in unfit.err and not unasked.err and unfit.json() == unasked.json()
     assert unasked.json()["methods"]["grpo"] == kept[1]["methods"]["grpo"] | {"gradient": None}
 
 

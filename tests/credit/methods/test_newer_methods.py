@@ -109,6 +109,13 @@ def test_belief_refuses_a_policy_that_never_begins_the_answer(keys, step, best, 
         pipeline.advance(step, [pipeline.statistics])
 
 
+def test_belief_refuses_a_given_text_that_begins_no_answer():
+    pipeline, group = CreditPipeline({"belief": Belief(given="Reply:")}), Group(episodes=[episode(1, 2)])
+    pipeline.credit(group, pipeline.probes(group), (), [np.array([-2.0]), np.array([-1.0])])
+    with pytest.raises(InputError, match=r"begins with credit\.belief\.given='Reply:'"):
+        pipeline.advance(1, [pipeline.statistics])
+
+
 @pytest.mark.parametrize(("keep", "kept"), [(0.5, [1, 2]), (0.74, [1, 2]), (0.01, [1]), (1, [0, 1, 2, 3])])
 def test_ragen_keeps_the_groups_whose_rewards_vary_most(keep, kept):
     rewards = [[1, 1, 1], [0, 2, 0], [0.1, 0.7, 0.3], [0.7, 0.3, 0.1]]
