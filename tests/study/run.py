@@ -6,7 +6,6 @@ The same command goes on where it stopped. It leaves study.md and study.png in F
 """
 
 import argparse
-import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -45,7 +44,8 @@ def main():
     options = parser.parse_args()
     folder = options.folder
 
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+    # Each job gets a new process, since one that trains many runs keeps much of their memory.
+    with ProcessPoolExecutor(options.jobs, max_tasks_per_child=1) as pool:
         # The longest job begins first, so that no core waits for it at the end.
         real = pool.submit(transfer.pretrained, folder / "pretrained", options.table) if options.table else None
         for start in filter(None, (task.start for task in TASKS.values())):

@@ -86,8 +86,8 @@ TASKS = {
     "longqa": Task(
         "longqa",
         ("grpo", "gigpo_td", "ica", "cvt"),
-        rates=(5e-4, 1e-3, 2e-3),
-        baseline_rates=(),
+        rates=(2.5e-4, 5e-4, 1e-3),
+        baseline_rates=(2e-3,),
         screened=("gigpo", "infopo"),
         keys=(
             *("env.hops=3", "steps=16", "rollout.groups=6", "rollout.group_size=8"),
