@@ -28,8 +28,10 @@ EPISODES = ("episodes/", "evaluations/")
 FOLDERS = ("checkpoints/", *EPISODES, "code/", *EXPORTS)
 JOB_KEY = re.compile(r"jobs/(\d{1,9})/")
 """Any other object is under the number of the job that wrote it, so no job can overwrite another's."""
-INCIDENTAL = re.compile(r"eval_|_seconds$|^self_check_gap$|^mismatch_kl$")
+INCIDENTAL = re.compile(r"eval_|_seconds$|_per_second$|_idle_share$|^mfu$|^self_check_gap$|^mismatch_kl$")
 """Matches the metrics that depend on the clock, or on whether a stop cut the step's sync and evaluation short."""
+INCIDENTAL_IN_B6C914F = re.compile(r"eval_|_seconds$|^self_check_gap$|^mismatch_kl$")
+"""The manifests that commit b6c914f wrote have a digest of all other metrics, including the throughput."""
 ELSEWHERE = "Give this run another checkpoint.mirror."
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -150,15 +152,15 @@ def _is_own_key(key: str) -> bool:
     return _stays_inside(key) and bool(JOB_KEY.match(key) or key.startswith(EXPORTS))
 
 
-def history_digest(row: dict[str, object]) -> str:
+def history_digest(row: dict[str, object], incidental: re.Pattern[str] = INCIDENTAL) -> str:
     """Returns a digest of a step's metrics, which is the same for two jobs that trained the step alike."""
-    trained = {key: value for key, value in row.items() if not INCIDENTAL.search(key)}
+    trained = {key: value for key, value in row.items() if not incidental.search(key)}
     return hashlib.sha256(json.dumps(trained, sort_keys=True).encode()).hexdigest()
 
 
-def history_at(run: RunFolder, step: int) -> str:
+def history_at(run: RunFolder, step: int, incidental: re.Pattern[str] = INCIDENTAL) -> str:
     """Returns the `history_digest` of one of a run's steps."""
-    return history_digest(next((row for row in run.lines() if row["step"] == step), {}))
+    return history_digest(next((row for row in run.lines() if row["step"] == step), {}), incidental)
 
 
 def trained_apart(run: RunFolder, manifest: Manifest, url: str) -> str:
@@ -182,5 +184,6 @@ def is_behind(run: RunFolder, manifest: Manifest, url: str) -> bool:
     require(run.identity() == manifest.run, f"{url} holds another run than {run.path} does. {ELSEWHERE}")
     if run.saved_step() < manifest.step:
         return True
-    require(history_at(run, manifest.step) == manifest.history, trained_apart(run, manifest, url))
+    digests = (history_at(run, manifest.step, each) for each in (INCIDENTAL, INCIDENTAL_IN_B6C914F))
+    require(manifest.history in digests, trained_apart(run, manifest, url))
     return False

@@ -23,6 +23,7 @@ from counterturn.cluster.store.mirror.restore import restore
 from counterturn.cluster.store.run_folder import RunFolder
 from counterturn.envs import InputError, RunError
 
+from support.commands import TIMED
 from support.stores import closed_port, manifest, objects, place, s3_server
 from support.viewing import STORED
 
@@ -386,12 +387,27 @@ def test_a_stale_folder_catches_up_and_one_that_went_its_own_way_is_refused(url,
         assert files(own) == before
 
 
+def clock_metrics(value):
+    """Returns a metric of each kind that differs between two equal runs."""
+    return {f"some{ending}" if ending.startswith("_") else ending: value for ending in TIMED}
+
+
 def test_a_folder_whose_last_step_another_job_repeated_exactly_catches_up(url, tmp_path):
-    advance(first := mirrored(url, tmp_path / "a"), loss=0.5, step_seconds=1.0)
+    advance(first := mirrored(url, tmp_path / "a"), loss=0.5, **clock_metrics(1.0))
     with job(url, second := fetched(url, tmp_path / "b")):
-        advance(second, loss=0.5, step_seconds=2.0)
+        advance(second, loss=0.5, **clock_metrics(2.0))
         advance(second)
     assert files(fetched(url, first.path)) == files(second)
+
+
+def test_a_folder_goes_on_with_a_mirror_whose_digest_includes_the_throughput(url, tmp_path, monkeypatch):
+    with monkeypatch.context() as released:
+        stored = hashlib.sha256(b'{"loss": 0.5, "mfu": 0.3, "step": 1}').hexdigest()
+        released.setattr("counterturn.cluster.store.mirror.upload.history_digest", lambda _: stored)
+        run = mirrored(url, tmp_path / "a", loss=0.5, step_seconds=1.0, mfu=0.3)
+    with job(url, run):
+        advance(run)
+    assert fetched(url, tmp_path / "b").saved_step() == 2
 
 
 def test_a_second_job_is_refused_while_the_first_renews_its_lease(url, tmp_path, monkeypatch):
