@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from counterturn.cluster.evaluation.gradient_sample import GradientSample
 from counterturn.cluster.evaluation.offline_credit import LogprobModel
 from counterturn.credit.audit.gradient import Gradients, Yardsticks
 from counterturn.credit.audit.worth import Turns
@@ -15,7 +16,6 @@ from counterturn.credit.core.records import Credit
 from counterturn.credit.core.standardize import Floats
 from counterturn.credit.core.summing import on_tokens
 from counterturn.envs.core.episode import Group
-from counterturn.learner.training.gradient_sample import GradientSample
 from counterturn.learner.training.group_batch import GroupBatch
 
 BATCHES = 16

@@ -13,6 +13,7 @@ from torch import Tensor
 from counterturn.cluster.config.loader import with_overrides
 from counterturn.cluster.config.parse import parse_recipe
 from counterturn.cluster.config.schema import Recipe
+from counterturn.cluster.evaluation.gradient_sample import GradientSample
 from counterturn.cluster.planning.placement import choose_device
 from counterturn.cluster.store.run_folder import RunFolder, is_run
 from counterturn.credit.combine import CreditPipeline, ScoredByMethod, Sums
@@ -36,7 +37,6 @@ from counterturn.learner.model.loading import (
 )
 from counterturn.learner.model.policy import Policy
 from counterturn.learner.options.learner import LearnerOptions, PolicyOptions
-from counterturn.learner.training.gradient_sample import GradientSample
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import score_one_by_one, score_sequences
 from counterturn.learner.training.teacher import require_teacher

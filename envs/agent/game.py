@@ -40,7 +40,7 @@ class Agent(OutOfProcess):
     forfeit: float = 0.0
     """An agent gets this lowest reward if it fails after a reply, or reaches a limit and gives no reward."""
     answer_column: str | None = None
-    """This column of the tasks holds the gold answer, which IGPO needs. By default it is `gold_answer`."""
+    """This column of the tasks holds the gold answer, which `belief` needs. By default it is `gold_answer`."""
     python: str | None = None
     """The function runs under this interpreter, which needs only the agent's own packages."""
     reimport: bool | None = None

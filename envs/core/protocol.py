@@ -67,7 +67,7 @@ class Step:
     """Holds the environment's answer to one action. The policy sees `observation` and nothing else."""
 
     observation: list[Message] = field(default_factory=list)
-    """The messages that follow the action, such as a user's reply or tools' results. They are not trained on."""
+    """The messages that follow the action, such as a user's reply or tools' results. The policy loss skips them."""
     reward: float = 0.0
     """The reward for this turn. An episode's reward is the sum over its steps."""
     done: bool = False
@@ -202,7 +202,7 @@ class Environment(ABC):
         raise InputError(f"{type(self).__name__} has no demonstrator. Give transcripts with sft.data=FILE.")
 
     def gold_answer(self) -> str:
-        """Returns a right last action for the current episode, or "". IGPO scores it, and the policy never sees it."""
+        """Returns a right last action for the current episode, or "". Only credit methods read it."""
         return ""
 
     def snapshot(self) -> Any:

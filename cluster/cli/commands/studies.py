@@ -52,7 +52,7 @@ def compare(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the curves: PNG, SVG or PDF.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Group runs by what differs in their recipes, and compare the groups over seeds, by steps and by tokens."""
+    """Group runs by what differs in their recipes, and compare the groups over seeds, by steps, tokens and area."""
     with results(as_json, render.comparison) as emit:
         from counterturn.cluster.experiments import compare, grouping
         from counterturn.cluster.experiments.load_runs import find_runs

@@ -9,10 +9,10 @@ import torch
 
 from counterturn.cluster.audit import playing
 from counterturn.cluster.evaluation import offline_credit
+from counterturn.cluster.evaluation.gradient_sample import GradientSample
 from counterturn.cluster.store.atomic import locked
 from counterturn.envs import InputError
 from counterturn.envs.data.store import read_episodes
-from counterturn.learner.training.gradient_sample import GradientSample
 
 from support.commands import GAMES, contents, here
 from support.models import write_model

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from counterturn.learner.training.gradient_sample import GradientSample
+from counterturn.cluster.evaluation.gradient_sample import GradientSample
 from counterturn.learner.tree.prefix_tree import TokenSequence
 
 from support.flat import flat_logprobs
