@@ -47,15 +47,15 @@ def learning(comparisons, trained):
             f"{number(group['curves']['']['steps']['mean'][0])} → {number(group['by_steps']['mean'])}",
             number((area := group["by_area"])["mean"], ".3f"),
             within(area["difference"], area["difference_interval"], "+.3f"),
+            _p(area["p"]),
             _p(area["p_holm"]),
             *_budgets(group["to_reach"], trained[name, arm], trained[name, BASELINE]),
         ]
         for name, result in comparisons.items()
         for arm, group in result["groups"].items()
     ]
-    return table(
-        ["Task", "Arm", "Rate", "Success", "Area", "Less GRPO's (95%)", "p", "Episodes", "Tokens", "Time"], rows
-    )
+    header = ["Task", "Arm", "Rate", "Success", "Area", "Less GRPO's (95%)", "p", "Holm's p"]
+    return table([*header, "Episodes", "Tokens", "Time"], rows)
 
 
 def tuning(trained):
@@ -128,14 +128,13 @@ def curves(runs):
 
 def draw(comparisons, path):
     """Saves a figure of held-out success against steps, with a plot for each task."""
-    arms = dict.fromkeys(arm for result in comparisons.values() for arm in result["groups"] if arm != BASELINE)
-    palette = colormaps["tab20"].colors
-    colours = dict(zip(arms, map(to_hex, palette[::2] + palette[1::2]), strict=False))
-    figure = Figure(figsize=(12, 4), layout="constrained")
+    palette = [to_hex(colour) for colour in colormaps["tab10"].colors]
+    figure = Figure(figsize=(12, 4.6), layout="constrained")
     for axes, (name, result) in zip(figure.subplots(1, len(comparisons)), comparisons.items(), strict=True):
+        colours = dict(zip((arm for arm in result["groups"] if arm != BASELINE), palette, strict=False))
         draw_groups(axes, result, "steps", colours=colours)
         for band in list(axes.collections):  # So many bands hide the curves. The table has the intervals.
             band.remove()
         axes.set(title=name, ylabel="held-out success", ylim=(0, 1))
-        axes.legend(frameon=False, loc="lower right", ncols=2, fontsize="small")
+        axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3, fontsize="small")
     figure.savefig(path, dpi=100)
