@@ -54,7 +54,7 @@ def learning(comparisons, trained):
         for name, result in comparisons.items()
         for arm, group in result["groups"].items()
     ]
-    header = ["Task", "Arm", "Rate", "Success", "Area", "Less GRPO's (95%)", "p", "Holm's p"]
+    header = ["Task", "Arm", "Learning rate", "Success", "Area", "Area − GRPO's (95%)", "p", "Holm's p"]
     return table([*header, "Episodes", "Tokens", "Time"], rows)
 
 
@@ -77,6 +77,7 @@ def audits(audited, comparisons):
         [
             f"`{name}`" * (arm == BASELINE),
             f"`{arm}`" if arm in ARMS else arm,
+            number(row.get("correlation")),
             number(row.get("beyond_outcome")),
             number((gradient := row["gradient"])["grpo_cosine"]),
             number(gradient["agreement"]),
@@ -87,8 +88,8 @@ def audits(audited, comparisons):
         for arm, row in scores.items()
         if arm != "independent_forks"
     ]
-    header = ["Task", "Arm", "`beyond_outcome`", "`grpo_cosine`", "`agreement`", "`over_grpo` (95%)"]
-    return table([*header, "Area less GRPO's"], rows)
+    header = ["Task", "Arm", "`correlation`", "`beyond_outcome`", "`grpo_cosine`", "`agreement`", "`over_grpo` (95%)"]
+    return table([*header, "Area − GRPO's"], rows)
 
 
 def ranking(audited, comparisons):
@@ -109,7 +110,12 @@ def ranking(audited, comparisons):
 def curves(runs):
     """Returns the table of each run's held-out curve, and of each arm's area beside the first arm's."""
     first, folders = next(iter(runs.items()))
-    header = ["Arm", *(folder.name.replace("seed=", "Seed ") for folder in folders), "Area", f"Less `{first}`'s (95%)"]
+    header = [
+        "Arm",
+        *(folder.name.replace("seed=", "Seed ") for folder in folders),
+        "Area",
+        f"Area − `{first}`'s (95%)",
+    ]
     rows = []
     for arm, group in compare(runs, baseline=first)["groups"].items():
         successes = ([line["eval_success"] for line in metrics(run) if "eval_success" in line] for run in runs[arm])
