@@ -1,7 +1,6 @@
 """Reads a file's records as a table of text cells."""
 
 import json
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,6 +33,7 @@ def read_table(path: Path, columns: Sequence[str] = ()) -> Table:
     """Reads the named columns, or all. Only those are held in memory, and a text that many cells share is held once."""
     keys = dict.fromkeys(map(column_key, columns))
     spellings: dict[str, str] = {}
+    texts: dict[str, str] = {}
     rows = []
     data = DataSet(path, columns)
     for where, record in data:
@@ -41,7 +41,7 @@ def read_table(path: Path, columns: Sequence[str] = ()) -> Table:
         for name, value in record.items():
             key = column_key(name)
             try:
-                cells[key] = sys.intern(one_line(value))
+                cells[key] = texts.setdefault(text := one_line(value), text)
             except UnicodeDecodeError:
                 raise InputError(f"{where} has bytes that are not text in {name}. Choose other columns.") from None
             if key not in spellings:
