@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from counterturn.cluster.runtime.actor_path import job_config
-from counterturn.envs.core.errors import RunError
+from counterturn.envs.core.errors import InputError, RunError
 
 LOOPBACK = "127.0.0.1"
 _TOKEN = secrets.token_hex(32)
@@ -68,7 +68,13 @@ def _start(runtime_env: Mapping[str, object]) -> None:
             job_config=job_config(),
         )
     except Exception as error:
-        if "timed out during startup" not in str(error):  # Ray has no exception class for it.
+        # Ray has no exception classes for these.
+        if "AF_UNIX path length" in str(error) or "'ascii' codec can't encode" in str(error):
+            raise InputError(
+                "Ray cannot make its sockets in the temporary folder, whose path must be ASCII and at most about 40 "
+                "characters long. Give it another folder, as in RAY_TMPDIR=/tmp."
+            ) from error
+        if "timed out during startup" not in str(error):
             raise
         raise RunError(
             "Ray did not start. It gives its own processes a fixed 15 seconds, which a very busy machine can miss. "

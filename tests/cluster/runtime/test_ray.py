@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import urllib.request
 from unittest import mock
 
@@ -61,6 +62,13 @@ def test_a_start_that_ray_gives_up_on_is_a_message(tmp_path, monkeypatch):
     monkeypatch.setattr(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False)  # So that it is put back.
     with pytest.raises(RunError, match="Ray did not start"), local_ray(tmp_path):
         pytest.fail("It started.")
+
+
+@pytest.mark.parametrize("name", ["é", "a-long-path-" * 4])
+def test_a_temporary_folder_that_ray_cannot_use_is_a_message(name):
+    with tempfile.TemporaryDirectory(prefix=name, dir="/tmp") as folder:
+        result = forked("eval", "demo", *SMALL, env=os.environ | {"RAY_TMPDIR": folder})
+    assert result.code == 2 and "RAY_TMPDIR=/tmp" in result.err and "Traceback" not in result.err
 
 
 def test_rays_private_names_are_replaced_only_while_it_starts(tmp_path, monkeypatch):
