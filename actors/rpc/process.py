@@ -1,7 +1,9 @@
 """Prepares each of a run's processes, before torch is imported."""
 
+import ctypes
 import gc
 import os
+import platform
 
 import psutil
 
@@ -40,6 +42,16 @@ def collect_by_the_clock() -> None:
     """
     if gc.get_threshold() == IN_BULK:
         gc.collect(2 if gc.get_count()[2] >= IN_BULK[2] else 1)
+
+
+def release_memory() -> None:
+    """Collects all garbage, and gives the freed memory back to the system.
+
+    glibc keeps it for the threads that used it, so a process that trains several runs would grow with each.
+    """
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def prepare() -> None:

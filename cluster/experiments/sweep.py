@@ -1,6 +1,5 @@
 """Trains a sweep's runs one after another. The run folders are its only state, so a sweep can be restarted."""
 
-import gc
 import logging
 import traceback
 from collections.abc import Iterator, Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import filelock
 
+from counterturn.actors.rpc.process import release_memory
 from counterturn.cluster.config.schema import Recipe
 from counterturn.cluster.experiments.grid import naming
 from counterturn.cluster.planning.capacity import Capacity
@@ -132,7 +132,7 @@ def _train_unless_claimed(
             return "finished"
         logger.info(f"{title}: {run.path.name}")
         if debug:
-            gc.collect()  # The last run's models lived in this process.
+            release_memory()  # The last run's models lived in this process.
         with connected(address, debug) as cluster:
             plan = _plan(run, recipe, cluster)
             for warning in plan.warnings + require_gpu_memory(plan):

@@ -35,3 +35,19 @@ asyncio.run(poll())
 
 def test_the_drivers_polls_free_young_cycles_at_once_and_old_ones_in_the_end():
     subprocess.run([sys.executable, "-c", CYCLES], check=True)
+
+
+FREED = """
+import psutil
+from counterturn.actors.rpc.process import release_memory
+
+blocks = [b"x" * 50_000 for _ in range(2000)]
+del blocks[:-1]  # The last one keeps the heap from shrinking by itself.
+before = psutil.Process().memory_info().rss
+release_memory()
+print(before - psutil.Process().memory_info().rss)
+"""
+
+
+def test_freed_memory_goes_back_to_the_system():
+    assert int(subprocess.check_output([sys.executable, "-c", FREED])) > 0.8 * 2000 * 50_000
