@@ -146,7 +146,7 @@ def test_a_time_limit_inside_the_warning_is_not_requeued_for_ever(job):
     done, calls = job("warned early", SLURM_JOB_START_TIME="5000", SLURM_JOB_END_TIME="6200")
     assert done.returncode == 2
     assert b"Raise --time" in done.stderr
-    assert "requeue" not in [call["event"] for call in calls]
+    assert [call["event"] for call in calls] == ["node", "node ended"]  # Only the head had started.
 
 
 def test_a_head_that_cannot_start_or_be_reached_ends_the_job(job):
