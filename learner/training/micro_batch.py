@@ -11,7 +11,7 @@ from torch import Tensor
 from counterturn.learner.losses.action_tokens import PerToken
 from counterturn.learner.model.lm_head import Scores
 from counterturn.learner.model.policy import Policy
-from counterturn.learner.training.distributed import gather
+from counterturn.learner.training.distributed import current_rank, gather
 from counterturn.learner.training.group_batch import GroupBatch
 from counterturn.learner.training.logprobs import visits_for
 from counterturn.learner.training.pass_order import Move, shared_order
@@ -88,7 +88,7 @@ class Minibatch:
         counts = sum((batch.counts for batch in batches), Counter[str]())
         probing = any(batch.probes and batch.credit is None for batch in batches)
         all_open, all_counts, all_probing = zip(*gather((still_open, counts, probing)), strict=True)
-        rank = torch.distributed.get_rank() if len(all_open) > 1 else 0
+        rank = current_rank()
         if policy.context_group and policy.context_group.rank:  # Its passes are its leader's, and so is their order.
             rank -= policy.context_group.rank
             micro_batches = [MicroBatch()] * len(all_open[rank])
