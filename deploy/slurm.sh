@@ -60,12 +60,12 @@ until ray health-check --address="$head_ip:$port" &>/dev/null; do
     fi
     sleep 1
 done
+for node in "${nodes[@]:1}"; do
+    [[ -n $warned ]] || start_ray "$node" --address="$head_ip:$port"
+done
 
 status=143
 if [[ -z $warned ]]; then
-    for node in "${nodes[@]:1}"; do
-        start_ray "$node" --address="$head_ip:$port"
-    done
     # cluster.wait gives the other nodes time to join.
     counterturn train "$recipe" --address "$head_ip:$port" --out "$out" cluster.wait=600 "$@" &
     trainer=$!

@@ -1,5 +1,8 @@
+import platform
 import subprocess
 import sys
+
+import pytest
 
 
 def test_a_file_that_a_users_module_leaves_open_is_written_out_at_exit(tmp_path):
@@ -49,5 +52,6 @@ print(before - psutil.Process().memory_info().rss)
 """
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Needs glibc")
 def test_freed_memory_goes_back_to_the_system():
     assert int(subprocess.check_output([sys.executable, "-c", FREED])) > 0.8 * 2000 * 50_000
