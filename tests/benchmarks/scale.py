@@ -36,6 +36,7 @@ from counterturn.learner.training.export import export_model
 from counterturn.learner.training.optimizer import Optimizer
 
 from support.models import CORPUS, write_family
+from support.real_sizes import CONFIGS
 from support.tracing import estimate_ratios, roofline
 from support.workloads import Workload
 
@@ -53,15 +54,22 @@ GROUP = Workload(episodes=8, prompt=2048, turns=20, action=98, observation=98)
 ALL_CHECKPOINTED = ("learner.activation_checkpointing=true", "learner.token_budget=32768")
 
 
-def rooflines(toy):
-    """With `toy` it traces only the first recipe."""
+def rooflines(recipes, overrides=()):
     found = {}
-    for key, recipe in list(ROOFLINES.items())[: 1 if toy else None]:
+    for key, recipe in recipes.items():
         for suffix, keys in (("", ()), ("_unfused", ALL_CHECKPOINTED)):
-            figures = roofline(recipe, keys, GROUP, fused=not suffix)
+            figures = roofline(recipe, (*keys, *overrides), GROUP, fused=not suffix)
             found[key + suffix] = {name: round(value, 3) for name, value in figures.items()}
             print(f"{key}{suffix}: {found[key + suffix]}", flush=True)
     return found
+
+
+def toy_rooflines():
+    """Traces the first recipe with two of its layers."""
+    architecture, settings = CONFIGS["Qwen/Qwen3-8B"]
+    with tempfile.TemporaryDirectory() as folder:
+        AutoConfig.for_model(architecture, **settings | {"num_hidden_layers": 2}).save_pretrained(folder)
+        return rooflines({"8b": ROOFLINES["8b"]}, [f"model.path={folder}"])
 
 
 def status(key):
@@ -139,7 +147,7 @@ def main():
         print(f"{name}: {by_model[name]}", flush=True)
     keys = (key for key in by_model[name] if key.endswith("_over_shard"))
     worst = {key: max(figures[key] for figures in by_model.values()) for key in keys}
-    traced = rooflines(arguments.toy)
+    traced = toy_rooflines() if arguments.toy else rooflines(ROOFLINES)
     fused = {key: traced[key]["estimate_over_traced"] for key in ROOFLINES if key in traced}
     mfus = {f"roofline_mfu_{key}": figures["mfu"] for key, figures in traced.items()}
     print(json.dumps(worst | estimate_ratios(arguments.toy, fused) | mfus | {"models": by_model, "rooflines": traced}))
