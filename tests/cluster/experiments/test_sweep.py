@@ -36,8 +36,10 @@ def states(result):
 
 
 def test_a_sweep_trains_what_train_would_and_later_only_what_is_new(tmp_path, monkeypatch):
-    out = tmp_path / "sweep"
+    out, trained_at_release = tmp_path / "sweep", []
+    monkeypatch.setattr(queue, "release_memory", lambda: trained_at_release.append(len(list(out.glob("*/model")))))
     assert states(sweep(out, "--over", "seed=1,2")) == {"seed=1": "trained", "seed=2": "trained"}
+    assert trained_at_release == [0, 1]
     here("train", "demo", *TINY, "seed=2", "--out", tmp_path / "alone", "--debug", "--json").json()
     assert untimed(out / "seed=2") == untimed(tmp_path / "alone") != untimed(out / "seed=1")
     assert all(tensor.equal(weights(tmp_path / "alone")[name]) for name, tensor in weights(out / "seed=2").items())
