@@ -1,8 +1,8 @@
 """The learner's step on a prefix tree against the same step on flat sequences, with GRPO and with InfoPO.
 
 One thread. The flat side merges turns into one sequence wherever they only append, and computes logits only where they
-are scored. Both sides include rendering and the optimiser, and both are fused or neither is. Arguments choose
-workloads; the default is all of them.
+are scored. Both sides include rendering and the optimiser, and both are fused or neither is. Each ratio is the median
+of three rounds after a warm-up. Arguments choose workloads; the default is all of them.
 """
 
 import argparse
@@ -36,24 +36,24 @@ from support.models import plain_model
 from support.workloads import Workload, with_infopo, write_random_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class Case:
     workload: Workload
-    rounds: int
     model: str | None = None
     """By default it is a random one, of the prototype's sizes."""
     fused: bool = False
 
 
 CASES = {
-    "prototype": Case(Workload(), 3, fused=True),
-    "prototype_plain": Case(Workload(), 2),
-    "thinking": Case(Workload(episodes=4, turns=4, thinking=256), 1),
-    "50_turns": Case(Workload(episodes=4, turns=50, action=8, observation=8), 1),
-    "smollm2": Case(Workload(episodes=4, prompt=256, turns=4), 2, SMOLLM2, fused=True),
-    "smollm2_plain": Case(Workload(episodes=4, prompt=256, turns=4), 1, SMOLLM2),
+    "prototype": Case(Workload(), fused=True),
+    "prototype_plain": Case(Workload()),
+    "thinking": Case(Workload(episodes=4, turns=4, thinking=256)),
+    "50_turns": Case(Workload(episodes=4, turns=50, action=8, observation=8)),
+    "smollm2": Case(Workload(episodes=4, prompt=256, turns=4), SMOLLM2, fused=True),
+    "smollm2_plain": Case(Workload(episodes=4, prompt=256, turns=4), SMOLLM2),
 }
 LONG = Workload(episodes=4, prompt=448, turns=100, action=8, observation=8)
 """Its episodes have 2,040 tokens."""
@@ -104,8 +104,10 @@ def measure(name, path, case, matmul_size):
     grpo, flat_grpo, check_grpo = sides(path, chat, group, CreditPipeline({}), case.fused)
     infopo, flat_infopo, check_infopo = sides(path, chat, group, with_infopo(), case.fused)
     steps = {"grpo": grpo, "infopo": infopo, "flat_grpo": flat_grpo, "flat_infopo": flat_infopo}
+    for step in steps.values():  # A first step also allocates Adam's state, and grows the heap.
+        step()
     times, outcomes, peak = [], {}, matmul_peak(matmul_size)
-    for _ in range(case.rounds):
+    for _ in range(ROUNDS):
         times.append({})
         for side, step in steps.items():
             times[-1][side], outcomes[side] = cpu_seconds(step)
@@ -149,7 +151,7 @@ def main():
     parser.add_argument("workloads", nargs="*", help=", ".join(["over_budget", *CASES]))
     parser.add_argument("--toy", action="store_true", help="Shows only that the script runs.")
     arguments = parser.parse_args()
-    cases = {"prototype": Case(TOY, 1)} if arguments.toy else CASES
+    cases = {"prototype": Case(TOY)} if arguments.toy else CASES
     torch.set_num_threads(1)
     torch._dynamo.config.recompile_limit = MOST_VARIANTS  # The flat side would run plain beyond torch's own limit.
     with tempfile.TemporaryDirectory() as folder:
